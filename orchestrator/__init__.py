@@ -1,0 +1,1 @@
+"""Train, resume exactly, sweep and compare TensorFlow and Keras models."""

@@ -1,0 +1,1 @@
+"""Read, prepare, store and batch. Nothing here imports TensorFlow."""

@@ -1,0 +1,1 @@
+"""Discover and select devices, and budget threads and memory."""

@@ -1,0 +1,1 @@
+"""Load a run, predict and export."""

@@ -1,0 +1,1 @@
+"""Plain Keras models that know nothing of the rest."""

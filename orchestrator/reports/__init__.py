@@ -1,0 +1,1 @@
+"""Run tables, comparisons and plots."""

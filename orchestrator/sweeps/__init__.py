@@ -1,0 +1,1 @@
+"""Choose configs, place them on Ray and collect the results."""

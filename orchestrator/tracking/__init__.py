@@ -1,0 +1,1 @@
+"""The MLflow store, each run's journal, and run look-up."""

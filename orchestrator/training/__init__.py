@@ -1,0 +1,1 @@
+"""The loop, its compiled step, its state and its checkpoints."""
