@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.config.checks import incidental, require_at_least, require_choice
+from orchestrator.config.checks import incidental, require, require_at_least, require_choice
 
 
 @dataclass
@@ -11,10 +11,39 @@ class DeviceSettings:
     gpus: float | None = incidental(None)
     threads: int | None = incidental(None)
     select: str | None = incidental(None)
+    deterministic: bool = incidental(False)
+    cpu_replicas: int = incidental(1)
 
     def __post_init__(self) -> None:
         require_choice("device.kind", self.kind, ("auto", "cpu", "gpu", "multi_gpu"))
         require_at_least("device.threads", self.threads, 1)
+        require_at_least("device.cpu_replicas", self.cpu_replicas, 1)
+        require(
+            self.cpu_replicas == 1 or self.kind == "cpu",
+            "device.cpu_replicas",
+            self.cpu_replicas,
+            "1 unless device=cpu",
+        )
+        if self.gpus is None:
+            return
+        share = 0.01 <= self.gpus < 1
+        whole = self.gpus >= 0 and float(self.gpus).is_integer()
+        require(share or whole, "device.gpus", self.gpus, "a whole number, or a share of one GPU from 0.01")
+        if self.kind == "multi_gpu":
+            require(self.gpus >= 2, "device.gpus", self.gpus, "at least 2 with device=multi_gpu")
+        else:
+            require(self.gpus <= 1, "device.gpus", self.gpus, "at most 1 unless device=multi_gpu")
+        require(self.gpus > 0 or self.kind != "gpu", "device.gpus", self.gpus, "above 0 with device=gpu")
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Whether the CPU would be the wrong device, and not merely a slower one."""
+        asked_for_one = self.kind != "auto" or bool(self.gpus) or self.select is not None
+        return self.may_use_gpu and asked_for_one
+
+    @property
+    def may_use_gpu(self) -> bool:
+        return self.kind != "cpu" and self.gpus != 0
 
 
 @dataclass
