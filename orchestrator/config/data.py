@@ -1,28 +1,51 @@
-"""Settings under `data.`"""
+"""Settings under `data.`: where the rows come from, and how they become arrays."""
 
+import codecs
+import re
 from dataclasses import dataclass
 
-from orchestrator.config.checks import path_field, require, require_at_least, require_choice
+from orchestrator.config.checks import incidental, path_field, require, require_at_least, require_choice
+
+COLUMN_KINDS = ("number", "category", "date", "text", "vector", "tokens", "image", "array", "ignore")
 
 
 @dataclass
 class DataSettings:
     source: str | None = None
+    language: str = "english"
     path: str | None = path_field()
     validation_path: str | None = path_field()
     test_path: str | None = path_field()
-    validation_fraction: float = 0.1
+    checksum: str | None = incidental(None)
+    limit: int | None = None
+
+    columns: list[str] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoted: bool | None = None
+    decimal: str | None = None
+    day_first: bool | None = None
+    sheet: str | None = None
+    on_bad_row: str = "stop"
+    transform: str | None = None
+
     inputs: list[str] | None = None
+    input_kind: str | None = None
+    kinds: list[str] | None = None
     target: str | None = None
     target_kind: str = "class"
-    group: str | None = None
-    columns: list[str] | None = None
-    negatives: int = 0
-    limit: int | None = None
     image_size: int | None = None
-    on_bad_row: str = "stop"
-    cache_dir: str | None = path_field()
+    vocabulary_size: int | None = None
+    tokenizer: str | None = path_field()
+    max_tokens: int = 128
+
+    validation_fraction: float = 0.1
+    group: str | None = None
+    split_seed: int = 0
+
+    negatives: int = 0
     batch_transform: str | None = None
+    cache_dir: str | None = path_field()
 
     def __post_init__(self) -> None:
         fraction = self.validation_fraction
@@ -32,3 +55,41 @@ class DataSettings:
         require_at_least("data.negatives", self.negatives, 0)
         require_at_least("data.limit", self.limit, 1)
         require_at_least("data.image_size", self.image_size, 1)
+        require_at_least("data.max_tokens", self.max_tokens, 1)
+        require_at_least("data.split_seed", self.split_seed, 0)
+        require_at_least("data.vocabulary_size", self.vocabulary_size, 300)
+        require(self.inputs != [], "data.inputs", self.inputs, "a list of at least one column")
+        if self.input_kind is not None:
+            require_choice("data.input_kind", self.input_kind, COLUMN_KINDS[:-1])
+        if self.decimal is not None:
+            require_choice("data.decimal", self.decimal, ("point", "comma"))
+        if self.delimiter is not None:
+            holds = self.delimiter in DELIMITERS or (len(self.delimiter) == 1 and self.delimiter.isascii())
+            require(
+                holds, "data.delimiter", self.delimiter, f"one character or one of {', '.join(DELIMITERS)}"
+            )
+        if self.checksum is not None:
+            holds = (
+                re.fullmatch(r"(sha256:)?[0-9a-f]{64}|md5:[0-9a-f]{32}", self.checksum.lower()) is not None
+            )
+            require(holds, "data.checksum", self.checksum, "a SHA-256 digest in hexadecimal, or md5:DIGEST")
+        if self.encoding is not None:
+            require(_is_encoding(self.encoding), "data.encoding", self.encoding, "an encoding such as cp949")
+        for entry in self.kinds or ():
+            require(":" in entry, "data.kinds", self.kinds, "a list of COLUMN:KIND, such as [zip:category]")
+        for kind in self.kind_by_column().values():
+            require_choice("data.kinds", kind, COLUMN_KINDS)
+
+    def kind_by_column(self) -> dict[str, str]:
+        entries = (entry.rpartition(":") for entry in self.kinds or ())
+        return {name: kind.strip() for name, _, kind in entries}
+
+
+DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        return isinstance(codecs.decode(b"", name), str)
+    except (LookupError, TypeError):
+        return False

@@ -1,0 +1,3 @@
+# scikit-learn's handwritten digits: 1,797 images of 8x8 pixels.
+source: digits
+validation_fraction: 0.2

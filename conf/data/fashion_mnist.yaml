@@ -1,0 +1,2 @@
+# Downloaded, unless data.path names an IDX folder, an .npz file or an image folder.
+source: fashion_mnist

@@ -1,0 +1,2 @@
+# Needs data.path: one folder of images per class.
+input_kind: image

@@ -1,0 +1,2 @@
+# Text columns. Needs data.path and data.inputs.
+input_kind: text

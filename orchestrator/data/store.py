@@ -1,0 +1,95 @@
+"""Prepared rows: one flat array per field, in memory or memory-mapped from a folder."""
+
+import mmap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from orchestrator.data.fields import Batch
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Rows of ids of any length: row `i` is `values[offsets[i] : offsets[i + 1]]`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def lengths(self, rows: np.ndarray) -> np.ndarray:
+        return self.offsets.take(rows + 1) - self.offsets.take(rows)
+
+    def padded(self, rows: np.ndarray, width: int | None) -> np.ndarray:
+        starts = self.offsets.take(rows)
+        lengths = self.offsets.take(rows + 1) - starts
+        if width is None:
+            width = int(lengths.max(initial=1))
+        if not len(self.values):
+            return np.zeros((*rows.shape, width), np.int32)
+        # Reading past a row's end and blanking the surplus is one gather, where exact slices would be many.
+        places = np.arange(width)
+        ids = self.values.take(starts[..., None] + places, mode="clip")
+        return np.multiply(ids, places < lengths[..., None], dtype=np.int32)
+
+    def cut(self, longest: int) -> "Ragged":
+        lengths = np.diff(self.offsets)
+        if lengths.max(initial=0) <= longest:
+            return self
+        kept = np.minimum(lengths, longest)
+        runs = np.stack([kept, lengths - kept], axis=1).ravel()
+        return Ragged(self.values[np.tile([True, False], len(kept)).repeat(runs)], offsets_of(kept))
+
+
+Arrays = dict[str, np.ndarray | Ragged]
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+class ArrayRows:
+    """The `Rows` of some arrays: all of them, or those at `index`."""
+
+    def __init__(self, arrays: Arrays, index: np.ndarray | None = None) -> None:
+        self.arrays = arrays
+        self._index = index
+
+    def __len__(self) -> int:
+        return len(next(iter(self.arrays.values())) if self._index is None else self._index)
+
+    def take(self, rows: np.ndarray, widths: Mapping[str, int] | None = None) -> Batch:
+        rows = self._stored(rows)
+        return {
+            name: array.padded(rows, (widths or {}).get(name))
+            if isinstance(array, Ragged)
+            else array.take(rows, axis=0)
+            for name, array in self.arrays.items()
+        }
+
+    def lengths(self, field: str, rows: np.ndarray) -> np.ndarray:
+        array = self.arrays[field]
+        assert isinstance(array, Ragged), f"{field} has a fixed shape"
+        return array.lengths(self._stored(rows))
+
+    def _stored(self, rows: np.ndarray) -> np.ndarray:
+        rows = np.asarray(rows, np.int64)
+        return rows if self._index is None else self._index.take(rows)
+
+
+def map_array(
+    path: Path, dtype: str, row_shape: tuple[int, ...] = (), *, scattered: bool = False
+) -> np.ndarray:
+    """A read-only view of a file. `scattered` turns read-ahead off, for a store that memory cannot hold."""
+    if not path.stat().st_size:
+        return np.empty((0, *row_shape), dtype)
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if scattered and hasattr(mmap, "MADV_RANDOM"):
+        mapped.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(mapped, dtype).reshape(-1, *row_shape)
