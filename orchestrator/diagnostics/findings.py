@@ -1,0 +1,176 @@
+"""Turn attributed time into findings: what wastes time, where, and what to do about it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from orchestrator.diagnostics import advice
+from orchestrator.diagnostics.attribution import Cost
+from orchestrator.diagnostics.diagnosis import Finding
+from orchestrator.diagnostics.source import surroundings
+from orchestrator.diagnostics.stacks import Line
+
+# A finding needs both this share of the time and these seconds. Some input, evaluation and saving is healthy.
+THRESHOLDS = {
+    "python": (0.2, 1.0),
+    "one_call": (0.4, 5.0),
+    "eager": (0.2, 1.0),
+    "py_function": (0.15, 0.5),
+    "retracing": (0.15, 1.0),
+    "input": (0.35, 2.0),
+    "evaluation": (0.4, 2.0),
+    "saving": (0.25, 2.0),
+}
+# One call of `fit` traces a few functions, some of them twice.
+HEALTHY_TRACES_PER_LINE = 5
+
+_PHASE_WORDS = {"input": "is waiting for input", "evaluation": "is evaluation", "saving": "is saving"}
+
+
+@dataclass(frozen=True)
+class Evidence:
+    costs: Mapping[Cost, float]
+    traces: Mapping[Line | None, int]
+    is_script: bool
+    # Where the compiled step was seen to call back into Python, whatever that costs.
+    py_functions: Sequence[Line | None] = ()
+    idle_gpus: Sequence[str] = ()
+    folder: Path = field(default_factory=Path.cwd)
+
+
+def find(evidence: Evidence) -> list[Finding]:
+    """Findings, largest share first."""
+    judge = _Judge(evidence)
+    findings = [*judge.python(), *judge.eager(), *judge.py_function(), *judge.retracing(), *judge.phases()]
+    if evidence.idle_gpus:
+        message = f"A GPU is present but unused: {', '.join(evidence.idle_gpus)}.\n{advice.IDLE_GPU}"
+        findings.append(Finding("idle_gpu", message, share=0.0))
+    return sorted(findings, key=lambda finding: -finding.share)
+
+
+def shown_path(file: str, folder: Path) -> str:
+    path = Path(file)
+    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else file
+
+
+class _Judge:
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+        self.settings_advice = advice.FOR_SCRIPTS if evidence.is_script else advice.FOR_RUNS
+        self.costs = {
+            cost: seconds
+            for cost, seconds in evidence.costs.items()
+            if cost.activity != "startup"
+            and (cost.activity != "compile" or evidence.traces.get(cost.line, 0) > HEALTHY_TRACES_PER_LINE)
+        }
+        self.total = sum(self.costs.values())
+
+    def python(self) -> Iterator[Finding]:
+        costs = self._costs_of("python")
+        groups: defaultdict[object, dict[Cost, float]] = defaultdict(dict)
+        for cost, seconds in costs.items():
+            groups[_block_of(cost)][cost] = seconds
+        findings = [finding for group in groups.values() if (finding := self._python_finding(group))]
+        repeating = {cost: seconds for cost, seconds in costs.items() if cost.repeats}
+        spread = self._python_finding(repeating, "is Python in your code, most of all in")
+        yield from findings or filter(None, [spread])
+
+    def eager(self) -> Iterator[Finding]:
+        costs = {cost: seconds for cost, seconds in self._costs_of("eager").items() if cost.repeats}
+        if self._matters("eager", costs):
+            yield self._finding("eager", costs, "is eager execution", advice.EAGER)
+
+    def py_function(self) -> Iterator[Finding]:
+        costs = self._costs_of("py_function")
+        line = _hottest_line(costs) or next(filter(None, self.evidence.py_functions), None)
+        if self._matters("py_function", costs):
+            yield self._finding("py_function", costs, "is a py_function", advice.PY_FUNCTION, line)
+        elif self.evidence.py_functions:
+            message = f"The training step calls a py_function{self._at(line)}.\n{advice.PY_FUNCTION}"
+            yield self._placed("py_function", message, sum(costs.values()) / (self.total or 1), line)
+
+    def retracing(self) -> Iterator[Finding]:
+        for cost, seconds in self._costs_of("compile").items():
+            if self._matters("retracing", {cost: seconds}):
+                what = f"is retracing, {self.evidence.traces[cost.line]} times or more"
+                remedy = advice.RETRACING if cost.line else self.settings_advice["retracing"]
+                yield self._finding("retracing", {cost: seconds}, f"{what}{',' if cost.line else ''}", remedy)
+
+    def phases(self) -> Iterator[Finding]:
+        trains = self._costs_of("compute") or self._costs_of("eager") or not self.evidence.is_script
+        for phase, what in _PHASE_WORDS.items():
+            costs = {cost: seconds for cost, seconds in self._costs_of(phase).items() if cost.repeats}
+            if trains and self._matters(phase, costs):
+                yield self._finding(phase, costs, what, self.settings_advice[phase])
+
+    def _python_finding(self, costs: dict[Cost, float], what: str = "is Python in") -> Finding | None:
+        line = _hottest_line(costs)
+        if line is None:
+            return None
+        around = surroundings(line)
+        habit = advice.recognise([around.text, around.function, around.block_text])
+        repeats = any(cost.repeats for cost in costs) or (habit is not None and habit.loops)
+        if not self._matters("python" if repeats else "one_call", costs):
+            return None
+        remedy = (habit.advice if habit else advice.PYTHON) if repeats else advice.ONE_CALL
+        awaited = any(cost.awaited for cost in costs)
+        if awaited and ((habit and habit.waits) or not (habit or around.loop_starts)):
+            return self._finding("input", costs, "is waiting for input from", remedy, preposition="")
+        return self._finding("python", costs, what, remedy, preposition="")
+
+    def _costs_of(self, activity: str) -> dict[Cost, float]:
+        return {cost: seconds for cost, seconds in self.costs.items() if cost.activity == activity}
+
+    def _matters(self, threshold: str, costs: Mapping[Cost, float]) -> bool:
+        least_share, least_seconds = THRESHOLDS[threshold]
+        return sum(costs.values()) >= max(least_seconds, least_share * self.total)
+
+    def _finding(
+        self,
+        kind: str,
+        costs: Mapping[Cost, float],
+        what: str,
+        remedy: str,
+        line: Line | None = None,
+        preposition: str = " in",
+    ) -> Finding:
+        line = line or _hottest_line(costs)
+        share = sum(costs.values()) / self.total
+        gain = f"up to {1 / (1 - share):.1f}x" if share < 0.98 else "many times"
+        message = (
+            f"{share:.0%} of training time {what}{self._at(line, preposition)}. "
+            f"Without it this run could be {gain} faster.\n{remedy}"
+        )
+        return self._placed(kind, message, share, line)
+
+    def _at(self, line: Line | None, preposition: str = " in") -> str:
+        if line is None:
+            return ""
+        function = surroundings(line).function
+        place = f"{preposition} {shown_path(line.file, self.evidence.folder)}:{line.number}"
+        return place if function == "<module>" else f"{place} ({function})"
+
+    def _placed(self, kind: str, message: str, share: float, line: Line | None) -> Finding:
+        if line is None:
+            return Finding(kind, message, round(share, 4))
+        file = shown_path(line.file, self.evidence.folder)
+        return Finding(kind, message, round(share, 4), file, line.number, surroundings(line).function)
+
+
+def _block_of(cost: Cost) -> object:
+    """Lines that are mended together: a function that is called often, else a loop, else the line alone."""
+    assert cost.line is not None
+    around = surroundings(cost.line)
+    if cost.called_often:
+        return cost.line.file, around.function_start
+    return cost.line.file, around.loop_starts[0] if around.loop_starts else cost.line.number
+
+
+def _hottest_line(costs: Mapping[Cost, float]) -> Line | None:
+    """The costliest line, unless most of the time belongs to no line of the user's."""
+    seconds: Counter[Line | None] = Counter()
+    for cost, spent in costs.items():
+        seconds[cost.line] += spent  # type: ignore[assignment]
+    unplaced = seconds.pop(None, 0)
+    return seconds.most_common(1)[0][0] if seconds.total() > unplaced else None

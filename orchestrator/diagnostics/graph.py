@@ -1,0 +1,43 @@
+"""Look inside a traced training step."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from orchestrator.diagnostics.stacks import Line, is_users_file
+
+_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+
+
+def stateful_random_ops(concrete_function: Any) -> list[str]:
+    """The random operations whose state no checkpoint holds, by type: `RandomUniform`, for example."""
+    # These are the ones that take their seeds as attributes. The others take a seed or a state as an input.
+    return sorted({node.op for node in _nodes(concrete_function) if "seed2" in node.attr and _draws(node)})
+
+
+def py_function_lines(concrete_function: Any) -> list[Line | None]:
+    """For each operation that calls back into Python, the line of the user's function, where it is known."""
+    return [_callback_line(node) for node in _nodes(concrete_function) if node.op in _PYTHON_OPS]
+
+
+def _nodes(concrete_function: Any) -> Iterator[Any]:
+    """Every operation, in loop bodies, branches and called functions too."""
+    definition = concrete_function.graph.as_graph_def()
+    yield from definition.node
+    for function in definition.library.function:
+        yield from function.node_def
+
+
+def _draws(node: Any) -> bool:
+    # cuDNN's recurrent layers always carry seeds, and use them only for dropout.
+    return not node.op.startswith("CudnnRNN") or node.attr["dropout"].f > 0
+
+
+def _callback_line(node: Any) -> Line | None:
+    from tensorflow.python.ops import script_ops
+
+    # TensorFlow has no public way from the operation to its function, so every step here may come up empty.
+    registered = getattr(getattr(script_ops, "_py_funcs", None), "_funcs", {})
+    function = registered.get(node.attr["token"].s.decode())
+    code = getattr(inspect.unwrap(getattr(function, "_func", function)), "__code__", None)
+    return Line(code.co_filename, code.co_firstlineno) if code and is_users_file(code.co_filename) else None

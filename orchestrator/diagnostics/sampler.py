@@ -1,0 +1,104 @@
+"""A thread that looks at the other threads' stacks now and then."""
+
+import random
+import sys
+import threading
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from types import FrameType
+from typing import NamedTuple, Self
+
+from orchestrator.diagnostics.stacks import Line, Role, Stack, lines_of, reduce_stack, role_of
+
+SHORTEST_INTERVAL_S = 0.02
+LONGEST_INTERVAL_S = 0.2
+# The interval grows with the run, so that about this many samples stand behind any share.
+SAMPLES_WANTED = 500
+# A thread that wants the GIL waits this long before it asks for it. At Python's own 5 ms the sampler would
+# get the GIL only when the next compiled step lets go of it, and miss any shorter stretch of Python.
+SWITCH_INTERVAL_S = 0.0002
+
+
+class Moment(NamedTuple):
+    """What the program was doing. `helper` is another thread that the watched one may be waiting for."""
+
+    phase: str | None
+    stack: Stack
+    helper: Stack = ()
+
+
+class Sampler:
+    """Watches the thread that enters it, below the frame that enters it.
+
+    A sample holds the GIL for some tens of microseconds: it only walks frames and adds to a dictionary.
+    Reading source files and making sense of the stacks wait until somebody asks.
+    """
+
+    def __init__(self, phase: Callable[[], str | None] = lambda: None) -> None:
+        self._phase = phase
+        self._seconds: defaultdict[Moment, float] = defaultdict(float)
+        self._traces: Counter[Line | None] = Counter()
+        self._last_trace: FrameType | None = None
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._keep_sampling, name="stack-sampler", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._watched = threading.get_ident()
+        self._outside: set[FrameType] = set()
+        frame: FrameType | None = sys._getframe()
+        while frame := frame and frame.f_back:
+            self._outside.add(frame)
+        self._usual_switch_interval = sys.getswitchinterval()
+        sys.setswitchinterval(min(SWITCH_INTERVAL_S, self._usual_switch_interval))
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop.set()
+        sys.setswitchinterval(self._usual_switch_interval)
+        self._thread.join()
+        self._outside.clear()
+        self._last_trace = None
+
+    def seconds(self) -> dict[Moment, float]:
+        return self._seconds.copy()
+
+    def traces(self) -> dict[Line | None, int]:
+        """How many traces each of the user's lines was seen to start. Very short ones can be missed."""
+        return dict(self._traces)
+
+    def _keep_sampling(self) -> None:
+        # Uneven intervals cannot fall into step with the loop. The generator is private, so that
+        # the user's random numbers stay what they were.
+        jitter = random.Random(0)
+        started = last = time.perf_counter()
+        interval = SHORTEST_INTERVAL_S
+        while not self._stop.wait(interval * jitter.uniform(0.5, 1.5)):
+            now = time.perf_counter()
+            # Weighted by the time that really passed: a call that holds the GIL delays the sample.
+            self._seconds[self._look()] += now - last
+            last = now
+            interval = min(max(SHORTEST_INTERVAL_S, (now - started) / SAMPLES_WANTED), LONGEST_INTERVAL_S)
+
+    def _look(self) -> Moment:
+        phase = self._phase()
+        if phase in ("startup", "compile"):
+            return Moment(phase, ())
+        frames = sys._current_frames()
+        # Holding our own frame would make a cycle, and keep every thread's locals until a collection.
+        del frames[threading.get_ident()]
+        stack, trace = reduce_stack(frames.pop(self._watched, None), self._outside)
+        if trace is not None and trace is not self._last_trace:
+            self._traces[line_that_traces(stack)] += 1
+        self._last_trace = trace
+        if stack and isinstance(stack[0], Line):
+            return Moment(phase, stack)
+        busy = [reduce_stack(frame)[0] for frame in frames.values() if role_of(frame) is not Role.WAIT]
+        helpers = [helper for helper in busy if Role.CALLBACK in helper or lines_of(helper)]
+        return Moment(phase, stack, max(helpers, key=lambda helper: Role.CALLBACK in helper, default=()))
+
+
+def line_that_traces(stack: Stack) -> Line | None:
+    outermost = len(stack) - stack[::-1].index(Role.TRACE)
+    return next(iter(lines_of(stack[outermost:])), None)

@@ -1,0 +1,51 @@
+"""What the source text says about a line: its function, and the loops around it."""
+
+import ast
+import linecache
+import warnings
+from dataclasses import dataclass
+from functools import lru_cache
+
+from orchestrator.diagnostics.stacks import Line
+
+_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    function: str
+    function_start: int
+    # First lines of the loops around the line within its function, outermost first.
+    loop_starts: tuple[int, ...]
+    text: str
+    # The innermost loop, or else the function.
+    block_text: str
+
+
+@lru_cache(maxsize=64)
+def _blocks(source: str) -> list[ast.stmt | ast.expr]:
+    """The functions and loops of a file, each before those inside it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(source)
+    except (SyntaxError, ValueError):  # the file was edited while it ran
+        return []
+    return [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS + _LOOPS)]
+
+
+@lru_cache(maxsize=4096)
+def surroundings(line: Line) -> Surroundings:
+    lines = linecache.getlines(line.file)
+    text = block_text = linecache.getline(line.file, line.number)
+    function, function_start = "<module>", 0
+    loop_starts: list[int] = []
+    for block in _blocks("".join(lines)):
+        if not block.lineno <= line.number <= (block.end_lineno or 0):
+            continue
+        block_text = "".join(lines[block.lineno - 1 : block.end_lineno])
+        if isinstance(block, _FUNCTIONS):
+            function, function_start, loop_starts = block.name, block.lineno, []
+        else:
+            loop_starts.append(block.lineno)
+    return Surroundings(function, function_start, tuple(loop_starts), text.strip(), block_text)

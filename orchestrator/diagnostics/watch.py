@@ -1,0 +1,80 @@
+"""Watch a run's training loop, and say what wastes its time."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.diagnostics.attribution import Cost, attribute
+from orchestrator.diagnostics.clock import TimeLedger
+from orchestrator.diagnostics.diagnosis import Diagnosis, Finding, write_diagnosis
+from orchestrator.diagnostics.findings import Evidence, find
+from orchestrator.diagnostics.graph import py_function_lines
+from orchestrator.diagnostics.sampler import Sampler
+from orchestrator.diagnostics.stacks import Line
+
+FIRST_LOOK_AFTER_S = 10.0
+# Length buckets and the short last batch each need a trace of their own.
+HEALTHY_TRACES = 24
+
+
+class RunWatch:
+    """A context manager around the loop. Enter it on the thread that opens the ledger's phases."""
+
+    def __init__(self, ledger: TimeLedger) -> None:
+        self._ledger = ledger
+        self._sampler = Sampler(lambda: ledger.current)
+        self._py_functions: list[Line | None] = []
+        self._idle_gpus: list[str] = []
+        self._traces = 0
+        self._next_look_s = FIRST_LOOK_AFTER_S
+        self._told: set[tuple[str, str | None, str | None]] = set()
+
+    def __enter__(self) -> Self:
+        self._training_s_before = self._training_seconds()
+        self._sampler.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._sampler.__exit__()
+
+    def inspect_step(self, concrete_function: Any) -> None:
+        self._py_functions += py_function_lines(concrete_function)
+
+    def note_traces(self, count: int) -> None:
+        """How often the step has been traced in this process."""
+        self._traces = count
+
+    def note_idle_gpus(self, names: Sequence[str]) -> None:
+        self._idle_gpus = list(names)
+
+    def early_findings(self) -> list[Finding]:
+        """Findings not given before. It looks only when the training time has doubled, so call it freely."""
+        trained_s = self._training_seconds() - self._training_s_before
+        if trained_s < self._next_look_s:
+            return []
+        self._next_look_s = 2 * trained_s
+        findings = {(found.kind, found.file, found.function): found for found in self.findings()}
+        new = [finding for cause, finding in findings.items() if cause not in self._told]
+        self._told.update(findings)
+        return new
+
+    def findings(self) -> list[Finding]:
+        costs = defaultdict(float, attribute(self._sampler.seconds()))
+        traces = self._sampler.traces()
+        # The loop's own traces are counted exactly, and only those beyond the healthy number are waste.
+        traces[None] = self._traces if self._traces > HEALTHY_TRACES else 0
+        if traces[None]:
+            costs[Cost("compile")] *= 1 - HEALTHY_TRACES / self._traces
+        return find(Evidence(costs, traces, False, self._py_functions, self._idle_gpus))
+
+    def save(self, folder: Path) -> list[Finding]:
+        """Write `diagnosis.json` among the run's files in `folder`, and return its findings."""
+        findings = self.findings()
+        write_diagnosis(folder, Diagnosis(findings, self._ledger.seconds()))
+        return findings
+
+    def _training_seconds(self) -> float:
+        seconds = self._ledger.seconds()
+        compiling = 0 if self._traces > HEALTHY_TRACES else seconds["compile"]
+        return sum(seconds.values()) - seconds["startup"] - compiling
