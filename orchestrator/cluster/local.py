@@ -3,6 +3,9 @@
 import os
 import secrets
 import shutil
+import socket
+import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,6 +15,8 @@ from unittest import mock
 
 import psutil
 
+from orchestrator.cluster.environment import environment
+
 # Large values go through files, so the object store only carries arguments and small results.
 OBJECT_STORE_BYTES = 256 * 2**20
 # A Unix socket's path holds about 104 bytes, and Ray adds about 70 to the folder's.
@@ -19,12 +24,11 @@ LONGEST_TEMP_ROOT = 20
 
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
     # Workers are this command's real work, and should not give way to every other process.
     "RAY_worker_niceness": "0",
-    # Without this, Ray's agents outlive a killed driver by a minute.
+    # Closes the agents' standard input when the raylet dies, which is how they know to leave.
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
 
@@ -35,10 +39,12 @@ def local_ray(ray: Any, cores: int | None, gpus: int) -> Iterator[None]:
     short = len(temp_root) <= LONGEST_TEMP_ROOT or os.name != "posix"
     folder = Path(tempfile.mkdtemp(prefix="ray", dir=temp_root if short else "/tmp"))
     # A token in the environment keeps Ray from writing one into the user's home.
-    with _environment({**ENVIRONMENT, "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+    token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with environment({**ENVIRONMENT, **token}), socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
         forget_token(ray)
         try:
-            with _bare_node(ray):
+            with _bare_node(ray, agent_port=reserved.getsockname()[1]):
                 ray.init(
                     address="local",
                     num_cpus=cores,
@@ -61,19 +67,45 @@ def forget_token(ray: Any) -> None:
 
 
 @contextmanager
-def _bare_node(ray: Any) -> Iterator[None]:
+def _bare_node(ray: Any, agent_port: int) -> Iterator[None]:
     """Leave out the services that `ray.init` has no switch for.
 
     The API server asks cloud metadata services where it runs, even with usage statistics and the dashboard
     off. It, the autoscaler's monitor and the log monitor are also most of Ray's start-up time. A Ray release
     that renames one of these fails here, and does not start unconfined.
     """
+    start_process = ray._private.services.start_ray_process
+
+    def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
+        later_flags_win = _without_agents(agent_port) if kind == "raylet" else []
+        return start_process([*command, *later_flags_win], kind, **options)
+
     with ExitStack() as stack:
+        stack.enter_context(
+            mock.patch.object(ray._private.services, "start_ray_process", start_without_agents)
+        )
         stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+        # Only finds out, slowly, which agent to start.
+        stack.enter_context(mock.patch.object(ray._private.utils, "get_dashboard_dependency_error"))
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):
             stack.enter_context(mock.patch.object(ray._private.node.Node, service))
         stack.enter_context(mock.patch.object(ray._private.node.Node, "_webui_url", "", create=True))
         yield
+
+
+def _without_agents(port: int) -> list[str]:
+    """Raylet flags that swap its agents, for metrics and runtime environments, for processes that only wait.
+
+    The agents would take half of the start-up time and never be called. The raylet waits for each agent to
+    report its port, unless it is given one.
+    """
+    wait = subprocess.list2cmdline([sys.executable, "-S", "-c", "open(0).read()"])
+    ports = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
+    return [
+        f"--dashboard_agent_command={wait}",
+        f"--runtime_env_agent_command={wait}",
+        *(f"--{name}_port={port}" for name in ports),
+    ]
 
 
 def _stop(ray: Any) -> None:
@@ -96,17 +128,3 @@ def _stop(ray: Any) -> None:
 
     with mock.patch.object(node, "kill_all_processes", kill_everything):
         ray.shutdown()
-
-
-@contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

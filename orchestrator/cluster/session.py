@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cluster.local import local_ray
+from orchestrator.cluster.remote import joined_ray
 
 
 @contextmanager
@@ -17,7 +18,7 @@ def connect(
     *,
     cores: int | None = None,
     gpus: int = 0,
-    modules: Mapping[Any, Path] | None = None,
+    modules: Mapping[str, Path] | None = None,
 ) -> Iterator[Any]:
     """Yield the `ray` module, connected to the cluster at `address` or else to a private local Ray.
 
@@ -32,7 +33,9 @@ def connect(
     with ExitStack() as stack:
         if not ray.is_initialized():
             with _keeping_sigterm_handler():
-                stack.enter_context(local_ray(ray, cores, gpus))
+                stack.enter_context(
+                    joined_ray(ray, address, modules or {}) if address else local_ray(ray, cores, gpus)
+                )
         yield ray
 
 

@@ -1,16 +1,24 @@
-"""Choose a device, claim it and start TensorFlow on it."""
+"""Choose a run's device, claim it and start TensorFlow on it."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import psutil
 
+from orchestrator.cluster.environment import environment
 from orchestrator.config.placement import DeviceSettings
+from orchestrator.devices import amd, claims, discovery, nvidia, runtime
+from orchestrator.devices.advice import why_no_gpu
 from orchestrator.devices.budget import usable_cores
+from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.quiet import hidden_messages, import_tensorflow
 from orchestrator.errors import UserError
+from orchestrator.terminal import byte_size, note, warn
+
+_NEW_PROCESS = "Start a new process; in a notebook, restart the kernel."
 
 
 @dataclass(frozen=True)
@@ -18,29 +26,172 @@ class Device:
     description: str
     threads: int
     strategy: Any
-    gpus: int = 0
+    cards: Sequence[Gpu] = ()
     idle_gpus: list[str] = field(default_factory=list)
+    _process: psutil.Process = field(default_factory=psutil.Process, repr=False)
+
+    @property
+    def gpus(self) -> int:
+        return len(self.cards)
 
     def sample(self) -> dict[str, float]:
-        return {"system/memory_mb": psutil.Process().memory_info().rss / 1e6}
+        """This process's use of the CPU since the last sample, its memory, and its cards' load."""
+        values = {
+            "system/cpu_percent": self._process.cpu_percent(),
+            "system/memory_mb": self._process.memory_info().rss / 1e6,
+        }
+        for number, card in enumerate(self.cards):
+            if card.backend != "plug-in" and (
+                usage := (amd if card.backend == "ROCm" else nvidia).usage(card)
+            ):
+                values[f"system/gpu_{number}_percent"] = usage.busy_percent
+                values[f"system/gpu_{number}_memory_mb"] = usage.used_bytes / 1e6
+        return values
+
+
+@dataclass
+class _Process:
+    """What holds for every run in this process."""
+
+    started_with: list[Gpu] | None = None
+    gpus_hidden: bool = False
+    assigned: list[str] | None = None
+
+
+_this = _Process()
+
+
+def accept_assignment(gpu_ids: Sequence[str]) -> None:
+    """Make this a sweep's worker. Ray has chosen its GPUs, and they are claimed already."""
+    _this.assigned = list(gpu_ids)
 
 
 @contextmanager
 def use_device(settings: DeviceSettings, threads: int | None = None) -> Iterator[Device]:
-    if settings.needs_gpu:
-        raise UserError("No GPU was found.\nPass device=cpu.")
-    tf = import_tensorflow()
-    wanted = settings.threads or min(threads or usable_cores(), usable_cores())
-    with hidden_messages(), suppress(RuntimeError):
-        tf.config.threading.set_intra_op_parallelism_threads(wanted)
-        tf.config.threading.set_inter_op_parallelism_threads(settings.cpu_replicas)
-        tf.config.set_logical_device_configuration(
-            tf.config.list_physical_devices("CPU")[0],
-            [tf.config.LogicalDeviceConfiguration()] * settings.cpu_replicas,
+    """`threads` is the count of a run being resumed, which is kept where the machine allows."""
+    wanted_threads = settings.threads or min(threads or usable_cores(), usable_cores())
+    with ExitStack() as stack:
+        if runtime.has_started():
+            tf = import_tensorflow()
+            in_force = _gpus_in_force(tf)
+            cards = stack.enter_context(_chosen(in_force, settings))
+        else:
+            in_force = cards = _start(settings, wanted_threads, stack)
+            tf = import_tensorflow()
+        if not cards and settings.may_use_gpu:
+            _explain_cpu(tf, settings)
+        names = [f"GPU:{in_force.index(card)}" for card in cards] or _cpu_names(tf, settings.cpu_replicas)
+        if in_force and len(names) == 1 and names != ["GPU:0"]:
+            stack.enter_context(tf.device(names[0]))
+        if settings.deterministic:
+            stack.enter_context(_deterministic_ops(tf))
+        strategy = tf.distribute.MirroredStrategy(names) if len(names) > 1 else tf.distribute.get_strategy()
+        used_threads = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
+        if settings.threads and used_threads != settings.threads:
+            warn(
+                f"TensorFlow has started with {used_threads} threads, so device.threads is unused. {_NEW_PROCESS}"
+            )
+        idle = [] if cards or _this.assigned is not None else [gpu.name for gpu in discovery.visible_gpus()]
+        device = Device(_description(cards, settings, used_threads), used_threads, strategy, cards, idle)
+        device.sample()  # starts the CPU's clock
+        yield device
+
+
+def _start(settings: DeviceSettings, threads: int, stack: ExitStack) -> list[Gpu]:
+    found = discovery.visible_gpus() if settings.may_use_gpu else []
+    cards = stack.enter_context(_chosen(found, settings))
+    # With no card found there may still be one that only TensorFlow knows, so nothing is masked.
+    mask = discovery.mask_for(cards) if cards or not settings.may_use_gpu else {}
+    with environment(mask):
+        tf = import_tensorflow()
+        with hidden_messages():
+            seen = runtime.gpu_names(tf)
+        if len(seen) < len(cards):
+            cards = []
+        elif not found:
+            cards = stack.enter_context(_chosen(discovery.named_gpus(seen), settings))
+        with hidden_messages():
+            runtime.start(tf, cards, min(settings.gpus or 1, 1), threads, settings.cpu_replicas)
+    _this.started_with, _this.gpus_hidden = cards, not settings.may_use_gpu
+    return cards
+
+
+def _gpus_in_force(tf: Any) -> list[Gpu]:
+    if _this.started_with is not None:
+        return _this.started_with
+    physical, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
+    known = discovery.visible_gpus()
+    if len(known) != len(physical):
+        known = discovery.named_gpus(runtime.gpu_names(tf))
+    return [gpu for gpu, device in zip(known, physical, strict=True) if device in visible]
+
+
+@contextmanager
+def _chosen(gpus: list[Gpu], settings: DeviceSettings) -> Iterator[list[Gpu]]:
+    if not gpus or not settings.may_use_gpu:
+        yield []
+    elif _this.assigned is not None:
+        yield [gpu for gpu in gpus if gpu.mask_entry in _this.assigned]
+    else:
+        offered = claims.candidates(gpus, settings.select)
+        least = most = math.ceil(settings.gpus or 1)
+        if settings.kind == "multi_gpu" and not settings.gpus:
+            least, most = min(2, len(offered)), len(offered)
+        if least > len(offered):
+            raise UserError(
+                f"device.gpus={least} asks for more GPUs than there are: {', '.join(map(str, offered))}.\n"
+                "Lower it, or leave it out to use all."
+            )
+        with claims.claim(offered, least=least, most=most, share=min(settings.gpus or 1, 1)) as cards:
+            if len(cards) < len(gpus):
+                note(f"Chose {', '.join(map(_with_free_memory, cards))} of {len(gpus)} GPUs.")
+            elif settings.kind == "multi_gpu" and len(cards) == 1:
+                note(f"device=multi_gpu has only {cards[0]} to use.")
+            yield cards
+
+
+def _explain_cpu(tf: Any, settings: DeviceSettings) -> None:
+    """Refuse the CPU where a GPU was asked for, and say why a GPU that is there goes unused."""
+    if _this.assigned == []:
+        return
+    advice = why_no_gpu(tf.sysconfig.get_build_info())
+    reason = str(advice)
+    if _this.gpus_hidden and discovery.visible_gpus():
+        reason = f"TensorFlow has started in this process without its GPUs.\n{_NEW_PROCESS}"
+    if settings.needs_gpu or _this.assigned:
+        raise UserError(f"This run needs a GPU. {reason}")
+    if advice.has_gpu:
+        warn(f"training on the CPU. {reason}")
+
+
+def _cpu_names(tf: Any, replicas: int) -> list[str]:
+    if len(tf.config.list_logical_devices("CPU")) < replicas:
+        raise UserError(
+            f"device.cpu_replicas={replicas} cannot apply once TensorFlow has started.\n{_NEW_PROCESS}"
         )
-        tf.config.list_logical_devices()
-    strategy = tf.distribute.get_strategy()
-    if settings.cpu_replicas > 1:
-        strategy = tf.distribute.MirroredStrategy([f"CPU:{n}" for n in range(settings.cpu_replicas)])
-    in_force = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
-    yield Device(f"CPU, {in_force} threads", in_force, strategy)
+    return [f"CPU:{number}" for number in range(replicas)]
+
+
+@contextmanager
+def _deterministic_ops(tf: Any) -> Iterator[None]:
+    from tensorflow.python.framework import config
+
+    was_on = config.is_op_determinism_enabled()
+    tf.config.experimental.enable_op_determinism()
+    try:
+        yield
+    finally:
+        if not was_on:
+            config.disable_op_determinism()
+
+
+def _description(cards: Sequence[Gpu], settings: DeviceSettings, threads: int) -> str:
+    if cards:
+        share = f"{settings.gpus:.0%} of " if settings.gpus and settings.gpus < 1 else ""
+        return share + ", ".join(map(str, cards))
+    replicas = f", {settings.cpu_replicas} replicas" if settings.cpu_replicas > 1 else ""
+    return f"CPU ({threads} thread{'s' * (threads > 1)}{replicas})"
+
+
+def _with_free_memory(gpu: Gpu) -> str:
+    return f"{gpu} with {byte_size(gpu.free_bytes)} free" if gpu.free_bytes else str(gpu)

@@ -1,0 +1,100 @@
+"""Why TensorFlow sees no GPU, and what to do about it."""
+
+import platform
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.devices import discovery, nvidia
+from orchestrator.devices.system_files import text_of
+
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
+
+
+@dataclass(frozen=True)
+class Advice:
+    cause: str
+    fix: str
+    has_gpu: bool = True  # False when there is nothing to mend
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.fix}"
+
+
+def why_no_gpu(build: Mapping[str, Any], log: str = "") -> Advice:
+    """`build` is TensorFlow's build information, and `log` what it wrote while it looked for GPUs."""
+    if sys.platform == "win32":
+        return Advice(
+            "TensorFlow has had no GPU support on native Windows since 2.10, and DirectML's plug-in needs 2.10.",
+            "Install WSL2 and run orchestrator inside it.",
+            has_gpu=nvidia.driver() is not None,
+        )
+    if sys.platform == "darwin" and platform.machine() == "arm64":
+        state = "did not load" if discovery.is_installed("tensorflow-metal") else "is not installed"
+        return Advice(
+            f"Apple's GPU needs the tensorflow-metal plug-in, which {state}.",
+            "Its release 1.2 fails with TensorFlow 2.20 and later. Use device=cpu until there is a newer one.",
+        )
+    vendors = _hardware_vendors()
+    backends = {card.backend for card in discovery.all_cards()}
+    usable_backend = "ROCm" if build.get("is_rocm_build") else "CUDA"
+    if usable_backend in backends and not discovery.visible_gpus() and (masks := discovery.user_masks()):
+        return Advice(f"{' '.join(masks)} hides every GPU.", "Unset it, or name a GPU in it.", has_gpu=False)
+    if "CUDA" in backends or "NVIDIA" in vendors:
+        return _nvidia_advice(build, log)
+    if "ROCm" in backends or "AMD" in vendors:
+        if build.get("is_rocm_build"):
+            return Advice(
+                f"TensorFlow could not start ROCm{_missing_libraries(log)}.",
+                "Install the ROCm release that this tensorflow-rocm was built for, and join the render group.",
+            )
+        return Advice(
+            "There is an AMD GPU, and this TensorFlow was not built for ROCm.",
+            "Install ROCm, and tensorflow-rocm from AMD in place of tensorflow.",
+        )
+    return Advice(
+        "No GPU was found on this machine.",
+        "Pass device=cpu. In a container, start it with access to the GPUs.",
+        has_gpu=False,
+    )
+
+
+def _nvidia_advice(build: Mapping[str, Any], log: str) -> Advice:
+    driver = nvidia.driver()
+    if driver is None:
+        return Advice(
+            "There is an NVIDIA GPU, and its driver does not answer.",
+            "Install NVIDIA's driver, or restart the machine if it was just updated. `nvidia-smi` should work.",
+        )
+    if not build.get("is_cuda_build"):
+        return Advice(
+            "There is an NVIDIA GPU, and this TensorFlow was not built for CUDA.",
+            "Uninstall it, then run: pip install 'tensorflow[and-cuda]'",
+        )
+    # A driver runs any CUDA release of its own major version or an earlier one.
+    major = int(str(build["cuda_version"]).partition(".")[0])
+    if driver.cuda[0] < major:
+        return Advice(
+            f"The NVIDIA driver {driver.version} runs CUDA up to {driver.cuda[0]}.{driver.cuda[1]}, "
+            f"and this TensorFlow was built for CUDA {build['cuda_version']}.",
+            f"Update the driver to one for CUDA {major}. Under WSL2, update the driver in Windows.",
+        )
+    return Advice(
+        f"There is an NVIDIA GPU, and TensorFlow could not load the CUDA libraries{_missing_libraries(log)}.",
+        "Run: pip install 'tensorflow[and-cuda]'",
+    )
+
+
+def _missing_libraries(log: str) -> str:
+    names = dict.fromkeys(re.findall(r"Could not load dynamic library '([^']+)'", log))
+    return f" (missing: {', '.join(names)})" if names else ""
+
+
+def _hardware_vendors() -> set[str | None]:
+    """The makers of the graphics cards on the bus, with a driver or without."""
+    displays = (device for device in PCI_DEVICES.glob("*") if text_of(device / "class").startswith("0x03"))
+    return {_VENDORS.get(text_of(device / "vendor").strip()) for device in displays}

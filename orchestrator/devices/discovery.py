@@ -1,0 +1,100 @@
+"""Which GPUs this process may use, found without starting TensorFlow."""
+
+import importlib.metadata
+import os
+import re
+import sysconfig
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from orchestrator.devices import amd, nvidia
+from orchestrator.devices.gpu import Gpu
+
+CUDA_MASK, HIP_MASK, ROCR_MASK = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+PLUG_IN_MASK = "DML_VISIBLE_DEVICES"
+MASKS = (CUDA_MASK, HIP_MASK, ROCR_MASK, PLUG_IN_MASK)
+NO_GPU_MASK = dict.fromkeys((CUDA_MASK, HIP_MASK, PLUG_IN_MASK), "-1")
+
+_INTEGRATED_NAME = re.compile(r"U?HD Graphics|Iris|Radeon(\(TM\))? (Vega \d+ |\d+M )?Graphics|METAL")
+
+
+def all_cards() -> list[Gpu]:
+    """Every NVIDIA and AMD card with a driver, whatever the mask and TensorFlow's build."""
+    return [*nvidia.cards(), *amd.cards()]
+
+
+def visible_gpus() -> list[Gpu]:
+    """The cards of the installed TensorFlow's back end, within the user's mask and in its order."""
+    if is_installed("tensorflow-rocm"):
+        by_runtime = _masked(amd.cards(), os.environ.get(ROCR_MASK))
+        # HIP counts within the runtime's mask, and reads CUDA's when it has none of its own.
+        renumbered = [replace(gpu, mask_entry=str(gpu.index)) for gpu in by_runtime]
+        return _masked(renumbered, os.environ.get(HIP_MASK, os.environ.get(CUDA_MASK)))
+    return _masked(nvidia.cards(), os.environ.get(CUDA_MASK))
+
+
+def named_gpus(names: Sequence[str]) -> list[Gpu]:
+    """GPUs that only TensorFlow can list, such as a plug-in's. It has applied their mask already."""
+    entries = [entry for entry in os.environ.get(PLUG_IN_MASK, "").split(",") if entry]
+    if len(entries) != len(names):
+        entries = [str(index) for index in range(len(names))]
+    return [
+        Gpu(
+            "plug-in",
+            index,
+            name,
+            f"plugin{entry}",
+            str(index),
+            integrated=bool(_INTEGRATED_NAME.search(name)),
+        )
+        for index, (name, entry) in enumerate(zip(names, entries, strict=True))
+    ]
+
+
+def mask_for(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The variables that narrow the user's mask to these GPUs. Ray numbers a plug-in's by CUDA's variable."""
+    if not gpus:
+        return NO_GPU_MASK
+    entries = ",".join(gpu.mask_entry for gpu in gpus)
+    return dict.fromkeys((CUDA_MASK, HIP_MASK) if gpus[0].backend == "ROCm" else (CUDA_MASK,), entries)
+
+
+def user_masks() -> list[str]:
+    return [f"{name}={os.environ[name]}" for name in MASKS if name in os.environ]
+
+
+def has_plug_in() -> bool:
+    folder = Path(sysconfig.get_path("platlib"), "tensorflow-plugins")
+    return any(file.suffix in (".so", ".dylib", ".dll") for file in folder.glob("*"))
+
+
+def is_installed(package: str) -> bool:
+    try:
+        importlib.metadata.distribution(package)
+    except importlib.metadata.PackageNotFoundError:
+        return False
+    return True
+
+
+def _masked(cards: list[Gpu], mask: str | None) -> list[Gpu]:
+    if mask is None:
+        return [replace(card, index=index) for index, card in enumerate(cards)]
+    kept: list[Gpu] = []
+    for entry in (entry.strip() for entry in mask.split(",")):
+        matches = [card for card in cards if _names(entry, card)]
+        if entry.startswith("MIG-") and cards:
+            # A slice of a card is a device of its own, with memory that is not the card's.
+            matches = [Gpu("CUDA", 0, f"{cards[0].name} slice", entry, entry)]
+        # As in the drivers, the first entry that names no single card ends the list.
+        if len(matches) != 1:
+            break
+        # The user's own entry goes on into narrower masks, which therefore never leave theirs.
+        kept.append(replace(matches[0], index=len(kept), mask_entry=entry))
+    return kept
+
+
+def _names(entry: str, card: Gpu) -> bool:
+    return (
+        int(entry) == card.index if entry.isdecimal() else entry.startswith("GPU-") and entry in card.identity
+    )

@@ -1,0 +1,27 @@
+"""A GPU, whoever made it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Backend = Literal["CUDA", "ROCm", "plug-in"]
+
+
+@dataclass(frozen=True)
+class Gpu:
+    backend: Backend
+    index: int  # among the GPUs within the user's mask
+    name: str
+    identity: str  # the same in every process on the machine, whatever its mask
+    mask_entry: str  # what names this GPU in a visibility mask
+    total_bytes: int | None = None
+    free_bytes: int | None = None
+    integrated: bool = False
+
+    def __str__(self) -> str:
+        return f"GPU {self.index} ({self.name})"
+
+
+@dataclass(frozen=True)
+class Usage:
+    busy_percent: float
+    used_bytes: int
