@@ -1,0 +1,3 @@
+_target_: orchestrator.models.mlp.mlp
+hidden: [512, 256, 256, 128, 128, 64, 64]
+dropout: 0.0

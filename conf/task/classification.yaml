@@ -1,0 +1,4 @@
+_target_: orchestrator.tasks.classification.Classification
+loss: null
+metrics: null
+class_weights: null

@@ -1,0 +1,3 @@
+_target_: orchestrator.tasks.regression.Regression
+loss: null
+metrics: null

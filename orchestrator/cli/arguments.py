@@ -1,0 +1,56 @@
+"""Argument parsing and JSON output that the commands share."""
+
+import argparse
+import json
+import math
+from typing import Any, NoReturn
+
+from orchestrator.errors import UserError
+
+_STORE_KEY = "tracking.uri="
+
+
+class Parser(argparse.ArgumentParser):
+    """A command's parser. `tracking.uri=...` may stand anywhere, and arrives as `tracking_uri`."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(prog=f"orchestrator {command}", description=description, allow_abbrev=False)
+
+    def add_run(self) -> None:
+        self.add_argument("run", metavar="RUN", help="a run's id or a prefix of it, its name, last or best")
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print one JSON value")
+
+    def add_checkpoint(self, default: str = "best") -> None:
+        self.add_argument(
+            "--checkpoint", default=default, metavar="best|last|STEP", help=f"default: {default}"
+        )
+
+    def add_overrides(self) -> None:
+        self.add_argument("overrides", nargs="*", metavar="key=value")
+        self.add_argument(
+            "--config-dir", "-cd", metavar="DIR", help="a folder of configs that win over all others"
+        )
+
+    def read(self, arguments: list[str]) -> argparse.Namespace:
+        stores = [text for text in arguments if text.startswith(_STORE_KEY)]
+        options = self.parse_intermixed_args([text for text in arguments if text not in stores])
+        options.tracking_uri = stores[-1].removeprefix(_STORE_KEY) if stores else None
+        return options
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}\n{self.format_usage().strip()}")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_finite(value), ensure_ascii=False, indent=2, default=str))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

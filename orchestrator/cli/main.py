@@ -1,0 +1,78 @@
+"""The entry point: pick the command, and turn errors into a message and an exit status."""
+
+import errno
+import importlib
+import io
+import os
+import signal
+import sys
+from typing import NoReturn
+
+from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean
+from orchestrator.terminal import note
+
+COMMANDS = {
+    "resume": ("RUN [overrides]", "continue or extend a run or a sweep"),
+    "fork": ("RUN [overrides]", "start a new run from a checkpoint, under other settings"),
+    "prepare": ("[overrides]", "prepare the data only"),
+    "runs": ("", "list runs and sweeps"),
+    "compare": ("RUN...", "compare runs, or the trials of a sweep"),
+    "ui": ("", "open the MLflow UI"),
+    "clean": ("", "free the disk of caches and old checkpoints"),
+    "predict": ("RUN INPUT", "predict the rows of a file or a folder"),
+    "chat": ("RUN", "talk to a chatbot"),
+    "evaluate": ("RUN [INPUT]", "score a run"),
+    "export": ("RUN DIR", "write a self-contained model folder"),
+    "diagnose": ("RUN|SCRIPT.py", "say what makes training slow"),
+    "doctor": ("", "check the devices, the store and Ray"),
+    "init": ("DIR", "write a small project to start from"),
+}
+
+
+def main() -> NoReturn:
+    _use_utf8()
+    sys.exit(dispatch(sys.argv[1:]))
+
+
+def dispatch(arguments: list[str]) -> int:
+    try:
+        command, rest = _split_command(arguments)
+        importlib.import_module(f"orchestrator.cli.{command}").run(rest)
+        sys.stdout.flush()
+    except OrchestratorError as error:
+        note(f"error: {error}")
+        return error.exit_status
+    except Stopped as stop:
+        note(stop.message or "Stopped.")
+        return stop.exit_status
+    except KeyboardInterrupt:
+        note("Stopped.")
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # The reader has seen enough, as with `| head`. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        note(f"error: the disk is full ({error}).\nMake room, then run the same command again.")
+        return 1
+    return 0
+
+
+def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
+    first = arguments[0] if arguments else ""
+    if first in COMMANDS:
+        return first, arguments[1:]
+    if first and "=" not in first and first[0] not in "-~":
+        raise UserError(
+            f"{first} is not a command. {did_you_mean(first, COMMANDS)}\nTo train, pass +experiment=NAME."
+        )
+    return "train", arguments
+
+
+def _use_utf8() -> None:
+    """Korean must pass through pipes under any locale."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not (os.name == "nt" and stream.isatty()):
+            keeps_locale = stream.isatty() and stream.encoding.lower() not in ("ascii", "ansi_x3.4-1968")
+            stream.reconfigure(encoding=stream.encoding if keeps_locale else "utf-8", errors="replace")

@@ -1,0 +1,75 @@
+"""The default command: train or sweep, or hand an inspection flag to Hydra."""
+
+import argparse
+import importlib.metadata
+from typing import NoReturn
+
+from hydra._internal.utils import get_args_parser
+
+from orchestrator.cli.main import COMMANDS
+from orchestrator.config import overrides as syntax
+from orchestrator.config.compose import compose, groups, hydra_app
+from orchestrator.errors import UserError
+
+
+def run(arguments: list[str]) -> None:
+    if not arguments:
+        print(usage())
+        return
+    if arguments == ["--version"]:
+        print(f"orchestrator {importlib.metadata.version('orchestrator')}")
+        return
+    parser = get_args_parser()
+    parser.error = _refuse  # type: ignore[method-assign]
+    options = parser.parse_intermixed_args(arguments)
+    for flag in ("config_path", "config_name", "experimental_rerun", "shell_completion"):
+        if getattr(options, flag):
+            raise UserError(
+                f"--{flag.replace('_', '-')} is not supported. Put your configs in conf/, or pass --config-dir."
+            )
+    if options.help or options.hydra_help or options.cfg or options.info:
+        _inspect(parser, options)
+    elif options.multirun:
+        from orchestrator.cli import sweep
+
+        sweep.run(options.overrides, options.config_dir)
+    else:
+        config = compose(options.overrides, options.config_dir)
+        from orchestrator.cli.closing import print_closing_lines
+        from orchestrator.run.train import train
+
+        print_closing_lines(train(config))
+
+
+def usage() -> str:
+    lines = {
+        "+experiment=NAME [overrides]": "train, or continue an unfinished run",
+        "-m +experiment=NAME key=a,b": "sweep",
+        **{f"{name} {shape}": purpose for name, (shape, purpose) in COMMANDS.items()},
+        "--help": "list the config groups and keys",
+    }
+    commands = "\n".join(f"  {shape:<30}{purpose}" for shape, purpose in lines.items())
+    experiments = ", ".join(groups()["experiment"])
+    return (
+        f"usage: python -m orchestrator ...\n\n{commands}\n\nExperiments: {experiments}\n"
+        "Try: python -m orchestrator +experiment=digits"
+    )
+
+
+def _inspect(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    compose(options.overrides, options.config_dir)  # for our messages in place of Hydra's tracebacks
+    app = hydra_app(options.config_dir)
+    options.overrides = [syntax.quoted(text) for text in options.overrides]
+    if options.help:
+        print(usage(), end="\n\n")
+        app.app_help("config", parser, options)
+    elif options.hydra_help:
+        app.hydra_help("config", parser, options)
+    elif options.cfg:
+        app.show_cfg("config", options.overrides, options.cfg, options.package, options.resolve)
+    else:
+        app.show_info(options.info, "config", options.overrides)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise UserError(f"{message}\nRun with --help to see what there is.")

@@ -1,0 +1,223 @@
+"""Compose a config through Hydra, from our groups and the user's own `conf/`."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.hydra import Hydra
+from hydra._internal.utils import create_config_search_path
+from hydra.core.config_search_path import SearchPathQuery
+from hydra.core.config_store import ConfigStore
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException, MissingConfigException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from orchestrator.config import overrides as syntax
+from orchestrator.config.schema import (
+    OPEN_SECTIONS,
+    Config,
+    as_dict,
+    flatten,
+    from_dict,
+    schema_keys,
+    unknown_key,
+)
+from orchestrator.config.targets import TARGET, check_targets
+from orchestrator.errors import UserError, did_you_mean
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds conf/ inside the package, and a checkout beside it.
+PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+ConfigDir = str | Path | None
+
+
+def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
+    composed = _compose(overrides, config_dir)
+    choices = dict(composed.hydra.runtime.choices)
+    with _hydra_errors():
+        values: Any = OmegaConf.to_container(
+            OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]),
+            resolve=True,
+            throw_on_missing=True,
+        )
+    if "experiment" in values:
+        raise UserError(
+            f"experiment/{choices.get('experiment')}.yaml must start with the line: # @package _global_"
+        )
+    typed = {syntax.key_of(text) for text in overrides}
+    in_user_files = _user_file_keys(config_dir, values)
+    for section in OPEN_SECTIONS:
+        _drop_inherited_arguments(section, values, choices.get(section), keep=typed | in_user_files)
+    config = from_dict(values)
+    check_targets(
+        config, forced=in_user_files | {syntax.key_of(text) for text in overrides if text[0] == "+"}
+    )
+    return config
+
+
+def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
+    """A run's stored config with overrides on top. A group override replaces that whole section."""
+    values = as_dict(from_dict(stored))
+    known_groups = groups(config_dir)
+    for text in sorted(overrides, key=lambda text: syntax.key_of(text) not in known_groups):
+        key = syntax.key_of(text)
+        if key == "experiment":
+            raise UserError("A stored run keeps its experiment. Override single keys, or start a new run.")
+        if key in known_groups:
+            values[key] = as_dict(compose([text], config_dir))[key]
+            continue
+        _check_key(text, config_dir)
+        override = syntax.parse(text, multirun=False)
+        _refuse_sweep(override)
+        *parents, leaf = key.split(".")
+        section = values
+        for parent in parents:
+            section[parent] = section.get(parent) or {}
+            section = section[parent]
+        if override.is_delete():
+            section.pop(leaf, None)
+        else:
+            with _hydra_errors():
+                section[leaf] = OmegaConf.to_container(OmegaConf.create([override.value()]), resolve=True)[0]  # type: ignore[index]
+    config = from_dict(values)
+    check_targets(
+        config, forced={*flatten(stored), *(syntax.key_of(text) for text in overrides if text[0] == "+")}
+    )
+    return config
+
+
+def sweeper_params(overrides: Sequence[str], config_dir: ConfigDir = None) -> list[str]:
+    """The experiment file's `hydra.sweeper.params`, as overrides."""
+    fixed = [text for text in overrides if not syntax.parse(text).is_sweep_override()]
+    with _hydra_errors():
+        params = _compose(fixed, config_dir).hydra.sweeper.params or {}
+        return [f"{key}={value}" for key, value in params.items()]
+
+
+def groups(config_dir: ConfigDir = None) -> dict[str, list[str]]:
+    """Each config group with its options."""
+    found: dict[str, set[str]] = {}
+    for folder in (*_user_folders(config_dir), PACKAGED_CONF):
+        for file in folder.glob("*/**/*.yaml"):
+            group, *option = file.relative_to(folder).with_suffix("").parts
+            found.setdefault(group, set()).add("/".join(option))
+    return {group: sorted(options) for group, options in sorted(found.items())}
+
+
+def hydra_app(config_dir: ConfigDir = None) -> Hydra:
+    """Hydra over our search path. It leaves the global instance to whoever else uses Hydra in this process."""
+    setup_globals()
+    # Plain values rather than the dataclass: `from_dict` checks types, with better messages.
+    ConfigStore.instance().store(
+        name="orchestrator_defaults", node=as_dict(Config()), provider="orchestrator"
+    )
+    search_path = create_config_search_path(str(PACKAGED_CONF))
+    for folder in _user_folders(config_dir):
+        search_path.prepend("user", f"file://{folder}", anchor=SearchPathQuery(provider="main"))
+    return Hydra(task_name="orchestrator", config_loader=ConfigLoaderImpl(search_path))
+
+
+def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
+    for text in overrides:
+        override = syntax.parse(text, multirun=False)
+        _refuse_sweep(override)
+        _check_key(text, config_dir)
+    with _hydra_errors(config_dir):
+        quoted = [syntax.quoted(text) for text in overrides]
+        return hydra_app(config_dir).compose_config("config", quoted, RunMode.RUN, from_shell=False)
+
+
+def _refuse_sweep(override: Any) -> None:
+    if override.is_sweep_override():
+        raise UserError(
+            f"{override.input_line.lstrip('+')} gives several values. Add -m to try each, or put a list in brackets."
+        )
+
+
+def _check_key(text: str, config_dir: ConfigDir) -> None:
+    key = syntax.key_of(text)
+    section = key.partition(".")[0]
+    if key in schema_keys() and key not in OPEN_SECTIONS:
+        return
+    known_groups = groups(config_dir)
+    if key in known_groups:
+        choice = syntax.parse(text).value()
+        if isinstance(choice, str) and choice.removesuffix(".yaml") not in known_groups[key]:
+            raise UserError(f"There is no {key} named {choice}. {did_you_mean(choice, known_groups[key])}")
+    elif (
+        section not in (*OPEN_SECTIONS, "hydra")
+        and key.rpartition(".")[0] not in schema_keys()
+        and not re.search("[@/]", key)
+    ):
+        raise unknown_key(
+            key, [*known_groups, "optimizer.learning_rate", "model.dropout", "model._target_", "task.loss"]
+        )
+
+
+@contextlib.contextmanager
+def _hydra_errors(config_dir: ConfigDir = None) -> Iterator[None]:
+    try:
+        yield
+    except MissingConfigException as error:
+        group, _, option = (error.missing_cfg_file or "").partition("/")
+        hint = did_you_mean(option, groups(config_dir).get(group, []))
+        raise UserError(f"{str(error).splitlines()[0]}. {hint}".strip()) from None
+    except yaml.YAMLError as error:
+        raise UserError(f"A config file is not valid YAML: {error}") from None
+    except (HydraException, OmegaConfBaseException, UnicodeDecodeError) as error:
+        cause = str(error) or str(error.__cause__)
+        raise UserError(re.sub(r"\n\s*(reference|object)_type=.*", "", cause)) from None
+
+
+def _user_folders(config_dir: ConfigDir) -> list[Path]:
+    """The folder that wins comes first."""
+    folders = [Path(config_dir).expanduser().resolve()] if config_dir else []
+    if folders and not folders[0].is_dir():
+        raise UserError(f"--config-dir {config_dir} is not a folder.")
+    local = Path.cwd() / "conf"
+    if local.is_dir() and local.resolve() not in (*folders, PACKAGED_CONF.resolve()):
+        folders.append(local)
+    return folders
+
+
+def _user_file_keys(config_dir: ConfigDir, values: dict[str, Any]) -> set[str]:
+    """The arguments in the open sections whose value stands in one of the user's own files."""
+    keys = set()
+    for folder in _user_folders(config_dir):
+        for file in folder.rglob("*.yaml"):
+            try:
+                content: Any = OmegaConf.to_container(OmegaConf.load(file))
+            except (yaml.YAMLError, OmegaConfBaseException, ValueError, OSError):
+                continue  # Hydra has already refused it if this config uses it
+            group = file.relative_to(folder).parts[0]
+            for section in OPEN_SECTIONS if isinstance(content, dict) else ():
+                arguments = content.get(section, content if group == section else None)
+                if isinstance(arguments, dict) and isinstance(values.get(section), dict):
+                    keys |= {
+                        f"{section}.{name}"
+                        for name, value in arguments.items()
+                        if values[section].get(name) == value or "${" in str(value)
+                    }
+    return keys
+
+
+def _drop_inherited_arguments(
+    section: str, values: dict[str, Any], choice: str | None, keep: set[str]
+) -> None:
+    """When `_target_` is swapped, the arguments that our file gave the old class do not go to the new one."""
+    packaged_file = PACKAGED_CONF / section / f"{choice}.yaml"
+    if not packaged_file.is_file() or not isinstance(values.get(section), dict):
+        return
+    target = values[section].get(TARGET)
+    if target == yaml.safe_load(packaged_file.read_bytes()).get(TARGET, target):
+        return
+    keep = {key.split(".")[1] for key in keep if key.startswith(f"{section}.")} | {TARGET}
+    if section == "optimizer":
+        keep |= {"learning_rate", "clipnorm", "global_clipnorm", "clipvalue"}
+    values[section] = {name: value for name, value in values[section].items() if name in keep}

@@ -1,0 +1,49 @@
+"""What makes two commands the same run."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.config.checks import INCIDENTAL
+from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
+from orchestrator.config.secrets import without_secrets
+from orchestrator.config.targets import named_objects
+from orchestrator.config.user_code import code_hash, user_modules
+
+LENGTH_KEYS = ("trainer.epochs", "trainer.max_steps")
+
+
+@dataclass(frozen=True)
+class Identity:
+    settings: str  # a hash of all that counts in the config, but for the length
+    length: str
+    data: str
+    code: str
+
+
+def identify(config: Config, data_fingerprint: str) -> Identity:
+    values = essential_values(config)
+    defaults = {name: key.default for name, key in schema_keys().items()}
+    # Defaults are left out, so that a key added by a later release does not rename unfinished runs.
+    chosen = {
+        key: value for key, value in values.items() if key not in LENGTH_KEYS and value != defaults.get(key)
+    }
+    return Identity(
+        settings=hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest(),
+        length=json.dumps([values[key] for key in LENGTH_KEYS]),
+        data=data_fingerprint,
+        code=code_hash(user_modules(named_objects(config))),
+    )
+
+
+def essential_values(config: Config) -> dict[str, Any]:
+    """The config without paths, placement, labels and intervals."""
+    incidental = tuple(f"{name}." for name, key in schema_keys().items() if key.metadata.get(INCIDENTAL))
+    flat = flatten(without_secrets(as_dict(config)))
+    return {key: value for key, value in flat.items() if not f"{key}.".startswith(incidental)}
+
+
+def differences(old: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    keys = dict.fromkeys([*old, *new])
+    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}

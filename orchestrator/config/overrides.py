@@ -1,0 +1,97 @@
+"""Command-line overrides, made fit for Hydra's parser.
+
+Hydra cannot parse unquoted Korean, `~`, brackets or `=`, and reads `1.50` as a number. So the value of a
+key that holds text is quoted for the user, and other values are quoted when they would not parse.
+"""
+
+import functools
+import re
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from orchestrator.config.schema import OPEN_SECTIONS, schema_keys
+from orchestrator.errors import UserError
+
+_SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle)\(.*\)", re.DOTALL)
+# A quoted string, a bracketed list or an interpolation is one piece, whatever commas it holds.
+_PIECE = re.compile(
+    r"""\s*('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\[.*?\]|(?:\$\{.*?\}|[^,])*)\s*(?:,|$)""", re.DOTALL
+)
+_LISTS = (list[str], list[Any])
+
+
+def parse(text: str, multirun: bool = True) -> Override:
+    return _parser().parse_override(quoted(text, multirun))
+
+
+def key_of(text: str) -> str:
+    return text.partition("=")[0].lstrip("+~")
+
+
+def quoted(text: str, multirun: bool = False) -> str:
+    """The override as Hydra must see it. In a multirun, commas separate the values to try."""
+    left, equals, value = text.partition("=")
+    if not equals and not text.startswith("~"):
+        raise UserError(f"{text} is not an override. Write key=value, as in trainer.epochs=5.")
+    if equals and not text.startswith("~"):
+        key = key_of(text)
+        if key == "experiment":
+            left = "+experiment"
+        elif key.partition(".")[0] in OPEN_SECTIONS and "." in key:
+            left = f"++{key}"
+        text = f"{left}={_quoted_value(key, value, multirun)}"
+    if not _parses(text):
+        raise UserError(f"Cannot read the override {text}\nCheck its key, brackets and quotes.")
+    return text
+
+
+def _quoted_value(key: str, value: str, multirun: bool) -> str:
+    options = schema_keys()[key].options if key in schema_keys() else ()
+    is_list = any(option in _LISTS for option in options)
+    is_sweep_function = multirun and _SWEEP_FUNCTION.fullmatch(value)
+    is_text = (options == (str,) or list[str] in options) and not is_sweep_function
+    if not is_text and _parses(f"key={value}") and (value.startswith("[") or not is_list):
+        return value
+    if is_sweep_function:
+        if value.startswith("choice(") and not _parses(f"key={value}"):
+            return _quoted_value(key, value[len("choice(") : -1], multirun)
+        return value
+    choices = _pieces(value) if multirun and not value.startswith("{") else [value]
+    return ",".join(_quoted_choice(choice, is_list, options == (str,)) for choice in choices)
+
+
+def _quoted_choice(value: str, is_list: bool, is_text: bool) -> str:
+    if value == "null":
+        return value
+    if value.startswith("[") and value.endswith("]") and not is_text:
+        return f"[{','.join(_quote(item) for item in _pieces(value[1:-1]))}]"
+    if is_list and not value.startswith("${"):
+        return f"[{','.join(_quote(item) for item in _pieces(value))}]"
+    return _quote(value)
+
+
+def _pieces(value: str) -> list[str]:
+    return [piece.strip() for piece in _PIECE.findall(value) if piece.strip()]
+
+
+def _quote(value: str) -> str:
+    if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" and _parses(f"key={value}"):
+        return value
+    return QuotedString(value, Quote.single).with_quotes()
+
+
+@functools.lru_cache(maxsize=4096)
+def _parses(text: str) -> bool:
+    try:
+        _parser().parse_overrides([text])
+    except HydraException:
+        return False
+    return True
+
+
+@functools.cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()

@@ -1,0 +1,102 @@
+"""The arguments of a class or function, read from its source without importing it.
+
+This is what lets a misspelt `model.` or `optimizer.` key be refused before TensorFlow is imported.
+"""
+
+import ast
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.config.user_code import module_file, parsed, user_root
+from orchestrator.errors import UserError, did_you_mean
+
+
+@dataclass(frozen=True)
+class Signature:
+    annotations: dict[str, str]  # by argument; empty text where there is none
+    takes_more: bool
+
+
+def signature_of(target: str) -> Signature | None:
+    """None when the source alone does not tell. A target that surely does not exist is refused."""
+    module, _, name = target.rpartition(".")
+    if not module:
+        raise UserError(f"{target} names no module. Write module.Name, as in mine.{name}.")
+    top = module.partition(".")[0]
+    if _locate(top) is None and not _is_importable(top):
+        nearby = [path.stem for path in user_root().glob("*.py")]
+        raise UserError(
+            f"{target}: there is no module {top} in the working folder or the environment. {did_you_mean(top, nearby)}".strip()
+        )
+    names = names_in(module)
+    if names is not None and name not in names:
+        raise UserError(
+            f"{target}: {module} has no {name}. {did_you_mean(name, [n for n in names if n[0] != '_'])}"
+        )
+    return _follow(module, name, depth=0)
+
+
+def names_in(module: str) -> list[str] | None:
+    """The module's top-level names, or None when it may define more of them as it runs."""
+    file = _locate(module)
+    if file is None or (file.name == "__init__.py" and not module.startswith("keras.")):
+        return None
+    names = []
+    for node in ast.walk(parsed(file)):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef):
+            names.append(node.name)
+        elif isinstance(node, ast.alias):
+            names.append(node.asname or node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.append(node.id)
+    return None if {"*", "__getattr__"} & set(names) else names
+
+
+def _follow(module: str, name: str, depth: int) -> Signature | None:
+    file = _locate(module)
+    if file is None or depth > 5:
+        return None
+    for node in reversed(parsed(file).body):
+        if isinstance(node, ast.FunctionDef) and node.name == name:
+            return None if node.decorator_list else _arguments(node)
+        if isinstance(node, ast.ClassDef) and node.name == name:
+            return _constructor(module, node, depth)
+        if isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            for alias in node.names:
+                if (alias.asname or alias.name) == name:
+                    return _follow(node.module, alias.name, depth + 1)
+    return None
+
+
+def _constructor(module: str, node: ast.ClassDef, depth: int) -> Signature | None:
+    first_base = node.bases[0] if node.bases else None
+    inherited = _follow(module, first_base.id, depth + 1) if isinstance(first_base, ast.Name) else None
+    for member in node.body:
+        if isinstance(member, ast.FunctionDef) and member.name == "__init__":
+            own = _arguments(member)
+            if own.takes_more and inherited:
+                return Signature(inherited.annotations | own.annotations, inherited.takes_more)
+            return own
+    return None if node.decorator_list else inherited
+
+
+def _arguments(function: ast.FunctionDef) -> Signature:
+    named = [argument for argument in function.args.args + function.args.kwonlyargs if argument.arg != "self"]
+    annotations = {
+        argument.arg: ast.unparse(argument.annotation) if argument.annotation else "" for argument in named
+    }
+    return Signature(annotations, takes_more=function.args.kwarg is not None)
+
+
+def _locate(module: str) -> Path | None:
+    roots = (user_root(), Path(__file__).parents[2], *map(Path, sys.path))
+    return next((file for root in roots if (file := module_file(root, module))), None)
+
+
+def _is_importable(top_module: str) -> bool:
+    import importlib.util
+
+    if top_module in sys.modules or (user_root() / top_module).is_dir():
+        return True
+    return top_module.isidentifier() and importlib.util.find_spec(top_module) is not None

@@ -1,0 +1,148 @@
+"""Checks of the sections that name a class by `_target_`, made without importing that class."""
+
+import math
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import yaml
+
+from orchestrator.config.checks import require
+from orchestrator.config.schema import OPEN_SECTIONS, Config, type_in_words, wrong_type
+from orchestrator.config.signatures import names_in, signature_of
+from orchestrator.errors import UserError, did_you_mean
+
+TARGET = "_target_"
+_KERAS_SHORT_NAMES = {
+    "losses": ("mse", "mae", "mape", "msle", "kld", "bce"),
+    "metrics": ("accuracy", "acc", "mse", "mae", "mape", "msle", "rmse"),
+}
+_PLAIN_TYPES: dict[str, tuple[type, ...]] = {
+    "int": (int,),
+    "float": (float, int),
+    "bool": (bool,),
+    "str": (str,),
+    "list": (list,),
+    "Sequence": (list,),
+}
+
+
+def check_targets(config: Config, forced: Collection[str] = ()) -> None:
+    """Refuse keys that the named classes do not take. `forced` keys may go to a user's `**kwargs`."""
+    for section in OPEN_SECTIONS:
+        _check_section(section, getattr(config, section), forced)
+    for hook in config.hooks:
+        signature_of(hook.get(TARGET, "") if isinstance(hook, dict) else str(hook))
+    _check_task(config.task)
+    _check_optimizer(config.optimizer)
+    dropout = config.model.get("dropout") or 0
+    if config.model[TARGET].startswith("orchestrator.") or isinstance(dropout, int | float):
+        require(0 <= dropout < 1, "model.dropout", dropout, "at least 0 and under 1")
+
+
+def named_objects(config: Config) -> list[str]:
+    """Every dotted name in the config that may be imported."""
+
+    def names(value: Any) -> Iterator[str]:
+        if isinstance(value, dict | list):
+            for item in value.values() if isinstance(value, dict) else value:
+                yield from names(item)
+        elif isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value):
+            yield value
+
+    data = config.data
+    steps = [data.source, getattr(data, "transform", None), data.batch_transform]
+    return list(names([config.model, config.task, config.optimizer, config.hooks, steps]))
+
+
+def plain_name(name: str) -> str:
+    """Keras spells one thing as `SparseTopKCategoricalAccuracy` and `sparse_top_k_categorical_accuracy`."""
+    return name.replace("_", "").lower()
+
+
+def _check_section(section: str, values: Any, forced: Collection[str]) -> None:
+    if not isinstance(values, dict) or not isinstance(values.get(TARGET), str):
+        raise UserError(
+            f"{section}.{TARGET} must name a class, as in {section}.{TARGET}=mine.My{section.title()}."
+        )
+    target = values[TARGET]
+    signature = signature_of(target)
+    if signature is None:
+        return
+    is_ours = target.startswith(("orchestrator.", "keras."))
+    for name, value in values.items():
+        key = f"{section}.{name}"
+        if name == TARGET or value is None:
+            continue
+        if name not in signature.annotations and (is_ours or not signature.takes_more or key not in forced):
+            hint = did_you_mean(key, [f"{section}.{known}" for known in signature.annotations])
+            if signature.takes_more and not is_ours:
+                hint += f" To pass it through **kwargs, write +{key}."
+            raise UserError(f"{key} is not an argument of {target}. {hint}".strip())
+        if is_ours:
+            _check_value(key, value, signature.annotations[name])
+
+
+def _check_value(key: str, value: Any, annotation: str) -> None:
+    match = re.fullmatch(r"(\w+)(?:\[(\w+)\])?(?: \| None)?", annotation)
+    if not match or match[1] not in _PLAIN_TYPES:
+        return
+    if type(value) not in _PLAIN_TYPES[match[1]]:
+        raise wrong_type(key, value, type_in_words(_PLAIN_TYPES[match[1]][0]))
+    if match[2] == "int":
+        require(
+            all(type(item) is int and item > 0 for item in value),
+            key,
+            value,
+            "a list of whole numbers above 0",
+        )
+    elif match[1] in ("int", "float"):
+        require(value >= 0, key, value, "at least 0")
+
+
+def _check_optimizer(values: dict[str, Any]) -> None:
+    limits = ("clipnorm", "global_clipnorm", "clipvalue")
+    for name in ("learning_rate", "weight_decay", "momentum", "beta_1", "beta_2", "epsilon", *limits):
+        value = values.get(name)
+        if value is None and name != "learning_rate":
+            continue
+        if type(value) not in (int, float):
+            raise wrong_type(f"optimizer.{name}", value, "a number")
+        require(0 <= value < math.inf, f"optimizer.{name}", value, "a finite number, at least 0")
+        require(value > 0 or name not in limits, f"optimizer.{name}", value, "above 0")
+        values[name] = float(value)  # Keras refuses whole numbers here
+    if sum(values.get(name) is not None for name in limits) > 1:
+        raise UserError(
+            "Set only one of optimizer.clipnorm, optimizer.global_clipnorm and optimizer.clipvalue."
+        )
+
+
+def _check_task(values: dict[str, Any]) -> None:
+    if not values[TARGET].startswith("orchestrator."):
+        return
+    if isinstance(values.get("metrics"), str | dict):
+        values["metrics"] = [values["metrics"]]
+    for key, module, choices in (
+        ("loss", "losses", [values.get("loss")]),
+        ("metrics", "metrics", values.get("metrics")),
+    ):
+        for choice in filter(None, choices or []):
+            _check_keras_name(f"task.{key}", module, choice)
+    weights = values.get("class_weights")
+    if isinstance(weights, str) and weights.startswith("{"):
+        # Hydra cannot parse Korean keys, so such a mapping arrives as text.
+        weights = values["class_weights"] = yaml.safe_load(weights.replace(":", ": "))
+    if weights not in (None, "balanced"):
+        numbers = list(weights.values()) if isinstance(weights, dict) else weights
+        valid = isinstance(numbers, list) and all(type(n) in (int, float) and n >= 0 for n in numbers)
+        require(valid, "task.class_weights", weights, "balanced, a list of weights, or {label:weight}")
+
+
+def _check_keras_name(key: str, module: str, choice: Any) -> None:
+    name = str(choice.get(TARGET, "") if isinstance(choice, dict) else choice)
+    if "." in name or isinstance(choice, dict):
+        signature_of(name)
+        return
+    known = [*(names_in(f"keras.{module}") or [name]), *_KERAS_SHORT_NAMES[module]]
+    if plain_name(name) not in map(plain_name, known):
+        raise UserError(f"{key}: Keras has no {name} among its {module}. {did_you_mean(name, known)}")

@@ -1,0 +1,84 @@
+"""Settings under `trainer.`, `schedule.`, `checkpoint.` and `tracking.`"""
+
+from dataclasses import dataclass, field
+
+from orchestrator.config.checks import incidental, path_field, require, require_at_least, require_choice
+
+
+@dataclass
+class TrainerSettings:
+    epochs: int | None = 10
+    max_steps: int | None = None
+    batch_size: int = 32
+    eval_every: int | None = None
+    patience: int | None = None
+    freeze: list[str] = field(default_factory=list)
+    precision: str = "float32"
+    accumulate: int | None = incidental(None)
+    jit: bool | str = incidental("auto")
+    log_every: int | None = incidental(None)
+    profile_steps: list[int] | None = incidental(None)
+
+    def __post_init__(self) -> None:
+        for key in ("epochs", "max_steps", "batch_size", "eval_every", "patience", "accumulate", "log_every"):
+            require_at_least(f"trainer.{key}", getattr(self, key), 1)
+        require(
+            bool(self.epochs or self.max_steps), "trainer.epochs", "null", "set unless trainer.max_steps is"
+        )
+        require(
+            (self.accumulate or 1) <= self.batch_size,
+            "trainer.accumulate",
+            self.accumulate,
+            "at most trainer.batch_size",
+        )
+        require_choice("trainer.precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
+        require_choice("trainer.jit", str(self.jit).lower(), ("auto", "true", "false"))
+        self.jit = {"auto": "auto", "true": True, "false": False}[str(self.jit).lower()]  # type: ignore[assignment]
+        if (steps := self.profile_steps) is not None:
+            require(
+                len(steps) == 2 and 0 <= steps[0] < steps[1],
+                "trainer.profile_steps",
+                steps,
+                "two rising steps, as in [100,120]",
+            )
+
+
+@dataclass
+class ScheduleSettings:
+    kind: str = "constant"
+    warmup_steps: int = 0
+    floor: float = 0.0
+    factor: float = 0.5
+    patience: int = 2
+
+    def __post_init__(self) -> None:
+        require_choice("schedule.kind", self.kind, ("constant", "cosine", "plateau"))
+        require_at_least("schedule.warmup_steps", self.warmup_steps, 0)
+        require_at_least("schedule.patience", self.patience, 1)
+        require(0 <= self.floor <= 1, "schedule.floor", self.floor, "between 0 and 1")
+        require(0 < self.factor < 1, "schedule.factor", self.factor, "above 0 and under 1")
+        for key, kinds in {
+            "floor": ("cosine", "plateau"),
+            "factor": ("plateau",),
+            "patience": ("plateau",),
+        }.items():
+            value = getattr(self, key)
+            used = self.kind in kinds or value == getattr(ScheduleSettings, key)
+            require(used, f"schedule.{key}", value, f"used with schedule={' or '.join(kinds)}")
+
+
+@dataclass
+class CheckpointSettings:
+    every_steps: int | None = incidental(None)
+    every_seconds: float | None = incidental(30.0)
+    keep: int = incidental(3)
+
+    def __post_init__(self) -> None:
+        require_at_least("checkpoint.every_steps", self.every_steps, 1)
+        require_at_least("checkpoint.every_seconds", self.every_seconds, 0)
+        require_at_least("checkpoint.keep", self.keep, 1)
+
+
+@dataclass
+class TrackingSettings:
+    uri: str | None = path_field()

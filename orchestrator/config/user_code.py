@@ -1,0 +1,132 @@
+"""The user's own modules: importing them from the working folder, and telling when they change."""
+
+import ast
+import contextlib
+import functools
+import hashlib
+import importlib
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.errors import UserError, did_you_mean
+
+_snapshots: list[Path] = []
+# Each imported user's module, with its file and the source that it was imported from.
+_imported: dict[str, tuple[Path, bytes]] = {}
+
+
+def user_root() -> Path:
+    return _snapshots[-1] if _snapshots else Path.cwd()
+
+
+@contextlib.contextmanager
+def code_root(folder: Path) -> Iterator[None]:
+    """Take the user's modules from a snapshot instead of the working folder."""
+    _snapshots.append(folder.resolve())
+    try:
+        yield
+    finally:
+        _snapshots.pop()
+
+
+def import_object(dotted_name: str) -> Any:
+    """Import `module.Name`, looking in the user's folder first. Errors in the module keep their traceback."""
+    module_name, _, name = dotted_name.rpartition(".")
+    if not module_name:
+        raise UserError(f"{dotted_name} names no module. Write module.Name, as in mine.{name}.")
+    sources = {
+        _module_name(relative): (file, file.read_bytes())
+        for relative, file in user_modules([dotted_name]).items()
+    }
+    if sources:
+        _prepare_import(sources)
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        if not f"{module_name}.".startswith(f"{error.name}."):
+            raise
+        if error.name == module_name and "." in module_name:
+            module = import_object(module_name)  # an attribute, as in tensorflow.keras.losses.Huber
+        else:
+            raise UserError(
+                f"{dotted_name}: there is no module {error.name} in the working folder or the environment."
+            ) from None
+    if not hasattr(module, name):
+        public = [known for known in dir(module) if not known.startswith("_")]
+        raise UserError(f"{dotted_name}: {module_name} has no {name}. {did_you_mean(name, public)}")
+    return getattr(module, name)
+
+
+def _prepare_import(sources: dict[str, tuple[Path, bytes]]) -> None:
+    """Make the import see these sources, also in a notebook or a worker that imported others by these names."""
+    root = str(user_root())
+    if root in sys.path:
+        sys.path.remove(root)
+    sys.path.insert(0, root)
+    if any(_imported.get(name, source) != source for name, source in sources.items()):
+        for name, (file, _) in _imported.items():
+            sys.modules.pop(name, None)
+            sys.modules.pop(name.partition(".")[0], None)
+            # Bytecode is matched by size and whole seconds, which a quick edit leaves the same.
+            for bytecode in file.parent.glob(f"__pycache__/{file.stem}.*.pyc"):
+                with contextlib.suppress(OSError):
+                    bytecode.unlink()
+        _imported.clear()
+    _imported.update(sources)
+    importlib.invalidate_caches()
+
+
+def user_modules(dotted_names: Iterable[str]) -> dict[str, Path]:
+    """The user's files that these names bring in, directly or by imports, under their relative paths."""
+    root = user_root()
+    found: dict[str, Path] = {}
+    pending = list(dotted_names)
+    while pending:
+        parts = pending.pop().split(".")
+        if parts[0] == "orchestrator" or not all(part.isidentifier() for part in parts):
+            continue
+        for length in range(1, len(parts) + 1):
+            file = module_file(root, ".".join(parts[:length]))
+            if file and (relative := file.relative_to(root).as_posix()) not in found:
+                found[relative] = file
+                pending.extend(_imports(file, package=relative.split("/")[:-1]))
+    return dict(sorted(found.items()))
+
+
+def code_hash(modules: Mapping[str, Path]) -> str:
+    """A hash of the syntax trees, so that comments and layout change nothing."""
+    digest = hashlib.sha256()
+    for relative, file in sorted(modules.items()):
+        # Unparsed rather than dumped: the nodes' fields differ between Python versions.
+        digest.update(f"{relative}\0{ast.unparse(parsed(file))}\0".encode())
+    return digest.hexdigest()
+
+
+def module_file(root: Path, module: str) -> Path | None:
+    stem = root.joinpath(*module.split("."))
+    return next((file for file in (stem / "__init__.py", Path(f"{stem}.py")) if file.is_file()), None)
+
+
+def parsed(file: Path) -> ast.Module:
+    return _parse(file.read_bytes(), str(file))
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(source: bytes, filename: str) -> ast.Module:
+    return ast.parse(source, filename)
+
+
+def _imports(file: Path, package: list[str]) -> Iterator[str]:
+    for node in ast.walk(parsed(file)):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package[: len(package) - node.level + 1] if node.level else []
+            prefix = [*base, node.module] if node.module else base
+            yield from (".".join([*prefix, alias.name.replace("*", "_")]) for alias in node.names)
+
+
+def _module_name(relative: str) -> str:
+    return relative.removesuffix(".py").removesuffix("/__init__").replace("/", ".")

@@ -1,0 +1,114 @@
+"""The default step: descend the gradient of the mean loss, over micro-batches and replicas."""
+
+from collections.abc import Callable, Collection, Iterable
+
+import keras
+import tensorflow as tf
+
+from orchestrator.errors import UserError
+from orchestrator.tasks.sums import (
+    Measures,
+    Sum,
+    Tensors,
+    added,
+    row_count,
+    split_measures,
+    with_model_losses,
+)
+from orchestrator.terminal import warn
+
+Measure = Callable[[Tensors, tf.Tensor, bool], Measures]
+
+
+def trainable_variables(models: Iterable[keras.Model]) -> list[keras.Variable]:
+    """Each once, also when models share layers."""
+    return list(
+        {id(variable): variable for model in models for variable in model.trainable_variables}.values()
+    )
+
+
+def descend(
+    measure: Measure,
+    models: Collection[keras.Model],
+    optimizer: keras.Optimizer,
+    batch: Tensors,
+    seed: tf.Tensor,
+    micro_batches: int,
+) -> dict[str, Sum]:
+    """Traced. The update is the same however the batch is divided, but for batch normalisation and dropout."""
+    variables = trainable_variables(models)
+
+    def differentiate(part: Tensors, part_seed: tf.Tensor) -> tuple[dict[str, Sum], list[tf.Tensor | None]]:
+        with tf.GradientTape() as tape:
+            sums = with_model_losses(split_measures(measure(part, part_seed, True), part)[0], models)
+            total, weight = sums["loss"]
+            # Always a mean: the gradient of a total could overflow in float16.
+            mean = total / _positive(_over_replicas(weight) if micro_batches == 1 else weight)
+            objective = optimizer.scale_loss(mean)
+        gradients = tape.gradient(objective, variables)
+        return sums, [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
+
+    if micro_batches == 1:
+        sums, gradients = differentiate(batch, seed)
+    else:
+        sums, gradients = _accumulate(differentiate, batch, seed, micro_batches)
+    unused = [
+        variable.path for variable, gradient in zip(variables, gradients, strict=True) if gradient is None
+    ]
+    if len(unused) == len(variables):
+        raise UserError(
+            "The loss depends on no trainable variable. Check trainer.freeze and the task's loss."
+        )
+    if unused:
+        warn(f"the loss does not depend on {', '.join(unused)}, which will not be trained.")
+    optimizer.apply_gradients(
+        [pair for pair in zip(gradients, variables, strict=True) if pair[0] is not None]
+    )
+    return sums
+
+
+def slice_of(batch: Tensors, index: int, count: int) -> Tensors:
+    rows = row_count(batch)
+    return {
+        name: values[rows * index // count : rows * (index + 1) // count] for name, values in batch.items()
+    }
+
+
+def seed_for_slice(seed: tf.Tensor, index: int) -> tf.Tensor:
+    return tf.random.experimental.stateless_fold_in(seed, index)
+
+
+def _accumulate(
+    differentiate: Callable, batch: Tensors, seed: tf.Tensor, count: int
+) -> tuple[dict[str, Sum], list]:
+    sums: dict[str, Sum] = {}
+    totals: list = []
+    for index in range(count):
+        # One micro-batch after another, or their activations would all be in memory at once.
+        with tf.control_dependencies([total for total in totals if total is not None]):
+            part = slice_of(batch, index, count)
+        part_sums, gradients = differentiate(part, seed_for_slice(seed, index))
+        weighted = [
+            None if gradient is None else gradient * part_sums["loss"].weight for gradient in gradients
+        ]
+        if index:
+            sums = added(sums, part_sums)
+            totals = [None if old is None else old + new for old, new in zip(totals, weighted, strict=True)]
+        else:
+            sums, totals = part_sums, weighted
+    weight = _positive(_over_replicas(sums["loss"].weight))
+    return sums, [None if total is None else total / weight for total in totals]
+
+
+def _over_replicas(weight: tf.Tensor) -> tf.Tensor:
+    """The optimizer adds up the replicas' gradients, so each divides by the weight of the whole batch."""
+    weight = tf.stop_gradient(weight)
+    return (
+        tf.distribute.get_replica_context().all_reduce("SUM", weight)
+        if tf.distribute.has_strategy()
+        else weight
+    )
+
+
+def _positive(weight: tf.Tensor) -> tf.Tensor:
+    return tf.stop_gradient(tf.maximum(weight, 1e-12))

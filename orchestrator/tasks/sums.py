@@ -1,0 +1,65 @@
+"""Losses and metrics as a sum and a weight, so that rows, tokens, replicas and micro-batches add up."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from orchestrator.errors import UserError
+
+Tensors = dict[str, tf.Tensor]
+Measures = dict[str, Any]  # each a Sum, a scalar mean, or a tensor with one entry for each row
+
+
+class Sum(NamedTuple):
+    """Its mean is `total / weight`."""
+
+    total: tf.Tensor
+    weight: tf.Tensor
+
+    @classmethod
+    def of(cls, values: tf.Tensor, weights: tf.Tensor | None = None) -> "Sum":
+        values = tf.cast(values, tf.float32)
+        if weights is None:
+            return cls(tf.reduce_sum(values), tf.cast(tf.size(values), tf.float32))
+        weights = tf.cast(weights, tf.float32)
+        return cls(tf.reduce_sum(values * weights), tf.reduce_sum(weights))
+
+
+def row_count(batch: Tensors) -> tf.Tensor:
+    return tf.shape(next(iter(batch.values())))[0]
+
+
+def split_measures(measures: Measures, batch: Tensors) -> tuple[dict[str, Sum], Tensors]:
+    """A task's results as float32 sums, and its per-row tensors apart."""
+    if not isinstance(measures, dict) or "loss" not in measures:
+        raise UserError(
+            'A task\'s measure and train_step must return a dict with a "loss", as in {"loss": loss}.'
+        )
+    sums, per_row = {}, {}
+    for name, value in measures.items():
+        if isinstance(value, Sum):
+            sums[name] = Sum(tf.cast(value.total, tf.float32), tf.cast(value.weight, tf.float32))
+        elif (value := tf.convert_to_tensor(value)).shape.rank in (0, None) or name == "loss":
+            rows = tf.cast(row_count(batch), tf.float32)
+            sums[name] = Sum(tf.reduce_mean(tf.cast(value, tf.float32)) * rows, rows)
+        else:
+            per_row[name] = value
+    return sums, per_row
+
+
+def with_model_losses(sums: dict[str, Sum], models: Iterable[keras.Model]) -> dict[str, Sum]:
+    """Add the regularisation losses of the models' last call to the mean loss, as `fit` does."""
+    penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for model in models for penalty in model.losses]
+    if not penalties:
+        return sums
+    total, weight = sums["loss"]
+    return sums | {"loss": Sum(total + sum(penalties) * weight, weight)}
+
+
+def added(first: dict[str, Sum], second: dict[str, Sum]) -> dict[str, Sum]:
+    return {
+        name: Sum(total + second[name].total, weight + second[name].weight)
+        for name, (total, weight) in first.items()
+    }

@@ -1,0 +1,100 @@
+"""One checkpoint on disk: a NumPy `.npz` with no pickles, whose zip comment is the SHA-256 of all before it."""
+
+import hashlib
+import json
+import os
+import zipfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from orchestrator.files import refuse_newer_format, sync_folder, unfinished_name
+
+FORMAT = 1
+_DIGEST_LENGTH = 64
+_HEADER = "checkpoint.json"
+
+
+class DamagedCheckpoint(Exception):
+    """The file is missing, cut short or altered."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`arrays` holds each named object's variables by position: `model/<name>`, `optimizer/<name>` and `other`.
+    `names` has Keras's names for them, which serve messages only."""
+
+    step: int
+    arrays: dict[str, list[np.ndarray]]
+    names: dict[str, list[str]]
+    progress: dict[str, Any]
+
+
+def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    dtypes = {owner: [array.dtype.name for array in arrays] for owner, arrays in checkpoint.arrays.items()}
+    header = {
+        "format": FORMAT,
+        "step": checkpoint.step,
+        "names": checkpoint.names,
+        "dtypes": dtypes,
+        "progress": checkpoint.progress,
+    }
+    path.parent.mkdir(parents=True, exist_ok=True)
+    unfinished = unfinished_name(path)
+    try:
+        with unfinished.open("w+b") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                archive.comment = b"0" * _DIGEST_LENGTH
+                archive.writestr(_HEADER, json.dumps(header))
+                for owner, arrays in checkpoint.arrays.items():
+                    for position, array in enumerate(arrays):
+                        with archive.open(f"{owner}/{position}.npy", "w", force_zip64=True) as member:
+                            np.lib.format.write_array(member, array, allow_pickle=False)
+            digest = _digest(file)
+            file.write(digest)
+            file.flush()
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+        sync_folder(path.parent)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
+def read_checkpoint(path: Path, kinds: Collection[str] = ("model", "optimizer", "other")) -> Checkpoint:
+    """Check the whole file, then read the arrays of these kinds of object."""
+    try:
+        file = path.open("rb")
+    except FileNotFoundError:
+        raise DamagedCheckpoint(f"{path.name} is missing") from None
+    with file:
+        if _digest(file) != file.read():
+            raise DamagedCheckpoint(f"{path.name} does not match its checksum")
+        with zipfile.ZipFile(file) as archive:
+            header = json.loads(archive.read(_HEADER))
+            refuse_newer_format(path, header["format"], FORMAT)
+
+            def array(owner: str, position: int, dtype: str) -> np.ndarray:
+                with archive.open(f"{owner}/{position}.npy") as member:
+                    # The .npy format has no name for bfloat16, and keeps it as plain bytes.
+                    return np.lib.format.read_array(member, allow_pickle=False).view(dtype)
+
+            arrays = {
+                owner: [array(owner, position, dtype) for position, dtype in enumerate(dtypes)]
+                for owner, dtypes in header["dtypes"].items()
+                if owner.partition("/")[0] in kinds
+            }
+    return Checkpoint(header["step"], arrays, header["names"], header["progress"])
+
+
+def _digest(file: IO[bytes]) -> bytes:
+    """Hash all but the comment, and leave the position at the comment."""
+    remaining = file.seek(0, os.SEEK_END) - _DIGEST_LENGTH
+    file.seek(0)
+    digest = hashlib.sha256()
+    while remaining > 0 and (chunk := file.read(min(remaining, 1 << 22))):
+        digest.update(chunk)
+        remaining -= len(chunk)
+    return digest.hexdigest().encode()

@@ -1,0 +1,75 @@
+"""Score a whole split. Training runs this on the task's own functions, and inference on their export."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.data.fields import Batch, Field
+from orchestrator.tasks.base import Task
+from orchestrator.tasks.sums import Tensors, split_measures, with_model_losses
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: dict[str, float]
+    rows: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """`measure(batch, seed)` gives `{"sums": {name: [total, weight]}, "rows": {name: per-row tensor}}`, and
+    `finish(means, rows)` gives the scores. Both are concrete functions, with no state between calls."""
+
+    measure: Callable
+    finish: Callable
+
+    def __call__(self, batches: Iterable[Batch]) -> Scored:
+        sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        parts = defaultdict(list)
+        for index, batch in enumerate(batches):
+            # The seed is the same for every run and step, so that scores can be compared.
+            measured = self.measure(as_tensors(batch), tf.constant(np.array([0, index], np.int32)))
+            for name, pair in measured["sums"].items():
+                sums[name] += pair.numpy()
+            for name, values in measured["rows"].items():
+                parts[name].append(values.numpy())
+        means = {name: np.float32(total / weight if weight else 0) for name, (total, weight) in sums.items()}
+        rows = {name: np.concatenate(values) for name, values in parts.items()}
+        scores = self.finish(as_tensors(means), as_tensors(rows))
+        return Scored({name: float(value) for name, value in scores.items()}, rows)
+
+
+def trace_scorer(task: Task, signature: dict[str, tf.TensorSpec]) -> Scorer:
+    def measure(batch: Tensors, seed: tf.Tensor) -> dict[str, Tensors]:
+        sums, rows = split_measures(task.measure(batch, seed, False), batch)
+        sums = with_model_losses(sums, task.models.values())
+        return {"sums": {name: tf.stack(pair) for name, pair in sums.items()}, "rows": rows}
+
+    def finish(means: Tensors, rows: Tensors) -> Tensors:
+        return task.scores(means, rows)
+
+    traced = tf.function(measure).get_concrete_function(signature, tf.TensorSpec([2], tf.int32))
+    outputs = traced.structured_outputs
+    means = {name: tf.TensorSpec([], tf.float32) for name in outputs["sums"]}
+    rows = {
+        name: tf.TensorSpec([None, *values.shape[1:]], values.dtype)
+        for name, values in outputs["rows"].items()
+    }
+    return Scorer(traced, tf.function(finish).get_concrete_function(means, rows))
+
+
+def batch_signature(example: Batch, fields: Mapping[str, Field]) -> dict[str, tf.TensorSpec]:
+    """Batches like the example, with any number of rows and any length of text."""
+
+    def shape(name: str) -> list[int | None]:
+        ragged = name in fields and fields[name].ragged
+        return [None, *([None, *example[name].shape[2:]] if ragged else example[name].shape[1:])]
+
+    return {name: tf.TensorSpec(shape(name), values.dtype) for name, values in example.items()}
+
+
+def as_tensors(arrays: Mapping[str, np.ndarray | np.generic]) -> Tensors:
+    return {name: tf.convert_to_tensor(values) for name, values in arrays.items()}
