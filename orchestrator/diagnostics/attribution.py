@@ -40,7 +40,9 @@ def attribute(moments: Mapping[Moment, float]) -> dict[Cost, float]:
     for moment, seconds in moments.items():
         own = _own_cost(moment)
         helping = _helper_cost(moment, own)
-        if helping and own.activity == "compute" and Role.GENERATOR in moment.helper:
+        if moment.stalled and (helping or own).repeats:
+            costs[Cost("other")] += seconds
+        elif helping and own.activity == "compute" and Role.GENERATOR in moment.helper:
             overlapped.append((own, helping, seconds))
         else:
             costs[helping or own] += seconds

@@ -15,6 +15,7 @@ SHORTEST_INTERVAL_S = 0.02
 LONGEST_INTERVAL_S = 0.2
 # The interval grows with the run, so that about this many samples stand behind any share.
 SAMPLES_WANTED = 500
+STALL_S = 0.5
 # A thread that wants the GIL waits this long before it asks for it. At Python's own 5 ms the sampler would
 # get the GIL only when the next compiled step lets go of it, and miss any shorter stretch of Python.
 SWITCH_INTERVAL_S = 0.0002
@@ -26,6 +27,8 @@ class Moment(NamedTuple):
     phase: str | None
     stack: Stack
     helper: Stack = ()
+    # The first stall seen here. One alone shows no habit: it may be a collection, or a suspended process.
+    stalled: bool = False
 
 
 class Sampler:
@@ -39,6 +42,7 @@ class Sampler:
         self._phase = phase
         self._seconds: defaultdict[Moment, float] = defaultdict(float)
         self._traces: Counter[Line | None] = Counter()
+        self._stalled: set[Moment] = set()
         self._last_trace: FrameType | None = None
         self._stop = threading.Event()
         self._thread = threading.Thread(target=self._keep_sampling, name="stack-sampler", daemon=True)
@@ -77,7 +81,11 @@ class Sampler:
         while not self._stop.wait(interval * jitter.uniform(0.5, 1.5)):
             now = time.perf_counter()
             # Weighted by the time that really passed: a call that holds the GIL delays the sample.
-            self._seconds[self._look()] += now - last
+            moment = self._look()
+            if now - last > STALL_S and moment not in self._stalled:
+                self._stalled.add(moment)
+                moment = moment._replace(stalled=True)
+            self._seconds[moment] += now - last
             last = now
             interval = min(max(SHORTEST_INTERVAL_S, (now - started) / SAMPLES_WANTED), LONGEST_INTERVAL_S)
 

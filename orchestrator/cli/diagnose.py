@@ -1,0 +1,84 @@
+"""`diagnose`: say where the time went in a run, or in any TensorFlow script."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from pathlib import Path
+from typing import TextIO
+
+from orchestrator.cli.arguments import Parser, print_json
+from orchestrator.diagnostics.diagnosis import Diagnosis
+from orchestrator.errors import RunFailed, Stopped, UserError
+from orchestrator.terminal import duration
+
+SHORTEST_TO_JUDGE_S = 2.0
+
+
+def run(arguments: list[str]) -> None:
+    parser = Parser(
+        "diagnose", "Say what makes a run slow, or run a TensorFlow script and say what makes it slow."
+    )
+    parser.usage = "%(prog)s [--json] RUN | [--json] SCRIPT.py [the script's arguments]"
+    parser.add_argument(
+        "subject", metavar="RUN|SCRIPT.py", help="all that follows a script is passed on to it"
+    )
+    parser.add_json()
+    ours = next((index + 1 for index, text in enumerate(arguments) if text.endswith(".py")), len(arguments))
+    options = parser.read(arguments[:ours])
+    if options.subject.endswith(".py"):
+        _diagnose_script(Path(options.subject).expanduser(), arguments[ours:], options.json)
+    else:
+        _show(_stored_diagnosis(options.subject, options.tracking_uri), options.json)
+
+
+def _stored_diagnosis(name: str, tracking_uri: str | None) -> Diagnosis:
+    raise NotImplementedError
+
+
+def _diagnose_script(script: Path, arguments: list[str], as_json: bool) -> None:
+    from orchestrator.diagnostics.script import diagnose_script
+
+    if not script.is_file():
+        raise UserError(f"There is no script at {script}.\nGive the path of a Python file, or a run's name.")
+    with _output_for_us_alone() if as_json else nullcontext(sys.stdout) as output:
+        outcome = diagnose_script(script, arguments)
+        with redirect_stdout(output):
+            if not as_json:
+                print()
+            _show(outcome.diagnosis, as_json)
+    if outcome.stopped_by:
+        raise Stopped("Stopped. The report covers the time until then.", outcome.stopped_by)
+    if outcome.exit_status:
+        raise RunFailed(
+            f"{script} ended with status {outcome.exit_status}. The report covers the time until then."
+        )
+
+
+@contextmanager
+def _output_for_us_alone() -> Iterator[TextIO]:
+    """Send standard output to standard error, from C code and child processes too, and yield the real one.
+
+    It is never put back, because the script's exit handlers and daemon threads may still print.
+    """
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w", encoding="utf-8") as output:
+        os.dup2(2, 1)
+        yield output
+
+
+def _show(diagnosis: Diagnosis, as_json: bool) -> None:
+    if as_json:
+        print_json(diagnosis.as_dict())
+        return
+    seconds = diagnosis.seconds
+    total = sum(seconds.values())
+    print(f"Where {duration(total)} went:")
+    for phase, spent in seconds.items():
+        share = spent / (total or 1)
+        print(f"  {phase:<11}{duration(spent):>8}{share:>6.0%}  {'█' * round(40 * share)}".rstrip())
+    for finding in diagnosis.findings:
+        print(f"\n{finding.message}")
+    if not diagnosis.findings:
+        too_short = total - seconds["startup"] - seconds["compile"] < SHORTEST_TO_JUDGE_S
+        print("\nNo findings, but training was too short to tell much." if too_short else "\nNo findings.")

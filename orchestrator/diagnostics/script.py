@@ -1,0 +1,107 @@
+"""Run any Python script, unchanged, under the sampler."""
+
+import os
+import runpy
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+from orchestrator.devices import discovery
+from orchestrator.diagnostics.attribution import attribute
+from orchestrator.diagnostics.clock import PHASES
+from orchestrator.diagnostics.diagnosis import Diagnosis
+from orchestrator.diagnostics.findings import Evidence, find
+from orchestrator.diagnostics.sampler import Sampler
+from orchestrator.diagnostics.stacks import is_users_file
+from orchestrator.errors import Stopped
+
+_PHASE_OF = {"python": "other", "eager": "compute", "py_function": "compute"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    diagnosis: Diagnosis
+    exit_status: int
+    # The number of the signal, if one ended the script.
+    stopped_by: int | None
+
+
+def diagnose_script(script: Path, arguments: Sequence[str]) -> Outcome:
+    """Run `script` in this process as Python itself would. However it ends, there is an outcome."""
+    folder = Path.cwd()
+    exit_status, stopped_by = 0, None
+    with _as_main_program(script, arguments), Sampler() as sampler:
+        try:
+            exit_status = _run(script.absolute())
+        except KeyboardInterrupt as interrupt:
+            stopped_by = interrupt.exit_status - 128 if isinstance(interrupt, Stopped) else signal.SIGINT
+    costs = attribute(sampler.seconds())
+    seconds = dict.fromkeys(PHASES, 0.0)
+    for cost, spent in costs.items():
+        seconds["input" if cost.awaited else _PHASE_OF.get(cost.activity, cost.activity)] += spent
+    idle_gpus = _idle_gpus() if seconds["compute"] else []
+    evidence = Evidence(costs, sampler.traces(), is_script=True, idle_gpus=idle_gpus, folder=folder)
+    return Outcome(Diagnosis(find(evidence), seconds), exit_status, stopped_by)
+
+
+@contextmanager
+def _as_main_program(script: Path, arguments: Sequence[str]) -> Iterator[None]:
+    def stop(signal_number: int, _: FrameType | None) -> None:
+        raise Stopped(signal_number=signal_number)
+
+    argv, path = sys.argv, sys.path[:]
+    sys.argv = [str(script), *arguments]
+    # Python puts the script's folder where it has put ours.
+    sys.path[: 0 if sys.flags.safe_path else 1] = [str(script.resolve().parent)]
+    handler = signal.signal(signal.SIGTERM, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        sys.argv, sys.path[:] = argv, path
+
+
+def _run(script: Path) -> int:
+    threads_before = set(threading.enumerate())
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+        # Python waits for the script's own threads too. A pool's workers end only when Python does.
+        for thread in set(threading.enumerate()) - threads_before:
+            if not thread.daemon and _runs_users_code(thread):
+                thread.join()
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
+    except Exception as error:
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename != os.fspath(script):
+            frames = frames.tb_next
+        traceback.print_exception(type(error), error, frames)
+        return 1
+    return 0
+
+
+def _runs_users_code(thread: threading.Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0)
+    frames = traceback.walk_stack(frame) if frame else ()
+    return any(is_users_file(frame.f_code.co_filename) for frame, _ in frames)
+
+
+def _idle_gpus() -> list[str]:
+    """The machine's GPUs, if the script used TensorFlow and none of them."""
+    tensorflow = sys.modules.get("tensorflow")
+    if tensorflow is None:
+        return []
+    devices = [device.name for device in tensorflow.config.list_logical_devices("GPU")]
+    with suppress(ValueError):  # a plug-in's device may keep no statistics
+        if not any(tensorflow.config.experimental.get_memory_info(name)["peak"] for name in devices):
+            return [gpu.name for gpu in discovery.visible_gpus()] or devices
+    return []
