@@ -71,7 +71,7 @@ def on_every_node(ray: Any, function: Callable[[], Any]) -> list[tuple[str, Any]
 
 
 def require_shared_storage(ray: Any, folders: Iterable[Path], inputs: Iterable[Path] = ()) -> None:
-    """Refuse a cluster with a node that lacks these inputs, or does not see what we write in these folders."""
+    """Refuse a cluster with a node that lacks these inputs, or does not share these folders."""
     markers = [folder.absolute() / f".shared-{uuid.uuid4().hex}" for folder in folders]
     wanted = {str(marker): marker.parent for marker in markers}
     wanted |= {str(path.absolute()): path for path in inputs}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.config.checks import incidental, require_at_least, require_choice
+from orchestrator.config.checks import incidental, require, require_at_least, require_choice
 
 
 @dataclass
@@ -10,8 +10,21 @@ class SearchSettings:
     kind: str = incidental("grid")
     trials: int | None = incidental(None)
     parallel: int | None = incidental(None)
+    metric: str | None = incidental(None)
+    direction: str | None = incidental(None)
+    seed: int = incidental(0)
+    grace: int = incidental(1)
+    reduction: int = incidental(3)
+    retries: int = incidental(3)
+    retry_failed: bool = incidental(False)
 
     def __post_init__(self) -> None:
         require_choice("search.kind", self.kind, ("grid", "random", "tpe", "asha"))
-        require_at_least("search.trials", self.trials, 1)
-        require_at_least("search.parallel", self.parallel, 1)
+        require_choice("search.direction", self.direction or "max", ("min", "max"))
+        lowest = {"trials": 1, "parallel": 1, "seed": 0, "grace": 1, "reduction": 2, "retries": 0}
+        for key, value in lowest.items():
+            require_at_least(f"search.{key}", getattr(self, key), value)
+        for key in ("grace", "reduction"):
+            value = getattr(self, key)
+            used = self.kind == "asha" or value == getattr(SearchSettings, key)
+            require(used, f"search.{key}", value, "used with search=asha")

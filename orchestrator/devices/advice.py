@@ -29,7 +29,7 @@ def why_no_gpu(build: Mapping[str, Any], log: str = "") -> Advice:
     """`build` is TensorFlow's build information, and `log` what it wrote while it looked for GPUs."""
     if sys.platform == "win32":
         return Advice(
-            "TensorFlow has had no GPU support on native Windows since 2.10, and DirectML's plug-in needs 2.10.",
+            "TensorFlow's GPU support on native Windows, DirectML's too, ended with release 2.10.",
             "Install WSL2 and run orchestrator inside it.",
             has_gpu=nvidia.driver() is not None,
         )
@@ -37,7 +37,7 @@ def why_no_gpu(build: Mapping[str, Any], log: str = "") -> Advice:
         state = "did not load" if discovery.is_installed("tensorflow-metal") else "is not installed"
         return Advice(
             f"Apple's GPU needs the tensorflow-metal plug-in, which {state}.",
-            "Its release 1.2 fails with TensorFlow 2.20 and later. Use device=cpu until there is a newer one.",
+            "Its release 1.2 fails with TensorFlow 2.20 and later. Until a newer one, use device=cpu.",
         )
     vendors = _hardware_vendors()
     backends = {card.backend for card in discovery.all_cards()}
@@ -50,7 +50,7 @@ def why_no_gpu(build: Mapping[str, Any], log: str = "") -> Advice:
         if build.get("is_rocm_build"):
             return Advice(
                 f"TensorFlow could not start ROCm{_missing_libraries(log)}.",
-                "Install the ROCm release that this tensorflow-rocm was built for, and join the render group.",
+                "Install the ROCm release that tensorflow-rocm was built for, and join the render group.",
             )
         return Advice(
             "There is an AMD GPU, and this TensorFlow was not built for ROCm.",
@@ -68,7 +68,7 @@ def _nvidia_advice(build: Mapping[str, Any], log: str) -> Advice:
     if driver is None:
         return Advice(
             "There is an NVIDIA GPU, and its driver does not answer.",
-            "Install NVIDIA's driver, or restart the machine if it was just updated. `nvidia-smi` should work.",
+            "Install NVIDIA's driver, or restart if it was just updated, until `nvidia-smi` works.",
         )
     if not build.get("is_cuda_build"):
         return Advice(

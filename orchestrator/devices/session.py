@@ -88,9 +88,7 @@ def use_device(settings: DeviceSettings, threads: int | None = None) -> Iterator
         strategy = tf.distribute.MirroredStrategy(names) if len(names) > 1 else tf.distribute.get_strategy()
         used_threads = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
         if settings.threads and used_threads != settings.threads:
-            warn(
-                f"TensorFlow has started with {used_threads} threads, so device.threads is unused. {_NEW_PROCESS}"
-            )
+            warn(f"device.threads is unused: TensorFlow already runs {used_threads}. {_NEW_PROCESS}")
         idle = [] if cards or _this.assigned is not None else [gpu.name for gpu in discovery.visible_gpus()]
         device = Device(_description(cards, settings, used_threads), used_threads, strategy, cards, idle)
         device.sample()  # starts the CPU's clock

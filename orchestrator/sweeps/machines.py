@@ -1,0 +1,119 @@
+"""The Ray that a sweep runs on: this machine with its GPUs claimed, or a cluster that has been checked."""
+
+import math
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from orchestrator.cluster.environment import environment
+from orchestrator.cluster.remote import on_every_node, require_shared_storage
+from orchestrator.cluster.session import connect
+from orchestrator.config.placement import DeviceSettings
+from orchestrator.config.schema import Config
+from orchestrator.devices import claims, discovery
+from orchestrator.devices.advice import why_no_gpu
+from orchestrator.devices.budget import usable_cores, usable_memory
+from orchestrator.devices.gpu import Gpu
+from orchestrator.devices.probe import probe_tensorflow
+from orchestrator.errors import UserError
+from orchestrator.sweeps.placement import Node, cluster_nodes, demand_of
+from orchestrator.terminal import note, warn
+
+
+@dataclass(frozen=True)
+class Machines:
+    ray: Any
+    local: Node | None
+
+    def nodes(self) -> list[Node]:
+        return [self.local] if self.local else cluster_nodes(self.ray)
+
+
+@contextmanager
+def this_machine(devices: Sequence[DeviceSettings], trials: int, parallel: int | None) -> Iterator[Machines]:
+    """Start a local Ray with as many GPUs as these trials can fill."""
+    with_gpu = [device for device in devices if device.may_use_gpu]
+    offered = _usable_gpus(with_gpu) if with_gpu else []
+    whole = Node(usable_cores(), len(offered), usable_memory())
+    demands = [demand_of(device, [whole], trials, parallel) for device in devices]
+    least = max(math.ceil(demand.gpus) for demand in demands)
+    most = max(math.ceil(demand.gpus * min(trials, demand.slots([whole]))) for demand in demands)
+    with ExitStack() as stack:
+        cards = stack.enter_context(claims.claim(offered, least=least, most=most)) if most else []
+        if cards:
+            note(f"Trials use {', '.join(map(str, cards))}.")
+        with environment(discovery.mask_for(cards) if cards else {}):
+            ray = stack.enter_context(connect(cores=whole.cores, gpus=len(cards)))
+            yield Machines(ray, Node(whole.cores, len(cards), whole.memory))
+
+
+@contextmanager
+def cluster(config: Config, tracking_uri: str, modules: Mapping[str, Path]) -> Iterator[Machines]:
+    if urlsplit(tracking_uri).scheme not in ("http", "https"):
+        raise UserError(
+            "A sweep on a Ray cluster needs a tracking server that all nodes reach.\n"
+            "Start `mlflow server`, and pass tracking.uri=http://HOST:PORT."
+        )
+    if config.device.select is not None:
+        raise UserError(
+            "device.select does not apply on a Ray cluster, where Ray chooses the GPUs.\n"
+            "Start each node with a visibility mask that leaves it the right ones."
+        )
+    with connect(config.ray.address, modules=modules) as ray:
+        _require_server(ray, tracking_uri)
+        yield Machines(ray, None)
+
+
+def require_storage(machines: Machines, configs: Sequence[Config], workspace: Path) -> None:
+    if machines.local:
+        return
+    settings = [config.data for config in configs]
+    caches = {Path(data.cache_dir) for data in settings if data.cache_dir}
+    named = {
+        Path(path) for data in settings for path in (data.path, data.validation_path, data.test_path) if path
+    }
+    # An address or a pattern is not a path to look for.
+    require_shared_storage(machines.ray, [workspace, *caches], [path for path in named if path.exists()])
+
+
+def _usable_gpus(devices: Sequence[DeviceSettings]) -> list[Gpu]:
+    """The GPUs that TensorFlow can really use. It is asked only where there is a card or a plug-in."""
+    gpus, build, log = discovery.visible_gpus(), {}, ""
+    if discovery.all_cards() or discovery.has_plug_in():
+        probe = probe_tensorflow()
+        build, log = probe.build, probe.log
+        gpus = gpus if gpus and probe.gpus else discovery.named_gpus(probe.gpus)
+    if gpus:
+        return claims.candidates(gpus, devices[0].select)
+    advice = why_no_gpu(build, log)
+    if any(device.needs_gpu for device in devices):
+        raise UserError(f"This sweep needs a GPU. {advice}")
+    if advice.has_gpu:
+        warn(f"trials train on the CPU. {advice}")
+    return []
+
+
+def _require_server(ray: Any, uri: str) -> None:
+    address = urlsplit(uri)
+    server = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl().rstrip("/")
+
+    def failure() -> str | None:
+        try:
+            urllib.request.urlopen(f"{server}/health", timeout=5).close()
+        except urllib.error.HTTPError:
+            return None  # a refusal is an answer
+        except OSError as error:
+            return str(error)
+        return None
+
+    for node, reason in on_every_node(ray, failure):
+        if reason:
+            raise UserError(
+                f"The Ray node {node} cannot reach the tracking server {server}: {reason}\n"
+                "Start the server on an address that all nodes reach, and pass that as tracking.uri."
+            )

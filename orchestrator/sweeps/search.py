@@ -1,0 +1,87 @@
+"""Which config comes next, and which trial stops early."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Protocol
+
+from orchestrator.config.search import SearchSettings
+from orchestrator.errors import UserError
+from orchestrator.sweeps.objective import Objective
+from orchestrator.sweeps.space import MOST_VALUES, Choices, Space
+from orchestrator.sweeps.trial import TrialRecord
+
+DEFAULT_TRIALS = 20
+
+
+class Search(Protocol):
+    # Whether a proposal is better for waiting until a slot is free.
+    learns: bool
+
+    def propose(self, number: int) -> Choices | None:
+        """A config that no trial has had, or None when there is none left."""
+
+    def should_prune(self, trial: TrialRecord, objective: Objective) -> bool:
+        """Asked once after each new entry in the trial's evaluations."""
+
+    def note_end(self, trial: TrialRecord, objective: Objective | None) -> None: ...
+
+
+class Grid:
+    learns = False
+
+    def __init__(self, space: Space, history: Sequence[TrialRecord]) -> None:
+        tried = {frozenset(trial.choices.items()) for trial in history}
+        self._untried = (choices for choices in space.corners() if frozenset(choices.items()) not in tried)
+
+    def propose(self, number: int) -> Choices | None:
+        return next(self._untried, None)
+
+    def should_prune(self, trial: TrialRecord, objective: Objective) -> bool:
+        return False
+
+    def note_end(self, trial: TrialRecord, objective: Objective | None) -> None:
+        pass
+
+
+def open_search(
+    settings: SearchSettings, space: Space, history: Sequence[TrialRecord], objective: Objective | None
+) -> Search:
+    if settings.kind == "grid":
+        return Grid(space, history)
+    from orchestrator.sweeps.study import Study  # a grid does without Optuna's import time
+
+    return Study(settings, space, history, objective)
+
+
+def planned_trials(settings: SearchSettings, space: Space, history: Sequence[TrialRecord] = ()) -> int:
+    """How many trials the sweep will have in the end."""
+    if space.size is None:
+        if settings.kind == "grid":
+            key = next(key for key, axis in space.axes.items() if axis.bounds)
+            raise UserError(
+                f"A grid cannot try every value in the interval of {key}.\n"
+                "Add search=random, tpe or asha, or list the values, as in a,b,c or range(start,stop,step)."
+            )
+        return max(settings.trials or DEFAULT_TRIALS, len(history))
+    if settings.kind == "grid" and space.size > MOST_VALUES:
+        raise UserError(
+            f"The grid has {space.size:,} configs.\nSample it with search=random search.trials=N."
+        )
+    outside = sum(not _in_grid(trial.choices, space) for trial in history)
+    whole = space.size + outside
+    # ASHA is cheap enough to try all of a grid, unless that is huge.
+    default = (
+        whole if settings.kind == "grid" or (settings.kind == "asha" and whole <= 1000) else DEFAULT_TRIALS
+    )
+    return max(min(settings.trials or default, whole), len(history))
+
+
+def configs_to_check(settings: SearchSettings, space: Space) -> list[Choices]:
+    """All of a grid. Of a sampled space, each value once."""
+    if settings.kind == "grid":
+        return list(itertools.islice(space.corners(), settings.trials))
+    return list(space.each_value())
+
+
+def _in_grid(choices: Choices, space: Space) -> bool:
+    return all(choices.get(key) in axis.values for key, axis in space.axes.items())

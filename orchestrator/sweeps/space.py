@@ -1,0 +1,141 @@
+"""What a sweep varies, read from Hydra's override syntax."""
+
+import contextlib
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from orchestrator.config import overrides as syntax
+from orchestrator.config.compose import ConfigDir, groups, sweeper_params
+from orchestrator.config.schema import schema_keys
+from orchestrator.errors import UserError
+
+MOST_VALUES = 100_000
+LONGEST_NAME = 200
+# These describe the sweep as a whole.
+_NOT_SWEPT = ("search", "tracking", "ray", "hydra", "name", "run_name", "resume", "device.select")
+
+# One value for each swept key, as it is written after the `=` of an override.
+Choices = dict[str, str]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """A list of values, or an interval when there are `bounds`."""
+
+    prefix: str = ""  # the override's `+` or `++`
+    values: tuple[str, ...] = ()
+    ordered: bool = False
+    bounds: tuple[float, float] | None = None
+    log: bool = False
+    integer: bool = False
+
+    def joined(self, newer: "Axis") -> "Axis":
+        """Lists add up. An interval replaces what was there, and is replaced."""
+        if self.bounds or newer.bounds:
+            return newer
+        return replace(newer, values=tuple(dict.fromkeys(self.values + newer.values)))
+
+
+@dataclass(frozen=True)
+class Space:
+    fixed: tuple[str, ...]
+    axes: Mapping[str, Axis]
+
+    @property
+    def size(self) -> int | None:
+        """The number of configs, or None when an interval makes them endless."""
+        if any(axis.bounds for axis in self.axes.values()):
+            return None
+        return math.prod(len(axis.values) for axis in self.axes.values())
+
+    def corners(self) -> Iterator[Choices]:
+        """Every config of a grid, in Hydra's order. An interval counts as its two ends."""
+        ends = [axis.values or tuple(map(str, axis.bounds or ())) for axis in self.axes.values()]
+        return (dict(zip(self.axes, values, strict=True)) for values in itertools.product(*ends))
+
+    def each_value(self) -> Iterator[Choices]:
+        """Few configs that between them hold every listed value and the ends of every interval."""
+        first = next(self.corners())
+        yield first
+        for key, axis in self.axes.items():
+            ends = (axis.values[0], axis.values[-1]) if axis.ordered else axis.values or axis.bounds or ()
+            yield from ({**first, key: str(value)} for value in ends[1:])
+
+    def overrides(self, choices: Choices) -> list[str]:
+        chosen = [f"{self.axes[key].prefix}{key}={value}" for key, value in choices.items()]
+        return [text for text in self.fixed if syntax.key_of(text) not in choices] + chosen
+
+    def labels(self) -> dict[str, str]:
+        """Each swept key's last word, where that tells it from the others."""
+        leaves = {key: key.removesuffix("._target_").rpartition(".")[2] for key in self.axes}
+        uses = Counter(leaves.values())
+        return {key: leaf if uses[leaf] == 1 else key for key, leaf in leaves.items()}
+
+    def name(self, choices: Choices) -> str:
+        labels = self.labels()
+        name = ",".join(f"{labels[key]}={self.shown(key, value)}" for key, value in choices.items())
+        return name[:LONGEST_NAME] or "trial"
+
+    def shown(self, key: str, value: str) -> str:
+        if self.axes[key].bounds and not self.axes[key].integer:
+            with contextlib.suppress(ValueError):
+                return f"{float(value):.4g}"
+        return value.replace("'", "")
+
+
+def space_of_command(overrides: Sequence[str], config_dir: ConfigDir) -> Space:
+    """The command line's sweep, on top of its experiment file's."""
+    return read_space([*sweeper_params(overrides, config_dir), *overrides], config_dir)
+
+
+def read_space(overrides: Sequence[str], config_dir: ConfigDir) -> Space:
+    fixed, axes = [], {}
+    for key, text in {syntax.key_of(text): text for text in overrides}.items():
+        override = syntax.parse(text)
+        if not override.is_sweep_override():
+            fixed.append(syntax.quoted(text, multirun=True))
+        elif key in _NOT_SWEPT or key.partition(".")[0] in _NOT_SWEPT:
+            raise UserError(f"{key} cannot differ between trials.\nGive one value, or a list in brackets.")
+        else:
+            prefix = text[: len(text) - len(text.lstrip("+"))]
+            axes[key] = replace(_axis(key, override, config_dir), prefix=prefix)
+    return Space(tuple(fixed), axes)
+
+
+def _axis(key: str, override: Any, config_dir: ConfigDir) -> Axis:
+    sweep = override.value()
+    tags = getattr(sweep, "tags", set())
+    if override.is_interval_sweep() and tags <= {"log"}:
+        return _interval(key, sweep, log=bool(tags))
+    if tags:
+        raise UserError(f"{override.input_line}: the only tag is log, and it goes on an interval.")
+    if hasattr(sweep, "include"):
+        if key not in groups(config_dir):
+            raise UserError(f"{key} is not a config group, so glob() has nothing to match.")
+        values = sweep.filter(groups(config_dir)[key])
+    elif override.is_range_sweep():
+        # Hydra's decimal steps leave binary dust, as in 0.30000000000000004.
+        numbers = itertools.islice(override.sweep_iterator(), MOST_VALUES + 1)
+        values = [str(number if isinstance(number, int) else float(f"{number:.12g}")) for number in numbers]
+    else:
+        values = list(override.sweep_string_iterator())
+    if not 0 < len(values) <= MOST_VALUES:
+        count = f"over {MOST_VALUES:,} values.\nUse interval(low,high)." if values else "no value to try."
+        raise UserError(f"{override.input_line.lstrip('+')} gives {count}")
+    return Axis(values=tuple(dict.fromkeys(values)), ordered=override.is_range_sweep() and not sweep.shuffle)
+
+
+def _interval(key: str, sweep: Any, log: bool) -> Axis:
+    low, high = sweep.start, sweep.end
+    integer = isinstance(low, int) or (key in schema_keys() and schema_keys()[key].options == (int,))
+    if integer and math.isfinite(high - low):
+        low, high = math.ceil(low), math.floor(high)
+    if not (math.isfinite(high - low) and low < high) or (log and low <= 0):
+        raise UserError(
+            f"{key}: an interval needs a low end under its high end, and above 0 with tag(log, ...)."
+        )
+    return Axis(bounds=(low, high), log=log, integer=integer)

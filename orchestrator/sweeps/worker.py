@@ -1,0 +1,127 @@
+"""The Ray actor that runs trials, one after another, in one warm process.
+
+A trial runs in a thread, and the driver always has one call open that waits for its news. So progress,
+pruning, stopping and the worker's death all arrive the same way.
+"""
+
+import contextlib
+import errno
+import io
+import queue
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+
+from orchestrator.errors import OrchestratorError
+
+# How long the driver's wish to stop may go unheard.
+POLL_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Printed:
+    line: str
+
+
+@dataclass(frozen=True)
+class Asked:
+    """The job waits for the driver's answer."""
+
+    question: Any
+
+
+@dataclass(frozen=True)
+class Ended:
+    result: Any = None
+    error: str | None = None
+    stopped: bool = False
+    disk_full: bool = False
+    memory: int = 0
+
+
+News = Printed | Asked | Ended
+
+
+class Link:
+    """A job's side of the talk with the driver."""
+
+    def __init__(self) -> None:
+        self.stop = threading.Event()
+        self.news: queue.SimpleQueue[News] = queue.SimpleQueue()
+        self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def ask(self, question: Any) -> Any:
+        self.news.put(Asked(question))
+        return self.answers.get()
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._link = Link()
+        self._asked = False
+        sys.stdout = sys.stderr = _Lines(self._link.news)
+
+    def warm_up(self, prepare: Callable[[], None]) -> list[News]:
+        prepare()
+        return []
+
+    def start(self, job: Callable[[Link], Any]) -> list[News]:
+        threading.Thread(target=self._run, args=(job,), name="trial", daemon=True).start()
+        return self.poll(None, stop=False)
+
+    def poll(self, answer: Any, stop: bool) -> list[News]:
+        if stop:
+            self._link.stop.set()
+        if self._asked:
+            self._link.answers.put(answer)
+        news = []
+        with contextlib.suppress(queue.Empty):
+            news.append(self._link.news.get(timeout=POLL_SECONDS))
+            while isinstance(news[-1], Printed) and len(news) < 1000:
+                news.append(self._link.news.get_nowait())
+        self._asked = any(isinstance(item, Asked) for item in news)
+        return news
+
+    def _run(self, job: Callable[[Link], Any]) -> None:
+        try:
+            outcome = {"result": job(self._link)}
+        except KeyboardInterrupt:
+            outcome = {"stopped": True}
+        except OrchestratorError as error:
+            outcome = {"error": str(error)}
+        except BaseException as error:
+            disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            outcome = {"error": traceback.format_exc().strip(), "disk_full": disk_full}
+        self._link.news.put(Ended(**outcome, memory=_private_memory()))
+
+
+class _Lines(io.TextIOBase):
+    """Sends what Python code prints to the driver."""
+
+    encoding = "utf-8"
+
+    def __init__(self, news: queue.SimpleQueue[News]) -> None:
+        self._news = news
+        self._unfinished = ""
+
+    def write(self, text: str) -> int:
+        *lines, unfinished = (self._unfinished + text).split("\n")
+        # Of a progress bar, only the last state counts.
+        self._unfinished = unfinished[max(0, unfinished.rfind("\r")) :]
+        for line in lines:
+            self._news.put(Printed(line.rstrip("\r").rpartition("\r")[2]))
+        return len(text)
+
+    def fileno(self) -> int:
+        return 2
+
+
+def _private_memory() -> int:
+    """Memory-mapped data is left out: it is shared, and the system takes it back."""
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))

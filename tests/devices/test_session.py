@@ -1,0 +1,150 @@
+"""TensorFlow starts once in a process and has no GPU here, so its configuration calls are faked."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from orchestrator.config.placement import DeviceSettings
+from orchestrator.devices import runtime, session
+from orchestrator.devices.quiet import hidden_messages
+from orchestrator.devices.session import use_device
+from orchestrator.errors import UserError
+
+
+@pytest.fixture
+def tf(nvml, monkeypatch):
+    """A TensorFlow that sees the fake cards within the mask that is in force when it first looks."""
+    nvml.cards = [("RTX 3060", 10), ("RTX 4090", 22), ("RTX 4090", 15)]
+    fake = mock.MagicMock(mask=None, extra_gpus=[], libraries_load=True)
+
+    def physical(kind):
+        fake.mask = fake.mask or os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        masked = [entry for entry in fake.mask.split(",") if entry.startswith("GPU") and fake.libraries_load]
+        return [SimpleNamespace(name=name) for name in masked + fake.extra_gpus]
+
+    fake.config.list_physical_devices = physical
+    fake.config.list_logical_devices.return_value = ["CPU:0"]
+    fake.config.experimental.get_device_details.return_value = {}
+    fake.config.LogicalDeviceConfiguration = dict
+    threads = fake.config.threading
+    threads.get_intra_op_parallelism_threads = lambda: (
+        threads.set_intra_op_parallelism_threads.call_args.args[0]
+    )
+    fake.sysconfig.get_build_info.return_value = {"is_cuda_build": True, "cuda_version": "12.5"}
+    monkeypatch.setattr(session, "import_tensorflow", lambda: fake)
+    monkeypatch.setattr(session, "_this", session._Process())
+    monkeypatch.setattr(session, "usable_cores", lambda: 8)
+    monkeypatch.setattr(runtime, "has_started", lambda: fake.config.set_visible_devices.called)
+    return fake
+
+
+def test_auto_takes_the_card_with_most_free_memory_says_so_and_logs_its_use(tf, capsys):
+    with use_device(DeviceSettings()) as device:
+        assert (tf.mask, device.description, device.gpus) == ("GPU-1abc-def", "GPU 1 (RTX 4090)", 1)
+        assert device.sample()["system/gpu_0_percent"] == 71
+        assert device.sample()["system/gpu_0_memory_mb"] == 2000
+    assert "Chose GPU 1 (RTX 4090) with 22.0 GB free of 3 GPUs" in capsys.readouterr().err
+    assert "CUDA_VISIBLE_DEVICES" not in os.environ
+
+
+def test_a_cpu_run_sees_no_gpu_and_lists_the_idle_ones(tf):
+    with use_device(DeviceSettings("cpu")) as device:
+        assert (tf.mask, device.gpus, len(device.idle_gpus)) == ("-1", 0, 3)
+    with (
+        pytest.raises(UserError, match="started in this process without its GPUs"),
+        use_device(DeviceSettings("gpu")),
+    ):
+        pass
+
+
+def test_a_cpu_run_after_a_gpu_run_in_one_process_is_put_on_the_cpu(tf):
+    with use_device(DeviceSettings("gpu")):
+        tf.device.assert_not_called()
+    with use_device(DeviceSettings("cpu")):
+        tf.device.assert_called_once_with("CPU:0")
+
+
+def test_a_share_of_a_card_caps_its_memory(tf):
+    with use_device(DeviceSettings(gpus=0.25)):
+        [cap] = tf.config.set_logical_device_configuration.call_args.args[1]
+    assert 5e9 < cap["memory_limit"] * 2**20 <= 6e9 - runtime.CONTEXT_BYTES
+
+
+def test_multi_gpu_mirrors_the_selected_cards(tf):
+    with use_device(DeviceSettings("multi_gpu", select="4090")):
+        assert tf.mask == "GPU-1abc-def,GPU-2abc-def"
+        tf.distribute.MirroredStrategy.assert_called_once_with(["GPU:0", "GPU:1"])
+
+
+def test_more_gpus_than_there_are_is_refused_with_what_there_is(tf):
+    with pytest.raises(UserError, match="RTX 3060"), use_device(DeviceSettings("multi_gpu", gpus=4)):
+        pass
+
+
+@pytest.mark.parametrize(
+    "settings", [DeviceSettings("gpu"), DeviceSettings(gpus=0.5), DeviceSettings(select="1")]
+)
+def test_a_gpu_that_was_asked_for_never_becomes_the_cpu(tf, settings):
+    tf.libraries_load = False
+    with pytest.raises(UserError, match="could not load the CUDA libraries"), use_device(settings):
+        pass
+
+
+def test_auto_says_why_it_falls_back_to_the_cpu(tf, capsys):
+    tf.libraries_load = False
+    with use_device(DeviceSettings()) as device:
+        assert device.description == "CPU (8 threads)"
+    assert "warning: training on the CPU. There is an NVIDIA GPU" in capsys.readouterr().err
+
+
+def test_a_plug_ins_device_is_chosen_through_tensorflow(tf, nvml):
+    nvml.cards, tf.extra_gpus = [], ["Intel(R) UHD Graphics", "Radeon RX 5500M"]
+    with use_device(DeviceSettings("gpu")):
+        assert [gpu.name for gpu in tf.config.set_visible_devices.call_args.args[0]] == ["Radeon RX 5500M"]
+
+
+def test_a_worker_uses_the_card_that_ray_gave_it(tf, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-2abc-def")
+    session.accept_assignment(["GPU-2abc-def"])
+    with use_device(DeviceSettings(select="1")) as device:
+        assert [card.identity for card in device.cards] == ["GPU-2abc-def"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "recorded", "used"), [(None, None, 8), (None, 3, 3), (None, 32, 8), (2, 3, 2)]
+)
+def test_a_resumed_run_keeps_its_threads_where_it_can(tf, asked, recorded, used):
+    with use_device(DeviceSettings("cpu", threads=asked), recorded) as device:
+        assert device.threads == used
+
+
+def test_hidden_messages_are_shown_only_after_a_failure(capfd, monkeypatch):
+    monkeypatch.delenv("TF_CPP_MIN_LOG_LEVEL", raising=False)
+    with hidden_messages():
+        os.write(2, b"noise")
+    with pytest.raises(ImportError), hidden_messages():
+        os.write(2, b"the cause")
+        raise ImportError
+    assert capfd.readouterr().err == "the cause"
+
+
+def test_real_tensorflow_starts_silently_with_its_threads_replicas_and_determinism():
+    script = """
+from orchestrator.config.placement import DeviceSettings
+from orchestrator.devices.session import use_device
+with use_device(DeviceSettings("cpu", threads=1, cpu_replicas=2, deterministic=True)) as device:
+    import tensorflow as tf
+    from tensorflow.python.framework.config import is_op_determinism_enabled
+    tf.function(lambda x: x * 2, jit_compile=True)(tf.ones(2))
+    print(device.threads, device.strategy.num_replicas_in_sync, is_op_determinism_enabled())
+print(is_op_determinism_enabled())
+"""
+    loud = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=loud, check=False
+    )
+    assert (done.stderr, done.stdout.split()) == ("", ["1", "2", "True", "False"])
