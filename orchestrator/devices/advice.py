@@ -1,9 +1,11 @@
 """Why TensorFlow sees no GPU, and what to do about it."""
 
+import importlib.metadata
 import platform
 import re
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,10 +59,21 @@ def why_no_gpu(build: Mapping[str, Any], log: str = "") -> Advice:
             "Install ROCm, and tensorflow-rocm from AMD in place of tensorflow.",
         )
     return Advice(
-        "No GPU was found on this machine.",
+        "This machine has no GPU.",
         "Pass device=cpu. In a container, start it with access to the GPUs.",
         has_gpu=False,
     )
+
+
+def cuda_version(build: Mapping[str, Any]) -> str | None:
+    """Recent builds leave this out of their build information, and name it only in what they require."""
+    if "cuda_version" in build:
+        return str(build["cuda_version"])
+    with suppress(importlib.metadata.PackageNotFoundError):
+        for requirement in importlib.metadata.requires("tensorflow") or []:
+            if match := re.match(r"nvidia-cuda-runtime.*>=(\d+\.\d+)", requirement):
+                return match[1]
+    return None
 
 
 def _nvidia_advice(build: Mapping[str, Any], log: str) -> Advice:
@@ -76,11 +89,12 @@ def _nvidia_advice(build: Mapping[str, Any], log: str) -> Advice:
             "Uninstall it, then run: pip install 'tensorflow[and-cuda]'",
         )
     # A driver runs any CUDA release of its own major version or an earlier one.
-    major = int(str(build["cuda_version"]).partition(".")[0])
+    version = cuda_version(build)
+    major = int((version or "0").partition(".")[0])
     if driver.cuda[0] < major:
         return Advice(
             f"The NVIDIA driver {driver.version} runs CUDA up to {driver.cuda[0]}.{driver.cuda[1]}, "
-            f"and this TensorFlow was built for CUDA {build['cuda_version']}.",
+            f"and this TensorFlow was built for CUDA {version}.",
             f"Update the driver to one for CUDA {major}. Under WSL2, update the driver in Windows.",
         )
     return Advice(

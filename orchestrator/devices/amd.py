@@ -1,5 +1,6 @@
 """AMD GPUs, from the files of the Linux kernel's driver."""
 
+import platform
 from pathlib import Path
 
 from orchestrator.devices.gpu import Gpu, Usage
@@ -19,6 +20,12 @@ def cards() -> list[Gpu]:
         if properties.get("simd_count"):
             found.append(_card(len(found), properties))
     return found
+
+
+def driver_version() -> str | None:
+    """AMD's own module has a version, and the one that comes with Linux has the kernel's."""
+    module = SYSTEM_CLASSES.parent / "module" / "amdgpu"
+    return (text_of(module / "version").strip() or platform.release()) if module.exists() else None
 
 
 def usage(gpu: Gpu) -> Usage | None:

@@ -6,14 +6,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import psutil
-
 from orchestrator.cluster.environment import environment
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.devices import amd, claims, discovery, nvidia, runtime
 from orchestrator.devices.advice import why_no_gpu
 from orchestrator.devices.budget import usable_cores
 from orchestrator.devices.gpu import Gpu
+from orchestrator.devices.load import HostLoad
 from orchestrator.devices.quiet import hidden_messages, import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.terminal import byte_size, note, warn
@@ -28,18 +27,15 @@ class Device:
     strategy: Any
     cards: Sequence[Gpu] = ()
     idle_gpus: list[str] = field(default_factory=list)
-    _process: psutil.Process = field(default_factory=psutil.Process, repr=False)
+    _load: HostLoad = field(default_factory=HostLoad, repr=False)
 
     @property
     def gpus(self) -> int:
         return len(self.cards)
 
     def sample(self) -> dict[str, float]:
-        """This process's use of the CPU since the last sample, its memory, and its cards' load."""
-        values = {
-            "system/cpu_percent": self._process.cpu_percent(),
-            "system/memory_mb": self._process.memory_info().rss / 1e6,
-        }
+        """The use of the CPU since the last sample, this process's memory, and its cards' load."""
+        values = self._load.sample()
         for number, card in enumerate(self.cards):
             if card.backend != "plug-in" and (
                 usage := (amd if card.backend == "ROCm" else nvidia).usage(card)
@@ -90,9 +86,7 @@ def use_device(settings: DeviceSettings, threads: int | None = None) -> Iterator
         if settings.threads and used_threads != settings.threads:
             warn(f"device.threads is unused: TensorFlow already runs {used_threads}. {_NEW_PROCESS}")
         idle = [] if cards or _this.assigned is not None else [gpu.name for gpu in discovery.visible_gpus()]
-        device = Device(_description(cards, settings, used_threads), used_threads, strategy, cards, idle)
-        device.sample()  # starts the CPU's clock
-        yield device
+        yield Device(_description(cards, settings, used_threads), used_threads, strategy, cards, idle)
 
 
 def _start(settings: DeviceSettings, threads: int, stack: ExitStack) -> list[Gpu]:

@@ -79,7 +79,8 @@ def amd_cards(nvml, tmp_path):
         node.mkdir(parents=True)
         device.mkdir(parents=True)
         (node / "properties").write_text(
-            f"simd_count {simds}\ngfx_target_version {target}\ndrm_render_minor {127 + number}\nunique_id {number}\n"
+            f"simd_count {simds}\ngfx_target_version {target}\n"
+            f"drm_render_minor {127 + number}\nunique_id {number}\n"
         )
         (device / "mem_info_vram_total").write_text(f"{24 * GB}\n")
         (device / "mem_info_vram_used").write_text(f"{number * GB}\n")

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from orchestrator.devices import advice
@@ -57,3 +59,10 @@ def test_other_systems_get_their_own_advice(monkeypatch, system, words):
     monkeypatch.setattr(advice.sys, "platform", system)
     monkeypatch.setattr(advice.platform, "machine", lambda: "arm64")
     assert words in str(why_no_gpu({}))
+
+
+def test_the_cuda_version_is_found_when_the_build_information_lacks_it(nvml):
+    if advice.cuda_version({}) is None:
+        pytest.skip("this TensorFlow has no CUDA extra")
+    nvml.cards, nvml.cuda = [("A100", 20)], 10020
+    assert re.search(r"built for CUDA 1\d\.\d", why_no_gpu({"is_cuda_build": True}).cause)

@@ -36,7 +36,8 @@ def test_korean_and_awkward_text_reach_the_config_as_typed():
 def test_the_command_line_wins_over_the_experiment_file(workdir):
     (workdir / "conf/experiment").mkdir(parents=True)
     (workdir / "conf/experiment/mine.yaml").write_text(
-        "# @package _global_\nhydra:\n  sweeper:\n    params:\n      seed: 0,1\n      trainer.epochs: range(1,4)\n"
+        "# @package _global_\nhydra:\n  sweeper:\n    params:\n"
+        "      seed: 0,1\n      trainer.epochs: range(1,4)\n"
     )
     space = space_of_command(["+experiment=mine", "seed=5"], None)
     assert (list(space.axes), space.size) == (["trainer.epochs"], 3)

@@ -1,0 +1,151 @@
+"""Check the machine, TensorFlow's devices, the tracking store and Ray. TensorFlow stays in a subprocess."""
+
+import os
+import platform
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import psutil
+
+from orchestrator.cluster.remote import live_nodes, on_every_node
+from orchestrator.cluster.session import connect
+from orchestrator.devices import amd, discovery, nvidia
+from orchestrator.devices.advice import cuda_version, why_no_gpu
+from orchestrator.devices.budget import usable_cores, usable_memory
+from orchestrator.devices.probe import Probe, probe_tensorflow
+from orchestrator.errors import UserError
+from orchestrator.terminal import byte_size, duration
+from orchestrator.tracking.store import Store, describe
+
+# TF32, which recent GPUs use by default, keeps 10 bits.
+LARGEST_ERROR = 5e-3
+
+Status = Literal["ok", "problem"]
+
+
+@dataclass(frozen=True)
+class Check:
+    topic: str
+    status: Status
+    message: str
+    fix: str | None = None
+
+
+def examine(tracking_uri: str | None, ray_address: str | None) -> Iterator[Check]:
+    yield from check_machine()
+    yield from check_tensorflow(probe_tensorflow(multiply=True))
+    yield check_store(tracking_uri)
+    yield check_ray(ray_address)
+
+
+def check_machine() -> Iterator[Check]:
+    yield Check("system", "ok", f"{platform.platform(terse=True)}, Python {platform.python_version()}")
+    yield Check("cpu", "ok", f"{usable_cores()} of {os.cpu_count()} cores usable ({platform.machine()})")
+    free = min(psutil.virtual_memory().available, usable_memory())
+    yield Check("memory", "ok", f"{byte_size(usable_memory())} usable, {byte_size(free)} free")
+    if driver := nvidia.driver():
+        yield Check(
+            "driver", "ok", f"NVIDIA {driver.version}, for CUDA up to {driver.cuda[0]}.{driver.cuda[1]}"
+        )
+    if version := amd.driver_version():
+        yield Check("driver", "ok", f"amdgpu {version}")
+    for card in discovery.all_cards():
+        memory = (
+            f", {byte_size(card.free_bytes or 0)} of {byte_size(card.total_bytes)} free"
+            if card.total_bytes
+            else ""
+        )
+        yield Check("gpu", "ok", f"{card}{', integrated' * card.integrated}{memory}")
+    for mask in discovery.user_masks():
+        yield Check("gpu", "ok", f"masked by {mask}")
+
+
+def check_tensorflow(probe: Probe) -> Iterator[Check]:
+    if probe.version:
+        build = probe.build
+        target = "ROCm" if build.get("is_rocm_build") else "the CPU"
+        if build.get("is_cuda_build"):
+            target = f"CUDA {cuda_version(build) or ''}".strip()
+        yield Check("tensorflow", "ok", f"{probe.version}, built for {target}")
+    if probe.gpus:
+        yield Check("tensorflow", "ok", f"sees {', '.join(probe.gpus)}")
+    elif not probe.failure:
+        advice = why_no_gpu(probe.build, probe.log)
+        message = f"sees no GPU. {advice.cause}"
+        status: Status = "problem" if advice.has_gpu else "ok"
+        yield Check("tensorflow", status, message, advice.fix if advice.has_gpu else None)
+    yield from map(_check_product, probe.products)
+    if probe.failure:
+        last_lines = "\n".join(probe.log.strip().splitlines()[-3:])
+        message = f"{probe.failure} while {probe.stage}\n{last_lines}".strip()
+        yield Check("tensorflow", "problem", message, _crash_fix(probe))
+
+
+def check_store(uri: str | None) -> Check:
+    """Reads only: a store that is absent stays so."""
+    store = Store(uri)
+    try:
+        store.check_server()
+        if store.database:
+            place = next(path for path in (store.database, *store.database.parents) if path.exists())
+            if not os.access(place, os.W_OK):
+                raise UserError(f"{place} is not writable.\nWork in another folder, or pass tracking.uri=...")
+            if not store.exists:
+                return Check("tracking", "ok", f"{store.shown_uri} will be created by the first run")
+        store.client.search_experiments(max_results=1)
+    except UserError as error:
+        return _problem("tracking", error)
+    except Exception as error:
+        return Check(
+            "tracking", "problem", f"{store.shown_uri}: {describe(error)}", "Pass another tracking.uri."
+        )
+    return Check("tracking", "ok", f"{store.shown_uri} answers")
+
+
+def check_ray(address: str | None) -> Check:
+    started = time.monotonic()
+    try:
+        with connect(address, cores=1) as ray:
+            on_every_node(ray, usable_cores)  # also shows that each node has this package
+            nodes, held = len(live_nodes(ray)), ray.cluster_resources()
+    except UserError as error:
+        return _problem("ray", error)
+    except Exception as error:
+        return Check(
+            "ray", "problem", describe(error), "Reinstall Ray, and check that /tmp and /dev/shm have room."
+        )
+    if address:
+        size = f"{nodes} nodes, {held.get('CPU', 0):.0f} cores and {held.get('GPU', 0):.0f} GPUs"
+        return Check("ray", "ok", f"{ray.__version__} at {address}: {size}")
+    return Check(
+        "ray", "ok", f"{ray.__version__} started and ran a task in {duration(time.monotonic() - started)}"
+    )
+
+
+def _check_product(product: dict) -> Check:
+    device = product["device"]
+    fix = "Update the driver, and check that this TensorFlow supports the device. Until then pass device=cpu."
+    if "failure" in product:
+        return Check("product", "problem", f"{device} failed: {product['failure']}", fix)
+    if not product["error"] <= LARGEST_ERROR:
+        return Check(
+            "product", "problem", f"{device} gives wrong results (error {product['error']:.0e})", fix
+        )
+    return Check("product", "ok", f"{device}: {product['gflops']:,.0f} GFLOP/s, error {product['error']:.0e}")
+
+
+def _crash_fix(probe: Probe) -> str:
+    if "SIGILL" in (probe.failure or ""):
+        return "This CPU lacks instructions, such as AVX, that TensorFlow's build uses. Use another machine or build."
+    if discovery.has_plug_in():
+        return "A device plug-in may not fit this TensorFlow. Uninstall it (tensorflow-metal, for one)."
+    if probe.version:
+        return "Update the GPU's driver, or pass device=cpu."
+    return "Run: pip install --force-reinstall tensorflow"
+
+
+def _problem(topic: str, error: UserError) -> Check:
+    cause, _, fix = str(error).partition("\n")
+    return Check(topic, "problem", cause, fix or None)
