@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TextIO
 
 from orchestrator.cli.arguments import Parser, print_json
-from orchestrator.diagnostics.diagnosis import Diagnosis
+from orchestrator.diagnostics.diagnosis import FILE_NAME, Diagnosis, read_diagnosis
 from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.terminal import duration
 
@@ -33,7 +33,18 @@ def run(arguments: list[str]) -> None:
 
 
 def _stored_diagnosis(name: str, tracking_uri: str | None) -> Diagnosis:
-    raise NotImplementedError
+    from orchestrator.tracking.artifacts import fetch
+    from orchestrator.tracking.lookup import find_trained_run
+    from orchestrator.tracking.opening import open_store
+
+    store = open_store(tracking_uri, create=False)
+    found = find_trained_run(store, name)
+    try:
+        return read_diagnosis(fetch(store, found, FILE_NAME))
+    except FileNotFoundError:
+        raise UserError(
+            f"Run {found.name} has no diagnosis yet.\nA run writes its first after ten seconds of training."
+        ) from None
 
 
 def _diagnose_script(script: Path, arguments: list[str], as_json: bool) -> None:

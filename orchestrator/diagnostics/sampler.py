@@ -11,8 +11,7 @@ from typing import NamedTuple, Self
 
 from orchestrator.diagnostics.stacks import Line, Role, Stack, lines_of, reduce_stack, role_of
 
-SHORTEST_INTERVAL_S = 0.02
-LONGEST_INTERVAL_S = 0.2
+LONGEST_INTERVAL_S = 0.25
 # The interval grows with the run, so that about this many samples stand behind any share.
 SAMPLES_WANTED = 500
 STALL_S = 0.5
@@ -38,13 +37,14 @@ class Sampler:
     Reading source files and making sense of the stacks wait until somebody asks.
     """
 
-    def __init__(self, phase: Callable[[], str | None] = lambda: None) -> None:
+    def __init__(self, interval_s: float, phase: Callable[[], str | None] = lambda: None) -> None:
+        self._first_interval_s = interval_s
         self._phase = phase
         self._seconds: defaultdict[Moment, float] = defaultdict(float)
         self._traces: Counter[Line | None] = Counter()
         self._stalled: set[Moment] = set()
         self._last_trace: FrameType | None = None
-        self._stop = threading.Event()
+        self._running = threading.Lock()  # waiting on a bare lock runs no Python, unlike waiting on an Event
         self._thread = threading.Thread(target=self._keep_sampling, name="stack-sampler", daemon=True)
 
     def __enter__(self) -> Self:
@@ -55,11 +55,12 @@ class Sampler:
             self._outside.add(frame)
         self._usual_switch_interval = sys.getswitchinterval()
         sys.setswitchinterval(min(SWITCH_INTERVAL_S, self._usual_switch_interval))
+        self._running.acquire()
         self._thread.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._stop.set()
+        self._running.release()
         sys.setswitchinterval(self._usual_switch_interval)
         self._thread.join()
         self._outside.clear()
@@ -77,8 +78,8 @@ class Sampler:
         # the user's random numbers stay what they were.
         jitter = random.Random(0)
         started = last = time.perf_counter()
-        interval = SHORTEST_INTERVAL_S
-        while not self._stop.wait(interval * jitter.uniform(0.5, 1.5)):
+        interval = self._first_interval_s
+        while not self._running.acquire(timeout=interval * (0.5 + jitter.random())):
             now = time.perf_counter()
             # Weighted by the time that really passed: a call that holds the GIL delays the sample.
             moment = self._look()
@@ -87,7 +88,7 @@ class Sampler:
                 moment = moment._replace(stalled=True)
             self._seconds[moment] += now - last
             last = now
-            interval = min(max(SHORTEST_INTERVAL_S, (now - started) / SAMPLES_WANTED), LONGEST_INTERVAL_S)
+            interval = min(max(interval, (now - started) / SAMPLES_WANTED), LONGEST_INTERVAL_S)
 
     def _look(self) -> Moment:
         phase = self._phase()

@@ -21,6 +21,8 @@ from orchestrator.diagnostics.sampler import Sampler
 from orchestrator.diagnostics.stacks import is_users_file
 from orchestrator.errors import Stopped
 
+# More often than in a run: here the samples are all there is to count traces and split the time by.
+SAMPLE_EVERY_S = 0.02
 _PHASE_OF = {"python": "other", "eager": "compute", "py_function": "compute"}
 
 
@@ -36,7 +38,7 @@ def diagnose_script(script: Path, arguments: Sequence[str]) -> Outcome:
     """Run `script` in this process as Python itself would. However it ends, there is an outcome."""
     folder = Path.cwd()
     exit_status, stopped_by = 0, None
-    with _as_main_program(script, arguments), Sampler() as sampler:
+    with _as_main_program(script, arguments), Sampler(SAMPLE_EVERY_S) as sampler:
         try:
             exit_status = _run(script.absolute())
         except KeyboardInterrupt as interrupt:

@@ -13,6 +13,7 @@ from orchestrator.diagnostics.graph import py_function_lines
 from orchestrator.diagnostics.sampler import Sampler
 from orchestrator.diagnostics.stacks import Line
 
+SAMPLE_EVERY_S = 0.05
 FIRST_LOOK_AFTER_S = 10.0
 # Length buckets and the short last batch each need a trace of their own.
 HEALTHY_TRACES = 24
@@ -23,7 +24,7 @@ class RunWatch:
 
     def __init__(self, ledger: TimeLedger) -> None:
         self._ledger = ledger
-        self._sampler = Sampler(lambda: ledger.current)
+        self._sampler = Sampler(SAMPLE_EVERY_S, lambda: ledger.current)
         self._py_functions: list[Line | None] = []
         self._idle_gpus: list[str] = []
         self._traces = 0
@@ -48,13 +49,17 @@ class RunWatch:
     def note_idle_gpus(self, names: Sequence[str]) -> None:
         self._idle_gpus = list(names)
 
-    def early_findings(self) -> list[Finding]:
-        """Findings not given before. It looks only when the training time has doubled, so call it freely."""
+    def early_findings(self, folder: Path | None = None) -> list[Finding]:
+        """Findings not given before. It looks only when the training time has doubled, so call it freely.
+
+        Each look is saved in `folder`, so that a run that is still going, or was killed, has a diagnosis.
+        """
         trained_s = self._training_seconds() - self._training_s_before
         if trained_s < self._next_look_s:
             return []
         self._next_look_s = 2 * trained_s
-        findings = {(found.kind, found.file, found.function): found for found in self.findings()}
+        all_findings = self.save(folder) if folder else self.findings()
+        findings = {(found.kind, found.file, found.function): found for found in all_findings}
         new = [finding for cause, finding in findings.items() if cause not in self._told]
         self._told.update(findings)
         return new

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from orchestrator.data.preprocessor import Preprocessor
 
 CONFUSION_MATRIX, PREDICTED_AGAINST_TRUE = "confusion_matrix.svg", "predicted_against_true.svg"
+NAMES = (CONFUSION_MATRIX, PREDICTED_AGAINST_TRUE)
 MOST_CLASSES = 30
 MOST_POINTS = 1500
 

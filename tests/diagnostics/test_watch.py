@@ -19,6 +19,7 @@ STEP = tf.function(lambda x: x @ x)
 @pytest.fixture(autouse=True)
 def short_runs_count(monkeypatch):
     monkeypatch.setattr(findings, "THRESHOLDS", dict.fromkeys(findings.THRESHOLDS, (0.3, 0.2)))
+    monkeypatch.setattr(watch, "SAMPLE_EVERY_S", 0.01)
     monkeypatch.setattr(watch, "FIRST_LOOK_AFTER_S", 0.5)
 
 

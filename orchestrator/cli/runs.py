@@ -1,0 +1,70 @@
+"""`runs`: list runs and sweeps."""
+
+import itertools
+from collections.abc import Iterable
+
+from orchestrator.cli.arguments import print_json
+from orchestrator.cli.table_options import TableParser, print_csv, terminal_width
+from orchestrator.reports.selection import Condition, select
+from orchestrator.reports.summary import Summary
+from orchestrator.reports.text import runs_text
+from orchestrator.terminal import note
+from orchestrator.tracking import listing
+from orchestrator.tracking.opening import open_store
+
+
+def run(arguments: list[str]) -> None:
+    parser = TableParser("runs", "List runs and sweeps, newest first.")
+    parser.add_argument(
+        "filters",
+        nargs="*",
+        metavar="FILTER",
+        help="such as status=finished, seed=0, 'name=digits*' or 'score>0.9'",
+    )
+    parser.add_argument(
+        "--sort", metavar="KEY", help="score, throughput, time, age, or any setting or metric"
+    )
+    parser.add_argument("--reverse", action="store_true", help="reverse the order")
+    parser.add_argument(
+        "--trials",
+        action="store_true",
+        help="list sweeps' trials too, as filters, --sort, --json and --csv do",
+    )
+    options = parser.read(arguments)
+    conditions = [Condition.parse(text) for text in options.filters]
+
+    store = open_store(options.tracking_uri, create=False)
+    experiments = listing.experiment_names(store) if store.exists else {}
+    found: Iterable[Summary] = (
+        Summary.of(run, experiments.get(run.experiment_id, "")) for run in listing.search(store)
+    )
+    if conditions or options.sort:
+        found = select(list(found), conditions, options.sort)
+    elif not (options.trials or options.json or options.csv):
+        found = (summary for summary in found if summary.kind != "trial")
+    found = iter(list(found)[::-1] if options.reverse else found)
+    shown = list(itertools.islice(found, options.limit))
+
+    if options.json:
+        print_json(
+            [
+                one.facts() | {"params": one.params, "metrics": one.run.metrics, "tags": one.run.tags}
+                for one in shown
+            ]
+        )
+    elif options.csv:
+        print_csv(_row(one) for one in shown)
+    elif shown:
+        print(runs_text(shown, terminal_width()))
+        if next(found, None):
+            print("... and more. --limit 0 shows all.")
+    else:
+        note("No run matches." if conditions else f"There are no runs in {store.shown_uri}.")
+
+
+def _row(summary: Summary) -> dict[str, object]:
+    # `name` is the run's; the setting of that name is the experiment.
+    facts = summary.facts()
+    return facts | {
+        key: value for key, value in (summary.params | dict(summary.run.metrics)).items() if key not in facts
+    }

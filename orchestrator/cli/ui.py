@@ -1,0 +1,51 @@
+"""`ui`: open the MLflow UI."""
+
+import os
+import sys
+import webbrowser
+
+from orchestrator.cli.arguments import Parser
+from orchestrator.errors import RunFailed, UserError
+from orchestrator.reports.ui import USUAL_PORT, page_address, serving
+from orchestrator.terminal import is_interactive, note
+from orchestrator.tracking import listing
+from orchestrator.tracking.lookup import find_run
+from orchestrator.tracking.opening import open_store
+from orchestrator.training.stop import Stop
+
+
+def run(arguments: list[str]) -> None:
+    parser = Parser("ui", "Start the MLflow UI for the store, on this machine's loopback address.")
+    parser.add_argument("run", nargs="?", metavar="RUN", help="the run to open; default: the last experiment")
+    parser.add_argument("--port", type=int, help=f"default: {USUAL_PORT}, or the next free one")
+    parser.add_argument("--no-browser", action="store_true", help="only print the address")
+    options = parser.read(arguments)
+    store = open_store(options.tracking_uri, create=False)
+    if not store.exists:
+        raise UserError(
+            f"There are no runs in {store.shown_uri}.\n"
+            "Run this in the folder where you trained, or pass tracking.uri=..."
+        )
+    shown = find_run(store, options.run) if options.run else next(listing.search(store), None)
+
+    def announce(server: str) -> None:
+        address = page_address(server, shown, whole_experiment=not options.run)
+        print(address, flush=True)
+        if not options.no_browser and is_interactive() and _has_a_desktop():
+            webbrowser.open(address)
+
+    if store.uri.startswith(("http://", "https://")):
+        note("The tracking server has the UI:")
+        announce(store.shown_uri)
+        return
+    note("Starting the MLflow UI. Ctrl-C stops it.")
+    with Stop(), serving(store, options.port) as (address, server):
+        announce(address)
+        raise RunFailed(f"The MLflow server ended with status {server.wait()}.")
+
+
+def _has_a_desktop() -> bool:
+    """Without one, Python would start a text browser in this terminal."""
+    return sys.platform != "linux" or any(
+        os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
+    )

@@ -1,0 +1,255 @@
+"""Compare runs: what differs between them, who did best, and whether the comparison is fair."""
+
+import itertools
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from orchestrator.errors import UserError
+from orchestrator.reports.summary import Summary, number
+from orchestrator.tracking import listing, tags
+from orchestrator.tracking.lookup import RunInfo
+from orchestrator.tracking.store import Store
+
+OTHERS_CPU = "system/other_cpu_percent"
+BUSY_PERCENT = 20
+MEASURES = ("best", "last", "test", "examples_per_s", "seconds")
+# These name or place a run, and change nothing that is compared.
+_LABELS = ("name", "run_name", "notes", "resume", "tracking", "search", "ray")
+_STATE_ORDER = {"finished": 0, "pruned": 1, "running": 2, "stale": 3, "killed": 3}
+
+
+class Spread(NamedTuple):
+    mean: float
+    # The sample standard deviation; None for a single run.
+    deviation: float | None
+
+
+@dataclass(frozen=True)
+class Group:
+    """Finished runs that differ only in their seed, or else one run."""
+
+    members: list[Summary]
+    settings: dict[str, str | None]
+
+    @property
+    def name(self) -> str:
+        first = self.members[0]
+        if len(self.members) > 1:
+            return f"{len(self.members)} runs"
+        # A trial's name only repeats its settings.
+        return first.run.id[:8] if first.kind == "trial" else first.run.name
+
+    @property
+    def device(self) -> str:
+        return " / ".join(sorted({member.device for member in self.members if member.device}))
+
+    def spread(self, measure: str) -> Spread | None:
+        values = [value for member in self.members if (value := getattr(member, measure)) is not None]
+        if not values:
+            return None
+        return Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    title: str
+    # The keys of the settings that differ.
+    keys: list[str]
+    # Best first.
+    groups: list[Group]
+    warnings: list[str]
+
+    @cached_property
+    def runs(self) -> list[Summary]:
+        members = (member for group in self.groups for member in group.members)
+        return sorted(members, key=lambda member: _rank(member, member.best))
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(run.metric for run in self.runs if run.metric))
+
+    @property
+    def best(self) -> Summary | None:
+        first = self.runs[0]
+        return (
+            first
+            if len(self.metrics) == 1 and first.best is not None and first.state in _STATE_ORDER
+            else None
+        )
+
+    @cached_property
+    def labels(self) -> dict[str, str]:
+        """Each key's last word, where that tells it from the others."""
+        words = {key: key.removesuffix("._target_").rpartition(".")[2] for key in self.keys}
+        uses = Counter(words.values())
+        return {key: word if uses[word] == 1 and word != "kind" else key for key, word in words.items()}
+
+    def settings(self, summary: Summary) -> dict[str, str | None]:
+        settings = _settings(summary)
+        return {key: settings.get(key) for key in self.keys}
+
+    def as_dict(self) -> dict[str, Any]:
+        groups = [
+            {"runs": [member.run.id for member in group.members], "settings": group.settings}
+            | {measure: (spread := group.spread(measure)) and spread._asdict() for measure in MEASURES}
+            for group in self.groups
+        ]
+        return {
+            "settings": self.keys,
+            "runs": [run.facts() | {"settings": self.settings(run)} for run in self.runs],
+            "groups": groups,
+            "best": self.best and {"id": self.best.run.id, "command": self.best.repeat_command()},
+            "warnings": self.warnings,
+        }
+
+
+def compare(store: Store, chosen: Sequence[RunInfo]) -> Comparison:
+    """A sweep among `chosen` stands for its trials."""
+    experiments = listing.experiment_names(store)
+    runs = {run.id: run for one in chosen for run in _trials_or_itself(store, one)}
+    summaries = [Summary.of(run, experiments.get(run.experiment_id, "")) for run in runs.values()]
+    if len(chosen) == 1 and chosen[0].is_sweep:
+        summaries = _scored_as_the_sweep(store, summaries, Summary.of(chosen[0], ""))
+    settings = [_settings(summary) for summary in summaries]
+    keys = _differing(settings)
+    title = ", ".join(run.name for run in chosen) if len(chosen) <= 3 else f"{len(summaries):,} runs"
+    return Comparison(title, keys, _grouped(summaries, settings, keys), _warnings(store, summaries))
+
+
+def _trials_or_itself(store: Store, run: RunInfo) -> list[RunInfo]:
+    found = list(listing.search(store, tagged={tags.PARENT: run.id})) if run.is_sweep else [run]
+    if not found:
+        raise UserError(
+            f"The sweep {run.name} has no trials yet.\nContinue it with: orchestrator resume {run.id[:8]}"
+        )
+    return found[::-1]
+
+
+def _scored_as_the_sweep(store: Store, trials: list[Summary], sweep: Summary) -> list[Summary]:
+    """A sweep may rank by another metric than its trials' main one."""
+    objective = sweep.metric, sweep.maximize
+    others = [trial for trial in trials if (trial.metric, trial.maximize) != objective]
+    if not sweep.metric or not others:
+        return trials
+    histories = listing.curves(store, [trial.run for trial in others], sweep.metric)
+    rescored = {}
+    for trial in others:
+        points = [point for point in histories.get(trial.run.id, []) if number(point.value) is not None]
+        best = (max if sweep.maximize else min)(points, key=lambda point: point.value, default=None)
+        score, step = (best.value, best.step) if best else (None, None)
+        rescored[trial.run.id] = replace(
+            trial, metric=sweep.metric, maximize=sweep.maximize, best=score, best_step=step
+        )
+    return [rescored.get(trial.run.id, trial) for trial in trials]
+
+
+def _settings(summary: Summary) -> dict[str, str]:
+    run_tags = summary.run.tags
+    history = {"code": run_tags.get(tags.CODE_HASH), "forked_from": run_tags.get(tags.FORKED_FROM)}
+    return summary.params | {key: value[:8] for key, value in history.items() if value}
+
+
+def _differing(settings: Sequence[dict[str, str]]) -> list[str]:
+    first = settings[0].items()
+    keys = {key for other in settings for key, _ in first ^ other.items()}
+    # A run that died before it logged its settings does not make them all differ.
+    logged = [other for other in settings if "seed" in other] or settings
+    keys = {key for key in keys if len({other.get(key) for other in logged}) > 1}
+    return sorted(
+        (key for key in keys if key.partition(".")[0] not in _LABELS), key=lambda key: (key == "seed", key)
+    )
+
+
+def _grouped(
+    summaries: Sequence[Summary], settings: Sequence[dict[str, str]], keys: list[str]
+) -> list[Group]:
+    alike: defaultdict[object, list[tuple[Summary, dict[str, str]]]] = defaultdict(list)
+    repeats: Counter[object] = Counter()
+    for summary, values in zip(summaries, settings, strict=True):
+        identity = (*(values.get(key) for key in keys if key != "seed"), summary.metric, *_data_of(summary))
+        # The same seed again is no new sample, and would shrink the spread.
+        repeats[identity, values.get("seed")] += summary.state == "finished"
+        is_sample = summary.state == "finished" and repeats[identity, values.get("seed")] == 1
+        alike[identity if is_sample else summary.run.id].append((summary, values))
+    groups = []
+    for members in alike.values():
+        shared = {key: members[0][1].get(key) for key in keys}
+        if len(members) > 1:
+            seeds = sorted(
+                (values.get("seed", "") for _, values in members), key=lambda seed: (len(seed), seed)
+            )
+            shared["seed"] = ",".join(seeds)
+        groups.append(Group([summary for summary, _ in members], shared))
+    return sorted(
+        groups, key=lambda group: _rank(group.members[0], (best := group.spread("best")) and best.mean)
+    )
+
+
+def _rank(summary: Summary, score: float | None) -> tuple[int, bool, str, float]:
+    signed = (score or 0.0) * (-1 if summary.maximize else 1)
+    return _STATE_ORDER.get(summary.state, 4), score is None, summary.metric or "", signed
+
+
+def _data_of(summary: Summary) -> tuple[str | None, str | None]:
+    return summary.run.tags.get(tags.DATA_FINGERPRINT), summary.run.tags.get(tags.VALIDATION_FINGERPRINT)
+
+
+def _warnings(store: Store, summaries: Sequence[Summary]) -> list[str]:
+    warnings = []
+    if sides := _sides(summaries, lambda summary: _data_of(summary)[0]):
+        warnings.append(f"The runs used different data, so their scores do not compare: {sides}.")
+    elif sides := _sides(summaries, lambda summary: _data_of(summary)[1]):
+        warnings.append(
+            f"The runs were validated on different rows, so their scores do not compare: {sides}."
+        )
+    if sides := _sides(summaries, lambda summary: summary.metric):
+        warnings.append(f"The runs have different main metrics, so none is called best: {sides}.")
+    if crowded := _shared_their_machine(store, summaries):
+        who = "All runs" if len(crowded) == len(summaries) > 1 else _some_names(crowded)
+        warnings.append(
+            f"{who} shared the machine with other work while timed, so throughput and time are only rough."
+        )
+    return warnings
+
+
+def _sides(summaries: Sequence[Summary], value_of: Callable[[Summary], str | None]) -> str:
+    """Who has which value, or nothing when all agree."""
+    sides = defaultdict(list)
+    for summary in summaries:
+        if value := value_of(summary):
+            sides[value].append(summary)
+    named = [_some_names(side) for side in itertools.islice(sides.values(), 4)]
+    return " against ".join(named) + (" and others" if len(sides) > 4 else "") if len(sides) > 1 else ""
+
+
+def _some_names(summaries: Sequence[Summary]) -> str:
+    names = ", ".join(one.run.id[:8] if one.kind == "trial" else one.run.name for one in summaries[:3])
+    return names + (f" and {len(summaries) - 3:,} more" if len(summaries) > 3 else "")
+
+
+def _shared_their_machine(store: Store, summaries: Sequence[Summary]) -> list[Summary]:
+    crowded = set(_overlapping(summaries))
+    loads = listing.curves(store, [one.run for one in summaries if one.run.id not in crowded], OTHERS_CPU)
+    crowded |= {
+        run_id for run_id, load in loads.items() if statistics.median(p.value for p in load) > BUSY_PERCENT
+    }
+    return [summary for summary in summaries if summary.run.id in crowded]
+
+
+def _overlapping(summaries: Sequence[Summary]) -> Iterable[str]:
+    """Runs that ran at once on one host. A resumed run is left out, since it did not run all the while."""
+    spans = sorted(
+        (one.run.tags[tags.HOST], one.run.start_time, one.run.end_time, one.run.id)
+        for one in summaries
+        if tags.HOST in one.run.tags and one.run.end_time and not one.resumed_at
+    )
+    for _, on_host in itertools.groupby(spans, key=lambda span: span[0]):
+        latest_end, latest = 0.0, ""
+        for _, start, end, run_id in on_host:
+            if start < latest_end:
+                yield from (latest, run_id)
+            latest_end, latest = max((latest_end, latest), (end, run_id))

@@ -1,0 +1,87 @@
+"""Filter and sort runs by their facts, settings and metrics."""
+
+import operator
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+from orchestrator.errors import UserError, did_you_mean
+from orchestrator.reports.summary import Summary, number
+
+_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+# The words of the table's headings.
+_ALIASES = {"score": "best", "throughput": "examples_per_s", "time": "seconds", "age": "started"}
+_LARGEST_FIRST = ("examples_per_s", "started")
+
+
+@dataclass(frozen=True)
+class Condition:
+    key: str
+    relation: str
+    wanted: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"\s*([^<>=!]+?)\s*(<=|>=|!=|==?|<|>)\s*(.*)", text, re.DOTALL)
+        if not match:
+            raise UserError(f"{text} is not a filter.\nWrite state=finished, 'name=digits*' or 'score>0.9'.")
+        key, relation, wanted = match.groups()
+        if key == "age" or (relation in _ORDERINGS and key != "started" and number(wanted) is None):
+            raise UserError(f"{text}: {relation} compares numbers.\nFor a date, write 'started>2026-01-31'.")
+        return cls(key, relation, wanted)
+
+    def holds(self, summary: Summary) -> bool:
+        value = value_of(summary, self.key)
+        if self.relation in _ORDERINGS:
+            if self.key == "started":
+                return bool(_ORDERINGS[self.relation](value, self.wanted))
+            return number(value) is not None and _ORDERINGS[self.relation](number(value), number(self.wanted))
+        # The table's status column shows the state, so either word finds a run.
+        values = [value, summary.state] if self.key == "status" else [value]
+        return any(map(self._equals, values)) != (self.relation == "!=")
+
+    def _equals(self, value: Any) -> bool:
+        if number(value) is not None and number(self.wanted) is not None and self.key != "name":
+            return number(value) == number(self.wanted)
+        text, wanted = str(value).casefold(), self.wanted.casefold()
+        return text == wanted or (value is not None and fnmatchcase(text, wanted.replace("[", "[[]")))
+
+
+def value_of(summary: Summary, key: str) -> Any:
+    facts = summary.facts()
+    key = _ALIASES.get(key, key)
+    return facts[key] if key in facts else summary.params.get(key, summary.run.metrics.get(key))
+
+
+def select(
+    summaries: Sequence[Summary], conditions: Sequence[Condition], sort_key: str | None
+) -> list[Summary]:
+    _check_keys(summaries, [condition.key for condition in conditions] + ([sort_key] if sort_key else []))
+    chosen = [summary for summary in summaries if all(condition.holds(summary) for condition in conditions)]
+    return sorted(chosen, key=lambda summary: _place(summary, sort_key)) if sort_key else chosen
+
+
+def _place(summary: Summary, key: str) -> tuple[Any, ...]:
+    """Scores go best first, and each metric by itself. Runs without the value go last."""
+    key = _ALIASES.get(key, key)
+    value = summary.run.start_time if key == "started" else value_of(summary, key)
+    amount = number(value)
+    if amount is None:
+        return (1, value) if isinstance(value, str) else (2,)
+    if key in ("best", "last", "test"):
+        return 0, summary.metric, -amount if summary.maximize else amount
+    is_main_metric = "/" in key and key.partition("/")[2] == (summary.metric or "").partition("/")[2]
+    largest_first = key in _LARGEST_FIRST or (is_main_metric and summary.maximize)
+    return 0, "", -amount if largest_first else amount
+
+
+def _check_keys(summaries: Sequence[Summary], keys: Iterable[str]) -> None:
+    if not summaries:
+        return
+    known = {*summaries[0].facts(), *_ALIASES}
+    for key in keys:
+        if key not in known and not any(key in one.params or key in one.run.metrics for one in summaries):
+            known.update(name for one in summaries for name in (*one.params, *one.run.metrics))
+            raise UserError(f"No run has a setting or a metric named {key}. {did_you_mean(key, known)}")

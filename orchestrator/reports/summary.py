@@ -1,0 +1,147 @@
+"""A run's record as the reports see it. Runs that other programs logged lack most of it."""
+
+import json
+import math
+import shlex
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Any
+
+from orchestrator.tracking import tags
+from orchestrator.tracking.lookup import RunInfo
+
+THROUGHPUT, MEAN_THROUGHPUT = "throughput/examples_per_s", "throughput/mean_examples_per_s"
+TOTAL_TIME = "time/total_s"
+
+
+@dataclass(frozen=True)
+class Summary:
+    run: RunInfo
+    experiment: str
+    metric: str | None
+    maximize: bool
+    best: float | None
+    best_step: int | None
+
+    @classmethod
+    def of(cls, run: RunInfo, experiment: str) -> "Summary":
+        step = number(run.tags.get(tags.BEST_STEP))
+        maximize = run.tags.get(tags.DIRECTION) == "maximize"
+        best = number(run.tags.get(tags.BEST_SCORE))
+        return cls(
+            run,
+            experiment,
+            run.tags.get(tags.MAIN_METRIC),
+            maximize,
+            best,
+            None if step is None else int(step),
+        )
+
+    @property
+    def kind(self) -> str:
+        return "sweep" if self.run.is_sweep else "trial" if tags.PARENT in self.run.tags else "run"
+
+    @property
+    def state(self) -> str:
+        """MLflow's status, made more exact."""
+        if tags.DIVERGED in self.run.tags:
+            return "diverged"
+        if tags.PRUNED in self.run.tags:
+            return "pruned"
+        return "stale" if self.run.is_stale else self.run.status.lower()
+
+    @property
+    def last(self) -> float | None:
+        return number(self.run.metrics.get(self.metric or ""))
+
+    @property
+    def test(self) -> float | None:
+        return number(self.run.metrics.get(f"test/{(self.metric or '').partition('/')[2]}"))
+
+    @property
+    def examples_per_s(self) -> float | None:
+        return number(self.run.metrics.get(MEAN_THROUGHPUT, self.run.metrics.get(THROUGHPUT)))
+
+    @property
+    def seconds(self) -> float | None:
+        """Without the time between a stop and a resume, where the run has logged that."""
+        elapsed = self.run.end_time - self.run.start_time if self.run.end_time else None
+        return number(self.run.metrics.get(TOTAL_TIME, elapsed))
+
+    @property
+    def age_s(self) -> float:
+        return max(time.time() - self.run.start_time, 0)
+
+    @property
+    def device(self) -> str | None:
+        return self.run.tags.get(tags.DEVICE)
+
+    @property
+    def resumed_at(self) -> list[int]:
+        return list(json.loads(self.run.tags.get(tags.RESUMED_AT, "[]")))
+
+    @cached_property
+    def changes(self) -> dict[str, str]:
+        """Settings that a resume changed. MLflow's params keep their first values."""
+        prefix = tags.CHANGED_PREFIX
+        return {
+            key.removeprefix(prefix): value for key, value in self.run.tags.items() if key.startswith(prefix)
+        }
+
+    @cached_property
+    def params(self) -> dict[str, str]:
+        return {**self.run.params, **self.changes}
+
+    def repeat_command(self) -> str | None:
+        """The thread count and XLA are spelled out, because they change the bits."""
+        run_tags = self.run.tags
+        if tags.OVERRIDES not in run_tags:
+            return None
+        pinned = {
+            "device.threads": run_tags.get(tags.THREADS),
+            "trainer.jit": run_tags.get(tags.JIT, "").lower(),
+        }
+        later = self.changes | {key: value for key, value in pinned.items() if value}
+        typed = json.loads(run_tags[tags.OVERRIDES])
+        arguments = [text for text in typed if text.partition("=")[0].lstrip("+") not in later]
+        arguments += [f"{key}={value}" for key, value in later.items()]
+        if tags.FORKED_FROM in run_tags:
+            arguments[:0] = [
+                "fork",
+                run_tags[tags.FORKED_FROM][:8],
+                "--checkpoint",
+                run_tags.get(tags.FORKED_AT, "last"),
+            ]
+        return shlex.join(["orchestrator", *arguments])
+
+    def facts(self) -> dict[str, Any]:
+        """The same names in JSON, in CSV and in filters."""
+        return {
+            "kind": self.kind,
+            "id": self.run.id,
+            "name": self.run.name,
+            "experiment": self.experiment,
+            "status": self.run.status,
+            "state": self.state,
+            "parent": self.run.tags.get(tags.PARENT),
+            "started": datetime.fromtimestamp(self.run.start_time, UTC).isoformat(timespec="seconds"),
+            "metric": self.metric,
+            "best": self.best,
+            "best_step": self.best_step,
+            "last": self.last,
+            "test": self.test,
+            "examples_per_s": self.examples_per_s,
+            "seconds": self.seconds,
+            "device": self.device,
+        }
+
+
+def number(value: str | float | None) -> float | None:
+    """None unless it is a finite number. MLflow stores infinity as the largest float."""
+    try:
+        converted = math.nan if value is None else float(value)
+    except ValueError:
+        return None
+    return converted if abs(converted) < 1e308 else None

@@ -1,0 +1,107 @@
+"""The text that `runs` and `compare` print."""
+
+from collections.abc import Sequence
+
+from orchestrator.reports import wording
+from orchestrator.reports.comparison import MEASURES, Comparison, Group
+from orchestrator.reports.summary import Summary
+from orchestrator.reports.tables import Column, fold, natural_width, printable, text_table
+from orchestrator.terminal import duration
+
+
+def runs_text(summaries: Sequence[Summary], width: int) -> str:
+    columns = [
+        Column("id", [one.run.id[:8] for one in summaries]),
+        Column("name", [_name(one) for one in summaries], folds=True),
+        Column("status", [one.state for one in summaries]),
+        Column("score", [wording.score(one.best) for one in summaries], numeric=True),
+        Column("metric", [(one.metric or "").removeprefix("val/") for one in summaries], folds=True),
+        Column("examples/s", [wording.rate(one.examples_per_s) for one in summaries], numeric=True),
+        Column("age", [duration(one.age_s) for one in summaries], numeric=True),
+    ]
+    return text_table(columns, width)
+
+
+def _name(summary: Summary) -> str:
+    is_unmarked_sweep = summary.kind == "sweep" and "sweep" not in summary.run.name
+    return summary.run.name + (" (sweep)" if is_unmarked_sweep else "")
+
+
+def comparison_text(comparison: Comparison, width: int, limit: int | None) -> str:
+    groups = comparison.groups[:limit]
+    lines = [*fold(caption(comparison), width), "", text_table(_columns(comparison, groups, width), width)]
+    if len(groups) < len(comparison.groups):
+        lines.append(f"... and {len(comparison.groups) - len(groups):,} more. --limit 0 shows all.")
+    if comparison.best and len(comparison.runs) > 1:
+        best = comparison.best
+        lines += [
+            "",
+            *fold(f"Best run: {best.run.name} ({best.run.id[:8]}), {wording.score(best.best)}", width),
+        ]
+    return "\n".join(lines)
+
+
+def caption(comparison: Comparison) -> str:
+    """What all the runs share, and so needs no column."""
+    runs = comparison.runs
+    sentences = [f"{len(runs):,} run{'s' * (len(runs) != 1)}"]
+    devices = {group.device for group in comparison.groups} - {""}
+    if len(devices) == 1:
+        sentences[0] += f" on {devices.pop()}"
+    if len(comparison.metrics) == 1:
+        maximize = next(run.maximize for run in runs if run.metric)
+        sentences.append(f"Scores are {comparison.metrics[0]}; {'higher' if maximize else 'lower'} is better")
+    if len(comparison.groups) < len(runs):
+        sentences.append("Seeds are grouped as mean ± standard deviation")
+    if not comparison.keys and len(runs) > 1:
+        sentences.append("No setting differs")
+    return printable(". ".join(sentences)) + "."
+
+
+def differences(comparison: Comparison, groups: Sequence[Group]) -> list[Column]:
+    """A column for each setting that differs, and for the device and the metric if they do."""
+    columns = [
+        Column(label, [wording.setting(key, group.settings[key]) for group in groups])
+        for key, label in comparison.labels.items()
+    ]
+    if len({group.device for group in comparison.groups} - {""}) > 1:
+        columns.append(Column("device", [group.device for group in groups]))
+    if len(comparison.metrics) > 1:
+        columns.append(Column("metric", [group.members[0].metric or "" for group in groups]))
+    return columns
+
+
+def measures(groups: Sequence[Group]) -> list[Column]:
+    columns = [
+        Column(wording.HEADINGS[name], [wording.measure(group, name) for group in groups], numeric=True)
+        for name in MEASURES
+    ]
+    return [column for column in columns if any(column.cells)]
+
+
+def names(groups: Sequence[Group]) -> Column:
+    states = [group.members[0].state for group in groups]
+    cells = [
+        group.name + ("" if state == "finished" else f" {state}")
+        for group, state in zip(groups, states, strict=True)
+    ]
+    return Column("run", cells, folds=True)
+
+
+def _columns(comparison: Comparison, groups: Sequence[Group], width: int) -> list[Column]:
+    """The fullest layout that fits."""
+    run, settings, all_measures = names(groups), differences(comparison, groups), measures(groups)
+    needed = [column for column in all_measures if column.heading != "test"]
+    for columns in ([run, *settings, *all_measures], [run, *settings, *needed]):
+        if natural_width(columns) <= width:
+            return columns
+    together = [
+        " ".join(
+            [
+                name,
+                *(f"{column.heading}={column.cells[row]}" for column in settings if column.cells[row] != "-"),
+            ]
+        )
+        for row, name in enumerate(run.cells)
+    ]
+    return [Column("run", together, folds=True), *needed]

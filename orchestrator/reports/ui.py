@@ -1,0 +1,109 @@
+"""Serve the MLflow UI for a store, on loopback only."""
+
+import contextlib
+import http.client
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+
+import psutil
+
+from orchestrator.config.secrets import without_secrets
+from orchestrator.errors import RunFailed, UserError
+from orchestrator.tracking.lookup import RunInfo
+from orchestrator.tracking.store import Store
+
+HOST, USUAL_PORT = "127.0.0.1", 5000
+_START_WITHIN_S = 180
+_SERVER_SETTINGS = {
+    # Left alone, the server reports its use and fetches a catalogue of language models.
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    # The job runner is a dozen more processes, for features that training does not use.
+    "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+}
+
+
+def page_address(server: str, run: RunInfo | None, whole_experiment: bool) -> str:
+    if run is None:
+        return server
+    return f"{server.rstrip('/')}/#/experiments/{run.experiment_id}/runs" + (
+        "" if whole_experiment else f"/{run.id}"
+    )
+
+
+@contextlib.contextmanager
+def serving(store: Store, port: int | None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+    """Yields the server's address once it answers, and its process."""
+    port = _free_port(port)
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "mlflow",
+        "server",
+        "--host",
+        HOST,
+        "--port",
+        str(port),
+        "--workers",
+        "1",
+    ]
+    # The address may hold a password, which a command line would show to every user of the machine.
+    environment = (
+        os.environ | _SERVER_SETTINGS | {"MLFLOW_BACKEND_STORE_URI": store.uri, "PYTHONSAFEPATH": "1"}
+    )
+    with tempfile.TemporaryFile() as log:
+        server = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        try:
+            deadline = time.monotonic() + _START_WITHIN_S
+            while not _answers(port):
+                if server.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    said = without_secrets(log.read().decode(errors="replace")[-2000:].strip())
+                    raise RunFailed(f"The MLflow server did not start. It said:\n{said}")
+                time.sleep(0.1)
+            yield f"http://{HOST}:{port}", server
+        finally:
+            _stop(server)
+
+
+def _free_port(wanted: int | None) -> int:
+    if wanted is not None and not 0 < wanted < 65536:
+        raise UserError(f"--port {wanted} is not possible: it must be between 1 and 65535.")
+    for port in [wanted] if wanted else [*range(USUAL_PORT, USUAL_PORT + 20), 0]:
+        with contextlib.suppress(OSError), socket.create_server((HOST, port)) as probe:
+            return int(probe.getsockname()[1])
+    raise UserError(
+        f"Port {wanted} is in use or not allowed.\nChoose another, or leave out --port for a free one."
+    )
+
+
+def _answers(port: int) -> bool:
+    # Not urllib, which would go through a proxy from the environment.
+    with contextlib.closing(http.client.HTTPConnection(HOST, port, timeout=2)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _stop(server: subprocess.Popen[bytes]) -> None:
+    """MLflow's command starts the web server as a child, which must not outlive it."""
+    family: list[psutil.Process] = []
+    if server.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            family = psutil.Process(server.pid).children(recursive=True)
+    server.terminate()
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        server.wait(5)
+    for process in family:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    server.kill()
+    server.wait()

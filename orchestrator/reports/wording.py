@@ -1,0 +1,50 @@
+"""Numbers and settings as people read them, the same in the terminal and on the page."""
+
+import math
+import re
+
+from orchestrator.reports.comparison import Group
+from orchestrator.reports.summary import number
+from orchestrator.terminal import duration
+
+HEADINGS = {"best": "best", "last": "last", "test": "test", "examples_per_s": "examples/s", "seconds": "time"}
+
+
+def score(value: float | None, deviation: float | None = None) -> str:
+    if value is None:
+        return ""
+    if value and not 1e-3 <= abs(value) < 1e7:
+        form = ".2e"
+    else:
+        form = f".{max(4 - math.floor(math.log10(max(abs(value), 0.1)) + 1), 0)}f"
+    return f"{value:{form}}" + ("" if deviation is None else f" ±{deviation:{form}}")
+
+
+def rate(value: float | None) -> str:
+    if value is None:
+        return ""
+    for unit, suffix in ((1e6, "M"), (1e3, "k")):
+        if value >= 0.9995 * unit:
+            return f"{value / unit:.3g}{suffix}"
+    return f"{value:.3g}"
+
+
+def measure(group: Group, name: str) -> str:
+    spread = group.spread(name)
+    if spread is None:
+        return ""
+    if name == "seconds":
+        return duration(spread.mean)
+    return rate(spread.mean) if name == "examples_per_s" else score(*spread)
+
+
+def setting(key: str, value: str | None) -> str:
+    if value is None:
+        return "-"
+    if key == "seed" and value.count(",") > 3:
+        return f"{value.count(',') + 1} seeds"
+    if key.endswith("_target_") and value.startswith(("orchestrator.", "keras.")):
+        return value.rpartition(".")[2]
+    if re.fullmatch(r"-?\d*\.\d{7,}(e-?\d+)?", value):  # drawn from an interval
+        return f"{number(value):.4g}"
+    return "null" if value == "None" else value
