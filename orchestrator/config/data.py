@@ -34,6 +34,7 @@ class DataSettings:
     kinds: list[str] | None = None
     target: str | None = None
     target_kind: str = "class"
+    fold_case: bool = True
     image_size: int | None = None
     vocabulary_size: int | None = None
     tokenizer: str | None = path_field()

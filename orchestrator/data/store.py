@@ -20,6 +20,10 @@ class Ragged:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    def __getitem__(self, keep: np.ndarray) -> "Ragged":
+        lengths = np.diff(self.offsets)
+        return Ragged(self.values[keep.repeat(lengths)], offsets_of(lengths[keep]))
+
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         return self.offsets.take(rows + 1) - self.offsets.take(rows)
 

@@ -1,0 +1,111 @@
+"""One build of a store, pass by pass. The caller holds the store's lock."""
+
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.data import cache, splits
+from orchestrator.data.building import fitting, planning, reading, splitting, writing
+from orchestrator.data.building.job import Job
+from orchestrator.data.dataset import SET_ASIDE_FILE, Report
+from orchestrator.data.fingerprint import digest_of, file_states
+from orchestrator.data.pieces import ReadOptions
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.sources import Parts, Source
+from orchestrator.data.tokenizer import Tokenizer
+from orchestrator.data.workers import Workers
+from orchestrator.errors import UserError
+from orchestrator.files import UNFINISHED_SUFFIX, sync_folder, unfinished_name, write_versioned
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to build, and where."""
+
+    source: Source
+    given: Preprocessor | None
+    recipe: dict[str, Any]
+    folder: Path
+    started: float
+
+
+def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
+    """`own` are the rows of the user's function."""
+    source, given = order.source, order.given
+    settings = source.settings
+    job = Job(settings, order.folder, workers)
+    # A second call of the user's function may give other rows than those of a build that was killed.
+    _clear(job, keep_pieces=own is None)
+    states = file_states(source.all_files)
+    vocabulary = given.tokenizer if given else None
+    if vocabulary is None and settings.tokenizer:
+        vocabulary = Tokenizer.read(Path(settings.tokenizer).expanduser())
+    wanted = [*(settings.inputs or ()), *filter(None, [settings.target, settings.group])]
+    options = ReadOptions(
+        wanted,
+        settings.target,
+        settings.columns,
+        settings.encoding,
+        settings.delimiter,
+        settings.quoted,
+        settings.sheet,
+    )
+    parts = source.parts(options, job.work / "scratch", job.remarks, own)
+    reading.read(job, parts, sum(size for size, _, _ in states), stage_all=own is not None)
+    transform = reading.transform(job, settings.transform) if settings.transform else None
+    plan = planning.plan(job, given)
+    target = splitting.split(job, plan.target, plan.group, given)
+    columns = fitting.fit(job, [*plan.inputs, *filter(None, [target])], plan.settled, vocabulary)
+    target = columns.pop() if target else None
+    preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip")
+    content, validation = writing.write(job, preprocessor)
+    if file_states(source.all_files) != states:
+        cache.discard(job.folder)
+        raise UserError(
+            "The data changed while it was being prepared. Run the command again once it is complete."
+        )
+
+    preprocessor.save(job.folder)
+    if job.set_aside:
+        job.bad_rows_file.replace(job.folder / SET_ASIDE_FILE)
+    beyond_limit = int((job.roles == splits.BEYOND_LIMIT).sum())
+    if beyond_limit:
+        job.remarks.append(f"data.limit keeps {settings.limit:,} rows of each split that the source gives.")
+    shutil.rmtree(job.work, ignore_errors=True)
+    seconds = time.monotonic() - order.started
+    report = Report(
+        job.rows_read, job.set_aside, beyond_limit, seconds, plan.ignored, job.remarks, job.warnings
+    )
+    manifest = {
+        "fingerprint": source.fingerprint if own is None else digest_of([content, preprocessor.digest]),
+        "validation_fingerprint": digest_of([source.fingerprint if own is None else content, validation]),
+        "recipe": order.recipe,
+        "report": asdict(report),
+        "sizes": {
+            path.name: path.stat().st_size
+            for path in job.folder.iterdir()
+            if path.is_file() and path.name != SET_ASIDE_FILE
+        },
+    }
+    # The manifest comes last, after all that it vouches for is on the disk.
+    sync_folder(job.folder)
+    write_versioned(job.folder / cache.MANIFEST, cache.FORMAT, manifest)
+
+
+def _clear(job: Job, keep_pieces: bool) -> None:
+    """Remove all that an earlier build left, but for the pieces that it finished."""
+    (job.folder / cache.MANIFEST).unlink(missing_ok=True)
+    job.work.mkdir(parents=True, exist_ok=True)
+    leftovers = [path for path in job.folder.iterdir() if path != job.work or not keep_pieces]
+    leftovers += [job.bad_rows_file, job.work / "scratch", *job.work.rglob(f".*{UNFINISHED_SUFFIX}")]
+    for path in leftovers:
+        with suppress(FileNotFoundError):
+            if path.is_dir():
+                # Renamed first, so that a worker of the killed build cannot present half of it as finished.
+                shutil.rmtree(path.replace(unfinished_name(path)), ignore_errors=True)
+            else:
+                path.unlink()
+    (job.work / "scratch").mkdir(parents=True)

@@ -1,0 +1,104 @@
+"""Dates and times as people write them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.columns.base import flags, present_text
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_TIME = (
+    r"(?:[t, ]+(?P<early>오전|오후)? ?(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
+    r" ?(?P<late>[ap]m)? ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?"
+)
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
+_YEAR = r"(?P<year>\d{4}|\d\d)"
+_YEAR_FIRST = r"(?P<year>\d{4})[-/.년] ?(?P<month>\d\d?)[-/.월] ?(?P<day>\d\d?)[.일]?"
+_DAY_NAME = r"(?P<day>\d\d?)(?:st|nd|rd|th|\.)?[- ](?P<month>[a-z]{3})[a-z]*\.?,?[- ]" + _YEAR
+_NAME_DAY = r"(?P<month>[a-z]{3})[a-z]*\.? (?P<day>\d\d?)(?:st|nd|rd|th)?,? " + _YEAR
+_DOTTED = r"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?" + _YEAR
+_DAY_FIRST = r"(?P<day>\d\d?)[-/](?P<month>\d\d?)[-/]" + _YEAR
+_MONTH_FIRST = r"(?P<month>\d\d?)[-/](?P<day>\d\d?)[-/]" + _YEAR
+DAY = 86_400
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Seconds since 1970, with 01/02/2024 read day first and month first. NaN is where a reading fails."""
+
+    day_first: np.ndarray
+    month_first: np.ndarray
+    present: np.ndarray
+
+    def values(self, day_first: bool) -> np.ndarray:
+        first, second = (
+            (self.day_first, self.month_first) if day_first else (self.month_first, self.day_first)
+        )
+        return np.where(np.isnan(first), second, first)
+
+
+def is_date(kind: pa.DataType) -> bool:
+    return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+
+
+def read_dates(cells: pa.Array) -> Readings:
+    if is_date(cells.type):
+        micros = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).to_numpy(zero_copy_only=False)
+        return Readings(micros / 1e6, micros / 1e6, flags(cells.is_valid()))
+    distinct = present_text(cells).fill_null("").dictionary_encode()
+    text, rows = pc.ascii_lower(distinct.dictionary), distinct.indices.to_numpy()
+    present = flags(pc.not_equal(text, ""))
+    seconds = np.full(len(text), np.nan)
+    for pattern in (_YEAR_FIRST, _DAY_NAME, _NAME_DAY, _DOTTED):
+        seconds = _completed(seconds, text, present, pattern)
+    day_first, month_first = (
+        _completed(seconds, text, present, order) for order in (_DAY_FIRST, _MONTH_FIRST)
+    )
+    return Readings(day_first[rows], month_first[rows], present[rows])
+
+
+def _completed(seconds: np.ndarray, text: pa.Array, present: np.ndarray, pattern: str) -> np.ndarray:
+    """`seconds`, with the gaps filled that this pattern can fill."""
+    rows = np.flatnonzero(present & np.isnan(seconds))
+    parts = pc.extract_regex(text.take(rows), f"^{_WEEKDAY}{pattern}{_TIME}$")
+    found = flags(parts.is_valid())
+    if not found.any():
+        return seconds
+    seconds = seconds.copy()
+    seconds[rows[found]] = _seconds(parts.filter(found))
+    return seconds
+
+
+def _seconds(parts: pa.StructArray) -> np.ndarray:
+    def number(name: str) -> np.ndarray:
+        return pc.utf8_lpad(parts.field(name), 1, "0").cast(pa.float64()).to_numpy()
+
+    def holds(name: str, value: str) -> np.ndarray:
+        return flags(pc.equal(parts.field(name), value))
+
+    year, day, hour = number("year").astype(np.int64), number("day"), number("hour")
+    year = np.where(year < 69, year + 2000, np.where(year < 100, year + 1900, year))
+    spellings = [
+        *_MONTHS,
+        *(str(month) for month in range(1, 13)),
+        *(f"{month:02}" for month in range(1, 13)),
+    ]
+    spelling = pc.index_in(parts.field("month"), pa.array(spellings)).fill_null(-1).to_numpy()
+    month = (12 * (year - 1970) + spelling % 12).astype("datetime64[M]")
+    first_day, next_first_day = ((month + step).astype("datetime64[D]").astype(np.int64) for step in (0, 1))
+    afternoon = holds("late", "pm") | holds("early", "오후")
+    hour = np.where(
+        afternoon | holds("late", "am") | holds("early", "오전"), hour % 12 + 12 * afternoon, hour
+    )
+    zone = np.where(holds("sign", "-"), -60, 60) * (60 * number("zone_hour") + number("zone_minute"))
+    seconds = (first_day + day - 1) * DAY + 3600 * hour + 60 * number("minute") + number("second") - zone
+    real = (
+        (spelling >= 0)
+        & (day >= 1)
+        & (day <= next_first_day - first_day)
+        & (hour <= 24)
+        & (number("minute") < 60)
+    )
+    return np.where(real, seconds, np.nan)

@@ -1,0 +1,155 @@
+"""What a column's cells look like, counted so that the evidence of all pieces adds up."""
+
+import itertools
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.arrays import is_tensor, looks_like_images
+from orchestrator.data.columns.base import flags, is_list, is_number, matches, present_text
+from orchestrator.data.columns.date_text import is_date, read_dates
+from orchestrator.data.columns.lists import LIST_TEXT, read_lists
+from orchestrator.data.columns.number_text import read_numbers
+from orchestrator.data.formats.detect import is_image
+from orchestrator.data.pieces import Chunk
+
+MOST_EXAMPLES = 64
+# Scripts that are written without spaces. Two of their characters make about one word.
+_UNSPACED_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2}"
+
+
+@dataclass
+class Evidence:
+    """`counts` has rows by what they hold, and `first` the place and value of the first such row.
+
+    `examples` are distinct values, all of them unless there are more than MOST_EXAMPLES. `shapes` are those
+    of lists and arrays. `hints` come from the source.
+    """
+
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, str] = field(default_factory=dict)
+    examples: set[str] = field(default_factory=set)
+    shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    hints: dict[str, str] = field(default_factory=dict)
+
+    def __add__(self, other: "Evidence") -> "Evidence":
+        return Evidence(
+            self.counts + other.counts,
+            other.first | self.first,
+            set(itertools.islice(self.examples | other.examples, MOST_EXAMPLES)),
+            self.shapes + other.shapes,
+            other.hints | self.hints,
+        )
+
+    def share(self, what: str) -> float:
+        """Among the cells that hold anything."""
+        return self.counts[what] / max(self.counts["present"], 1)
+
+
+def gather(chunk: Chunk, name: str) -> Evidence:
+    cells = chunk.column(name)
+    metadata = chunk.table.schema.field(name).metadata or {}
+    evidence = Evidence(
+        hints={key.decode(): metadata[key].decode() for key in (b"kind", b"white") if key in metadata}
+    )
+    evidence.counts["rows"] = len(cells)
+
+    def count(what: str, rows: np.ndarray, remember: bool = False) -> None:
+        evidence.counts[what] += int(rows.sum())
+        if remember and rows.any():
+            row = int(rows.argmax())
+            evidence.first[what] = f"{chunk.place(row)}: {name} is {cells[row]}"
+
+    if "kind" in evidence.hints or is_tensor(cells) or _holds_images(cells):
+        _gather_arrays(cells, evidence)
+        return evidence
+    if is_list(cells.type) and not pa.types.is_string(cells.type.value_type):
+        count("present", flags(cells.is_valid()))
+        _gather_lists(cells.drop_null(), evidence)
+        return evidence
+    typed = is_number(cells.type) or is_date(cells.type)
+    plain = pc.if_else(cells.is_null(nan_is_null=True), None, cells) if typed else present_text(cells)
+    present = flags(plain.is_valid())
+    distinct = pc.unique(plain.drop_null())
+    evidence.examples = {str(value) for value in distinct[:MOST_EXAMPLES].to_pylist()}
+    evidence.counts["distinct"] = len(distinct)
+    count("present", present)
+    if is_date(cells.type):
+        count("dates", present)
+        return evidence
+
+    numbers = read_numbers(plain)
+    values = numbers.values("point")
+    numeric = ~np.isnan(values)
+    count("numbers", numeric)
+    count("fractions", numeric & (values != np.trunc(values)))
+    count("other", present & ~numeric, remember=True)
+    if typed:
+        evidence.hints["dtype"] = str(cells.type)
+        return evidence
+    count("spelled", present)
+    count("only point", numbers.only_point)
+    count("only comma", numbers.only_comma)
+    count("padded", matches(plain, r"0\d+"))
+    # Of two readings, the one that takes the mark for a thousands separator is the larger.
+    delimiter = chunk.origin.delimiter
+    count("unsure comma" if delimiter != "," else "thousands", abs(numbers.point) > abs(numbers.comma), True)
+    count("unsure point" if delimiter == ";" else "decimals", abs(numbers.point) < abs(numbers.comma), True)
+    if (present & ~numeric).any():
+        dates = read_dates(plain)
+        day_first, month_first = ~np.isnan(dates.day_first), ~np.isnan(dates.month_first)
+        count("dates", day_first | month_first)
+        count("only day first", day_first & ~month_first)
+        count("only month first", month_first & ~day_first)
+        count("unsure date", day_first & month_first & (dates.day_first != dates.month_first), remember=True)
+        _gather_lists(plain.filter(matches(plain, LIST_TEXT)), evidence)
+        text = pc.utf8_slice_codeunits(plain.drop_null(), 0, 200)
+        spaces = pc.sum(pc.count_substring_regex(text, f" +|{_UNSPACED_WORD}")).as_py()
+        evidence.counts["words"] = len(text) + spaces
+    return evidence
+
+
+def _holds_images(cells: pa.Array) -> bool:
+    if pa.types.is_struct(cells.type) and cells.type.get_field_index("bytes") >= 0:
+        cells = cells.field("bytes")
+    binary = pa.types.is_binary(cells.type) or pa.types.is_large_binary(cells.type)
+    return binary and any(map(is_image, cells.drop_null()[:8].to_pylist()))
+
+
+def _gather_arrays(cells: pa.Array, evidence: Evidence) -> None:
+    evidence.counts["present"] = len(cells)
+    if looks_like_images(cells) or _holds_images(cells):
+        evidence.hints.setdefault("kind", "image")
+    if is_tensor(cells):
+        evidence.counts["lists"] = len(cells)
+        evidence.shapes[tuple(cells.type.shape)] = len(cells)
+        evidence.hints["dtype"] = str(cells.type.value_type)
+        whole_numbers = not pa.types.is_floating(cells.type.value_type)
+        if len(cells.type.shape) > 1 or whole_numbers:
+            evidence.hints.setdefault("kind", "array")
+        evidence.counts["fractions"] = 0 if whole_numbers else len(cells)
+    else:
+        evidence.hints["dtype"] = str(cells.type)
+
+
+def _gather_lists(cells: pa.Array, evidence: Evidence) -> None:
+    if not len(cells):
+        return
+    lists, unreadable = read_lists(cells)
+    lengths, counts = np.unique(np.diff(lists.offsets), return_counts=True)
+    evidence.shapes.update(
+        {(length,): count for length, count in zip(lengths.tolist(), counts.tolist(), strict=True) if length}
+    )
+    evidence.counts["lists"] = int((~unreadable).sum())
+    evidence.counts["fractions"] += bool(
+        ((lists.values != np.trunc(lists.values)) | (lists.values < 0)).any()
+    )
+    if is_list(cells.type) and is_list(cells.type.value_type):
+        try:
+            evidence.shapes = Counter({np.shape(cells[0].as_py()): len(cells)})
+            evidence.hints["kind"] = "array"
+        except ValueError:
+            evidence.counts["lists"] = 0

@@ -1,0 +1,136 @@
+"""Columns of labels: categories, and a target's classes."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.arrays import is_tensor
+from orchestrator.data.columns.base import Column, Encoded, as_text, is_list, reasons, shown
+from orchestrator.data.columns.lists import read_lists
+from orchestrator.data.fields import Field
+from orchestrator.data.names import tidy
+from orchestrator.errors import UserError
+
+MOST_CATEGORIES = 1000
+
+
+def spellings(cells: pa.Array) -> tuple[list[str], np.ndarray]:
+    """The distinct labels, without the spaces around them, and each row's index among them."""
+    distinct = as_text(cells).dictionary_encode()
+    return [tidy(label) for label in distinct.dictionary.to_pylist()], distinct.indices.to_numpy()
+
+
+def counted(labels: Sequence[str], rows: np.ndarray) -> Counter[str]:
+    counts = Counter[str]()
+    for label, count in zip(labels, np.bincount(rows, minlength=len(labels)).tolist(), strict=True):
+        if label and count:
+            counts[label] += count
+    return counts
+
+
+@dataclass(frozen=True)
+class Labels(Column):
+    values: Sequence[str] = ()
+    fold_case: bool = True
+
+    def identity(self, label: str) -> str:
+        """What spellings of one label share. Single letters keep their case, as in classes a to Z."""
+        label = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
+        return label.casefold() if self.fold_case and len(label) > 1 else label
+
+    def merged(self, counts: Counter[str]) -> list[list[str]]:
+        """The spellings of each label. The commoner label comes first, and so does its commoner spelling."""
+        groups: dict[str, list[str]] = {}
+        for label in sorted(counts, key=lambda label: (-counts[label], label)):
+            groups.setdefault(self.identity(label), []).append(label)
+        return sorted(groups.values(), key=lambda group: -sum(counts[label] for label in group))
+
+    def indices(self, labels: Iterable[str]) -> np.ndarray:
+        """-1 for a label that is not known."""
+        return np.array([self._index.get(self.identity(label), -1) for label in labels], np.int32)
+
+    @cached_property
+    def _index(self) -> dict[str, int]:
+        return {self.identity(label): index for index, label in enumerate(self.values)}
+
+
+@dataclass(frozen=True)
+class CategoryColumn(Labels):
+    kind = "category"
+    measured = True
+
+    def measure(self, cells: pa.Array) -> Counter[str]:
+        return counted(*spellings(cells))
+
+    def fitted(self, total: Counter[str]) -> Self:
+        commonest = [group[0] for group in self.merged(total)[:MOST_CATEGORIES]]
+        return replace(self, values=sorted(commonest, key=self.identity))
+
+    def field(self) -> Field:
+        return Field("categories", (1,), "int32", (len(self.values) + 1,))
+
+    def encode(self, cells: pa.Array) -> Encoded:
+        labels, rows = spellings(cells)
+        ids = self.indices(labels) + 1
+        unseen = (ids == 0) & np.array([bool(label) for label in labels], bool)
+        known = f"the {MOST_CATEGORIES:,} commonest" if len(self.values) == MOST_CATEGORIES else "those"
+        remark = f"hold a value beyond {known} of the training rows, and count as missing"
+        return Encoded(ids[rows, None], odd={remark: unseen[rows]})
+
+    def describe(self) -> str:
+        return f"category, {len(self.values):,} values"
+
+
+@dataclass(frozen=True)
+class ClassTarget(Labels):
+    kind = "class"
+
+    def spellings(self, cells: pa.Array) -> tuple[list[str], np.ndarray]:
+        return spellings(self._indices_of_rows(cells) if is_tensor(cells) or is_list(cells.type) else cells)
+
+    def with_classes(self, counts: Counter[str]) -> Self:
+        classes = [group[0] for group in self.merged(counts)]
+        numeric = all(re.fullmatch(r"[+-]?\d+(\.\d+)?", label) for label in classes)
+        return replace(self, values=sorted(sorted(classes), key=float if numeric else self.identity))
+
+    def field(self) -> Field:
+        return Field("class", (), "int32", (len(self.values),))
+
+    def encode(self, cells: pa.Array) -> Encoded:
+        labels, rows = self.spellings(cells)
+        ids = self.indices(labels)[rows]
+        rejected = reasons(
+            np.array([not label for label in labels], bool)[rows], f"the target {self.name} is missing"
+        )
+        # Before the classes are known, any label will do.
+        for row in np.flatnonzero(ids < 0).tolist() if self.values else ():
+            rejected.setdefault(
+                row, f"the target {self.name} is {shown(cells[row])}, which is not one of the run's classes"
+            )
+        return Encoded(ids, rejected)
+
+    def describe(self) -> str:
+        return f"{len(self.values):,} classes"
+
+    def _indices_of_rows(self, cells: pa.Array) -> pa.Array:
+        """Keras's labels come as [rows, 1], or one-hot."""
+        lists, unreadable = read_lists(cells)
+        widths = np.unique(np.diff(lists.offsets))
+        if len(widths) == 1 and not unreadable.any():
+            rows = lists.values.reshape(len(cells), -1)
+            if widths[0] == 1:
+                return pa.array(rows[:, 0])
+            if np.isin(rows, (0, 1)).all() and (rows.sum(axis=1) == 1).all():
+                return pa.array(rows.argmax(axis=1))
+        if not len(cells):
+            return pa.nulls(0)
+        raise UserError(
+            f"The target {self.name} holds several values a row, and is not one-hot.\n"
+            "Give each row one class, or pass data.target_kind=number to learn the values."
+        )

@@ -1,0 +1,89 @@
+"""Numbers as people write them: decimal commas, thousands separators, currency and percent signs."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.columns.base import flags, is_number, matches, present_text
+
+# Squares of larger numbers overflow, and no measurement is that large.
+_LARGEST = 1e150
+_SPELLING = r"[+-]?((\d+|[1-9]\d{{0,2}}({group}\d\d)*({group}\d\d\d)+)({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?"
+_WITH_POINT = _SPELLING.format(group=",", mark=r"\.")
+_WITH_COMMA = _SPELLING.format(group=r"\.", mark=",")
+_GAP = "[ '’\u00a0\u202f\u2009]"
+
+
+@dataclass(frozen=True)
+class Readings:
+    """Each cell read with a decimal point and with a decimal comma. NaN is where a reading fails."""
+
+    point: np.ndarray
+    comma: np.ndarray
+    present: np.ndarray
+
+    @property
+    def only_point(self) -> np.ndarray:
+        return np.isnan(self.comma) & ~np.isnan(self.point)
+
+    @property
+    def only_comma(self) -> np.ndarray:
+        return np.isnan(self.point) & ~np.isnan(self.comma)
+
+    def values(self, decimal: str) -> np.ndarray:
+        """`decimal` settles a value such as 1,234, unless the cells around it show the other convention."""
+        if self.point is self.comma:
+            return self.point
+        points, commas = self.only_point.any(), self.only_comma.any()
+        by_comma = commas if points != commas else decimal == "comma"
+        first, second = (self.comma, self.point) if by_comma else (self.point, self.comma)
+        return np.where(np.isnan(first), second, first)
+
+
+def read_numbers(cells: pa.Array) -> Readings:
+    if is_number(cells.type) or pa.types.is_boolean(cells.type):
+        values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        finite = _finite(values)
+        return Readings(finite, finite, ~np.isnan(values))
+    text = present_text(cells)
+    present = flags(text.is_valid())
+    plain = _cast(text)
+    if plain is not None:
+        pointed = flags(pc.match_substring(text, "."))
+        if not pointed.any():
+            return Readings(plain, plain, present)
+        if not matches(text.filter(pointed)[:64], _WITH_COMMA).all():
+            return Readings(plain, np.where(pointed, np.nan, plain), present)
+    text = _bare(text)
+    point = pc.replace_substring(pc.if_else(matches(text, _WITH_POINT), text, None), ",", "")
+    comma = pc.replace_substring(pc.if_else(matches(text, _WITH_COMMA), text, None), ".", "")
+    return Readings(_floats(point), _floats(pc.replace_substring(comma, ",", ".")), present)
+
+
+def _cast(text: pa.Array) -> np.ndarray | None:
+    try:
+        # A cast that fails is slow to do so: try a few cells first.
+        _floats(text[:16])
+        return _floats(text)
+    except pa.ArrowInvalid:
+        return None
+
+
+def _bare(text: pa.Array) -> pa.Array:
+    if not pc.any(pc.match_substring_regex(text, r"[^0-9.,eE+-]")).as_py():
+        return text
+    text = pc.replace_substring_regex(text, r"^[−–]", "-")
+    text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
+    text = pc.replace_substring_regex(text, rf"^([+-]?)\p{{Sc}}{_GAP}?|{_GAP}?[\p{{Sc}}%원]$", r"\1")
+    spaced = matches(text, rf"[+-]?\d{{1,3}}({_GAP}\d\d\d)+([.,]\d+)?")
+    return pc.if_else(spaced, pc.replace_substring_regex(text, _GAP, ""), text) if spaced.any() else text
+
+
+def _floats(text: pa.Array) -> np.ndarray:
+    return _finite(text.cast(pa.float64()).to_numpy(zero_copy_only=False))
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(values) < _LARGEST, values, np.nan)

@@ -1,0 +1,161 @@
+"""Columns that become standardised numbers: numbers, dates, vectors and a numeric target."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.columns.base import Column, Encoded, reasons, shown
+from orchestrator.data.columns.date_text import DAY, read_dates
+from orchestrator.data.columns.lists import read_lists
+from orchestrator.data.columns.number_text import read_numbers
+from orchestrator.data.fields import Field
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Count, mean and summed squared deviation of each position, in a form that adds without cancelling."""
+
+    count: np.ndarray
+    mean: np.ndarray
+    deviation: np.ndarray
+    missing: int
+
+    @classmethod
+    def of(cls, values: np.ndarray) -> "Moments":
+        count = (~np.isnan(values)).sum(axis=0)
+        mean = np.nansum(values, axis=0) / np.maximum(count, 1)
+        return cls(count, mean, np.nansum((values - mean) ** 2, axis=0), values.size - int(count.sum()))
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / np.maximum(count, 1)
+        deviation = self.deviation + other.deviation + gap**2 * self.count * share
+        return Moments(count, self.mean + gap * share, deviation, self.missing + other.missing)
+
+
+@dataclass(frozen=True)
+class Standardised(Column):
+    """A missing value becomes the mean. Where training rows had any, one more number marks it."""
+
+    mean: Sequence[float] = (0.0,)
+    scale: Sequence[float] = (1.0,)
+    marks_missing: bool = False
+
+    measured = True
+
+    def read(self, cells: pa.Array) -> Encoded:
+        """Float64 [rows, n], with NaN for a missing value."""
+        raise NotImplementedError
+
+    def measure(self, cells: pa.Array) -> Moments:
+        read = self.read(cells)
+        return Moments.of(np.delete(read.fixed, list(read.rejected), axis=0))
+
+    def fitted(self, total: Moments) -> Self:
+        spread = np.sqrt(total.deviation / np.maximum(total.count, 1))
+        # What is left of a constant's spread is rounding error.
+        scale = np.where(spread > 1e-14 * np.abs(total.mean), spread, 1.0)
+        return replace(self, mean=total.mean.tolist(), scale=scale.tolist(), marks_missing=total.missing > 0)
+
+    def field(self) -> Field:
+        return Field("numbers", (len(self.mean) + self.marks_missing,), "float32")
+
+    def encode(self, cells: pa.Array) -> Encoded:
+        read = self.read(cells)
+        missing = np.isnan(read.fixed)
+        scaled = np.where(missing, 0, np.clip((read.fixed - self.mean) / self.scale, -1e30, 1e30))
+        if self.marks_missing:
+            scaled = np.column_stack([scaled, missing.any(axis=1)])
+        return replace(read, values=scaled.astype(np.float32))
+
+    def describe(self) -> str:
+        return self.kind + ", missing values filled" * self.marks_missing
+
+
+@dataclass(frozen=True)
+class NumberColumn(Standardised):
+    decimal: str = "point"
+
+    kind = "number"
+
+    def read(self, cells: pa.Array) -> Encoded:
+        readings = read_numbers(cells)
+        values = readings.values(self.decimal)
+        remark = f"hold no number, and count as missing; 'data.kinds=[{self.name}:category]' keeps them"
+        return Encoded(values[:, None], odd={remark: readings.present & np.isnan(values)})
+
+
+@dataclass(frozen=True)
+class DateColumn(Standardised):
+    """The moment, and its place in the year, the week and the day as a sine and a cosine each."""
+
+    day_first: bool = False
+
+    kind = "date"
+
+    def read(self, cells: pa.Array) -> Encoded:
+        readings = read_dates(cells)
+        seconds = readings.values(self.day_first)[:, None]
+        angles = 2 * np.pi * (seconds / (DAY * np.array([365.2425, 7, 1])) % 1)
+        odd = {"hold no date, and count as missing": readings.present & np.isnan(seconds[:, 0])}
+        return Encoded(np.hstack([seconds, np.sin(angles), np.cos(angles)]), odd=odd)
+
+    def fitted(self, total: Moments) -> Self:
+        column = super().fitted(total)
+        # Dates from one season would have their small differences blown up.
+        return replace(column, scale=[max(column.scale[0], 1.0), *[1.0] * 6])
+
+
+@dataclass(frozen=True)
+class VectorColumn(Standardised):
+    length: int = 1
+
+    kind = "vector"
+
+    def read(self, cells: pa.Array) -> Encoded:
+        lists, unreadable = read_lists(cells)
+        lengths = np.diff(lists.offsets)
+        fits = lengths == self.length
+        values = np.full((len(cells), self.length), np.nan)
+        values[fits] = lists.values[fits.repeat(lengths)].reshape(-1, self.length)
+        values[np.isinf(values)] = np.nan
+        reason = f"{self.name} is not a list of {self.length} numbers"
+        return Encoded(values, reasons(unreadable | (~fits & (lengths > 0)), reason))
+
+    def describe(self) -> str:
+        return super().describe().replace(self.kind, f"vector of {self.length}")
+
+
+@dataclass(frozen=True)
+class NumberTarget(Standardised):
+    """One number a row, or `length` of them."""
+
+    decimal: str = "point"
+    length: int | None = None
+
+    kind = "number target"
+
+    def read(self, cells: pa.Array) -> Encoded:
+        if self.length is not None:
+            values = VectorColumn(self.name, length=self.length).read(cells).fixed
+            reason = f"the target {self.name} is not a list of {self.length} numbers"
+            return Encoded(values, reasons(np.isnan(values).any(axis=1), reason))
+        readings = read_numbers(cells)
+        values = readings.values(self.decimal)
+        rejected = reasons(~readings.present, f"the target {self.name} is missing")
+        for row in np.flatnonzero(readings.present & np.isnan(values)).tolist():
+            rejected[row] = f"the target {self.name} is {shown(cells[row])}, which is no number"
+        return Encoded(values[:, None], rejected)
+
+    def field(self) -> Field:
+        return Field("number", (self.length,) if self.length and self.length > 1 else (), "float32")
+
+    def encode(self, cells: pa.Array) -> Encoded:
+        encoded = super().encode(cells)
+        return encoded if self.field().shape else replace(encoded, values=encoded.fixed[:, 0])
+
+    def describe(self) -> str:
+        return f"number, mean {self.mean[0]:.4g}" if len(self.mean) == 1 else f"{len(self.mean)} numbers"

@@ -1,0 +1,127 @@
+"""Prepared data, ready to train on, and the files of the store that holds it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rich.cells import cell_len, set_cell_size
+
+from orchestrator.data import cache
+from orchestrator.data.columns.lists import id_type
+from orchestrator.data.fields import Field, Rows
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.store import ArrayRows, Arrays, Ragged, map_array
+from orchestrator.devices.budget import usable_memory
+from orchestrator.terminal import duration
+
+SPLITS = ("train", "validation", "test")
+SET_ASIDE_FILE = "set-aside.jsonl"
+_MOST_LISTED = 30
+
+
+@dataclass(frozen=True)
+class Report:
+    """What happened to the rows and columns. Rows read are those used, set aside and beyond `data.limit`."""
+
+    rows_read: int = 0
+    set_aside: int = 0
+    beyond_limit: int = 0
+    seconds: float = 0.0
+    ignored: dict[str, str] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    splits: dict[str, Rows]
+    preprocessor: Preprocessor
+    fingerprint: str
+    validation_fingerprint: str
+    cached: bool
+    folder: Path
+    report: Report
+
+    def summary(self) -> dict[str, Any]:
+        report = self.report
+        return {
+            "rows": {split: len(self.splits.get(split, ())) for split in SPLITS},
+            "classes": self.preprocessor.classes,
+            "cached": self.cached,
+            "columns": self.preprocessor.kinds,
+            "target": self.preprocessor.target,
+            "ignored": report.ignored,
+            "rows_read": report.rows_read,
+            "set_aside": report.set_aside,
+            "set_aside_file": str(self.folder / SET_ASIDE_FILE) if report.set_aside else None,
+            "beyond_limit": report.beyond_limit,
+            "rows_per_s": report.rows_read / report.seconds,
+            "fingerprint": self.fingerprint,
+            "store": str(self.folder),
+            "notes": report.remarks,
+            "warnings": self.warnings(),
+        }
+
+    def headline(self) -> str:
+        rows = ", ".join(f"{len(self.splits[split]):,} {split}" for split in SPLITS if split in self.splits)
+        report = self.report
+        speed = f"{duration(report.seconds)}, {report.rows_read / report.seconds:,.0f} rows/s"
+        return f"Rows: {rows} ({'from the cache; ' * self.cached}prepared in {speed})"
+
+    def description(self) -> list[str]:
+        """Each column with its kind, and what else the user should know about how the data was read."""
+        preprocessor = self.preprocessor
+        kinds = [(column.name, column.describe()) for column in preprocessor.columns]
+        kinds += [(name, f"ignored: {why}") for name, why in self.report.ignored.items()]
+        if len(kinds) > _MOST_LISTED:
+            kinds[_MOST_LISTED - 1 :] = [
+                ("...", f"{len(kinds) - _MOST_LISTED + 1:,} more, which prepare --json lists")
+            ]
+        if target := preprocessor.target_column:
+            classes = preprocessor.classes
+            listed = f": {', '.join(classes[:10])}{', ...' * (len(classes) > 10)}" if classes else ""
+            kinds.append((target.name, f"target, {target.describe()}{listed}"))
+        width = max(cell_len(name) for name, _ in kinds)
+        return [f"  {set_cell_size(name, width)}  {kind}" for name, kind in kinds] + self.report.remarks
+
+    def warnings(self) -> list[str]:
+        aside = f"{self.report.set_aside:,} bad row(s) were set aside in {self.folder / SET_ASIDE_FILE}"
+        return self.report.warnings + [aside] * bool(self.report.set_aside)
+
+
+def stored_type(field: Field) -> str:
+    return id_type(field.sizes[0]) if field.ragged else field.dtype
+
+
+def array_files(folder: Path, position: int) -> tuple[Path, Path]:
+    """The values of a field, and the offsets of a ragged one. Fields go by position: users name them."""
+    return folder / f"{position}.values", folder / f"{position}.offsets"
+
+
+def open_store(folder: Path, cached: bool) -> Dataset | None:
+    """None unless the store is whole."""
+    manifest = cache.manifest(folder)
+    if manifest is None:
+        return None
+    try:
+        if any((folder / name).stat().st_size != size for name, size in manifest["sizes"].items()):
+            return None
+        preprocessor = Preprocessor.load(folder)
+        scattered = sum(manifest["sizes"].values()) > usable_memory() / 2
+        arrays: Arrays = {}
+        for position, (name, spec) in enumerate(preprocessor.fields.items()):
+            values, offsets = array_files(folder, position)
+            shape = tuple(size for size in spec.shape if size is not None)
+            array = map_array(values, stored_type(spec), shape, scattered=scattered)
+            arrays[name] = (
+                Ragged(array, map_array(offsets, "int64", scattered=scattered)) if spec.ragged else array
+            )
+        indexes = {split: map_array(folder / f"{split}.rows", "int64") for split in SPLITS}
+    except FileNotFoundError:
+        return None
+    splits: dict[str, Rows] = {
+        split: ArrayRows(arrays, index) for split, index in indexes.items() if len(index)
+    }
+    cache.mark_in_use(folder, splits["train"])
+    fingerprints = manifest["fingerprint"], manifest["validation_fingerprint"]
+    return Dataset(splits, preprocessor, *fingerprints, cached, folder, Report(**manifest["report"]))

@@ -1,0 +1,113 @@
+"""Files at an http(s) address: fetched once, checked, and never named with their credentials."""
+
+import hashlib
+import re
+from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
+
+from orchestrator.data.disk import require_room
+from orchestrator.data.locate import File
+from orchestrator.data.locks import holding
+from orchestrator.data.progress import Progress
+from orchestrator.errors import UserError
+from orchestrator.files import UNFINISHED_SUFFIX
+
+TIMEOUT_SECONDS = (10, 60)
+_USER_INFO = re.compile(r"(?<=://)[^/]*@")
+
+
+def is_address(location: str) -> bool:
+    return re.match(r"(?i)[a-z][a-z0-9+]+://", location) is not None
+
+
+def public(address: str) -> str:
+    """Without the user and the query, either of which may be a credential."""
+    return re.split("[?#]", _USER_INFO.sub("", address))[0]
+
+
+def fetched(address: str, downloads: Path, checksum: str | None = None, folder: str | None = None) -> File:
+    """The file, in `downloads`. One that the user put there is taken, if its checksum fits."""
+    if not re.match(r"(?i)https?://", address):
+        raise UserError(
+            f"{address.partition(':')[0]}:// addresses cannot be read. Use a path, or an http(s) address."
+        )
+    name = (
+        re.sub(r"[^\w.=-]", "_", PurePosixPath(unquote(public(address))).name).lstrip(".")[-100:]
+        or "download"
+    )
+    path = (
+        downloads / (folder or hashlib.sha256(_USER_INFO.sub("", address).encode()).hexdigest()[:16]) / name
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with holding(path.with_name(f".{name}.lock"), f"Waiting for another process that downloads {name}."):
+        if not path.exists() or (checksum and not _was_checked(path, checksum)):
+            # The lock makes this name ours, and a killed download leaves only one such file behind.
+            unfinished = path.with_name(f".{name}{UNFINISHED_SUFFIX}")
+            try:
+                _download(address, unfinished, path)
+                require_checksum(unfinished, public(address), checksum)
+                unfinished.replace(path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+    return File(path, name)
+
+
+def require_checksum(path: Path, shown: str, checksum: str | None) -> None:
+    if checksum and (found := _digest(path, checksum)) != checksum.lower().rpartition(":")[2]:
+        raise UserError(
+            f"{shown} has the checksum {found}, and {checksum} was expected.\n"
+            "The file is damaged or has changed. If the change is intended, give data.checksum the new value."
+        )
+
+
+def _digest(path: Path, checksum: str) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, checksum.lower().rpartition(":")[0] or "sha256").hexdigest()
+
+
+def _was_checked(path: Path, checksum: str) -> bool:
+    """Whether the file fits the checksum. A large one is not hashed again while it stays as it is."""
+    mark, status = path.with_name(f".{path.name}.checked"), path.stat()
+    state = f"{checksum} {status.st_size} {status.st_mtime_ns}".encode()
+    if mark.exists() and mark.read_bytes() == state:
+        return True
+    if _digest(path, checksum) != checksum.lower().rpartition(":")[2]:
+        return False
+    mark.write_bytes(state)
+    return True
+
+
+def _download(address: str, unfinished: Path, path: Path) -> None:
+    import requests
+
+    try:
+        # Without this header a server may compress the file on the way, or requests may unpack a .gz file.
+        headers = {"Accept-Encoding": "identity"}
+        with requests.get(address, stream=True, timeout=TIMEOUT_SECONDS, headers=headers) as response:
+            response.raise_for_status()
+            size = response.headers.get("Content-Length", "")
+            total = int(size) if size.isdecimal() else None
+            require_room(path.parent, total or 0, f"Downloading {public(address)}")
+            with (
+                unfinished.open("wb") as file,
+                Progress(f"Downloading {path.name}", total, "bytes") as progress,
+            ):
+                for block in response.iter_content(1 << 20):
+                    progress.advance(file.write(block))
+    except (requests.RequestException, ValueError) as error:
+        # The library's own message holds the address with its query.
+        causes = {
+            requests.exceptions.SSLError: "its certificate is not trusted",
+            requests.Timeout: "the server did not answer in time",
+            requests.ConnectionError: "the server cannot be reached",
+            requests.exceptions.ChunkedEncodingError: "the connection broke off",
+        }
+        cause = next(
+            (text for kind, text in causes.items() if isinstance(error, kind)), "the address is not valid"
+        )
+        if isinstance(error, requests.HTTPError) and error.response is not None:
+            cause = f"the server answered with status {error.response.status_code}"
+        raise UserError(
+            f"Could not download {public(address)}: {cause}.\n"
+            f"Fetch it another way and put it at {path}, or point data.path at a copy of the data."
+        ) from None

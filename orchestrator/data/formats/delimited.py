@@ -1,0 +1,153 @@
+"""CSV, TSV and their kin. Every field is read as text; what it means is decided over the whole column."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from orchestrator.config.data import DELIMITERS
+from orchestrator.data.formats.header import HEAD_ROWS, Header, find_header, usual_width
+from orchestrator.data.formats.quoting import Quoting
+from orchestrator.data.formats.text import is_utf8
+from orchestrator.data.pieces import BadRow, Chunk, Origin, ReadOptions
+
+# The likelier first: a comma also turns up inside the fields of files that use one of the others.
+_CANDIDATES = ("\t", ";", "|", ",")
+_NO_DELIMITER = "\x1f"
+_UNDECODABLE = "\U0010fffd"
+
+
+@dataclass(frozen=True)
+class DelimitedPiece:
+    origin: Origin
+    data: bytes
+    first_line: int
+    names: Sequence[str]
+    quoted: bool
+
+    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
+        damaged = not is_utf8(self.data)
+        data = self.data
+        if damaged:
+            data = re.sub("[\udc80-\udcff]", _UNDECODABLE, data.decode(errors="surrogateescape")).encode()
+        table, malformed = self._parse(data)
+        lines, malformed_lines = self._line_numbers(table, malformed)
+        rejected = [
+            (line, f"expected {len(self.names)} fields, found {row.actual_columns}", row.text)
+            for row, line in zip(malformed, malformed_lines, strict=True)
+            if row.text.strip(f' \t"{self.origin.delimiter}')
+        ]
+        chunk = Chunk(table, self.origin, pa.array(lines))
+        faults = {"the header is repeated here": _all_cells(table, lambda name, cells: pc.equal(cells, name))}
+        if damaged:
+            faults["it holds bytes that the file's encoding does not allow"] = ~_all_cells(
+                table, lambda _, cells: pc.invert(pc.match_substring(cells, _UNDECODABLE))
+            )
+        keep = ~_all_cells(table, lambda _, cells: pc.equal(pc.ascii_trim_whitespace(cells), ""))
+        for reason, faulty in faults.items():
+            for row in np.flatnonzero(faulty & keep).tolist():
+                rejected.append((lines[row], reason, chunk.bad_row(row, reason).content))
+            keep &= ~faulty
+        bad_rows = [BadRow(self.origin.place(line), reason, text) for line, reason, text in sorted(rejected)]
+        yield replace(chunk.where(keep), rejected=bad_rows).select(columns)
+
+    def _parse(self, data: bytes) -> tuple[pa.Table, list[pa.csv.InvalidRow]]:
+        malformed: list[pa.csv.InvalidRow] = []
+
+        def set_aside(row: pa.csv.InvalidRow) -> str:
+            malformed.append(row)
+            return "skip"
+
+        table = pa.csv.read_csv(
+            pa.BufferReader(data),
+            pa.csv.ReadOptions(column_names=self.names, use_threads=False, block_size=len(data) + 1),
+            pa.csv.ParseOptions(
+                delimiter=self.origin.delimiter,
+                quote_char='"' if self.quoted else False,
+                newlines_in_values=self.quoted,
+                ignore_empty_lines=False,
+                invalid_row_handler=set_aside,
+            ),
+            pa.csv.ConvertOptions(column_types=dict.fromkeys(self.names, pa.string()), check_utf8=False),
+        )
+        return table, malformed
+
+    def _line_numbers(
+        self, table: pa.Table, malformed: Sequence[pa.csv.InvalidRow]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The first line of each parsed record, and of each malformed one."""
+        parsed = np.ones(len(table) + len(malformed), bool)
+        parsed[[row.number - 1 for row in malformed]] = False
+        heights = np.ones(len(parsed), np.int64)
+        if self.quoted and self.data.count(b"\n") != len(parsed):
+            heights[parsed] += sum(pc.count_substring(cells, "\n").to_numpy() for cells in table.columns)
+            heights[~parsed] += np.array([row.text.count("\n") for row in malformed], np.int64)
+        lines = self.first_line + np.cumsum(heights) - heights
+        return lines[parsed], lines[~parsed]
+
+
+def pieces(blocks: Iterable[bytes], file: str, options: ReadOptions) -> Iterator[DelimitedPiece]:
+    blocks = iter(blocks)
+    first = next(blocks, b"")
+    delimiter, header, skipped_lines = _layout(first, file, options)
+    names = header.names(file, options)
+    origin = Origin(file, "line", delimiter, remark=header.remark(file))
+    body = first.split(b"\n", skipped_lines)[-1]
+    line = skipped_lines + 1
+    # A blank line stands in for an empty body, so that a file with only a header still has its columns.
+    for data, quoted in Quoting(delimiter, options.quoted).records(
+        itertools.chain([body or b"\n"], blocks), len(names)
+    ):
+        yield DelimitedPiece(origin, data, line, names, quoted)
+        line += data.count(b"\n")
+
+
+def _layout(block: bytes, file: str, options: ReadOptions) -> tuple[str, Header, int]:
+    """The delimiter under which the first rows look most like a table, its header, and the lines up to it."""
+    end = max(block.rfind(b"\n", 0, 200_000), block.find(b"\n", block.find(b"\n") + 1)) + 1
+    head = block[: end or None].decode(errors="replace")
+    given = DELIMITERS.get(options.delimiter or "", options.delimiter)
+    layouts = []
+    for delimiter in (given,) if given and given in head else _CANDIDATES:
+        rows, ends = _split_rows(head, delimiter, options.quoted is not False)
+        header = find_header(rows, file, options)
+        body = [row for row in rows[header.end :] if "".join(row).strip()]
+        width = len(header.cells)
+        regular = sum(len(row) == width for row in body) / len(body) if body else 1
+        score = (header.hits, width > 1, round(regular, 1), usual_width(rows) == width, -header.titles)
+        layouts.append((score, delimiter, header, ends[header.end]))
+    _, delimiter, header, lines = max(layouts, key=lambda layout: layout[0])
+    return delimiter if len(header.cells) > 1 else _NO_DELIMITER, header, lines
+
+
+def _split_rows(head: str, delimiter: str, quoted: bool) -> tuple[list[list[str]], list[int]]:
+    """The first rows' cells, and the number of lines before each row and after the last."""
+    escaped = re.escape(delimiter)
+    enclosed = r' *"((?:[^"]++|"")*+)" *' if quoted else "((?!))"
+    cell = re.compile(rf"(?:{enclosed}|([^{escaped}\n]*+))([{escaped}\n])")
+    rows: list[list[str]] = []
+    ends, row, lines = [0], [], 0
+    for match in cell.finditer(head):
+        row.append(match[2] if match[1] is None else match[1].replace('""', '"'))
+        lines += match[0].count("\n")
+        if match[3] == "\n":
+            rows.append(row)
+            ends.append(lines)
+            row = []
+            if len(rows) == HEAD_ROWS:
+                break
+    return rows, ends
+
+
+def _all_cells(table: pa.Table, holds: Callable[[str, pa.ChunkedArray], pa.ChunkedArray]) -> np.ndarray:
+    rows = np.ones(len(table), bool)
+    for name, cells in zip(table.column_names, table.columns, strict=True):
+        rows &= holds(name, cells).to_numpy()
+        if not rows.any():
+            break
+    return rows

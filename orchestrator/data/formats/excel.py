@@ -1,0 +1,61 @@
+"""Excel workbooks."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from python_calamine import CalamineError, CalamineWorkbook
+
+from orchestrator.data.arrays import cell_text, cells_to_arrow
+from orchestrator.data.formats.header import HEAD_ROWS, find_header
+from orchestrator.data.pieces import Chunk, Origin, Piece, ReadOptions, memory_pieces
+from orchestrator.errors import UserError, did_you_mean
+
+
+def pieces(path: Path, file: str, options: ReadOptions) -> Iterator[Piece]:
+    sheets = _read_sheets(path, file, options.sheet)
+    headers = {
+        sheet: find_header([list(map(cell_text, row)) for row in rows[:HEAD_ROWS]], file, options)
+        for sheet, rows in sheets.items()
+    }
+    sheet = max(headers, key=lambda sheet: (headers[sheet].hits, len(headers[sheet].cells) > 1))
+    header, rows = headers[sheet], sheets[sheet]
+    remark = header.remark(file)
+    if len(sheets) > 1:
+        remark += f" {file}: read the sheet {sheet}, one of {len(sheets)}; data.sheet chooses another."
+    names = header.names(file, options)
+    if len(names) != len(rows[0]):
+        raise UserError(f"{file} has {len(rows[0])} columns, and data.columns names {len(names)}.")
+    kept = [index for index in range(header.end, len(rows)) if _holds_anything(rows[index])]
+    columns = [
+        cells_to_arrow([None if rows[index][column] == "" else rows[index][column] for index in kept])
+        for column in range(len(names))
+    ]
+    positions = pa.array([index + 1 for index in kept], pa.int64())
+    return memory_pieces(Chunk(pa.table(columns, names), Origin(file, remark=remark.strip()), positions))
+
+
+def _read_sheets(path: Path, file: str, chosen: str | None) -> dict[str, list[list[Any]]]:
+    try:
+        with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
+            if chosen is not None and chosen not in book.sheet_names:
+                raise UserError(f"{file} has no sheet {chosen}. {did_you_mean(chosen, book.sheet_names)}")
+            sheets = {}
+            for name in book.sheet_names if chosen is None else [chosen]:
+                sheet = book.get_sheet_by_name(name)
+                rows = sheet.to_python()
+                if sheet.start and any(map(_holds_anything, rows)):
+                    # Blank rows in place of those above the table keep the sheet's own row numbers.
+                    sheets[name] = [[""] * len(rows[0])] * sheet.start[0] + rows
+    except CalamineError as error:
+        raise UserError(
+            f"{file} cannot be read as a workbook ({error}).\nSave it again as .xlsx or CSV."
+        ) from None
+    if not sheets:
+        raise UserError(f"{file} is empty.")
+    return sheets
+
+
+def _holds_anything(row: list[Any]) -> bool:
+    return any(not isinstance(cell, str) or cell.strip() for cell in row)

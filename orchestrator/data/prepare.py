@@ -1,0 +1,137 @@
+"""From settings to a dataset: found in the cache, or built once however many processes ask."""
+
+import hashlib
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.data import DataSettings
+from orchestrator.config.user_code import code_hash, user_modules
+from orchestrator.data import cache, indexed, user_source
+from orchestrator.data.building.build import Order, build
+from orchestrator.data.dataset import Dataset, open_store
+from orchestrator.data.disk import explaining_failures
+from orchestrator.data.fingerprint import digest_of
+from orchestrator.data.locks import holding
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.sources import Source, find_source, user_function
+from orchestrator.data.workers import Workers
+from orchestrator.errors import UserError
+from orchestrator.terminal import note, warn
+
+
+def prepare(
+    settings: DataSettings,
+    *,
+    ray_address: str | None = None,
+    preprocessor: Preprocessor | None = None,
+    workers: int | None = None,
+    describe: bool = True,
+) -> Dataset:
+    """A given preprocessor, of an earlier run, is used in place of a new one for every column that it fits.
+
+    `workers=1` stays in this process, and more always start Ray. The bytes of the store are the same.
+    """
+    cache_dir = cache.cache_folder(settings.cache_dir)
+    with explaining_failures(cache_dir):
+        started = time.monotonic()
+        source = find_source(settings, cache_dir)
+        # A resumed run brings its vocabulary, and the file that it came from may be gone.
+        gone = preprocessor and settings.tokenizer and not Path(settings.tokenizer).expanduser().exists()
+        order = _order(source, preprocessor if gone else None, cache_dir, started)
+        dataset = open_store(order.folder, cached=True)
+        if preprocessor and not (dataset and dataset.preprocessor == preprocessor):
+            order = _order(source, preprocessor, cache_dir, started)
+            dataset = open_store(order.folder, cached=True)
+        if dataset is None:
+            with (
+                holding(
+                    cache.build_lock(order.folder), "Waiting for another process that prepares this data."
+                ),
+                Workers(workers, ray_address, list(filter(None, [settings.transform]))) as pool,
+            ):
+                dataset = open_store(order.folder, cached=True) or _build(order, pool)
+    if describe:
+        if not dataset.cached:
+            note("\n".join([dataset.headline(), *dataset.description()]))
+        elif function := user_function(settings):
+            note(
+                f"Using the stored rows of {function}. It is called again when its code or data.path changes."
+            )
+        for warning in dataset.warnings():
+            warn(warning)
+    return dataset
+
+
+def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started: float) -> Order:
+    settings = source.settings
+    tokenizer = Path(settings.tokenizer).expanduser() if settings.tokenizer else None
+    if given and given.tokenizer:
+        tokenizer = None
+    if tokenizer and not tokenizer.is_file():
+        raise UserError(f"There is no file data.tokenizer={tokenizer}.")
+    recipe = {
+        "data": source.fingerprint,
+        "settings": cache.settings_that_count(settings),
+        "tokenizer": tokenizer and hashlib.sha256(tokenizer.read_bytes()).hexdigest(),
+        "user_code": code_hash(user_modules(filter(None, [user_function(settings), settings.transform]))),
+        "code": cache.own_code_hash(),
+        "given": given and given.digest,
+    }
+    folder = cache_dir / digest_of(recipe)[: cache.KEY_LENGTH]
+    return Order(source, given, recipe | {"label": source.label}, folder, started)
+
+
+def _build(order: Order, pool: Workers) -> Dataset:
+    settings, cache_dir = order.source.settings, order.folder.parent
+    own = None
+    if function := user_function(settings):
+        returned = user_source.call_source(function, settings)
+        if all(map(user_source.is_read_as_needed, returned.values())):
+            return _read_as_needed(order, function, returned)
+        own = user_source.parts(returned, function)
+    if (order.folder / cache.MANIFEST).exists():
+        note("Preparing the data again: its store is damaged.")
+    elif changes := cache.what_changed(order.recipe, cache_dir):
+        note(f"Preparing the data again. What changed: {changes}.")
+    files = order.source.all_files
+    pool.start_if_asked(cache_dir, [files[0].path, files[-1].path] if files else [])
+    try:
+        build(order, pool, own)
+    except UserError:
+        # The data or the settings must change, and with them the key: these pieces would serve nobody.
+        cache.discard(order.folder)
+        raise
+    dataset = open_store(order.folder, cached=False)
+    assert dataset is not None
+    return dataset
+
+
+def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dataset:
+    """Kinds, statistics and the fingerprint come from a sample of the training rows."""
+    settings = order.source.settings
+    selections = indexed.select(sources, settings)
+    source = replace(order.source, settings=replace(settings, validation_fraction=0, limit=None))
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, Workers(1, None, []) as pool:
+        folder = Path(scratch, "sample")
+        rows = user_source.parts({"train": selections["train"].sample()}, function)
+        build(replace(order, source=source, folder=folder), pool, rows)
+        sample = open_store(folder, cached=False)
+    assert sample is not None
+    preprocessor = indexed.with_all_classes(sample.preprocessor, sources["train"])
+    lengths = {split: len(rows) for split, rows in sources.items()}
+    fingerprint = digest_of([sample.fingerprint, lengths])
+    validation = selections["validation"].index.data if "validation" in selections else b""
+    remark = f"{function} is read as needed. Statistics come from {sample.report.rows_read:,} of its rows."
+    return replace(
+        sample,
+        splits={
+            split: indexed.IndexedRows(chosen, preprocessor, function) for split, chosen in selections.items()
+        },
+        preprocessor=preprocessor,
+        fingerprint=fingerprint,
+        validation_fingerprint=digest_of([fingerprint, hashlib.sha256(validation).hexdigest()]),
+        report=replace(sample.report, remarks=[*sample.report.remarks, remark]),
+    )

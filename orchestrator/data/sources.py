@@ -1,0 +1,84 @@
+"""Where the rows come from: the user's files, a built-in data set, or the user's own function."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.config.data import DataSettings
+from orchestrator.data.builtin import PACKAGED, builtin_files
+from orchestrator.data.download import fetched, is_address, public, require_checksum
+from orchestrator.data.fingerprint import digest_of, fingerprint
+from orchestrator.data.locate import File, list_files, read_files
+from orchestrator.data.pieces import Piece, ReadOptions, memory_pieces
+from orchestrator.errors import UserError
+
+Parts = Iterator[tuple[str, Iterator[Piece]]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """`files` go by the split that they were given for. `label` tells sources apart, whatever their bytes."""
+
+    settings: DataSettings
+    files: dict[str, list[File]]
+    fingerprint: str
+    label: str
+
+    @property
+    def all_files(self) -> list[File]:
+        return [file for files in self.files.values() for file in files]
+
+    def parts(self, options: ReadOptions, scratch: Path, remarks: list[str], own: Parts | None) -> Parts:
+        """Pieces with their split. `own` come from the user's function, and replace the training files."""
+        for role in dict.fromkeys(["train", *self.files]):
+            if role == "train" and own is not None:
+                parts = own
+            elif role == "train" and self.settings.path is None and self.settings.source in PACKAGED:
+                chunk = PACKAGED[self.settings.source](self.files[role], remarks)
+                parts = iter([(role, memory_pieces(chunk))])
+            else:
+                parts = read_files(self.files[role], role, options, scratch, remarks)
+            for split, pieces in parts:
+                if split == role or split not in self.files:
+                    yield split, pieces
+                else:
+                    remarks.append(
+                        f"data.{split}_path replaces the {split} rows that come with the training data."
+                    )
+
+
+def user_function(settings: DataSettings) -> str | None:
+    return settings.source if settings.source and "." in settings.source else None
+
+
+def find_source(settings: DataSettings, cache_dir: Path) -> Source:
+    downloads = cache_dir / "downloads"
+    locations = {"train": settings.path, "validation": settings.validation_path, "test": settings.test_path}
+    files = {}
+    if settings.path is None and not user_function(settings):
+        if settings.source is None:
+            raise UserError(
+                "There is no data to read. Pass data.path=FILE, or a folder, a glob or an address."
+            )
+        files["train"] = builtin_files(settings.source, settings.language, downloads)
+    for role, location in locations.items():
+        if location is not None:
+            checksum = settings.checksum if role == "train" else None
+            files[role] = (
+                [fetched(location, downloads, checksum)]
+                if is_address(location)
+                else _local(location, checksum)
+            )
+    if settings.checksum and settings.path is None:
+        raise UserError("data.checksum is that of the file at data.path, which is not set.")
+    label = settings.source if settings.path is None else public(settings.path)
+    digests = {role: fingerprint(members, cache_dir / "fingerprints") for role, members in files.items()}
+    return Source(settings, files, digest_of(digests), digest_of(label))
+
+
+def _local(location: str, checksum: str | None) -> list[File]:
+    files = list_files(location)
+    if checksum and len(files) > 1:
+        raise UserError(f"data.checksum is that of one file, and {location} holds {len(files):,}.")
+    require_checksum(files[0].path, files[0].name, checksum)
+    return files

@@ -1,0 +1,166 @@
+"""What a `data.source` function of the user's may return, as pieces."""
+
+import inspect
+import itertools
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.config.data import DataSettings
+from orchestrator.config.user_code import import_object
+from orchestrator.data.arrays import IMAGE, LABEL, is_tensor, looks_like_images, table_of, to_arrow
+from orchestrator.data.columns.base import is_number
+from orchestrator.data.locate import SPLIT_WORDS
+from orchestrator.data.pieces import (
+    CHUNK_ROWS,
+    PIECE_BYTES,
+    Origin,
+    Piece,
+    memory_pieces,
+    numbered,
+    rows_within,
+)
+from orchestrator.data.sources import Parts
+from orchestrator.errors import UserError
+
+# What tf.data.Dataset.cardinality() gives for a data set that repeats for ever.
+_ENDLESS = -1
+_KERAS_SPLITS = {2: ("train", "test"), 3: ("train", "validation", "test")}
+
+
+def call_source(name: str, settings: DataSettings) -> dict[str, Any]:
+    """What the function returns for each split. It is given `data.path`, where that is set."""
+    source = import_object(name)
+    if callable(source):
+        arguments = [os.path.expanduser(settings.path)] if settings.path else []
+        try:
+            inspect.signature(source).bind(*arguments)
+        except TypeError as error:
+            how = (
+                "with data.path as its argument" if arguments else "with no argument, as data.path is not set"
+            )
+            raise UserError(f"data.source={name} cannot be called {how}: {error}.") from None
+        source = source(*arguments)
+    if isinstance(source, Mapping) and "train" in source and all(key in SPLIT_WORDS for key in source):
+        return {SPLIT_WORDS[key]: rows for key, rows in source.items() if rows is not None}
+    if (
+        isinstance(source, tuple)
+        and len(source) in _KERAS_SPLITS
+        and all(isinstance(part, tuple) for part in source)
+    ):
+        return dict(zip(_KERAS_SPLITS[len(source)], source, strict=True))
+    return {"train": source}
+
+
+def is_read_as_needed(rows: Any) -> bool:
+    whole = isinstance(rows, Mapping | tuple | list | str) or hasattr(rows, "__array__") or _is_table(rows)
+    return (
+        not whole and not _is_tf_dataset(rows) and hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
+    )
+
+
+def parts(splits: Mapping[str, Any], name: str) -> Parts:
+    for split, rows in splits.items():
+        yield split, _pieces(rows, name)
+
+
+def items_table(items: Sequence[Any], name: str) -> pa.Table:
+    """The table of single rows, each `(x, y)`, a dict, or an array."""
+    rows = [_named(item, name) for item in items]
+    keys = {key: None for row in rows for key in row}
+    return _arrays_table({key: [row.get(key) for row in rows] for key in keys}, name)
+
+
+def _pieces(rows: Any, name: str) -> Iterator[Piece]:
+    first = 1
+    for table in _tables(rows, name):
+        yield from memory_pieces(numbered(table, Origin(name), first))
+        first += len(table)
+
+
+def _tables(rows: Any, name: str) -> Iterator[pa.Table]:
+    if _is_tf_dataset(rows):
+        yield from _tf_tables(rows, name)
+    elif _is_table(rows):
+        yield pa.table(rows)
+    elif isinstance(rows, list) or is_read_as_needed(rows):
+        for start in range(0, len(rows), CHUNK_ROWS):
+            yield items_table(
+                [rows[index] for index in range(start, min(start + CHUNK_ROWS, len(rows)))], name
+            )
+    elif isinstance(rows, Mapping | tuple) or hasattr(rows, "__array__"):
+        yield _arrays_table(_named(rows, name), name)
+    else:
+        raise UserError(
+            f"data.source={name} returned {type(rows).__name__}.\nIt must return (x, y), "
+            "a dict of arrays, an Arrow table, a finite tf.data.Dataset, or an object with a length and an index."
+        )
+
+
+def _named(rows: Any, name: str) -> dict[str, Any]:
+    if isinstance(rows, Mapping):
+        return dict(rows)
+    if not isinstance(rows, tuple):
+        return {"x": rows}
+    if len(rows) not in (1, 2):
+        raise UserError(
+            f"data.source={name} gave a tuple of {len(rows)}. Give (x, y), or a dict that names each array."
+        )
+    inputs = (
+        {f"x{index}": part for index, part in enumerate(rows[0])}
+        if isinstance(rows[0], tuple)
+        else _named(rows[0], name)
+    )
+    return inputs | dict(zip([LABEL], rows[1:], strict=False))
+
+
+def _arrays_table(arrays: Mapping[str, Any], name: str) -> pa.Table:
+    """Arrays of numbers reach the model as they are. Only images and text are prepared."""
+    columns, hints = {}, {}
+    for key, values in arrays.items():
+        column = to_arrow(values)
+        if key in ("x", IMAGE) and looks_like_images(column):
+            key = IMAGE
+        elif is_tensor(column) or is_number(column.type):
+            hints[key] = {"kind": "array"}
+        columns[key] = column
+    return table_of(columns, name, hints)
+
+
+def _tf_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
+    if int(dataset.cardinality()) == _ENDLESS:
+        raise UserError(
+            f"data.source={name} returned a tf.data.Dataset that never ends. Leave out .repeat()."
+        )
+    specs = _named(dataset.element_spec, name)
+    if not all(hasattr(spec, "shape") for spec in specs.values()):
+        raise UserError(
+            f"The elements of data.source={name} are nested. Give (x, y), or a flat dict of tensors."
+        )
+    # A batched data set has a first axis of unknown length on every tensor, its labels too.
+    if all(spec.shape.rank and spec.shape[0] is None for spec in specs.values()):
+        dataset = dataset.unbatch()
+        specs = _named(dataset.element_spec, name)
+    if all(spec.shape.is_fully_defined() for spec in specs.values()):
+        size = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs.values())
+        for batch in dataset.batch(rows_within(CHUNK_ROWS, PIECE_BYTES, 1, size)).as_numpy_iterator():
+            yield _arrays_table(_named(batch, name), name)
+        return
+    elements = dataset.as_numpy_iterator()
+    while items := [_named(item, name) for item in itertools.islice(elements, CHUNK_ROWS // 8)]:
+        # Lists stay lists, also where those of one stretch happen to be equally long.
+        ragged = [key for key, spec in specs.items() if spec.shape.rank == 1 and spec.shape[0] is None]
+        yield items_table(
+            [item | {key: np.asarray(item[key]).tolist() for key in ragged} for item in items], name
+        )
+
+
+def _is_tf_dataset(rows: Any) -> bool:
+    return hasattr(rows, "element_spec") and hasattr(rows, "as_numpy_iterator")
+
+
+def _is_table(rows: Any) -> bool:
+    return hasattr(rows, "__arrow_c_stream__") and (hasattr(rows, "columns") or hasattr(rows, "schema"))

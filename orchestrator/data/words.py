@@ -1,0 +1,127 @@
+"""Tokenises text a word at a time, and each distinct word only once.
+
+A subword never spans a space, so a text's ids are its words' ids in a row. Most words were met before: they
+are found in a hash table, with a few array operations for a whole chunk, and compared byte for byte.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.store import Ragged, offsets_of
+
+KEY_BYTES = 16
+SLOT_BITS = 22
+MOST_WORDS = 1_000_000
+MOST_WORD_BYTES = 64_000_000
+# Bytes up to the space, control characters too, end a word.
+LAST_SEPARATOR = 32
+
+_KEY = np.dtype((np.void, KEY_BYTES))
+_KEY_MASKS = (np.tri(KEY_BYTES + 1, KEY_BYTES, -1, np.uint8) * np.uint8(255)).view(np.uint64)
+_MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
+
+
+def text_bytes(text: pa.Array) -> Ragged:
+    """The bytes of a large string or large binary array, without a copy."""
+    offsets = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1, 8 * text.offset)
+    data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+    return Ragged(data[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+
+def _binary(rows: Ragged) -> pa.Array:
+    buffers = [None, pa.py_buffer(rows.offsets * rows.values.itemsize), pa.py_buffer(rows.values)]
+    return pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)
+
+
+class WordMemory:
+    """The ids of the words met so far, in bounded memory. Word 0 is the empty one, between two spaces."""
+
+    def __init__(self, encode_words: Callable[[list[bytes]], Sequence[Sequence[int]]], dtype: str) -> None:
+        self._encode_words = encode_words
+        self._dtype = np.dtype(dtype)
+        self._lock = threading.Lock()
+        self._forget()
+
+    def encode(self, text: pa.Array) -> Ragged:
+        nothing, space = pa.scalar("", text.type), pa.scalar(" ", text.type)
+        spaced = text_bytes(pc.binary_join_element_wise(text, nothing, space))
+        ends = np.flatnonzero(spaced.values <= LAST_SEPARATOR)
+        with self._lock:
+            if len(self._numbers) > MOST_WORDS or self._word_bytes > MOST_WORD_BYTES:
+                self._forget()
+            numbers = self._look_up(spaced.values, ends)
+            ids = text_bytes(self._ids.take(numbers))
+        row_ends = ids.offsets[np.searchsorted(ends, spaced.offsets)]
+        return Ragged(ids.values.view(self._dtype), row_ends // self._dtype.itemsize)
+
+    def _forget(self) -> None:
+        self._numbers = {b"": 0}
+        self._word_bytes = 0
+        self._slots = np.zeros(1 << SLOT_BITS, np.int32)
+        self._keys = np.zeros((1024, 2), np.uint64)
+        self._id_values = np.zeros(1024, self._dtype)
+        self._id_offsets = np.zeros(1025, np.int64)
+        self._ids = _binary(Ragged(self._id_values, self._id_offsets[:2]))
+
+    def _look_up(self, data: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        starts = np.zeros_like(ends)
+        np.add(ends[:-1], 1, out=starts[1:])
+        lengths = ends - starts
+        padded = np.concatenate([data, np.zeros(KEY_BYTES, np.uint8)])
+        windows = np.ndarray(len(data), _KEY, padded, strides=(1,))
+        keys = windows[starts].view(np.uint64).reshape(-1, 2)
+        keys &= _KEY_MASKS.take(lengths, axis=0, mode="clip")
+        slots = keys[:, 0] * _MIXERS[0]
+        slots ^= slots >> np.uint64(32)
+        slots += keys[:, 1]
+        slots *= _MIXERS[1]
+        slots = (slots >> np.uint64(64 - SLOT_BITS)).view(np.int64)
+        numbers = self._slots.take(slots)
+        differs = self._keys.take(numbers, axis=0) != keys
+        missed = np.flatnonzero((differs.view(np.uint16)[:, 0] != 0) | (lengths > KEY_BYTES))
+        if len(missed):
+            # Each missed word, and each stretch between two of them, is one item of this array.
+            bounds = np.column_stack([starts[missed], ends[missed]]).ravel()
+            words = _binary(Ragged(data, bounds)).take(np.arange(0, len(bounds), 2)).dictionary_encode()
+            numbers[missed] = self._learn(words.dictionary.to_pylist())[words.indices.to_numpy()]
+            # A slot stays with its first word, which is likely the commoner one. Slot 0 is the empty word's.
+            free = missed[
+                (lengths[missed] <= KEY_BYTES) & (self._slots[slots[missed]] == 0) & (slots[missed] > 0)
+            ]
+            self._keys[numbers[free]] = keys[free]
+            self._slots[slots[free]] = numbers[free]
+        return numbers
+
+    def _learn(self, words: list[bytes]) -> np.ndarray:
+        numbers = np.fromiter(map(self._numbers.get, words, itertools.repeat(-1)), np.int32, len(words))
+        new = list(itertools.compress(words, (numbers < 0).tolist()))
+        if new:
+            known = len(self._numbers)
+            count = known + len(new)
+            ids = self._encode_words(new)
+            offsets = self._id_offsets[known] + offsets_of(np.fromiter(map(len, ids), np.int64))
+            self._keys = _with_room(self._keys, count)
+            self._id_offsets = _with_room(self._id_offsets, count + 1)
+            self._id_values = _with_room(self._id_values, offsets[-1])
+            self._id_offsets[known : count + 1] = offsets
+            self._id_values[offsets[0] : offsets[-1]] = np.fromiter(
+                itertools.chain.from_iterable(ids), self._dtype
+            )
+            self._ids = _binary(Ragged(self._id_values, self._id_offsets[: count + 1]))
+            self._numbers.update(zip(new, range(known, count), strict=True))
+            self._word_bytes += sum(map(len, new))
+            numbers[numbers < 0] = np.arange(known, count)
+        return numbers
+
+
+def _with_room(array: np.ndarray, length: int) -> np.ndarray:
+    if len(array) >= length:
+        return array
+    larger = np.zeros((2 * length, *array.shape[1:]), array.dtype)
+    larger[: len(array)] = array
+    return larger

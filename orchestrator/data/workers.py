@@ -1,0 +1,104 @@
+"""Runs a function over pieces: in this process while that is quick, and as Ray tasks when it is not."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+
+from orchestrator.config.user_code import code_root, user_modules, user_root
+from orchestrator.devices.budget import usable_cores
+from orchestrator.errors import OrchestratorError
+
+Result = TypeVar("Result")
+# Ray takes a few seconds to start. Work that one core finishes in about twice that gains nothing from it.
+SECONDS_WORTH_RAY = 6.0
+MOST_BYTES_IN_FLIGHT = 160_000_000
+
+
+class Workers(ExitStack):
+    """`count` of 1 stays in this process, and more always uses Ray, as a cluster's `address` does."""
+
+    def __init__(self, count: int | None, address: str | None, user_code: Sequence[str]) -> None:
+        super().__init__()
+        self._count = count or usable_cores()
+        self._address = address
+        self._always = bool(address or (count and count > 1))
+        self._user_code = user_code
+        self._ray: Any = None
+
+    def start_if_asked(self, cache_dir: Path, inputs: Iterable[Path]) -> None:
+        if self._always:
+            self.start()
+        if self._address:
+            from orchestrator.cluster.remote import require_shared_storage
+
+            require_shared_storage(self._ray, [cache_dir], inputs)
+
+    def start(self) -> None:
+        if self._ray is None and (self._count > 1 or self._address):
+            from orchestrator.cluster.session import connect
+
+            modules = user_modules(self._user_code)
+            self._ray = self.enter_context(connect(self._address, cores=self._count, modules=modules))
+            self._task = self._ray.remote(num_cpus=1)(_call)
+
+    def map(
+        self,
+        function: Callable[..., Result],
+        calls: Iterable[tuple[Any, ...]],
+        expected: int,
+        bytes_each: int = 1,
+    ) -> Iterator[Result]:
+        """Results in the order of the calls, of which there are about `expected`."""
+        calls = iter(calls)
+        quickest, spent, done = float("inf"), 0.0, 0
+        while self._ray is None:
+            started = time.monotonic()
+            if (arguments := next(calls, None)) is None:
+                return
+            result = function(*arguments)
+            took, done = time.monotonic() - started, done + 1
+            # The first call also pays for imports, so one slow call alone proves little.
+            quickest, spent = min(quickest, took), spent + took
+            yield result
+            if (done > 1 or took > 2) and max(quickest, spent / done / 2) * (
+                expected - done
+            ) > SECONDS_WORTH_RAY:
+                self.start()
+        yield from self._map_on_ray(function, calls, MOST_BYTES_IN_FLIGHT // bytes_each)
+
+    def _map_on_ray(
+        self, function: Callable[..., Result], calls: Iterator[tuple[Any, ...]], most: int
+    ) -> Iterator[Result]:
+        # A cluster's workers get the user's modules shipped into their own working folder.
+        root = None if self._address else user_root()
+        window = min(most, max(8, 4 * int(self._ray.cluster_resources().get("CPU", 1))))
+        pending: deque[Any] = deque()
+        try:
+            for arguments in calls:
+                pending.append(self._task.remote(function, arguments, root))
+                if len(pending) >= window:
+                    yield self._result(pending.popleft())
+            while pending:
+                yield self._result(pending.popleft())
+        finally:
+            for task in pending if self._ray.is_initialized() else ():
+                self._ray.cancel(task)
+
+    def _result(self, task: Any) -> Any:
+        try:
+            return self._ray.get(task)
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, OrchestratorError | OSError):
+                raise error.cause from error
+            raise
+
+
+def _call(function: Callable[..., Result], arguments: tuple[Any, ...], root: Path | None) -> Result:
+    pa.set_cpu_count(1)
+    with code_root(root or Path.cwd()):
+        return function(*arguments)
