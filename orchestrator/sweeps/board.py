@@ -63,7 +63,7 @@ class Board:
             self.say(trial, f"failed ({done}):\n{trial.error}")
         elif self._live is None and objective:
             self.say(
-                trial, f"{trial.state} at step {trial.steps}: {objective.metric} {_score(trial)} ({done})"
+                trial, f"{trial.state} at step {trial.steps}: {objective.metric} {score_text(trial)} ({done})"
             )
 
 
@@ -92,7 +92,7 @@ def trial_table(space: Space, trials: Sequence[TrialRecord], objective: Objectiv
         cells = [
             trial.number,
             *settings,
-            _score(trial),
+            score_text(trial),
             trial.steps,
             seconds,
             trial.state,
@@ -114,7 +114,7 @@ def print_ranking(
         print(f"... and {len(order) - len(shown)} more")
 
 
-def _score(trial: TrialRecord) -> str:
+def score_text(trial: TrialRecord) -> str:
     return (
         ""
         if trial.score is None

@@ -23,6 +23,7 @@ from orchestrator.devices.probe import probe_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.sweeps.placement import Node, cluster_nodes, demand_of
 from orchestrator.terminal import note, warn
+from orchestrator.tracking.store import Store
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,8 @@ def this_machine(devices: Sequence[DeviceSettings], trials: int, parallel: int |
 
 
 @contextmanager
-def cluster(config: Config, tracking_uri: str, modules: Mapping[str, Path]) -> Iterator[Machines]:
-    if urlsplit(tracking_uri).scheme not in ("http", "https"):
+def cluster(config: Config, store: Store, modules: Mapping[str, Path]) -> Iterator[Machines]:
+    if urlsplit(store.uri).scheme not in ("http", "https"):
         raise UserError(
             "A sweep on a Ray cluster needs a tracking server that all nodes reach.\n"
             "Start `mlflow server`, and pass tracking.uri=http://HOST:PORT."
@@ -64,8 +65,9 @@ def cluster(config: Config, tracking_uri: str, modules: Mapping[str, Path]) -> I
             "device.select does not apply on a Ray cluster, where Ray chooses the GPUs.\n"
             "Start each node with a visibility mask that leaves it the right ones."
         )
+    store.check_server()
     with connect(config.ray.address, modules=modules) as ray:
-        _require_server(ray, tracking_uri)
+        _require_server(ray, store.uri)
         yield Machines(ray, None)
 
 

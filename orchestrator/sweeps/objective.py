@@ -1,16 +1,17 @@
 """The metric that a sweep ranks by, and which way is better."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from orchestrator.config.search import SearchSettings
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.sweeps.trial import TrialRecord
 
-_SECTIONS = ("val/", "test/", "train/", "throughput/", "time/", "system/")
 _LOWER_IS_BETTER = re.compile(r"loss|error|entropy|perplexity|rmse|mse|mae|^time/|memory")
-_HIGHER_IS_BETTER = re.compile(r"accuracy|precision|recall|f1|auc|spearman|pearson|r2|^throughput/")
+_HIGHER_IS_BETTER = re.compile(
+    r"accuracy|precision|recall|f1|auc|spearman|pearson|r2|bleu|rouge|^throughput/"
+)
 
 
 @dataclass(frozen=True)
@@ -25,22 +26,17 @@ class Objective:
     def best(self, scores: Iterable[float]) -> float:
         return max(scores, key=self.gain)
 
-    def read(self, scores: Mapping[str, float]) -> float:
-        if self.metric not in scores:
-            raise UserError(
-                f"The sweep ranks by {self.metric}, which this trial does not log. "
-                f"{did_you_mean(self.metric, scores)}\nName one that all trials log with search.metric."
-            )
-        return scores[self.metric]
 
-
-def choose_objective(settings: SearchSettings, main: Objective) -> Objective:
-    """The metric that the settings name, or else the task's `main` one."""
-    metric = named_metric(settings) or main.metric
-    if metric == main.metric:
-        return Objective(metric, settings.direction or main.direction)
+def choose_objective(settings: SearchSettings, main: Objective, logged: Collection[str]) -> Objective:
+    """The metric that the settings name, or else the task's `main` one, among those that a trial has logged."""
+    name = settings.metric or (main.metric if main.metric in logged else "train/loss")
+    metric = next((known for known in (name, f"val/{name}") if known in logged), None)
+    if metric is None:
+        raise UserError(f"search.metric={name} is not a metric of these trials. {did_you_mean(name, logged)}")
     if settings.direction:
         return Objective(metric, settings.direction)
+    if metric.partition("/")[2] == main.metric.partition("/")[2]:
+        return Objective(metric, main.direction)
     if _LOWER_IS_BETTER.search(metric):
         return Objective(metric, "min")
     if _HIGHER_IS_BETTER.search(metric):
@@ -50,9 +46,8 @@ def choose_objective(settings: SearchSettings, main: Objective) -> Objective:
     )
 
 
-def named_metric(settings: SearchSettings) -> str | None:
-    name = settings.metric
-    return name if name is None or name.startswith(_SECTIONS) else f"val/{name}"
+def is_known_only_at_the_end(metric: str | None) -> bool:
+    return metric is not None and metric.startswith(("test/", "train/", "throughput/", "time/", "system/"))
 
 
 def ranked(trials: Iterable[TrialRecord], objective: Objective | None) -> list[TrialRecord]:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from orchestrator.config.search import SearchSettings
 from orchestrator.errors import UserError
-from orchestrator.sweeps.objective import Objective
+from orchestrator.sweeps.objective import Objective, is_known_only_at_the_end
 from orchestrator.sweeps.space import MOST_VALUES, Choices, Space
 from orchestrator.sweeps.trial import TrialRecord
 
@@ -55,6 +55,10 @@ def open_search(
 
 def planned_trials(settings: SearchSettings, space: Space, history: Sequence[TrialRecord] = ()) -> int:
     """How many trials the sweep will have in the end."""
+    if settings.kind == "asha" and is_known_only_at_the_end(settings.metric):
+        raise UserError(
+            f"search=asha prunes at evaluations, which do not give {settings.metric}.\nUse a val/ metric."
+        )
     if space.size is None:
         if settings.kind == "grid":
             key = next(key for key, axis in space.axes.items() if axis.bounds)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,7 +37,8 @@ class Axis:
         """Lists add up. An interval replaces what was there, and is replaced."""
         if self.bounds or newer.bounds:
             return newer
-        return replace(newer, values=tuple(dict.fromkeys(self.values + newer.values)))
+        values = tuple(dict.fromkeys(self.values + newer.values))
+        return replace(self, values=values, ordered=newer.ordered and values == newer.values)
 
 
 @dataclass(frozen=True)
@@ -92,11 +93,12 @@ def space_of_command(overrides: Sequence[str], config_dir: ConfigDir) -> Space:
     return read_space([*sweeper_params(overrides, config_dir), *overrides], config_dir)
 
 
-def read_space(overrides: Sequence[str], config_dir: ConfigDir) -> Space:
+def read_space(overrides: Sequence[str], config_dir: ConfigDir, swept: Collection[str] = ()) -> Space:
+    """A single value of a key that is already `swept` is one more to try."""
     fixed, axes = [], {}
     for key, text in {syntax.key_of(text): text for text in overrides}.items():
         override = syntax.parse(text)
-        if not override.is_sweep_override():
+        if not override.is_sweep_override() and key not in swept:
             fixed.append(syntax.quoted(text, multirun=True))
         elif key in _NOT_SWEPT or key.partition(".")[0] in _NOT_SWEPT:
             raise UserError(f"{key} cannot differ between trials.\nGive one value, or a list in brackets.")
@@ -107,6 +109,8 @@ def read_space(overrides: Sequence[str], config_dir: ConfigDir) -> Space:
 
 
 def _axis(key: str, override: Any, config_dir: ConfigDir) -> Axis:
+    if not override.is_sweep_override():
+        return Axis(values=(override.get_value_element_as_str(),))
     sweep = override.value()
     tags = getattr(sweep, "tags", set())
     if override.is_interval_sweep() and tags <= {"log"}:

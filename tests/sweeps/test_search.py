@@ -11,6 +11,7 @@ from orchestrator.sweeps.space import read_space
 from orchestrator.sweeps.trial import TrialRecord
 
 LOSS = Objective("val/loss", "min")
+LOGGED = ["val/accuracy", "val/loss", "val/mine", "throughput/examples_per_s"]
 RATE = "optimizer.learning_rate"
 INTERVAL = f"{RATE}=tag(log,interval(1e-5,1))"
 
@@ -93,14 +94,14 @@ def test_a_grid_over_an_interval_is_refused_with_the_way_out():
     ],
 )
 def test_the_objective_is_the_tasks_unless_another_is_named(settings, expected):
-    assert choose_objective(SearchSettings(**settings), Objective("val/accuracy", "max")) == Objective(
-        *expected
-    )
+    assert choose_objective(
+        SearchSettings(**settings), Objective("val/accuracy", "max"), LOGGED
+    ) == Objective(*expected)
 
 
 def test_a_metric_of_unknown_direction_is_not_guessed():
     with pytest.raises(UserError, match=r"search\.direction"):
-        choose_objective(SearchSettings(metric="mine"), LOSS)
+        choose_objective(SearchSettings(metric="mine"), LOSS, LOGGED)
 
 
 def test_a_failed_or_pruned_trial_never_ranks_above_a_finished_one():

@@ -1,0 +1,161 @@
+"""The sweep's loop: keep the workers busy, and record what they report before acting on it."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from orchestrator.config.search import SearchSettings
+from orchestrator.errors import RunFailed, UserError
+from orchestrator.run.result import RunResult
+from orchestrator.sweeps.board import Board
+from orchestrator.sweeps.objective import Objective, choose_objective, is_known_only_at_the_end
+from orchestrator.sweeps.pool import Died, Job, Pool, Started
+from orchestrator.sweeps.record import SweepRecord
+from orchestrator.sweeps.search import Search
+from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.worker import Asked, Ended, News, Printed
+from orchestrator.terminal import note
+from orchestrator.training.progress import Report
+from orchestrator.training.stop import Stop
+
+SAVE_SECONDS = 30
+
+
+@dataclass
+class Driver:
+    settings: SearchSettings
+    trials: list[TrialRecord]
+    planned: int
+    objective: Objective | None  # known once a trial has said what its task measures
+    search: Search
+    pool: Pool
+    record: SweepRecord
+    board: Board
+    job_for: Callable[[TrialRecord], Job]
+    on_end: Callable[[TrialRecord], None]
+    _deaths: Counter[int] = field(default_factory=Counter)
+    _heard_at: dict[int, float] = field(default_factory=dict)
+
+    def run(self, stop: Stop) -> None:
+        for trial in self.trials:
+            if not trial.ended:
+                trial.state = "waiting"
+                self.pool.submit(self.job_for(trial))
+        with stop.deferred(), self.board.shown():
+            while self._propose(stop) and not stop.requested:
+                self._listen()
+            if stop.requested:
+                self._let_trials_save()
+                stop.raise_if_requested()
+
+    def _propose(self, stop: Stop) -> bool:
+        """Add the trials that are due. Returns whether any work is left."""
+        while len(self.trials) < self.planned and not stop.requested:
+            if self.search.learns and not self.pool.has_room:
+                break
+            choices = self.search.propose(len(self.trials))
+            if choices is None:
+                self.planned = len(self.trials)
+                break
+            trial = TrialRecord(len(self.trials), choices)
+            self.trials.append(trial)
+            self.record.save_trial(trial)
+            try:
+                self.pool.submit(self.job_for(trial))
+            except UserError as error:  # a sampled combination of values that are each fine
+                self._end(trial, Ended(error=str(error)))
+        return bool(self.pool.running or self.pool.waiting)
+
+    def _let_trials_save(self) -> None:
+        self.pool.stopping = True
+        if self.pool.running:
+            note("Stopping: the running trials are saving. Press Ctrl-C again to leave at once.")
+        deadline = time.monotonic() + SAVE_SECONDS
+        while self.pool.running and time.monotonic() < deadline:
+            self._listen()
+
+    def _listen(self) -> None:
+        for job, news in self.pool.news():
+            self._hear(job, news)
+        self.board.redraw(self.objective)
+
+    def _hear(self, job: Job, news: Started | Died | News) -> None:
+        trial, now = self.trials[job.number], time.monotonic()
+        if not isinstance(news, Started):
+            trial.seconds += now - self._heard_at[trial.number]
+        self._heard_at[trial.number] = now
+        match news:
+            case Started():
+                trial.state, trial.threads = "running", job.demand.threads
+                self.record.save_trial(trial)
+            case Printed(line):
+                self.board.relay(trial, line)
+            case Asked(report):
+                self.pool.answer(job, self._judge(trial, report))
+            case Died(reason) if not self.pool.stopping:
+                self._retry(job, trial, reason)
+            case Ended(disk_full=True):
+                raise RunFailed("The disk is full.\nMake room, then run the same command again.")
+            case Ended(stopped=True) if not self.pool.stopping:
+                self._retry(job, trial, "it was interrupted")
+            case Ended(stopped=False):
+                self._end(trial, news)
+
+    def _judge(self, trial: TrialRecord, report: Report) -> bool:
+        """Whether to prune. A trial that went back to a checkpoint repeats reports, and gets the same answers."""
+        if trial.evaluations and report.step <= trial.evaluations[-1][0]:
+            return report.step == trial.pruned_at
+        trial.steps = report.step
+        del self._deaths[trial.number]
+        if not report.scores and self.settings.kind == "asha":
+            raise UserError("search=asha needs validation scores.\nSet data.validation_fraction above 0.")
+        if not report.scores or is_known_only_at_the_end(self.settings.metric):
+            return False
+        objective = self._objective(report, report.scores)
+        score = report.scores.get(objective.metric, math.nan)
+        if math.isfinite(score):
+            trial.evaluations.append((report.step, score))
+            trial.score = objective.best(score for _, score in trial.evaluations)
+            if self.search.should_prune(trial, objective):
+                trial.pruned_at = report.step
+            self.record.save_trial(trial)
+        return report.step == trial.pruned_at
+
+    def _retry(self, job: Job, trial: TrialRecord, reason: str) -> None:
+        self._deaths[trial.number] += 1
+        deaths = self._deaths[trial.number]
+        if deaths > self.settings.retries:
+            self._end(trial, Ended(error=f"It was lost {deaths} times without progress: {reason}."))
+            return
+        self.board.say(trial, f"was lost: {reason}. It goes on from its last checkpoint.")
+        trial.state = "waiting"
+        self.pool.submit(job, first=True)
+
+    def _end(self, trial: TrialRecord, end: Ended) -> None:
+        if end.error:
+            trial.state, trial.score, trial.error = "failed", None, end.error
+        else:
+            self._take_outcome(trial, end.result)
+        self.on_end(trial)
+        self.record.save_trial(trial)
+        self.search.note_end(trial, self.objective)
+        self.board.announce_end(trial, self.objective)
+
+    def _take_outcome(self, trial: TrialRecord, outcome: RunResult) -> None:
+        objective = self._objective(outcome, outcome.metrics)
+        trial.state = "pruned" if outcome.stopped_by == "pruning" else "finished"
+        trial.run_id, trial.steps = outcome.id, outcome.steps
+        if not trial.evaluations:
+            last = outcome.metrics.get(objective.metric, math.nan)
+            trial.score = last if math.isfinite(last) else None
+        if trial.score is None:
+            self.board.say(trial, f"has no {objective.metric}, so it is not ranked. See search.metric.")
+
+    def _objective(self, source: Report | RunResult, logged: Mapping[str, float]) -> Objective:
+        if self.objective is None:
+            main = Objective(source.main_metric, "max" if source.higher_is_better else "min")
+            self.objective = choose_objective(self.settings, main, logged)
+            self.record.save_objective(self.objective)
+        return self.objective

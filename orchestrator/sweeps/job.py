@@ -1,0 +1,45 @@
+"""One trial as a worker runs it. It is an ordinary run, whose evaluations go to the driver."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.config.schema import Config
+from orchestrator.config.user_code import code_root
+from orchestrator.devices.discovery import NO_GPU_MASK
+from orchestrator.devices.quiet import import_tensorflow
+from orchestrator.devices.session import accept_assignment
+from orchestrator.run.result import RunResult
+from orchestrator.run.train import Trial, train
+from orchestrator.sweeps.worker import Link
+from orchestrator.tracking.store import import_mlflow
+
+
+@dataclass(frozen=True)
+class Order:
+    config: Config
+    parent: str
+    number: int
+    name: str
+    overrides: Sequence[str]
+    code: Path
+
+
+def warm_up(working_folder: Path, variables: Mapping[str, str]) -> None:
+    import ray
+
+    os.chdir(working_folder)
+    os.environ.update(variables)
+    gpu_ids = [str(gpu) for gpu in ray.get_gpu_ids()]
+    if not gpu_ids:
+        os.environ.update(NO_GPU_MASK)  # Ray leaves every GPU in sight of a worker that asked for none
+    accept_assignment(gpu_ids)
+    import_tensorflow()
+    import_mlflow()
+
+
+def run_trial(order: Order, link: Link) -> RunResult:
+    with code_root(order.code):
+        trial = Trial(order.parent, str(order.number), order.name, link.stop)
+        return train(order.config, trial, link.ask, order.overrides)

@@ -1,0 +1,99 @@
+"""A sweep's parent run in MLflow."""
+
+import textwrap
+from collections.abc import Sequence
+
+from orchestrator.config.schema import as_dict, flatten
+from orchestrator.config.secrets import without_secrets
+from orchestrator.config.user_code import code_hash
+from orchestrator.files import write_atomically
+from orchestrator.reports.page import comparison_page
+from orchestrator.run.provenance import command_for, origin_tags
+from orchestrator.sweeps.objective import Objective, ranked
+from orchestrator.sweeps.plan import Plan
+from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.terminal import note, warn
+from orchestrator.tracking import tags
+from orchestrator.tracking.lookup import runs_tagged
+from orchestrator.tracking.recorder import Recorder, is_ours
+from orchestrator.tracking.store import Store, describe
+
+PAGE = "report.html"
+
+
+def open_parent(store: Store, plan: Plan, fingerprints: list[str], overrides: Sequence[str]) -> Recorder:
+    """The unfinished sweep that this command started, or else a new one."""
+    wanted = identity_tags(plan, fingerprints)
+    with store.lock("sweeps"):
+        alike = runs_tagged(store, {tags.SWEEP: wanted[tags.SWEEP]}) if plan.shared.resume == "auto" else []
+        same = [run for run in alike if wanted.items() <= run.tags.items()]
+        if unfinished := [run for run in same if not run.has_ended and is_ours(store, run)]:
+            return Recorder.reopen(store, unfinished[0])
+        if same:
+            resume = command_for(store, "resume", same[0].name)
+            note(
+                f"Starting anew: {same[0].name} is the same sweep. To add to it instead: {resume} key=more,values"
+            )
+        elif other := next((run for run in alike if not run.has_ended), None):
+            what = "code" if other.tags.get(tags.CODE_HASH) != wanted[tags.CODE_HASH] else "data"
+            note(f"Starting anew: the {what} changed since the unfinished sweep {other.name}.")
+        first_tags = origin_tags(overrides) | wanted
+        return Recorder.create(store, plan.shared.name, plan.shared.run_name, first_tags, kind="sweep")
+
+
+def identity_tags(plan: Plan, fingerprints: list[str]) -> dict[str, str]:
+    return {
+        tags.SWEEP: plan.identity(),
+        tags.DATA_FINGERPRINT: ",".join(fingerprints[:100]),
+        tags.CODE_HASH: code_hash(plan.modules()),
+    }
+
+
+def describe_parent(store: Store, parent: Recorder, plan: Plan) -> None:
+    """Its params are what its trials share, and the values that they choose from."""
+    first, *others = (flatten(without_secrets(as_dict(config))) for config in plan.checked)
+    shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
+    swept = {key: ",".join(axis.values) or f"interval{axis.bounds}" for key, axis in plan.space.axes.items()}
+    parent.log_params(shared | without_secrets(swept))
+    commands = "\n".join(
+        f"    {command_for(store, command, parent.id[:12])}" for command in ("compare", "resume")
+    )
+    # Indented lines are code in the MLflow UI, so the notes stay plain text.
+    lines = [
+        textwrap.indent(plan.shared.notes or "", "    "),
+        f"A sweep. When it has ended, {PAGE} among its artifacts compares the trials.",
+        commands,
+    ]
+    parent.set_tags({tags.DESCRIPTION: "\n\n".join(filter(None, lines))})
+
+
+def record_best(parent: Recorder, trials: Sequence[TrialRecord], objective: Objective | None) -> None:
+    best = best_trial(trials, objective)
+    if best and objective and best.score is not None:
+        parent.log_metrics(sum(trial.ended for trial in trials), {"sweep/best_score": best.score})
+        direction = "maximize" if objective.direction == "max" else "minimize"
+        scored = {tags.MAIN_METRIC: objective.metric, tags.DIRECTION: direction, tags.BEST_SCORE: best.score}
+        parent.set_tags({**scored, tags.BEST_TRIAL: best.run_id})
+
+
+def best_trial(trials: Sequence[TrialRecord], objective: Objective | None) -> TrialRecord | None:
+    scored = (trial for trial in trials if trial.ended and trial.score is not None)
+    return next(iter(ranked(scored, objective)), None)
+
+
+def mark_failed(store: Store, parent: Recorder, trial: TrialRecord) -> None:
+    """Link a failed trial to its run, and say so there if its worker did not live to."""
+    for run in runs_tagged(store, {tags.PARENT: parent.id, tags.TRIAL: str(trial.number)})[:1]:
+        trial.run_id = run.id
+        if run.status in ("RUNNING", "KILLED"):
+            recorder = Recorder.reopen(store, run, wait_s=10, is_known_dead=True)
+            recorder.set_tags({tags.ERROR: trial.error})
+            recorder.end("FAILED")
+
+
+def store_page(store: Store, parent: Recorder) -> None:
+    parent.flush()
+    try:
+        write_atomically(parent.files / PAGE, comparison_page(store, [parent.id]))
+    except Exception as error:  # the trials are done, and `compare --html` can write the page later
+        warn(f"could not write the sweep's {PAGE}: {describe(error)}")

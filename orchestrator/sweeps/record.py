@@ -1,0 +1,74 @@
+"""A sweep's files, kept with its parent run: its plan, its trials, and the user's code and configs."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+
+from orchestrator.config.secrets import without_secrets
+from orchestrator.files import read_versioned, write_atomically, write_versioned
+from orchestrator.sweeps.objective import Objective
+from orchestrator.sweeps.space import Axis, Space
+from orchestrator.sweeps.trial import TrialRecord
+
+FORMAT = 1
+FOLDER = "sweep"  # among the parent run's files
+PLAN, CODE, CONF = "plan.json", "code", "conf"
+
+
+class SweepRecord:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    @property
+    def config_dir(self) -> Path | None:
+        return self.folder / CONF if (self.folder / CONF).is_dir() else None
+
+    def save_plan(self, space: Space, fingerprints: list[str]) -> None:
+        axes = {
+            key: {**dataclasses.asdict(axis), "values": list(axis.values)} for key, axis in space.axes.items()
+        }
+        # Under their keys, by which secrets are told.
+        fixed = {
+            left: value if equals else None
+            for left, equals, value in (text.partition("=") for text in space.fixed)
+        }
+        plan = {"fixed": fixed, "axes": axes, "data": fingerprints}
+        write_versioned(self.folder / PLAN, FORMAT, without_secrets(plan))
+
+    def space(self) -> Space:
+        plan = read_versioned(self.folder / PLAN, FORMAT)
+        axes = {
+            key: Axis(
+                **{name: tuple(item) if isinstance(item, list) else item for name, item in axis.items()}
+            )
+            for key, axis in plan["axes"].items()
+        }
+        return Space(
+            tuple(left if value is None else f"{left}={value}" for left, value in plan["fixed"].items()), axes
+        )
+
+    def fingerprints(self) -> list[str]:
+        return list(read_versioned(self.folder / PLAN, FORMAT)["data"])
+
+    def save_objective(self, objective: Objective) -> None:
+        write_versioned(self.folder / "objective.json", FORMAT, dataclasses.asdict(objective))
+
+    def objective(self) -> Objective | None:
+        file = self.folder / "objective.json"
+        return Objective(**read_versioned(file, FORMAT)) if file.exists() else None
+
+    def save_trial(self, trial: TrialRecord) -> None:
+        content = without_secrets(dataclasses.asdict(trial))
+        write_versioned(self.folder / "trials" / f"{trial.number}.json", FORMAT, content)
+
+    def trials(self) -> list[TrialRecord]:
+        found = [TrialRecord(**read_versioned(file, FORMAT)) for file in self.folder.glob("trials/*.json")]
+        for trial in found:
+            trial.evaluations = [(step, score) for step, score in trial.evaluations]
+        return sorted(found, key=lambda trial: trial.number)
+
+    def snapshot(self, under: str, files: Mapping[str, Path]) -> None:
+        """Copy in the files that the snapshot lacks. What it has stays as it is."""
+        for relative, file in files.items():
+            if not (self.folder / under / relative).exists():
+                write_atomically(self.folder / under / relative, file.read_bytes())
