@@ -5,11 +5,11 @@ import sys
 import webbrowser
 
 from orchestrator.cli.arguments import Parser
-from orchestrator.errors import RunFailed, UserError
+from orchestrator.errors import RunFailed
 from orchestrator.reports.ui import USUAL_PORT, page_address, serving
 from orchestrator.terminal import is_interactive, note
 from orchestrator.tracking import listing
-from orchestrator.tracking.lookup import find_run
+from orchestrator.tracking.lookup import find_run, no_runs
 from orchestrator.tracking.opening import open_store
 from orchestrator.training.stop import Stop
 
@@ -22,10 +22,7 @@ def run(arguments: list[str]) -> None:
     options = parser.read(arguments)
     store = open_store(options.tracking_uri, create=False)
     if not store.exists:
-        raise UserError(
-            f"There are no runs in {store.shown_uri}.\n"
-            "Run this in the folder where you trained, or pass tracking.uri=..."
-        )
+        raise no_runs(store)
     shown = find_run(store, options.run) if options.run else next(listing.search(store), None)
 
     def announce(server: str) -> None:

@@ -49,7 +49,7 @@ RETRACING = (
     "Make the tf.function once, pass it tensors and not Python numbers, "
     "and give varying shapes an input_signature."
 )
-IDLE_GPU = "Run `orchestrator doctor` to see whether TensorFlow can use it."
+IDLE_GPU = "Run `python -m orchestrator doctor` to see whether TensorFlow can use it."
 
 # These have a setting in a run, and need a change of code in a script.
 FOR_RUNS = {

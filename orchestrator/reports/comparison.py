@@ -123,9 +123,7 @@ def compare(store: Store, chosen: Sequence[RunInfo]) -> Comparison:
 def _trials_or_itself(store: Store, run: RunInfo) -> list[RunInfo]:
     found = list(listing.search(store, tagged={tags.PARENT: run.id})) if run.is_sweep else [run]
     if not found:
-        raise UserError(
-            f"The sweep {run.name} has no trials yet.\nContinue it with: orchestrator resume {run.id[:8]}"
-        )
+        raise UserError(f"The sweep {run.name} has no trials yet. Resume it, or wait for its first.")
     return found[::-1]
 
 

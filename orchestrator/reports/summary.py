@@ -107,14 +107,7 @@ class Summary:
         typed = json.loads(run_tags[tags.OVERRIDES])
         arguments = [text for text in typed if text.partition("=")[0].lstrip("+") not in later]
         arguments += [f"{key}={value}" for key, value in later.items()]
-        if tags.FORKED_FROM in run_tags:
-            arguments[:0] = [
-                "fork",
-                run_tags[tags.FORKED_FROM][:8],
-                "--checkpoint",
-                run_tags.get(tags.FORKED_AT, "last"),
-            ]
-        return shlex.join(["orchestrator", *arguments])
+        return shlex.join(["python", "-m", "orchestrator", *arguments])
 
     def facts(self) -> dict[str, Any]:
         """The same names in JSON, in CSV and in filters."""

@@ -7,23 +7,58 @@ minute over thousands of runs. A server is asked through MLflow's client.
 import math
 import re
 import sqlite3
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from orchestrator.errors import UserError
-from orchestrator.tracking.lookup import RunInfo
+from orchestrator.tracking import tags
 from orchestrator.tracking.store import Store
 
+STALE_AFTER_S = 20.0
 _PARALLEL_REQUESTS = 8
 _FIRST_PAGE, _LATER_PAGES = 50, 1000
 _RUNS = """
     SELECT run_uuid, runs.name, status, experiment_id, start_time, end_time, artifact_uri
-    FROM runs JOIN experiments USING (experiment_id)
-    WHERE runs.lifecycle_stage = 'active' AND experiments.lifecycle_stage = 'active' {}
-    ORDER BY start_time DESC, run_uuid
+    FROM runs JOIN experiments USING (experiment_id) WHERE {} ORDER BY start_time DESC, run_uuid
 """
+_ACTIVE = "runs.lifecycle_stage = 'active' AND experiments.lifecycle_stage = 'active'"
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    id: str
+    name: str
+    status: str
+    experiment_id: str
+    start_time: float  # seconds since 1970
+    end_time: float | None
+    artifact_uri: str
+    params: Mapping[str, str]
+    metrics: Mapping[str, float]
+    tags: Mapping[str, str]
+
+    @property
+    def is_sweep(self) -> bool:
+        return tags.SWEEP in self.tags
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the same command would start anew. A run that failed for another reason may continue."""
+        return self.status == "FINISHED" or tags.DIVERGED in self.tags
+
+    @property
+    def is_stale(self) -> bool:
+        """RUNNING on another machine that has missed its heartbeats."""
+        heartbeat = self.tags.get(tags.HEARTBEAT)
+        return (
+            self.status == "RUNNING"
+            and bool(heartbeat)
+            and time.time() - float(heartbeat or 0) > 3 * STALE_AFTER_S
+        )
 
 
 class Point(NamedTuple):
@@ -67,6 +102,16 @@ def search(
             yield run
 
 
+def get_run(store: Store, run_id: str) -> RunInfo:
+    """By its whole id, even if it has been deleted in MLflow."""
+    if not store.database:
+        with store.errors():
+            return _from_mlflow(store.client.get_run(run_id))
+    if found := list(_read_runs(store, "run_uuid = ?", [run_id])):
+        return found[0]
+    raise UserError(f"There is no run {run_id} in {store.shown_uri}.")
+
+
 def curves(store: Store, runs: Sequence[RunInfo], key: str) -> dict[str, list[Point]]:
     """One metric's history in order of step, by run id, for the runs that logged it."""
     ids = [run.id for run in runs if key in run.metrics]
@@ -82,8 +127,8 @@ def curves(store: Store, runs: Sequence[RunInfo], key: str) -> dict[str, list[Po
     with _reading(store) as database:
         return {
             run_id: [
-                Point(step, math.nan if is_nan else value, time / 1000)
-                for step, value, is_nan, time in database.execute(query, (run_id, key))
+                Point(step, math.nan if is_nan else value, time_ms / 1000)
+                for step, value, is_nan, time_ms in database.execute(query, (run_id, key))
             ]
             for run_id in ids
         }
@@ -106,29 +151,26 @@ def _reading(store: Store) -> Iterator[sqlite3.Connection]:
 def _search_database(
     store: Store, experiment_id: str | None, name: str | None, id_prefix: str, tagged: Mapping[str, str]
 ) -> Iterator[RunInfo]:
-    columns = {
-        "experiment_id = ?": experiment_id,
-        "runs.name = ?": name,
-        "instr(run_uuid, ?) = 1": id_prefix or None,
-    }
-    conditions = [condition for condition, value in columns.items() if value is not None]
-    conditions += ["run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value = ?)"] * len(tagged)
-    values = [value for value in columns.values() if value is not None] + [
-        x for pair in tagged.items() for x in pair
-    ]
+    columns = {"experiment_id = ?": experiment_id, "runs.name = ?": name, "instr(run_uuid, ?) = 1": id_prefix}
+    given = {condition: value for condition, value in columns.items() if value}
+    by_tag = ["run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value = ?)"] * len(tagged)
+    values = [*given.values(), *(text for pair in tagged.items() for text in pair)]
+    return _read_runs(store, " AND ".join([_ACTIVE, *given, *by_tag]), values)
+
+
+def _read_runs(store: Store, condition: str, values: Sequence[str]) -> Iterator[RunInfo]:
     with _reading(store) as database:
+
+        def rows(columns: str, table: str, run_id: str) -> sqlite3.Cursor:
+            return database.execute(f"SELECT {columns} FROM {table} WHERE run_uuid = ?", (run_id,))
+
         # Every query is read to its end before a run is yielded: an open cursor would keep writers waiting.
-        query = _RUNS.format("".join(f" AND {condition}" for condition in conditions))
-        for run_id, *columns_of_run in database.execute(query, values).fetchall():
-            params, tags = (
-                dict(database.execute(f"SELECT key, value FROM {table} WHERE run_uuid = ?", (run_id,)))
-                for table in ("params", "tags")
-            )
-            latest = database.execute(
-                "SELECT key, value, is_nan FROM latest_metrics WHERE run_uuid = ?", (run_id,)
-            )
+        # The status is read first, so a run that reads as FINISHED has all its records.
+        for run_id, *columns in database.execute(_RUNS.format(condition), values).fetchall():
+            params, run_tags = (dict(rows("key, value", table, run_id)) for table in ("params", "tags"))
+            latest = rows("key, value, is_nan", "latest_metrics", run_id)
             metrics = {key: math.nan if is_nan else value for key, value, is_nan in latest}
-            yield _run_info(run_id, *columns_of_run, params=params, metrics=metrics, tags=tags)
+            yield _run_info(run_id, *columns, params=params, metrics=metrics, tags=run_tags)
 
 
 def _search_server(
@@ -148,13 +190,13 @@ def _search_server(
             page = store.client.search_runs(
                 experiments, " AND ".join(conditions), max_results=size, page_token=token
             )
-        yield from map(from_mlflow, page)
+        yield from map(_from_mlflow, page)
         token, size = page.token, _LATER_PAGES
         if not token:
             return
 
 
-def from_mlflow(run: Any) -> RunInfo:
+def _from_mlflow(run: Any) -> RunInfo:
     info, data = run.info, run.data
     columns = info.run_id, info.run_name, info.status, info.experiment_id, info.start_time, info.end_time
     return _run_info(*columns, info.artifact_uri, params=data.params, metrics=data.metrics, tags=data.tags)

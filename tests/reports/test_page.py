@@ -61,7 +61,7 @@ def test_in_a_browser_the_page_has_its_figures_fetches_nothing_and_keeps_names_a
     assert complaints == []
     assert page.title() == "sweep-1"
     assert page.inner_text(".best b") == MARKUP
-    assert page.inner_text(".best pre") == "orchestrator +experiment=digits seed=0"
+    assert page.inner_text(".best pre") == "python -m orchestrator +experiment=digits seed=0"
     assert page.inner_text(".replies") == f"reply: {MARKUP}"
     assert MARKUP in page.inner_text("table")
     assert {chart.get_attribute("aria-label") for chart in page.locator("svg").all()} == {

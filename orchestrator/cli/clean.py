@@ -1,0 +1,81 @@
+"""`clean`: show what caches and checkpoints take, and free what nothing needs."""
+
+import sys
+from collections import Counter
+from collections.abc import Sequence
+
+from orchestrator.cli.arguments import Parser, print_json
+from orchestrator.cli.table_options import terminal_width
+from orchestrator.reports.disk import Item, free, survey
+from orchestrator.reports.tables import Column, text_table
+from orchestrator.terminal import byte_size, note
+from orchestrator.tracking.opening import open_store
+
+_CACHE_KEY = "data.cache_dir="
+
+
+def run(arguments: list[str]) -> None:
+    parser = Parser(
+        "clean", "Show what caches and checkpoints take, and on confirmation free what is not needed."
+    )
+    parser.add_argument(
+        "cache", nargs="?", metavar=f"{_CACHE_KEY}DIR", help="default: this folder's own cache"
+    )
+    parser.add_argument("--yes", "-y", action="store_true", help="free it without asking")
+    parser.add_json()
+    options = parser.read(arguments)
+    if options.cache and not options.cache.startswith(_CACHE_KEY):
+        parser.error(f"unrecognized arguments: {options.cache}")
+    store = open_store(options.tracking_uri, create=False)
+    items = survey(store, options.cache and options.cache.removeprefix(_CACHE_KEY))
+    spare = sum(item.bytes for item in items if item.remove)
+
+    if not options.json and items:
+        print(_table(items), flush=True)
+    is_confirmed = spare and (options.yes or (not options.json and _agrees(f"Free {byte_size(spare)}?")))
+    freed = free(items) if is_confirmed else 0
+    if freed:
+        open_store(options.tracking_uri, create=False)  # removes the same checkpoints from MLflow's artifacts
+
+    if options.json:
+        listed = [
+            {
+                "kind": item.kind,
+                "reason": item.reason,
+                "path": item.path,
+                "bytes": item.bytes,
+                "spare": bool(item.remove),
+            }
+            for item in items
+        ]
+        print_json({"items": listed, "spare_bytes": spare, "freed_bytes": freed})
+    elif is_confirmed:
+        print(f"Freed {byte_size(freed)}." + (" The rest turned out to be needed." if freed < spare else ""))
+    else:
+        print("Nothing was removed. --yes frees it without asking." if spare else "There is nothing to free.")
+
+
+def _table(items: Sequence[Item]) -> str:
+    sizes: Counter[tuple[str, bool, str]] = Counter()
+    for item in items:
+        sizes[item.kind, bool(item.remove), item.reason] += item.bytes
+    rows = sorted(sizes.items())
+    columns = [
+        Column("what", [kind for (kind, _, _), _ in rows]),
+        Column("", [reason for (_, _, reason), _ in rows], folds=True),
+        Column("stays", ["" if spare else byte_size(size) for (_, spare, _), size in rows], numeric=True),
+        Column("can go", [byte_size(size) if spare else "" for (_, spare, _), size in rows], numeric=True),
+    ]
+    return text_table(columns, terminal_width())
+
+
+def _agrees(question: str) -> bool:
+    sys.stderr.write(f"{question} [y/N] ")
+    sys.stderr.flush()
+    try:
+        answer = sys.stdin.readline() if sys.stdin else ""
+    except OSError:
+        answer = ""
+    if not (answer and sys.stdin.isatty()):
+        note("")  # no Enter key has ended the line
+    return answer.strip().lower() in ("y", "yes")

@@ -1,0 +1,161 @@
+"""What caches and checkpoints take, and which of it nothing needs."""
+
+import contextlib
+import os
+import shutil
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from orchestrator.data import cache
+from orchestrator.files import UNFINISHED_SUFFIX, read_versioned, remove_unfinished, write_versioned
+from orchestrator.terminal import warn
+from orchestrator.tracking import listing, tags
+from orchestrator.tracking.listing import RunInfo
+from orchestrator.tracking.recorder import is_ours
+from orchestrator.tracking.run_folder import RunFolder
+from orchestrator.tracking.store import Store
+from orchestrator.training.checkpoint_file import DamagedCheckpoint, read_checkpoint
+from orchestrator.training.checkpoints import FOLDER, INDEX, INDEX_FORMAT, file_name
+
+DATA, CHECKPOINTS, OTHER = "data", "checkpoints", "other run files"
+
+
+@dataclass(frozen=True)
+class Item:
+    kind: str
+    # Why it stays, or why it can go.
+    reason: str
+    path: Path
+    bytes: int
+    # Looks again, under the lock that a run or a build would hold, and returns whether it removed the item.
+    remove: Callable[[], bool] | None = None
+
+
+def survey(store: Store, cache_dir: str | None) -> list[Item]:
+    runs = list(listing.search(store))
+    unfinished = [run for run in runs if not run.has_ended]
+    # A sweep lists the data of all its trials.
+    needed = {part for run in unfinished for part in run.tags.get(tags.DATA_FINGERPRINT, "").split(",")}
+    items = [_data_item(entry, needed) for entry in cache.entries(cache_dir)]
+    downloads = cache.cache_folder(cache_dir) / "downloads"
+    items.append(Item(DATA, "downloads, which may not be there again", downloads, _size([downloads])))
+    fork_points = defaultdict(set)
+    for run in unfinished:
+        if tags.FORKED_FROM in run.tags:
+            fork_points[run.tags[tags.FORKED_FROM]].add(int(run.tags[tags.FORKED_AT]))
+    by_id = {run.id: run for run in runs}
+    for path in sorted((store.home / "runs").glob("*/")):
+        if path.name in by_id:
+            items += _run_items(store, by_id[path.name], fork_points[path.name])
+        else:
+            items.append(Item(OTHER, "of runs deleted or in another store", path, _size([path])))
+    return [item for item in items if item.bytes]
+
+
+def free(items: Iterable[Item]) -> int:
+    """Returns the bytes freed. The next `open_store` takes the removals on to MLflow's artifacts."""
+    return sum(item.bytes for item in items if item.remove and item.remove())
+
+
+def _data_item(entry: cache.Entry, needed: set[str]) -> Item:
+    item = partial(Item, DATA, path=entry.folder, bytes=entry.bytes)
+    if entry.in_use:
+        return item("in use")
+    if entry.fingerprint in needed:
+        return item("needed by unfinished runs")
+    reason = "prepared, and can be prepared again" if entry.fingerprint else "half prepared"
+    return item(reason, remove=partial(cache.remove, entry))
+
+
+def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> Iterator[Item]:
+    folder = RunFolder(store, run.id)
+    checkpoints = _size([folder.files / FOLDER])
+    with _if_at_rest(store, run) as at_rest:
+        spare = _size(_spare_checkpoints(folder, fork_points)) if at_rest else 0
+        leftovers = _size(_leftovers(folder)) if at_rest else 0
+    item = partial(Item, path=folder.path)
+    kept = "best and last of ended runs" if at_rest else "of unfinished runs"
+    yield item(CHECKPOINTS, kept, bytes=checkpoints - spare)
+    yield item(
+        CHECKPOINTS, "older ones of ended runs", bytes=spare, remove=partial(_thin, store, run, fork_points)
+    )
+    yield item(OTHER, "models, configs and records", bytes=_size([folder.path]) - checkpoints - leftovers)
+    yield item(OTHER, "downloads and half-written files", bytes=leftovers, remove=partial(_tidy, store, run))
+
+
+@contextlib.contextmanager
+def _if_at_rest(store: Store, run: RunInfo) -> Iterator[bool]:
+    """Yields whether the run has ended and is wholly delivered, and keeps it from being resumed meanwhile."""
+    folder = RunFolder(store, run.id)
+    with folder.if_free() as is_free:
+        yield is_free and run.has_ended and not folder.is_unsettled
+
+
+def _spare_checkpoints(folder: RunFolder, fork_points: set[int]) -> list[Path]:
+    """Not the best, nor the last, which extends the run, nor one that a fork starts from."""
+    try:
+        index = read_versioned(folder.files / INDEX, INDEX_FORMAT)
+    except (FileNotFoundError, ValueError):
+        return []
+    kept = {folder.files / file_name(step) for step in {index["best"], index["last"], *fork_points} - {None}}
+    # With one of those missing or damaged, the others are what the run falls back to.
+    if not all(path.exists() for path in kept):
+        return []
+    return sorted(set((folder.files / FOLDER).glob("step-*.npz")) - kept)
+
+
+def _leftovers(folder: RunFolder) -> list[Path]:
+    return [folder.path / "downloads", *folder.files.rglob(f".*{UNFINISHED_SUFFIX}")]
+
+
+def _thin(store: Store, run: RunInfo, fork_points: set[int]) -> bool:
+    folder = RunFolder(store, run.id)
+    with _if_at_rest(store, run) as at_rest:
+        # It may have been extended and stopped since the survey.
+        now = listing.get_run(store, run.id)
+        spare = _spare_checkpoints(folder, fork_points) if at_rest and now.has_ended else []
+        if not spare or not _are_whole(set((folder.files / FOLDER).glob("step-*.npz")) - set(spare), run):
+            return False
+        if is_ours(store, now):
+            folder.mark_unsettled()
+        index = read_versioned(folder.files / INDEX, INDEX_FORMAT)
+        kept = [entry for entry in index["kept"] if folder.files / file_name(entry["step"]) not in spare]
+        # The files go first, since on a full disk nothing else makes room for the index.
+        for path in spare:
+            path.unlink()
+        write_versioned(folder.files / INDEX, INDEX_FORMAT, index | {"kept": kept})
+    return True
+
+
+def _are_whole(checkpoints: Iterable[Path], run: RunInfo) -> bool:
+    try:
+        for path in checkpoints:
+            read_checkpoint(path, kinds=())
+    except DamagedCheckpoint as damage:
+        warn(f"{run.name} keeps its older checkpoints, because {damage}.")
+        return False
+    return True
+
+
+def _tidy(store: Store, run: RunInfo) -> bool:
+    folder = RunFolder(store, run.id)
+    with _if_at_rest(store, run) as at_rest:
+        if at_rest:
+            shutil.rmtree(folder.path / "downloads", ignore_errors=True)
+            remove_unfinished(folder.path)
+        return at_rest
+
+
+def _size(paths: Sequence[Path]) -> int:
+    """A file with several names counts once."""
+    sizes = {}
+    for path in paths:
+        below = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
+        for file in [str(path)] if path.is_file() else below:
+            with contextlib.suppress(FileNotFoundError):  # a live run replaces its files
+                status = os.lstat(file)
+                sizes[status.st_ino or file] = status.st_size
+    return sum(sizes.values())

@@ -1,0 +1,79 @@
+"""Find runs in a store."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping
+
+from orchestrator.errors import UserError, did_you_mean
+from orchestrator.terminal import note
+from orchestrator.tracking import tags
+from orchestrator.tracking.listing import STALE_AFTER_S, RunInfo, get_run, search
+from orchestrator.tracking.store import Store
+
+__all__ = ["STALE_AFTER_S", "RunInfo", "find_run", "find_trained_run", "get_run", "no_runs", "runs_tagged"]
+
+
+def runs_tagged(store: Store, wanted: Mapping[str, str]) -> list[RunInfo]:
+    """Newest first, from every experiment."""
+    return list(search(store, tagged=wanted))
+
+
+def find_run(store: Store, reference: str) -> RunInfo:
+    """A run or a sweep by its id, a unique prefix of it, its name, `last` or `best`."""
+    if reference in ("last", "best"):
+        last = next((run for run in search(store) if tags.PARENT not in run.tags), None)
+        if last is None:
+            raise no_runs(store)
+        if reference == "last":
+            return last
+        return _best(list(search(store, experiment_id=last.experiment_id)), "the last experiment")
+    if named := list(search(store, name=reference)):
+        if len(named) > 1:
+            note(f"{len(named)} runs are named {reference}; using the newest, {named[0].id[:8]}.")
+        return named[0]
+    matches = list(search(store, id_prefix=reference)) if re.fullmatch("[0-9a-f]+", reference) else []
+    if len(matches) > 1:
+        shown = ", ".join(f"{run.id[:12]} ({run.name})" for run in matches[:5])
+        raise UserError(f"{len(matches)} run ids start with {reference}: {shown}.\nGive more of the id.")
+    if matches:
+        return matches[0]
+    if recent := [run.name for run in itertools.islice(search(store), 200)]:
+        raise UserError(f"There is no run {reference}. {did_you_mean(reference, [*recent, 'last', 'best'])}")
+    raise no_runs(store)
+
+
+def no_runs(store: Store) -> UserError:
+    return UserError(
+        f"There are no runs in {store.shown_uri}.\n"
+        "Run this in the folder where you trained, or pass tracking.uri=..."
+    )
+
+
+def find_trained_run(store: Store, reference: str) -> RunInfo:
+    """Like `find_run`, but a sweep stands for its best trial."""
+    run = find_run(store, reference)
+    if not run.is_sweep:
+        return run
+    trials = runs_tagged(store, {tags.PARENT: run.id})
+    # The sweep's own choice, since it may rank by another metric than its trials' main one.
+    chosen = (trial for trial in trials if trial.id == run.tags.get(tags.BEST_TRIAL))
+    best = next(chosen, None) or _best(trials, f"the sweep {run.name}")
+    note(f"{run.name} is a sweep; using its best trial, {best.name}.")
+    return best
+
+
+def _best(newest_first: list[RunInfo], where: str) -> RunInfo:
+    scored = [
+        run
+        for run in newest_first
+        if math.isfinite(float(run.tags.get(tags.BEST_SCORE, "nan")))
+        and not run.is_sweep
+        and tags.DIVERGED not in run.tags
+    ]
+    if not scored:
+        raise UserError(f"No run of {where} has a validation score yet. Name a run instead.")
+    newest = scored[0].tags
+    sign = 1 if newest[tags.DIRECTION] == "maximize" else -1
+    alike = (run for run in scored if run.tags[tags.MAIN_METRIC] == newest[tags.MAIN_METRIC])
+    return max(alike, key=lambda run: sign * float(run.tags[tags.BEST_SCORE]))

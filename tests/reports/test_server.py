@@ -1,0 +1,32 @@
+import pytest
+
+from orchestrator.reports.page import comparison_page
+from orchestrator.reports.ui import serving
+from orchestrator.tracking import listing
+from orchestrator.tracking.opening import open_store
+
+
+@pytest.mark.slow
+def test_reading_the_database_directly_gives_what_a_real_server_gives(cli, store, sweep, add_run):
+    add_run('it\'s 50% "odd"', metrics={"train/loss": [1, 0.5]})
+    deleted = add_run("deleted")
+    store.client.delete_run(deleted)
+
+    with serving(store, None) as (address, _):
+        server = open_store(address)
+        for query in (
+            {},
+            {"name": 'it\'s 50% "odd"'},
+            {"id_prefix": sweep[:9]},
+            {"tagged": {"host": "here"}},
+        ):
+            runs = list(listing.search(store, **query))
+            assert runs
+            assert deleted not in [run.id for run in runs]
+            assert runs == list(listing.search(server, **query))
+        assert listing.curves(store, runs, "train/loss") == listing.curves(server, runs, "train/loss")
+        assert listing.get_run(store, deleted) == listing.get_run(server, deleted)
+        assert comparison_page(store, [sweep]) == comparison_page(server, [sweep])
+        assert cli("ui", "--no-browser", f"tracking.uri={address}").stdout.startswith(
+            f"{address}/#/experiments/"
+        )
