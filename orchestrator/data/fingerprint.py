@@ -38,7 +38,7 @@ def fingerprint(files: Sequence[File], memos: Path) -> str:
             return remembered
     recent = time.time() - max(modified for _, modified, _ in states) / 1e9 < _CLOCK_TICK_SECONDS
     with ThreadPoolExecutor(usable_cores()) as pool:
-        digests = list(pool.map(_file_digest, files))
+        digests = list(pool.map(file_digest, files))
     result = digest_of(
         [[file.parts[:-1], file.named_split(), digest] for file, digest in zip(files, digests, strict=True)]
     )
@@ -48,7 +48,7 @@ def fingerprint(files: Sequence[File], memos: Path) -> str:
     return result
 
 
-def _file_digest(file: File) -> str:
+def file_digest(file: File) -> str:
     try:
         with file.path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()

@@ -96,7 +96,8 @@ def _tables(rows: Any, name: str) -> Iterator[pa.Table]:
     else:
         raise UserError(
             f"data.source={name} returned {type(rows).__name__}.\nIt must return (x, y), "
-            "a dict of arrays, an Arrow table, a finite tf.data.Dataset, or an object with a length and an index."
+            "a dict of arrays, an Arrow table, a finite tf.data.Dataset, "
+            "or an object with a length and an index."
         )
 
 

@@ -7,12 +7,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from orchestrator.data import cache, splits
 from orchestrator.data.building import fitting, planning, reading, splitting, writing
 from orchestrator.data.building.job import Job
 from orchestrator.data.dataset import SET_ASIDE_FILE, Report
-from orchestrator.data.fingerprint import digest_of, file_states
-from orchestrator.data.pieces import ReadOptions
+from orchestrator.data.fingerprint import digest_of, file_digest, file_states
+from orchestrator.data.locate import File
+from orchestrator.data.pieces import ReadOptions, StagedPiece
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.sources import Parts, Source
 from orchestrator.data.tokenizer import Tokenizer
@@ -55,13 +58,14 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
     )
     parts = source.parts(options, job.work / "scratch", job.remarks, own)
     reading.read(job, parts, sum(size for size, _, _ in states), stage_all=own is not None)
+    fingerprint = source.fingerprint if own is None else _staged_fingerprint(job)
     transform = reading.transform(job, settings.transform) if settings.transform else None
     plan = planning.plan(job, given)
     target = splitting.split(job, plan.target, plan.group, given)
     columns = fitting.fit(job, [*plan.inputs, *filter(None, [target])], plan.settled, vocabulary)
     target = columns.pop() if target else None
     preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip")
-    content, validation = writing.write(job, preprocessor)
+    validation = writing.write(job, preprocessor)
     if file_states(source.all_files) != states:
         cache.discard(job.folder)
         raise UserError(
@@ -80,8 +84,8 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
         job.rows_read, job.set_aside, beyond_limit, seconds, plan.ignored, job.remarks, job.warnings
     )
     manifest = {
-        "fingerprint": source.fingerprint if own is None else digest_of([content, preprocessor.digest]),
-        "validation_fingerprint": digest_of([source.fingerprint if own is None else content, validation]),
+        "fingerprint": fingerprint,
+        "validation_fingerprint": digest_of([fingerprint, validation]),
         "recipe": order.recipe,
         "report": asdict(report),
         "sizes": {
@@ -93,6 +97,14 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
     # The manifest comes last, after all that it vouches for is on the disk.
     sync_folder(job.folder)
     write_versioned(job.folder / cache.MANIFEST, cache.FORMAT, manifest)
+
+
+def _staged_fingerprint(job: Job) -> str:
+    """The bytes of a user's function are the rows that it gave."""
+    paths = [piece.path for piece in job.pieces if isinstance(piece, StagedPiece)]
+    return digest_of(
+        [np.bincount(job.roles).tolist(), [file_digest(File(path, path.name)) for path in paths]]
+    )
 
 
 def _clear(job: Job, keep_pieces: bool) -> None:

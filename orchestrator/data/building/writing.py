@@ -33,8 +33,8 @@ _INDEX_BYTES = 8 + 8 + 1
 _ESTIMATE_ROWS = 256
 
 
-def write(job: Job, preprocessor: Preprocessor) -> tuple[str, str]:
-    """Returns a hash of the stored rows, and one of the validation rows' places."""
+def write(job: Job, preprocessor: Preprocessor) -> str:
+    """Returns a hash of the validation rows' places."""
     pieces_folder = job.work / preprocessor.digest[:16]
     pieces_folder.mkdir(exist_ok=True)
     calls = [
@@ -60,13 +60,13 @@ def write(job: Job, preprocessor: Preprocessor) -> tuple[str, str]:
     roles = np.concatenate([np.fromfile(folder / "roles", np.uint8) for folder in folders])
     if not (roles == splits.TRAIN).any():
         raise UserError(f"No row is left to train on. {job.first_bad_row}")
-    content = _report_shared_rows(job, folders, roles)
+    _report_shared_rows(job, folders, roles)
     for role, split in enumerate(SPLITS):
         with (job.folder / f"{split}.rows").open("wb") as file:
             file.write(np.flatnonzero(roles == role).astype(np.int64, copy=False).data)
             _sync(file)
     _join(folders, job.folder, preprocessor)
-    return content, hashlib.sha256(np.packbits(roles == splits.VALIDATION).data).hexdigest()
+    return hashlib.sha256(np.packbits(roles == splits.VALIDATION).data).hexdigest()
 
 
 def _bytes_per_row(piece: Counted, preprocessor: Preprocessor) -> float:
@@ -143,22 +143,15 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def _report_shared_rows(job: Job, folders: list[Path], roles: np.ndarray) -> str:
-    hashes = np.empty(len(roles), np.uint64)
-    content, start = hashlib.sha256(), 0
-    for folder in folders:
-        part = np.fromfile(folder / "hashes", np.uint64)
-        hashes[start : start + len(part)] = part
-        start += len(part)
-        content.update(json.dumps(json.loads((folder / _RECEIPT).read_bytes())["sums"]).encode())
+def _report_shared_rows(job: Job, folders: list[Path], roles: np.ndarray) -> None:
+    hashes = np.concatenate([np.fromfile(folder / "hashes", np.uint64) for folder in folders])
     for (earlier, later), count in splits.shared_rows(hashes, roles).items():
         advice = " data.group keeps related rows on one side." * (
             later == splits.VALIDATION and not job.settings.validation_path
         )
         job.warnings.append(
-            f"{count:,} {SPLITS[later]} row(s) have the same inputs as a {SPLITS[earlier]} row.{advice}"
+            f"{count:,} {SPLITS[later]} row(s) have the same inputs as a row in {SPLITS[earlier]}.{advice}"
         )
-    return content.hexdigest()
 
 
 def _join(pieces: list[Path], store: Path, preprocessor: Preprocessor) -> None:

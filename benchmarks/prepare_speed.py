@@ -1,0 +1,155 @@
+"""Time the whole `prepare` command against an `iterrows` loop, and measure its memory.
+
+    python benchmarks/prepare_speed.py FOLDER                       # 10 million rows
+    python benchmarks/prepare_speed.py FOLDER --rows 50000000 --train --baseline-rows 0
+
+FOLDER keeps the generated Parquet files between runs. The baselines run on a slice, and are scaled.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pyarrow.parquet as pq
+import sentencepiece
+from prepare_data import ROWS_PER_FILE, ROWS_PER_GROUP, generate
+
+from orchestrator.data.dataset import open_store
+from orchestrator.devices.budget import usable_cores
+
+
+@dataclass
+class Pair:
+    question: str
+    answer: str
+    label: int
+
+
+def wrap_rows(path: Path, group: int) -> int:
+    frame = pq.ParquetFile(path).read_row_group(group).to_pandas()
+    return len([Pair(row["question"], row["answer"], row["label"]) for _, row in frame.iterrows()])
+
+
+def baseline_seconds(path: Path, slice_rows: int, rows: int) -> tuple[float, float]:
+    """The loop alone and in a pool, scaled to `rows`. The pool starts untimed, and sends no objects back."""
+    cores = usable_cores()
+    groups = [index % (ROWS_PER_FILE // ROWS_PER_GROUP) for index in range(-(-slice_rows // ROWS_PER_GROUP))]
+    import pandas  # noqa: F401  (its import is not the loop's work)
+
+    started = time.perf_counter()
+    done = sum(wrap_rows(path, group) for group in groups)
+    alone = (time.perf_counter() - started) * rows / done
+    with ProcessPoolExecutor(cores) as pool:
+        list(pool.map(abs, range(cores)))
+        started = time.perf_counter()
+        done = sum(pool.map(wrap_rows, [path] * len(groups) * cores, groups * cores))
+        return alone, (time.perf_counter() - started) * rows / done
+
+
+def private_bytes(root: psutil.Process) -> int:
+    """What cannot be dropped under pressure: on Linux anonymous and shared memory, but no mapped files."""
+    total = 0
+    for process in [root, *root.children(recursive=True)]:
+        with suppress(psutil.Error, OSError):
+            if sys.platform == "linux":
+                lines = Path(f"/proc/{process.pid}/status").read_text(encoding="utf-8").splitlines()
+                total += sum(
+                    1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem"))
+                )
+            else:
+                total += process.memory_full_info().uss
+    return total
+
+
+def run(arguments: list[str], folder: Path) -> tuple[float, int, str]:
+    """Seconds, peak private bytes over all its processes, and standard output of one command."""
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "orchestrator", *arguments], cwd=folder, stdout=output
+        )
+        while process.poll() is None:
+            with suppress(psutil.Error, subprocess.TimeoutExpired):
+                peak = max(peak, private_bytes(psutil.Process(process.pid)))
+                process.wait(0.2)
+        if process.returncode:
+            raise SystemExit(f"{' '.join(arguments)} failed")
+        output.seek(0)
+        return time.perf_counter() - started, peak, output.read()
+
+
+def check_ids(store: Path, paths: list[Path]) -> int:
+    """Compare rows of the first, a middle and the last file with plain SentencePiece."""
+    dataset = open_store(store, cached=True)
+    stored, checked = dataset.splits["train"].arrays, 0
+    plain = sentencepiece.SentencePieceProcessor(model_file=str(store / "tokenizer.model"))
+    for index in sorted({0, len(paths) // 2, len(paths) - 1}):
+        table = pq.read_table(paths[index])
+        rows = np.random.default_rng(index).integers(len(table), size=2000)
+        for field, column in (("text_0", "question"), ("text_1", "answer")):
+            padded = stored[field].padded(index * ROWS_PER_FILE + rows, None)
+            if [ids[ids > 0].tolist() for ids in padded] != plain.encode(
+                table[column].take(rows).to_pylist()
+            ):
+                raise SystemExit(f"The ids of {column} in {paths[index]} differ from SentencePiece's.")
+            checked += len(rows)
+    return checked
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--baseline-rows", type=int, default=300_000)
+    parser.add_argument("--train", action="store_true", help="then train for 200 steps")
+    options = parser.parse_args()
+    paths = generate(options.folder.resolve(), options.rows)
+    work = Path(tempfile.mkdtemp(dir=options.folder.resolve()))
+    try:
+        (work / "data").mkdir()
+        for path in paths:
+            (work / "data" / path.name).hardlink_to(path)
+        overrides = [
+            "+experiment=text",
+            "data.path=data",
+            "data.inputs=[question,answer]",
+            "data.target=label",
+        ]
+        overrides += ["data.validation_fraction=0.001", "data.vocabulary_size=32000"]
+        seconds, peak, output = run(["prepare", "--json", *overrides], work)
+        summary = json.loads(output)
+        assert sum(summary["rows"].values()) == options.rows and not summary["cached"]
+        print(
+            f"prepare, cold cache: {seconds:.1f} s, {options.rows / seconds:,.0f} rows/s, {peak / 1e9:.2f} GB private"
+        )
+        again, _, output = run(["prepare", "--json", *overrides], work)
+        assert json.loads(output)["cached"]
+        print(f"prepare again: {again:.1f} s")
+        print(f"{check_ids(Path(summary['store']), paths):,} sampled sentences have SentencePiece's own ids")
+        if options.baseline_rows:
+            alone, pooled = baseline_seconds(paths[0], options.baseline_rows, options.rows)
+            print(
+                f"iterrows, scaled from {options.baseline_rows:,} rows: {alone:.0f} s, {alone / seconds:.1f}x"
+            )
+            print(
+                f"iterrows on {usable_cores()} cores, scaled from as many each: {pooled:.0f} s, {pooled / seconds:.1f}x"
+            )
+        if options.train:
+            seconds, peak, _ = run([*overrides, "trainer.max_steps=200"], work)
+            print(f"200 steps of training, whole command: {seconds:.1f} s, {peak / 1e9:.2f} GB private")
+    finally:
+        shutil.rmtree(work)
+
+
+if __name__ == "__main__":
+    main()
