@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+pytest.register_assert_rewrite("tests.runs")
 
 
 @pytest.fixture
@@ -49,3 +51,32 @@ def shared_data():
     if not folder:
         pytest.skip("ORCHESTRATOR_TEST_DATA does not name the folder of public data sets")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _stores_from_a_template(tmp_path_factory):
+    """MLflow takes seconds to create its tables. New processes, which this does not reach, still do that."""
+    from orchestrator.tracking import database
+
+    create_tables = database.create_tables
+    template = tmp_path_factory.mktemp("template") / "mlflow.db"
+
+    def copy_tables(file):
+        if not template.exists():
+            create_tables(template)
+        shutil.copyfile(template, file)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(database, "create_tables", copy_tables)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _tensorflow_starts_as_in_a_run():
+    """Whichever test uses it first, so that runs here and in new processes have the same threads and bits."""
+    if "tensorflow" in sys.modules:
+        from orchestrator.config.placement import DeviceSettings
+        from orchestrator.devices.session import use_device
+
+        with use_device(DeviceSettings()):
+            pass

@@ -38,7 +38,8 @@ def run(arguments: list[str]) -> None:
         from orchestrator.cli.closing import print_closing_lines
         from orchestrator.run.train import train
 
-        print_closing_lines(train(config))
+        where = ["--config-dir", options.config_dir] if options.config_dir else []
+        print_closing_lines(train(config, overrides=[*where, *options.overrides]), config.tracking.uri)
 
 
 def usage() -> str:

@@ -41,7 +41,7 @@ def split_measures(measures: Measures, batch: Tensors) -> tuple[dict[str, Sum], 
     for name, value in measures.items():
         if isinstance(value, Sum):
             sums[name] = Sum(tf.cast(value.total, tf.float32), tf.cast(value.weight, tf.float32))
-        elif (value := tf.convert_to_tensor(value)).shape.rank in (0, None) or name == "loss":
+        elif name == "loss" or tf.convert_to_tensor(value).shape.rank in (0, None):
             rows = tf.cast(row_count(batch), tf.float32)
             sums[name] = Sum(tf.reduce_mean(tf.cast(value, tf.float32)) * rows, rows)
         else:

@@ -10,6 +10,7 @@ import tensorflow as tf
 from orchestrator.data.fields import Batch, Field
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.sums import Tensors, split_measures, with_model_losses
+from orchestrator.training.tracing import traced
 
 
 @dataclass(frozen=True)
@@ -51,14 +52,14 @@ def trace_scorer(task: Task, signature: dict[str, tf.TensorSpec]) -> Scorer:
     def finish(means: Tensors, rows: Tensors) -> Tensors:
         return task.scores(means, rows)
 
-    traced = tf.function(measure).get_concrete_function(signature, tf.TensorSpec([2], tf.int32))
-    outputs = traced.structured_outputs
+    measuring = traced(measure, signature, tf.TensorSpec([2], tf.int32))
+    outputs = measuring.structured_outputs
     means = {name: tf.TensorSpec([], tf.float32) for name in outputs["sums"]}
     rows = {
         name: tf.TensorSpec([None, *values.shape[1:]], values.dtype)
         for name, values in outputs["rows"].items()
     }
-    return Scorer(traced, tf.function(finish).get_concrete_function(means, rows))
+    return Scorer(measuring, traced(finish, means, rows))
 
 
 def batch_signature(example: Batch, fields: Mapping[str, Field]) -> dict[str, tf.TensorSpec]:
@@ -73,3 +74,8 @@ def batch_signature(example: Batch, fields: Mapping[str, Field]) -> dict[str, tf
 
 def as_tensors(arrays: Mapping[str, np.ndarray | np.generic]) -> Tensors:
     return {name: tf.convert_to_tensor(values) for name, values in arrays.items()}
+
+
+def evaluation_batch_size(batch_size: int, micro_batches: int = 1) -> int:
+    """With no gradients to keep, several training batches fit in the memory of one."""
+    return max(1, 4 * batch_size // micro_batches)

@@ -1,0 +1,33 @@
+"""The lines that end a run."""
+
+from orchestrator.run.provenance import command_for
+from orchestrator.run.result import RunResult
+from orchestrator.tracking.store import Store
+from orchestrator.training.display import number_text, scores_text
+
+_STOPPED_BY = {
+    "patience": ", when its patience ran out",
+    "hook": ", when a hook stopped it",
+    "pruning": ", when it was pruned",
+}
+
+
+def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
+    store = Store(tracking_uri)
+    print(
+        f"Finished {result.name} ({result.id[:12]}) after {result.steps:,} steps{_STOPPED_BY.get(result.stopped_by or '', '')}."
+    )
+    if result.best_score is not None:
+        print(f"  best  {result.main_metric} {number_text(result.best_score)} at step {result.best_step:,}")
+    for label, prefix in (("last", "train/" if result.best_score is None else "val/"), ("test", "test/")):
+        scores = {
+            name: value
+            for name, value in result.metrics.items()
+            if name.startswith(prefix) and name != "train/learning_rate"
+        }
+        if scores:
+            print(f"  {label}  {scores_text(scores)}")
+    is_served = store.uri.startswith(("http://", "https://"))
+    print(
+        f"Open it: {store.shown_uri if is_served else 'mlflow ui' if store.is_default else command_for(store, 'ui')}"
+    )

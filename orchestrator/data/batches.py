@@ -1,0 +1,143 @@
+"""Training batches as a function of the seed and the step, so that a resumed run needs no replay."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator.data.fields import Batch, Field, Rows
+from orchestrator.errors import UserError
+
+BatchTransform = Callable[[Batch, np.random.Generator], Batch]
+Widths = dict[str, int]
+
+# Text is sorted by length within a pool of batches, and a stretch of batches shares one shape.
+_POOL_BATCHES, _STRETCH_BATCHES = 512, 4
+
+
+@dataclass(frozen=True)
+class Block:
+    """The batches of `count` steps from `step` on, stacked. They all have one shape."""
+
+    step: int
+    count: int
+    arrays: Batch
+
+    @property
+    def rows(self) -> int:
+        """In each batch."""
+        return int(next(iter(self.arrays.values())).shape[1])
+
+
+@dataclass(frozen=True)
+class _Pool:
+    rows: np.ndarray
+    widths: list[Widths]  # for each batch
+
+
+class Batches:
+    """Each epoch is a new shuffle of all rows, and ends in the short batch if there is one."""
+
+    def __init__(
+        self,
+        rows: Rows,
+        fields: Mapping[str, Field],
+        size: int,
+        seed: int,
+        transform: BatchTransform | None = None,
+    ) -> None:
+        self.size = min(size, len(rows))
+        self.steps_per_epoch = -(-len(rows) // self.size)
+        self.ragged = [name for name, field in fields.items() if field.ragged]
+        self._rows, self._seed, self._transform = rows, seed, transform
+        self._shuffle = functools.lru_cache(maxsize=1)(self._shuffle_epoch)
+        self._pool = functools.lru_cache(maxsize=1)(self._arrange_pool)
+
+    def take(self, step: int, most: int) -> Block:
+        """Up to `most` steps from `step` on; fewer where the shape changes or the epoch ends."""
+        epoch, position = divmod(step, self.steps_per_epoch)
+        full_batches = len(self._rows) // self.size
+        count = max(1, min(most, full_batches - position))
+        widths = None
+        if self.ragged and position < full_batches:
+            pool_index, position = divmod(position, _POOL_BATCHES)
+            pool = self._pool(epoch, pool_index)
+            order, widths = pool.rows, pool.widths[position]
+            following = pool.widths[position : position + count]
+            count = next((index for index, other in enumerate(following) if other != widths), len(following))
+        else:
+            order = self._shuffle(epoch)
+        rows = order[position * self.size : (position + count) * self.size]
+        gathered = self._rows.take(rows, widths)
+        arrays = {
+            name: values.reshape(count, len(rows) // count, *values.shape[1:])
+            for name, values in gathered.items()
+        }
+        block = Block(step, count, arrays)
+        return _transformed(block, self._transform, self._seed) if self._transform else block
+
+    def shape_count(self) -> int:
+        """About how many shapes the full batches have."""
+        return len({tuple(widths.values()) for widths in self._pool(0, 0).widths}) if self.ragged else 1
+
+    def _shuffle_epoch(self, epoch: int) -> np.ndarray:
+        order = np.arange(len(self._rows), dtype=np.int32 if len(self._rows) < 2**31 else np.int64)
+        # RandomState's sequence is frozen, so a NumPy upgrade does not change a resumed run.
+        np.random.RandomState([self._seed, epoch]).shuffle(order)
+        return order
+
+    def _arrange_pool(self, epoch: int, index: int) -> _Pool:
+        pool_rows = _POOL_BATCHES * self.size
+        in_full_batches = self._shuffle(epoch)[: len(self._rows) // self.size * self.size]
+        rows = in_full_batches[index * pool_rows : (index + 1) * pool_rows]
+        lengths = {name: self._rows.lengths(name, rows) for name in self.ragged}
+        # The last field, which is the target if that is text, sorts first: it costs a decoder most.
+        by_length = np.lexsort([bucket(values) for values in lengths.values()])
+        stretch_rows = _STRETCH_BATCHES * self.size
+        stretches = [by_length[start : start + stretch_rows] for start in range(0, len(rows), stretch_rows)]
+        stretches = [
+            stretches[i]
+            for i in np.random.RandomState([self._seed, epoch, index]).permutation(len(stretches))
+        ]
+        widths: list[Widths] = []
+        for stretch in stretches:
+            shape = {name: int(bucket(values[stretch].max())) for name, values in lengths.items()}
+            widths += [shape] * (len(stretch) // self.size)
+        return _Pool(rows[np.concatenate(stretches)], widths)
+
+
+def bucket(lengths: np.ndarray) -> np.ndarray:
+    """Round up to 4, 6, 8, 12, 16, 24, 32, 48, ..."""
+    lengths = np.maximum(lengths, 4).astype(np.int64)
+    grain = 1 << (np.frexp(lengths - 1)[1] - 2)
+    return np.asarray(-(-lengths // grain) * grain)
+
+
+def in_order(rows: Rows, size: int) -> Iterator[Batch]:
+    """Every row once, for evaluation."""
+    for start in range(0, len(rows), size):
+        yield rows.take(np.arange(start, min(start + size, len(rows))))
+
+
+def _transformed(block: Block, transform: BatchTransform, seed: int) -> Block:
+    batches: list[Batch] = []
+    for offset in range(block.count):
+        plain = {name: values[offset] for name, values in block.arrays.items()}
+        names = set(plain)
+        batch = transform(plain, np.random.default_rng([seed, block.step + offset]))
+        if not isinstance(batch, Mapping) or not names <= batch.keys():
+            raise UserError(
+                f"data.batch_transform must return a dict of arrays with the keys {', '.join(sorted(names))}."
+            )
+        batch = {name: np.asarray(values) for name, values in batch.items()}
+        if batches and any(values.shape != batches[0][name].shape for name, values in batch.items()):
+            break  # the next block starts with this step
+        batches.append(batch)
+    stacked = {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
+    # NumPy's arithmetic widens to float64, which no model wants.
+    arrays = {
+        name: values.astype(np.float32) if values.dtype == np.float64 else values
+        for name, values in stacked.items()
+    }
+    return Block(block.step, len(batches), arrays)

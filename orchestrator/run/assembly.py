@@ -1,0 +1,170 @@
+"""Build the task, its models and optimizers, and the hooks that a config names."""
+
+import contextlib
+import fnmatch
+import inspect
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from orchestrator.config.schema import Config
+from orchestrator.config.targets import TARGET
+from orchestrator.config.user_code import import_object
+from orchestrator.data.fields import Rows
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.errors import UserError, did_you_mean
+from orchestrator.tasks.base import Task, TaskSetup, overrides
+from orchestrator.tasks.gradients import trainable_variables
+from orchestrator.tasks.inputs import input_shapes
+from orchestrator.tasks.sums import Tensors
+from orchestrator.terminal import warn
+from orchestrator.training.optimizers import fuse_adam
+from orchestrator.training.validation import Hook
+
+
+@contextlib.contextmanager
+def fresh_keras(config: Config) -> Iterator[None]:
+    """Make a run's names, seeds and precision independent of what this process built before."""
+    policy = keras.config.dtype_policy()
+    keras.backend.clear_session(free_memory=False)
+    keras.config.set_dtype_policy(config.trainer.precision)
+    try:
+        yield
+    finally:
+        keras.config.set_dtype_policy(policy)
+
+
+def build_task(
+    config: Config, preprocessor: Preprocessor, splits: Mapping[str, Rows], example: Tensors, strategy: Any
+) -> Task:
+    fields = preprocessor.fields
+    # Imported before seeding: a module that draws random numbers does so only on its first import.
+    task_type, model_type, optimizer_type = (
+        import_object(section[TARGET]) for section in (config.task, config.model, config.optimizer)
+    )
+    keras.utils.set_random_seed(config.seed)
+    task = _call("task", task_type, config.task)
+    if not isinstance(task, Task):
+        raise UserError(
+            f"task.{TARGET} must be a subclass of orchestrator.Task, and {config.task[TARGET]} is not."
+        )
+    has_own_step = overrides(task, "train_step")
+
+    def make_model(**offers: Any) -> keras.Model:
+        vocabulary_size = max(
+            (field.sizes[0] for field in fields.values() if field.kind == "tokens"), default=0
+        )
+        offers = {"input_shapes": input_shapes(example, fields), "vocabulary_size": vocabulary_size, **offers}
+        model = _call("model", model_type, _with_objects(config.model), offers)
+        if not isinstance(model, keras.Layer):
+            raise UserError(
+                f"model.{TARGET} must give a Keras 3 model, and {config.model[TARGET]} gave {type(model).__name__}."
+            )
+        return model
+
+    def make_optimizer(**changes: Any) -> keras.Optimizer:
+        optimizer = _call("optimizer", optimizer_type, _with_objects(config.optimizer) | changes)
+        if strategy.num_replicas_in_sync == 1:
+            fuse_adam(optimizer)
+        if config.trainer.precision == "mixed_float16" and not has_own_step:
+            return keras.optimizers.LossScaleOptimizer(optimizer)
+        return optimizer
+
+    task.fields = fields
+    with strategy.scope():
+        task.build(TaskSetup(preprocessor, splits, example, make_model, make_optimizer))
+        _check(task, config, has_own_step)
+        if overrides(task, "measure") and not all(model.built for model in task.models.values()):
+            task.measure(example, tf.zeros([2], tf.int32), False)
+        _freeze(task, config.trainer.freeze)
+        if not has_own_step and (variables := trainable_variables(task.models.values())):
+            next(iter(task.optimizers.values())).build(variables)
+    return task
+
+
+def build_hooks(config: Config) -> list[Hook]:
+    """A hook is a function, or a class whose instances are called."""
+    hooks = []
+    for entry in config.hooks:
+        section = entry if isinstance(entry, dict) else {TARGET: entry}
+        found = import_object(section[TARGET])
+        arguments = {name: value for name, value in section.items() if name != TARGET}
+        hooks.append(_call("hooks", found, section) if inspect.isclass(found) else _bound(found, arguments))
+    return hooks
+
+
+def _bound(function: Any, arguments: dict[str, Any]) -> Hook:
+    return lambda evaluation: function(evaluation, **arguments)
+
+
+def _call(
+    section: str, target: Any, values: Mapping[str, Any], offers: Mapping[str, Any] | None = None
+) -> Any:
+    """Call `target` with the config's arguments, and with those of the offers that it names."""
+    signature = inspect.signature(target.__init__ if inspect.isclass(target) else target)
+    named = signature.parameters
+    arguments = {name: value for name, value in (offers or {}).items() if name in named}
+    arguments |= {
+        name: value
+        for name, value in values.items()
+        if name != TARGET and (value is not None or (name in named and name not in arguments))
+    }
+    try:
+        signature.bind(*[None] * inspect.isclass(target), **arguments)
+    except TypeError as error:
+        given = f" These are given to it if it names them: {', '.join(offers)}." if offers else ""
+        raise UserError(
+            f"Cannot build {values[TARGET]}: {error}.\nSet its arguments as {section}.NAME=VALUE.{given}"
+        ) from None
+    return target(**arguments)
+
+
+def _with_objects(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments that have a `_target_` of their own are built first, as Hydra does."""
+
+    def built(value: Any) -> Any:
+        if isinstance(value, dict):
+            values = _with_objects(value)
+            return _call("model", import_object(value[TARGET]), values) if TARGET in value else values
+        return [built(item) for item in value] if isinstance(value, list) else value
+
+    return {name: built(value) for name, value in section.items()}
+
+
+def _check(task: Task, config: Config, has_own_step: bool) -> None:
+    name = type(task).__name__
+    if not getattr(task, "models", None) or not getattr(task, "optimizers", None):
+        raise UserError(f"{name}.build must set self.models and self.optimizers, each a dict by name.")
+    if not has_own_step and len(task.optimizers) > 1:
+        raise UserError(f"{name} has several optimizers, so it needs a train_step of its own.")
+    if has_own_step and (config.trainer.accumulate or 1) > 1:
+        raise UserError(
+            f"trainer.accumulate cannot divide the train_step of {name}. Lower trainer.batch_size instead."
+        )
+    if has_own_step and config.trainer.precision == "mixed_float16":
+        warn(
+            f"{name} has its own train_step, so scaling the loss is up to it: use keras.optimizers.LossScaleOptimizer."
+        )
+
+
+def _freeze(task: Task, patterns: Sequence[str]) -> None:
+    """A layer goes by its Keras name, and by the attribute that holds it."""
+    named = list(task.models.items())
+    for model in task.models.values():
+        for layer in model._flatten_layers() if patterns else ():
+            held = [
+                (name, value)
+                for name, value in vars(layer).items()
+                if isinstance(value, keras.Layer) and name[0] != "_"
+            ]
+            named += [(layer.name, layer), *held]
+    for pattern in patterns:
+        layers = [layer for name, layer in named if fnmatch.fnmatchcase(name, pattern)]
+        if not layers:
+            raise UserError(
+                f"trainer.freeze: no layer is named {pattern}. {did_you_mean(pattern, dict(named))}"
+            )
+        for layer in layers:
+            layer.trainable = False

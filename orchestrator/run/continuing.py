@@ -1,0 +1,113 @@
+"""`resume` and `fork`: go on from a stored run, under its stored config."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator, Sequence
+
+from orchestrator.config.compose import ConfigDir, override_stored
+from orchestrator.config.identity import LENGTH_KEYS, differences, essential_values, identify
+from orchestrator.config.schema import Config, as_dict, flatten, from_dict
+from orchestrator.config.secrets import HIDDEN
+from orchestrator.config.user_code import code_root
+from orchestrator.errors import UserError
+from orchestrator.run import stored_config
+from orchestrator.run.launch import after_divergence, launching
+from orchestrator.run.provenance import CODE, command_for, identity_tags, origin_tags
+from orchestrator.run.result import RunResult
+from orchestrator.run.train import start_or_continue
+from orchestrator.terminal import note
+from orchestrator.tracking import tags
+from orchestrator.tracking.artifacts import fetch, fetch_required
+from orchestrator.tracking.lookup import RunInfo
+from orchestrator.tracking.store import Store
+from orchestrator.training.checkpoints import load_choice
+
+
+def resume(
+    store: Store, run: RunInfo, overrides: Sequence[str] = (), config_dir: ConfigDir = None
+) -> RunResult:
+    with launching() as launch, _stored_code_if_absent(store, run):
+        before, config = _configs(store, run, overrides, config_dir)
+        changed = differences(essential_values(before), essential_values(config))
+        if refused := {key: values for key, values in changed.items() if key not in LENGTH_KEYS}:
+            listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in refused.items())
+            raise UserError(
+                f"These changes would make {run.name} another run: {listed}.\n"
+                f"To go on from its checkpoint as a new run: {command_for(store, 'fork', run.id[:12], *overrides)}"
+            )
+        if tags.DIVERGED in run.tags:
+            raise UserError(
+                f"Run {run.name} diverged at step {run.tags[tags.DIVERGED]}, and would do so again.\n{after_divergence(store, run.id, config)}"
+            )
+        if run.has_ended and not changed:
+            note(f"Run {run.name} has finished. To extend it, add trainer.epochs=N.")
+            return RunResult.from_record(run.id, run.name, run.metrics, run.tags)
+        _refuse_shortening(run, config, changed)
+        dataset = launch.prepare(config, store, run)
+        identity = identify(config, dataset.fingerprint)
+        if identity.data != run.tags[tags.DATA_FINGERPRINT]:
+            raise UserError(
+                f"The data has changed since {run.name} was trained on it.\nPass data.path=... for the old data, or go "
+                f"on with the new as another run: {command_for(store, 'fork', run.id[:12], *overrides)}"
+            )
+        launch.open(store, config, run, None, identity_tags(identity))
+        return launch.execute(dataset)
+
+
+def fork(
+    store: Store,
+    run: RunInfo,
+    overrides: Sequence[str] = (),
+    checkpoint: str = "last",
+    config_dir: ConfigDir = None,
+) -> RunResult:
+    with launching() as launch, _stored_code_if_absent(store, run):
+        _, config = _configs(
+            store, run, ["run_name=null", "notes=null", "resume=auto", *overrides], config_dir
+        )
+        step = load_choice(functools.partial(fetch, store, run), checkpoint, kinds=()).step
+        note(f"Forking {run.name} from its checkpoint of step {step}.")
+        link = {tags.FORKED_FROM: run.id, tags.FORKED_AT: str(step)}
+        arguments = ["fork", run.id, "--checkpoint", str(step), *overrides]
+        return start_or_continue(launch, store, config, origin_tags(arguments) | link, fork_of=run)
+
+
+def _configs(
+    store: Store, run: RunInfo, overrides: Sequence[str], config_dir: ConfigDir
+) -> tuple[Config, Config]:
+    stored = stored_config.read_config(fetch_required(store, run, stored_config.FILE))
+    config = override_stored(stored, overrides, config_dir)
+    if hidden := [key for key, value in flatten(as_dict(config)).items() if value == HIDDEN]:
+        raise UserError(
+            f"{', '.join(hidden)} held a credential, which was not stored. Give it again as an override."
+        )
+    return from_dict(stored), dataclasses.replace(
+        config, tracking=dataclasses.replace(config.tracking, uri=config.tracking.uri and store.uri)
+    )
+
+
+def _refuse_shortening(run: RunInfo, config: Config, changed: dict) -> None:
+    """A finished run stays finished unless it really gets longer."""
+    old = (value or float("inf") for value in json.loads(run.tags[tags.LENGTH]))
+    new = (value or float("inf") for value in (config.trainer.epochs, config.trainer.max_steps))
+    if run.has_ended and all(now <= before for before, now in zip(old, new, strict=True)):
+        listed = ", ".join(f"{key}={before}" for key, (before, _) in changed.items())
+        raise UserError(f"Run {run.name} has finished with {listed}, and can only be made longer.")
+
+
+@contextlib.contextmanager
+def _stored_code_if_absent(store: Store, run: RunInfo) -> Iterator[None]:
+    """In another folder, the user's modules come from the run's own copy."""
+    try:
+        folder = fetch(store, run, CODE)
+    except FileNotFoundError:
+        yield
+        return
+    if any(file.relative_to(folder).exists() for file in folder.rglob("*.py") if file.name != "__init__.py"):
+        yield
+        return
+    note(f"The modules of {run.name} are not in this folder, so its stored copy of them is used.")
+    with code_root(folder):
+        yield

@@ -1,0 +1,36 @@
+"""A config's data, prepared as its run needs it. This imports no TensorFlow."""
+
+import dataclasses
+from pathlib import Path
+
+from orchestrator.config.schema import Config
+from orchestrator.data.dataset import Dataset
+from orchestrator.data.prepare import prepare
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.errors import UserError
+from orchestrator.tracking.artifacts import fetch_required
+from orchestrator.tracking.lookup import RunInfo, find_trained_run
+from orchestrator.tracking.store import Store
+
+PREPROCESSOR = "preprocessor"
+_KERAS_FILES = (".keras", ".h5")
+
+
+def prepare_for(config: Config, store: Store, stored: Path | None = None) -> Dataset:
+    """`stored` is the preprocessor's folder in a run that is being continued."""
+    settings, preprocessor = config.data, Preprocessor.load(stored) if stored else None
+    if not stored and isinstance(source := weights_source(config, store), RunInfo) and not settings.tokenizer:
+        vocabulary = next(fetch_required(store, source, PREPROCESSOR).glob("*.model"), None)
+        settings = dataclasses.replace(settings, tokenizer=vocabulary and str(vocabulary))
+    return prepare(settings, ray_address=config.ray.address, preprocessor=preprocessor)
+
+
+def weights_source(config: Config, store: Store) -> RunInfo | Path | None:
+    if config.init_from is None:
+        return None
+    if not config.init_from.endswith(_KERAS_FILES):
+        return find_trained_run(store, config.init_from)
+    file = Path(config.init_from).expanduser()
+    if not file.is_file():
+        raise UserError(f"init_from: there is no file {file}.")
+    return file

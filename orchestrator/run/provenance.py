@@ -1,0 +1,111 @@
+"""What a run records about itself before it trains."""
+
+import functools
+import importlib.metadata
+import json
+import platform
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.identity import Identity
+from orchestrator.config.schema import Config
+from orchestrator.config.secrets import without_secrets
+from orchestrator.config.targets import named_objects
+from orchestrator.config.user_code import user_modules
+from orchestrator.files import whole_folder
+from orchestrator.tracking import tags
+from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.store import Store
+
+CODE = "code"
+
+
+def identity_tags(identity: Identity) -> dict[str, str]:
+    return {
+        tags.SETTINGS_HASH: identity.settings,
+        tags.LENGTH: identity.length,
+        tags.DATA_FINGERPRINT: identity.data,
+        tags.CODE_HASH: identity.code,
+    }
+
+
+def origin_tags(overrides: Sequence[str]) -> dict[str, Any]:
+    versions = {f"{tags.VERSION_PREFIX}{name}": version for name, version in library_versions().items()}
+    commit = _git("rev-parse", "HEAD")
+    dirty = (
+        None if commit is None else str(bool(_git("status", "--porcelain", "--untracked-files=no"))).lower()
+    )
+    return {
+        tags.OVERRIDES: json.dumps([_without_secrets(text) for text in overrides], ensure_ascii=False),
+        tags.GIT_COMMIT: commit,
+        tags.GIT_DIRTY: dirty,
+        **versions,
+    }
+
+
+@functools.cache
+def library_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for name in ("orchestrator", "tensorflow", "keras", "numpy", "mlflow"):
+        try:
+            versions[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:  # installed under another name, as tensorflow-rocm is
+            versions[name] = getattr(importlib.import_module(name), "__version__", "unknown")
+    return versions
+
+
+def command_for(store: Store, *words: str) -> str:
+    """A command line about a run of this store, ready to paste."""
+    where = [] if store.is_default else [f"tracking.uri={store.shown_uri}"]
+    quoted = (word if word.replace("-", "").isalnum() else shlex.quote(word) for word in (*words, *where))
+    return f"python -m orchestrator {' '.join(quoted)}"
+
+
+def description(config: Config, recorder: Recorder, store: Store) -> str:
+    """Markdown for the MLflow UI. Indented lines are code there, so the notes stay plain text."""
+
+    def verbatim(text: str) -> str:
+        return "".join(f"    {line}\n" for line in text.splitlines())
+
+    reference = recorder.id[:12]
+    commands = [
+        ("resume", reference),
+        ("evaluate", reference),
+        ("predict", reference, "INPUT"),
+        ("export", reference, "DIR"),
+    ]
+    notes = f"Notes:\n\n{verbatim(without_secrets(config.notes)[:4000])}\n" if config.notes else ""
+    return f"{notes}To continue or use this run:\n\n" + verbatim(
+        "\n".join(command_for(store, *words) for words in commands)
+    )
+
+
+def store_code(config: Config, files: Path) -> None:
+    sources = {relative: file.read_bytes() for relative, file in user_modules(named_objects(config)).items()}
+    stored = {
+        file.relative_to(files / CODE).as_posix(): file.read_bytes() for file in (files / CODE).rglob("*.py")
+    }
+    if sources != stored:
+        with whole_folder(files / CODE) as folder:
+            for relative, source in sources.items():
+                (folder / relative).parent.mkdir(parents=True, exist_ok=True)
+                (folder / relative).write_bytes(source)
+
+
+def _without_secrets(override: str) -> str:
+    key, equals, value = override.partition("=")
+    leaf = key.rpartition(".")[2]
+    return f"{without_secrets(key)}{equals}{without_secrets({leaf: value})[leaf]}" if equals else key
+
+
+def _git(*arguments: str) -> str | None:
+    try:
+        done = subprocess.run(
+            ["git", "--no-optional-locks", *arguments], capture_output=True, timeout=10, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode(errors="replace").strip()

@@ -1,0 +1,123 @@
+"""The state of a run that has no checkpoint of its own yet: fresh, forked, or from other weights."""
+
+import functools
+from pathlib import Path
+
+from orchestrator.config.schema import Config, from_dict
+from orchestrator.errors import UserError
+from orchestrator.run import stored_config
+from orchestrator.run.data import weights_source
+from orchestrator.run.launch import Launch
+from orchestrator.tasks.base import Task
+from orchestrator.terminal import note, warn
+from orchestrator.tracking import tags
+from orchestrator.tracking.artifacts import fetch, fetch_required
+from orchestrator.tracking.lookup import RunInfo, get_run
+from orchestrator.tracking.store import Store
+from orchestrator.training.checkpoints import load_choice
+from orchestrator.training.progress import Progress
+from orchestrator.training.state import TrainingState, name_of
+
+
+def starting_point(launch: Launch, task: Task, state: TrainingState, total_steps: int) -> Progress:
+    store, config, run_tags = launch.store, launch.config, launch.run_tags
+    if tags.FORKED_FROM in run_tags:
+        return _forked(
+            store,
+            get_run(store, run_tags[tags.FORKED_FROM]),
+            run_tags[tags.FORKED_AT],
+            config,
+            state,
+            total_steps,
+        )
+    source = (
+        get_run(store, run_tags[tags.INITIALISED_FROM])
+        if tags.INITIALISED_FROM in run_tags
+        else weights_source(config, store)
+    )
+    if isinstance(source, Path):
+        from orchestrator.inference.keras_weights import load_keras_file
+
+        _report(str(source), load_keras_file(task.model, source))
+    elif source:
+        _load_weights(store, source, state)
+    return Progress(total_steps=total_steps)
+
+
+def _forked(
+    store: Store, parent: RunInfo, step: str, config: Config, state: TrainingState, total_steps: int
+) -> Progress:
+    checkpoint = load_choice(
+        functools.partial(fetch, store, parent), step, kinds=("model", "optimizer", "other")
+    )
+    if checkpoint.step >= total_steps:
+        raise UserError(
+            f"The fork starts at step {checkpoint.step}, and its config ends at step {total_steps}.\n"
+            "Raise trainer.epochs or trainer.max_steps, or pass an earlier --checkpoint."
+        )
+    before = from_dict(stored_config.read_config(fetch_required(store, parent, stored_config.FILE)))
+
+    def optimizer_of(of: Config) -> tuple:
+        return of.optimizer["_target_"], of.trainer.freeze, of.trainer.precision
+
+    if optimizer_of(before) == optimizer_of(config):
+        state.restore(checkpoint)
+    else:
+        state.restore(checkpoint, kinds=("model", "other"))
+        note(
+            "The optimizer, the frozen layers or the precision differ, so the optimizer starts with no state."
+        )
+    inherited = Progress.from_dict(checkpoint.progress)
+    return Progress(
+        step=checkpoint.step,
+        reviewed_step=checkpoint.step,
+        total_steps=total_steps,
+        plateau_scale=inherited.plateau_scale if config.schedule == before.schedule else 1.0,
+        hook_states=inherited.hook_states if config.hooks == before.hooks else [],
+    )
+
+
+def _load_weights(store: Store, source: RunInfo, state: TrainingState) -> None:
+    """By position where a model has as many weights as before, and else by name."""
+    checkpoint = load_choice(functools.partial(fetch, store, source), "best", kinds=("model",))
+    misfits, loaded = [], 0
+    for owner, variables in state.variables.items():
+        if not owner.startswith("model/"):
+            continue
+        stored = zip(checkpoint.names.get(owner, []), checkpoint.arrays.get(owner, []), strict=True)
+        offered = [(name, array) for name, array in stored if _is_weight(name)]
+        wanted = [variable for variable in variables if _is_weight(name_of(variable))]
+        by_name = {name.partition("/")[2]: index for index, (name, _) in enumerate(offered)}
+        places = (
+            range(len(wanted))
+            if len(wanted) == len(offered)
+            else [by_name.get(name_of(variable).partition("/")[2]) for variable in wanted]
+        )
+        for variable, place in zip(wanted, places, strict=True):
+            if place is None:
+                misfits.append(f"{name_of(variable)} is not in {source.name}")
+            elif offered[place][1].shape != tuple(variable.shape):
+                misfits.append(
+                    f"{name_of(variable)} is {tuple(variable.shape)}, and was {offered[place][1].shape}"
+                )
+            else:
+                variable.assign(offered[place][1])
+                loaded += 1
+        misfits += [
+            f"{name} has no place here" for index, (name, _) in enumerate(offered) if index not in places
+        ]
+    if not loaded:
+        raise UserError(
+            f"init_from: no weight of {source.name} fits this model ({misfits[0]}).\nUse the same model, or leave init_from out."
+        )
+    _report(f"{source.name} at step {checkpoint.step}", misfits)
+
+
+def _is_weight(name: str) -> bool:
+    return not name.endswith("seed_generator_state")
+
+
+def _report(source: str, misfits: list[str]) -> None:
+    note(f"Starting from the weights of {source}.")
+    if misfits:
+        warn("these did not fit, and are left out:" + "".join(f"\n  {misfit}" for misfit in misfits))

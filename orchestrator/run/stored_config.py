@@ -1,0 +1,30 @@
+"""A run's `config.yaml`: the resolved config, without credentials."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator.config.schema import Config, as_dict
+from orchestrator.config.secrets import with_environment, without_secrets
+from orchestrator.files import refuse_newer_format, write_atomically
+
+FILE = "config.yaml"
+FORMAT = 1
+
+
+def stored_values(config: Config) -> dict[str, Any]:
+    return dict(without_secrets(as_dict(config)))
+
+
+def write_config(files: Path, config: Config) -> None:
+    text = yaml.safe_dump(stored_values(config), allow_unicode=True, sort_keys=False)
+    write_atomically(files / FILE, f"# format: {FORMAT}\n{text}")
+
+
+def read_config(file: Path) -> dict[str, Any]:
+    text = file.read_text("utf-8")
+    if match := re.match(r"# format: (\d+)", text):
+        refuse_newer_format(file, int(match[1]), FORMAT)
+    return dict(with_environment(yaml.safe_load(text)))

@@ -1,0 +1,85 @@
+"""All that a run logs, as JSON lines on the local disk.
+
+The first line gives the format. Each other has `time` in milliseconds and one of `metrics` (with `step`),
+`params`, `tags` or `status`. A tag whose value is null is deleted.
+"""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from pathlib import Path
+from typing import Any, Self
+
+from orchestrator.files import refuse_newer_format
+
+FORMAT = 1
+Entry = dict[str, Any]
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        content = path.read_bytes() if path.exists() else b""
+        self._size = content.rfind(b"\n") + 1  # a crash may have left half a line
+        for header in _entries(content[: content.find(b"\n") + 1]):
+            refuse_newer_format(path, header.get("format", FORMAT), FORMAT)
+        self._file = path.open("ab", buffering=0)
+        self._file.truncate(self._size)
+        if not self._size:
+            self.append(format=FORMAT)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def append(self, **entry: Any) -> None:
+        line = json.dumps({"time": round(time.time() * 1000), **entry}).encode() + b"\n"
+        with self._lock:
+            try:
+                written = 0
+                while written < len(line):
+                    written += self._file.write(line[written:])
+            except OSError:
+                self._file.truncate(self._size)
+                raise
+            self._size += len(line)
+
+    def end_if_open(self, status: str) -> bool:
+        """Give a run whose process died a status, at the time of its last entry. Returns whether it had none."""
+        entries, _ = read_entries(self._path, 0)
+        is_open = (
+            next((entry["status"] for entry in reversed(entries) if "status" in entry), "RUNNING")
+            == "RUNNING"
+        )
+        if is_open:
+            self.append(status=status, **({"time": entries[-1]["time"]} if entries else {}))
+        return is_open
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_entries(path: Path, offset: int) -> tuple[list[Entry], int]:
+    """The whole lines from `offset` on, and the offset after them."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        content = file.read()
+    length = content.rfind(b"\n") + 1
+    return _entries(content[:length]), offset + length
+
+
+def _entries(content: bytes) -> list[Entry]:
+    entries = []
+    for line in content.splitlines():
+        # A power cut can garble lines after the last sync. A resumed run logs those steps again.
+        with contextlib.suppress(ValueError):
+            entries.append(json.loads(line))
+    return entries

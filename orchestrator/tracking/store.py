@@ -1,0 +1,173 @@
+"""An MLflow store, local or on a server, and the local folder that holds its runs' journals."""
+
+import contextlib
+import functools
+import hashlib
+import itertools
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from orchestrator.config.secrets import without_secrets
+from orchestrator.errors import UserError
+from orchestrator.files import workspace, write_atomically
+from orchestrator.terminal import note
+from orchestrator.tracking.database import ensure_database, location, sqlite_uri
+
+_PROBE_TIMEOUT_S = 6
+_RUN_COUNT_TAG = "orchestrator.run_count"
+_MLFLOW_SETTINGS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_LOGGING_LEVEL": "ERROR",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    # Left alone, one call to a dead server blocks for minutes. Delivery does its own retrying.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
+}
+
+
+class Store:
+    """Use `opening.open_store` to get one. MLflow, which is slow to import, is loaded on first use of `client`."""
+
+    def __init__(self, uri: str | None) -> None:
+        uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
+        self.database = _database_of(uri)
+        self.uri = sqlite_uri(self.database) if self.database else uri
+        self.shown_uri: str = without_secrets(self.uri)
+        # Beside a database, so that all who share it share its locks.
+        self.home = self.database.parent / workspace().name if self.database else workspace()
+
+    @property
+    def is_default(self) -> bool:
+        return self.database == Path("mlflow.db").resolve()
+
+    @property
+    def exists(self) -> bool:
+        return self.database is None or (self.database.is_file() and self.database.stat().st_size > 0)
+
+    @functools.cached_property
+    def client(self) -> Any:
+        mlflow = import_mlflow()
+        with self.errors():
+            return mlflow.MlflowClient(self.uri)
+
+    @functools.cached_property
+    def owner(self) -> str:
+        """Tells this working folder from others that write to the same server."""
+        if self.database:
+            return "local"
+        file = self.home / "owner"
+        with self.lock("owner"):
+            if not file.exists():
+                write_atomically(file, uuid.uuid4().hex)
+        # The inode stays when the folder is moved, and makes a copy of the folder another owner.
+        return f"{file.read_text('ascii')}-{file.stat().st_ino}"
+
+    @property
+    def unsettled(self) -> Path:
+        """Holds an empty file for each run that is open or has something to deliver."""
+        name = self.database.name if self.database else self.shown_uri.rstrip("/")
+        return self.home / "unsettled" / hashlib.sha256(name.encode()).hexdigest()[:12]
+
+    def lock(self, name: str) -> FileLock:
+        return FileLock(self.home / "locks" / name)
+
+    def create(self) -> None:
+        if self.database and not self.exists:
+            import_mlflow()
+            ensure_database(self.database, Path(self.lock("create").lock_file))
+
+    def check_server(self) -> None:
+        if not self.uri.startswith(("http://", "https://")):
+            return
+        import requests
+
+        try:
+            requests.get(f"{self.uri.rstrip('/')}/health", timeout=_PROBE_TIMEOUT_S)
+        except requests.exceptions.SSLError:
+            return  # it is up, and MLflow has its own settings for certificates
+        except requests.RequestException as error:
+            why = (
+                f"no answer in {_PROBE_TIMEOUT_S} s"
+                if isinstance(error, requests.Timeout)
+                else "cannot connect"
+            )
+            raise UserError(
+                f"The tracking server at {self.shown_uri} is not reachable: {why}.\n"
+                "Start it, or leave tracking.uri and MLFLOW_TRACKING_URI unset to record in this folder."
+            ) from None
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        """Turn MLflow's errors into a message that holds no credentials."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            yield
+        except MlflowException as error:
+            raise UserError(f"The MLflow store at {self.shown_uri} failed: {describe(error)}") from None
+
+    def experiment_id(self, name: str) -> str:
+        """Find or create the experiment. A deleted one keeps its name in MLflow, so the next free name is used."""
+        with self.lock("experiments"), self.errors():
+            for candidate in itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2))):
+                experiment = self.client.get_experiment_by_name(candidate) or self._create_experiment(
+                    candidate
+                )
+                if experiment.lifecycle_stage == "active":
+                    break
+        if candidate != name:
+            note(f"The experiment {name} was deleted in MLflow, so this goes to {candidate}.")
+        return str(experiment.experiment_id)
+
+    def next_number(self, experiment_id: str) -> int:
+        with self.lock("experiments"), self.errors():
+            number = int(self.client.get_experiment(experiment_id).tags.get(_RUN_COUNT_TAG, 0)) + 1
+            self.client.set_experiment_tag(experiment_id, _RUN_COUNT_TAG, str(number))
+        return number
+
+    def _create_experiment(self, name: str) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        artifacts = (
+            location(self.database.parent / "mlruns" / uuid.uuid4().hex[:8]) if self.database else None
+        )
+        try:
+            self.client.create_experiment(
+                name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
+            )
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another machine was quicker
+                raise
+        return self.client.get_experiment_by_name(name)
+
+
+def import_mlflow() -> Any:
+    for name, value in _MLFLOW_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    import mlflow
+
+    for noisy in ("mlflow.store.db.utils", "alembic", "urllib3"):
+        logging.getLogger(noisy).setLevel(logging.CRITICAL)
+    return mlflow
+
+
+def describe(error: BaseException) -> str:
+    """One short line, without credentials."""
+    text: str = without_secrets(" ".join(str(error).split())) or type(error).__name__
+    return text if len(text) < 300 else f"{text[:300]}..."
+
+
+def _database_of(uri: str) -> Path | None:
+    if uri.startswith("sqlite:///"):
+        return Path(uri.removeprefix("sqlite:///")).expanduser().resolve()
+    if ("://" in uri and not uri.startswith("file:")) or uri == "databricks":
+        return None
+    path = Path(uri.removeprefix("file:")).expanduser().resolve()
+    return path if path.suffix in (".db", ".sqlite") else path / "mlflow.db"

@@ -1,0 +1,96 @@
+"""A run's progress: a bar on a terminal, and plain lines elsewhere."""
+
+import contextlib
+import time
+from collections import deque
+from typing import Any, Self
+
+from orchestrator.terminal import duration, is_interactive, note
+from orchestrator.training.meter import means
+from orchestrator.training.progress import Progress
+
+_BAR_EVERY_S, _LINE_EVERY_S, _SCORES_EVERY_S = 0.25, 15.0, 1.0
+
+
+def scores_text(scores: dict[str, float], prefix: str = "") -> str:
+    return "  ".join(f"{prefix}{name} {number_text(value)}" for name, value in scores.items())
+
+
+def number_text(value: float) -> str:
+    return f"{value:.4f}" if 0.001 <= abs(value) < 100 or not value else f"{value:.4g}"
+
+
+class Display:
+    def __init__(self, steps_per_epoch: int, main_metric: str, silent: bool) -> None:
+        self._steps_per_epoch, self._main_metric, self._silent = steps_per_epoch, main_metric, silent
+        self._exits = contextlib.ExitStack()
+        self._live: Any = None
+        self._shown_at = time.monotonic()
+        self._scores_at = 0.0
+        self._recent: deque[tuple[float, int, int]] = deque(maxlen=200)
+        self._loss = float("nan")
+
+    def __enter__(self) -> Self:
+        if not self._silent and is_interactive():
+            from rich.console import Console
+            from rich.live import Live
+
+            console = Console(stderr=True, markup=False, highlight=False)
+            self._live = self._exits.enter_context(Live(console=console, auto_refresh=False, transient=True))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._exits.close()
+
+    def stepped(self, progress: Progress) -> None:
+        if self._silent:
+            return
+        now = time.monotonic()
+        self._recent.append((now, progress.step, progress.examples))
+        self._loss = means(progress).get("loss", self._loss)
+        if now - self._shown_at < (_BAR_EVERY_S if self._live else _LINE_EVERY_S):
+            return
+        self._shown_at = now
+        if self._live:
+            self._live.update(self._bar(progress), refresh=True)
+        else:
+            note(f"{self._position(progress)}  {self._pace(progress)}")
+
+    def evaluated(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if self._silent or not (progress.finished or now - self._scores_at >= _SCORES_EVERY_S):
+            return
+        self._scores_at = self._shown_at = now
+        main = {name: value for name, value in progress.scores.items() if name == self._main_metric}
+        pace = f"loss {number_text(self._loss)}" if self._live else self._pace(progress)
+        note(f"{self._position(progress)}  {pace}  {scores_text(main, 'val/')}".rstrip())
+
+    def _bar(self, progress: Progress) -> Any:
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+
+        row = Table.grid(padding=(0, 2))
+        bar = ProgressBar(
+            progress.total_steps, progress.step, width=max(5, min(30, self._live.console.width - 66))
+        )
+        row.add_row(self._position(progress), bar, self._pace(progress))
+        return row
+
+    def _position(self, progress: Progress) -> str:
+        epoch, epochs = (-(-step // self._steps_per_epoch) for step in (progress.step, progress.total_steps))
+        if self._live and epochs > 1:
+            return f"epoch {epoch}/{epochs}"
+        return (
+            f"{f'epoch {epoch}/{epochs}  ' if epochs > 1 else ''}step {progress.step}/{progress.total_steps}"
+        )
+
+    def _pace(self, progress: Progress) -> str:
+        text = f"loss {number_text(self._loss)}"
+        if len(self._recent) > 1:
+            seconds, steps, examples = (
+                last - first for first, last in zip(self._recent[0], self._recent[-1], strict=True)
+            )
+            text += f"  {examples / max(seconds, 1e-6):,.0f} examples/s"
+            if not progress.finished:
+                text += f"  {duration((progress.total_steps - progress.step) * seconds / steps)} left"
+        return text

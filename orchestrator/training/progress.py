@@ -1,0 +1,80 @@
+"""All of a run's state that is not in a variable."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from orchestrator.errors import RunFailed
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    total_steps: int = 0
+    reviewed_step: int = 0  # the evaluation and logging that were due up to here are done
+    sums: dict[str, list[float]] = field(default_factory=dict)  # of the open logging window
+    scores: dict[str, float] = field(default_factory=dict)  # of the last evaluation
+    best_step: int | None = None
+    best_scores: dict[str, float] = field(default_factory=dict)
+    evaluations_since_best: int = 0
+    plateau_wait: int = 0
+    plateau_scale: float = 1.0
+    hook_states: list[dict[str, Any]] = field(default_factory=list)
+    stopped_by: str | None = None  # patience, hook or pruning
+    examples: int = 0
+    tokens: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def finished(self) -> bool:
+        return self.step >= self.total_steps or self.stopped_by is not None
+
+    def extend_to(self, total_steps: int) -> None:
+        self.total_steps, self.stopped_by, self.evaluations_since_best = total_steps, None, 0
+
+    def take_scores(self, scores: dict[str, float], main_metric: str, higher_is_better: bool) -> bool:
+        """Returns whether they are the best so far. The lower loss breaks a tie."""
+
+        def rank(of: dict[str, float]) -> tuple[float, float]:
+            return of[main_metric] * (1 if higher_is_better else -1), -of.get("loss", 0.0)
+
+        self.scores = scores
+        is_best = math.isfinite(scores[main_metric]) and (
+            self.best_step is None or rank(scores) > rank(self.best_scores)
+        )
+        if is_best:
+            self.best_step, self.best_scores = self.step, scores
+            self.evaluations_since_best = self.plateau_wait = 0
+        else:
+            self.evaluations_since_best += 1
+            self.plateau_wait += 1
+        return is_best
+
+    def as_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: dict[str, Any]) -> Self:
+        return cls(**values)
+
+
+@dataclass(frozen=True)
+class Report:
+    """One evaluation, as a search sees it."""
+
+    step: int
+    total_steps: int
+    scores: dict[str, float]  # by their logged names, like `main_metric`
+    main_metric: str
+    higher_is_better: bool
+
+
+Pruner = Callable[[Report], bool]  # true ends the run
+
+
+class Diverged(RunFailed):
+    def __init__(self, step: int, what: str) -> None:
+        super().__init__(f"The {what} stopped being finite at step {step}.")
+        self.step = step

@@ -1,0 +1,82 @@
+"""Stopping on a signal: at once while there is nothing to lose, and else after the next save."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any, Self
+
+from orchestrator.errors import Stopped
+
+# `make` and `timeout` pass on a signal that the process also got directly.
+_ECHO_S = 0.1
+
+
+class Stop:
+    """Catches SIGINT and SIGTERM while it is entered. Setting `event` from any thread acts like SIGTERM."""
+
+    def __init__(self, event: threading.Event | None = None) -> None:
+        self._event = event or threading.Event()
+        self._signal: int | None = None
+        self._signalled_at = 0.0
+        self._is_deferred = False
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            self._previous = {
+                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
+            }
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @property
+    def requested(self) -> bool:
+        return self._signal is not None or self._event.is_set()
+
+    def raise_if_requested(self) -> None:
+        if self.requested:
+            raise Stopped(signal_number=self._signal or signal.SIGTERM)
+
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Within this, a first signal only sets `requested`."""
+        outer, self._is_deferred = self._is_deferred, True
+        try:
+            yield
+        finally:
+            self._is_deferred = outer
+
+    def wait_for(self, work: Callable[[], None]) -> None:
+        """Do work that stays in native code for long, where Python would not see a signal, on another thread."""
+        outcome: Future[None] = Future()
+
+        def attempt() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        threading.Thread(target=attempt, name="orchestrator-compile", daemon=True).start()
+        while not wait([outcome], timeout=0.1).done:
+            self.raise_if_requested()
+        outcome.result()
+
+    def _handle(self, number: int, _frame: object) -> None:
+        if self._signal is None:
+            self._signal, self._signalled_at = number, time.monotonic()
+            if not self._is_deferred:
+                self.raise_if_requested()
+        elif time.monotonic() - self._signalled_at > _ECHO_S:
+            if hasattr(sys, "ps1") or "ipykernel" in sys.modules:
+                self.raise_if_requested()
+            # As safe as a crash, which the run survives.
+            os.write(2, b"\x1b[?25h\n" if sys.stderr.isatty() else b"")  # the progress bar hid the cursor
+            os._exit(128 + number)
