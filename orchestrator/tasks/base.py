@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import keras
@@ -48,6 +49,10 @@ class Task:
 
     main_metric = "loss"
     higher_is_better = False
+    # False where shapes depend on the values in a batch, so that `trainer.jit=auto` need not try XLA.
+    suits_xla = True
+    # Numbers that `predict` takes as keyword arguments, with their defaults. A loaded run takes others.
+    predict_options: Mapping[str, int | float] = MappingProxyType({})
 
     models: dict[str, keras.Model]
     optimizers: dict[str, keras.Optimizer]

@@ -1,0 +1,6 @@
+_target_: orchestrator.models.recurrent.RecurrentSeq2Seq
+cell: lstm
+attention: true
+width: 128
+units: 256
+dropout: 0.2

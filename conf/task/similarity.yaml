@@ -1,0 +1,2 @@
+_target_: orchestrator.tasks.similarity.Similarity
+shared: true

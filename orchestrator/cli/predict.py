@@ -1,0 +1,53 @@
+"""`predict RUN INPUT`"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cli.trained import add_task_options, load_model, model_parser, task_options
+from orchestrator.errors import UserError
+from orchestrator.terminal import note
+
+
+def run(arguments: list[str]) -> None:
+    parser = model_parser("predict", "Write the input's columns and a prediction for each row.")
+    parser.add_argument(
+        "input", metavar="INPUT", help="a file, a folder or a glob, in any form that training takes"
+    )
+    parser.add_argument(
+        "--output",
+        "-o",
+        metavar="FILE",
+        help=".csv, .tsv, .jsonl, .json or .parquet; default: CSV on standard output",
+    )
+    parser.add_argument("--embeddings", action="store_true", help="also write each text's vector")
+    add_task_options(parser)
+    parser.add_json()
+    options = parser.read(arguments)
+    from orchestrator.inference.prediction_files import check_output, print_tables, write_file
+
+    output = Path(options.output).expanduser() if options.output else None
+    if output:
+        check_output(output)
+        if options.json:
+            raise UserError(
+                "--json prints the predictions, and --output writes them. Pass one, or --output FILE.json."
+            )
+        if output.resolve() == Path(os.path.expanduser(options.input)).resolve():
+            raise UserError(f"--output {output} would replace the input. Name another file.")
+    chosen = task_options(options)
+    model = load_model(options)
+    count = 0
+
+    def counted() -> Iterator[Any]:
+        nonlocal count
+        for table in model.stream(options.input, options.embeddings, **chosen):
+            count += len(table)
+            yield table
+
+    if output:
+        write_file(counted(), output)
+        note(f"Wrote {count:,} prediction{'s' * (count != 1)} to {output}.")
+    else:
+        print_tables(counted(), options.json)

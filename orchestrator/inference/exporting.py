@@ -1,0 +1,66 @@
+"""Write a model as a folder that needs nothing of its run."""
+
+import dataclasses
+import shutil
+from pathlib import Path
+
+import tensorflow as tf
+
+from orchestrator.errors import UserError
+from orchestrator.files import whole_folder
+from orchestrator.inference.graph import Graph
+from orchestrator.inference.mlflow_model import write_description
+from orchestrator.inference.model_files import DATA, WEIGHTS, ModelFiles, write_parts
+from orchestrator.training.checkpoint_file import write_checkpoint
+
+_PACKAGE = Path(__file__).parents[1]
+_README = """\
+# {name}
+
+The weights of step {step} of run {run_id}.
+
+With raw input (`pip install -r requirements.txt` is all that the first two need):
+
+    mlflow models serve --env-manager local -m FOLDER
+    mlflow.pyfunc.load_model("FOLDER").predict(rows)
+    orchestrator.load("FOLDER").predict(rows)
+
+With TensorFlow alone, on arrays that are encoded as {data}/preprocessor describes:
+
+    tf.saved_model.load("FOLDER").signatures["serving_default"](**arrays)
+
+{arrays}
+"""
+
+
+def check_folder(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.samefile(Path.cwd())):
+        raise UserError(f"{folder} exists already. Name a new folder, or remove that one.")
+
+
+def export(files: ModelFiles, graph: Graph, folder: Path) -> None:
+    check_folder(folder)
+    module = tf.Module()
+    module.stored = graph.predict
+    specs = {
+        name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in graph.predict.specs()[0].items()
+    }
+    module.serve = tf.function(
+        lambda batch: graph.predict(batch, graph.options), input_signature=[specs], autograph=False
+    )
+    try:
+        with whole_folder(folder) as unfinished:
+            tf.saved_model.save(module, str(unfinished), signatures=module.serve)
+            write_parts(unfinished, files.parts, files.run_id, shutil.copyfile)
+            write_checkpoint(unfinished / DATA / WEIGHTS, dataclasses.replace(files.checkpoint, progress={}))
+            shutil.copytree(
+                _PACKAGE, unfinished / "code" / _PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__")
+            )
+            write_description(unfinished, files.run_id, code="code")
+            arrays = "\n".join(f"- `{name}`: {spec.dtype.name} {spec.shape}" for name, spec in specs.items())
+            readme = _README.format(
+                name=files.name, step=files.checkpoint.step, run_id=files.run_id, data=DATA, arrays=arrays
+            )
+            (unfinished / "README.md").write_text(readme, "utf-8")
+    except (PermissionError, NotADirectoryError) as error:
+        raise UserError(f"Cannot write {folder}: {error.strerror}. Choose another folder.") from None

@@ -1,0 +1,159 @@
+"""A run's `graph/` folder: prediction and scoring as graphs that need none of the user's source."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.data.fields import TARGET
+from orchestrator.errors import UserError
+from orchestrator.files import read_versioned, whole_folder, write_atomically, write_versioned
+from orchestrator.inference.stored_function import (
+    GraphDef,
+    NotStorable,
+    Place,
+    StoredFunction,
+    handles_of,
+    store_function,
+)
+from orchestrator.tasks.base import Task
+from orchestrator.tasks.sums import Tensors
+from orchestrator.tasks.tracing import traced
+from orchestrator.terminal import warn
+from orchestrator.training.checkpoint_file import Checkpoint
+from orchestrator.training.evaluation import Scorer, trace_scorer
+from orchestrator.training.state import TrainingState
+
+FORMAT = 1
+MANIFEST = "graph.json"
+_USES = {"predict": "predict", "measure": "be evaluated", "finish": "be evaluated"}
+
+
+def export_graph(
+    task: Task,
+    scorer: Scorer | None,
+    signature: dict[str, tf.TensorSpec],
+    state: TrainingState,
+    folder: Path,
+) -> None:
+    """Write the folder whole. A function that cannot be stored is named there and in a warning."""
+    places = {
+        id(handle): (owner, position)
+        for owner, variables in reversed(state.variables.items())
+        for position, variable in enumerate(variables)
+        for handle in handles_of(variable)
+    }
+    graphs, functions, problems = {}, {}, {}
+    with _without_cudnn(task) as changed:
+        if changed and scorer:
+            scorer = trace_scorer(task, signature)
+        tracers = {"predict": lambda: _trace_predict(task, signature)}
+        if scorer:
+            tracers |= {"measure": lambda: scorer.measure, "finish": lambda: scorer.finish}
+        for name, trace in tracers.items():
+            try:
+                graphs[name], functions[name] = store_function(trace(), places)
+            except Exception as error:  # whatever the user's code raises, its training goes on
+                problems[name] = f"{type(task).__name__}.{_method(name)} cannot be stored: {_cause(error)}"
+                warn(f"training goes on, but the run will not {_USES[name]} later. {problems[name]}")
+    with whole_folder(folder) as unfinished:
+        for name, graph in graphs.items():
+            write_atomically(unfinished / f"{name}.pb", graph.SerializeToString())
+        manifest = {"functions": functions, "problems": problems, "options": dict(task.predict_options)}
+        write_versioned(unfinished / MANIFEST, FORMAT, manifest)
+
+
+def describe_predict(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, int | float]] | None:
+    """One row of zeros like the outputs of `predict`, and its options. None if the run cannot predict."""
+    manifest = read_versioned(folder / MANIFEST, FORMAT)
+    if "predict" not in manifest["functions"]:
+        return None
+    wiring = manifest["functions"]["predict"]
+    zeros = {}
+    for name, tensor in wiring["outputs"].items():
+        dtype, shape = wiring["types"][tensor]
+        zeros[name] = np.zeros([1, *(size or 1 for size in shape[1:])], tf.as_dtype(dtype).as_numpy_dtype)
+    return zeros, manifest["options"]
+
+
+class Graph:
+    """The stored functions over one checkpoint's variables. Each is built when it is first used."""
+
+    def __init__(self, folder: Path, checkpoint: Checkpoint) -> None:
+        manifest = read_versioned(folder / MANIFEST, FORMAT)
+        self.options: dict[str, int | float] = manifest["options"]
+        self._wirings, self._problems = manifest["functions"], manifest["problems"]
+        self._graphs = {name: (folder / f"{name}.pb").read_bytes() for name in self._wirings}
+        self._arrays = checkpoint.arrays
+        self._variables: dict[Place, tf.Variable] = {}
+
+    @functools.cached_property
+    def predict(self) -> StoredFunction:
+        """Takes a batch with no target, and a value for each of `options`."""
+        return self._function("predict")
+
+    @functools.cached_property
+    def scorer(self) -> Scorer:
+        return Scorer(self._function("measure"), self._function("finish"))
+
+    def _function(self, name: str) -> StoredFunction:
+        if name not in self._wirings:
+            reason = self._problems.get(name, "Its task has no measure method.")
+            raise UserError(f"This run cannot {_USES[name]}. {reason}")
+        return StoredFunction(GraphDef.FromString(self._graphs[name]), self._wirings[name], self._variable)
+
+    def _variable(self, place: Place) -> tf.Variable:
+        if place not in self._variables:
+            owner, position = place
+            self._variables[place] = tf.Variable(self._arrays[owner][position], trainable=False)
+        return self._variables[place]
+
+
+def _trace_predict(task: Task, signature: dict[str, tf.TensorSpec]) -> Any:
+    def predict(batch: Tensors, options: Tensors) -> Tensors:
+        return dict(_named_tensors(task.predict(batch, **options), ()))
+
+    inputs = {name: spec for name, spec in signature.items() if name != TARGET and name in task.fields}
+    options = {
+        name: tf.TensorSpec([], tf.int32 if isinstance(default, int) else tf.float32)
+        for name, default in task.predict_options.items()
+    }
+    return traced(predict, inputs, options)
+
+
+def _named_tensors(outputs: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tf.Tensor]]:
+    """A model's several outputs under flat names."""
+    if isinstance(outputs, Mapping | list | tuple):
+        for key, value in outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs):
+            yield from _named_tensors(value, (*path, str(key)))
+    else:
+        tensor = tf.convert_to_tensor(outputs)
+        is_half = tensor.dtype in (tf.float16, tf.bfloat16)
+        yield "_".join(path) or "output", tf.cast(tensor, tf.float32) if is_half else tensor
+
+
+@contextlib.contextmanager
+def _without_cudnn(task: Task) -> Iterator[bool]:
+    """With a GPU in sight Keras traces GRUs and LSTMs as cuDNN ops, which no CPU can run."""
+    layers = [layer for model in task.models.values() for layer in model._flatten_layers()]
+    has_gpu = bool(tf.config.list_logical_devices("GPU"))
+    before = [(layer, layer.use_cudnn) for layer in layers if has_gpu and getattr(layer, "use_cudnn", False)]
+    for layer, _ in before:
+        layer.use_cudnn = False
+    try:
+        yield bool(before)
+    finally:
+        for layer, choice in before:
+            layer.use_cudnn = choice
+
+
+def _method(function: str) -> str:
+    return "scores" if function == "finish" else function
+
+
+def _cause(error: Exception) -> str:
+    return f"{error}." if isinstance(error, NotStorable) else f"{type(error).__name__}: {error}"

@@ -1,0 +1,48 @@
+"""Find a trained model, in a run or in a folder. TensorFlow is imported only once it is found."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from orchestrator.devices.quiet import import_tensorflow
+from orchestrator.errors import UserError
+from orchestrator.inference.model_files import ModelFiles, files_in_folder, files_of_run, is_model_folder
+from orchestrator.tracking.lookup import find_trained_run
+from orchestrator.tracking.opening import open_store
+
+if TYPE_CHECKING:
+    from orchestrator.inference.trained_model import TrainedModel
+
+
+def load(
+    run: str | os.PathLike[str], checkpoint: str | int = "best", tracking_uri: str | None = None
+) -> "TrainedModel":
+    """A run's model, ready for raw input. It needs neither the training data nor the model's source.
+
+    `run` is a run's id or a prefix of it, its name, `last`, `best`, or a folder that `export` wrote.
+    `checkpoint` is `best`, `last` or a step.
+    """
+    return open_model(_find(run, str(checkpoint), tracking_uri))
+
+
+def open_model(files: ModelFiles) -> "TrainedModel":
+    # Left alone TensorFlow takes all of a card's memory, and the run may still be training there.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    import_tensorflow()
+    from orchestrator.inference.trained_model import TrainedModel
+
+    return TrainedModel(files)
+
+
+def _find(run: str | os.PathLike[str], checkpoint: str, tracking_uri: str | None) -> ModelFiles:
+    folder = Path(os.path.expanduser(run))
+    if is_model_folder(folder) and run not in ("last", "best"):
+        if checkpoint != "best":
+            raise UserError(
+                f"{run} holds one set of weights. To use another checkpoint, name the run itself."
+            )
+        return files_in_folder(folder)
+    if isinstance(run, os.PathLike):
+        raise UserError(f"{run} is not a folder that `orchestrator export` wrote.")
+    store = open_store(tracking_uri, create=False)
+    return files_of_run(store, find_trained_run(store, run), checkpoint)

@@ -1,0 +1,54 @@
+"""A task's raw outputs in the user's own terms. The names of the outputs say how."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from orchestrator.data.preprocessor import Preprocessor
+
+Columns = dict[str, np.ndarray]
+
+PREDICTION = "prediction"
+EMBEDDING = "embedding"
+# Above this many classes, a column for each would bury the answer.
+MOST_PROBABILITY_COLUMNS = 100
+
+
+def in_user_terms(outputs: Columns, preprocessor: "Preprocessor", embeddings: bool) -> Columns:
+    """`prediction` comes first. Outputs named `embedding...` are left out unless asked for."""
+    rest = {name: values for name, values in outputs.items() if embeddings or not name.startswith(EMBEDDING)}
+    rest = rest or dict(outputs)
+    if PREDICTION in rest:
+        main = {PREDICTION: rest.pop(PREDICTION)}
+    elif "probabilities" in rest and rest["probabilities"].ndim == 2:
+        main = _labels(rest.pop("probabilities"), preprocessor.classes)
+    elif "tokens" in rest:
+        main = {PREDICTION: np.array(preprocessor.decode_text(rest.pop("tokens")), object)}
+    else:
+        main = {PREDICTION: rest.pop("value" if "value" in rest else next(iter(rest)))}
+    for index, column in enumerate(preprocessor.inputs):
+        if f"{EMBEDDING}_{index}" in rest:
+            main[f"{EMBEDDING}_{column}"] = rest.pop(f"{EMBEDDING}_{index}")
+    return {
+        name: _as_text(values) if values.dtype == object else values for name, values in (main | rest).items()
+    }
+
+
+def _labels(probabilities: np.ndarray, classes: list[str]) -> Columns:
+    count = probabilities.shape[1]
+    labels = classes if len(classes) == count else [str(index) for index in range(count)]
+    columns = {
+        PREDICTION: np.array(labels, object)[probabilities.argmax(axis=1)],
+        "probability": probabilities.max(axis=1),
+    }
+    if count <= MOST_PROBABILITY_COLUMNS:
+        columns |= {f"probability_{label}": probabilities[:, index] for index, label in enumerate(labels)}
+    return columns
+
+
+def _as_text(values: np.ndarray) -> np.ndarray:
+    """TensorFlow gives text as bytes."""
+    return np.frompyfunc(
+        lambda cell: cell.decode(errors="replace") if isinstance(cell, bytes) else cell, 1, 1
+    )(values)

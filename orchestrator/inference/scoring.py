@@ -1,0 +1,88 @@
+"""Score a loaded run in the batches that training used, so that the logged score comes out again."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import yaml
+
+from orchestrator.config.data import DataSettings
+from orchestrator.config.secrets import with_environment
+from orchestrator.data.batches import in_order
+from orchestrator.data.fields import PAD, Batch, Rows
+from orchestrator.data.negatives import with_negatives
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.store import ArrayRows
+from orchestrator.errors import UserError
+from orchestrator.inference.model_files import CONFIG, ModelFiles
+from orchestrator.terminal import warn
+from orchestrator.training.evaluation import Scorer, evaluation_batch_size
+
+_PREFIXES = {"validation": "val", "test": "test"}
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    data: dict
+    batch_size: int
+
+
+def read_settings(files: ModelFiles) -> RunSettings:
+    config = yaml.safe_load(files.parts[CONFIG].read_bytes())
+    trainer = config["trainer"]
+    return RunSettings(
+        config["data"], evaluation_batch_size(trainer["batch_size"], trainer["accumulate"] or 1)
+    )
+
+
+def score_pieces(scorer: Scorer, pieces: Iterable[Rows], settings: RunSettings) -> dict[str, float]:
+    if settings.data["negatives"]:
+        # Negatives are drawn from all the rows, so these cannot stream.
+        rows = ArrayRows(_stacked([rows.take(np.arange(len(rows))) for rows in pieces]))  # type: ignore[arg-type]
+        pieces = with_negatives({"input": rows}, settings.data["negatives"]).values()
+    batches: Iterator[Batch] = itertools.chain.from_iterable(
+        in_order(rows, settings.batch_size) for rows in pieces
+    )
+    return scorer(batches).scores
+
+
+def score_own_data(
+    scorer: Scorer, preprocessor: Preprocessor, settings: RunSettings, fingerprint: str | None
+) -> dict[str, float]:
+    from orchestrator.data.prepare import prepare
+
+    try:
+        dataset = prepare(DataSettings(**with_environment(settings.data)), preprocessor=preprocessor)
+    except UserError as error:
+        raise UserError(
+            f"{error}\nWithout the run's own data, name a file to score: evaluate RUN FILE"
+        ) from None
+    if fingerprint not in (None, dataset.fingerprint):
+        warn(
+            "the data has changed since the run was trained, so these are not the rows that it was scored on."
+        )
+    splits = with_negatives(dataset.splits, settings.data["negatives"])
+    if not splits.keys() & _PREFIXES.keys():
+        raise UserError("The run has no validation or test rows. Name a file to score: evaluate RUN FILE")
+    return {
+        f"{prefix}/{name}": value
+        for split, prefix in _PREFIXES.items()
+        if split in splits
+        for name, value in scorer(in_order(splits[split], settings.batch_size)).scores.items()
+    }
+
+
+def _stacked(batches: list[Batch]) -> Batch:
+    return {name: joined([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def joined(parts: list[np.ndarray]) -> np.ndarray:
+    """One after another. Arrays that follow the length of their batch's text are padded to the longest."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    shape = np.max([part.shape for part in parts], axis=0)
+    gaps = ([(0, 0), *((0, gap) for gap in (shape - part.shape)[1:])] for part in parts)
+    return np.concatenate(
+        [np.pad(part, gap, constant_values=PAD) for part, gap in zip(parts, gaps, strict=True)]
+    )

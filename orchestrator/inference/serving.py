@@ -1,0 +1,46 @@
+"""The loader that an `MLmodel` file names. Stored models depend on this module's name."""
+
+import base64
+import binascii
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from mlflow.exceptions import MlflowException
+
+from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.errors import UserError
+from orchestrator.inference.loading import open_model
+from orchestrator.inference.model_files import PREPROCESSOR, files_in_folder
+
+
+class ServedModel:
+    def __init__(self, folder: Path) -> None:
+        files = files_in_folder(folder)
+        self._model = open_model(files)
+        kinds = Preprocessor.load(files.parts[PREPROCESSOR]).raw_kinds
+        self._images = [name for name, kind in kinds.items() if kind == "image"]
+
+    def predict(self, rows: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        try:
+            decoded = rows.assign(**{name: rows[name].map(_image) for name in self._images if name in rows})
+            columns = self._model.predict(decoded, **(params or {}))
+        except UserError as error:
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+        return pd.DataFrame(
+            {name: values if values.ndim == 1 else list(values) for name, values in columns.items()}
+        )
+
+
+def _image(cell: Any) -> Any:
+    """Text is a file's content in base64, and never a path: a request must not read the server's files."""
+    if isinstance(cell, dict):
+        raise UserError("Send an image as an array of pixels, or as its file's content in base64.")
+    try:
+        return base64.b64decode(cell) if isinstance(cell, str) else cell
+    except (binascii.Error, ValueError):
+        raise UserError("Send an image as an array of pixels, or as its file's content in base64.") from None
+
+
+def _load_pyfunc(data: str) -> ServedModel:
+    return ServedModel(Path(data).parent)

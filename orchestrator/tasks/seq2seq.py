@@ -1,0 +1,167 @@
+"""Learn to answer a text with a text.
+
+A model needs either `call((source, tokens))`, which gives the next token's logits at each position, or:
+
+    encode(source, training) -> state            tensors, in any nesting, with one entry for each row
+    decode(tokens, state, training) -> (outputs, state)
+    project(outputs) -> logits                   optional; it then sees real tokens only
+
+Ids are int32 [rows, length], with 0 as padding at the end. `decode` gets whole answers in training, and one
+token at a time when it replies.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.config.checks import require_at_least
+from orchestrator.data.fields import END, PAD, START, TARGET, UNKNOWN
+from orchestrator.errors import UserError
+from orchestrator.tasks.base import Task, TaskSetup
+from orchestrator.tasks.decoding import beam_search
+from orchestrator.tasks.evaluation_event import Evaluation
+from orchestrator.tasks.logits import logits_of, sums_to_one
+from orchestrator.tasks.sums import Measures, Sum, Tensors
+from orchestrator.tasks.tokens import text_fields, trimmed
+
+_MEASURED_ROWS = 100_000
+
+
+class Seq2Seq(Task):
+    main_metric = "perplexity"
+    suits_xla = False
+
+    def __init__(self, beam: int = 1, max_length: int | None = None, samples: int = 8) -> None:
+        require_at_least("task.beam", beam, 1)
+        require_at_least("task.max_length", max_length, 1)
+        self.beam, self.max_length, self.samples = beam, max_length, samples
+
+    def build(self, setup: TaskSetup) -> None:
+        (self.source,) = text_fields(setup.fields, 1, "A seq2seq task")
+        if TARGET not in setup.fields or setup.fields[TARGET].kind != "tokens":
+            raise UserError(
+                "A seq2seq task needs a target of text. Set data.target, with data.target_kind=text."
+            )
+        super().build(setup)
+        self.speaker = _Speaker(self.model)
+        self._check_output(setup)
+        train = setup.splits["train"]
+        longest = self.max_length or int(train.lengths(TARGET, _spread(len(train), _MEASURED_ROWS)).max()) + 1
+        self.predict_options = {"beam": self.beam, "max_length": longest}
+        shown = setup.splits.get("validation", train)
+        self.shown = shown.take(_spread(len(shown), self.samples or 1))
+        self.decode_text = setup.preprocessor.decode_text
+        self.reply: Callable | None = None
+
+    def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
+        answer = trimmed(batch[TARGET])
+        given = tf.pad(answer, [[0, 0], [1, 0]], constant_values=START)
+        wanted = tf.pad(answer, [[0, 0], [0, 1]])
+        # Each token that is given asks for one: the next, or END after the last.
+        real = tf.where(given != PAD)
+        labels = tf.gather_nd(tf.where(wanted == PAD, END, wanted), real)
+        state = self.speaker.encode(self._source(batch), training)
+        outputs, _ = self.speaker.decode(given, state, training)
+        logits = self._logits(outputs, lambda values: tf.gather_nd(values, real))
+        loss = Sum.of(_cross_entropy(logits, labels))
+        # Perplexity needs a copy, because the model's own penalties are added to `loss`.
+        return {"loss": loss} if training else {"loss": loss, "cross_entropy": loss}
+
+    def scores(self, means: Tensors, rows: Tensors) -> Tensors:
+        return {"loss": means["loss"], "perplexity": tf.exp(means["cross_entropy"])}
+
+    def predict(self, batch: Tensors, beam: Any = 1, max_length: Any = 1) -> Tensors:
+        def step(tokens: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
+            outputs, state = self.speaker.decode(tokens, state, False)
+            return self._logits(outputs, lambda values: values[:, -1]), state
+
+        source = self._source(batch)
+        state = self.speaker.encode(source, False)
+        tokens, score = beam_search(step, state, tf.shape(source)[0], beam, max_length)
+        return {"tokens": tokens, "log_probability": score}
+
+    def after_evaluation(self, evaluation: Evaluation) -> None:
+        if not self.samples:
+            return
+        questions = {self.source: tf.constant(self.shown[self.source])}
+        self.reply = self.reply or tf.function(lambda: self.predict(questions, **self.predict_options))
+        replies = self.reply()["tokens"].numpy()
+        rows = zip(
+            *map(self.decode_text, (self.shown[self.source], replies, self.shown[TARGET])), strict=True
+        )
+        lines = (
+            f"question: {asked}\nreply:    {reply}\nanswer:   {answer}\n" for asked, reply, answer in rows
+        )
+        evaluation.log_text("replies", "\n".join(lines))
+
+    def _source(self, batch: Tensors) -> tf.Tensor:
+        """An empty text becomes one unknown token, so that there is always something to attend to."""
+        source = trimmed(batch[self.source])
+        return tf.where((source == PAD) & (tf.range(tf.shape(source)[1]) == 0), UNKNOWN, source)
+
+    def _logits(self, outputs: tf.Tensor, select: Callable[[tf.Tensor], tf.Tensor]) -> tf.Tensor:
+        if hasattr(self.model, "project"):
+            return logits_of(self.model.project(select(outputs)), self.is_distribution)
+        return select(logits_of(outputs, self.is_distribution))
+
+    def _check_output(self, setup: TaskSetup) -> None:
+        source = self._source(setup.example)
+        starts = tf.fill([len(source), 1], START)
+        result = self.speaker.decode(starts, self.speaker.encode(source, False), False)
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise UserError("The model's decode must return two things: its outputs and its new state.")
+        output = getattr(self.model, "project", tf.identity)(result[0][:, -1])
+        size = setup.fields[TARGET].sizes[0]
+        if result[0].shape[:2] != starts.shape or output.shape[1:] != (size,):
+            raise UserError(
+                f"The model must give logits of shape [rows, length, {size}], one for each token.\n"
+                "An argument named vocabulary_size receives that number."
+            )
+        self.is_distribution = sums_to_one(output)
+
+
+class _Speaker:
+    """A model's `encode` and `decode`. One with only `call` reads its whole reply again for each token."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.model = model
+        self.keeps_state = hasattr(model, "encode")
+        if self.keeps_state != hasattr(model, "decode"):
+            raise UserError(f"{type(model).__name__} must define both encode and decode, or neither.")
+
+    def encode(self, source: tf.Tensor, training: bool) -> Any:
+        if self.keeps_state:
+            return _call(self.model.encode, source, training=training)
+        return source, tf.zeros([tf.shape(source)[0], 0], tf.int32)
+
+    def decode(self, tokens: tf.Tensor, state: Any, training: bool) -> Any:
+        if self.keeps_state:
+            return _call(self.model.decode, tokens, state, training=training)
+        source, earlier = state
+        so_far = tf.concat([earlier, tokens], axis=1)
+        outputs = logits_of(self.model((source, so_far), training=training), False)
+        return outputs[:, tf.shape(earlier)[1] :], (source, so_far)
+
+
+@tf.custom_gradient
+def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, Callable]:
+    """TensorFlow's own sparse kernel is not vectorised, and takes twice as long on a CPU."""
+    places = tf.stack([tf.range(tf.shape(labels)[0]), labels], axis=1)
+
+    def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, None]:
+        return tf.tensor_scatter_nd_sub(tf.nn.softmax(logits) * upstream[:, None], places, upstream), None
+
+    return -tf.gather_nd(tf.nn.log_softmax(logits), places), gradient
+
+
+def _call(method: Callable, *arguments: Any, training: bool) -> Any:
+    wants_it = "training" in inspect.signature(method).parameters
+    return method(*arguments, training=training) if wants_it else method(*arguments)
+
+
+def _spread(total: int, most: int) -> np.ndarray:
+    return np.linspace(0, total - 1, min(total, most)).astype(np.int64)
