@@ -80,3 +80,13 @@ def _tensorflow_starts_as_in_a_run():
 
         with use_device(DeviceSettings()):
             pass
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    from tests.server import MlflowServer
+
+    server = MlflowServer(tmp_path_factory.mktemp("server"))
+    server.start()
+    yield server
+    server.kill()

@@ -17,7 +17,7 @@ def run(arguments: list[str]) -> None:
     if found.is_sweep:
         from orchestrator.cli import sweep
 
-        sweep.resume(store, found, options.overrides)
+        sweep.resume(store, found, options.overrides, options.config_dir)
     else:
         from orchestrator.cli.closing import print_closing_lines
         from orchestrator.run.continuing import resume

@@ -51,7 +51,7 @@ def named_objects(config: Config) -> list[str]:
             yield value
 
     data = config.data
-    steps = [data.source, getattr(data, "transform", None), data.batch_transform]
+    steps = [data.source, data.transform, data.batch_transform]
     return list(names([config.model, config.task, config.optimizer, config.hooks, steps]))
 
 

@@ -1,6 +1,5 @@
 """A config's data, prepared as its run needs it. This imports no TensorFlow."""
 
-import dataclasses
 from pathlib import Path
 
 from orchestrator.config.schema import Config
@@ -18,11 +17,10 @@ _KERAS_FILES = (".keras", ".h5")
 
 def prepare_for(config: Config, store: Store, stored: Path | None = None) -> Dataset:
     """`stored` is the preprocessor's folder in a run that is being continued."""
-    settings, preprocessor = config.data, Preprocessor.load(stored) if stored else None
-    if not stored and isinstance(source := weights_source(config, store), RunInfo) and not settings.tokenizer:
-        vocabulary = next(fetch_required(store, source, PREPROCESSOR).glob("*.model"), None)
-        settings = dataclasses.replace(settings, tokenizer=vocabulary and str(vocabulary))
-    return prepare(settings, ray_address=config.ray.address, preprocessor=preprocessor)
+    if not stored and isinstance(source := weights_source(config, store), RunInfo):
+        stored = fetch_required(store, source, PREPROCESSOR)
+    preprocessor = Preprocessor.load(stored) if stored else None
+    return prepare(config.data, ray_address=config.ray.address, preprocessor=preprocessor)
 
 
 def weights_source(config: Config, store: Store) -> RunInfo | Path | None:

@@ -11,12 +11,14 @@ import tensorflow as tf
 from orchestrator.config.user_code import import_object
 from orchestrator.data.batches import Batches, in_order
 from orchestrator.data.dataset import Dataset
-from orchestrator.data.fields import Batch, Rows
+from orchestrator.data.fields import Batch
+from orchestrator.data.negatives import with_negatives
 from orchestrator.diagnostics.graph import stateful_random_ops
 from orchestrator.diagnostics.watch import RunWatch
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.files import write_atomically
 from orchestrator.inference.graph import export_graph
+from orchestrator.inference.mlflow_model import write_model
 from orchestrator.reports.pictures import draw
 from orchestrator.run.assembly import build_hooks, build_task, fresh_keras
 from orchestrator.run.launch import Launch
@@ -75,13 +77,7 @@ class Execution:
 
     def _plan_batches(self) -> None:
         config, trainer = self.config, self.config.trainer
-        self.splits: dict[str, Rows] = dict(self.dataset.splits)
-        if config.data.negatives:
-            from orchestrator.data.negatives import with_negatives
-
-            self.splits = {
-                name: with_negatives(rows, config.data.negatives) for name, rows in self.splits.items()
-            }
+        self.splits = with_negatives(self.dataset.splits, config.data.negatives)
         transform = import_object(config.data.batch_transform) if config.data.batch_transform else None
         self.batches = Batches(
             self.splits["train"], self.dataset.preprocessor.fields, trainer.batch_size, config.seed, transform
@@ -274,9 +270,7 @@ class Execution:
             if best != self.checkpoints.path(progress.step):
                 self.state.restore(read_checkpoint(best, ("model", "other")), ("model", "other"))
             self._score_best_weights(progress)
-        with self.ledger.phase("saving"), contextlib.suppress(ImportError):
-            from orchestrator.inference.mlflow_model import write_model
-
+        with self.ledger.phase("saving"):
             write_model(recorder.files, best, recorder.id)
         recorder.log_metrics(progress.step, meter.read_totals())
         recorder.set_tags(ending)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from orchestrator.config.schema import Config, from_dict
 from orchestrator.errors import UserError
+from orchestrator.inference.keras_weights import load_keras_file
 from orchestrator.run import stored_config
 from orchestrator.run.data import weights_source
 from orchestrator.run.launch import Launch
@@ -36,8 +37,6 @@ def starting_point(launch: Launch, task: Task, state: TrainingState, total_steps
         else weights_source(config, store)
     )
     if isinstance(source, Path):
-        from orchestrator.inference.keras_weights import load_keras_file
-
         _report(str(source), load_keras_file(task.model, source))
     elif source:
         _load_weights(store, source, state)

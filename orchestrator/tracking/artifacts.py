@@ -82,9 +82,11 @@ def fetch(store: Store, run: RunInfo, name: str) -> Path:
     artifacts = Artifacts(store, run.artifact_uri)
     if artifacts.folder and (artifacts.folder / name).exists():
         return artifacts.folder / name
+    if artifacts.folder:
+        raise FileNotFoundError(f"Run {run.name} has no {name}.")
     downloads = folder.path / "downloads"
     with store.errors():
-        names = [] if artifacts.folder else artifacts.names(name)
+        names = artifacts.names(name)
         for found in names:
             if not (found.endswith(".npz") and (downloads / found).exists()):  # a checkpoint never changes
                 artifacts.get(found, downloads / found)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from orchestrator.data.fields import Batch, Field
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.sums import Tensors, split_measures, with_model_losses
-from orchestrator.training.tracing import traced
+from orchestrator.tasks.tracing import traced
 
 
 @dataclass(frozen=True)

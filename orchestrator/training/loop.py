@@ -128,7 +128,7 @@ class Loop:
         # The last, short window stays open, so that an extended run has the curve of a longer one.
         if self.cadence.log_due(progress.step):
             progress.sums = {}
-        for finding in self.watch.early_findings():
+        for finding in self.watch.early_findings(self.recorder.files):
             warn(finding.message)
 
     def _save_if_due(self) -> None:

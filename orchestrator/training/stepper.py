@@ -11,9 +11,9 @@ from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.gradients import seed_for_slice, slice_of
 from orchestrator.tasks.sums import Tensors, split_measures
+from orchestrator.tasks.tracing import traced
 from orchestrator.training.evaluation import as_tensors
 from orchestrator.training.optimizers import rate_variable
-from orchestrator.training.tracing import traced
 
 Sums = dict[str, list[float]]
 

@@ -35,15 +35,6 @@ class Validation:
         scores = {f"val/{name}": value for name, value in progress.scores.items()}
         if scores:
             self.recorder.log_metrics(progress.step, scores)
-        report = Report(
-            progress.step,
-            progress.total_steps,
-            scores,
-            f"val/{self.task.main_metric}",
-            self.task.higher_is_better,
-        )
-        if self.prune and self.prune(report) and not progress.finished:
-            progress.stopped_by = "pruning"
         progress.hook_states += [{} for _ in self.hooks[len(progress.hook_states) :]]
         for index, hook in enumerate(self.hooks):
             event = Evaluation(
@@ -59,6 +50,16 @@ class Validation:
             self._record(event)
             if event.stops and not progress.finished:
                 progress.stopped_by = "hook"
+            scores |= event.numbers
+        report = Report(
+            progress.step,
+            progress.total_steps,
+            scores,
+            f"val/{self.task.main_metric}",
+            self.task.higher_is_better,
+        )
+        if self.prune and self.prune(report) and not progress.finished:
+            progress.stopped_by = "pruning"
 
     def _judge(self, scores: dict[str, float], progress: Progress) -> None:
         metric = self.task.main_metric

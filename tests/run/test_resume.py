@@ -5,7 +5,6 @@ import pytest
 
 import orchestrator
 from orchestrator.errors import Stopped, UserError
-from orchestrator.training.checkpoints import Checkpoints
 from tests.runs import (
     SMALL,
     assert_resumes_exactly,
@@ -19,26 +18,6 @@ from tests.runs import (
 
 NET = [*SMALL, "model._target_=mine.Net", "trainer.epochs=4", "schedule.warmup_steps=5"]
 QUICK = [*SMALL, "model.hidden=[8]", "checkpoint.every_steps=3", "trainer.log_every=2"]
-
-
-@pytest.fixture
-def stop_early(monkeypatch):
-    """Train until a checkpoint at `step` is on disk, then leave as Ctrl-C would, with no further save."""
-
-    def train(overrides, step=9):
-        save = Checkpoints.save
-
-        def save_then_leave(self, checkpoint):
-            save(self, checkpoint)
-            if checkpoint.step >= step:
-                raise KeyboardInterrupt
-
-        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            patch.setattr(Checkpoints, "save", save_then_leave)
-            orchestrator.train(overrides)
-        return run_ids()[0]
-
-    return train
 
 
 def checkpoint_files(project, run_id):

@@ -1,0 +1,24 @@
+from orchestrator.config.secrets import with_environment, without_secrets
+
+
+def test_credentials_are_hidden_and_the_rest_is_kept(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
+    values = {
+        "uri": "postgresql://me:p@ss@db/mlflow",
+        "path": "https://files.example/a.csv?signature=abc",
+        "model": {"api_key": "k", "token": "hf_abcdefgh", "start_token": "<s>", "max_tokens": 9},
+        "notes": "ask me@example.org: why?",
+    }
+    hidden = without_secrets(values)
+    assert hidden == values | {
+        "uri": "postgresql://db/mlflow",
+        "path": "https://files.example/a.csv?***",
+        "model": values["model"] | {"api_key": "***", "token": "${oc.env:HF_TOKEN}"},
+    }
+    assert with_environment(hidden)["model"]["token"] == "hf_abcdefgh"
+
+
+def test_a_stored_config_cannot_put_a_secret_into_an_address(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
+    address = "https://files.example/${oc.env:HF_TOKEN}"
+    assert with_environment(address) == address
