@@ -144,7 +144,8 @@ def campaign(root: Path, wanted_kills: int, moments: random.Random) -> None:
         runs[name] += 1
         print(f"{name}: identical; {kills.total()} kills so far", flush=True)
     print(
-        f"{kills.total()} kills: {dict(kills)}\n{runs.total()} runs, each identical to its reference: {dict(runs)}"
+        f"{kills.total()} kills: {dict(kills)}\n"
+        f"{runs.total()} runs, each identical to its reference: {dict(runs)}"
     )
 
 

@@ -15,7 +15,8 @@ _STOPPED_BY = {
 def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
     store = Store(tracking_uri)
     print(
-        f"Finished {result.name} ({result.id[:12]}) after {result.steps:,} steps{_STOPPED_BY.get(result.stopped_by or '', '')}."
+        f"Finished {result.name} ({result.id[:12]}) after {result.steps:,} "
+        f"steps{_STOPPED_BY.get(result.stopped_by or '', '')}."
     )
     if result.best_score is not None:
         print(f"  best  {result.main_metric} {number_text(result.best_score)} at step {result.best_step:,}")
@@ -28,6 +29,5 @@ def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
         if scores:
             print(f"  {label}  {scores_text(scores)}")
     is_served = store.uri.startswith(("http://", "https://"))
-    print(
-        f"Open it: {store.shown_uri if is_served else 'mlflow ui' if store.is_default else command_for(store, 'ui')}"
-    )
+    local_ui = "mlflow ui" if store.is_default else command_for(store, "ui")
+    print(f"Open it: {store.shown_uri if is_served else local_ui}")

@@ -111,7 +111,8 @@ def groups(config_dir: ConfigDir = None) -> dict[str, list[str]]:
 
 
 def hydra_app(config_dir: ConfigDir = None) -> Hydra:
-    """Hydra over our search path. It leaves the global instance to whoever else uses Hydra in this process."""
+    """Hydra over our search path. It leaves the global instance to whoever else uses Hydra in this
+    process."""
     setup_globals()
     # Plain values rather than the dataclass: `from_dict` checks types, with better messages.
     ConfigStore.instance().store(
@@ -136,7 +137,8 @@ def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
 def _refuse_sweep(override: Any) -> None:
     if override.is_sweep_override():
         raise UserError(
-            f"{override.input_line.lstrip('+')} gives several values. Add -m to try each, or put a list in brackets."
+            f"{override.input_line.lstrip('+')} gives several values. Add -m to try each, or put a list in "
+            "brackets."
         )
 
 

@@ -26,9 +26,8 @@ def signature_of(target: str) -> Signature | None:
     top = module.partition(".")[0]
     if _locate(top) is None and not _is_importable(top):
         nearby = [path.stem for path in user_root().glob("*.py")]
-        raise UserError(
-            f"{target}: there is no module {top} in the working folder or the environment. {did_you_mean(top, nearby)}".strip()
-        )
+        missing = f"{target}: there is no module {top} in the working folder or the environment."
+        raise UserError(f"{missing} {did_you_mean(top, nearby)}".strip())
     names = names_in(module)
     if names is not None and name not in names:
         raise UserError(

@@ -60,7 +60,8 @@ def build_task(
         model = _call("model", model_type, _with_objects(config.model), offers)
         if not isinstance(model, keras.Layer):
             raise UserError(
-                f"model.{TARGET} must give a Keras 3 model, and {config.model[TARGET]} gave {type(model).__name__}."
+                f"model.{TARGET} must give a Keras 3 model, and {config.model[TARGET]} gave "
+                f"{type(model).__name__}."
             )
         return model
 
@@ -145,7 +146,8 @@ def _check(task: Task, config: Config, has_own_step: bool) -> None:
         )
     if has_own_step and config.trainer.precision == "mixed_float16":
         warn(
-            f"{name} has its own train_step, so scaling the loss is up to it: use keras.optimizers.LossScaleOptimizer."
+            f"{name} has its own train_step, so scaling the loss is up to it: use "
+            "keras.optimizers.LossScaleOptimizer."
         )
 
 

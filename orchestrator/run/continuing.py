@@ -35,11 +35,13 @@ def resume(
             listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in refused.items())
             raise UserError(
                 f"These changes would make {run.name} another run: {listed}.\n"
-                f"To go on from its checkpoint as a new run: {command_for(store, 'fork', run.id[:12], *overrides)}"
+                "To go on from its checkpoint as a new run: "
+                f"{command_for(store, 'fork', run.id[:12], *overrides)}"
             )
         if tags.DIVERGED in run.tags:
             raise UserError(
-                f"Run {run.name} diverged at step {run.tags[tags.DIVERGED]}, and would do so again.\n{after_divergence(store, run.id, config)}"
+                f"Run {run.name} diverged at step {run.tags[tags.DIVERGED]}, and would do so again.\n"
+                f"{after_divergence(store, run.id, config)}"
             )
         if run.has_ended and not changed:
             note(f"Run {run.name} has finished. To extend it, add trainer.epochs=N.")
@@ -49,7 +51,8 @@ def resume(
         identity = identify(config, dataset.fingerprint)
         if identity.data != run.tags[tags.DATA_FINGERPRINT]:
             raise UserError(
-                f"The data has changed since {run.name} was trained on it.\nPass data.path=... for the old data, or go "
+                f"The data has changed since {run.name} was trained on it.\n"
+                "Pass data.path=... for the old data, or go "
                 f"on with the new as another run: {command_for(store, 'fork', run.id[:12], *overrides)}"
             )
         launch.open(store, config, run, None, identity_tags(identity))

@@ -85,7 +85,8 @@ class Execution:
         total = total_steps(trainer, self.batches.steps_per_epoch)
         if total < (trainer.max_steps or 0):
             note(
-                f"trainer.epochs={trainer.epochs} ends this run at step {total}, before trainer.max_steps. To lift it: trainer.epochs=null"
+                f"trainer.epochs={trainer.epochs} ends this run at step {total}, before trainer.max_steps. "
+                "To lift it: trainer.epochs=null"
             )
         self.cadence = Cadence(
             total_steps=total,
@@ -130,8 +131,10 @@ class Execution:
                 note(f"There is no validation, so {key} has no effect.")
         if names := stateful_random_ops(step):
             warn(
-                f"the step uses stateful random ops ({', '.join(names)}), so this run cannot be repeated or resumed bit for bit.\n"
-                "Use tf.random.stateless_* with the step's seed, or keras.random with a keras.random.SeedGenerator."
+                f"the step uses stateful random ops ({', '.join(names)}), so this run cannot be repeated or "
+                "resumed bit for bit.\n"
+                "Use tf.random.stateless_* with the step's seed, or keras.random with a "
+                "keras.random.SeedGenerator."
             )
 
     def _restore(self) -> Progress:
@@ -151,7 +154,8 @@ class Execution:
                 )
             if total != progress.total_steps:
                 note(
-                    f"Changing {name} from {progress.total_steps} to {total} steps: the schedule is stretched, patience starts again, and the test split is scored at the new end."
+                    f"Changing {name} from {progress.total_steps} to {total} steps: the schedule is "
+                    "stretched, patience starts again, and the test split is scored at the new end."
                 )
                 progress.extend_to(total)
                 self.recorder.set_tags(
@@ -209,7 +213,8 @@ class Execution:
                 int(np.prod(weight.shape)) for model in self.task.models.values() for weight in model.weights
             )
             note(
-                f"Training {self.recorder.name} on {device.description}{' with XLA' * stepper.uses_xla}: {weights:,} weights; {rows} rows."
+                f"Training {self.recorder.name} on {device.description}{' with XLA' * stepper.uses_xla}: "
+                f"{weights:,} weights; {rows} rows."
             )
 
     def _train(self, progress: Progress, meter: Meter) -> None:

@@ -159,4 +159,7 @@ class Launch:
 
 def after_divergence(store: Store, run_id: str, config: Config) -> str:
     lower = f"optimizer.learning_rate={config.optimizer['learning_rate'] / 10:.3g}"
-    return f"To go on from its last good checkpoint with a lower rate: {provenance.command_for(store, 'fork', run_id[:12], lower)}"
+    return (
+        "To go on from its last good checkpoint with a lower rate: "
+        f"{provenance.command_for(store, 'fork', run_id[:12], lower)}"
+    )

@@ -107,7 +107,8 @@ def _load_weights(store: Store, source: RunInfo, state: TrainingState) -> None:
         ]
     if not loaded:
         raise UserError(
-            f"init_from: no weight of {source.name} fits this model ({misfits[0]}).\nUse the same model, or leave init_from out."
+            f"init_from: no weight of {source.name} fits this model ({misfits[0]}).\n"
+            "Use the same model, or leave init_from out."
         )
     _report(f"{source.name} at step {checkpoint.step}", misfits)
 

@@ -113,12 +113,16 @@ def _remark(store: Store, run: RunInfo, identity: Identity) -> str | None:
             return (
                 f"Starting anew: the {' and the '.join(changed)} changed since the unfinished run {run.name}."
             )
-        return f"Starting anew: {run.name} is the same run, but from another folder. To take it over: {command_for(store, *resume)}"
+        return (
+            f"Starting anew: {run.name} is the same run, but from another folder. To take it over: "
+            f"{command_for(store, *resume)}"
+        )
     if changed or tags.DIVERGED in run.tags:
         return None
     if is_as_long:
         return (
-            f"Starting anew: the same run has finished as {run.name}. To use it: {command_for(store, 'evaluate', resume[1])}"
+            f"Starting anew: the same run has finished as {run.name}. To use it: "
+            f"{command_for(store, 'evaluate', resume[1])}"
             if run.has_ended
             else None
         )
@@ -134,5 +138,8 @@ def _remark(store: Store, run: RunInfo, identity: Identity) -> str | None:
             )
             if before != now
         ]
-        return f"Starting anew: {run.name} is the same run, but shorter. To extend it instead: {command_for(store, *resume, *longer)}"
+        return (
+            f"Starting anew: {run.name} is the same run, but shorter. To extend it instead: "
+            f"{command_for(store, *resume, *longer)}"
+        )
     return None

@@ -51,8 +51,10 @@ class Classification(Task):
             [(self.classes,), (1,), ()] if self.classes == 2 and shape else [(self.classes,)]
         ):
             raise UserError(
-                f"The model gives {f'shape {(None, *shape[1:])}' if shape else type(output).__name__}, and the data has "
-                f"{self.classes} classes.\nEnd it in {self.classes} units; an argument named outputs receives that number."
+                f"The model gives {f'shape {(None, *shape[1:])}' if shape else type(output).__name__}, and "
+                "the data has "
+                f"{self.classes} classes.\nEnd it in {self.classes} units; an argument named outputs "
+                "receives that number."
             )
         self.is_distribution = len(shape) == 2 and sums_to_one(output)
 

@@ -35,7 +35,8 @@ def descend(
     seed: tf.Tensor,
     micro_batches: int,
 ) -> dict[str, Sum]:
-    """Traced. The update is the same however the batch is divided, but for batch normalisation and dropout."""
+    """Traced. The update is the same however the batch is divided, but for batch normalisation and
+    dropout."""
     variables = trainable_variables(models)
 
     def differentiate(part: Tensors, part_seed: tf.Tensor) -> tuple[dict[str, Sum], list[tf.Tensor | None]]:

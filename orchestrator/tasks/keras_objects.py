@@ -80,6 +80,7 @@ def _make(choice: Any, home: Any) -> Callable:
         inspect.signature(found).bind(**arguments)
     except TypeError as error:
         raise UserError(
-            f"{name}: {error}. Give its arguments as in {{{TARGET}:{found.__module__}.{found.__name__},name:value}}."
+            f"{name}: {error}. Give its arguments as in "
+            f"{{{TARGET}:{found.__module__}.{found.__name__},name:value}}."
         ) from None
     return found(**arguments)

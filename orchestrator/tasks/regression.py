@@ -37,7 +37,8 @@ class Regression(Task):
         output = self.model(self.inputs(setup.example), training=False)
         if not hasattr(output, "shape") or math.prod(output.shape[1:]) != self.width:
             raise UserError(
-                f"The model must give {self.width} number(s) for each row; an argument named outputs receives that count."
+                f"The model must give {self.width} number(s) for each row; an argument named outputs "
+                "receives that count."
             )
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:

@@ -75,7 +75,8 @@ class Artifacts:
 
 
 def fetch(store: Store, run: RunInfo, name: str) -> Path:
-    """A local path for one of the run's files or folders, to read only. Raises FileNotFoundError if it has none."""
+    """A local path for one of the run's files or folders, to read only. Raises FileNotFoundError if it has
+    none."""
     folder = RunFolder(store, run.id)
     if (folder.files / name).exists() and (store.database or run.tags.get(tags.OWNER) == store.owner):
         return folder.files / name

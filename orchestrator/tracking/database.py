@@ -76,7 +76,8 @@ def mend_locations(database: Path) -> None:
                 )
     except sqlite3.Error as error:
         raise UserError(
-            f"Cannot open the MLflow store {database}: {error}.\nRepair or move that file, or pass another tracking.uri."
+            f"Cannot open the MLflow store {database}: {error}.\n"
+            "Repair or move that file, or pass another tracking.uri."
         ) from None
 
 

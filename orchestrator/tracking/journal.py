@@ -50,7 +50,8 @@ class Journal:
             self._size += len(line)
 
     def end_if_open(self, status: str) -> bool:
-        """Give a run whose process died a status, at the time of its last entry. Returns whether it had none."""
+        """Give a run whose process died a status, at the time of its last entry. Returns whether it had
+        none."""
         entries, _ = read_entries(self._path, 0)
         is_open = (
             next((entry["status"] for entry in reversed(entries) if "status" in entry), "RUNNING")

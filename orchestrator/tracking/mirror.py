@@ -47,7 +47,8 @@ class Mirror:
             asked = self._asked
             self._send()
             with self._changed:
-                # A failure answers those who asked meanwhile too, or each would wait out a hung call of its own.
+                # A failure answers those who asked meanwhile too, or each would wait out a hung call of its
+                # own.
                 self._tried = self._asked if self._failing and self._took_long else asked
                 self._changed.notify_all()
                 self._changed.wait_for(
@@ -63,7 +64,8 @@ class Mirror:
         except Exception as error:  # whatever went wrong, the journal has it all and training goes on
             if not self._failing and not self._closed.is_set():
                 warn(
-                    f"MLflow is not taking this run's records; they are kept on disk until it does. ({describe(error)})"
+                    "MLflow is not taking this run's records; they are kept on disk until it does. "
+                    f"({describe(error)})"
                 )
             self._failing = True
         else:

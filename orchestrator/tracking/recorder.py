@@ -50,7 +50,8 @@ class Recorder:
     def create(
         cls, store: Store, experiment: str, name: str | None, run_tags: Mapping[str, Any], kind: str = ""
     ) -> Self:
-        """A new run. Without a name it is numbered within its experiment, as `digits-3` or `digits-<kind>-3`."""
+        """A new run. Without a name it is numbered within its experiment, as `digits-3` or
+        `digits-<kind>-3`."""
         experiment_id = store.experiment_id(experiment)
         name = name or "-".join(filter(None, [experiment[:200], kind, str(store.next_number(experiment_id))]))
         name = safe_value(name, _LONGEST_NAME)
@@ -68,7 +69,8 @@ class Recorder:
 
     @classmethod
     def reopen(cls, store: Store, run: RunInfo, wait_s: float = 0, is_known_dead: bool = False) -> Self:
-        """Continue a run, taking it over if another folder wrote it. `wait_s` is for a local writer to end."""
+        """Continue a run, taking it over if another folder wrote it. `wait_s` is for a local writer to
+        end."""
         refuse_newer_format(f"Run {run.name}", int(run.tags.get(tags.FORMAT, FORMAT)), FORMAT)
         folder = RunFolder(store, run.id)
         folder.acquire(run.name, wait_s)
@@ -169,7 +171,8 @@ def _refuse_if_alive(store: Store, run: RunInfo) -> None:
         time.sleep(1)
         if get_run(store, run.id).tags.get(tags.HEARTBEAT) != run.tags.get(tags.HEARTBEAT):
             raise RunBusy(
-                f"Run {run.name} is being trained on {host}, from another folder.\nStop it there first, or fork it."
+                f"Run {run.name} is being trained on {host}, from another folder.\n"
+                "Stop it there first, or fork it."
             )
 
 

@@ -33,7 +33,8 @@ _MLFLOW_SETTINGS = {
 
 
 class Store:
-    """Use `opening.open_store` to get one. MLflow, which is slow to import, is loaded on first use of `client`."""
+    """Use `opening.open_store` to get one. MLflow, which is slow to import, is loaded on first use of
+    `client`."""
 
     def __init__(self, uri: str | None) -> None:
         uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
@@ -114,7 +115,8 @@ class Store:
             raise UserError(f"The MLflow store at {self.shown_uri} failed: {describe(error)}") from None
 
     def experiment_id(self, name: str) -> str:
-        """Find or create the experiment. A deleted one keeps its name in MLflow, so the next free name is used."""
+        """Find or create the experiment. A deleted one keeps its name in MLflow, so the next free name is
+        used."""
         with self.lock("experiments"), self.errors():
             for candidate in itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2))):
                 experiment = self.client.get_experiment_by_name(candidate) or self._create_experiment(

@@ -1,4 +1,5 @@
-"""One checkpoint on disk: a NumPy `.npz` with no pickles, whose zip comment is the SHA-256 of all before it."""
+"""One checkpoint on disk: a NumPy `.npz` with no pickles, whose zip comment is the SHA-256 of all before
+it."""
 
 import hashlib
 import json
@@ -24,7 +25,8 @@ class DamagedCheckpoint(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`arrays` holds each named object's variables by position: `model/<name>`, `optimizer/<name>` and `other`.
+    """`arrays` holds each named object's variables by position: `model/<name>`, `optimizer/<name>` and
+    `other`.
     `names` has Keras's names for them, which serve messages only."""
 
     step: int

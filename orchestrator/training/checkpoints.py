@@ -48,7 +48,8 @@ class Checkpoints:
         return self._files / file_name(step)
 
     def newest(self) -> Checkpoint | None:
-        """The newest one that is whole, and whose best is too. Going back repeats steps, but changes no result."""
+        """The newest one that is whole, and whose best is too. Going back repeats steps, but changes no
+        result."""
         without_best = None
         for step in reversed(self._steps_on_disk()):
             try:

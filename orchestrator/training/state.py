@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.distribute.distribute_utils import value_container
 
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
@@ -54,7 +55,8 @@ class TrainingState:
             more = [f"and {len(misfits) - _SHOWN_MISFITS} more"] if len(misfits) > _SHOWN_MISFITS else []
             listed = "".join(f"\n  {line}" for line in misfits[:_SHOWN_MISFITS] + more)
             raise UserError(
-                f"The checkpoint of step {checkpoint.step} does not fit the model, so nothing was loaded:{listed}\n"
+                f"The checkpoint of step {checkpoint.step} does not fit the model, so nothing was "
+                f"loaded:{listed}\n"
                 "Undo the change to the model, or start a run from the weights that fit with init_from=RUN."
             )
         for owner in owners:
@@ -86,7 +88,10 @@ class TrainingState:
         for variable, array in zip(variables, arrays, strict=False):
             dtype = tf.as_dtype(variable.dtype).name
             if (tuple(variable.shape), dtype) != (array.shape, array.dtype.name):
-                yield f"{name_of(variable)} is {dtype} {tuple(variable.shape)}, and was {array.dtype} {array.shape}"
+                yield (
+                    f"{name_of(variable)} is {dtype} {tuple(variable.shape)}, and was {array.dtype} "
+                    f"{array.shape}"
+                )
         yield from (f"{name_of(variable)} is new" for variable in variables[len(arrays) :])
         yield from (f"{name} is gone" for name in checkpoint.names[owner][len(variables) :])
 
@@ -101,9 +106,7 @@ def _read(variable: Any) -> np.ndarray:
 
 def _plain(variable: Any) -> Any:
     """The TensorFlow variable behind a Keras one, or the mirrored one that a replica's copy belongs to."""
-    variable = variable.value if isinstance(variable, keras.Variable) else variable
-    container = getattr(variable, "_distributed_container", None)
-    return container() if container else variable
+    return value_container(variable.value if isinstance(variable, keras.Variable) else variable)
 
 
 def _held_by(task: Task) -> Iterator[Any]:

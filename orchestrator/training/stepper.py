@@ -96,7 +96,8 @@ class Stepper:
         self._compiled.add((self._division(load.block.rows), load.shape))
 
     def run(self, load: Load, rate_factors: np.ndarray, sums: Sums) -> tuple[int, Sums]:
-        """Returns how many steps ran, and the sums with theirs added. It ends at a loss that is not finite."""
+        """Returns how many steps ran, and the sums with theirs added. It ends at a loss that is not
+        finite."""
         return self._call(load, load.block.count, rate_factors, sums)
 
     def trace(self, load: Load) -> Any:

@@ -55,7 +55,8 @@ class Stop:
             self._is_deferred = outer
 
     def wait_for(self, work: Callable[[], None]) -> None:
-        """Do work that stays in native code for long, where Python would not see a signal, on another thread."""
+        """Do work that stays in native code for long, where Python would not see a signal, on another
+        thread."""
         outcome: Future[None] = Future()
 
         def attempt() -> None:

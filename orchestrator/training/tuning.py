@@ -51,12 +51,14 @@ class Tuner:
                 most = self._batches.size // stepper.replicas
                 if not can_accumulate or stepper.micro_batches >= most:
                     raise RunFailed(
-                        "The device has too little memory for one step.\nLower trainer.batch_size, or use a smaller "
+                        "The device has too little memory for one step.\n"
+                        "Lower trainer.batch_size, or use a smaller "
                         "model or trainer.precision=mixed_float16."
                     ) from None
                 stepper.micro_batches = min(2 * stepper.micro_batches, most)
                 warn(
-                    f"out of device memory; each batch of {self._batches.size} now runs as {stepper.micro_batches} "
+                    f"out of device memory; each batch of {self._batches.size} now runs as "
+                    f"{stepper.micro_batches} "
                     f"micro-batches (trainer.accumulate={stepper.micro_batches})."
                 )
 

@@ -65,7 +65,8 @@ class Validation:
         metric = self.task.main_metric
         if metric not in scores:
             raise UserError(
-                f"The task's main_metric is {metric}, which it does not measure. {did_you_mean(metric, scores)}"
+                f"The task's main_metric is {metric}, which it does not measure. "
+                f"{did_you_mean(metric, scores)}"
             )
         if progress.take_scores(scores, metric, self.task.higher_is_better):
             self.recorder.set_tags({tags.BEST_STEP: progress.step, tags.BEST_SCORE: scores[metric]})

@@ -27,11 +27,12 @@ class Noisy(Net):
         return super().call(images + tf.random.normal(tf.shape(images)), training)
 
 
-class Branching(Net):
-    def call(self, images, training=False):
-        if tf.reduce_max(images) > 2:
-            images = images / 255
-        return super().call(images, training)
+class Branching(orchestrator.Task):
+    def measure(self, batch, seed, training):
+        loss = tf.reduce_mean(self.model(self.inputs(batch)) ** 2)
+        if loss > 0:
+            loss = tf.sqrt(loss)
+        return {"loss": loss}
 
 
 class CallsPython(Net):

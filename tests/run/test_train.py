@@ -29,7 +29,7 @@ def test_digits_learns_quietly_and_records_what_it_did(workdir, cli_process):
     subprocess.run([*git, "commit", "-q", "--allow-empty", "-m", "start"], check=True)
     done = cli_process("+experiment=digits")
     assert done.returncode == 0, done.stderr
-    assert all(line.startswith(("Training", "epoch", "Prepar")) for line in done.stderr.splitlines()), (
+    assert all(line.startswith(("Rows", "  ", "Training", "epoch")) for line in done.stderr.splitlines()), (
         done.stderr
     )
     assert "digits-1" in done.stdout
@@ -176,8 +176,8 @@ def test_stateful_random_ops_are_named(project, capsys):
     assert "RandomStandardNormal" in capsys.readouterr().err
 
 
-def test_a_model_may_branch_on_a_tensor(project):
-    assert orchestrator.train([*SMALL, "model._target_=mine.Branching", "trainer.max_steps=2"]).steps == 2
+def test_a_task_may_branch_on_a_tensor(project):
+    assert orchestrator.train([*SMALL, "task._target_=mine.Branching", "trainer.max_steps=2"]).steps == 2
 
 
 def test_a_model_that_xla_rejects_trains_without_it(project, capsys):

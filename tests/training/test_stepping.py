@@ -72,6 +72,7 @@ def test_the_loop_learns_what_keras_learns(workdir, overrides, optimizer, class_
     weights, sums = trained(*overrides)
     with assembled(*overrides) as (task, _, batches):
         task.model.compile(optimizer(), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        total_loss = 0
         for step in range(STEPS):
             batch = batches.take(step, 1).arrays
             logs = task.model.train_on_batch(
@@ -80,10 +81,11 @@ def test_the_loop_learns_what_keras_learns(workdir, overrides, optimizer, class_
                 class_weight=class_weight,
                 return_dict=True,
             )
+            total_loss += logs["loss"] * len(batch["target"][0])
         expected = np.concatenate([weight.ravel() for weight in task.model.get_weights()])
     np.testing.assert_allclose(weights, expected, atol=2e-5)
     assert sums["loss"][1] == 240 + 2 * 32
-    assert sums["loss"][0] / sums["loss"][1] == pytest.approx(logs["loss"], rel=1e-4)
+    assert sums["loss"][0] == pytest.approx(total_loss, rel=1e-4)
 
 
 @pytest.mark.parametrize("xla", [False, True])
