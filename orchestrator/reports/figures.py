@@ -9,7 +9,7 @@ from orchestrator.diagnostics.clock import PHASES
 from orchestrator.reports import wording
 from orchestrator.reports.charts import Axis, Chart, Point, tooltip
 from orchestrator.reports.comparison import Comparison, Group
-from orchestrator.reports.importance import FEWEST_RUNS, importance
+from orchestrator.reports.importance import FEWEST_RUNS, importances
 from orchestrator.reports.markup import Content, Markup, tag
 from orchestrator.reports.summary import TOTAL_TIME, Summary, number
 from orchestrator.terminal import duration
@@ -17,7 +17,7 @@ from orchestrator.tracking import listing
 from orchestrator.tracking.store import Store
 
 MOST_CURVES, MOST_POINTS, MOST_DOTS, MOST_BARS, MOST_SETTINGS = 60, 250, 1000, 12, 12
-WIDTH, HEIGHT = 390, 240
+CURVE_SIZE, SETTING_SIZE = (390, 240), (290, 220)
 # Chosen to stay apart under the common kinds of colour blindness. Runs further down the ranking are grey.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255")
 GREY = "#b4bcc6"
@@ -50,7 +50,7 @@ def hover_rules() -> str:
 def curves(store: Store, comparison: Comparison) -> Section:
     placed = _placed(comparison)[:MOST_CURVES]
     runs = [summary.run for _, summary in placed]
-    clocks = listing.curves(store, runs, TOTAL_TIME)
+    clocks = _clocks(store, runs)
     by_step, by_time = [], []
     for key in dict.fromkeys(["train/loss", "val/loss", *comparison.metrics]):
         if histories := listing.curves(store, runs, key):
@@ -63,6 +63,15 @@ def curves(store: Store, comparison: Comparison) -> Section:
         notes.append(f"The best {len(placed)} runs are drawn.")
     rows: list[Content] = [tag("div", row, class_="figures") for row in (by_step, by_time) if any(row)]
     return " ".join(notes), rows
+
+
+def _clocks(store: Store, runs: Sequence[listing.RunInfo]) -> dict[str, list[listing.Point]]:
+    """Each run's seconds by step, after start-up: of a sweep's trials, only the first wait for imports."""
+    clocks, startups = (listing.curves(store, runs, key) for key in (TOTAL_TIME, "time/startup_s"))
+    for run_id in clocks.keys() & startups.keys():
+        origin = min(startups[run_id][0].value, clocks[run_id][0].value)
+        clocks[run_id] = [point._replace(value=point.value - origin) for point in clocks[run_id]]
+    return clocks
 
 
 def _curve_chart(
@@ -84,10 +93,8 @@ def _curve_chart(
     if not lines:
         return ""
     points = [point for _, line, resumes in lines for point in line + resumes]
-    x_axis = Axis.around("step" if clocks is None else "seconds", [0, *(x for x, _ in points)])
-    chart = Chart(
-        x_axis, Axis.around(key, (y for _, y in points), logarithmic=_is_a_loss(key)), WIDTH, HEIGHT
-    )
+    x_axis = Axis.around("step" if clocks is None else "seconds after start-up", [0, *(x for x, _ in points)])
+    chart = Chart(x_axis, Axis.around(key, (y for _, y in points), logarithmic=_is_a_loss(key)), *CURVE_SIZE)
     marks = []
     for (place, summary), line, resumes in reversed(lines):
         ink = colour(place)
@@ -138,8 +145,8 @@ def settings(comparison: Comparison) -> Section:
     scores = [score for _, _, score in scored]
     chosen = [comparison.settings(summary) for _, summary, _ in scored]
     values = {key: [one[key] for one in chosen] for key in comparison.keys}
-    shares = {key: importance(values[key], scores) for key in values}
-    keys = sorted(shares, key=lambda key: -shares[key])[:MOST_SETTINGS]
+    shares = importances(values, scores)
+    keys = list(shares)[:MOST_SETTINGS]
     y_axis = Axis.around(
         f"best {comparison.metrics[0]}", scores, logarithmic=_is_a_loss(comparison.metrics[0])
     )
@@ -148,11 +155,14 @@ def settings(comparison: Comparison) -> Section:
     if any(summary.state == "pruned" for _, summary, _ in scored):
         notes.append("A hollow one was pruned, and had fewer steps.")
     if len(scored) >= FEWEST_RUNS:
-        bars = [_bar(key, [(COLOURS[0], shares[key], "")], f"{shares[key]:.0%}") for key in keys]
+        bars = [
+            _bar(comparison.labels[key], [(COLOURS[0], shares[key], "")], f"{shares[key]:.0%}")
+            for key in keys
+        ]
         charts.insert(
             0, tag("figure", tag("figcaption", "Parameter importance"), tag("div", bars, class_="bars"))
         )
-        notes.append("Importance is the share of the scores' variance that a setting explains by itself.")
+        notes.append("Importance is the share of the scores' variance that a setting explains.")
     return " ".join(notes), charts
 
 
@@ -166,11 +176,11 @@ def _setting_chart(
         levels = sorted(
             set(values), key=lambda value: (number(value) is None, number(value) or 0, value or "")
         )
-        x_axis = Axis.of_names(key, [wording.setting(key, level) for level in levels], room=44)
+        x_axis = Axis.of_names(key, [wording.setting(key, level) for level in levels], room=30)
         position = {level: index for index, level in enumerate(levels)}
         # Nudged apart, since runs often tie.
         xs = [position[value] + 0.24 * (index * 0.618 % 1 - 0.5) for index, value in enumerate(values)]
-    chart = Chart(x_axis, y_axis, WIDTH, HEIGHT)
+    chart = Chart(x_axis, y_axis, *SETTING_SIZE)
     dots = []
     for index in reversed(range(0, len(scored), math.ceil(len(scored) / MOST_DOTS))):
         place, summary, score = scored[index]

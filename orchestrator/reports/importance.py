@@ -2,28 +2,48 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from orchestrator.reports.summary import number
 
 FEWEST_RUNS = 4
 
 
-def importance(values: Sequence[str | None], scores: Sequence[float]) -> float:
-    """The share of the scores' variance that this setting explains by itself: its main effect.
+def importances(settings: Mapping[str, Sequence[str | None]], scores: Sequence[float]) -> dict[str, float]:
+    """The share of the scores' variance that each setting explains, largest first.
 
-    Any split of the runs explains some variance by chance, and the more so the more parts it has. This
-    is the epsilon squared of a one-way analysis of variance, which takes that chance share off.
+    The strongest setting's effect is taken out before the next is judged, so that it neither hides a
+    weaker one nor counts twice. Interactions and noise make up the rest.
+    """
+    levels = {key: _levels(values) for key, values in settings.items()}
+    shares, unexplained, residuals = {}, 1.0, list(scores)
+    while levels:
+        fits = {key: _fit(levels[key], residuals) for key in levels}
+        strongest = max(fits, key=lambda key: fits[key][0])
+        share, residuals = fits[strongest]
+        if share * unexplained < 0.005:
+            break
+        shares[strongest] = share * unexplained
+        unexplained -= shares[strongest]
+        del levels[strongest]
+    return dict(sorted(shares.items(), key=lambda pair: -pair[1])) | dict.fromkeys(levels, 0.0)
+
+
+def _fit(levels: Sequence[object], scores: Sequence[float]) -> tuple[float, list[float]]:
+    """The share of the variance that the levels' means explain, and what they leave.
+
+    Any split explains some variance by chance, and the more so the more parts it has. This is the epsilon
+    squared of a one-way analysis of variance, which takes that chance share off.
     """
     parts = defaultdict(list)
-    for level, score in zip(_levels(values), scores, strict=True):
+    for level, score in zip(levels, scores, strict=True):
         parts[level].append(score)
-    total = statistics.variance(scores)
-    if not total or len(parts) == len(scores):
-        return 0.0
     means = {level: statistics.fmean(part) for level, part in parts.items()}
-    within = sum((score - means[level]) ** 2 for level, part in parts.items() for score in part)
-    return max(1 - within / (len(scores) - len(parts)) / total, 0.0)
+    residuals = [score - means[level] for level, score in zip(levels, scores, strict=True)]
+    total, freedom = statistics.variance(scores), len(scores) - len(parts)
+    if not total or not freedom:
+        return 0.0, residuals
+    return 1 - sum(residual**2 for residual in residuals) / freedom / total, residuals
 
 
 def _levels(values: Sequence[str | None]) -> Sequence[object]:

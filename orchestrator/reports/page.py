@@ -77,7 +77,7 @@ def _best(best: Summary) -> Content:
 
 def _table(comparison: Comparison) -> Content:
     groups = comparison.groups[:MOST_ROWS]
-    columns = [text.names(groups), *text.differences(comparison, groups), *text.measures(groups)]
+    columns = [*text.differences(comparison, groups), *text.measures(groups)]
     classes = ["number" if column.numeric else None for column in columns]
     headings = [tag("th", column.heading, class_=kind) for column, kind in zip(columns, classes, strict=True)]
     rows = [

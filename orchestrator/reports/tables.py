@@ -48,11 +48,19 @@ def text_table(columns: Sequence[Column], width: int) -> str:
         widths[widest] -= 1
     lines = []
     for row in zip(*([column.heading, *column.cells] for column in columns), strict=True):
-        folded = [fold(cell, room) for cell, room in zip(row, widths, strict=True)]
+        folded = [_hanging(cell, room) for cell, room in zip(row, widths, strict=True)]
         for depth in range(max(map(len, folded))):
             parts = ("".join(cell[depth : depth + 1]) for cell in folded)
             lines.append(_GAP.join(map(_padded, parts, widths, columns)).rstrip())
     return "\n".join(lines)
+
+
+def _hanging(text: str, width: int) -> list[str]:
+    """A cell's later lines are indented, so that they do not read as rows."""
+    if cell_len(printable(text)) <= width:
+        return [printable(text)]
+    first, *later = fold(text, width - len(_GAP))
+    return [first, *(_GAP + line for line in later)]
 
 
 def fold(text: str, width: int) -> list[str]:

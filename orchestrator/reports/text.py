@@ -8,6 +8,8 @@ from orchestrator.reports.summary import Summary
 from orchestrator.reports.tables import Column, fold, natural_width, printable, text_table
 from orchestrator.terminal import duration
 
+_RUN = "run"
+
 
 def runs_text(summaries: Sequence[Summary], width: int) -> str:
     columns = [
@@ -51,24 +53,42 @@ def caption(comparison: Comparison) -> str:
     if len(comparison.metrics) == 1:
         maximize = next(run.maximize for run in runs if run.metric)
         sentences.append(f"Scores are {comparison.metrics[0]}; {'higher' if maximize else 'lower'} is better")
-    if len(comparison.groups) < len(runs):
+    if seeds := _shared_seeds(comparison):
+        sentences.append(f"Each row is the mean ± standard deviation of {seeds}")
+    elif len(comparison.groups) < len(runs):
         sentences.append("Seeds are grouped as mean ± standard deviation")
     if not comparison.keys and len(runs) > 1:
         sentences.append("No setting differs")
     return printable(". ".join(sentences)) + "."
 
 
+def _shared_seeds(comparison: Comparison) -> str | None:
+    """The seeds in words, if every row has the same ones. The rows then need neither a name nor a seed."""
+    seeds = {group.settings.get("seed") if len(group.members) > 1 else None for group in comparison.groups}
+    if len(comparison.groups) < 2 or len(seeds) > 1 or None in seeds or len(comparison.keys) < 2:
+        return None
+    words = wording.setting("seed", seeds.pop())
+    return words if words.endswith("seeds") else f"seeds {words}"
+
+
 def differences(comparison: Comparison, groups: Sequence[Group]) -> list[Column]:
-    """A column for each setting that differs, and for the device and the metric if they do."""
-    columns = [
-        Column(label, [wording.setting(key, group.settings[key]) for group in groups])
+    """What tells the rows apart: the name, and each setting, device or metric that differs."""
+    columns = {
+        key: Column(label, [wording.setting(key, group.settings[key]) for group in groups])
         for key, label in comparison.labels.items()
-    ]
+    }
     if len({group.device for group in comparison.groups} - {""}) > 1:
-        columns.append(Column("device", [group.device for group in groups]))
+        columns["/device"] = Column("device", [group.device for group in groups])
     if len(comparison.metrics) > 1:
-        columns.append(Column("metric", [group.members[0].metric or "" for group in groups]))
-    return columns
+        columns["/metric"] = Column("metric", [group.members[0].metric or "" for group in groups])
+    if _shared_seeds(comparison):
+        return [column for key, column in columns.items() if key != "seed"]
+    return [Column(_RUN, [_name_and_state(group) for group in groups]), *columns.values()]
+
+
+def _name_and_state(group: Group) -> str:
+    state = group.members[0].state
+    return group.name if state == "finished" else f"{group.name} {state}"
 
 
 def measures(groups: Sequence[Group]) -> list[Column]:
@@ -79,29 +99,22 @@ def measures(groups: Sequence[Group]) -> list[Column]:
     return [column for column in columns if any(column.cells)]
 
 
-def names(groups: Sequence[Group]) -> Column:
-    states = [group.members[0].state for group in groups]
-    cells = [
-        group.name + ("" if state == "finished" else f" {state}")
-        for group, state in zip(groups, states, strict=True)
-    ]
-    return Column("run", cells, folds=True)
-
-
 def _columns(comparison: Comparison, groups: Sequence[Group], width: int) -> list[Column]:
     """The fullest layout that fits."""
-    run, settings, all_measures = names(groups), differences(comparison, groups), measures(groups)
+    apart, all_measures = differences(comparison, groups), measures(groups)
     needed = [column for column in all_measures if column.heading != "test"]
-    for columns in ([run, *settings, *all_measures], [run, *settings, *needed]):
+    for columns in ([*apart, *all_measures], [*apart, *needed]):
         if natural_width(columns) <= width:
             return columns
-    together = [
-        " ".join(
-            [
-                name,
-                *(f"{column.heading}={column.cells[row]}" for column in settings if column.cells[row] != "-"),
-            ]
-        )
-        for row, name in enumerate(run.cells)
+    if len(groups) <= (width - 20) // 17:
+        # Few runs with many differences read best side by side.
+        rows = [*apart, *all_measures]
+        by_run = zip(*(column.cells for column in rows), strict=True)
+        headings = [column.heading for column in rows]
+        return [Column(cells[0], cells[1:], folds=True) for cells in (headings, *by_run)]
+    named = [
+        [cell if column.heading == _RUN else f"{column.heading}={cell}" for cell in column.cells]
+        for column in apart
     ]
-    return [Column("run", together, folds=True), *needed]
+    together = [" ".join(cell for cell in row if not cell.endswith("=-")) for row in zip(*named, strict=True)]
+    return [Column(_RUN, together, folds=True), *needed]

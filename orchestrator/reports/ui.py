@@ -23,17 +23,16 @@ _SERVER_SETTINGS = {
     # Left alone, the server reports its use and fetches a catalogue of language models.
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
-    # The job runner is a dozen more processes, for features that training does not use.
+    # Training uses neither, and the job runner is several more processes.
+    "MLFLOW_ENABLE_AI_GATEWAY": "false",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
 }
 
 
 def page_address(server: str, run: RunInfo | None, whole_experiment: bool) -> str:
-    if run is None:
-        return server
-    return f"{server.rstrip('/')}/#/experiments/{run.experiment_id}/runs" + (
-        "" if whole_experiment else f"/{run.id}"
-    )
+    page = "" if run is None else f"/{run.experiment_id}/runs" + ("" if whole_experiment else f"/{run.id}")
+    # Without the last part, the side bar is the one for language-model applications.
+    return f"{server.rstrip('/')}/#/experiments{page}?workflowType=machine_learning"
 
 
 @contextlib.contextmanager

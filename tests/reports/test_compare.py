@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from orchestrator.reports.importance import importance
+from orchestrator.reports.importance import importances
 from orchestrator.tracking import tags
 
 
@@ -131,11 +131,33 @@ def test_runs_at_once_on_different_machines_are_a_fair_comparison(compared, add_
     assert compared("first", "second")["warnings"] == []
 
 
-def test_importance_tells_the_setting_that_matters_from_one_that_only_has_many_values():
-    rates = [str(index / 40) for index in range(40)]
-    unrelated = [str(index * 17 % 40) for index in range(40)]
-    scores = [-((float(rate) - 0.5) ** 2) for rate in rates]
+def test_importance_finds_a_weak_setting_beside_a_strong_one_and_none_in_many_values_alone():
+    rates = [index / 40 for index in range(40)]
+    settings = {
+        "unrelated": [str(index * 17 % 40) for index in range(40)],
+        "weak": ["relu", "tanh"] * 20,
+        "strong": [str(rate) for rate in rates],
+    }
+    scores = [-((rate - 0.5) ** 2) + 0.03 * (index % 2) for index, rate in enumerate(rates)]
 
-    assert importance(rates, scores) > 0.9
-    assert importance(unrelated, scores) < 0.1
-    assert importance(["a", "b"] * 20, [1.0] * 40) == 0
+    shares = importances(settings, scores)
+
+    assert list(shares) == ["strong", "weak", "unrelated"]
+    assert shares["strong"] > 0.85
+    assert 0.02 < shares["weak"] < 0.08
+    assert shares["unrelated"] < 0.02
+    assert set(importances(settings, [1.0] * 40).values()) == {0}
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_many_differences_all_show_within_80_columns(cli, add_run, count):
+    values = [
+        {f"model.setting_{index}": f"value-{run}-{index}" for index in range(8)} for run in range(count)
+    ]
+
+    output = cli(
+        "compare", *(add_run(f"run-{run}", params=params) for run, params in enumerate(values))
+    ).stdout
+
+    assert max(map(len, output.splitlines())) <= 80
+    assert all(value in output for params in values for value in params.values())

@@ -65,7 +65,11 @@ def test_in_a_browser_the_page_has_its_figures_fetches_nothing_and_keeps_names_a
     assert page.inner_text(".replies") == f"reply: {MARKUP}"
     assert MARKUP in page.inner_text("table")
     assert {chart.get_attribute("aria-label") for chart in page.locator("svg").all()} == {
-        *(f"{key} against {axis}" for key in ("train/loss", "val/accuracy") for axis in ("step", "seconds")),
+        *(
+            f"{key} against {axis}"
+            for key in ("train/loss", "val/accuracy")
+            for axis in ("step", "seconds after start-up")
+        ),
         *(
             f"best val/accuracy against {key}"
             for key in ("optimizer.learning_rate", "model.activation", "seed")
