@@ -138,7 +138,7 @@ def _check_product(product: dict) -> Check:
 
 def _crash_fix(probe: Probe) -> str:
     if "SIGILL" in (probe.failure or ""):
-        return "This CPU lacks instructions, such as AVX, that TensorFlow's build uses. Use another machine or build."
+        return "This CPU lacks instructions that TensorFlow uses, such as AVX. Use another machine or build."
     if discovery.has_plug_in():
         return "A device plug-in may not fit this TensorFlow. Uninstall it (tensorflow-metal, for one)."
     if probe.version:

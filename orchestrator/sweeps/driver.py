@@ -104,7 +104,7 @@ class Driver:
                 self._end(trial, news)
 
     def _judge(self, trial: TrialRecord, report: Report) -> bool:
-        """Whether to prune. A trial that went back to a checkpoint repeats reports, and gets the same answers."""
+        """Whether to prune. A trial that repeats a report, from a checkpoint, gets the same answer."""
         if trial.evaluations and report.step <= trial.evaluations[-1][0]:
             return report.step == trial.pruned_at
         trial.steps = report.step

@@ -28,7 +28,7 @@ class Objective:
 
 
 def choose_objective(settings: SearchSettings, main: Objective, logged: Collection[str]) -> Objective:
-    """The metric that the settings name, or else the task's `main` one, among those that a trial has logged."""
+    """Of the metrics that a trial has logged, the one that the settings name, or else the task's own."""
     name = settings.metric or (main.metric if main.metric in logged else "train/loss")
     metric = next((known for known in (name, f"val/{name}") if known in logged), None)
     if metric is None:

@@ -31,9 +31,7 @@ def open_parent(store: Store, plan: Plan, fingerprints: list[str], overrides: Se
             return Recorder.reopen(store, unfinished[0])
         if same:
             resume = command_for(store, "resume", same[0].name)
-            note(
-                f"Starting anew: {same[0].name} is the same sweep. To add to it instead: {resume} key=more,values"
-            )
+            note(f"Starting anew: {same[0].name} is the same sweep. To add to it: {resume} key=values")
         elif other := next((run for run in alike if not run.has_ended), None):
             what = "code" if other.tags.get(tags.CODE_HASH) != wanted[tags.CODE_HASH] else "data"
             note(f"Starting anew: the {what} changed since the unfinished sweep {other.name}.")

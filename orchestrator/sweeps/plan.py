@@ -109,7 +109,7 @@ def _refuse_another_sweep(old: Config, new: Config) -> None:
         listed = ", ".join(f"{key} ({before} to {after})" for key, (before, after) in changed.items())
         raise UserError(
             f"That makes it another sweep: it changes {listed}.\n"
-            "To add trials, give the old value and the new one, as in key=old,new. Or start a new sweep with -m."
+            "To add trials, give both values, as in key=old,new. Or start a new sweep with -m."
         )
 
 

@@ -16,7 +16,7 @@ from orchestrator.files import workspace
 from orchestrator.run.provenance import command_for
 from orchestrator.sweeps import job, machines
 from orchestrator.sweeps import parent as parents
-from orchestrator.sweeps.board import Board, tally
+from orchestrator.sweeps.board import Board
 from orchestrator.sweeps.configs import user_conf_folders
 from orchestrator.sweeps.data import SharedData
 from orchestrator.sweeps.driver import Driver
@@ -140,9 +140,11 @@ class _Sweep:
                     self._drive(stop)
                 parents.store_page(self.data.store, self.parent)
         except Stopped as stopped:
+            done = sum(trial.ended for trial in self.trials)
+            command = command_for(self.data.store, "resume", self.parent.name)
             message = (
-                f"Stopped the sweep {self.parent.name}: {tally([trial for trial in self.trials if trial.ended])}.\n"
-                f"To continue, run the same command again, or: {command_for(self.data.store, 'resume', self.parent.name)}"
+                f"Stopped {self.parent.name} after {done} trials.\n"
+                f"To continue, run the same command again, or: {command}"
             )
             raise Stopped(message, stopped.exit_status - 128) from None
         objective = self.record.objective()

@@ -6,6 +6,7 @@ pruning, stopping and the worker's death all arrive the same way.
 
 import contextlib
 import errno
+import gc
 import io
 import queue
 import sys
@@ -68,6 +69,8 @@ class Worker:
 
     def warm_up(self, prepare: Callable[[], None]) -> list[News]:
         prepare()
+        # The libraries' objects stay for good, and collections are much quicker for skipping them.
+        gc.freeze()
         return []
 
     def start(self, job: Callable[[Link], Any]) -> list[News]:
@@ -97,6 +100,7 @@ class Worker:
         except BaseException as error:
             disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
             outcome = {"error": traceback.format_exc().strip(), "disk_full": disk_full}
+        gc.collect()  # frees the job's tensors, which the next one needs the room of
         self._link.news.put(Ended(**outcome, memory=_private_memory()))
 
 

@@ -1,0 +1,41 @@
+import pytest
+
+from orchestrator.config.compose import compose
+from orchestrator.sweeps.configs import Configs
+from orchestrator.sweeps.plan import Plan
+from orchestrator.sweeps.space import read_space
+
+
+def plan(*overrides):
+    return Plan.of(read_space(["+experiment=digits", *overrides], None), None)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["optimizer=adam,sgd", "optimizer.learning_rate=1,1e-3", "trainer.jit=true,auto"],
+        ["model.hidden=[8],[4,4]", "trainer.patience=null,2", "notes=가,'a, b'"],
+        ["seed=1,2", "trainer.epochs=${seed}"],
+    ],
+)
+def test_each_config_is_the_one_that_hydra_composes(overrides):
+    space = read_space(overrides, None)
+    configs = Configs(space, None)
+    for choices in space.corners():
+        assert configs.of(choices) == compose(space.overrides(choices))
+
+
+def test_an_interpolation_in_the_users_file_follows_the_swept_value(workdir):
+    (workdir / "conf/experiment").mkdir(parents=True)
+    (workdir / "conf/experiment/mine.yaml").write_text("# @package _global_\ntrainer:\n  epochs: ${seed}\n")
+    checked = Plan.of(read_space(["+experiment=mine", "seed=1,2"], None), None).checked
+    assert [config.trainer.epochs for config in checked] == [1, 2]
+
+
+def test_a_sweeps_identity_ignores_order_placement_and_length_but_not_settings():
+    identity = plan("seed=0,1", "model.dropout=0,0.5").identity()
+    assert (
+        plan("model.dropout=0.5,0", "seed=1,0", "search.parallel=1", "search.trials=3").identity() == identity
+    )
+    assert plan("seed=0,1", "model.dropout=0,0.5", "trainer.epochs=2").identity() != identity
+    assert plan("seed=0,1", "model.dropout=0,0.5", "search=tpe").identity() != identity

@@ -1,0 +1,68 @@
+"""Sweeps with real trials."""
+
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+
+from orchestrator.devices.budget import usable_cores
+from orchestrator.tracking import tags
+from orchestrator.tracking.artifacts import fetch
+from orchestrator.tracking.lookup import find_run
+from orchestrator.tracking.opening import open_store
+from tests.runs import curves
+from tests.sweeps.processes import HELD, TINY, held_worker, start, trials_of_last_sweep
+
+
+def test_a_grid_gives_finished_nested_runs_two_at_a_time(cli, workdir):
+    done = cli("-m", *TINY, "optimizer.learning_rate=1e-3,3e-3", "seed=0,1", "search.parallel=2")
+    assert done.returncode == 0, done.stderr
+    parent, trials = trials_of_last_sweep()
+    assert [run.name for run in trials] == [
+        f"learning_rate={rate},seed={seed}" for rate in (0.001, 0.003) for seed in (0, 1)
+    ]
+    assert {run.status for run in (parent, *trials)} == {"FINISHED"}
+    assert {run.tags[tags.THREADS] for run in trials} == {str(max(1, usable_cores() // 2))}
+    assert (
+        max(sum(other.start_time <= run.start_time < other.end_time for other in trials) for run in trials)
+        == 2
+    )
+    best = max(float(run.tags[tags.BEST_SCORE]) for run in trials)
+    assert f"{best:.4f}" in done.stdout.splitlines()[1]
+    assert "learning_rate" in fetch(open_store(), parent, "report.html").read_text("utf-8")
+    assert {path.name for path in workdir.iterdir()} == {".orchestrator", "mlflow.db", "mlruns"}
+
+
+@pytest.mark.slow
+def test_a_trial_whose_worker_and_driver_are_killed_has_the_bits_of_the_same_run_alone(cli_process):
+    command = ["-m", *HELD, "optimizer.learning_rate=0.001,0.002,1e30,0.003", "search.parallel=1"]
+    Path("hold-0.002").touch()
+    with start(*command) as driver:
+        held_worker(driver).kill()
+        held_worker(driver)
+        started = psutil.Process(driver.pid).children(recursive=True)
+        driver.kill()
+    _, left = psutil.wait_procs(started, timeout=10)
+    assert [process for process in left if process.status() != psutil.STATUS_ZOMBIE] == []
+    Path("hold-0.002").unlink()
+    again = cli_process(*command)
+    assert again.returncode == 1
+    assert "1 of 4 trials are done" in again.stderr
+    parent, trials = trials_of_last_sweep()
+    assert [run.status for run in (parent, *trials)] == ["FINISHED"] * 4 + ["FAILED"]
+    for trial in trials[1:3]:  # one resumed twice, and one in a worker that had trained others
+        assert cli_process(*json.loads(trial.tags[tags.OVERRIDES])).returncode == 0
+        alone = find_run(open_store(), "last")
+        assert alone.tags[tags.WEIGHTS_SHA256] == trial.tags[tags.WEIGHTS_SHA256]
+        assert curves(alone.id) == curves(trial.id)
+    assert min(json.loads(trials[1].tags[tags.RESUMED_AT])) > 0
+
+
+@pytest.mark.slow
+def test_a_pruned_trial_is_a_finished_run_with_a_tag(cli):
+    assert cli("-m", *TINY, "search=asha", "optimizer.learning_rate=choice(1e-2)").returncode == 0
+    assert cli("resume", "last", "optimizer.learning_rate=1e-7").returncode == 0
+    _, (good, bad) = trials_of_last_sweep()
+    assert (good.status, tags.PRUNED in good.tags, good.tags[tags.STEPS]) == ("FINISHED", False, "24")
+    assert (bad.status, tags.PRUNED in bad.tags, bad.tags[tags.STEPS]) == ("FINISHED", True, "8")
