@@ -103,7 +103,7 @@ def _check_value(key: str, value: Any, annotation: str) -> None:
 def _check_optimizer(values: dict[str, Any]) -> None:
     limits = ("clipnorm", "global_clipnorm", "clipvalue")
     for name in ("learning_rate", "weight_decay", "momentum", "beta_1", "beta_2", "epsilon", *limits):
-        value = values.get(name)
+        value: Any = values.get(name)
         if value is None and name != "learning_rate":
             continue
         if type(value) not in (int, float):

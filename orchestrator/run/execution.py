@@ -300,10 +300,10 @@ class Execution:
 
     def _score(self, split: str) -> Scored:
         def batches() -> Iterator[Batch]:
-            for batch in in_order(
-                self.splits[split],
-                evaluation_batch_size(self.config.trainer.batch_size, self.stepper.micro_batches),
-            ):
+            size = evaluation_batch_size(
+                self.task.fields, self.config.trainer.batch_size, self.stepper.micro_batches
+            )
+            for batch in in_order(self.splits[split], size):
                 self.launch.stop.raise_if_requested()
                 yield batch
 

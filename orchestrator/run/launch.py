@@ -89,7 +89,9 @@ class Launch:
             if earlier.status in ("FINISHED", "KILLED") and not is_trial:
                 recorder.status_on_error = earlier.status  # until `accept`
             numerics = Numerics.read(recorder.files)
-        self.device = self._stack.enter_context(use_device(config.device, numerics and numerics.threads))
+        self.device = self._stack.enter_context(
+            use_device(config.device, numerics.threads if numerics else None)
+        )
         if not earlier:
             self.recorder = self._stack.enter_context(Recorder.create(store, config.name, name, run_tags))
 

@@ -28,7 +28,7 @@ class Numerics:
 
     @classmethod
     def of(cls, device: Device, jit: bool, micro_batches: int, log_every: int) -> Self:
-        vector_units = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])  # type: ignore[index]
+        vector_units = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
         hardware = ", ".join(card.name for card in device.cards) or " ".join(
             [platform.machine(), *vector_units]
         )

@@ -38,7 +38,7 @@ def train(
     on_evaluation: Pruner | None = None,
     overrides: Sequence[str] = (),
 ) -> RunResult:
-    with launching(trial and trial.stop) as launch:
+    with launching(trial.stop if trial else None) as launch:
         store = open_store(config.tracking.uri)
         if trial is None:
             return start_or_continue(

@@ -83,4 +83,5 @@ def _make(choice: Any, home: Any) -> Callable:
             f"{name}: {error}. Give its arguments as in "
             f"{{{TARGET}:{found.__module__}.{found.__name__},name:value}}."
         ) from None
-    return found(**arguments)
+    made: Any = found(**arguments)
+    return made

@@ -79,7 +79,9 @@ class Delivery:
         from mlflow.entities import Metric, Param, RunTag
 
         client, run_id = self._store.client, self._folder.run_id
-        metrics, params, new_tags = [], {}, {}
+        metrics = []
+        params: dict[str, str] = {}
+        new_tags: dict[str, Any] = {}
         for entry in entries:
             for name, value in entry.get("metrics", {}).items():
                 if entry["step"] not in (steps := self._steps_of(safe_key(name))):

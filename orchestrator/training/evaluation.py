@@ -1,5 +1,6 @@
 """Score a whole split. Training runs this on the task's own functions, and inference on their export."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from orchestrator.data.fields import Batch, Field
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.sums import Tensors, split_measures, with_model_losses
 from orchestrator.tasks.tracing import traced
+
+_MOST_ROWS, _MOST_VALUES = 1024, 1 << 19
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,12 @@ def as_tensors(arrays: Mapping[str, np.ndarray | np.generic]) -> Tensors:
     return {name: tf.convert_to_tensor(values) for name, values in arrays.items()}
 
 
-def evaluation_batch_size(batch_size: int, micro_batches: int = 1) -> int:
-    """With no gradients to keep, several training batches fit in the memory of one."""
-    return max(1, 4 * batch_size // micro_batches)
+def evaluation_batch_size(fields: Mapping[str, Field], batch_size: int, micro_batches: int = 1) -> int:
+    """With no gradients to keep, several training batches fit in the memory of one. Small rows of a fixed
+    size
+    come in more, or the calls would cost more than their work."""
+    size = max(1, 4 * batch_size // micro_batches)
+    if micro_batches > 1 or any(None in field.shape for field in fields.values()):
+        return size
+    row_values = sum(math.prod(field.shape) for field in fields.values())  # type: ignore[arg-type]
+    return max(size, min(_MOST_ROWS, _MOST_VALUES // row_values))

@@ -116,7 +116,8 @@ class Loop:
 
     def _learning_rate(self) -> dict[str, float]:
         (factor,) = rate_factors(self.schedule, self.progress, self.progress.step - 1, 1)
-        return {"train/learning_rate": rate * factor for rate in self.stepper.base_rates[:1]}
+        rates = self.stepper.base_rates
+        return {"train/learning_rate": rates[0] * factor} if len(rates) else {}
 
     def _log(self, metrics: dict[str, float]) -> None:
         progress = self.progress

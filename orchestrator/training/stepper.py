@@ -1,4 +1,4 @@
-"""The compiled loop: many optimizer steps in one call, with no Python between them."""
+"""Run many optimizer steps in one call, with no Python between them."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +12,7 @@ from orchestrator.tasks.base import Task
 from orchestrator.tasks.gradients import seed_for_slice, slice_of
 from orchestrator.tasks.sums import Tensors, split_measures
 from orchestrator.tasks.tracing import traced
+from orchestrator.training.compiled_loop import compiled_loop
 from orchestrator.training.evaluation import as_tensors
 from orchestrator.training.optimizers import rate_variable
 
@@ -103,7 +104,7 @@ class Stepper:
     def trace(self, load: Load) -> Any:
         key = self._division(load.block.rows), load.uses_xla
         if key not in self._loops:
-            self._loops[key] = self._trace_loop(self._traced_step(key[0]), load.uses_xla)
+            self._loops[key] = compiled_loop(self._traced_step(key[0]), self.capacity, load.uses_xla)
         return self._loops[key]
 
     def _call(self, load: Load, count: int, rate_factors: np.ndarray, sums: Sums) -> tuple[int, Sums]:
@@ -156,32 +157,6 @@ class Stepper:
             )
             self._steps[division] = traced(step, *specs)
         return self._steps[division]
-
-    def _trace_loop(self, step: Any, uses_xla: bool) -> Any:
-        def loop(
-            block: Tensors, counters: tf.Tensor, rates: tf.Tensor, sums: tf.Tensor
-        ) -> tuple[tf.Tensor, tf.Tensor]:
-            seed, first_step, count = tf.unstack(counters)
-
-            def unfinished(index: tf.Tensor, sums: tf.Tensor) -> tf.Tensor:
-                return tf.logical_and(index < count, tf.math.is_finite(sums[0, 0]))
-
-            def advance(index: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-                batch = {name: values[index] for name, values in block.items()}
-                return index + 1, sums + step(batch, tf.stack([seed, first_step + index]), rates[index])
-
-            # The count is a tensor and the buffers have a fixed length, so that XLA compiles once.
-            return tuple(tf.while_loop(unfinished, advance, (0, sums), parallel_iterations=1))
-
-        block = {
-            name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in self._signature.items()
-        }
-        return tf.function(loop, autograph=False, jit_compile=uses_xla).get_concrete_function(
-            block,
-            tf.TensorSpec([3], tf.int32),
-            tf.TensorSpec([self.capacity, len(self._rates)], tf.float32),
-            tf.TensorSpec([len(self._names), 2], tf.float32),
-        )
 
 
 def _padded(values: np.ndarray, length: int) -> np.ndarray:

@@ -61,7 +61,8 @@ class Stop:
 
         def attempt() -> None:
             try:
-                outcome.set_result(work())
+                work()
+                outcome.set_result(None)
             except BaseException as error:
                 outcome.set_exception(error)
 

@@ -1,0 +1,82 @@
+"""A traced step inside a `tf.while_loop`."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from orchestrator.tasks.sums import Tensors
+
+# Trials that differ only in their seed or rates have the same graph, and compiling it can take a third of a
+# short trial. A remembered loop keeps the variables of its first run alive, so only small ones are kept.
+_MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 4, 32 << 20
+_remembered: OrderedDict[str, tuple[Any, list[int]]] = OrderedDict()
+
+
+def compiled_loop(step: Any, capacity: int, uses_xla: bool) -> Callable:
+    """`loop(block, [seed, first step, count], rates, sums)` gives the steps done and the new sums.
+
+    `step(batch, seed, rates)` is a concrete function that gives one row of `[total, weight]` for each sum, the
+    loss first. The loop ends early at a loss that is not finite.
+    """
+    key = _graph_key(step, capacity, uses_xla)
+    if key in _remembered:
+        loop, places = _remembered[key]
+    else:
+        loop = _trace(step, capacity, uses_xla)
+        if key is None:
+            return loop
+        place_of = {id(captured): place for place, captured in enumerate(step.captured_inputs)}
+        places = [place_of[id(captured)] for captured in loop.captured_inputs]
+        _remembered[key] = loop, places
+        if len(_remembered) > _MOST_REMEMBERED:
+            _remembered.popitem(last=False)
+    captured = [step.captured_inputs[place] for place in places]
+    return lambda *arguments: loop._call_flat(tf.nest.flatten(arguments), captured)
+
+
+def _trace(step: Any, capacity: int, uses_xla: bool) -> Any:
+    def loop(
+        block: Tensors, counters: tf.Tensor, rates: tf.Tensor, sums: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        seed, first_step, count = tf.unstack(counters)
+
+        def unfinished(index: tf.Tensor, sums: tf.Tensor) -> tf.Tensor:
+            return tf.logical_and(index < count, tf.math.is_finite(sums[0, 0]))
+
+        def advance(index: tf.Tensor, sums: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            batch = {name: values[index] for name, values in block.items()}
+            return index + 1, sums + step(batch, tf.stack([seed, first_step + index]), rates[index])
+
+        # The count is a tensor and the buffers have a fixed length, so that XLA compiles once.
+        return tuple(tf.while_loop(unfinished, advance, (0, sums), parallel_iterations=1))
+
+    (batch_specs, _, rates_spec), _ = step.structured_input_signature
+    return tf.function(loop, autograph=False, jit_compile=uses_xla).get_concrete_function(
+        {name: tf.TensorSpec([None, *spec.shape], spec.dtype) for name, spec in batch_specs.items()},
+        tf.TensorSpec([3], tf.int32),
+        tf.TensorSpec([capacity, *rates_spec.shape], tf.float32),
+        tf.TensorSpec(step.structured_outputs.shape, tf.float32),
+    )
+
+
+def _graph_key(step: Any, *settings: object) -> str | None:
+    """Equal only for steps that compute the same from what they capture. None for one not worth
+    remembering."""
+    size = sum(variable.shape.num_elements() * variable.dtype.size for variable in step.variables)
+    is_replicated = any(isinstance(variable, tf.distribute.DistributedValues) for variable in step.variables)
+    if (
+        size > _MOST_REMEMBERED_BYTES
+        or is_replicated
+        or len({captured.device for captured in step.captured_inputs}) > 1
+    ):
+        return None
+    graph = step.graph.as_graph_def(add_shapes=True)
+    if graph.library.function:  # their names differ from trace to trace
+        return None
+    wiring = [tensor.name for tensor in (*step.inputs, *step.outputs)], step.captured_inputs[0].device
+    return hashlib.sha256(
+        graph.SerializeToString(deterministic=True) + repr((wiring, settings)).encode()
+    ).hexdigest()
