@@ -1,6 +1,8 @@
 """The entry point: pick the command, and turn errors into a message and an exit status."""
 
+import atexit
 import errno
+import gc
 import importlib
 import io
 import os
@@ -31,7 +33,17 @@ COMMANDS = {
 
 def main() -> NoReturn:
     _use_utf8()
-    sys.exit(dispatch(sys.argv[1:]))
+    # Importing TensorFlow and MLflow makes a million lasting objects, which the collector would keep
+    # visiting.
+    gc.set_threshold(50_000)
+    status = dispatch(sys.argv[1:])
+    if status > 128:
+        # A thread may still be compiling or gathering, and Python would wait for it or crash under it.
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(status)
+    gc.freeze()
+    sys.exit(status)
 
 
 def dispatch(arguments: list[str]) -> int:

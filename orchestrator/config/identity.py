@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +36,15 @@ def identify(config: Config, data_fingerprint: str) -> Identity:
         data=data_fingerprint,
         code=code_hash(user_modules(named_objects(config))),
     )
+
+
+def lengthened(old: str, new: str) -> dict[str, int | None]:
+    """The limits that rose from one `Identity.length` to another, with their new values. Empty if any
+    fell."""
+    limits = zip(LENGTH_KEYS, json.loads(old), json.loads(new), strict=True)
+    changed = {key: (before, now) for key, before, now in limits if before != now}
+    has_fallen = any((now or math.inf) < (before or math.inf) for before, now in changed.values())
+    return {} if has_fallen else {key: now for key, (_, now) in changed.items()}
 
 
 def essential_values(config: Config) -> dict[str, Any]:

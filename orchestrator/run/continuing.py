@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import json
+import math
 from collections.abc import Iterator, Sequence
 
 from orchestrator.config.compose import ConfigDir, override_stored
@@ -46,7 +46,9 @@ def resume(
         if run.has_ended and not changed:
             note(f"Run {run.name} has finished. To extend it, add trainer.epochs=N.")
             return RunResult.from_record(run.id, run.name, run.metrics, run.tags)
-        _refuse_shortening(run, config, changed)
+        if run.has_ended and all((now or math.inf) < (old or math.inf) for old, now in changed.values()):
+            listed = ", ".join(f"{key}={old}" for key, (old, _) in changed.items())
+            raise UserError(f"Run {run.name} has finished with {listed}, and can only be made longer.")
         dataset = launch.prepare(config, store, run)
         identity = identify(config, dataset.fingerprint)
         if identity.data != run.tags[tags.DATA_FINGERPRINT]:
@@ -89,15 +91,6 @@ def _configs(
     return from_dict(stored), dataclasses.replace(
         config, tracking=dataclasses.replace(config.tracking, uri=config.tracking.uri and store.uri)
     )
-
-
-def _refuse_shortening(run: RunInfo, config: Config, changed: dict) -> None:
-    """A finished run stays finished unless it really gets longer."""
-    old = (value or float("inf") for value in json.loads(run.tags[tags.LENGTH]))
-    new = (value or float("inf") for value in (config.trainer.epochs, config.trainer.max_steps))
-    if run.has_ended and all(now <= before for before, now in zip(old, new, strict=True)):
-        listed = ", ".join(f"{key}={before}" for key, (before, _) in changed.items())
-        raise UserError(f"Run {run.name} has finished with {listed}, and can only be made longer.")
 
 
 @contextlib.contextmanager

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,12 +14,11 @@ from orchestrator.data.fields import Batch
 from orchestrator.data.negatives import with_negatives
 from orchestrator.diagnostics.graph import stateful_random_ops
 from orchestrator.diagnostics.watch import RunWatch
-from orchestrator.errors import RunFailed, UserError
-from orchestrator.files import write_atomically
+from orchestrator.errors import RunFailed
 from orchestrator.inference.graph import export_graph
-from orchestrator.inference.mlflow_model import write_model
-from orchestrator.reports.pictures import draw
+from orchestrator.inference.model_files import GRAPH
 from orchestrator.run.assembly import build_hooks, build_task, fresh_keras
+from orchestrator.run.finishing import finish, score_tags
 from orchestrator.run.launch import Launch
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.result import RunResult
@@ -29,7 +27,6 @@ from orchestrator.tasks.base import overrides
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.training.cadence import Cadence, default_log_interval, total_steps
-from orchestrator.training.checkpoint_file import read_checkpoint
 from orchestrator.training.checkpoints import Checkpoints
 from orchestrator.training.display import Display
 from orchestrator.training.evaluation import (
@@ -50,7 +47,6 @@ from orchestrator.training.tuning import Tuner
 from orchestrator.training.validation import Validation
 
 _EXAMPLE_ROWS = 2
-GRAPH = "graph"
 
 
 class Execution:
@@ -65,15 +61,17 @@ class Execution:
         with fresh_keras(self.config), contextlib.closing(self.checkpoints), _memory_errors():
             self._plan_batches()
             self._build()
-            progress = self._restore()
+            progress = starting_point(
+                self.launch, self.task, self.state, self.checkpoints, self.cadence.total_steps
+            )
             with self.ledger.phase("compile"):
                 self._tune(progress)
             self._export_graph()
             self._announce(progress)
-            meter = Meter(self.ledger, progress, self.batches.ragged, self.launch.device.sample)
             with self.ledger.phase("other"):
-                self._train(progress, meter)
-                return self._finish(progress, meter)
+                self._train(progress)
+                score = self._score if self.scorer else None
+                return finish(self.launch, self.dataset, self.task, self.state, progress, score)
 
     def _plan_batches(self) -> None:
         config, trainer = self.config, self.config.trainer
@@ -137,40 +135,6 @@ class Execution:
                 "keras.random.SeedGenerator."
             )
 
-    def _restore(self) -> Progress:
-        total, name = self.cadence.total_steps, self.recorder.name
-        checkpoint = self.checkpoints.newest()
-        if checkpoint is None:
-            progress = starting_point(self.launch, self.task, self.state, total)
-            if progress.step:  # a fork must not depend on its parent's files any longer
-                self.checkpoints.save(self.state.snapshot(progress))
-        else:
-            self.state.restore(checkpoint)
-            progress = Progress.from_dict(checkpoint.progress)
-            self.ledger.add(progress.seconds)
-            if total < progress.step:
-                raise UserError(
-                    f"Run {name} is already at step {progress.step}, past the new end at step {total}."
-                )
-            if total != progress.total_steps:
-                note(
-                    f"Changing {name} from {progress.total_steps} to {total} steps: the schedule is "
-                    "stretched, patience starts again, and the test split is scored at the new end."
-                )
-                progress.extend_to(total)
-                self.recorder.set_tags(
-                    dict.fromkeys([tags.WEIGHTS_SHA256, tags.STOPPED_EARLY, tags.PRUNED, tags.STEPS])
-                )
-        self.launch.accept()
-        if self.launch.earlier:
-            note(f"Continuing {name} from step {progress.step} of {total}.")
-            resumed_at = json.loads(self.launch.earlier.tags.get(tags.RESUMED_AT, "[]"))
-            self.recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-500:], progress.step])})
-        if self.launch.has_new_code:
-            warn(f"your code has changed since {name} was saved; it goes on with the new code.")
-            self.recorder.set_tags({tags.CODE_CHANGED: progress.step})
-        return progress
-
     def _tune(self, progress: Progress) -> None:
         device, stepper, jit = self.launch.device, self.stepper, self.config.trainer.jit
         tuner = Tuner(stepper, self.state, self.batches, self.launch.stop)
@@ -204,7 +168,7 @@ class Execution:
                 tags.JIT: json.dumps(stepper.uses_xla),
                 tags.MICRO_BATCHES: stepper.micro_batches,
                 tags.VALIDATION_FINGERPRINT: self.dataset.validation_fingerprint,
-                **self._score_tags(progress),
+                **score_tags(self.task, progress),
             }
         )
         if not self.launch.is_trial:
@@ -217,7 +181,7 @@ class Execution:
                 f"{weights:,} weights; {rows} rows."
             )
 
-    def _train(self, progress: Progress, meter: Meter) -> None:
+    def _train(self, progress: Progress) -> None:
         config, launch, per_epoch = self.config, self.launch, self.batches.steps_per_epoch
         score = (lambda: self._score("validation").scores) if self.is_validated else None
         validation = Validation(
@@ -230,6 +194,7 @@ class Execution:
             per_epoch,
             self.recorder,
         )
+        meter = Meter(self.ledger, progress, self.batches.ragged, launch.device.sample)
         self.watch.note_idle_gpus(launch.device.idle_gpus)
         with (
             self.watch,
@@ -254,49 +219,16 @@ class Execution:
                 Profiler(config.trainer.profile_steps, self.recorder.files / "profile"),
                 launch.stop,
             )
+            first_step = progress.step
             try:
                 loop.run()
-            finally:
+            except BaseException:
                 with contextlib.suppress(OSError):
-                    self.findings = self.watch.save(self.recorder.files) if loop.has_trained else []
-
-    def _finish(self, progress: Progress, meter: Meter) -> RunResult:
-        """Safe to do again, for a run that is killed while it finishes."""
-        recorder = self.recorder
-        ending = {
-            **self._score_tags(progress),
-            tags.STEPS: progress.step,
-            tags.WEIGHTS_SHA256: self.state.weights_sha256(),
-            tags.STOPPED_EARLY: progress.stopped_by,
-            tags.PRUNED: "true" if progress.stopped_by == "pruning" else None,
-        }
-        best = self.checkpoints.path(progress.best_step or progress.step)
-        with self.ledger.phase("evaluation"):
-            if best != self.checkpoints.path(progress.step):
-                self.state.restore(read_checkpoint(best, ("model", "other")), ("model", "other"))
-            self._score_best_weights(progress)
-        with self.ledger.phase("saving"):
-            write_model(recorder.files, best, recorder.id)
-        recorder.log_metrics(progress.step, meter.read_totals())
-        recorder.set_tags(ending)
-        for finding in self.findings:
+                    self.watch.save(self.recorder.files)
+                raise
+            findings = self.watch.save(self.recorder.files) if progress.step > first_step else []
+        for finding in findings:
             warn(finding.message)
-        earlier_metrics = self.launch.earlier.metrics if self.launch.earlier else {}
-        return RunResult.from_record(
-            recorder.id, recorder.name, {**earlier_metrics, **recorder.metrics}, ending
-        )
-
-    def _score_best_weights(self, progress: Progress) -> None:
-        split = next((name for name in ("test", "validation") if name in self.splits), None)
-        if not self.scorer or not split:
-            return
-        scored = self._score(split)
-        if split == "test":
-            self.recorder.log_metrics(
-                progress.step, {f"test/{name}": value for name, value in scored.scores.items()}
-            )
-        for name, content in draw(scored.rows, self.dataset.preprocessor).items():
-            write_atomically(self.recorder.files / name, content)
 
     def _score(self, split: str) -> Scored:
         def batches() -> Iterator[Batch]:
@@ -309,14 +241,6 @@ class Execution:
 
         assert self.scorer
         return self.scorer(batches())
-
-    def _score_tags(self, progress: Progress) -> dict[str, Any]:
-        return {
-            tags.MAIN_METRIC: f"val/{self.task.main_metric}",
-            tags.DIRECTION: "maximize" if self.task.higher_is_better else "minimize",
-            tags.BEST_STEP: progress.best_step,
-            tags.BEST_SCORE: progress.best_scores.get(self.task.main_metric),
-        }
 
 
 @contextlib.contextmanager

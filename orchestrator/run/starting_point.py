@@ -1,6 +1,7 @@
-"""The state of a run that has no checkpoint of its own yet: fresh, forked, or from other weights."""
+"""Put a run in the state that it trains on from: its own checkpoint, a fork's, other weights, or fresh."""
 
 import functools
+import json
 from pathlib import Path
 
 from orchestrator.config.schema import Config, from_dict
@@ -14,13 +15,55 @@ from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.lookup import RunInfo, get_run
+from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import Store
-from orchestrator.training.checkpoints import load_choice
+from orchestrator.training.checkpoints import Checkpoints, load_choice
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import TrainingState, name_of
 
+_MOST_RESUMES_KEPT = 500  # a tag holds 8000 characters
 
-def starting_point(launch: Launch, task: Task, state: TrainingState, total_steps: int) -> Progress:
+
+def starting_point(
+    launch: Launch, task: Task, state: TrainingState, checkpoints: Checkpoints, total_steps: int
+) -> Progress:
+    recorder = launch.recorder
+    if checkpoint := checkpoints.newest():
+        state.restore(checkpoint)
+        progress = Progress.from_dict(checkpoint.progress)
+        launch.ledger.add(progress.seconds)
+        if total_steps != progress.total_steps:
+            _change_length(recorder, progress, total_steps)
+    else:
+        progress = _first_state(launch, task, state, total_steps)
+        if progress.step:  # from here on a fork needs none of its parent's files
+            checkpoints.save(state.snapshot(progress))
+    launch.accept()
+    if launch.earlier:
+        note(f"Continuing {recorder.name} from step {progress.step} of {total_steps}.")
+        resumed_at = json.loads(launch.earlier.tags.get(tags.RESUMED_AT, "[]"))
+        recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], progress.step])})
+    if launch.has_new_code:
+        warn(f"your code has changed since {recorder.name} was saved; it goes on with the new code.")
+        recorder.set_tags({tags.CODE_CHANGED: progress.step})
+    return progress
+
+
+def _change_length(recorder: Recorder, progress: Progress, total_steps: int) -> None:
+    if total_steps < progress.step:
+        raise UserError(
+            f"Run {recorder.name} is already at step {progress.step}, past the new end at step {total_steps}."
+        )
+    note(
+        f"{'Extending' if total_steps > progress.total_steps else 'Shortening'} {recorder.name} from "
+        f"{progress.total_steps} to {total_steps} steps: the schedule is fitted to that, patience starts "
+        "again, and the test split is scored at the new end."
+    )
+    progress.extend_to(total_steps)
+    recorder.set_tags(dict.fromkeys([tags.WEIGHTS_SHA256, tags.STOPPED_EARLY, tags.PRUNED, tags.STEPS]))
+
+
+def _first_state(launch: Launch, task: Task, state: TrainingState, total_steps: int) -> Progress:
     store, config, run_tags = launch.store, launch.config, launch.run_tags
     if tags.FORKED_FROM in run_tags:
         return _forked(

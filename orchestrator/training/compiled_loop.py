@@ -18,7 +18,7 @@ _remembered: OrderedDict[str, tuple[Any, list[int]]] = OrderedDict()
 def compiled_loop(step: Any, capacity: int, uses_xla: bool) -> Callable:
     """`loop(block, [seed, first step, count], rates, sums)` gives the steps done and the new sums.
 
-    `step(batch, seed, rates)` is a concrete function that gives one row of `[total, weight]` for each sum, the
+    `step(batch, seed, rates)` is a concrete function that gives a row of `[total, weight]` for each sum, the
     loss first. The loop ends early at a loss that is not finite.
     """
     key = _graph_key(step, capacity, uses_xla)

@@ -46,7 +46,6 @@ class Loop:
     display: Display
     profiler: Profiler
     stop: Stop
-    has_trained: bool = False
     _saved_at: float = field(default_factory=time.monotonic)
     _before_compiling: Checkpoint | None = None
 
@@ -80,7 +79,6 @@ class Loop:
         with self.ledger.phase("compute"):
             done, progress.sums = self.stepper.run(load, factors, progress.sums)
         progress.step += done
-        self.has_trained = True
         if not math.isfinite(progress.sums["loss"][0]):
             raise Diverged(progress.step, "loss")
         self.feeder.adapt(done, time.perf_counter() - started)

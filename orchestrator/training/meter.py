@@ -54,9 +54,6 @@ class Meter:
         self._detail_at = times["time/total_s"]
         return times | self._sample_device()
 
-    def read_totals(self) -> dict[str, float]:
-        return self._ledger.metrics() | self._sample_device()
-
     def _counts(self) -> np.ndarray:
         seconds = self._ledger.seconds()
         return np.array(

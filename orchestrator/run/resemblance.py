@@ -1,0 +1,52 @@
+"""Which stored run a command continues, and what to say when there is only a similar one."""
+
+import json
+
+from orchestrator.config.identity import Identity, lengthened
+from orchestrator.run.provenance import command_for, identity_tags
+from orchestrator.terminal import note
+from orchestrator.tracking import tags
+from orchestrator.tracking.lookup import RunInfo, runs_tagged
+from orchestrator.tracking.recorder import is_ours
+from orchestrator.tracking.store import Store
+
+
+def unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
+    """The run to continue. If there is none, one line names the newest that resembles it."""
+    same_settings = runs_tagged(store, {tags.SETTINGS_HASH: identity.settings})
+    alike = [run for run in same_settings if tags.PARENT not in run.tags]
+    for run in alike:
+        if identity_tags(identity).items() <= run.tags.items() and not run.has_ended and is_ours(store, run):
+            return run
+    if remark := next(filter(None, (_remark(store, run, identity) for run in alike)), None):
+        note(f"Starting anew: {remark}")
+    return None
+
+
+def _remark(store: Store, run: RunInfo, identity: Identity) -> str | None:
+    parts = {"data": (tags.DATA_FINGERPRINT, identity.data), "code": (tags.CODE_HASH, identity.code)}
+    changed = " and the ".join(part for part, (tag, value) in parts.items() if run.tags[tag] != value)
+    is_as_long = run.tags[tags.LENGTH] == identity.length
+    # A name that the user chose may be about to go to the new run too.
+    reference = run.name if run.params.get("run_name") == "None" else run.id[:12]
+    if tags.DIVERGED in run.tags or "train/learning_rate" not in run.metrics:
+        return None
+    if changed:
+        return (
+            f"the {changed} changed since the unfinished run {run.name}."
+            if is_as_long and not run.has_ended
+            else None
+        )
+    if is_as_long and run.has_ended:
+        return (
+            f"the same run has finished as {run.name}. To use it: {command_for(store, 'evaluate', reference)}"
+        )
+    if is_as_long:
+        command = command_for(store, "resume", reference)
+        return f"{run.name} is the same run, but from another folder. To take it over: {command}"
+    if longer := lengthened(run.tags[tags.LENGTH], identity.length):
+        command = command_for(
+            store, "resume", reference, *(f"{key}={json.dumps(value)}" for key, value in longer.items())
+        )
+        return f"{run.name} is the same run, but shorter. To extend it instead: {command}"
+    return None
