@@ -41,7 +41,7 @@ HABITS = (
 
 PYTHON = "Work on whole arrays with NumPy or TensorFlow operations, or do this once before training."
 ONE_CALL = "It runs once. If its result is the same each time, save the result and load that."
-EAGER = "Wrap the training step in @tf.function, and leave run_eagerly and run_functions_eagerly off."
+EAGER = "Wrap the code that runs the model in @tf.function, and leave run_eagerly and its kin off."
 PY_FUNCTION = (
     "It runs Python at each step, one call at a time, and rules out XLA. Write it with TensorFlow operations."
 )

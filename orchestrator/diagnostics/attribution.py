@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from orchestrator.diagnostics.sampler import Moment, line_that_traces
-from orchestrator.diagnostics.source import surroundings
+from orchestrator.diagnostics.source import as_written, surroundings
 from orchestrator.diagnostics.stacks import Line, Role, Stack, lines_of
 
 # A generator that feeds a compiled step runs ahead of it. It holds the step up only if it hardly ever rests.
@@ -15,6 +15,7 @@ BUSY_GENERATOR_SHARE = 0.6
 _EVALUATING_FUNCTION = re.compile(
     r"(^|_)(eval(uat(e|ion))?|val(idat(e|ion))?|test)($|_(step|epoch|loop|model))"
 )
+_DATASET = re.compile(r"(?i)dataset|(\b|_)ds\b|\.(batch|take|prefetch)\(")
 _DECISIVE = (Role.STEP, Role.COMPILED, Role.FETCH, Role.INPUT, Role.WAIT, Role.FIT)
 
 
@@ -37,7 +38,12 @@ class Cost:
 def attribute(moments: Mapping[Moment, float]) -> dict[Cost, float]:
     costs: defaultdict[Cost, float] = defaultdict(float)
     overlapped: list[tuple[Cost, Cost, float]] = []
-    for moment, seconds in moments.items():
+    iterating = {line for moment in moments if (line := _dataset_loop(moment.stack))}
+    for sampled, seconds in moments.items():
+        # Such a line also frees the iterator, which shows no frame and can wait seconds for TensorFlow's
+        # threads. The user cannot mend that.
+        stack = () if iterating.intersection(sampled.stack[:1]) else sampled.stack
+        moment = sampled._replace(stack=as_written(stack), helper=as_written(sampled.helper))
         own = _own_cost(moment)
         helping = _helper_cost(moment, own)
         if moment.stalled and (helping or own).repeats:
@@ -52,6 +58,15 @@ def attribute(moments: Mapping[Moment, float]) -> dict[Cost, float]:
     for own, helping, seconds in overlapped:
         costs[helping if generator_holds_up else own] += seconds
     return costs
+
+
+def _dataset_loop(stack: Stack) -> Line | None:
+    """The innermost line, if it is a `for` that is seen to read a tf.data.Dataset, or looks as if it did."""
+    for line in lines_of(stack)[:1]:
+        text = surroundings(line).text
+        if text.startswith("for ") and (Role.INPUT in stack[: stack.index(line)] or _DATASET.search(text)):
+            return line
+    return None
 
 
 def _own_cost(moment: Moment) -> Cost:
@@ -96,8 +111,9 @@ def _cost_of(stack: Stack) -> Cost:
     if Role.EVALUATE in below:
         return _charged("evaluation", stack, often=Role.FIT in below)
     decisive = next((role for role in below if role in _DECISIVE), None)
-    if decisive in (Role.INPUT, Role.WAIT):
-        return _charged("input", stack, often=Role.FIT in below)
+    # What `fit` does to its data at each epoch is part of using it: no line of the user's could mend that.
+    if decisive in (Role.INPUT, Role.WAIT) and Role.FIT not in below:
+        return _charged("input", stack)
     if decisive is Role.STEP or (decisive is None and _is_eager_operation(stack, below)):
         outside_layers = stack[len(stack) - stack[::-1].index(Role.STEP) :] if Role.STEP in stack else stack
         cost = _charged("eager", outside_layers, often=Role.FIT in stack)

@@ -1,6 +1,7 @@
 """Where a run's wall time went, in phases that add up to the whole."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ class TimeLedger:
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.current = "other"
+        self.openings: Counter[str] = Counter()
         self._clock = clock
         self._since = clock()
         self._seconds = dict.fromkeys(PHASES, 0.0)
@@ -24,6 +26,7 @@ class TimeLedger:
         if name not in PHASES:
             raise ValueError(f"unknown phase {name!r}: choose from {', '.join(PHASES)}")
         outer = self.current
+        self.openings[name] += 1
         self._switch_to(name)
         try:
             yield

@@ -2,11 +2,13 @@
 
 import ast
 import linecache
+import sys
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
-from orchestrator.diagnostics.stacks import Line
+from orchestrator.diagnostics.stacks import GENERATED, Line, Role, Stack, is_users_file
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -21,6 +23,26 @@ class Surroundings:
     text: str
     # The innermost loop, or else the function.
     block_text: str
+
+
+def as_written(stack: Stack) -> Stack:
+    """The stack, with the lines of AutoGraph's rewritten copies replaced by those they were made from."""
+    return tuple(
+        _original(item) if isinstance(item, Line) and GENERATED in item.file else item for item in stack
+    )
+
+
+@lru_cache(maxsize=4096)
+def _original(line: Line) -> Line | Role:
+    # AutoGraph has no public way to its source maps. Without them a finding only lacks its line.
+    with suppress(AttributeError, KeyError):
+        for variants in list(
+            sys.modules["tensorflow.python.autograph.impl.api"]._TRANSPILER._cache._cache.values()
+        ):
+            for variant in variants.values():
+                if (origin := variant.source_map.get(line)) and is_users_file(origin.loc.filename):
+                    return Line(origin.loc.filename, origin.loc.lineno)
+    return Role.FRAMEWORK
 
 
 @lru_cache(maxsize=64)

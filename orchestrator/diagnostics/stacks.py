@@ -41,6 +41,8 @@ class Line(NamedTuple):
 # Innermost first. Neighbouring frames with one role are one item.
 Stack = tuple[Role | Line, ...]
 
+# AutoGraph rewrites a traced function into such a file. `source.as_written` leads back from it.
+GENERATED = "__autograph_generated_file"
 _TRAINER = r"keras/.*/(trainer|training)\.py"
 # Patterns for the end of a file's path and for a function's name. The first match wins.
 _RULES = (
@@ -61,11 +63,11 @@ _RULES = (
     (Role.SAVE, r"keras/.*|tensorflow/python/(checkpoint|saved_model)/.*", "_?save(_model|_weights)?|export"),
     (Role.SAVE, r"tensorflow/python/checkpoint/checkpoint\.py", "write"),
     (Role.STEP, r"keras/.*/(layer|base_layer|loss|metric)\.py", "__call__"),
-    (Role.STEP, r"keras/.*/optimizers/.*", "apply|apply_gradients"),
+    (Role.STEP, r"keras/.*/(optimizers|metrics)/.*", "apply|apply_gradients|update_state|result"),
     (Role.STEP, r"tensorflow/python/eager/backprop\.py", "gradient"),
     (Role.STEP, _TRAINER, "train_step"),
     (Role.ELEMENT, r"tensorflow/.*", "_slice_helper(_var)?|_SliceHelperVar|constant|__bool__"),
-    (Role.FRAMEWORK, r"/(tensorflow|keras|tf_keras)/.*|__autograph_generated_file.*", ".*"),
+    (Role.FRAMEWORK, r"/(tensorflow|keras|tf_keras)/.*", ".*"),
 )
 _roles: dict[tuple[str, str], Role | None] = {}
 
@@ -81,7 +83,7 @@ def _library_folders() -> tuple[str, ...]:
 def is_users_file(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith("<ipython-input")
-    markers = ("site-packages", "dist-packages", "__autograph_generated_file")
+    markers = ("site-packages", "dist-packages", GENERATED)
     # Compiled extensions such as Cython's put frames with made-up relative paths on the stack.
     is_library = file.startswith(_library_folders()) or file.endswith((".pyx", ".pxi"))
     return not is_library and not any(marker in file for marker in markers)
@@ -94,7 +96,7 @@ def _rules_for(file: str) -> list[tuple[Role, str]]:
 
 
 def _role_of(file: str, function: str) -> Role | None:
-    if is_users_file(file):
+    if is_users_file(file) or GENERATED in file:
         return None
     return next((role for role, names in _rules_for(file) if re.fullmatch(names, function)), Role.LIBRARY)
 
@@ -122,6 +124,9 @@ def reduce_stack(
             items.append(item)
         if role is Role.TRACE:
             trace = frame
+        elif role is Role.INPUT and trace is not None:
+            # Making a dataset traces its functions, at each epoch of `fit` too. That is not a step's trace.
+            items, trace = [role], None
         frame = frame.f_back
     return tuple(items), trace
 

@@ -27,7 +27,6 @@ class RunWatch:
         self._sampler = Sampler(SAMPLE_EVERY_S, lambda: ledger.current)
         self._py_functions: list[Line | None] = []
         self._idle_gpus: list[str] = []
-        self._traces = 0
         self._next_look_s = FIRST_LOOK_AFTER_S
         self._told: set[tuple[str, str | None, str | None]] = set()
 
@@ -41,10 +40,6 @@ class RunWatch:
 
     def inspect_step(self, concrete_function: Any) -> None:
         self._py_functions += py_function_lines(concrete_function)
-
-    def note_traces(self, count: int) -> None:
-        """How often the step has been traced in this process."""
-        self._traces = count
 
     def note_idle_gpus(self, names: Sequence[str]) -> None:
         self._idle_gpus = list(names)
@@ -78,6 +73,11 @@ class RunWatch:
         findings = self.findings()
         write_diagnosis(folder, Diagnosis(findings, self._ledger.seconds()))
         return findings
+
+    @property
+    def _traces(self) -> int:
+        """The loop opens the compile phase once for each new shape."""
+        return self._ledger.openings["compile"]
 
     def _training_seconds(self) -> float:
         seconds = self._ledger.seconds()

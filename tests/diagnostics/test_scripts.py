@@ -23,6 +23,7 @@ PLANTED = [
     ("iterrows.py", "python", "whole columns"),
     ("retracing.py", "retracing", "not Python numbers"),
     ("py_function.py", "py_function", "TensorFlow operations"),
+    slow("nested_py_function.py", "py_function", "TensorFlow operations"),
     slow("eager_step.py", "eager", "@tf.function"),
     slow("eager_fit.py", "eager", "run_eagerly"),
     slow("tensor_elements.py", "python", "whole arrays"),
@@ -66,6 +67,31 @@ def test_the_first_finding_names_the_planted_line_and_the_mended_script_has_none
         assert Path(first.file) == SCRIPTS / name
         assert (SCRIPTS / name).read_text(encoding="utf-8").splitlines()[first.line - 1].endswith("# slow")
     assert diagnose(SCRIPTS / name, "mended").findings == []
+
+
+@pytest.mark.slow
+def test_a_plain_fit_with_many_short_epochs_has_no_finding(diagnose, workdir):
+    script = (
+        "import keras, numpy as np\n"
+        "x, y = np.ones((2048, 32), 'float32'), np.ones(2048)\n"
+        "model = keras.Sequential([keras.layers.Dense(64), keras.layers.Dense(1)])\n"
+        "model.compile('adam', 'mse')\n"
+        "model.fit(x, y, epochs=20)\n"
+    )
+
+    assert diagnose(write_script(workdir, script)).findings == []
+
+
+def test_a_single_long_stall_in_a_loop_is_not_taken_for_a_habit(diagnose, workdir):
+    # As a collection does, this call keeps the GIL.
+    script = "import ctypes, time\nfor _ in range(1):\n    ctypes.PyDLL(None).sleep(2)\ntime.sleep(0.2)"
+    if sys.platform == "win32":
+        pytest.skip("calls the C library's sleep")
+
+    diagnosis = diagnose(write_script(workdir, script))
+
+    assert diagnosis.findings == []
+    assert diagnosis.seconds["other"] > 1.5
 
 
 def test_time_in_an_import_is_start_up_and_never_blamed_on_the_importing_line(diagnose, workdir):

@@ -105,13 +105,11 @@ def test_a_py_function_in_the_step_is_named_even_when_it_is_cheap():
 @pytest.mark.parametrize(("traces", "kinds"), [(12, []), (200, ["retracing"])])
 def test_compiling_is_waste_only_beyond_a_trace_for_each_length_bucket(traces, kinds):
     def loop(ledger):
-        with ledger.phase("compile"):
-            time.sleep(0.6)
+        for _ in range(traces):
+            with ledger.phase("compile"):
+                time.sleep(0.6 / traces)
 
-    run_watch = watched(loop)
-    run_watch.note_traces(traces)
-
-    assert [finding.kind for finding in run_watch.findings()] == kinds
+    assert [finding.kind for finding in watched(loop).findings()] == kinds
 
 
 def test_an_unused_gpu_is_a_finding():
