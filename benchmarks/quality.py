@@ -2,8 +2,8 @@
 
     python benchmarks/quality.py FOLDER [perplexity recital pairs similarity] [key=value ...]
 
-FOLDER holds ChatbotData.csv, sts-train.tsv and sts-dev.tsv. Runs go to a temporary store. The exit status is 1 if a
-figure misses its target.
+FOLDER holds ChatbotData.csv, sts-train.tsv and sts-dev.tsv. Runs go to a temporary store.
+The exit status is 1 if a figure misses its target.
 """
 
 import contextlib

@@ -1,6 +1,7 @@
 """`predict RUN INPUT`"""
 
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from orchestrator.cli.trained import add_task_options, load_model, model_parser, task_options
 from orchestrator.errors import UserError
 from orchestrator.terminal import note
+
+_PROGRESS_EVERY_S = 10
 
 
 def run(arguments: list[str]) -> None:
@@ -42,9 +45,13 @@ def run(arguments: list[str]) -> None:
 
     def counted() -> Iterator[Any]:
         nonlocal count
+        said_at = time.monotonic()
         for table in model.stream(options.input, options.embeddings, **chosen):
             count += len(table)
             yield table
+            if output and time.monotonic() - said_at > _PROGRESS_EVERY_S:
+                note(f"{count:,} rows so far")
+                said_at = time.monotonic()
 
     if output:
         write_file(counted(), output)

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from orchestrator.data.fields import TARGET
+
 if TYPE_CHECKING:
     from orchestrator.data.preprocessor import Preprocessor
 
@@ -25,6 +27,12 @@ def in_user_terms(outputs: Columns, preprocessor: "Preprocessor", embeddings: bo
         main = _labels(rest.pop("probabilities"), preprocessor.classes)
     elif "tokens" in rest:
         main = {PREDICTION: np.array(preprocessor.decode_text(rest.pop("tokens")), object)}
+    elif "output" in rest and _is_like_a_number_target(rest["output"], preprocessor):
+        standardised = rest.pop("output").reshape(-1, *preprocessor.fields[TARGET].shape)
+        main = {
+            PREDICTION: standardised * np.float32(preprocessor.target_scale)
+            + np.float32(preprocessor.target_mean)
+        }
     else:
         main = {PREDICTION: rest.pop("value" if "value" in rest else next(iter(rest)))}
     for index, column in enumerate(preprocessor.inputs):
@@ -33,6 +41,15 @@ def in_user_terms(outputs: Columns, preprocessor: "Preprocessor", embeddings: bo
     return {
         name: _as_text(values) if values.dtype == object else values for name, values in (main | rest).items()
     }
+
+
+def _is_like_a_number_target(values: np.ndarray, preprocessor: "Preprocessor") -> bool:
+    target = preprocessor.fields.get(TARGET)
+    return (
+        target is not None
+        and target.kind == "number"
+        and values.shape[1:] in (target.shape, (*target.shape, 1))
+    )
 
 
 def _labels(probabilities: np.ndarray, classes: list[str]) -> Columns:

@@ -18,8 +18,8 @@ from orchestrator.terminal import note
 
 Tables = Iterable[pa.Table]
 
-_FORMULA = r"^[=+\-@\t\r]"
-_NUMBER = r"^[+-]?[0-9.,]*([eE][+-]?[0-9]+)?%?$"
+_FORMULA = r"^\s*[=+\-@]"
+_NUMBER = r"^\s*[+-]?[0-9.,]*([eE][+-]?[0-9]+)?%?\s*$"
 
 
 def check_output(path: Path) -> None:

@@ -1,7 +1,7 @@
 """Score a loaded run in the batches that training used, so that the logged score comes out again."""
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ import yaml
 from orchestrator.config.data import DataSettings
 from orchestrator.config.secrets import with_environment
 from orchestrator.data.batches import in_order
-from orchestrator.data.fields import PAD, Batch, Rows
+from orchestrator.data.fields import PAD, Batch, Field, Rows
 from orchestrator.data.negatives import with_negatives
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.store import ArrayRows
@@ -28,11 +28,11 @@ class RunSettings:
     batch_size: int
 
 
-def read_settings(files: ModelFiles) -> RunSettings:
+def read_settings(files: ModelFiles, fields: Mapping[str, Field]) -> RunSettings:
     config = yaml.safe_load(files.parts[CONFIG].read_bytes())
     trainer = config["trainer"]
     return RunSettings(
-        config["data"], evaluation_batch_size(trainer["batch_size"], trainer["accumulate"] or 1)
+        config["data"], evaluation_batch_size(fields, trainer["batch_size"], trainer["accumulate"] or 1)
     )
 
 

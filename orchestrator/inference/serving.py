@@ -22,6 +22,12 @@ class ServedModel:
         self._images = [name for name, kind in kinds.items() if kind == "image"]
 
     def predict(self, rows: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
+        if len(rows) == 1 and all(
+            isinstance(cell, list) and cell and isinstance(cell[0], str) for cell in rows.iloc[0]
+        ):
+            rows = pd.DataFrame(
+                rows.iloc[0].to_dict()
+            )  # MLflow takes columns that are all text for one row of lists
         try:
             decoded = rows.assign(**{name: rows[name].map(_image) for name in self._images if name in rows})
             columns = self._model.predict(decoded, **(params or {}))

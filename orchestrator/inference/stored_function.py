@@ -108,7 +108,7 @@ class StoredFunction(tf.Module):
 
         self.output_names = tuple(wiring["outputs"])
         self.specs = lambda: tf.nest.map_structure(spec, wiring["arguments"])
-        self.function = tf.function(call, input_signature=self.specs(), autograph=False)
+        self.function = tf.function(call, autograph=False).get_concrete_function(*self.specs())
 
     def __call__(self, *arguments: Any) -> Any:
         return self.function(*arguments)

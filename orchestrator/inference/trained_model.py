@@ -32,8 +32,8 @@ class TrainedModel:
         self.run_id, self.name, self.step = files.run_id, files.name, files.checkpoint.step
         self.description = f"{files.choice} of {files.name}, from step {self.step:,}"
         self._files = files
-        self._settings = scoring.read_settings(files)
         self._preprocessor = Preprocessor.load(files.parts[PREPROCESSOR])
+        self._settings = scoring.read_settings(files, self._preprocessor.fields)
         self._graph = Graph(files.parts[GRAPH], files.checkpoint)
         with hidden_messages():
             tf.zeros(1)  # starts the runtime, which talks

@@ -49,5 +49,5 @@ class EncoderDecoder(keras.Model):
 def attend(queries: Any, keys: Any, values: Any, allowed: Any) -> Any:
     """Scaled dot-product attention over the last two axes."""
     scores = tf.matmul(queries, keys, transpose_b=True) * queries.shape[-1] ** -0.5
-    weights = ops.softmax(ops.where(allowed, scores, ops.cast(-1e4, scores.dtype)))
+    weights = tf.nn.softmax(ops.where(allowed, scores, ops.cast(-1e4, scores.dtype)))
     return ops.matmul(weights, values)

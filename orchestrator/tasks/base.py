@@ -13,6 +13,7 @@ from orchestrator.errors import UserError
 from orchestrator.tasks.evaluation_event import Evaluation
 from orchestrator.tasks.gradients import descend
 from orchestrator.tasks.inputs import model_inputs
+from orchestrator.tasks.logits import logits_of
 from orchestrator.tasks.sums import Measures, Tensors
 
 if TYPE_CHECKING:
@@ -99,8 +100,11 @@ class Task:
         return means
 
     def predict(self, batch: Tensors) -> Tensors:
-        """Per-row outputs for a batch that has no target."""
-        return {"output": self.model(self.inputs(batch), training=False)}
+        """Per-row outputs for a batch that has no target. `inference.outputs` reads them by their names."""
+        output, target = self.model(self.inputs(batch), training=False), self.fields.get(TARGET)
+        if target and target.kind == "class" and tf.is_tensor(output) and output.shape[1:] == target.sizes:
+            return {"probabilities": tf.nn.softmax(logits_of(output, is_distribution=False))}
+        return {"output": output}
 
     def after_evaluation(self, evaluation: Evaluation) -> None:
         """The task's own hook."""

@@ -27,6 +27,7 @@ from orchestrator.tasks.evaluation_event import Evaluation
 from orchestrator.tasks.logits import logits_of, sums_to_one
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 from orchestrator.tasks.tokens import text_fields, trimmed
+from orchestrator.tasks.tracing import traced
 
 _MEASURED_ROWS = 100_000
 
@@ -88,7 +89,7 @@ class Seq2Seq(Task):
         if not self.samples:
             return
         questions = {self.source: tf.constant(self.shown[self.source])}
-        self.reply = self.reply or tf.function(lambda: self.predict(questions, **self.predict_options))
+        self.reply = self.reply or traced(lambda: self.predict(questions, **self.predict_options))
         replies = self.reply()["tokens"].numpy()
         rows = zip(
             *map(self.decode_text, (self.shown[self.source], replies, self.shown[TARGET])), strict=True
@@ -110,7 +111,7 @@ class Seq2Seq(Task):
 
     def _check_output(self, setup: TaskSetup) -> None:
         source = self._source(setup.example)
-        starts = tf.fill([len(source), 1], START)
+        starts = tf.fill([len(source), 2], START)
         result = self.speaker.decode(starts, self.speaker.encode(source, False), False)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise UserError("The model's decode must return two things: its outputs and its new state.")
@@ -119,7 +120,7 @@ class Seq2Seq(Task):
         if result[0].shape[:2] != starts.shape or output.shape[1:] != (size,):
             raise UserError(
                 f"The model must give logits of shape [rows, length, {size}], one for each token.\n"
-                "An argument named vocabulary_size receives that number."
+                "An argument named vocabulary_size receives that number. Or try model=gru."
             )
         self.is_distribution = sums_to_one(output)
 

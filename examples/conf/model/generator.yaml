@@ -1,0 +1,2 @@
+_target_: gan.generator
+units: 128

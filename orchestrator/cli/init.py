@@ -1,0 +1,36 @@
+"""`init DIR`"""
+
+import shlex
+from pathlib import Path
+
+from orchestrator.cli.arguments import Parser
+from orchestrator.errors import UserError
+
+_TEMPLATE = Path(__file__).with_name("template")
+_FILES = {
+    "mine.py": "mine.py",
+    "conf/experiment/mine.yaml": "conf/experiment/mine.yaml",
+    "README.md": "README.md",
+    ".gitignore": "gitignore",  # under its own name it would apply to this package
+}
+
+
+def run(arguments: list[str]) -> None:
+    parser = Parser("init", "Write a small working project: a model, a batch step, a hook and an experiment.")
+    parser.add_argument(
+        "folder", metavar="DIR", help="a new folder, or an existing one; no file in it is replaced"
+    )
+    folder = Path(parser.read(arguments).folder).expanduser()
+    present = [name for name in _FILES if (folder / name).exists()]
+    if taken := [name for name in present if "mine" in name]:
+        raise UserError(f"{folder / taken[0]} exists already. Name another folder, or move that file.")
+    written = [name for name in _FILES if name not in present]
+    try:
+        for name in written:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes((_TEMPLATE / _FILES[name]).read_bytes())
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise UserError(f"Cannot write into {folder}: {error.strerror}. Name another folder.") from None
+    kept = f", and kept your {' and '.join(present)}" if present else ""
+    print(f"Wrote {', '.join(written)} in {folder}{kept}. Train it:")
+    print(f"  cd {shlex.quote(str(folder))}\n  python -m orchestrator +experiment=mine")
