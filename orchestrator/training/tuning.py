@@ -27,7 +27,7 @@ FORMAT = 1
 # What one XLA compilation must have to gain from, in seconds of training as `_rough_seconds` counts them.
 _REPAYS_AFTER_S = 3.0
 # XLA must win clearly, so that noise in the timing seldom decides a run's bits.
-_CLEAR_WIN = 0.85
+_CLEAR_WIN, _CLEAR_LOSS = 0.85, 3.0
 _TIMED_S, _TIMED_ROUNDS = 0.04, 3
 
 
@@ -96,6 +96,8 @@ class Tuner:
         for _ in range(_TIMED_ROUNDS):
             for stepper.uses_xla in seconds:
                 seconds[stepper.uses_xla] = min(seconds[stepper.uses_xla], self._rehearse(count))
+            if seconds[True] > _CLEAR_LOSS * seconds[False]:
+                break  # more rounds would only cost time, and XLA's can be very slow
         return seconds[True] < _CLEAR_WIN * seconds[False]
 
     def _xla_works(self, say: Callable[[str], None]) -> bool:
