@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from orchestrator.devices.keras_extras import extras_deferred
 from orchestrator.errors import UserError
 
 
@@ -16,7 +17,7 @@ def import_tensorflow() -> Any:
     if "keras" not in sys.modules or "tensorflow" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        with hidden_messages():
+        with hidden_messages(), extras_deferred():
             import keras
             import tensorflow
         logging.getLogger("absl").setLevel(logging.ERROR)

@@ -68,8 +68,9 @@ class Worker:
         sys.stdout = sys.stderr = _Lines(self._link.news)
 
     def warm_up(self, prepare: Callable[[], None]) -> list[News]:
+        # Importing makes a million lasting objects, which the collector would keep visiting.
+        gc.set_threshold(50_000)
         prepare()
-        # The libraries' objects stay for good, and collections are much quicker for skipping them.
         gc.freeze()
         return []
 

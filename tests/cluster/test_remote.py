@@ -48,7 +48,7 @@ def test_a_sweep_on_two_nodes_survives_the_loss_of_one(workdir, monkeypatch, ser
                     hold.unlink()
             output = driver.stdout.read()
         assert driver.returncode == 0, output
-        assert output.count("was lost") == 1
+        assert output.count("goes on from its last checkpoint") == 1
         _, trials = trials_of_last_sweep(server.uri)
         assert [run.status for run in trials] == ["FINISHED"] * 3
         [resumed_at] = [

@@ -132,7 +132,7 @@ def test_hidden_messages_are_shown_only_after_a_failure(capfd, monkeypatch):
     assert capfd.readouterr().err == "the cause"
 
 
-def test_real_tensorflow_starts_silently_with_its_threads_replicas_and_determinism():
+def test_real_tensorflow_starts_silently_with_its_settings_and_loads_keras_extras_on_use():
     script = """
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.devices.session import use_device
@@ -142,6 +142,13 @@ with use_device(DeviceSettings("cpu", threads=1, cpu_replicas=2, deterministic=T
     tf.function(lambda x: x * 2, jit_compile=True)(tf.ones(2))
     print(device.threads, device.strategy.num_replicas_in_sync, is_op_determinism_enabled())
 print(is_op_determinism_enabled())
+
+import keras, sys
+assert not {"sklearn", "scipy.signal", "matplotlib"} & sys.modules.keys()
+from keras.wrappers import SKLearnClassifier
+from sklearn.base import BaseEstimator
+assert issubclass(SKLearnClassifier, BaseEstimator)
+assert keras.src.visualization.plot_image_gallery.plt.subplots.__module__ == "matplotlib.pyplot"
 """
     loud = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
     done = subprocess.run(

@@ -1,0 +1,70 @@
+"""ASHA against training the same 27 configs in full, on Fashion-MNIST.
+
+    python benchmarks/sweep_asha.py [--data FOLDER]
+
+Both sweeps really run. What ASHA prunes depends on the order of the trials, so its decisions are also
+replayed on the full curves in 100 other orders, one trial at a time.
+"""
+
+import argparse
+import contextlib
+import statistics
+import tempfile
+from pathlib import Path
+
+from orchestrator.config.search import SearchSettings
+from orchestrator.sweeps.search import open_search
+from orchestrator.sweeps.sweep import SweepResult, start_sweep
+from orchestrator.sweeps.trial import TrialRecord
+
+TRAINING = ["+experiment=fashion_mnist", "model=mlp", "trainer.epochs=9", "trainer.batch_size=128"]
+GRID = [
+    "optimizer.learning_rate=1e-4,1e-3,1e-2",
+    "model.hidden=[32],[128,64],[256,128]",
+    "model.dropout=0,0.2,0.5",
+]
+ORDERS, MOST_POINTS, MOST_STEPS = 100, 0.5, 0.4
+
+
+def against(full: list[TrialRecord], trials: list[TrialRecord]) -> tuple[float, float]:
+    """The points of accuracy lost, and the share of the steps taken."""
+    best, found = (max(t.score for t in group if t.state == "finished") for group in (full, trials))
+    return 100 * (best - found), sum(t.steps for t in trials) / sum(t.steps for t in full)
+
+
+def replayed(full: SweepResult, seed: int) -> list[TrialRecord]:
+    search, trials = open_search(SearchSettings("asha", seed=seed), full.space, [], full.objective), []
+    while choices := search.propose(len(trials)):
+        curve = next(trial.evaluations for trial in full.trials if trial.choices == choices)
+        trial = TrialRecord(len(trials), choices, "finished")
+        for trial.steps, score in curve:
+            trial.evaluations.append((trial.steps, score))
+            if search.should_prune(trial, full.objective) and trial.evaluations != curve:
+                trial.state = "pruned"
+                break
+        trial.score = max(score for _, score in trial.evaluations)
+        search.note_end(trial, full.objective)
+        trials.append(trial)
+    return trials
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    overrides = [*TRAINING, *GRID, f"data.path={parser.parse_args().data.resolve()}"]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        full, asha = (start_sweep([*overrides, f"search={kind}"]) for kind in ("grid", "asha"))
+    print(f"in full: best validation accuracy {max(trial.score for trial in full.trials):.4f}")
+    lost, share = against(full.trials, asha.trials)
+    print(f"ASHA: {lost:.2f} points lower, with {share:.1%} of the steps")
+    others = [against(full.trials, replayed(full, seed)) for seed in range(1, ORDERS + 1)]
+    for name, values in zip(("points lower", "share of steps"), zip(*others, strict=True), strict=True):
+        print(
+            f"{ORDERS} other orders, {name}: median {statistics.median(values):.2f}, worst {max(values):.2f}"
+        )
+    met = sum(lost <= MOST_POINTS and share <= MOST_STEPS for lost, share in others)
+    print(f"{met} of them are within {MOST_POINTS} points with at most {MOST_STEPS:.0%} of the steps")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,110 @@
+"""A sweep of 16 trials, whole command, against Hydra's own launchers around `model.fit`.
+
+    python benchmarks/sweep_speed.py --peer-python PEER/bin/python [--data FOLDER]
+
+Every trial trains the MLP 784-128-64-10 on Fashion-MNIST for 3 epochs at batch 32, validates after each
+epoch, and is scored on the test set. Each command starts in an empty folder, so ours also prepares its data.
+PEER is an environment that holds this package and hydra-ray-launcher, which must not be installed beside
+orchestrator in daily use: every Hydra program in an environment imports its plugins.
+"""
+
+import argparse
+import gzip
+import os
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+RATES, SEEDS, TRIALS = "3e-4,1e-3,2e-3,3e-3", "0,1,2,3", 16
+PEER = Path(__file__).with_name("sweep_peer.py").resolve()
+RAY = ["hydra/launcher=ray", "+hydra.launcher.ray.remote.num_cpus=1", "threads=1"]
+PEERS = {"basic": [], "ray": RAY, "ray-tuned": [*RAY, "steps=100"]}
+
+
+def ours(data: Path) -> list[str]:
+    model = ["model=mlp", "model.hidden=[128,64]", "model.dropout=0", "schedule=constant"]
+    training = ["trainer.epochs=3", "trainer.batch_size=32", "device=cpu", f"data.path={data}"]
+    grid = [f"optimizer.learning_rate={RATES}", f"seed={SEEDS}"]
+    return [sys.executable, "-m", "orchestrator", "-m", "+experiment=fashion_mnist", *model, *training, *grid]
+
+
+def peer(name: str, python: str, data: Path, folder: Path) -> list[str]:
+    """Its images and its store are made before the clock starts: parallel jobs cannot both create a store."""
+
+    def idx(name: str, header: int) -> np.ndarray:
+        return np.frombuffer(
+            gzip.decompress((data / f"{name}-ubyte.gz").read_bytes()), np.uint8, offset=header
+        )
+
+    arrays = {}
+    for split, prefix in (("train", "train"), ("test", "t10k")):
+        arrays |= {
+            f"x_{split}": idx(f"{prefix}-images-idx3", 16),
+            f"y_{split}": idx(f"{prefix}-labels-idx1", 8),
+        }
+    np.savez(folder / "images.npz", **arrays)
+    store = f"sqlite:///{folder / 'mlflow.db'}"
+    subprocess.run(
+        [python, "-c", f"import mlflow; mlflow.MlflowClient({store!r})"],
+        cwd=folder,
+        capture_output=True,
+        check=True,
+    )
+    return [
+        python,
+        str(PEER),
+        "-m",
+        f"images={folder / 'images.npz'}",
+        f"store='{store}'",
+        f"rate={RATES}",
+        f"seed={SEEDS}",
+        *PEERS[name],
+    ]
+
+
+def measure(name: str, options: argparse.Namespace) -> tuple[float, float]:
+    """The command's seconds, and its trials' mean test accuracy."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        command = (
+            ours(options.data) if name == "ours" else peer(name, options.peer_python, options.data, folder)
+        )
+        started = time.perf_counter()
+        done = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", check=False)
+        seconds = time.perf_counter() - started
+        if done.returncode:
+            sys.exit(f"{name} failed:\n{done.stderr}")
+        with closing(sqlite3.connect(folder / "mlflow.db")) as store:
+            scores = store.execute(
+                "SELECT value FROM latest_metrics WHERE key LIKE 'test_accuracy'"
+            ).fetchall()
+    if len(scores) != TRIALS:
+        sys.exit(f"{name} scored {len(scores)} trials, not {TRIALS}.")
+    return seconds, statistics.mean(score for (score,) in scores)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--peer-python", default=sys.executable, type=os.path.abspath)
+    parser.add_argument("--only", nargs="+", choices=["ours", *PEERS], default=["ours", "ray", "basic"])
+    options = parser.parse_args()
+    os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+    times: dict[str, list[float]] = {}
+    for name in options.only:
+        seconds, accuracy = measure(name, options)
+        times.setdefault(name, []).append(seconds)
+        print(f"{name:<10} {seconds:6.1f} s   mean test accuracy {accuracy:.4f}", flush=True)
+    for name in PEERS.keys() & times.keys() if "ours" in times else ():
+        print(f"{statistics.median(times[name]) / statistics.median(times['ours']):.2f}x sooner than {name}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""Put off the libraries that Keras imports for its audio, plotting and scikit-learn extras until their use.
+
+They are a quarter of the time that importing TensorFlow and Keras takes, and a run needs none of them.
+"""
+
+import builtins
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from orchestrator.lazy import lazy_exports
+
+_LIBRARIES = ("scipy", "matplotlib", "sklearn")
+# Keras's modules that do without a library, and what they would have taken from it.
+_USERS = {
+    "keras.src.utils.audio_dataset_utils": {"signal": "scipy.signal", "wavfile": "scipy.io.wavfile"},
+    "keras.src.visualization.plot_image_gallery": {"plt": "matplotlib.pyplot"},
+    "keras.src.visualization.plot_bounding_box_gallery": {"patches": "matplotlib.patches"},
+}
+# These derive classes from scikit-learn's, so they are imported anew when one is asked for.
+_WRAPPERS = "keras.src.wrappers"
+
+
+@contextmanager
+def extras_deferred() -> Iterator[None]:
+    """Import Keras within this."""
+    real_import, refused = builtins.__import__, set()
+
+    def selective_import(name: str, globals: Any = None, *more: Any, **named: Any) -> Any:
+        if name.startswith(_LIBRARIES) and globals:
+            importer = globals.get("__name__", "")
+            if importer in _USERS or importer.startswith(_WRAPPERS):
+                refused.add(importer)
+                raise ImportError(name)
+        return real_import(name, globals, *more, **named)
+
+    builtins.__import__ = selective_import  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        builtins.__import__ = real_import
+    for importer in refused & _USERS.keys():
+        vars(sys.modules[importer]).update(
+            {name: _Later(module) for name, module in _USERS[importer].items()}
+        )
+    if refused - _USERS.keys():
+        _defer_wrappers()
+
+
+class _Later:
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(importlib.import_module(self._module), name)
+
+
+def _defer_wrappers() -> None:
+    for name in [name for name in sys.modules if name.startswith(_WRAPPERS)]:
+        del sys.modules[name]
+    for public in sys.modules.keys() & {"keras.wrappers", "keras._tf_keras.keras.wrappers"}:
+        members = vars(sys.modules[public])
+        homes = {name: members.pop(name).__module__ for name in list(members) if not name.startswith("_")}
+        members["__getattr__"] = lazy_exports(public, homes)
