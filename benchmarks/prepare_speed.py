@@ -129,9 +129,7 @@ def main() -> None:
         seconds, peak, output = run(["prepare", "--json", *overrides], work)
         summary = json.loads(output)
         assert sum(summary["rows"].values()) == options.rows and not summary["cached"]
-        print(
-            f"prepare, cold cache: {seconds:.1f} s, {options.rows / seconds:,.0f} rows/s, {peak / 1e9:.2f} GB private"
-        )
+        print(f"prepare, cold cache: {seconds:.1f} s, {peak / 1e9:.2f} GB private")
         again, _, output = run(["prepare", "--json", *overrides], work)
         assert json.loads(output)["cached"]
         print(f"prepare again: {again:.1f} s")
@@ -141,9 +139,7 @@ def main() -> None:
             print(
                 f"iterrows, scaled from {options.baseline_rows:,} rows: {alone:.0f} s, {alone / seconds:.1f}x"
             )
-            print(
-                f"iterrows on {usable_cores()} cores, scaled from as many each: {pooled:.0f} s, {pooled / seconds:.1f}x"
-            )
+            print(f"iterrows on {usable_cores()} cores, scaled: {pooled:.0f} s, {pooled / seconds:.1f}x")
         if options.train:
             seconds, peak, _ = run([*overrides, "trainer.max_steps=200"], work)
             print(f"200 steps of training, whole command: {seconds:.1f} s, {peak / 1e9:.2f} GB private")

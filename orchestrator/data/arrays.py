@@ -33,7 +33,8 @@ def to_arrow(values: Any) -> pa.Array:
         if values.dtype.kind == "M":
             return pa.array(values.astype("datetime64[us]"))
     cells = [os.fspath(cell) if isinstance(cell, os.PathLike) else cell for cell in values]
-    if cells and all(hasattr(cell, "__array__") and not np.isscalar(cell) for cell in cells):
+    cells = [cell.item() if isinstance(cell, np.str_ | np.bytes_) else cell for cell in cells]
+    if cells and all(hasattr(cell, "__array__") or hasattr(cell, "__array_interface__") for cell in cells):
         arrays = [np.asarray(cell) for cell in cells]
         if arrays[0].dtype.kind in "biuf" and len({array.shape for array in arrays}) == 1:
             return to_arrow(np.stack(arrays))
@@ -95,6 +96,20 @@ def table_of(
         pa.field(name, column.type, metadata=(hints or {}).get(name)) for name, column in columns.items()
     ]
     return pa.table(list(columns.values()), schema=pa.schema(fields))
+
+
+def records_table(records: Sequence[Mapping[str, Any]], what: str) -> pa.Table:
+    return table_of(by_column(records), what)
+
+
+def by_column(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    keys = {key: None for record in records for key in record}
+    return {key: [record.get(key) for record in records] for key in keys}
+
+
+def is_table(rows: Any) -> bool:
+    """Arrow's own, and the data frames of pandas, Polars and others."""
+    return hasattr(rows, "__arrow_c_stream__") and (hasattr(rows, "columns") or hasattr(rows, "schema"))
 
 
 def examples_table(inputs: Any, labels: Any, what: str) -> pa.Table:

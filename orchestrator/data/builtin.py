@@ -40,7 +40,10 @@ def builtin_files(source: str, language: str, downloads: Path) -> list[File]:
             raise UserError(
                 f"The dialogue package has no data.language={language}. {did_you_mean(language, folders)}"
             )
-        return [File(path, f"{language}/{path.name}") for path in sorted(folders[language].glob("*.yml"))]
+        return [
+            File(path, f"{language}/{path.name}", (path.name,))
+            for path in sorted(folders[language].glob("*.yml"))
+        ]
     if source not in DOWNLOADS:
         raise UserError(
             f"data.source={source} is not a built-in data set. "

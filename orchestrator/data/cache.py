@@ -111,7 +111,7 @@ def own_code_hash() -> str:
 
 def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str | None:
     """How this recipe differs from the nearest stored one for the same source."""
-    differences = []
+    differences: list[list[str]] = []
     for folder in sorted(_stores(cache_dir), key=_modified, reverse=True):
         old = (manifest(folder) or {}).get("recipe")
         if old and (old["label"] == recipe["label"] or old["data"] == recipe["data"]):
@@ -123,7 +123,8 @@ def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str | None:
             differences.append(
                 changes + [words for part, words in _PARTS.items() if old.get(part) != recipe[part]]
             )
-    return ", ".join(min(differences, key=len)) if differences else None
+    differences.sort(key=len)
+    return ", ".join(differences[0]) if differences else None
 
 
 _PARTS = {

@@ -1,10 +1,12 @@
 """Files at an http(s) address: fetched once, checked, and never named with their credentials."""
 
 import hashlib
+import os
 import re
 from pathlib import Path, PurePosixPath
-from urllib.parse import unquote
+from urllib.parse import unquote, urlsplit
 
+from orchestrator.config.secrets import HIDDEN
 from orchestrator.data.disk import require_room
 from orchestrator.data.locate import File
 from orchestrator.data.locks import holding
@@ -31,13 +33,19 @@ def fetched(address: str, downloads: Path, checksum: str | None = None, folder: 
         raise UserError(
             f"{address.partition(':')[0]}:// addresses cannot be read. Use a path, or an http(s) address."
         )
-    name = (
-        re.sub(r"[^\w.=-]", "_", PurePosixPath(unquote(public(address))).name).lstrip(".")[-100:]
-        or "download"
-    )
-    path = (
-        downloads / (folder or hashlib.sha256(_USER_INFO.sub("", address).encode()).hexdigest()[:16]) / name
-    )
+    try:
+        parts = urlsplit(address)
+        _ = parts.port
+    except ValueError:
+        raise UserError(
+            "The data's address is not valid. Percent-encode any / ? or # in its password."
+        ) from None
+    name = re.sub(r"[^\w.=-]", "_", PurePosixPath(unquote(parts.path)).name).lstrip(".")[-100:] or "download"
+    home = downloads / (folder or _short_hash(public(address)))
+    path = home / (_short_hash(parts.query) if parts.query else "") / name
+    if parts.query == HIDDEN:
+        # A stored config has lost its query. The run's fingerprint tells whether this is the right file.
+        path = max(home.glob(f"*/{name}"), key=os.path.getmtime, default=path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with holding(path.with_name(f".{name}.lock"), f"Waiting for another process that downloads {name}."):
         if not path.exists() or (checksum and not _was_checked(path, checksum)):
@@ -58,6 +66,10 @@ def require_checksum(path: Path, shown: str, checksum: str | None) -> None:
             f"{shown} has the checksum {found}, and {checksum} was expected.\n"
             "The file is damaged or has changed. If the change is intended, give data.checksum the new value."
         )
+
+
+def _short_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _digest(path: Path, checksum: str) -> str:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+from orchestrator.data.layout import split_in
 from orchestrator.data.locate import File
 from orchestrator.devices.budget import usable_cores
 from orchestrator.errors import UserError
@@ -37,11 +38,15 @@ def fingerprint(files: Sequence[File], memos: Path) -> str:
         if remembered_state == state:
             return remembered
     recent = time.time() - max(modified for _, modified, _ in states) / 1e9 < _CLOCK_TICK_SECONDS
-    with ThreadPoolExecutor(usable_cores()) as pool:
-        digests = list(pool.map(file_digest, files))
-    result = digest_of(
-        [[file.parts[:-1], file.named_split(), digest] for file, digest in zip(files, digests, strict=True)]
-    )
+    cores = usable_cores()
+    step = max(1, len(files) // (8 * cores))
+    with ThreadPoolExecutor(cores) as pool:
+        shares = pool.map(
+            lambda start: list(map(file_digest, files[start : start + step])), range(0, len(files), step)
+        )
+        digests = [digest for share in shares for digest in share]
+    meanings = [[*file.parts[:-1], split_in(file.parts[-1])] for file in files if len(files) > 1]
+    result = digest_of([digests, meanings])
     if not recent or sum(size for size, _, _ in states) > _QUICK_TO_HASH_BYTES:
         with suppress(OSError):
             write_atomically(memo, f"{state} {result}")

@@ -8,13 +8,22 @@ from collections.abc import Sequence
 from orchestrator.data import limits
 from orchestrator.errors import UserError, did_you_mean
 
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0-\x08\x0e-\x1b\x7f-\x84\x86-\x9f\u200b\u200e\u200f\ufeff]")
+_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
+
 
 def tidy(name: str) -> str:
-    return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
+    """Composed, with single spaces, and without what cannot be seen or would steer a terminal."""
+    return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).split())
+
+
+def narrow(name: str) -> str:
+    """Full-width letters and digits, which East Asian keyboards type, as ASCII."""
+    return name if name.isascii() else name.translate(_NARROW)
 
 
 def folded(name: str) -> str:
-    return re.sub(r"[\s_]+", "", tidy(name).casefold())
+    return re.sub(r"[\s_]+", "", narrow(tidy(name)).casefold())
 
 
 def header_names(cells: Sequence[str], file: str, wanted: Sequence[str] = ()) -> list[str]:

@@ -11,12 +11,14 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data import names
+from orchestrator.data.arrays import cell_text
 from orchestrator.files import unfinished_name
 
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 16_000_000
 PIECE_ROWS = 65_536
 PIECE_BYTES = 32_000_000
+_CELL_CHARACTERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,10 @@ class Chunk:
         return self.origin.place(self.positions[row].as_py())
 
     def bad_row(self, row: int, reason: str) -> BadRow:
-        cells = {name: str(self.table[name][row])[:1000] for name in self.table.column_names}
+        cells = {
+            name: cell_text(self.table[name][row].as_py())[:_CELL_CHARACTERS]
+            for name in self.table.column_names
+        }
         return BadRow(self.place(row), reason, json.dumps(cells, ensure_ascii=False))
 
     def where(self, keep: np.ndarray) -> "Chunk":

@@ -4,8 +4,8 @@ import dataclasses
 import hashlib
 import json
 import os
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,17 +14,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data import names
-from orchestrator.data.arrays import table_of, to_arrow
+from orchestrator.data import raw_input
 from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.labels import CategoryColumn, ClassTarget
 from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
 from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, VectorColumn
 from orchestrator.data.columns.text import TextColumn
-from orchestrator.data.download import fetched, is_address
 from orchestrator.data.fields import TARGET, Field
-from orchestrator.data.locate import list_files, read_files
 from orchestrator.data.oddities import Oddities
 from orchestrator.data.pieces import BadRow, Chunk, Origin, ReadOptions, numbered
 from orchestrator.data.store import ArrayRows, Arrays
@@ -135,7 +132,10 @@ class Preprocessor:
 
     def encode(self, raw: Any, with_target: bool = False) -> ArrayRows:
         """Rows in memory: a table, a dict of columns, a list of dicts, or the cells of the only input."""
-        chunk = numbered(self._as_table(raw), Origin("the input"))
+        only = self._array_input()
+        shape = [length or 0 for length in only.field().shape] if only else []
+        chunk = numbered(raw_input.memory_table(raw, list(self.raw_kinds), shape), Origin("the input"))
+        raw_input.require_columns(chunk, self._raw_columns(with_target), self.needed_columns(with_target))
         prepared = self.transform.apply(chunk) if self.transform else chunk
         if len(prepared) != len(chunk):
             raise UserError(
@@ -154,7 +154,12 @@ class Preprocessor:
     ) -> Iterator[tuple[pa.Table, ArrayRows]]:
         """Stream a file, a folder, a glob or an address: its own columns beside their encoding."""
         oddities, skipped = Oddities(), list[BadRow]()
-        for chunk in self._chunks(os.fspath(path), with_target):
+        options = replace(self.reading, wanted=self._raw_columns(with_target), target=self.target)
+        only, origin = self._array_input(), None
+        for chunk in raw_input.file_chunks(os.fspath(path), options, only.name if only else None):
+            if chunk.origin != origin and len(chunk):
+                origin = chunk.origin
+                raw_input.require_columns(chunk, options.wanted, self.needed_columns(with_target))
             prepared = self.transform.apply(chunk) if self.transform else chunk
             encoded = self.encode_chunk(prepared, with_target)
             skipped += [*chunk.rejected, *encoded.rejected]
@@ -242,71 +247,27 @@ class Preprocessor:
 
     @cached_property
     def _columns_by_key(self) -> dict[str, list[Column]]:
+        """Numbers share one array of a batch, and so do categories. Every other column has its own."""
         keys: dict[str, list[Column]] = {}
-        for position, column in enumerate(self.columns):
-            earlier = (
-                sum(other.kind == column.kind for other in self.columns[:position])
-                if column.kind in _NUMBERED
-                else 0
-            )
+        seen = Counter[str]()
+        for column in self.columns:
             key: str = column.field().kind
-            if column.kind in _NUMBERED and (earlier or key != "image"):
-                key = f"{column.kind}_{earlier}"
-            elif key == "array":
-                key = (
-                    column.name
-                    if column.name not in (TARGET, "numbers", "categories")
-                    else f"{column.name}_array"
-                )
+            if key == "array":
+                key = column.name + "_array" * (column.name in (TARGET, "numbers", "categories"))
+            elif key == "tokens" or (key == "image" and seen[key]):
+                key = f"{column.kind}_{seen[column.kind]}"
+            seen[column.kind] += 1
             keys.setdefault(key, []).append(column)
         return keys | ({TARGET: [self.target_column]} if self.target_column else {})
 
-    def _as_table(self, raw: Any) -> pa.Table:
-        if isinstance(raw, Mapping):
-            return table_of(raw, "the input")
-        if hasattr(raw, "__arrow_c_stream__") and (hasattr(raw, "columns") or hasattr(raw, "schema")):
-            return pa.table(raw)
-        if isinstance(raw, str | bytes | os.PathLike):
-            raw = [raw]
-        if isinstance(raw, Sequence) and raw and isinstance(raw[0], Mapping):
-            keys = {key: None for row in raw for key in row}
-            return table_of({key: [row.get(key) for row in raw] for key in keys}, "the input")
-        if len(self.inputs) == 1:
-            return pa.table({self.inputs[0]: to_arrow(raw)})
-        rows = list(raw)
-        if any(
-            isinstance(row, str) or not hasattr(row, "__len__") or len(row) != len(self.inputs)
-            for row in rows
-        ):
-            raise UserError(f"Each row needs {len(self.inputs)} values: {', '.join(self.inputs)}.")
-        return table_of({name: [row[at] for row in rows] for at, name in enumerate(self.inputs)}, "the input")
+    def _raw_columns(self, with_target: bool) -> list[str]:
+        has_target = self.target and (self.transform is None or self.target in self.transform.kinds)
+        return [*self.raw_kinds, *([self.target] if with_target and has_target and self.target else [])]
 
-    def _chunks(self, location: str, with_target: bool) -> Iterator[Chunk]:
-        wanted = self.needed_columns(with_target)
-        if self.transform:
-            wanted = [name for name in self.transform.kinds if with_target or name != self.target]
-        options = replace(self.reading, wanted=wanted, target=self.target)
-        remarks: list[str] = []
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            files = [fetched(location, Path(scratch))] if is_address(location) else list_files(location)
-            for _, pieces in read_files(files, None, options, Path(scratch), remarks):
-                for piece in pieces:
-                    for chunk in piece.chunks():
-                        yield from self._under_own_names(chunk).slices()
-        for remark in remarks:
-            warn(remark)
-
-    def _under_own_names(self, chunk: Chunk) -> Chunk:
-        """Images and arrays come as image or x, and label, whatever the run calls its columns."""
-        present = chunk.table.column_names
-        if present[:1] in (["image"], ["x"]) and present[1:] in ([], ["label"]) and len(self.inputs) == 1:
-            own = self.needed_columns(with_target=True)
-            if not self.transform and not names.find(own[:1], present) and self.columns[0].kind != "text":
-                return replace(chunk, table=chunk.table.rename_columns(dict(zip(present, own, strict=False))))
-        return chunk
-
-
-_NUMBERED = ("text", "tokens", "image")
+    def _array_input(self) -> Column | None:
+        """The only input, if it is one that an image folder or an array can give."""
+        only = self.columns[0] if len(self.columns) == 1 and self.transform is None else None
+        return only if isinstance(only, ImageColumn | ArrayColumn | VectorColumn) else None
 
 
 def _one_or_all(values: Sequence[float]) -> float | list[float]:

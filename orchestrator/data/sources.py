@@ -1,6 +1,5 @@
 """Where the rows come from: the user's files, a built-in data set, or the user's own function."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,11 +7,10 @@ from orchestrator.config.data import DataSettings
 from orchestrator.data.builtin import PACKAGED, builtin_files
 from orchestrator.data.download import fetched, is_address, public, require_checksum
 from orchestrator.data.fingerprint import digest_of, fingerprint
-from orchestrator.data.locate import File, list_files, read_files
-from orchestrator.data.pieces import Piece, ReadOptions, memory_pieces
+from orchestrator.data.layout import Parts, read_files
+from orchestrator.data.locate import File, list_files
+from orchestrator.data.pieces import ReadOptions, memory_pieces
 from orchestrator.errors import UserError
-
-Parts = Iterator[tuple[str, Iterator[Piece]]]
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,7 @@ def find_source(settings: DataSettings, cache_dir: Path) -> Source:
             )
     if settings.checksum and settings.path is None:
         raise UserError("data.checksum is that of the file at data.path, which is not set.")
-    label = settings.source if settings.path is None else public(settings.path)
+    label = [user_function(settings), public(settings.path)] if settings.path else settings.source
     digests = {role: fingerprint(members, cache_dir / "fingerprints") for role, members in files.items()}
     return Source(settings, files, digest_of(digests), digest_of(label))
 

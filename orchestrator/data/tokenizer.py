@@ -82,7 +82,7 @@ class Tokenizer:
 
 
 def _is_like_ours(model: bytes) -> bool:
-    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(model)
     trainer, normaliser = proto.trainer_spec, proto.normalizer_spec

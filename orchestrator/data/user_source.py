@@ -11,9 +11,18 @@ import pyarrow as pa
 
 from orchestrator.config.data import DataSettings
 from orchestrator.config.user_code import import_object
-from orchestrator.data.arrays import IMAGE, LABEL, is_tensor, looks_like_images, table_of, to_arrow
+from orchestrator.data.arrays import (
+    IMAGE,
+    LABEL,
+    by_column,
+    is_table,
+    is_tensor,
+    looks_like_images,
+    table_of,
+    to_arrow,
+)
 from orchestrator.data.columns.base import is_number
-from orchestrator.data.locate import SPLIT_WORDS
+from orchestrator.data.layout import SPLIT_WORDS, Parts
 from orchestrator.data.pieces import (
     CHUNK_ROWS,
     PIECE_BYTES,
@@ -23,7 +32,6 @@ from orchestrator.data.pieces import (
     numbered,
     rows_within,
 )
-from orchestrator.data.sources import Parts
 from orchestrator.errors import UserError
 
 # What tf.data.Dataset.cardinality() gives for a data set that repeats for ever.
@@ -56,7 +64,7 @@ def call_source(name: str, settings: DataSettings) -> dict[str, Any]:
 
 
 def is_read_as_needed(rows: Any) -> bool:
-    whole = isinstance(rows, Mapping | tuple | list | str) or hasattr(rows, "__array__") or _is_table(rows)
+    whole = isinstance(rows, Mapping | tuple | list | str) or hasattr(rows, "__array__") or is_table(rows)
     return (
         not whole and not _is_tf_dataset(rows) and hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
     )
@@ -69,9 +77,7 @@ def parts(splits: Mapping[str, Any], name: str) -> Parts:
 
 def items_table(items: Sequence[Any], name: str) -> pa.Table:
     """The table of single rows, each `(x, y)`, a dict, or an array."""
-    rows = [_named(item, name) for item in items]
-    keys = {key: None for row in rows for key in row}
-    return _arrays_table({key: [row.get(key) for row in rows] for key in keys}, name)
+    return _arrays_table(by_column([_named(item, name) for item in items]), name)
 
 
 def _pieces(rows: Any, name: str) -> Iterator[Piece]:
@@ -84,7 +90,7 @@ def _pieces(rows: Any, name: str) -> Iterator[Piece]:
 def _tables(rows: Any, name: str) -> Iterator[pa.Table]:
     if _is_tf_dataset(rows):
         yield from _tf_tables(rows, name)
-    elif _is_table(rows):
+    elif is_table(rows):
         yield pa.table(rows)
     elif isinstance(rows, list) or is_read_as_needed(rows):
         for start in range(0, len(rows), CHUNK_ROWS):
@@ -161,7 +167,3 @@ def _tf_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
 
 def _is_tf_dataset(rows: Any) -> bool:
     return hasattr(rows, "element_spec") and hasattr(rows, "as_numpy_iterator")
-
-
-def _is_table(rows: Any) -> bool:
-    return hasattr(rows, "__arrow_c_stream__") and (hasattr(rows, "columns") or hasattr(rows, "schema"))

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from orchestrator.data.store import Ragged, offsets_of
 
 KEY_BYTES = 16
-SLOT_BITS = 22
+SLOT_BITS = 21
 MOST_WORDS = 1_000_000
 MOST_WORD_BYTES = 64_000_000
 # Bytes up to the space, control characters too, end a word.
@@ -27,15 +27,23 @@ _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
 
 
 def text_bytes(text: pa.Array) -> Ragged:
-    """The bytes of a large string or large binary array, without a copy."""
+    """The bytes of a large string array, without a copy."""
     offsets = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1, 8 * text.offset)
     data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
     return Ragged(data[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
-def _binary(rows: Ragged) -> pa.Array:
-    buffers = [None, pa.py_buffer(rows.offsets * rows.values.itemsize), pa.py_buffer(rows.values)]
-    return pa.Array.from_buffers(pa.large_binary(), len(rows), buffers)
+def _gathered(rows: Ragged, numbers: np.ndarray) -> Ragged:
+    """The rows at `numbers`, end to end. Each value's place is the last one's plus 1, or plus a jump."""
+    starts, ends = rows.offsets.take(numbers), rows.offsets[1:].take(numbers)
+    offsets = offsets_of(ends - starts)
+    firsts = offsets[:-1]
+    if not (filled := ends > starts).all():
+        starts, ends, firsts = starts[filled], ends[filled], firsts[filled]
+    starts[1:] -= ends[:-1] - 1
+    steps = np.ones(offsets[-1], np.int64)
+    steps[firsts] = starts
+    return Ragged(rows.values.take(np.cumsum(steps, out=steps)), offsets)
 
 
 class WordMemory:
@@ -55,9 +63,8 @@ class WordMemory:
             if len(self._numbers) > MOST_WORDS or self._word_bytes > MOST_WORD_BYTES:
                 self._forget()
             numbers = self._look_up(spaced.values, ends)
-            ids = text_bytes(self._ids.take(numbers))
-        row_ends = ids.offsets[np.searchsorted(ends, spaced.offsets)]
-        return Ragged(ids.values.view(self._dtype), row_ends // self._dtype.itemsize)
+            ids = _gathered(Ragged(self._id_values, self._id_offsets), numbers)
+        return Ragged(ids.values, ids.offsets[np.searchsorted(ends, spaced.offsets)])
 
     def _forget(self) -> None:
         self._numbers = {b"": 0}
@@ -66,7 +73,6 @@ class WordMemory:
         self._keys = np.zeros((1024, 2), np.uint64)
         self._id_values = np.zeros(1024, self._dtype)
         self._id_offsets = np.zeros(1025, np.int64)
-        self._ids = _binary(Ragged(self._id_values, self._id_offsets[:2]))
 
     def _look_up(self, data: np.ndarray, ends: np.ndarray) -> np.ndarray:
         starts = np.zeros_like(ends)
@@ -81,21 +87,31 @@ class WordMemory:
         slots += keys[:, 1]
         slots *= _MIXERS[1]
         slots = (slots >> np.uint64(64 - SLOT_BITS)).view(np.int64)
-        numbers = self._slots.take(slots)
-        differs = self._keys.take(numbers, axis=0) != keys
-        missed = np.flatnonzero((differs.view(np.uint16)[:, 0] != 0) | (lengths > KEY_BYTES))
+        fits = lengths <= KEY_BYTES
+        numbers, missed = self._probe(slots, keys, fits)
+        # A word whose slot is taken has a second one next to it.
+        slots = slots[missed]
+        numbers[missed], again = self._probe(slots ^ 1, keys[missed], fits[missed])
+        missed, slots = missed[again], slots[again]
         if len(missed):
             # Each missed word, and each stretch between two of them, is one item of this array.
             bounds = np.column_stack([starts[missed], ends[missed]]).ravel()
-            words = _binary(Ragged(data, bounds)).take(np.arange(0, len(bounds), 2)).dictionary_encode()
+            buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
+            items = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+            words = items.take(np.arange(0, len(bounds), 2)).dictionary_encode()
             numbers[missed] = self._learn(words.dictionary.to_pylist())[words.indices.to_numpy()]
-            # A slot stays with its first word, which is likely the commoner one. Slot 0 is the empty word's.
-            free = missed[
-                (lengths[missed] <= KEY_BYTES) & (self._slots[slots[missed]] == 0) & (slots[missed] > 0)
-            ]
-            self._keys[numbers[free]] = keys[free]
-            self._slots[slots[free]] = numbers[free]
+            # A slot stays with its first word, which is likely the commoner one. 0 is the empty word's.
+            slots = np.where(self._slots[slots] == 0, slots, slots ^ 1)
+            free = fits[missed] & (self._slots[slots] == 0) & (slots > 0)
+            self._keys[numbers[missed[free]]] = keys[missed[free]]
+            self._slots[slots[free]] = numbers[missed[free]]
         return numbers
+
+    def _probe(self, slots: np.ndarray, keys: np.ndarray, fits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The word in each slot, and where that is not the word looked for."""
+        numbers = self._slots.take(slots).astype(np.intp)
+        differs = self._keys.take(numbers, axis=0) != keys
+        return numbers, np.flatnonzero((differs.view(np.uint16)[:, 0] != 0) | ~fits)
 
     def _learn(self, words: list[bytes]) -> np.ndarray:
         numbers = np.fromiter(map(self._numbers.get, words, itertools.repeat(-1)), np.int32, len(words))
@@ -112,7 +128,6 @@ class WordMemory:
             self._id_values[offsets[0] : offsets[-1]] = np.fromiter(
                 itertools.chain.from_iterable(ids), self._dtype
             )
-            self._ids = _binary(Ragged(self._id_values, self._id_offsets[: count + 1]))
             self._numbers.update(zip(new, range(known, count), strict=True))
             self._word_bytes += sum(map(len, new))
             numbers[numbers < 0] = np.arange(known, count)

@@ -1,5 +1,7 @@
 """Runs a function over pieces: in this process while that is quick, and as Ray tasks when it is not."""
 
+import importlib
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -16,6 +18,7 @@ from orchestrator.errors import OrchestratorError
 Result = TypeVar("Result")
 # Ray takes a few seconds to start. Work that one core finishes in about twice that gains nothing from it.
 SECONDS_WORTH_RAY = 6.0
+SECONDS_OF_IMPORTS = 1.5
 MOST_BYTES_IN_FLIGHT = 160_000_000
 
 
@@ -45,6 +48,8 @@ class Workers(ExitStack):
             modules = user_modules(self._user_code)
             self._ray = self.enter_context(connect(self._address, cores=self._count, modules=modules))
             self._task = self._ray.remote(num_cpus=1)(_call)
+            for _ in range(self._count):
+                self._task.remote(_import_passes, (), None)
 
     def map(
         self,
@@ -55,19 +60,19 @@ class Workers(ExitStack):
     ) -> Iterator[Result]:
         """Results in the order of the calls, of which there are about `expected`."""
         calls = iter(calls)
-        quickest, spent, done = float("inf"), 0.0, 0
+        # Our own work is all CPU, and a busy machine has no cores to spare. The user's may wait on others.
+        clock = time.monotonic if self._user_code else time.thread_time
+        times: list[float] = []
         while self._ray is None:
-            started = time.monotonic()
+            started = clock()
             if (arguments := next(calls, None)) is None:
                 return
             result = function(*arguments)
-            took, done = time.monotonic() - started, done + 1
-            # The first call also pays for imports, so one slow call alone proves little.
-            quickest, spent = min(quickest, took), spent + took
+            times.append(clock() - started)
             yield result
-            if (done > 1 or took > 2) and max(quickest, spent / done / 2) * (
-                expected - done
-            ) > SECONDS_WORTH_RAY:
+            # The first call also pays for imports, so it counts only for what no import takes.
+            each = statistics.fmean(times[1:]) if len(times) > 1 else times[0] - SECONDS_OF_IMPORTS
+            if each * (expected - len(times)) > SECONDS_WORTH_RAY:
                 self.start()
         yield from self._map_on_ray(function, calls, MOST_BYTES_IN_FLIGHT // bytes_each)
 
@@ -96,6 +101,12 @@ class Workers(ExitStack):
             if isinstance(error.cause, OrchestratorError | OSError):
                 raise error.cause from error
             raise
+
+
+def _import_passes() -> None:
+    """Gets a worker ready while the driver is still busy. Arrow imports pandas on its first array."""
+    importlib.import_module("orchestrator.data.building.build")
+    pa.array([])
 
 
 def _call(function: Callable[..., Result], arguments: tuple[Any, ...], root: Path | None) -> Result:

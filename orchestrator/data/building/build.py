@@ -14,10 +14,11 @@ from orchestrator.data.building import fitting, planning, reading, splitting, wr
 from orchestrator.data.building.job import Job
 from orchestrator.data.dataset import SET_ASIDE_FILE, Report
 from orchestrator.data.fingerprint import digest_of, file_digest, file_states
+from orchestrator.data.layout import Parts
 from orchestrator.data.locate import File
 from orchestrator.data.pieces import ReadOptions, StagedPiece
 from orchestrator.data.preprocessor import Preprocessor
-from orchestrator.data.sources import Parts, Source
+from orchestrator.data.sources import Source
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.data.workers import Workers
 from orchestrator.errors import UserError

@@ -26,10 +26,8 @@ VOCABULARY_CHARACTERS_PER_ROW = 1000
 ROWS_WORTH_RAY = 2_000_000
 
 
-def fit(
-    job: Job, columns: Sequence[Column], settled: Sequence[Column], vocabulary: Tokenizer | None
-) -> list[Column]:
-    measured = [column for column in columns if column.measured and column not in settled]
+def fit(job: Job, columns: Sequence[Column], settled: set[str], vocabulary: Tokenizer | None) -> list[Column]:
+    measured = [column for column in columns if column.measured and column.name not in settled]
     calls = [
         (piece, measured, roles == TRAIN)
         for piece, roles in zip(job.pieces, job.per_piece(job.roles), strict=True)
@@ -113,8 +111,9 @@ def _count_words(piece: Counted, names: Sequence[str], rows: np.ndarray) -> pa.T
             text = as_text(chunk.column(name).take(np.flatnonzero(taken)))
             # Composed before it is cut, so that both Unicode forms give the same vocabulary.
             if (pc.max(pc.binary_length(text)).as_py() or 0) > VOCABULARY_CHARACTERS_PER_ROW:
-                text = pc.utf8_slice_codeunits(
-                    pc.utf8_normalize(text, "NFC"), 0, VOCABULARY_CHARACTERS_PER_ROW
+                text = pc.utf8_normalize(
+                    pc.utf8_slice_codeunits(text, 0, 3 * VOCABULARY_CHARACTERS_PER_ROW), "NFC"
                 )
+                text = pc.utf8_slice_codeunits(text, 0, VOCABULARY_CHARACTERS_PER_ROW)
             texts.append(text)
     return tokenizer.count_words(pa.concat_arrays(texts))

@@ -27,6 +27,7 @@ class Job:
     workers: Workers
     pieces: list[Counted] = field(default_factory=list)
     roles: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
+    drew_validation: bool = False
     rows_read: int = 0
     set_aside: int = 0
     first_bad_row: str = ""

@@ -18,19 +18,20 @@ from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.sources import user_function
 from orchestrator.errors import UserError
 
-_KINDS_WITHOUT_SURVEY = ("text", "category", "tokens")
+_KINDS_WITHOUT_SURVEY = ("text", "category", "tokens", "ignore")
+_TOLD = "data.kinds says so"
 _HEADER_ADVICE = "If the file has no header, name its columns with data.columns=[a,b,...]."
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Columns that are `settled` come fitted from an earlier run."""
+    """The columns named in `settled` come fitted from an earlier run."""
 
     inputs: list[Column]
     target: Column | None
     group: str | None
     ignored: dict[str, str]
-    settled: list[Column]
+    settled: set[str]
 
 
 def column_names(job: Job) -> list[str]:
@@ -55,85 +56,104 @@ def survey(job: Job, columns: Sequence[str]) -> dict[str, Evidence]:
 
 def plan(job: Job, given: Preprocessor | None) -> Plan:
     settings, present = job.settings, column_names(job)
-    file = job.pieces[0].origin.file
-
-    def own_names(wanted: Sequence[str]) -> list[str]:
-        advice = _HEADER_ADVICE if job.pieces[0].origin.delimiter and not names.find(wanted, present) else ""
-        found = names.require(wanted, present, file, advice)
-        return [found[name] for name in wanted]
-
-    label = own_names([settings.target])[0] if settings.target else _usual_target(job, present)
+    label = _own_names(job, [settings.target])[0] if settings.target else _usual_target(job, present)
     target = None if settings.target_kind == "none" else label
-    group = own_names([settings.group])[0] if settings.group else None
-    told = settings.kind_by_column()
-    kinds = dict(zip(own_names(list(told)), told.values(), strict=True))
+    group = _own_names(job, [settings.group])[0] if settings.group else None
     _require_target(job, target, present)
-    if label in kinds:
-        raise UserError(f"data.kinds names the target {label}. Its kind is set with data.target_kind.")
-    chosen = settings.inputs
-    if (
-        not chosen
-        and given
-        and len(names.find(given.inputs, present)) == len(given.inputs)
-        and given.target == target
-    ):
-        chosen = given.inputs
-    candidates = (
-        list(dict.fromkeys(own_names(chosen))) if chosen else [n for n in present if n not in (label, group)]
+    chosen = settings.inputs or _earlier_inputs(given, target, present)
+    kinds = _told_kinds(job, chosen, [name for name in present if name not in (label, group)], label)
+    ignored = {name: _TOLD for name, kind in kinds.items() if kind == "ignore"}
+    _require_everywhere(
+        job, [*(name for name in kinds if name not in ignored), *filter(None, [target, group])]
     )
-    if target in candidates and settings.target_kind != "text":
-        raise UserError(f"{target} is both the target and one of data.inputs. Leave it out of data.inputs.")
-    ignored = {name: "data.kinds says so" for name in candidates if kinds.get(name) == "ignore"}
-    candidates = [name for name in candidates if name not in ignored]
-    # Of the columns that the user did not choose, only those that look like this kind are taken for it.
-    forced = (
-        dict.fromkeys(candidates, settings.input_kind) | kinds if chosen or len(candidates) == 1 else kinds
+    surveyed = [name for name, kind in kinds.items() if kind not in _KINDS_WITHOUT_SURVEY]
+    planner = Planner(
+        survey(job, surveyed + ([target] if target and settings.target_kind == "number" else [])), settings
     )
-    surveyed = [name for name in candidates if forced.get(name) not in _KINDS_WITHOUT_SURVEY]
-    surveyed += [target] if target and settings.target_kind == "number" else []
-    _require_everywhere(job, [*candidates, *filter(None, [target, group])])
-    planner = Planner(survey(job, surveyed), settings)
+    if not chosen:
+        ignored |= {
+            name: why
+            for name, kind in kinds.items()
+            if kind is None and (why := planner.reason_to_ignore(name))
+        }
+    _report_ignored(job, ignored, len(kinds))
 
-    inputs, settled = [], []
-    for name in candidates:
-        kind = forced.get(name)
-        if kind is None and not chosen and (why := planner.reason_to_ignore(name, settings.input_kind)):
-            ignored[name] = why
+    earlier = {names.folded(column.name): column for column in given.columns} if given else {}
+    inputs, settled = [], set()
+    for name, kind in kinds.items():
+        if name in ignored:
             continue
-        if earlier := _earlier_column(given, name, kind, settings.image_size):
-            settled.append(earlier)
-        elif kind is None and (remark := planner.remark(name)):
+        column = earlier.get(names.folded(name))
+        if column and _still_fits(column, kind, settings.image_size):
+            # Text shares only its vocabulary with the earlier run, and is cut where the settings say.
+            inputs.append(
+                planner.column(name, "text") if column.kind == "text" else replace(column, name=name)
+            )
+            settled.add(name)
+            continue
+        if kind is None and (remark := planner.remark(name)):
             job.warnings.append(remark)
-        inputs.append(earlier or planner.column(name, kind or planner.kind(name)))
-    if not inputs:
-        whys = "; ".join(f"{name}: {why}" for name, why in ignored.items())
-        raise UserError(
-            f"{file} has no column to learn from{f' ({whys})' * bool(whys)}.\n"
-            "Name some with data.inputs=[a,b]."
-        )
-    if any(why != "data.kinds says so" for why in ignored.values()):
-        job.remarks.append("data.inputs=[a,b] chooses the columns, and data.kinds=[a:category] sets a kind.")
+        inputs.append(planner.column(name, kind or planner.kind(name)))
     target_column = _target_column(planner, target) if target else None
     if (
-        isinstance(target_column, NumberTarget)
-        and given
-        and isinstance(given.target_column, NumberTarget)
+        given
+        and target
         and given.target == target
+        and type(target_column) is type(given.target_column) is NumberTarget
     ):
         target_column = given.target_column
-        settled.append(target_column)
+        settled.add(target)
     return Plan(inputs, target_column, group, ignored, settled)
 
 
-def _earlier_column(
-    given: Preprocessor | None, name: str, kind: str | None, size: int | None
-) -> Column | None:
-    """An earlier run's column, whose weights expect that very encoding. Text only shares its vocabulary."""
-    for column in given.columns if given else ():
-        if names.folded(column.name) == names.folded(name) and kind in (None, column.kind):
-            resized = isinstance(column, ImageColumn) and size not in (None, column.size)
-            return None if resized or column.kind == "text" else replace(column, name=name)
-    return None
+def _own_names(job: Job, wanted: Sequence[str]) -> list[str]:
+    """The names as the data spells them."""
+    present, origin = column_names(job), job.pieces[0].origin
+    advice = _HEADER_ADVICE if origin.delimiter and not names.find(wanted, present) else ""
+    found = names.require(wanted, present, origin.file, advice)
+    return [found[name] for name in wanted]
+
+
+def _earlier_inputs(given: Preprocessor | None, target: str | None, present: Sequence[str]) -> list[str]:
+    same_task = (
+        given and given.target == target and len(names.find(given.inputs, present)) == len(given.inputs)
+    )
+    return given.inputs if given and same_task else []
+
+
+def _told_kinds(
+    job: Job, chosen: Sequence[str], others: Sequence[str], label: str | None
+) -> dict[str, str | None]:
+    """Each possible input, with its kind where the settings give one."""
+    settings = job.settings
+    told = settings.kind_by_column()
+    kinds = dict(zip(_own_names(job, list(told)), told.values(), strict=True))
+    candidates = _own_names(job, chosen) if chosen else others
+    if label in kinds:
+        raise UserError(f"data.kinds names the target {label}. Its kind is set with data.target_kind.")
+    if label in candidates and settings.target_kind in ("class", "number"):
+        raise UserError(f"{label} is both the target and one of data.inputs. Leave it out of data.inputs.")
+    if unused := [name for name, kind in kinds.items() if name not in candidates and kind != "ignore"]:
+        job.warnings.append(f"data.kinds names {unused[0]}, which is not one of the inputs.")
+    # Of several columns that the user did not choose, only those that look like data.input_kind are taken.
+    usual = settings.input_kind if chosen or len(candidates) == 1 else None
+    return {name: kinds.get(name, usual) for name in candidates}
+
+
+def _report_ignored(job: Job, ignored: dict[str, str], candidates: int) -> None:
+    if len(ignored) == candidates:
+        whys = "".join(f" {name}: {why}." for name, why in list(ignored.items())[:10])
+        raise UserError(
+            f"{job.pieces[0].origin.file} has no column to learn from.{whys}\nName some with data.inputs=[a,b]."
+        )
+    if any(why != _TOLD for why in ignored.values()):
+        job.remarks.append("data.inputs=[a,b] chooses the columns, and data.kinds=[a:category] sets a kind.")
+
+
+def _still_fits(column: Column, kind: str | None, image_size: int | None) -> bool:
+    """An earlier run's weights expect that encoding, so it stays unless the settings say otherwise."""
+    resized = isinstance(column, ImageColumn) and image_size not in (None, column.size)
+    return kind in (None, column.kind) and not resized
 
 
 def _usual_target(job: Job, present: Sequence[str]) -> str | None:

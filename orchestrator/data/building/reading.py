@@ -14,11 +14,13 @@ from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.dataset import SPLITS
 from orchestrator.data.disk import require_room
 from orchestrator.data.formats.text import BLOCK_BYTES
-from orchestrator.data.pieces import Counted, Piece, StagedPiece, stage
+from orchestrator.data.layout import Parts
+from orchestrator.data.pieces import PIECE_ROWS, Counted, Piece, StagedPiece, memory_pieces, stage
 from orchestrator.data.progress import Progress
-from orchestrator.data.sources import Parts
 from orchestrator.data.transform import Transform
 from orchestrator.errors import UserError
+
+_FEW_PIECES, _SMALL_PIECE_ROWS = 16, 2048
 
 
 def read(job: Job, parts: Parts, source_bytes: int, *, stage_all: bool) -> None:
@@ -83,6 +85,10 @@ def transform(job: Job, function: str) -> Transform:
         if evidence.counts["spelled"] and evidence.share("numbers") == 1 and planner.kind(name) == "number"
     }
     step = Transform(function, {name: planner.kind(name) for name in columns}, numbers)
+    if len(job.pieces) < _FEW_PIECES and len(job.roles) < _FEW_PIECES * PIECE_ROWS:
+        # A slow step on a small file should have all cores too.
+        chunks = (chunk for piece in job.pieces for chunk in piece.chunks() if len(chunk))
+        job.pieces = [small for chunk in chunks for small in memory_pieces(chunk, _SMALL_PIECE_ROWS)]
     calls = [(piece, step, job.work / f"transformed-{index}") for index, piece in enumerate(job.pieces)]
     splits = [roles[0] for roles in job.per_piece(job.roles)]
     before = len(job.roles)

@@ -43,6 +43,7 @@ def split(job: Job, target: Column | None, group: str | None, given: Preprocesso
     if not (roles == splits.TRAIN).any():
         raise UserError(f"No row is left to train on. {job.first_bad_row}")
     if settings.validation_fraction and not (roles == splits.VALIDATION).any():
+        job.drew_validation = True
         splits.hold_out(roles, classes, groups, settings.validation_fraction, settings.split_seed)
         if not (roles == splits.VALIDATION).any():
             job.warnings.append("There are no validation rows: no class or group has one to spare.")
@@ -142,6 +143,11 @@ def _with_classes(
         job.warnings.append(
             f"Spellings that count as one class: {'; '.join(merged[:5])}{'; ...' * (len(merged) > 5)}. "
             "data.fold_case=false keeps letter cases apart."
+        )
+    known = set(fitted.values)
+    if twins := [label for label in fitted.values if label[-1] in ".,;" and label[:-1] in known]:
+        job.warnings.append(
+            f"{twins[0]!r} and {twins[0][:-1]!r} are two classes. If they are one, mend the data."
         )
     if given and isinstance(given.target_column, ClassTarget):
         if (given.target_column.indices(fitted.values) >= 0).all():

@@ -146,9 +146,8 @@ def _is_whole(folder: Path) -> bool:
 def _report_shared_rows(job: Job, folders: list[Path], roles: np.ndarray) -> None:
     hashes = np.concatenate([np.fromfile(folder / "hashes", np.uint64) for folder in folders])
     for (earlier, later), count in splits.shared_rows(hashes, roles).items():
-        advice = " data.group keeps related rows on one side." * (
-            later == splits.VALIDATION and not job.settings.validation_path
-        )
+        avoidable = job.drew_validation and later == splits.VALIDATION and not job.settings.group
+        advice = " data.group keeps related rows on one side." * avoidable
         job.warnings.append(
             f"{count:,} {SPLITS[later]} row(s) have the same inputs as a row in {SPLITS[earlier]}.{advice}"
         )

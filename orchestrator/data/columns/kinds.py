@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.columns.base import Column
@@ -31,7 +32,7 @@ class Planner:
     evidence: Mapping[str, Evidence]
     settings: DataSettings
 
-    def reason_to_ignore(self, name: str, wanted_kind: str | None) -> str | None:
+    def reason_to_ignore(self, name: str) -> str | None:
         """Why a model is better off without a column that the user did not ask for."""
         evidence, kind = self.evidence[name], self.kind(name)
         if not evidence.counts["present"]:
@@ -47,8 +48,8 @@ class Planner:
         sparse = evidence.counts["present"] < evidence.counts["rows"] / 2
         if kind in ("category", "text") and sparse and evidence.share("words") >= 4:
             return "it holds free-text remarks on a few rows"
-        if wanted_kind not in (None, kind):
-            return f"it does not look like {wanted_kind}"
+        if self.settings.input_kind not in (None, kind):
+            return f"it does not look like {self.settings.input_kind}"
         return None
 
     def kind(self, name: str) -> str:
@@ -68,6 +69,8 @@ class Planner:
         if evidence.share("dates") >= enough:
             return "date"
         distinct, words = evidence.share("distinct"), evidence.share("words")
+        if self.settings.input_kind == "text" and words >= 2:
+            return "text"
         if (varied and distinct > (0.1 if words >= 4 else 0.5)) or (words >= 3 and distinct > 0.8):
             return "text"
         return "category"
@@ -147,13 +150,19 @@ class Planner:
 
     def _majority(self, name: str, held: str, *readings: str) -> str | None:
         """The reading that the column's own cells show, or else those of the columns like it."""
-        alike = sum(
-            (other.counts for other in self.evidence.values() if other.share(held) > 0.9), Counter[str]()
-        )
-        for counts in (self.evidence[name].counts, alike):
+        for counts in (self.evidence[name].counts, self._counts_by_kind[held]):
             if any(counts[reading] for reading in readings):
                 return max(readings, key=counts.__getitem__)
         return None
+
+    @cached_property
+    def _counts_by_kind(self) -> dict[str, Counter[str]]:
+        return {
+            held: sum(
+                (other.counts for other in self.evidence.values() if other.share(held) > 0.9), Counter()
+            )
+            for held in ("numbers", "dates")
+        }
 
 
 def _array_type(evidence: Evidence) -> str:

@@ -14,7 +14,7 @@ from orchestrator.data.arrays import is_tensor
 from orchestrator.data.columns.base import Column, Encoded, as_text, is_list, reasons, shown
 from orchestrator.data.columns.lists import read_lists
 from orchestrator.data.fields import Field
-from orchestrator.data.names import tidy
+from orchestrator.data.names import narrow, tidy
 from orchestrator.errors import UserError
 
 MOST_CATEGORIES = 1000
@@ -22,8 +22,9 @@ MOST_CATEGORIES = 1000
 
 def spellings(cells: pa.Array) -> tuple[list[str], np.ndarray]:
     """The distinct labels, without the spaces around them, and each row's index among them."""
-    distinct = as_text(cells).dictionary_encode()
-    return [tidy(label) for label in distinct.dictionary.to_pylist()], distinct.indices.to_numpy()
+    whole_numbers = pa.types.is_integer(cells.type) and not cells.null_count
+    distinct = (cells if whole_numbers else as_text(cells)).dictionary_encode()
+    return [tidy(str(label)) for label in distinct.dictionary.to_pylist()], distinct.indices.to_numpy()
 
 
 def counted(labels: Sequence[str], rows: np.ndarray) -> Counter[str]:
@@ -41,7 +42,7 @@ class Labels(Column):
 
     def identity(self, label: str) -> str:
         """What spellings of one label share. Single letters keep their case, as in classes a to Z."""
-        label = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", label)
+        label = re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", narrow(label))
         return label.casefold() if self.fold_case and len(label) > 1 else label
 
     def merged(self, counts: Counter[str]) -> list[list[str]]:

@@ -74,6 +74,8 @@ def _cast(text: pa.Array) -> np.ndarray | None:
 def _bare(text: pa.Array) -> pa.Array:
     if not pc.any(pc.match_substring_regex(text, r"[^0-9.,eE+-]")).as_py():
         return text
+    if pc.any(pc.match_substring_regex(text, "[０-９]")).as_py():
+        text = pc.utf8_normalize(text, "NFKC")
     text = pc.replace_substring_regex(text, r"^[−–]", "-")
     text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
     text = pc.replace_substring_regex(text, rf"^([+-]?)\p{{Sc}}{_GAP}?|{_GAP}?[\p{{Sc}}%원]$", r"\1")

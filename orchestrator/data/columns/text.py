@@ -8,10 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.data import limits
-from orchestrator.data.columns.base import Column, Encoded, as_text, flags, matches, reasons
+from orchestrator.data.columns.base import Column, Encoded, as_text, matches, reasons
 from orchestrator.data.columns.lists import cut_remark
 from orchestrator.data.fields import Field
 from orchestrator.data.tokenizer import Tokenizer
+
+# No subword is nearly this long, so the rest of a long text need not be tokenised just to be cut.
+_CHARACTERS_PER_TOKEN = 64
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,19 @@ class TextColumn(Column):
     def encode(self, cells: pa.Array) -> Encoded:
         text = as_text(cells)
         rejected = self.unusable(text) if self.is_target else {}
-        too_long = flags(pc.greater(pc.binary_length(text), limits.FIELD_BYTES))
-        if too_long.any():
-            rejected |= reasons(
-                too_long, f"{self.name} is longer than the limit of {limits.FIELD_BYTES:,} bytes"
-            )
-            text = pc.if_else(too_long, "", text)
+        sizes = pc.binary_length(text).to_numpy()
+        rejected |= reasons(
+            sizes > limits.FIELD_BYTES,
+            f"{self.name} is longer than the limit of {limits.FIELD_BYTES:,} bytes",
+        )
+        enough = _CHARACTERS_PER_TOKEN * self.max_tokens
+        if sizes.max(initial=0) > enough:
+            text = pc.utf8_slice_codeunits(text, 0, enough)
         ids = self.tokenizer.encode(text)
-        odd = {cut_remark(self.max_tokens): np.diff(ids.offsets) > self.max_tokens}
+        odd = {
+            cut_remark(self.max_tokens): (np.diff(ids.offsets) > self.max_tokens)
+            | (pc.binary_length(text).to_numpy() < sizes)
+        }
         return Encoded(ids.cut(self.max_tokens), rejected, odd)
 
     def unusable(self, cells: pa.Array) -> dict[int, str]:

@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from orchestrator.data.arrays import cells_to_arrow
+from orchestrator.data.arrays import by_column, cells_to_arrow
 from orchestrator.data.formats.text import is_utf8
 from orchestrator.data.names import header_names
 from orchestrator.data.pieces import BadRow, Chunk, Origin, Piece, memory_pieces, numbered
@@ -90,9 +90,8 @@ def _record(item: Any) -> dict[str, Any]:
 
 
 def _table(records: Sequence[dict[str, Any]], file: str) -> pa.Table:
-    keys = list({name: None for record in records for name in record})
-    names = header_names(keys, file)
-    return pa.table([cells_to_arrow([record.get(key) for record in records]) for key in keys], names)
+    columns = by_column(records)
+    return pa.table(list(map(cells_to_arrow, columns.values())), header_names(list(columns), file))
 
 
 def _flat(table: pa.Table, file: str) -> pa.Table:

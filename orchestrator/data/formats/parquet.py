@@ -22,6 +22,8 @@ from orchestrator.data.pieces import (
 )
 from orchestrator.errors import UserError
 
+_FIRST_BATCH_ROWS = 64
+
 
 @dataclass(frozen=True)
 class ParquetPiece(Counted):
@@ -30,7 +32,6 @@ class ParquetPiece(Counted):
     path: Path
     groups: Sequence[int]
     first_row: int
-    size: int
     partition: dict[str, str]
 
     def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
@@ -40,13 +41,14 @@ class ParquetPiece(Counted):
             if columns is not None:
                 needed = list(dict.fromkeys(names.require(columns, self.columns, self.origin.file).values()))
             read = [name for name in needed if name in stored]
-            step, row = rows_within(CHUNK_ROWS, CHUNK_BYTES, self.rows, self.size), self.first_row
-            for batch in file.iter_batches(
-                step, self.groups, [stored[name] for name in read], use_threads=False
-            ):
+            row = self.first_row
+            wanted = [stored[name] for name in read]
+            for batch in file.iter_batches(_FIRST_BATCH_ROWS, self.groups, wanted, use_threads=False):
+                # The file's own sizes say little: a long text that repeats is stored once.
+                file.reader.set_batch_size(rows_within(CHUNK_ROWS, CHUNK_BYTES, len(batch), batch.nbytes))
                 cells = {name: batch[stored[name]] for name in read}
                 cells |= {name: pa.repeat(value, len(batch)) for name, value in self.partition.items()}
-                yield numbered(pa.table(cells), self.origin, row).select(columns)
+                yield from numbered(pa.table(cells), self.origin, row).select(columns).slices()
                 row += len(batch)
 
 
@@ -60,9 +62,7 @@ def pieces(path: Path, file: str, partition: dict[str, str]) -> Iterator[Parquet
         groups.append(index)
         rows, size = rows + group.num_rows, size + group.total_byte_size
         if rows >= PIECE_ROWS or size >= PIECE_BYTES or index == metadata.num_row_groups - 1:
-            yield ParquetPiece(
-                Origin(file), rows, [*columns, *partition], path, groups, first_row, size, partition
-            )
+            yield ParquetPiece(Origin(file), rows, [*columns, *partition], path, groups, first_row, partition)
             groups, rows, size, first_row = [], 0, 0, first_row + rows
 
 

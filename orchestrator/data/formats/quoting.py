@@ -32,7 +32,7 @@ class Quoting:
             block = carried + block
             if self._quoted is None and b'"' in block:
                 self._quoted = self._vote(block, width)
-            if self._quoted and b'"' in block:
+            if self._quoted is not False and b'"' in block:
                 whole, carried = self._regularise(block, last=False)
                 if whole:
                     yield whole, True
@@ -41,13 +41,12 @@ class Quoting:
         if carried:
             yield self._regularise(carried, last=True)[0], True
 
-    def _vote(self, block: bytes, width: int) -> bool:
+    def _vote(self, block: bytes, width: int) -> bool | None:
+        """None while all quotes stand around whole plain fields, which writers that quote all text give."""
         votes = 0
         for _, match in zip(range(10_000), self._field_with_quote.finditer(block), strict=False):
             if match[1] is None:
-                votes -= (
-                    not self._unclosed.match(block, match.start()) or block.count(b'"', 0, match.start()) < 2
-                )
+                votes -= 1
             elif b"\n" in match[1]:
                 start, end = block.rfind(b"\n", 0, match.start()) + 1, block.find(b"\n", match.end())
                 # Lines that are each a whole row are rows, however their quotes happen to pair up.
@@ -57,7 +56,7 @@ class Quoting:
                 votes += -1 if whole_rows else 1
             else:
                 votes += b'"' in match[1][1:-1] or self._delimiter in match[1]
-        return votes >= 0
+        return None if votes == 0 else votes > 0
 
     def _regularise(self, block: bytes, last: bool) -> tuple[bytes, bytes]:
         """The whole records, with stray quotes escaped, and the record that the next block completes."""

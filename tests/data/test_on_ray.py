@@ -1,0 +1,61 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from orchestrator.cluster.session import connect
+from orchestrator.data import workers
+from orchestrator.data.formats import text
+from tests.data.preparing import csv_text, prepared, refusal, store_bytes, write
+
+STEP = """
+import os, pathlib
+def step(batch):
+    pathlib.Path({folder!r}, f"{{os.getpid()}}.pid").touch()
+    return batch
+"""
+SETTINGS = {"target": "y", "transform": "mine.step"}
+
+
+@pytest.fixture
+def project(workdir, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 20_000)
+    write("mine.py", STEP.format(folder=str(workdir)))
+    lines = [(index / 3, f"문장 {index % 97} of many", "ab"[index % 2]) for index in range(3000)]
+    write("a.csv", csv_text([("x", "t", "y"), *lines]))
+
+
+def other_processes():
+    return {int(path.stem) for path in Path().glob("*.pid")} - {os.getpid()}
+
+
+@pytest.mark.slow
+def test_ray_gives_the_bytes_and_the_errors_of_one_process(project, monkeypatch):
+    alone = prepared("a.csv", cache_dir="alone", **SETTINGS)
+    assert not other_processes()
+    with connect(cores=2):
+        assert store_bytes(prepared("a.csv", workers=2, **SETTINGS)) == store_bytes(alone)
+        assert other_processes()
+        assert "b.dat is a damaged Parquet file" in refusal(write("b.dat", "PAR1"), workers=2, target="y")
+        write("b.csv", Path("a.csv").read_bytes() + b"1,2\n")
+        assert "b.csv, line 3002: expected 3 fields" in refusal("b.csv", workers=2, target="y")
+
+
+@pytest.mark.slow
+def test_work_that_turns_out_long_moves_to_ray_on_the_way(project, monkeypatch):
+    alone = prepared("a.csv", cache_dir="alone", **SETTINGS)
+    monkeypatch.setattr(workers, "SECONDS_WORTH_RAY", 0)
+    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
+    assert store_bytes(prepared("a.csv", workers=None, **SETTINGS)) == store_bytes(alone)
+    assert other_processes()
+
+
+def test_small_and_cached_data_import_neither_ray_nor_tensorflow():
+    script = (
+        "import sys; from orchestrator.cli.main import dispatch\n"
+        "assert [dispatch(['prepare', '+experiment=digits']) for _ in range(2)] == [0, 0]\n"
+        "assert not {'ray', 'tensorflow', 'mlflow', 'sklearn'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)

@@ -1,0 +1,53 @@
+"""The `prepare` command on public files, with no format option."""
+
+import json
+from collections import Counter
+
+import pytest
+
+from tests.data.preparing import labels, prepared
+
+
+@pytest.mark.parametrize(
+    ("file", "overrides", "rows", "classes"),
+    [
+        ("ChatbotData.csv", "+experiment=text data.inputs=[Q] data.target=label", 11_823, 3),
+        ("xnli.dev.ko.tsv", "+experiment=text data.target=gold_label", 2490, 3),
+        (
+            "sts-train.tsv",
+            "+experiment=regression data.inputs=[sentence1,sentence2] data.target=score",
+            5749,
+            0,
+        ),
+        (
+            "sts-dev.tsv",
+            "+experiment=regression data.inputs=[sentence1,sentence2] data.target=score",
+            1500,
+            0,
+        ),
+        ("penguins_raw.csv", "+experiment=table data.target=Species", 344, 3),
+        ("cifar10-sample.tar.gz", "+experiment=images", 6000, 10),
+    ],
+)
+def test_every_row_of_a_public_file_is_used(cli, shared_data, file, overrides, rows, classes):
+    summary = json.loads(
+        cli("prepare", "--json", *overrides.split(), f"data.path={shared_data / file}").stdout
+    )
+    assert (sum(summary["rows"].values()), summary["rows_read"], len(summary["classes"])) == (
+        rows,
+        rows,
+        classes,
+    )
+
+
+def test_a_label_with_trailing_spaces_is_no_class_of_its_own(shared_data):
+    dataset = prepared(shared_data / "ChatbotData.csv", inputs=["Q"], target="label", validation_fraction=0)
+    assert Counter(labels(dataset)) == {"0": 5290, "1": 3570, "2": 2963}
+
+
+def test_prepare_prints_rows_kinds_classes_and_speed(cli):
+    output = cli("prepare", "+experiment=digits").stdout
+    assert all(
+        part in output for part in ("1,438 train, 359 validation", "rows/s", "image, 8x8", "10 classes")
+    )
+    assert "from the cache" in cli("prepare", "+experiment=digits").stdout
