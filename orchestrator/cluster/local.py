@@ -1,5 +1,6 @@
 """Start a Ray that is private to this process: on loopback, with a token of its own, and nothing spare."""
 
+import functools
 import os
 import secrets
 import shutil
@@ -85,6 +86,11 @@ def _bare_node(ray: Any, agent_port: int) -> Iterator[None]:
             mock.patch.object(ray._private.services, "start_ray_process", start_without_agents)
         )
         stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+        if sys.platform == "linux":
+            # A signal to this process's group must leave Ray up while the trials save. Only Linux still ends
+            # Ray's processes with this one when they are outside the group.
+            in_own_group = functools.partial(ray._private.services.ConsolePopen, process_group=0)
+            stack.enter_context(mock.patch.object(ray._private.services, "ConsolePopen", in_own_group))
         # Only finds out, slowly, which agent to start.
         stack.enter_context(mock.patch.object(ray._private.utils, "get_dashboard_dependency_error"))
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):

@@ -21,7 +21,7 @@ _VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
 class Advice:
     cause: str
     fix: str
-    has_gpu: bool = True  # False when there is nothing to mend
+    has_gpu: bool = True  # False when there is nothing worth mending
 
     def __str__(self) -> str:
         return f"{self.cause}\n{self.fix}"
@@ -42,7 +42,8 @@ def why_no_gpu(build: Mapping[str, Any], log: str = "") -> Advice:
             "Its release 1.2 fails with TensorFlow 2.20 and later. Until a newer one, use device=cpu.",
         )
     vendors = _hardware_vendors()
-    backends = {card.backend for card in discovery.all_cards()}
+    cards = discovery.all_cards()
+    backends = {card.backend for card in cards}
     usable_backend = "ROCm" if build.get("is_rocm_build") else "CUDA"
     if usable_backend in backends and not discovery.visible_gpus() and (masks := discovery.user_masks()):
         return Advice(f"{' '.join(masks)} hides every GPU.", "Unset it, or name a GPU in it.", has_gpu=False)
@@ -57,6 +58,7 @@ def why_no_gpu(build: Mapping[str, Any], log: str = "") -> Advice:
         return Advice(
             "There is an AMD GPU, and this TensorFlow was not built for ROCm.",
             "Install ROCm, and tensorflow-rocm from AMD in place of tensorflow.",
+            has_gpu=not cards or not all(card.integrated for card in cards),
         )
     return Advice(
         "This machine has no GPU.",

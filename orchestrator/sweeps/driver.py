@@ -42,7 +42,7 @@ class Driver:
         for trial in self.trials:
             if not trial.ended:
                 trial.state = "waiting"
-                self.pool.submit(self.job_for(trial))
+                self._submit(trial)
         with stop.deferred(), self.board.shown():
             while self._propose(stop) and not stop.requested:
                 self._listen()
@@ -62,11 +62,14 @@ class Driver:
             trial = TrialRecord(len(self.trials), choices)
             self.trials.append(trial)
             self.record.save_trial(trial)
-            try:
-                self.pool.submit(self.job_for(trial))
-            except UserError as error:  # a sampled combination of values that are each fine
-                self._end(trial, Ended(error=str(error)))
+            self._submit(trial)
         return bool(self.pool.running or self.pool.waiting)
+
+    def _submit(self, trial: TrialRecord) -> None:
+        try:
+            self.pool.submit(self.job_for(trial))
+        except UserError as error:  # a sampled combination of values that are each fine
+            self._end(trial, Ended(error=str(error)))
 
     def _let_trials_save(self) -> None:
         self.pool.stopping = True

@@ -42,7 +42,9 @@ def this_machine(devices: Sequence[DeviceSettings], trials: int, parallel: int |
     offered = _usable_gpus(with_gpu) if with_gpu else []
     whole = Node(usable_cores(), len(offered), usable_memory())
     demands = [demand_of(device, [whole], trials, parallel) for device in devices]
-    least = max(math.ceil(demand.gpus) for demand in demands)
+    # Without a count, multi_gpu does with the free cards, as a single run does.
+    counts = (device.gpus or (2 if device.kind == "multi_gpu" else 1) for device in with_gpu)
+    least = min(len(offered), math.ceil(max(counts, default=0)))
     most = max(math.ceil(demand.gpus * min(trials, demand.slots([whole]))) for demand in demands)
     with ExitStack() as stack:
         cards = stack.enter_context(claims.claim(offered, least=least, most=most)) if most else []

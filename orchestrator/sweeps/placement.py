@@ -62,7 +62,7 @@ def demand_of(device: DeviceSettings, nodes: Sequence[Node], trials: int, parall
         if sum(_slots(node, cpus, gpus) for node in able) >= at_once
     )
     threads = device.threads or max(1, int(cpus))
-    return Demand(threads, cpus, gpus, parallel, (device.cpu_replicas,))
+    return Demand(threads, cpus, gpus, parallel, (device.cpu_replicas, device.deterministic))
 
 
 def describe(nodes: Sequence[Node]) -> str:

@@ -32,6 +32,7 @@ class SweepRecord:
             left: value if equals else None
             for left, equals, value in (text.partition("=") for text in space.fixed)
         }
+        fixed.pop("search.retry_failed", None)  # it holds for one command
         plan = {"fixed": fixed, "axes": axes, "data": fingerprints}
         write_versioned(self.folder / PLAN, FORMAT, without_secrets(plan))
 

@@ -29,6 +29,7 @@ from orchestrator.sweeps.search import open_search, planned_trials
 from orchestrator.sweeps.space import Space, space_of_command
 from orchestrator.sweeps.trial import TrialRecord
 from orchestrator.terminal import note, warn
+from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch_required
 from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.opening import open_store
@@ -201,6 +202,8 @@ class _Sweep:
                 self._on_end,
             ).run(stop)
         parents.record_best(self.parent, self.trials, self.record.objective())
+        if failed := sum(trial.state == "failed" for trial in self.trials):
+            self.parent.set_tags({tags.ERROR: f"{failed} of {len(self.trials)} trials failed."})
 
     def _job(self, trial: TrialRecord) -> Job:
         config = self.plan.configs.of(trial.choices)

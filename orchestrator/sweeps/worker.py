@@ -7,9 +7,11 @@ pruning, stopping and the worker's death all arrive the same way.
 import contextlib
 import errno
 import gc
-import io
+import os
 import queue
+import re
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
@@ -22,6 +24,7 @@ from orchestrator.errors import OrchestratorError
 
 # How long the driver's wish to stop may go unheard.
 POLL_SECONDS = 0.5
+_RAYS_OWN = re.compile(r":(job_id|task_\w+|actor_name):")
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class Worker:
     def __init__(self) -> None:
         self._link = Link()
         self._asked = False
-        sys.stdout = sys.stderr = _Lines(self._link.news)
+        self._output = _Output()
 
     def warm_up(self, prepare: Callable[[], None]) -> list[News]:
         # Importing makes a million lasting objects, which the collector would keep visiting.
@@ -86,10 +89,8 @@ class Worker:
         news = []
         with contextlib.suppress(queue.Empty):
             news.append(self._link.news.get(timeout=POLL_SECONDS))
-            while isinstance(news[-1], Printed) and len(news) < 1000:
-                news.append(self._link.news.get_nowait())
         self._asked = any(isinstance(item, Asked) for item in news)
-        return news
+        return [*self._output.new_lines(), *news]
 
     def _run(self, job: Callable[[Link], Any]) -> None:
         try:
@@ -105,25 +106,25 @@ class Worker:
         self._link.news.put(Ended(**outcome, memory=_private_memory()))
 
 
-class _Lines(io.TextIOBase):
-    """Sends what Python code prints to the driver."""
+class _Output:
+    """All that this process prints from now on, native code too."""
 
-    encoding = "utf-8"
+    def __init__(self) -> None:
+        # A file rather than a pipe, which would block a writer that holds the GIL once it is full.
+        self._file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._read = 0
+        for descriptor in (1, 2):
+            os.dup2(self._file.fileno(), descriptor)
+        sys.stdout = sys.stderr = open(2, "w", 1, "utf-8", "replace", closefd=False)  # noqa: SIM115
 
-    def __init__(self, news: queue.SimpleQueue[News]) -> None:
-        self._news = news
-        self._unfinished = ""
-
-    def write(self, text: str) -> int:
-        *lines, unfinished = (self._unfinished + text).split("\n")
+    def new_lines(self) -> list[Printed]:
+        size = os.fstat(self._file.fileno()).st_size
+        self._file.seek(self._read)
+        whole, newline, _ = self._file.read(size - self._read).rpartition(b"\n")
+        self._read += len(whole + newline)
+        lines = whole.decode(errors="replace").split("\n") if newline else []
         # Of a progress bar, only the last state counts.
-        self._unfinished = unfinished[max(0, unfinished.rfind("\r")) :]
-        for line in lines:
-            self._news.put(Printed(line.rstrip("\r").rpartition("\r")[2]))
-        return len(text)
-
-    def fileno(self) -> int:
-        return 2
+        return [Printed(line.rstrip("\r").rpartition("\r")[2]) for line in lines if not _RAYS_OWN.match(line)]
 
 
 def _private_memory() -> int:

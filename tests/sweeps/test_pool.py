@@ -92,11 +92,15 @@ def test_a_worker_is_replaced_when_it_grows_or_the_device_differs(pool, monkeypa
 
 
 def test_an_error_a_death_and_printed_lines_reach_the_driver_and_stop_no_other_job(pool):
-    jobs = [lambda link: 1 / 0, lambda link: os._exit(1), lambda link: print("10%\r안녕")]
+    jobs = [
+        lambda link: 1 / 0,
+        lambda link: os._exit(1),
+        lambda link: print("10%\r안녕") or os.write(2, b"native\n"),
+    ]
     ended = drain(pool, [(ALONE, job) for job in jobs])
     assert "ZeroDivisionError" in ended[0][-1].error
     assert ended[1][-1] == Died("its worker died")
-    assert Printed("안녕") in ended[2]
+    assert ended[2][1:-1] == [Printed("안녕"), Printed("native")]
 
 
 def test_workers_that_cannot_start_end_the_sweep(ray, monkeypatch):
