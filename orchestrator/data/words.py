@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.data.columns.base import text_bytes
 from orchestrator.data.store import Ragged, offsets_of
 
 KEY_BYTES = 16
@@ -24,13 +25,6 @@ LAST_SEPARATOR = 32
 _KEY = np.dtype((np.void, KEY_BYTES))
 _KEY_MASKS = (np.tri(KEY_BYTES + 1, KEY_BYTES, -1, np.uint8) * np.uint8(255)).view(np.uint64)
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
-
-
-def text_bytes(text: pa.Array) -> Ragged:
-    """The bytes of a large string array, without a copy."""
-    offsets = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1, 8 * text.offset)
-    data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
-    return Ragged(data[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
 def _gathered(rows: Ragged, numbers: np.ndarray) -> Ragged:

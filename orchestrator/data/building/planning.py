@@ -144,7 +144,8 @@ def _report_ignored(job: Job, ignored: dict[str, str], candidates: int) -> None:
     if len(ignored) == candidates:
         whys = "".join(f" {name}: {why}." for name, why in list(ignored.items())[:10])
         raise UserError(
-            f"{job.pieces[0].origin.file} has no column to learn from.{whys}\nName some with data.inputs=[a,b]."
+            f"{job.pieces[0].origin.file} has no column to learn from.{whys}\n"
+            "Name some with data.inputs=[a,b]."
         )
     if any(why != _TOLD for why in ignored.values()):
         job.remarks.append("data.inputs=[a,b] chooses the columns, and data.kinds=[a:category] sets a kind.")

@@ -10,13 +10,12 @@ import pyarrow.compute as pc
 
 from orchestrator.data import limits, splits
 from orchestrator.data.building.job import Job
-from orchestrator.data.columns.base import Column, trimmed
+from orchestrator.data.columns.base import Column, text_bytes, trimmed
 from orchestrator.data.columns.labels import ClassTarget, counted
 from orchestrator.data.dataset import SPLITS
 from orchestrator.data.hashing import mixed, row_hashes
 from orchestrator.data.pieces import BadRow, Counted
 from orchestrator.data.preprocessor import Preprocessor
-from orchestrator.data.words import text_bytes
 from orchestrator.errors import UserError
 
 

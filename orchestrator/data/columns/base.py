@@ -1,5 +1,6 @@
 """What every kind of column can do, and a column's cells as text."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
@@ -76,9 +77,17 @@ def as_text(cells: pa.Array) -> pa.Array:
     try:
         if is_list(cells.type):
             cells = pc.binary_join(cells.cast(pa.large_list(pa.string())), " ")
-        return cells.cast(pa.large_string()).fill_null("")
+        text = cells.cast(pa.large_string())
+        return text.fill_null("") if text.null_count else text
     except pa.ArrowException:
         return pa.array(map(cell_text, cells.to_pylist()), pa.large_string())
+
+
+def text_bytes(text: pa.Array) -> Ragged:
+    """The bytes of a large string array, without a copy."""
+    offsets = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1, 8 * text.offset)
+    data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+    return Ragged(data[offsets[0] : offsets[-1]], offsets - offsets[0])
 
 
 def trimmed(cells: pa.Array) -> pa.Array:
@@ -88,11 +97,18 @@ def trimmed(cells: pa.Array) -> pa.Array:
 def present_text(cells: pa.Array) -> pa.Array:
     """Trimmed text, with null for the usual marks of a missing number or date."""
     text = trimmed(cells)
-    return pc.if_else(pc.is_in(text, pa.array(MISSING_MARKS)), None, text)
+    missing = pc.is_in(text, _missing_marks())
+    return pc.if_else(missing, None, text) if missing.true_count else text
+
+
+@functools.cache
+def _missing_marks() -> pa.Array:
+    # Made on first use: Arrow imports pandas for its first array, which opening a store need not wait for.
+    return pa.array(MISSING_MARKS, pa.large_string())
 
 
 def flags(truths: pa.Array) -> np.ndarray:
-    return truths.fill_null(False).to_numpy(zero_copy_only=False)
+    return (truths.fill_null(False) if truths.null_count else truths).to_numpy(zero_copy_only=False)
 
 
 def matches(text: pa.Array, pattern: str) -> np.ndarray:

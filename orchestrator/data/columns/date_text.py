@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.columns.base import flags, present_text
+from orchestrator.data.columns.base import flags, matches, present_text
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _TIME = (
@@ -21,6 +21,7 @@ _NAME_DAY = r"(?P<month>[a-z]{3})[a-z]*\.? (?P<day>\d\d?)(?:st|nd|rd|th)?,? " + 
 _DOTTED = r"(?P<day>\d\d?)\. ?(?P<month>\d\d?)\. ?" + _YEAR
 _DAY_FIRST = r"(?P<day>\d\d?)[-/](?P<month>\d\d?)[-/]" + _YEAR
 _MONTH_FIRST = r"(?P<month>\d\d?)[-/](?P<day>\d\d?)[-/]" + _YEAR
+_DATE_LIKE = r"([a-z]+[.,]? ){0,2}\d+\D+\d.*"
 DAY = 86_400
 
 
@@ -50,24 +51,26 @@ def read_dates(cells: pa.Array) -> Readings:
     distinct = present_text(cells).fill_null("").dictionary_encode()
     text, rows = pc.ascii_lower(distinct.dictionary), distinct.indices.to_numpy()
     present = flags(pc.not_equal(text, ""))
+    likely = matches(text, _DATE_LIKE)
     seconds = np.full(len(text), np.nan)
     for pattern in (_YEAR_FIRST, _DAY_NAME, _NAME_DAY, _DOTTED):
-        seconds = _completed(seconds, text, present, pattern)
+        seconds = _completed(seconds, text, likely, pattern)
     day_first, month_first = (
-        _completed(seconds, text, present, order) for order in (_DAY_FIRST, _MONTH_FIRST)
+        _completed(seconds, text, likely, order) for order in (_DAY_FIRST, _MONTH_FIRST)
     )
     return Readings(day_first[rows], month_first[rows], present[rows])
 
 
-def _completed(seconds: np.ndarray, text: pa.Array, present: np.ndarray, pattern: str) -> np.ndarray:
+def _completed(seconds: np.ndarray, text: pa.Array, likely: np.ndarray, pattern: str) -> np.ndarray:
     """`seconds`, with the gaps filled that this pattern can fill."""
-    rows = np.flatnonzero(present & np.isnan(seconds))
-    parts = pc.extract_regex(text.take(rows), f"^{_WEEKDAY}{pattern}{_TIME}$")
-    found = flags(parts.is_valid())
-    if not found.any():
+    rows = np.flatnonzero(likely & np.isnan(seconds))
+    pattern = f"{_WEEKDAY}{pattern}{_TIME}"
+    # Matching is many times quicker than extracting.
+    rows = rows[matches(text.take(rows), pattern)] if len(rows) else rows
+    if not len(rows):
         return seconds
     seconds = seconds.copy()
-    seconds[rows[found]] = _seconds(parts.filter(found))
+    seconds[rows] = _seconds(pc.extract_regex(text.take(rows), f"^{pattern}$"))
     return seconds
 
 

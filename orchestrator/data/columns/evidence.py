@@ -74,14 +74,14 @@ def gather(chunk: Chunk, name: str) -> Evidence:
     plain = pc.if_else(cells.is_null(nan_is_null=True), None, cells) if typed else present_text(cells)
     present = flags(plain.is_valid())
     distinct = pc.unique(plain.drop_null())
-    evidence.examples = {str(value) for value in distinct[:MOST_EXAMPLES].to_pylist()}
+    evidence.examples = set(distinct[:MOST_EXAMPLES].cast(pa.string()).to_pylist())
     evidence.counts["distinct"] = len(distinct)
     count("present", present)
     if is_date(cells.type):
         count("dates", present)
         return evidence
 
-    numbers = read_numbers(plain)
+    numbers = read_numbers(cells if pa.types.is_string(cells.type) else plain)
     values = numbers.values("point")
     numeric = ~np.isnan(values)
     count("numbers", numeric)

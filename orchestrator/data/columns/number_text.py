@@ -6,13 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.columns.base import flags, is_number, matches, present_text
+from orchestrator.data.columns.base import as_text, flags, is_number, matches, present_text, text_bytes
 
 # Squares of larger numbers overflow, and no measurement is that large.
 _LARGEST = 1e150
 _SPELLING = r"[+-]?((\d+|[1-9]\d{{0,2}}({group}\d\d)*({group}\d\d\d)+)({mark}\d*)?|{mark}\d+)([eE][+-]?\d+)?"
 _WITH_POINT = _SPELLING.format(group=",", mark=r"\.")
 _WITH_COMMA = _SPELLING.format(group=r"\.", mark=",")
+_WITHOUT_WORDS = r"[^\pL]*([eE][+-]?\d+|원)?"
 _GAP = "[ '’\u00a0\u202f\u2009]"
 
 
@@ -47,16 +48,20 @@ def read_numbers(cells: pa.Array) -> Readings:
         values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         finite = _finite(values)
         return Readings(finite, finite, ~np.isnan(values))
-    text = present_text(cells)
-    present = flags(text.is_valid())
+    # Most columns hold nothing but plain numbers, which need no tidying.
+    text = cells if pa.types.is_string(cells.type) else as_text(cells)
     plain = _cast(text)
+    if plain is None or np.isnan(plain).sum() > text.null_count:
+        text = present_text(cells)
+        plain = _cast(text)
+    present = flags(text.is_valid())
     if plain is not None:
-        pointed = flags(pc.match_substring(text, "."))
-        if not pointed.any():
+        if not (text_bytes(as_text(text)).values == ord(".")).any():
             return Readings(plain, plain, present)
-        if not matches(text.filter(pointed)[:64], _WITH_COMMA).all():
+        pointed = flags(pc.match_substring(text, "."))
+        if not matches(text.take(np.flatnonzero(pointed)[:64]), _WITH_COMMA).all():
             return Readings(plain, np.where(pointed, np.nan, plain), present)
-    text = _bare(text)
+    text = _bare(pc.if_else(matches(text, _WITHOUT_WORDS), text, None))
     point = pc.replace_substring(pc.if_else(matches(text, _WITH_POINT), text, None), ",", "")
     comma = pc.replace_substring(pc.if_else(matches(text, _WITH_COMMA), text, None), ".", "")
     return Readings(_floats(point), _floats(pc.replace_substring(comma, ",", ".")), present)
