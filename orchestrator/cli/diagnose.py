@@ -54,7 +54,7 @@ def _diagnose_script(script: Path, arguments: list[str], as_json: bool) -> None:
         raise UserError(f"There is no script at {script}.\nGive the path of a Python file, or a run's name.")
     with _output_for_us_alone() if as_json else nullcontext(sys.stdout) as output:
         outcome = diagnose_script(script, arguments)
-        with redirect_stdout(output):
+        with redirect_stdout(_still_usable(output)):
             if not as_json:
                 print()
             _show(outcome.diagnosis, as_json)
@@ -76,6 +76,16 @@ def _output_for_us_alone() -> Iterator[TextIO]:
     with os.fdopen(os.dup(1), "w", encoding="utf-8") as output:
         os.dup2(2, 1)
         yield output
+
+
+def _still_usable(output: TextIO) -> TextIO:
+    """A script that changes its output's encoding detaches the stream, and puts another in its place."""
+    sys.stdout.flush()
+    try:
+        output.flush()
+    except ValueError:
+        return sys.stdout
+    return output
 
 
 def _show(diagnosis: Diagnosis, as_json: bool) -> None:

@@ -35,13 +35,13 @@ def run(arguments: list[str]) -> None:
 
     store = open_store(options.tracking_uri, create=False)
     experiments = listing.experiment_names(store) if store.exists else {}
+    trials = any((options.trials, conditions, options.sort, options.json, options.csv))
     found: Iterable[Summary] = (
-        Summary.of(run, experiments.get(run.experiment_id, "")) for run in listing.search(store)
+        Summary.of(run, experiments.get(run.experiment_id, ""))
+        for run in listing.search(store, trials=trials)
     )
     if conditions or options.sort:
         found = select(list(found), conditions, options.sort)
-    elif not (options.trials or options.json or options.csv):
-        found = (summary for summary in found if summary.kind != "trial")
     found = iter(list(found)[::-1] if options.reverse else found)
     shown = list(itertools.islice(found, options.limit))
 

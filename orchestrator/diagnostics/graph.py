@@ -38,6 +38,6 @@ def _callback_line(node: Any) -> Line | None:
 
     # TensorFlow has no public way from the operation to its function, so every step here may come up empty.
     registered = getattr(getattr(script_ops, "_py_funcs", None), "_funcs", {})
-    function = registered.get(node.attr["token"].s.decode())
+    function: Any = registered.get(node.attr["token"].s.decode())
     code = getattr(inspect.unwrap(getattr(function, "_func", function)), "__code__", None)
     return Line(code.co_filename, code.co_firstlineno) if code and is_users_file(code.co_filename) else None

@@ -113,5 +113,5 @@ def predicted_against_true(predicted: np.ndarray, true: np.ndarray, target: str 
     )
     # One path with round caps draws all the dots, in a tenth of the bytes that circles take.
     dots = "".join(f"M{x:.1f} {y:.1f}h0" for x, y in map(chart.place, shown))
-    style = {"stroke": BLUE, "stroke_linecap": "round", "stroke_opacity": 0.6}
+    style = {"stroke": BLUE, "stroke_linecap": "round", "stroke_opacity": "0.6"}
     return chart.draw([diagonal, tag("path", d=dots, stroke_width=6 if len(shown) < 300 else 3.5, **style)])

@@ -10,7 +10,7 @@ from typing import Any, Self
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.reports.summary import Summary, number
 
-_ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_ORDERINGS: dict[str, Any] = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 # The words of the table's headings.
 _ALIASES = {"score": "best", "throughput": "examples_per_s", "time": "seconds", "age": "started"}
 _LARGEST_FIRST = ("examples_per_s", "started")

@@ -27,6 +27,9 @@ class Summary:
 
     @classmethod
     def of(cls, run: RunInfo, experiment: str) -> "Summary":
+        if run.status == "FINISHED" and tags.BEST_SCORE not in run.tags and "train/loss" in run.metrics:
+            # Without validation, the training loss is the only score, and the last weights are the best.
+            return cls(run, experiment, "train/loss", False, number(run.metrics["train/loss"]), None)
         step = number(run.tags.get(tags.BEST_STEP))
         maximize = run.tags.get(tags.DIRECTION) == "maximize"
         best = number(run.tags.get(tags.BEST_SCORE))

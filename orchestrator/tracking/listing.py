@@ -87,18 +87,18 @@ def search(
     name: str | None = None,
     id_prefix: str = "",
     tagged: Mapping[str, str] | None = None,
+    trials: bool = True,
 ) -> Iterator[RunInfo]:
     """The runs that match, newest first. They are read as they are taken, so the first few come at once."""
     if not store.exists:
         return
     wanted_tags = tagged or {}
-    read = _search_database if store.database else _search_server
-    for run in read(store, experiment_id, name, id_prefix, wanted_tags):
-        if (
-            name in (None, run.name)
-            and run.id.startswith(id_prefix)
-            and wanted_tags.items() <= run.tags.items()
-        ):
+    if store.database:
+        yield from _search_database(store, experiment_id, name, id_prefix, wanted_tags, trials)
+        return
+    for run in _search_server(store, experiment_id, name, id_prefix, wanted_tags):
+        is_named = name in (None, run.name) and run.id.startswith(id_prefix)
+        if is_named and wanted_tags.items() <= run.tags.items() and (trials or tags.PARENT not in run.tags):
             yield run
 
 
@@ -149,10 +149,20 @@ def _reading(store: Store) -> Iterator[sqlite3.Connection]:
 
 
 def _search_database(
-    store: Store, experiment_id: str | None, name: str | None, id_prefix: str, tagged: Mapping[str, str]
+    store: Store,
+    experiment_id: str | None,
+    name: str | None,
+    id_prefix: str,
+    tagged: Mapping[str, str],
+    trials: bool,
 ) -> Iterator[RunInfo]:
-    columns = {"experiment_id = ?": experiment_id, "runs.name = ?": name, "instr(run_uuid, ?) = 1": id_prefix}
-    given = {condition: value for condition, value in columns.items() if value}
+    conditions = {
+        "experiment_id = ?": experiment_id,
+        "runs.name = ?": name,
+        "instr(run_uuid, ?) = 1": id_prefix or None,
+        "run_uuid NOT IN (SELECT run_uuid FROM tags WHERE key = ?)": None if trials else tags.PARENT,
+    }
+    given = {condition: value for condition, value in conditions.items() if value is not None}
     by_tag = ["run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value = ?)"] * len(tagged)
     values = [*given.values(), *(text for pair in tagged.items() for text in pair)]
     return _read_runs(store, " AND ".join([_ACTIVE, *given, *by_tag]), values)

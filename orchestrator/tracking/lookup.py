@@ -22,7 +22,7 @@ def runs_tagged(store: Store, wanted: Mapping[str, str]) -> list[RunInfo]:
 def find_run(store: Store, reference: str) -> RunInfo:
     """A run or a sweep by its id, a unique prefix of it, its name, `last` or `best`."""
     if reference in ("last", "best"):
-        last = next((run for run in search(store) if tags.PARENT not in run.tags), None)
+        last = next(search(store, trials=False), None)
         if last is None:
             raise no_runs(store)
         if reference == "last":

@@ -156,6 +156,22 @@ def test_json_stands_alone_on_standard_output_whatever_the_script_prints(cli_pro
         assert printed in result.stderr
 
 
+def test_a_script_may_rewrap_its_output_and_start_processes_by_spawning(cli_process, workdir):
+    script = (
+        "import io, multiprocessing, sys\n"
+        "def double(x): return 2 * x\n"
+        "if __name__ == '__main__':\n"
+        "    sys.stdout = io.TextIOWrapper(sys.stdout.detach(), encoding='utf-8')\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        print('결과', pool.map(double, [21]))\n"
+    )
+
+    result = cli_process("diagnose", write_script(workdir, script))
+
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.startswith("결과 [42]\n\nWhere")
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_a_script_that_is_stopped_is_still_reported(workdir, stop):

@@ -92,6 +92,18 @@ def test_a_setting_changed_on_resume_counts_with_its_new_value(compared, add_run
     assert shlex.split(comparison["best"]["command"])[3:] == command
 
 
+def test_runs_without_validation_are_compared_by_their_last_training_loss(compared, add_run):
+    add_run("higher", (), metrics={"train/loss": [0.1, 0.5]})
+    add_run("lower", (), metrics={"train/loss": [0.9, 0.2]})
+
+    runs = compared("higher", "lower")["runs"]
+
+    assert [(run["name"], run["metric"], run["last"]) for run in runs] == [
+        ("lower", "train/loss", 0.2),
+        ("higher", "train/loss", 0.5),
+    ]
+
+
 def test_a_sweep_is_ranked_by_its_own_objective(compared, add_run):
     objective = {tags.SWEEP: "identity", tags.MAIN_METRIC: "val/loss", tags.DIRECTION: "minimize"}
     parent = {tags.PARENT: add_run("sweep", (), more_tags=objective)}

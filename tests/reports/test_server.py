@@ -16,6 +16,7 @@ def test_reading_the_database_directly_gives_what_a_real_server_gives(cli, store
         server = open_store(address)
         for query in (
             {},
+            {"trials": False},
             {"name": 'it\'s 50% "odd"'},
             {"id_prefix": sweep[:9]},
             {"tagged": {"host": "here"}},
