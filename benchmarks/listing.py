@@ -1,4 +1,4 @@
-"""How long `runs` and `compare` take on a store of 5,000 runs, as whole commands.
+"""How long `runs` and `compare` take on a store of 5,000 runs, as whole commands, in CPU time.
 
     python benchmarks/listing.py
 
@@ -6,13 +6,13 @@ One real sweep is trained, and one of its trials is copied with its params, tags
 is MLflow's own client reading the same runs.
 """
 
+import os
 import random
 import sqlite3
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import uuid
 from contextlib import closing
 from pathlib import Path
@@ -28,7 +28,7 @@ assert len(mlflow.MlflowClient("sqlite:///mlflow.db").search_runs(["1"], max_res
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _seconds(["-m", "orchestrator", "-m", "+experiment=digits", "trainer.epochs=2", "trainer.log_every=45", "seed=0,1"], folder)
+        _seconds(["-m", "orchestrator", "-m", "+experiment=digits", "trainer.epochs=2", "trainer.log_every=45", "seed=0,1", "search.parallel=1"], folder)
         _multiply_a_trial(Path(folder, "mlflow.db"))
         yardstick = _seconds(["-c", MLFLOW], folder)
         print(f"{'MLflow, search_runs':<34}{yardstick:6.1f} s")
@@ -38,9 +38,14 @@ def main() -> None:
 
 
 def _seconds(arguments: list[str], folder: str) -> float:
-    start = time.perf_counter()
+    start = _children_cpu_seconds()
     subprocess.run([sys.executable, *arguments], cwd=folder, check=True, capture_output=True)
-    return time.perf_counter() - start
+    return _children_cpu_seconds() - start
+
+
+def _children_cpu_seconds() -> float:
+    times = os.times()
+    return times.children_user + times.children_system
 
 
 def _multiply_a_trial(file: Path) -> None:

@@ -163,7 +163,11 @@ def _is_eager_operation(stack: Stack, below: list[Role | Line]) -> bool:
 
 def _evaluating_frames(stack: Stack) -> Stack:
     """The stack from the call of the user's own evaluation function outwards. Only its name gives it away."""
-    for depth, item in reversed(list(enumerate(stack))):
-        if isinstance(item, Line) and _EVALUATING_FUNCTION.search(surroundings(item).function):
-            return stack[depth:]
+    for depth, item in enumerate(stack):
+        if isinstance(item, Line):
+            around = surroundings(item)
+            if Role.FIT in stack[:depth] or "train" in around.function or "GradientTape" in around.block_text:
+                break
+            if _EVALUATING_FUNCTION.search(around.function):
+                return stack[depth:]
     return ()
