@@ -46,9 +46,8 @@ def write_samples(folder):
     for index in range(300):
         size, mood = numbers.uniform(20, 200), index % 2
         text = f"{numbers.choice(['오늘은', '이 영화는', '점심이'])} {index}번째로 {['좋다', '별로다'][mood]}"
-        rows.append(
-            f"{text},{['다행이에요', '아쉽네요'][mood]},{size:.1f},{numbers.choice(['서울', '부산'])},{3 * size:.0f},{['good', 'bad'][mood]}"
-        )
+        reply, label = [("다행이에요", "good"), ("아쉽네요", "bad")][mood]
+        rows.append(f"{text},{reply},{size:.1f},{numbers.choice(['서울', '부산'])},{3 * size:.0f},{label}")
     (folder / "rows.csv").write_text("\n".join(rows), encoding="utf-8")
     for index in range(20):
         path = folder / "images" / ["cat", "dog"][index % 2] / f"{index}.png"

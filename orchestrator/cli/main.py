@@ -61,6 +61,8 @@ def dispatch(arguments: list[str]) -> int:
         note("Stopped.")
         return 128 + signal.SIGINT
     except BrokenPipeError:
+        if command in ("train", "resume", "fork"):
+            raise  # the run has failed, perhaps on a pipe of the user's own
         # The reader has seen enough, as with `| head`. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:

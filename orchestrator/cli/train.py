@@ -10,6 +10,7 @@ from orchestrator.cli.main import COMMANDS
 from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import compose, groups, hydra_app
 from orchestrator.errors import UserError
+from orchestrator.terminal import note
 
 
 def run(arguments: list[str]) -> None:
@@ -59,6 +60,11 @@ def usage() -> str:
 
 
 def _inspect(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    if options.multirun:
+        swept = [text for text in options.overrides if syntax.parse(text).is_sweep_override()]
+        options.overrides = [text for text in options.overrides if text not in swept]
+        if swept:
+            note(f"This is the config that the sweep starts from, without {' '.join(swept)}.")
     compose(options.overrides, options.config_dir)  # for our messages in place of Hydra's tracebacks
     app = hydra_app(options.config_dir)
     options.overrides = [syntax.quoted(text) for text in options.overrides]

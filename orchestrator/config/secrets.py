@@ -6,7 +6,7 @@ from typing import Any
 
 HIDDEN = "***"
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\")]*")
+_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\")}\]]*")
 _SECRET_VARIABLE = re.compile(
     r"TOKEN$|SECRET|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY", re.IGNORECASE
 )
@@ -14,6 +14,7 @@ _SECRET_KEY = re.compile(
     r"password|passwd|secret|(api|access)_?key|^((api|access|auth|hf)_)?token$", re.IGNORECASE
 )
 _VARIABLE_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
+_INNER_PAIR = re.compile(r"""(?<=[{,]) ?(\w+) ?: ?(\$\{.*?\}|'[^']*'|"[^"]*"|[^,{}[\]]+)""")
 _SHORTEST_SECRET = 8
 
 
@@ -31,6 +32,22 @@ def without_secrets(value: Any) -> Any:
         if len(secret) >= _SHORTEST_SECRET and secret in value and _SECRET_VARIABLE.search(name):
             value = value.replace(secret, f"${{oc.env:{name}}}")
     return value
+
+
+def override_without_secrets(override: str) -> str:
+    """The same for `key=value` as typed, also within a value such as `{api_key:abc}`."""
+    key, equals, value = override.partition("=")
+    if not equals or "://" in key:
+        return str(without_secrets(override))
+    leaf = key.rpartition(".")[2]
+    value = _INNER_PAIR.sub(lambda pair: f"{pair[1]}:{without_secrets({pair[1]: pair[2]})[pair[1]]}", value)
+    return f"{key}={without_secrets({leaf: value})[leaf]}"
+
+
+def holds_hidden(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(holds_hidden, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and (value == HIDDEN or f"?{HIDDEN}" in value)
 
 
 def with_environment(value: Any) -> Any:

@@ -111,6 +111,10 @@ def _check_optimizer(values: dict[str, Any]) -> None:
         require(0 <= value < math.inf, f"optimizer.{name}", value, "a finite number, at least 0")
         require(value > 0 or name not in limits, f"optimizer.{name}", value, "above 0")
         values[name] = float(value)  # Keras refuses whole numbers here
+    if values.get("use_ema") and not values.get("ema_overwrite_frequency"):
+        raise UserError(
+            "optimizer.use_ema has an effect here only with optimizer.ema_overwrite_frequency=STEPS."
+        )
     if sum(values.get(name) is not None for name in limits) > 1:
         raise UserError(
             "Set only one of optimizer.clipnorm, optimizer.global_clipnorm and optimizer.clipvalue."

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from orchestrator.config.compose import ConfigDir, override_stored
 from orchestrator.config.identity import LENGTH_KEYS, differences, essential_values, identify
 from orchestrator.config.schema import Config, as_dict, flatten, from_dict
-from orchestrator.config.secrets import HIDDEN
+from orchestrator.config.secrets import holds_hidden
 from orchestrator.config.user_code import code_root
 from orchestrator.errors import UserError
 from orchestrator.run import stored_config
@@ -84,7 +84,11 @@ def _configs(
 ) -> tuple[Config, Config]:
     stored = stored_config.read_config(fetch_required(store, run, stored_config.FILE))
     config = override_stored(stored, overrides, config_dir)
-    if hidden := [key for key, value in flatten(as_dict(config)).items() if value == HIDDEN]:
+    if hidden := [
+        key
+        for key, value in flatten(as_dict(config)).items()
+        if holds_hidden(value) and key not in ("notes", "tracking.uri")
+    ]:
         raise UserError(
             f"{', '.join(hidden)} held a credential, which was not stored. Give it again as an override."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -64,9 +65,11 @@ class Execution:
             progress = starting_point(
                 self.launch, self.task, self.state, self.checkpoints, self.cadence.total_steps
             )
+            if (progress.step or self.config.init_from) and self.state.renew_constants():
+                self._trace()
+            self._export_graph()
             with self.ledger.phase("compile"):
                 self._tune(progress)
-            self._export_graph()
             self._announce(progress)
             with self.ledger.phase("other"):
                 self._train(progress)
@@ -114,11 +117,8 @@ class Execution:
             self.recorded.micro_batches if self.recorded else 1
         )
         self.signature = batch_signature(example, fields)
-        with self.ledger.phase("compile"):
-            with strategy.scope():
-                step = self.stepper.step
-            self.scorer = trace_scorer(task, self.signature) if overrides(task, "measure") else None
-            self.watch.inspect_step(step)
+        step = self._trace()
+        self.watch.inspect_step(step)
         self.state = TrainingState(task, step)
         self.is_validated = bool(self.scorer) and "validation" in self.splits
         for key, is_set in (
@@ -134,6 +134,13 @@ class Execution:
                 "Use tf.random.stateless_* with the step's seed, or keras.random with a "
                 "keras.random.SeedGenerator."
             )
+
+    def _trace(self) -> Any:
+        with self.ledger.phase("compile"):
+            with self.launch.device.strategy.scope():
+                step = self.stepper.trace_anew()
+            self.scorer = trace_scorer(self.task, self.signature) if overrides(self.task, "measure") else None
+        return step
 
     def _tune(self, progress: Progress) -> None:
         device, stepper, jit = self.launch.device, self.stepper, self.config.trainer.jit
@@ -156,7 +163,7 @@ class Execution:
             numerics.write(self.recorder.files)
 
     def _export_graph(self) -> None:
-        if self.launch.has_new_code or not (self.recorder.files / GRAPH).exists():
+        if not (self.recorder.files / GRAPH).exists():
             export_graph(self.task, self.scorer, self.signature, self.state, self.recorder.files / GRAPH)
 
     def _announce(self, progress: Progress) -> None:
@@ -240,7 +247,8 @@ class Execution:
                 yield batch
 
         assert self.scorer
-        return self.scorer(batches())
+        with self.state.random_state_kept():
+            return self.scorer(batches())
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,8 +13,9 @@ from orchestrator.data.dataset import Dataset
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.devices.session import Device, use_device
 from orchestrator.diagnostics.clock import TimeLedger
-from orchestrator.errors import RunFailed, Stopped
+from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.files import whole_folder
+from orchestrator.inference.model_files import GRAPH
 from orchestrator.run import provenance, stored_config
 from orchestrator.run.data import PREPROCESSOR, prepare_for
 from orchestrator.run.numerics import Numerics
@@ -40,9 +42,9 @@ def launching(stop_event: threading.Event | None = None) -> Iterator["Launch"]:
         except Stopped as stop:
             if hasattr(launch, "recorder"):
                 command = provenance.command_for(launch.store, "resume", launch.recorder.id[:12])
-                stop.message = (
-                    f"Stopped {launch.recorder.name}. To continue, run the same command again, or: {command}"
-                )
+                # For a fork, `last` now means another run.
+                again = "" if tags.FORKED_FROM in launch.run_tags else ", run the same command again, or"
+                stop.message = f"Stopped {launch.recorder.name}. To continue{again}: {command}"
             raise
 
 
@@ -59,6 +61,7 @@ class Launch:
 
     def __init__(self, stack: contextlib.ExitStack, stop: Stop) -> None:
         self.ledger, self.stop, self._stack = TimeLedger(), stop, stack
+        self._is_accepted = False
 
     def prepare(self, config: Config, store: Store, like: RunInfo | None) -> Dataset:
         """The data, through the preprocessor of the run `like` if that has one."""
@@ -102,6 +105,10 @@ class Launch:
             self._record_config()
         try:
             return Execution(self, self._with_stored_preprocessor(dataset), on_evaluation).run()
+        except UserError:
+            if not (self.earlier or self.is_trial or self._is_accepted):
+                self.recorder.discard_at_end()  # or the corrected command would find it as `last`
+            raise
         except Diverged as error:
             self.recorder.set_tags({tags.DIVERGED: error.step})
             has_checkpoint = any(self.recorder.files.glob("checkpoints/*.npz"))
@@ -115,6 +122,11 @@ class Launch:
     def accept(self) -> None:
         """The checkpoint fits. A resume that is refused before this leaves the run as it was."""
         self.recorder.status_on_error = "FAILED"
+        self._is_accepted = True
+        if (
+            self.has_new_code
+        ):  # before the new hash is on record, or a kill could leave the old graph for good
+            shutil.rmtree(self.recorder.files / GRAPH, ignore_errors=True)
         if self.earlier:
             self.recorder.set_tags({key: self.run_tags[key] for key in (tags.LENGTH, tags.CODE_HASH)})
             self._record_config()

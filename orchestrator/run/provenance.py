@@ -12,7 +12,7 @@ from typing import Any
 
 from orchestrator.config.identity import Identity
 from orchestrator.config.schema import Config
-from orchestrator.config.secrets import without_secrets
+from orchestrator.config.secrets import override_without_secrets, without_secrets
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import user_modules
 from orchestrator.files import whole_folder
@@ -39,7 +39,9 @@ def origin_tags(overrides: Sequence[str]) -> dict[str, Any]:
         None if commit is None else str(bool(_git("status", "--porcelain", "--untracked-files=no"))).lower()
     )
     return {
-        tags.OVERRIDES: json.dumps([_without_secrets(text) for text in overrides], ensure_ascii=False),
+        tags.OVERRIDES: json.dumps(
+            [override_without_secrets(text) for text in overrides], ensure_ascii=False
+        ),
         tags.GIT_COMMIT: commit,
         tags.GIT_DIRTY: dirty,
         **versions,
@@ -93,12 +95,6 @@ def store_code(config: Config, files: Path) -> None:
             for relative, source in sources.items():
                 (folder / relative).parent.mkdir(parents=True, exist_ok=True)
                 (folder / relative).write_bytes(source)
-
-
-def _without_secrets(override: str) -> str:
-    key, equals, value = override.partition("=")
-    leaf = key.rpartition(".")[2]
-    return f"{without_secrets(key)}{equals}{without_secrets({leaf: value})[leaf]}" if equals else key
 
 
 def _git(*arguments: str) -> str | None:

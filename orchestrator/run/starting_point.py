@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from orchestrator.config.schema import Config, from_dict
+from orchestrator.config.targets import TARGET
 from orchestrator.errors import UserError
 from orchestrator.inference.keras_weights import load_keras_file
 from orchestrator.run import stored_config
@@ -17,6 +18,7 @@ from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.lookup import RunInfo, get_run
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import Store
+from orchestrator.training.checkpoint_file import KINDS
 from orchestrator.training.checkpoints import Checkpoints, load_choice
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import TrainingState, name_of
@@ -30,6 +32,7 @@ def starting_point(
     recorder = launch.recorder
     if checkpoint := checkpoints.newest():
         state.restore(checkpoint)
+        checkpoints.adopt(checkpoint)
         progress = Progress.from_dict(checkpoint.progress)
         launch.ledger.add(progress.seconds)
         if total_steps != progress.total_steps:
@@ -89,9 +92,7 @@ def _first_state(launch: Launch, task: Task, state: TrainingState, total_steps: 
 def _forked(
     store: Store, parent: RunInfo, step: str, config: Config, state: TrainingState, total_steps: int
 ) -> Progress:
-    checkpoint = load_choice(
-        functools.partial(fetch, store, parent), step, kinds=("model", "optimizer", "other")
-    )
+    checkpoint = load_choice(functools.partial(fetch, store, parent), step, KINDS)
     if checkpoint.step >= total_steps:
         raise UserError(
             f"The fork starts at step {checkpoint.step}, and its config ends at step {total_steps}.\n"
@@ -99,16 +100,17 @@ def _forked(
         )
     before = from_dict(stored_config.read_config(fetch_required(store, parent, stored_config.FILE)))
 
-    def optimizer_of(of: Config) -> tuple:
-        return of.optimizer["_target_"], of.trainer.freeze, of.trainer.precision
-
-    if optimizer_of(before) == optimizer_of(config):
-        state.restore(checkpoint)
+    state.restore(
+        checkpoint, ("model", "other"), with_seeds=not state.misfits(checkpoint, ("model", "other"))
+    )
+    is_same_optimizer = (before.optimizer[TARGET], before.trainer.freeze) == (
+        config.optimizer[TARGET],
+        config.trainer.freeze,
+    )
+    if is_same_optimizer and not state.misfits(checkpoint, ["optimizer"]):
+        state.restore(checkpoint, ["optimizer"])
     else:
-        state.restore(checkpoint, kinds=("model", "other"))
-        note(
-            "The optimizer, the frozen layers or the precision differ, so the optimizer starts with no state."
-        )
+        note("The optimizer or the layers that it trains have changed, so it starts with no state.")
     inherited = Progress.from_dict(checkpoint.progress)
     return Progress(
         step=checkpoint.step,
@@ -123,12 +125,10 @@ def _load_weights(store: Store, source: RunInfo, state: TrainingState) -> None:
     """By position where a model has as many weights as before, and else by name."""
     checkpoint = load_choice(functools.partial(fetch, store, source), "best", kinds=("model",))
     misfits, loaded = [], 0
-    for owner, variables in state.variables.items():
+    for owner in state.variables:
         if not owner.startswith("model/"):
             continue
-        stored = zip(checkpoint.names.get(owner, []), checkpoint.arrays.get(owner, []), strict=True)
-        offered = [(name, array) for name, array in stored if _is_weight(name)]
-        wanted = [variable for variable in variables if _is_weight(name_of(variable))]
+        wanted, offered = state.sides(owner, checkpoint, with_seeds=False)
         by_name = {name.partition("/")[2]: index for index, (name, _) in enumerate(offered)}
         places = (
             range(len(wanted))
@@ -154,10 +154,6 @@ def _load_weights(store: Store, source: RunInfo, state: TrainingState) -> None:
             "Use the same model, or leave init_from out."
         )
     _report(f"{source.name} at step {checkpoint.step}", misfits)
-
-
-def _is_weight(name: str) -> bool:
-    return not name.endswith("seed_generator_state")
 
 
 def _report(source: str, misfits: list[str]) -> None:

@@ -106,9 +106,13 @@ class Classification(Task):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         """The targets and predictions in the form that this loss or metric wants."""
         if not is_from_keras(function):
-            return true if soft is None else soft, output  # as `fit` would call it
+            if output.shape[1:] != (self.classes,):  # one unit: a (rows,) target would broadcast against it
+                return tf.reshape(tf.cast(true, output.dtype), tf.shape(output)), output
+            return true if soft is None else soft, output
         name = getattr(function, "__name__", type(function).__name__).lower()
-        settings = function.get_config() if hasattr(function, "get_config") else {}
+        settings = (
+            function.get_config() if hasattr(function, "get_config") else getattr(function, "keywords", {})
+        )
         from_logits = settings.get("from_logits", getattr(function, "_from_logits", False))
         predicted = logits if from_logits else keras.ops.softmax(logits)
         if name in ("accuracy", "iou", "meaniou"):

@@ -1,5 +1,6 @@
 """Keras's losses and metrics, or the user's own, from the names in a config."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -75,7 +76,10 @@ def _make(choice: Any, home: Any) -> Callable:
             raise UserError(f"Keras has no {name}. {did_you_mean(name, dir(home))}")
         found = getattr(home, known[wanted])
     if not inspect.isclass(found):
-        return (lambda true, predicted: found(true, predicted, **arguments)) if arguments else found
+        if not inspect.isfunction(found):
+            return found
+        arguments.pop("name", None)
+        return functools.update_wrapper(functools.partial(found, **arguments), found)
     try:
         inspect.signature(found).bind(**arguments)
     except TypeError as error:

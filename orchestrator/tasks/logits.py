@@ -3,6 +3,8 @@
 import numpy as np
 import tensorflow as tf
 
+_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "StridedSlice")
+
 
 def sums_to_one(output: tf.Tensor) -> bool:
     """Whether an eager output is a distribution over its last axis."""
@@ -12,14 +14,23 @@ def sums_to_one(output: tf.Tensor) -> bool:
 
 def logits_of(output: tf.Tensor, is_distribution: bool) -> tf.Tensor:
     """Undo a last activation: exactly where the graph shows it, else by the logarithm of a distribution."""
-    before = getattr(output, "_keras_logits", None)
+    before, passed = getattr(output, "_keras_logits", None), set()
     if before is None and tf.is_symbolic_tensor(output):
         op = output.op
-        while op.type in ("Identity", "Cast"):
+        while op.type in _KEEP_VALUES:
+            passed.add(op.type)
             op = op.inputs[0].op
         if op.type in ("Softmax", "Sigmoid"):
             before = op.inputs[0]
-    if before is not None:
-        return tf.cast(before, tf.float32)
     output = tf.cast(output, tf.float32)
-    return tf.math.log(tf.maximum(output, 1e-30)) if is_distribution else output
+    if before is not None and "StridedSlice" not in passed:
+        before = tf.cast(before, tf.float32)
+        is_reshaped = passed & {"Reshape", "Squeeze"}
+        return tf.ensure_shape(tf.reshape(before, tf.shape(output)), output.shape) if is_reshaped else before
+    if is_distribution:
+        return _log(output)
+    return output if before is None else _log(output) - _log(1 - output)  # one class's probability
+
+
+def _log(probabilities: tf.Tensor) -> tf.Tensor:
+    return tf.math.log(tf.maximum(probabilities, 1e-30))

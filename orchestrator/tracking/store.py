@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import logging
 import os
+import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -171,5 +172,7 @@ def _database_of(uri: str) -> Path | None:
         return Path(uri.removeprefix("sqlite:///")).expanduser().resolve()
     if ("://" in uri and not uri.startswith("file:")) or uri == "databricks":
         return None
+    if re.fullmatch(r"[\w.-]+:\d+/?", uri):
+        raise UserError(f"The tracking address {uri} has no scheme. Did you mean http://{uri}?")
     path = Path(uri.removeprefix("file:")).expanduser().resolve()
     return path if path.suffix in (".db", ".sqlite") else path / "mlflow.db"

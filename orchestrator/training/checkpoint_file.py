@@ -15,6 +15,7 @@ import numpy as np
 from orchestrator.files import refuse_newer_format, sync_folder, unfinished_name
 
 FORMAT = 1
+KINDS = ("model", "optimizer", "other")
 _DIGEST_LENGTH = 64
 _HEADER = "checkpoint.json"
 
@@ -65,7 +66,7 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-def read_checkpoint(path: Path, kinds: Collection[str] = ("model", "optimizer", "other")) -> Checkpoint:
+def read_checkpoint(path: Path, kinds: Collection[str] = KINDS) -> Checkpoint:
     """Check the whole file, then read the arrays of these kinds of object."""
     try:
         file = path.open("rb")

@@ -47,6 +47,13 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self._files / file_name(step)
 
+    def adopt(self, checkpoint: Checkpoint) -> None:
+        """Go on from this one. A kill may have come between writing it and writing the index."""
+        self._best_of[checkpoint.step] = checkpoint.progress["best_step"]
+        self._write_index(
+            checkpoint.step, [step for step in self._steps_on_disk() if step <= checkpoint.step]
+        )
+
     def newest(self) -> Checkpoint | None:
         """The newest one that is whole, and whose best is too. Going back repeats steps, but changes no
         result."""
@@ -103,13 +110,17 @@ class Checkpoints:
         on_disk = self._steps_on_disk()
         # Any beyond the last are left from before a fall-back.
         newest = [step for step in on_disk if step <= last][-self._keep :]
-        kept = sorted({*newest, *(self._best_of.get(step) for step in newest)} & set(on_disk))  # type: ignore[type-var]
-        entries = [{"step": step, "best": self._best_of.get(step)} for step in kept]  # type: ignore[arg-type]
+        wanted = {*newest, *(self._best_of.get(step) for step in newest)}
+        kept = [step for step in on_disk if step in wanted]
+        self._write_index(last, kept)
+        for step in set(on_disk) - set(kept):
+            self.path(step).unlink()
+
+    def _write_index(self, last: int, kept: list[int]) -> None:
+        entries = [{"step": step, "best": self._best_of.get(step)} for step in kept]
         write_versioned(
             self._files / INDEX, INDEX_FORMAT, {"last": last, "best": self._best_of[last], "kept": entries}
         )
-        for step in set(on_disk) - set(kept):
-            self.path(step).unlink()
 
     def _steps_on_disk(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)\.npz", path.name) for path in (self._files / FOLDER).glob("*"))

@@ -1,7 +1,8 @@
 """Every variable of a run, matched to a checkpoint's arrays by position within each named object."""
 
+import contextlib
 import hashlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import keras
@@ -11,10 +12,10 @@ from tensorflow.python.distribute.distribute_utils import value_container
 
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
-from orchestrator.training.checkpoint_file import Checkpoint
+from orchestrator.training.checkpoint_file import KINDS, Checkpoint
 from orchestrator.training.progress import Progress
 
-Arrays = Mapping[str, list[np.ndarray]]
+Stored = list[tuple[str, np.ndarray]]
 _SHOWN_MISFITS = 8
 
 
@@ -42,16 +43,10 @@ class TrainingState:
         return Checkpoint(progress.step, arrays, names, progress.as_dict())
 
     def restore(
-        self, checkpoint: Checkpoint, kinds: Collection[str] = ("model", "optimizer", "other")
+        self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS, with_seeds: bool = True
     ) -> None:
-        """All of these kinds, or nothing."""
-        owners = [
-            owner
-            for owner in dict.fromkeys([*self.variables, *checkpoint.arrays])
-            if owner.partition("/")[0] in kinds
-        ]
-        misfits = [misfit for owner in owners for misfit in self._misfits(owner, checkpoint)]
-        if misfits:
+        """All of these kinds, or nothing. Without seeds, a model may have gained or lost its dropout."""
+        if misfits := self.misfits(checkpoint, kinds, with_seeds):
             more = [f"and {len(misfits) - _SHOWN_MISFITS} more"] if len(misfits) > _SHOWN_MISFITS else []
             listed = "".join(f"\n  {line}" for line in misfits[:_SHOWN_MISFITS] + more)
             raise UserError(
@@ -59,9 +54,54 @@ class TrainingState:
                 f"loaded:{listed}\n"
                 "Undo the change to the model, or start a run from the weights that fit with init_from=RUN."
             )
-        for owner in owners:
-            for variable, array in zip(self.variables[owner], checkpoint.arrays[owner], strict=True):
+        for owner in self.variables:
+            if owner.partition("/")[0] in kinds:
+                variables, stored = self.sides(owner, checkpoint, with_seeds)
+                for variable, (_, array) in zip(variables, stored, strict=True):
+                    variable.assign(array)
+
+    def misfits(self, checkpoint: Checkpoint, kinds: Collection[str], with_seeds: bool = True) -> list[str]:
+        found = []
+        for owner in dict.fromkeys([*self.variables, *checkpoint.arrays]):
+            if owner.partition("/")[0] in kinds:
+                found += _misfits(*self.sides(owner, checkpoint, with_seeds))
+        return found
+
+    def sides(self, owner: str, checkpoint: Checkpoint, with_seeds: bool) -> tuple[list[Any], Stored]:
+        """One object's variables here, and its named arrays in the checkpoint."""
+        stored = zip(checkpoint.names.get(owner, []), checkpoint.arrays.get(owner, []), strict=True)
+        return (
+            [
+                variable
+                for variable in self.variables.get(owner, [])
+                if with_seeds or not _is_seed(name_of(variable))
+            ],
+            [(name, array) for name, array in stored if with_seeds or not _is_seed(name)],
+        )
+
+    @contextlib.contextmanager
+    def random_state_kept(self) -> Iterator[None]:
+        """For evaluation, where a model that samples would move its seeds by however far it got."""
+        seeds = (
+            variable
+            for variables in self.variables.values()
+            for variable in variables
+            if _is_seed(name_of(variable))
+        )
+        before = [(variable, _read(variable)) for variable in (*seeds, *self.variables["other"])]
+        try:
+            yield
+        finally:
+            for variable, array in before:
                 variable.assign(array)
+
+    def renew_constants(self) -> bool:
+        """Keras's Normalization works on copies of its variables. Returns whether there is such a layer."""
+        layers = [layer for model in self._models for layer in model._flatten_layers()]
+        normalisers = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
+        for layer in normalisers:
+            layer.finalize_state()
+        return bool(normalisers)
 
     def is_finite(self, checkpoint: Checkpoint) -> bool:
         """Trained weights must be finite. Other variables may hold infinities on purpose, but never NaN."""
@@ -80,20 +120,19 @@ class TrainingState:
                 digest.update(np.ascontiguousarray(_read(weight)).tobytes())
         return digest.hexdigest()
 
-    def _misfits(self, owner: str, checkpoint: Checkpoint) -> Iterator[str]:
-        if owner not in self.variables or owner not in checkpoint.arrays:
-            yield f"{owner} is only in the {'run now' if owner in self.variables else 'checkpoint'}"
-            return
-        variables, arrays = self.variables[owner], checkpoint.arrays[owner]
-        for variable, array in zip(variables, arrays, strict=False):
-            dtype = tf.as_dtype(variable.dtype).name
-            if (tuple(variable.shape), dtype) != (array.shape, array.dtype.name):
-                yield (
-                    f"{name_of(variable)} is {dtype} {tuple(variable.shape)}, and was {array.dtype} "
-                    f"{array.shape}"
-                )
-        yield from (f"{name_of(variable)} is new" for variable in variables[len(arrays) :])
-        yield from (f"{name} is gone" for name in checkpoint.names[owner][len(variables) :])
+
+def _misfits(variables: list[Any], stored: Stored) -> Iterator[str]:
+    for variable, (_, array) in zip(variables, stored, strict=False):
+        dtype = tf.as_dtype(variable.dtype).name
+        if (tuple(variable.shape), dtype) != (array.shape, array.dtype.name):
+            now = f"{dtype} {tuple(variable.shape)}"
+            yield f"{name_of(variable)} is {now}, and was {array.dtype} {array.shape}"
+    yield from (f"{name_of(variable)} is new" for variable in variables[len(stored) :])
+    yield from (f"{name} is gone" for name, _ in stored[len(variables) :])
+
+
+def _is_seed(name: str) -> bool:
+    return "seed_generator_state" in name
 
 
 def name_of(variable: Any) -> str:

@@ -67,6 +67,12 @@ class Stepper:
         """One step on a full batch, as a concrete function."""
         return self._traced_step(self._division(self._batch_size))
 
+    def trace_anew(self) -> Any:
+        """`step`, with the values that the task's Python objects hold now. For use before any load has
+        run."""
+        self._steps.clear()
+        return self.step
+
     def load(self, block: Block) -> Load:
         """May run on the input thread."""
         # The short batch comes once an epoch, and would not repay a compilation of its own.

@@ -1,4 +1,9 @@
-from orchestrator.config.secrets import with_environment, without_secrets
+from orchestrator.config.secrets import (
+    holds_hidden,
+    override_without_secrets,
+    with_environment,
+    without_secrets,
+)
 
 
 def test_credentials_are_hidden_and_the_rest_is_kept(monkeypatch):
@@ -22,3 +27,15 @@ def test_a_stored_config_cannot_put_a_secret_into_an_address(monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_abcdefgh")
     address = "https://files.example/${oc.env:HF_TOKEN}"
     assert with_environment(address) == address
+
+
+def test_a_credential_inside_an_override_is_hidden_and_noticed():
+    typed = "hooks=[{_target_:mine.notify,api_key:abc,url:https://me:pw@chat.example/x?key=1}]"
+    assert (
+        override_without_secrets(typed)
+        == "hooks=[{_target_:mine.notify,api_key:***,url:https://chat.example/x?***}]"
+    )
+    assert override_without_secrets("model.password=abc") == "model.password=***"
+    assert override_without_secrets("task.class_weights={a:1,b:2}") == "task.class_weights={a:1,b:2}"
+    assert holds_hidden([{"api_key": "***"}])
+    assert not holds_hidden(["a *** b"])

@@ -93,3 +93,28 @@ def count_and_stop(evaluation):
 
 def squared_error(true, output):
     return tf.reduce_sum((tf.one_hot(true, 10) - output) ** 2, axis=1)
+
+
+class OneUnit(keras.Model):
+    def __init__(self, ending="plain"):
+        super().__init__()
+        self.ending, self.unit = ending, keras.layers.Dense(1, "sigmoid")
+
+    def call(self, values):
+        chance = self.unit(values)
+        return {"plain": chance, "squeezed": keras.ops.squeeze(chance, -1), "sliced": chance[:, 0]}[
+            self.ending
+        ]
+
+
+def binary_loss(true, chance):
+    return -true * tf.math.log(chance) - (1 - true) * tf.math.log(1 - chance)
+
+
+class Sampling(Net):
+    def call(self, images, training=False):
+        return super().call(self.dropout(images, training=True), training)
+
+
+def normalising(outputs):
+    return keras.Sequential([keras.Input([2]), keras.layers.Normalization(), keras.layers.Dense(outputs)])

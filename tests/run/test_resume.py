@@ -5,6 +5,7 @@ import pytest
 
 import orchestrator
 from orchestrator.errors import Stopped, UserError
+from orchestrator.training.evaluation import Scorer
 from tests.runs import (
     SMALL,
     assert_resumes_exactly,
@@ -75,18 +76,45 @@ def test_a_signal_saves_marks_the_run_and_says_how_to_continue(workdir, cli, num
     assert run_info(run_id).tags["weights_sha256"] == orchestrator.train(overrides).weights_sha256
 
 
-def test_a_stop_during_evaluation_loses_no_step_and_no_score(workdir, monkeypatch, capsys):
-    from orchestrator.training.evaluation import Scorer
+def test_a_stop_during_evaluation_changes_nothing_even_for_a_model_that_samples(project, monkeypatch, capsys):
+    overrides = [*SMALL, "model._target_=mine.Sampling"]
+    score = Scorer.__call__
 
     def stopped(self, batches):
+        score(self, batches)
         raise Stopped
 
     with monkeypatch.context() as patch, pytest.raises(Stopped):
         patch.setattr(Scorer, "__call__", stopped)
-        orchestrator.train(QUICK)
-    resumed = orchestrator.train(QUICK)
+        orchestrator.train(overrides)
+    resumed = orchestrator.train(overrides)
     assert "from step 8 of 16" in capsys.readouterr().err
-    assert_same_run(resumed, orchestrator.train(QUICK))
+    assert_same_run(resumed, orchestrator.train(overrides))
+
+
+def test_a_crash_before_the_index_of_the_last_checkpoint_is_mended(workdir, cli, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("orchestrator.training.checkpoints.write_versioned", lambda *_: 1 / 0)
+        orchestrator.train([*SMALL, "trainer.max_steps=2"])
+    assert orchestrator.train([*SMALL, "trainer.max_steps=2"]).id == run_ids()[-1]
+    assert cli("evaluate", "last").returncode == 0
+
+
+def test_a_refused_fork_leaves_no_run_and_a_fork_may_change_dropout(workdir, cli):
+    parent = orchestrator.train([*SMALL, "trainer.epochs=1"])
+    assert "Raise trainer.epochs" in cli("fork", "last").stderr
+    assert run_ids() == [parent.id]
+    forked = cli(
+        "fork",
+        "last",
+        "trainer.max_steps=9",
+        "trainer.epochs=2",
+        "model.dropout=0",
+        "optimizer.amsgrad=true",
+        "optimizer.learning_rate=0",
+    )
+    assert "starts with no state" in forked.stderr
+    assert run_info(run_ids()[0]).tags["weights_sha256"] == parent.weights_sha256
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped", "best"])
@@ -165,8 +193,11 @@ def test_changed_code_starts_anew_but_resume_goes_on_and_notes_it(project, cli, 
     ) == 1
     assert run_info(unfinished).status == "KILLED"
     module.write_text(source.replace("Dropout(0.2)", "Dropout(0.3)"))
+    graph = project / f".orchestrator/runs/{unfinished}/files/graph/graph.json"
+    exported_at = graph.stat().st_mtime_ns
     assert "your code has changed" in cli("resume", unfinished).stderr
     assert run_info(unfinished).tags["code_changed_at_step"] == "6"
+    assert graph.stat().st_mtime_ns > exported_at
 
 
 def test_a_resume_that_cannot_keep_its_bits_says_so(workdir, stop_early, capsys):

@@ -138,6 +138,7 @@ def test_keras_losses_get_the_targets_that_they_expect(project):
     assert loss("{_target_:keras.losses.SparseCategoricalCrossentropy,from_logits:true}") == pytest.approx(
         default
     )
+    assert loss("{_target_:keras.losses.categorical_crossentropy,from_logits:true}") == pytest.approx(default)
     assert loss("mine.squared_error") != pytest.approx(default)
 
 
@@ -227,3 +228,44 @@ def test_two_replicas_match_one_device_and_resume_on_one(workdir, cli_process):
     done = cli_process("resume", mirrored, "trainer.epochs=3", "device.cpu_replicas=1")
     assert "replicas was 2 and is 1" in done.stderr
     assert done.returncode == 0
+
+
+def two_classes():
+    x = np.random.default_rng(0).normal(5, 3, (200, 2)).astype(np.float32)
+    y = (x[:, 0] > 5).astype(int)
+    np.savez("two.npz", x_train=x, y_train=y, x_val=x, y_val=y)
+    return x, y, ["+experiment=mnist", "data.path=two.npz", "data.input_kind=array", "trainer.max_steps=3"]
+
+
+def test_one_sigmoid_unit_trains_alike_in_any_shape_and_under_an_own_loss(project):
+    overrides = [*two_classes()[2], "model._target_=mine.OneUnit"]
+    variants = [
+        "model.ending=plain",
+        "model.ending=squeezed",
+        "model.ending=sliced",
+        "task.loss=mine.binary_loss",
+    ]
+    losses = [orchestrator.train([*overrides, variant]).metrics["val/loss"] for variant in variants]
+    assert losses == pytest.approx([losses[0]] * 4, rel=1e-3)
+
+
+def test_a_normalisation_layers_statistics_come_with_its_weights_and_stay_on_resume(project, cli):
+    import keras
+
+    from orchestrator.config.user_code import import_object
+
+    x, y, overrides = two_classes()
+    model = import_object("mine.normalising")(2)
+    model.layers[0].adapt(x)
+    model.save("adapted.keras")
+    expected = float(keras.losses.SparseCategoricalCrossentropy(from_logits=True)(y, model(x)))
+    result = orchestrator.train(
+        [
+            *overrides,
+            "model._target_=mine.normalising",
+            "init_from=adapted.keras",
+            "optimizer.learning_rate=0",
+        ]
+    )
+    assert cli("resume", "last", "trainer.max_steps=4").returncode == 0
+    assert [loss for _, loss in curve(result.id, "val/loss")] == pytest.approx([expected] * 2, rel=1e-5)
