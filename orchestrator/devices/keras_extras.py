@@ -36,7 +36,7 @@ def extras_deferred() -> Iterator[None]:
                 raise ImportError(name)
         return real_import(name, globals, *more, **named)
 
-    builtins.__import__ = selective_import  # type: ignore[assignment]
+    builtins.__import__ = selective_import
     try:
         yield
     finally:

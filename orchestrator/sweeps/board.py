@@ -68,7 +68,7 @@ class Board:
 
 
 def tally(trials: Sequence[TrialRecord]) -> str:
-    counts = Counter(trial.state for trial in trials)
+    counts: Counter[str] = Counter(trial.state for trial in trials)
     states = ("finished", "pruned", "failed", "running")
     return ", ".join(f"{counts[state]} {state}" for state in states if counts[state]) or "none has started"
 

@@ -150,9 +150,10 @@ class Driver:
         objective = self._objective(outcome, outcome.metrics)
         trial.state = "pruned" if outcome.stopped_by == "pruning" else "finished"
         trial.run_id, trial.steps = outcome.id, outcome.steps
-        if not trial.evaluations:
-            last = outcome.metrics.get(objective.metric, math.nan)
-            trial.score = last if math.isfinite(last) else None
+        scores = [score for _, score in trial.evaluations] or [
+            outcome.metrics.get(objective.metric, math.nan)
+        ]
+        trial.score = objective.best(scores) if math.isfinite(scores[0]) else None
         if trial.score is None:
             self.board.say(trial, f"has no {objective.metric}, so it is not ranked. See search.metric.")
 

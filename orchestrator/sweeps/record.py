@@ -38,12 +38,10 @@ class SweepRecord:
 
     def space(self) -> Space:
         plan = read_versioned(self.folder / PLAN, FORMAT)
-        axes = {
-            key: Axis(
-                **{name: tuple(item) if isinstance(item, list) else item for name, item in axis.items()}
-            )
-            for key, axis in plan["axes"].items()
-        }
+        axes = {}
+        for key, axis in plan["axes"].items():
+            bounds = axis["bounds"] and tuple(axis["bounds"])
+            axes[key] = Axis(**axis | {"values": tuple(axis["values"]), "bounds": bounds})
         return Space(
             tuple(left if value is None else f"{left}={value}" for left, value in plan["fixed"].items()), axes
         )

@@ -112,7 +112,7 @@ def _axis(key: str, override: Any, config_dir: ConfigDir) -> Axis:
     if not override.is_sweep_override():
         return Axis(values=(override.get_value_element_as_str(),))
     sweep = override.value()
-    tags = getattr(sweep, "tags", set())
+    tags: set[str] = getattr(sweep, "tags", set())
     if override.is_interval_sweep() and tags <= {"log"}:
         return _interval(key, sweep, log=bool(tags))
     if tags:

@@ -2,28 +2,24 @@
 
 import contextlib
 import functools
-import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from orchestrator.config.compose import ConfigDir
-from orchestrator.config.placement import DeviceSettings
 from orchestrator.config.user_code import code_root
 from orchestrator.errors import Stopped, UserError
-from orchestrator.files import workspace
 from orchestrator.run.provenance import command_for
-from orchestrator.sweeps import job, machines
+from orchestrator.sweeps import job
 from orchestrator.sweeps import parent as parents
 from orchestrator.sweeps.board import Board
+from orchestrator.sweeps.capacity import Capacity, open_capacity
 from orchestrator.sweeps.configs import user_conf_folders
 from orchestrator.sweeps.data import SharedData
 from orchestrator.sweeps.driver import Driver
 from orchestrator.sweeps.objective import Objective
-from orchestrator.sweeps.placement import Demand, demand_of
 from orchestrator.sweeps.plan import Plan, widened
-from orchestrator.sweeps.pool import Job, Pool
+from orchestrator.sweeps.pool import Job
 from orchestrator.sweeps.record import CODE, CONF, FOLDER, SweepRecord
 from orchestrator.sweeps.search import open_search, planned_trials
 from orchestrator.sweeps.space import Space, space_of_command
@@ -53,11 +49,11 @@ class SweepResult:
 
 def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> SweepResult:
     plan = Plan.of(space_of_command(overrides, config_dir), config_dir)
-    with Stop() as stop, _workers(plan, Store(plan.shared.tracking.uri)) as workers:
+    with Stop() as stop, open_capacity(plan, Store(plan.shared.tracking.uri)) as capacity:
         data = SharedData(open_store(plan.shared.tracking.uri))
         fingerprints = data.prepare_all(plan.checked)
         parent = parents.open_parent(data.store, plan, fingerprints, overrides)
-        return _Sweep(plan, parent, data, workers, fingerprints).run(stop)
+        return _Sweep(plan, parent, data, capacity, fingerprints).run(stop)
 
 
 def resume_sweep(
@@ -66,7 +62,7 @@ def resume_sweep(
     stored = SweepRecord(fetch_required(store, run, FOLDER))
     with code_root(stored.folder / CODE):
         plan = widened(stored.space(), overrides, stored.config_dir or config_dir)
-        with Stop() as stop, _workers(plan, store) as workers:
+        with Stop() as stop, open_capacity(plan, store) as capacity:
             data = SharedData(store)
             fingerprints = data.prepare_all(plan.checked)
             if not set(stored.fingerprints()) <= set(fingerprints):
@@ -74,70 +70,28 @@ def resume_sweep(
                     f"The data has changed since the sweep {run.name} started.\n"
                     "Put it back, pass its new place as data.path, or start a new sweep with -m."
                 )
-            return _Sweep(plan, Recorder.reopen(store, run), data, workers, fingerprints).run(stop)
+            return _Sweep(plan, Recorder.reopen(store, run), data, capacity, fingerprints).run(stop)
 
 
-class _Workers:
-    """The pool, with what each kind of trial takes of it."""
-
-    def __init__(self, plan: Plan, found: machines.Machines, store: Store) -> None:
-        self._plan, self._machines = plan, found
-        self._demands: dict[str, Demand] = {}
-        # A cluster's workers have an environment of their own, and need the server's credentials.
-        settings = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
-        warm_up = functools.partial(job.warm_up, Path.cwd(), settings)
-        # On this machine the pool counts the cores itself, which leaves Ray's to the data's preparation.
-        self.pool = Pool(found.ray, found.nodes, warm_up, reserve_cpus=not found.local)
-        self.slots = max(self.demand(config.device).slots(found.nodes()) for config in plan.checked)
-
-    def demand(self, device: DeviceSettings, earlier_threads: int | None = None) -> Demand:
-        if repr(device) not in self._demands:
-            nodes, parallel = self._machines.nodes(), self._plan.shared.search.parallel
-            self._demands[repr(device)] = demand_of(device, nodes, self._plan.size, parallel)
-        demand = self._demands[repr(device)]
-        if device.threads or earlier_threads in (None, demand.threads):
-            return demand
-        with contextlib.suppress(UserError):  # the machines no longer have that many cores
-            return self.demand(replace(device, threads=earlier_threads))
-        return demand
-
-
-@contextlib.contextmanager
-def _workers(plan: Plan, store: Store) -> Iterator[_Workers]:
-    if plan.shared.ray.address:
-        opening = machines.cluster(plan.shared, store, plan.modules())
-    else:
-        devices = list({repr(config.device): config.device for config in plan.checked}.values())
-        opening = machines.this_machine(devices, plan.size, plan.shared.search.parallel)
-    with opening as found:
-        machines.require_storage(found, plan.checked, workspace())
-        workers = _Workers(plan, found, store)
-        with contextlib.closing(workers.pool):
-            if found.local:
-                # They import TensorFlow while this process opens the store and prepares the data.
-                workers.pool.prestart(workers.demand(plan.shared.device), plan.size)
-            yield workers
-
-
+@dataclass
 class _Sweep:
-    def __init__(
-        self, plan: Plan, parent: Recorder, data: SharedData, workers: _Workers, fingerprints: list[str]
-    ) -> None:
-        self.plan, self.parent, self.data, self.workers, self.fingerprints = (
-            plan,
-            parent,
-            data,
-            workers,
-            fingerprints,
-        )
-        self.record = SweepRecord(parent.files / FOLDER)
-        self.trials: list[TrialRecord] = []
+    plan: Plan
+    parent: Recorder
+    data: SharedData
+    capacity: Capacity
+    fingerprints: list[str]
+    trials: list[TrialRecord] = field(default_factory=list)
+
+    @property
+    def record(self) -> SweepRecord:
+        return SweepRecord(self.parent.files / FOLDER)
 
     def run(self, stop: Stop) -> SweepResult:
         try:
             with self.parent:
                 self._save_plan()
                 with code_root(self.record.folder / CODE):
+                    self._load_trials()
                     self._drive(stop)
                 parents.store_page(self.data.store, self.parent)
         except Stopped as stopped:
@@ -166,64 +120,62 @@ class _Sweep:
         self.parent.set_tags(parents.identity_tags(plan, self.fingerprints))
         parents.describe_parent(self.data.store, self.parent, plan)
 
-    def _drive(self, stop: Stop) -> None:
-        settings, space, objective = self.plan.shared.search, self.plan.space, self.record.objective()
-        self.trials += self.record.trials()
+    def _load_trials(self) -> None:
+        self.trials = self.record.trials()
         for trial in self.trials:
             trial.choices = self.plan.completed(trial.choices)
-            if trial.state == "failed" and settings.retry_failed:
+            if trial.state == "failed" and self.plan.shared.search.retry_failed:
                 trial.state, trial.error = "waiting", None
                 self.record.save_trial(trial)
-        planned, done = (
-            planned_trials(settings, space, self.trials),
-            sum(trial.ended for trial in self.trials),
+
+    def _drive(self, stop: Stop) -> None:
+        settings, space, trials, name = (
+            self.plan.shared.search,
+            self.plan.space,
+            self.trials,
+            self.parent.name,
         )
-        at_once = min(self.workers.slots, planned - done)
-        if self.trials:
-            note(f"Continuing the sweep {self.parent.name}: {done} of {planned} trials are done.")
+        planned = planned_trials(settings, space, trials)
+        if trials:
+            done = sum(trial.ended for trial in trials)
+            note(f"Continuing the sweep {name}: {done} of {planned} trials are done.")
         else:
-            note(
-                f"Sweep {self.parent.name}: {planned} trials by {settings.kind} search, {at_once} at a time."
-            )
-        search = open_search(settings, space, self.trials, objective)
-        board = Board(space, self.trials, planned)
-        pool = self.workers.pool
-        with contextlib.closing(pool):
-            Driver(
-                settings,
-                self.trials,
-                planned,
-                objective,
-                search,
-                pool,
-                self.record,
-                board,
-                self._job,
-                self._on_end,
-            ).run(stop)
-        parents.record_best(self.parent, self.trials, self.record.objective())
-        if failed := sum(trial.state == "failed" for trial in self.trials):
-            self.parent.set_tags({tags.ERROR: f"{failed} of {len(self.trials)} trials failed."})
+            at_once = min(self.capacity.slots, planned)
+            note(f"Sweep {name}: {planned} trials by {settings.kind} search, {at_once} at a time.")
+        driver = Driver(
+            settings=settings,
+            trials=trials,
+            planned=planned,
+            objective=self.record.objective(),
+            search=open_search(settings, space, trials, self.record.objective()),
+            pool=self.capacity.pool,
+            record=self.record,
+            board=Board(space, trials, planned),
+            job_for=self._job,
+            on_end=self._on_end,
+        )
+        with contextlib.closing(driver.pool):
+            driver.run(stop)
+        parents.record_best(self.parent, trials, driver.objective)
+        if failed := sum(trial.state == "failed" for trial in trials):
+            self.parent.set_tags({tags.ERROR: f"{failed} of {len(trials)} trials failed."})
 
     def _job(self, trial: TrialRecord) -> Job:
-        config = self.plan.configs.of(trial.choices)
+        config, space = self.plan.configs.of(trial.choices), self.plan.space
         self.data.prepare(config)
-        demand = self.workers.demand(config.device, trial.threads)
-        placed = replace(
-            config,
-            device=replace(config.device, threads=demand.threads),
-            tracking=replace(config.tracking, uri=self.data.store.uri),
-        )
-        space = self.plan.space
+        demand = self.capacity.demand(config.device, trial.threads)
         alone = [text for text in space.overrides(trial.choices) if not re.match(_OF_THE_SWEEP, text)]
-        overrides = [*alone, f"device.threads={demand.threads}"]
         order = job.Order(
-            placed,
-            self.parent.id,
-            trial.number,
-            space.name(trial.choices),
-            overrides,
-            self.record.folder / CODE,
+            config=replace(
+                config,
+                device=replace(config.device, threads=demand.threads),
+                tracking=replace(config.tracking, uri=self.data.store.uri),
+            ),
+            parent=self.parent.id,
+            number=trial.number,
+            name=space.name(trial.choices),
+            overrides=[*alone, f"device.threads={demand.threads}"],
+            code=self.record.folder / CODE,
         )
         return Job(trial.number, demand, functools.partial(job.run_trial, order))
 
