@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, whole_folder, write_atomically, write_versioned
 from orchestrator.inference.stored_function import (
-    GraphDef,
     NotStorable,
     Place,
     StoredFunction,

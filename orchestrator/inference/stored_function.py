@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.python.eager import context
 
 Place = tuple[str, int]  # a variable's owner and its position there, as in a checkpoint
-GraphDef = tf.compat.v1.GraphDef
 
 _PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 

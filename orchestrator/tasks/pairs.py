@@ -42,14 +42,14 @@ class Pairs(TwoTowers):
         matches = batch[TARGET] == self.match_index
         logits = self.score(first, second)
         losses = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(matches, tf.float32), logits)
-        keys = [_keys(batch[side]) for side in self.sides]
+        first_keys, second_keys = (_keys(batch[side]) for side in self.sides)
         accuracy = Sum.of((logits > 0) == matches)
         if training:
             # A mean over the matches, however few of the rows they are.
-            picking = tf.reduce_sum(self._picking_losses(first, second, *keys, matches))
+            picking = tf.reduce_sum(self._picking_losses(first, second, first_keys, second_keys, matches))
             picking /= tf.maximum(tf.reduce_sum(tf.cast(matches, tf.float32)), 1)
             return {"loss": Sum.of(losses + picking), "accuracy": accuracy}
-        parts = {"first": first, "second": second, "first_keys": keys[0], "second_keys": keys[1]}
+        parts = {"first": first, "second": second, "first_keys": first_keys, "second_keys": second_keys}
         return {
             "loss": Sum.of(losses),
             "accuracy": accuracy,

@@ -144,7 +144,7 @@ class _Speaker:
             return _call(self.model.decode, tokens, state, training=training)
         source, earlier = state
         so_far = tf.concat([earlier, tokens], axis=1)
-        outputs = logits_of(self.model((source, so_far), training=training), False)
+        outputs = self.model((source, so_far), training=training)
         return outputs[:, tf.shape(earlier)[1] :], (source, so_far)
 
 

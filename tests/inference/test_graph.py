@@ -9,7 +9,6 @@ import tensorflow as tf
 
 import orchestrator
 from orchestrator.errors import UserError
-from orchestrator.inference.stored_function import GraphDef
 from tests.runs import SMALL
 from tests.samples import OVERRIDES, write_samples
 
@@ -95,7 +94,9 @@ def test_a_graph_traced_beside_a_gpu_holds_no_device_and_no_cudnn(monkeypatch):
     monkeypatch.setattr(execution, "export_graph", export_beside_a_gpu)
     run = orchestrator.train(UNUSUAL)
     for name in ("predict", "measure"):
-        stored = GraphDef.FromString(Path(f".orchestrator/runs/{run.id}/files/graph/{name}.pb").read_bytes())
+        stored = tf.compat.v1.GraphDef.FromString(
+            Path(f".orchestrator/runs/{run.id}/files/graph/{name}.pb").read_bytes()
+        )
         assert not any(op.startswith("Cudnn") or device for op, device in ops(stored))
     assert orchestrator.load("last", "last").evaluate()["val/loss"] == pytest.approx(run.metrics["val/loss"])
 

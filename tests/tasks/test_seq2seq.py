@@ -22,11 +22,13 @@ class OnlyCall(keras.Model):
     def __init__(self, vocabulary_size, activation=None):
         super().__init__()
         self.embedding = keras.layers.Embedding(vocabulary_size, 8)
-        self.head = keras.layers.Dense(vocabulary_size, activation, kernel_regularizer="l2")
+        self.head = keras.layers.Dense(vocabulary_size)
+        self.ending = getattr(keras.ops, activation or "convert_to_tensor")
 
     def call(self, inputs):
         source, tokens = inputs
-        return self.head(self.embedding(source[:, :1]) + keras.ops.cumsum(self.embedding(tokens), axis=1))
+        mixed = self.embedding(source[:, :1]) + keras.ops.cumsum(self.embedding(tokens), axis=1)
+        return self.ending(self.head(mixed))
 
 class TooNarrow(OnlyCall):
     def __init__(self):
@@ -81,7 +83,10 @@ def test_a_model_with_only_call_gets_decoding_also_when_it_ends_in_softmax(built
         task, batch = built([*WITH_OWN_MODEL, "model._target_=own.OnlyCall", *ending])
         reply = tf.function(task.predict)(batch, 2, 4)
         results.append(
-            [float(task.measure(batch, SEED, False)["loss"].total), *reply["log_probability"].numpy()]
+            [
+                float(tf.function(task.measure)(batch, SEED, False)["loss"].total),
+                *reply["log_probability"].numpy(),
+            ]
         )
     assert results[1] == pytest.approx(results[0], rel=1e-5)
 
