@@ -18,7 +18,13 @@ from contextlib import closing
 from pathlib import Path
 
 RUNS = 5000
-COMMANDS = (["runs"], ["runs", "--sort", "score"], ["runs", "--json"], ["compare", "last"], ["compare", "last", "--html", "page.html"])
+COMMANDS = (
+    ["runs"],
+    ["runs", "--sort", "score"],
+    ["runs", "--json"],
+    ["compare", "last"],
+    ["compare", "last", "--html", "page.html"],
+)
 MLFLOW = f"""
 import os; os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 import mlflow
@@ -28,7 +34,19 @@ assert len(mlflow.MlflowClient("sqlite:///mlflow.db").search_runs(["1"], max_res
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _seconds(["-m", "orchestrator", "-m", "+experiment=digits", "trainer.epochs=2", "trainer.log_every=45", "seed=0,1", "search.parallel=1"], folder)
+        _seconds(
+            [
+                "-m",
+                "orchestrator",
+                "-m",
+                "+experiment=digits",
+                "trainer.epochs=2",
+                "trainer.log_every=45",
+                "seed=0,1",
+                "search.parallel=1",
+            ],
+            folder,
+        )
         _multiply_a_trial(Path(folder, "mlflow.db"))
         yardstick = _seconds(["-c", MLFLOW], folder)
         print(f"{'MLflow, search_runs':<34}{yardstick:6.1f} s")
@@ -57,10 +75,17 @@ def _multiply_a_trial(file: Path) -> None:
             for table in ("runs", "params", "tags", "latest_metrics", "metrics"):
                 names = [column[1] for column in database.execute(f"PRAGMA table_info({table})")]
                 values = ", ".join("?" if name == "run_uuid" else name for name in names)
-                database.execute(f"INSERT INTO {table} SELECT {values} FROM {table} WHERE run_uuid = ?", (copy, trial))
-            changes = (("params", "optimizer.learning_rate", 10 ** generator.uniform(-4, -1)), ("tags", "best_score", generator.random()))
+                database.execute(
+                    f"INSERT INTO {table} SELECT {values} FROM {table} WHERE run_uuid = ?", (copy, trial)
+                )
+            changes = (
+                ("params", "optimizer.learning_rate", 10 ** generator.uniform(-4, -1)),
+                ("tags", "best_score", generator.random()),
+            )
             for table, key, value in changes:
-                database.execute(f"UPDATE {table} SET value = ? WHERE run_uuid = ? AND key = ?", (str(value), copy, key))
+                database.execute(
+                    f"UPDATE {table} SET value = ? WHERE run_uuid = ? AND key = ?", (str(value), copy, key)
+                )
 
 
 if __name__ == "__main__":

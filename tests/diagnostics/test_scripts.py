@@ -63,9 +63,8 @@ def test_the_first_finding_names_the_planted_line_and_the_mended_script_has_none
     assert first.kind == kind
     assert advice in first.message
     assert f"{first.file}:{first.line}" in first.message
-    if name != "eager_fit.py":  # its line is the call of fit, which the scripts share
-        assert Path(first.file) == SCRIPTS / name
-        assert (SCRIPTS / name).read_text(encoding="utf-8").splitlines()[first.line - 1].endswith("# slow")
+    assert Path(first.file) == SCRIPTS / ("common.py" if name == "eager_fit.py" else name)
+    assert Path(first.file).read_text(encoding="utf-8").splitlines()[first.line - 1].endswith("# slow")
     assert diagnose(SCRIPTS / name, "mended").findings == []
 
 

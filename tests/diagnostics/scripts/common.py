@@ -56,4 +56,4 @@ class StopInTime(keras.callbacks.Callback):
 def fit(data, **options):
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer, loss, jit_compile=False, **options)
-    model.fit(data, callbacks=[StopInTime()], shuffle=False, verbose=0)
+    model.fit(data, callbacks=[StopInTime()], shuffle=False, verbose=0)  # slow
