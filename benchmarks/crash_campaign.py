@@ -38,7 +38,7 @@ TASKS = {
     ],
     "chatbot": ["+experiment=chatbot", "data.limit=300", "model.width=32", "trainer.epochs=8"],
 }
-MOST_KILLS_A_RUN = 10
+MOST_KILLS_A_RUN = 20
 
 
 def command(folder: Path, overrides: list[str], kill_after_s: float | None = None) -> tuple[bool, float]:
@@ -132,8 +132,8 @@ def campaign(root: Path, wanted_kills: int, moments: random.Random) -> None:
         for attempt in itertools.count():
             may_kill = attempt < MOST_KILLS_A_RUN and kills.total() < wanted_kills
             log_before = (folder / "log.txt").stat().st_size
-            # Once the store exists a command has less to do, and less again with each checkpoint.
-            moment = moments.uniform(0, seconds * 0.8 * 0.9**attempt)
+            # Within half of a whole command, so that a run takes several and its end is reached too.
+            moment = moments.uniform(0, seconds / 2)
             killed, _ = command(folder, TASKS[name], moment if may_kill else None)
             if killed:
                 kills[phase(folder, log_before)] += 1

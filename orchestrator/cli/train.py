@@ -2,13 +2,14 @@
 
 import argparse
 import importlib.metadata
+from pathlib import Path
 from typing import NoReturn
 
 from hydra._internal.utils import get_args_parser
 
 from orchestrator.cli.main import COMMANDS
 from orchestrator.config import overrides as syntax
-from orchestrator.config.compose import compose, groups, hydra_app
+from orchestrator.config.compose import compose, groups, hydra_app, sweeper_params
 from orchestrator.errors import UserError
 from orchestrator.terminal import note
 
@@ -37,6 +38,8 @@ def run(arguments: list[str]) -> None:
         sweep.run(options.overrides, options.config_dir)
     else:
         config = compose(options.overrides, options.config_dir)
+        if config.search.kind != "grid" or config.search.trials or _states_a_sweep(options):
+            note("Training one run. Add -m to run the sweep that this config describes.")
         from orchestrator.cli.closing import print_closing_lines
         from orchestrator.run.train import train
 
@@ -57,6 +60,11 @@ def usage() -> str:
         f"usage: python -m orchestrator ...\n\n{commands}\n\nExperiments: {experiments}\n"
         "Try: python -m orchestrator +experiment=digits"
     )
+
+
+def _states_a_sweep(options: argparse.Namespace) -> bool:
+    has_own_files = options.config_dir or Path("conf").is_dir()  # none of ours states one
+    return bool(has_own_files and sweeper_params(options.overrides, options.config_dir))
 
 
 def _inspect(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:

@@ -146,7 +146,13 @@ class Execution:
         device, stepper, jit = self.launch.device, self.stepper, self.config.trainer.jit
         tuner = Tuner(stepper, self.state, self.batches, self.launch.stop)
         can_accumulate = not overrides(self.task, "train_step")
-        if jit != "auto":
+        if jit is True and not self.task.suits_xla:
+            note(
+                "This task's shapes depend on its data, and XLA would compile every step anew. The run goes "
+                "without it."
+            )
+            tuner.fit_memory(can_accumulate, jit=False)
+        elif jit != "auto":
             tuner.fit_memory(can_accumulate, bool(jit))
         elif self.recorded:
             tuner.fit_memory(can_accumulate, self.recorded.jit)

@@ -150,7 +150,8 @@ def test_a_diverged_run_fails_at_its_step_keeps_a_good_checkpoint_and_offers_for
         "model.l2=1",
         "checkpoint.every_steps=1",
     ]
-    done = cli(*overrides)
+    done = cli(*overrides, "search=asha")
+    assert "Add -m" in done.stderr
     run = run_info(*run_ids())
     assert (done.returncode, run.status) == (1, "FAILED")
     assert f"at step {run.tags['diverged_at_step']}" in done.stderr
