@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from orchestrator.cluster.local import forget_token
 from orchestrator.errors import UserError
 
 CONNECT_SECONDS = 5
@@ -19,6 +20,7 @@ NODE_ANSWER_SECONDS = 60
 @contextmanager
 def joined_ray(ray: Any, address: str, modules: Mapping[str, Path]) -> Iterator[None]:
     _require_listener(address)
+    forget_token(ray)  # of a local Ray that this process had before
     with tempfile.TemporaryDirectory() as shipped:
         for relative, file in modules.items():
             copy = Path(shipped, relative)

@@ -1,5 +1,6 @@
 """Choose a run's device, claim it and start TensorFlow on it."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -81,7 +82,7 @@ def use_device(settings: DeviceSettings, threads: int | None = None) -> Iterator
             stack.enter_context(tf.device(names[0]))
         if settings.deterministic:
             stack.enter_context(_deterministic_ops(tf))
-        strategy = tf.distribute.MirroredStrategy(names) if len(names) > 1 else tf.distribute.get_strategy()
+        strategy = _mirrored(tf, tuple(names)) if len(names) > 1 else tf.distribute.get_strategy()
         used_threads = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
         if settings.threads and used_threads != settings.threads:
             warn(f"device.threads is unused: TensorFlow already runs {used_threads}. {_NEW_PROCESS}")
@@ -154,6 +155,12 @@ def _explain_cpu(tf: Any, settings: DeviceSettings) -> None:
         raise UserError(f"This run needs a GPU. {reason}")
     if advice.has_gpu:
         warn(f"training on the CPU. {reason}")
+
+
+@functools.cache
+def _mirrored(tf: Any, names: tuple[str, ...]) -> Any:
+    """One for the process: a second would number its collectives as the first did, and they would clash."""
+    return tf.distribute.MirroredStrategy(list(names))
 
 
 def _cpu_names(tf: Any, replicas: int) -> list[str]:

@@ -12,7 +12,7 @@ from orchestrator.config.compose import ConfigDir
 from orchestrator.config.identity import differences, essential_values
 from orchestrator.config.schema import Config
 from orchestrator.config.search import SearchSettings
-from orchestrator.config.secrets import without_secrets
+from orchestrator.config.secrets import HIDDEN, without_secrets
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import user_modules
 from orchestrator.errors import UserError
@@ -95,6 +95,10 @@ def widened(old: Space, overrides: Sequence[str], config_dir: ConfigDir) -> Plan
     new = read_space(overrides, config_dir, swept=old.axes)
     joined = {key: old.axes[key].joined(axis) if key in old.axes else axis for key, axis in new.axes.items()}
     fixed = tuple({syntax.key_of(text): text for text in (*old.fixed, *new.fixed)}.values())
+    if hidden := [syntax.key_of(text) for text in fixed if HIDDEN in text]:
+        raise UserError(
+            f"The secret in {hidden[0]} was not stored with the sweep.\nPass {hidden[0]}=... again."
+        )
     if new.fixed:
         before, after = (Configs(Space(texts, old.axes), config_dir).first for texts in (old.fixed, fixed))
         _refuse_another_sweep(before, after)

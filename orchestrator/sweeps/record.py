@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
 
-from orchestrator.config.secrets import without_secrets
+from orchestrator.config.overrides import key_of
+from orchestrator.config.secrets import override_without_secrets, without_secrets
 from orchestrator.files import read_versioned, write_atomically, write_versioned
 from orchestrator.sweeps.objective import Objective
 from orchestrator.sweeps.space import Axis, Space
@@ -13,6 +14,7 @@ from orchestrator.sweeps.trial import TrialRecord
 FORMAT = 1
 FOLDER = "sweep"  # among the parent run's files
 PLAN, CODE, CONF = "plan.json", "code", "conf"
+_OF_ONE_COMMAND = ("search.retry_failed", "tracking.uri")
 
 
 class SweepRecord:
@@ -27,12 +29,9 @@ class SweepRecord:
         axes = {
             key: {**dataclasses.asdict(axis), "values": list(axis.values)} for key, axis in space.axes.items()
         }
-        # Under their keys, by which secrets are told.
-        fixed = {
-            left: value if equals else None
-            for left, equals, value in (text.partition("=") for text in space.fixed)
-        }
-        fixed.pop("search.retry_failed", None)  # it holds for one command
+        fixed = [
+            override_without_secrets(text) for text in space.fixed if key_of(text) not in _OF_ONE_COMMAND
+        ]
         plan = {"fixed": fixed, "axes": axes, "data": fingerprints}
         write_versioned(self.folder / PLAN, FORMAT, without_secrets(plan))
 
@@ -42,9 +41,7 @@ class SweepRecord:
         for key, axis in plan["axes"].items():
             bounds = axis["bounds"] and tuple(axis["bounds"])
             axes[key] = Axis(**axis | {"values": tuple(axis["values"]), "bounds": bounds})
-        return Space(
-            tuple(left if value is None else f"{left}={value}" for left, value in plan["fixed"].items()), axes
-        )
+        return Space(tuple(plan["fixed"]), axes)
 
     def fingerprints(self) -> list[str]:
         return list(read_versioned(self.folder / PLAN, FORMAT)["data"])

@@ -17,6 +17,8 @@ JOINS = """
 import os, pathlib, sys
 from orchestrator.cluster.remote import on_every_node, require_shared_storage
 from orchestrator.cluster.session import connect
+with connect(cores=1):  # leaves nothing in the way of joining a cluster
+    pass
 with connect(sys.argv[1], modules={"holding.py": pathlib.Path("holding.py")}) as ray:
     print([answer for _, answer in on_every_node(ray, lambda: __import__("holding").wait.__name__)])
     # Each process has a folder of its own under this name.
@@ -60,7 +62,9 @@ def test_a_sweep_on_two_nodes_survives_the_loss_of_one(workdir, monkeypatch, ser
         assert refused.returncode == 2
         assert "There is: a machine with 1 cores and 0 GPUs" in refused.stderr
 
-        joined = subprocess.run([sys.executable, "-c", JOINS, address], capture_output=True, text=True)
+        joined = subprocess.run(
+            [sys.executable, "-c", JOINS, address], capture_output=True, text=True, timeout=300
+        )
         assert "['wait']" in joined.stdout
         assert "does not see /proc/self/cwd" in joined.stderr
 

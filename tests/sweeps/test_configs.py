@@ -1,8 +1,10 @@
 import pytest
 
 from orchestrator.config.compose import compose
+from orchestrator.errors import UserError
 from orchestrator.sweeps.configs import Configs
-from orchestrator.sweeps.plan import Plan
+from orchestrator.sweeps.plan import Plan, widened
+from orchestrator.sweeps.record import SweepRecord
 from orchestrator.sweeps.space import read_space
 
 
@@ -39,3 +41,13 @@ def test_a_sweeps_identity_ignores_order_placement_and_length_but_not_settings()
     )
     assert plan("seed=0,1", "model.dropout=0,0.5", "trainer.epochs=2").identity() != identity
     assert plan("seed=0,1", "model.dropout=0,0.5", "search=tpe").identity() != identity
+
+
+def test_a_secret_is_not_stored_with_the_plan_and_is_asked_for_again(tmp_path):
+    signed = "data.path=https://example.invalid/rows.csv?signature=abcdef"
+    record = SweepRecord(tmp_path)
+    record.save_plan(plan(signed, "seed=0,1").space, [])
+    assert "abcdef" not in (tmp_path / "plan.json").read_text()
+    with pytest.raises(UserError, match=r"Pass data\.path"):
+        widened(record.space(), [], None)
+    assert widened(record.space(), [signed], None).shared.data.path.endswith("abcdef")

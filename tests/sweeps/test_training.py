@@ -66,3 +66,10 @@ def test_a_pruned_trial_is_a_finished_run_with_a_tag(cli):
     _, (good, bad) = trials_of_last_sweep()
     assert (good.status, tags.PRUNED in good.tags, good.tags[tags.STEPS]) == ("FINISHED", False, "24")
     assert (bad.status, tags.PRUNED in bad.tags, bad.tags[tags.STEPS]) == ("FINISHED", True, "8")
+
+
+@pytest.mark.slow
+def test_replicated_trials_of_different_shapes_share_a_worker(cli):
+    done = cli("-m", *TINY, "device.cpu_replicas=2", "model.hidden=[8],[4,4]", "search.parallel=1")
+    assert done.returncode == 0, done.stderr
+    assert all("2 replicas" in run.tags[tags.DEVICE] for run in trials_of_last_sweep()[1])
