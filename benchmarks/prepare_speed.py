@@ -15,7 +15,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -56,36 +56,50 @@ def baseline_seconds(path: Path, slice_rows: int, rows: int) -> tuple[float, flo
         return alone, (time.perf_counter() - started) * rows / done
 
 
-def private_bytes(root: psutil.Process) -> int:
+@dataclass
+class Usage:
+    """Of one command, over all its processes."""
+
+    seconds: float = 0
+    private_bytes: int = 0
+    cpu_seconds: dict[int, float] = field(default_factory=dict)
+
+    def sample(self, root: psutil.Process) -> None:
+        private = 0
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.Error, OSError):
+                private += private_bytes(process)
+                self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
+        self.private_bytes = max(self.private_bytes, private)
+
+    def __str__(self) -> str:
+        cpu = sum(self.cpu_seconds.values())
+        return f"{self.seconds:.1f} s, {cpu:.0f} CPU seconds, {self.private_bytes / 1e9:.2f} GB private"
+
+
+def private_bytes(process: psutil.Process) -> int:
     """What cannot be dropped under pressure: on Linux anonymous and shared memory, but no mapped files."""
-    total = 0
-    for process in [root, *root.children(recursive=True)]:
-        with suppress(psutil.Error, OSError):
-            if sys.platform == "linux":
-                lines = Path(f"/proc/{process.pid}/status").read_text(encoding="utf-8").splitlines()
-                total += sum(
-                    1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem"))
-                )
-            else:
-                total += process.memory_full_info().uss
-    return total
+    if sys.platform != "linux":
+        return process.memory_full_info().uss
+    lines = Path(f"/proc/{process.pid}/status").read_text(encoding="utf-8").splitlines()
+    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
 
 
-def run(arguments: list[str], folder: Path) -> tuple[float, int, str]:
-    """Seconds, peak private bytes over all its processes, and standard output of one command."""
-    started, peak = time.perf_counter(), 0
+def run(arguments: list[str], folder: Path) -> tuple[Usage, str]:
+    started, usage = time.perf_counter(), Usage()
     with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", "orchestrator", *arguments], cwd=folder, stdout=output
         )
         while process.poll() is None:
             with suppress(psutil.Error, subprocess.TimeoutExpired):
-                peak = max(peak, private_bytes(psutil.Process(process.pid)))
+                usage.sample(psutil.Process(process.pid))
                 process.wait(0.2)
+        usage.seconds = time.perf_counter() - started
         if process.returncode:
             raise SystemExit(f"{' '.join(arguments)} failed")
         output.seek(0)
-        return time.perf_counter() - started, peak, output.read()
+        return usage, output.read()
 
 
 def check_ids(store: Path, paths: list[Path]) -> int:
@@ -96,8 +110,8 @@ def check_ids(store: Path, paths: list[Path]) -> int:
     for index in sorted({0, len(paths) // 2, len(paths) - 1}):
         table = pq.read_table(paths[index])
         rows = np.random.default_rng(index).integers(len(table), size=2000)
-        for field, column in (("text_0", "question"), ("text_1", "answer")):
-            padded = stored[field].padded(index * ROWS_PER_FILE + rows, None)
+        for key, column in (("text_0", "question"), ("text_1", "answer")):
+            padded = stored[key].padded(index * ROWS_PER_FILE + rows, None)
             if [ids[ids > 0].tolist() for ids in padded] != plain.encode(
                 table[column].take(rows).to_pylist()
             ):
@@ -126,23 +140,20 @@ def main() -> None:
             "data.target=label",
         ]
         overrides += ["data.validation_fraction=0.001", "data.vocabulary_size=32000"]
-        seconds, peak, output = run(["prepare", "--json", *overrides], work)
+        cold, output = run(["prepare", "--json", *overrides], work)
         summary = json.loads(output)
         assert sum(summary["rows"].values()) == options.rows and not summary["cached"]
-        print(f"prepare, cold cache: {seconds:.1f} s, {peak / 1e9:.2f} GB private")
-        again, _, output = run(["prepare", "--json", *overrides], work)
+        print(f"prepare, cold cache: {cold}")
+        again, output = run(["prepare", "--json", *overrides], work)
         assert json.loads(output)["cached"]
-        print(f"prepare again: {again:.1f} s")
+        print(f"prepare again: {again.seconds:.1f} s")
         print(f"{check_ids(Path(summary['store']), paths):,} sampled sentences have SentencePiece's own ids")
         if options.baseline_rows:
             alone, pooled = baseline_seconds(paths[0], options.baseline_rows, options.rows)
-            print(
-                f"iterrows, scaled from {options.baseline_rows:,} rows: {alone:.0f} s, {alone / seconds:.1f}x"
-            )
-            print(f"iterrows on {usable_cores()} cores, scaled: {pooled:.0f} s, {pooled / seconds:.1f}x")
+            print(f"iterrows, scaled: {alone:.0f} s, {alone / cold.seconds:.1f}x")
+            print(f"iterrows on {usable_cores()} cores, scaled: {pooled:.0f} s, {pooled / cold.seconds:.1f}x")
         if options.train:
-            seconds, peak, _ = run([*overrides, "trainer.max_steps=200"], work)
-            print(f"200 steps of training, whole command: {seconds:.1f} s, {peak / 1e9:.2f} GB private")
+            print(f"training for 200 steps: {run([*overrides, 'trainer.max_steps=200'], work)[0]}")
     finally:
         shutil.rmtree(work)
 

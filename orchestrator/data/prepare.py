@@ -1,14 +1,16 @@
 """From settings to a dataset: found in the cache, or built once however many processes ask."""
 
 import hashlib
+import sys
 import tempfile
 import time
+import uuid
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.data import DataSettings
-from orchestrator.config.user_code import code_hash, user_modules
+from orchestrator.config.user_code import code_hash, import_object, user_modules
 from orchestrator.data import cache, indexed, user_source
 from orchestrator.data.building.build import Order, build
 from orchestrator.data.dataset import Dataset, open_store
@@ -76,7 +78,9 @@ def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started:
         "data": source.fingerprint,
         "settings": cache.settings_that_count(settings),
         "tokenizer": tokenizer and hashlib.sha256(tokenizer.read_bytes()).hexdigest(),
-        "user_code": code_hash(user_modules(filter(None, [user_function(settings), settings.transform]))),
+        "user_code": [
+            _user_code_hash(name) for name in (user_function(settings), settings.transform) if name
+        ],
         "code": cache.own_code_hash(),
         "given": given and given.digest,
     }
@@ -84,11 +88,22 @@ def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started:
     return Order(source, given, recipe | {"label": source.label}, folder, started)
 
 
+def _user_code_hash(name: str) -> str:
+    if modules := user_modules([name]):
+        return code_hash(modules)
+    if name.startswith("__main__."):
+        # A notebook's function reads variables that no file shows, so its rows are never taken for the same.
+        return uuid.uuid4().hex
+    import_object(name)
+    file = getattr(sys.modules.get(name.rpartition(".")[0]), "__file__", None)
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
+
+
 def _build(order: Order, pool: Workers) -> Dataset:
     settings, cache_dir = order.source.settings, order.folder.parent
     own = None
     if function := user_function(settings):
-        returned = user_source.call_source(function, settings)
+        returned = user_source.call_source(function, order.source.local_path)
         if all(map(user_source.is_read_as_needed, returned.values())):
             return _read_as_needed(order, function, returned)
         own = user_source.parts(returned, function)

@@ -1,12 +1,13 @@
 """Where the rows come from: the user's files, a built-in data set, or the user's own function."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.builtin import PACKAGED, builtin_files
 from orchestrator.data.download import fetched, is_address, public, require_checksum
-from orchestrator.data.fingerprint import digest_of, fingerprint
+from orchestrator.data.fingerprint import digest_of, file_states, fingerprint
 from orchestrator.data.layout import Parts, read_files
 from orchestrator.data.locate import File, list_files
 from orchestrator.data.pieces import ReadOptions, memory_pieces
@@ -21,6 +22,13 @@ class Source:
     files: dict[str, list[File]]
     fingerprint: str
     label: str
+    states: list[tuple[int, int, int]]
+
+    @property
+    def local_path(self) -> str | None:
+        """`data.path`, or the place of its download."""
+        path = self.settings.path
+        return path and (str(self.files["train"][0].path) if is_address(path) else os.path.expanduser(path))
 
     @property
     def all_files(self) -> list[File]:
@@ -70,8 +78,9 @@ def find_source(settings: DataSettings, cache_dir: Path) -> Source:
     if settings.checksum and settings.path is None:
         raise UserError("data.checksum is that of the file at data.path, which is not set.")
     label = [user_function(settings), public(settings.path)] if settings.path else settings.source
+    states = file_states([file for members in files.values() for file in members])
     digests = {role: fingerprint(members, cache_dir / "fingerprints") for role, members in files.items()}
-    return Source(settings, files, digest_of(digests), digest_of(label))
+    return Source(settings, files, digest_of(digests), digest_of(label), states)
 
 
 def _local(location: str, checksum: str | None) -> list[File]:

@@ -2,14 +2,12 @@
 
 import inspect
 import itertools
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.config.data import DataSettings
 from orchestrator.config.user_code import import_object
 from orchestrator.data.arrays import (
     IMAGE,
@@ -39,11 +37,11 @@ _ENDLESS = -1
 _KERAS_SPLITS = {2: ("train", "test"), 3: ("train", "validation", "test")}
 
 
-def call_source(name: str, settings: DataSettings) -> dict[str, Any]:
+def call_source(name: str, path: str | None) -> dict[str, Any]:
     """What the function returns for each split. It is given `data.path`, where that is set."""
     source = import_object(name)
     if callable(source):
-        arguments = [os.path.expanduser(settings.path)] if settings.path else []
+        arguments = [path] if path else []
         try:
             inspect.signature(source).bind(*arguments)
         except TypeError as error:

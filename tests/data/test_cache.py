@@ -178,7 +178,7 @@ def test_eight_first_commands_at_once_share_one_build(cli_process):
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks after importing Arrow")
 def test_a_build_killed_at_any_moment_ends_with_the_bytes_of_a_whole_one(request):
-    mixed_csv(rows=150)
+    mixed_csv(rows=250)
     environment = {**os.environ, "PYTHONPATH": str(request.config.rootpath), "PYTHONDONTWRITEBYTECODE": "1"}
     done = subprocess.run(
         [sys.executable, "-c", KILL_EVERYWHERE], capture_output=True, text=True, env=environment

@@ -50,6 +50,12 @@ def test_kinds_are_inferred_and_useless_columns_are_left_out_with_a_reason(capsy
     assert batch["tokens_0"][:3].tolist() == [[1, 0, 0], [1, 2, 0], [1, 2, 3]]
 
 
+def test_kinds_do_not_depend_on_how_the_file_is_cut(monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 300)
+    path = table(town=[f"town{index % 50}" for index in range(500)])
+    assert prepared(path, **ALL).preprocessor.kinds == {"town": "category"}
+
+
 def test_inputs_and_kinds_override_what_is_inferred():
     path = table(user_id=list(range(30)), floor=[1, 2, 3] * 10, noise=[0.5, 1.5] * 15)
     assert prepared(path, inputs=["USER ID"], **ALL).preprocessor.kinds == {"user_id": "number"}

@@ -1,3 +1,4 @@
+import json
 import os
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 from orchestrator.cluster.session import connect
 from orchestrator.data import workers
 from orchestrator.data.formats import text
+from tests.cluster.nodes import two_nodes
 from tests.data.preparing import csv_text, prepared, refusal, store_bytes, write
 
 STEP = """
@@ -23,7 +25,7 @@ SETTINGS = {"target": "y", "transform": "mine.step"}
 def project(workdir, monkeypatch):
     monkeypatch.setattr(text, "BLOCK_BYTES", 20_000)
     write("mine.py", STEP.format(folder=str(workdir)))
-    lines = [(index / 3, f"문장 {index % 97} of many", "ab"[index % 2]) for index in range(3000)]
+    lines = [(index / 3, f"문장 {index % 997} of many", "ab"[index % 2]) for index in range(3000)]
     write("a.csv", csv_text([("x", "t", "y"), *lines]))
 
 
@@ -59,3 +61,19 @@ def test_small_and_cached_data_import_neither_ray_nor_tensorflow():
         "assert not {'ray', 'tensorflow', 'mlflow', 'sklearn'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc for a path that differs between nodes")
+def test_a_cluster_prepares_with_the_users_step_and_is_refused_without_shared_storage(
+    project, monkeypatch, cli_process
+):
+    alone = prepared("a.csv", cache_dir="alone", validation_fraction=0.2, **SETTINGS)
+    with two_nodes(monkeypatch) as (address, _):
+        command = ["prepare", "--json", "+experiment=table", "data.path=a.csv", "data.target=y"]
+        command += ["data.transform=mine.step", f"ray.address={address}"]
+        refused = cli_process(*command, "data.cache_dir=/proc/self/cwd/cache")
+        assert refused.returncode == 2 and "does not see /proc/self/cwd/cache" in refused.stderr
+        assert not other_processes()
+        store = Path(json.loads(cli_process(*command).stdout)["store"])
+    assert (store / "1.values").read_bytes() == store_bytes(alone)["1.values"] and other_processes()

@@ -85,6 +85,16 @@ def test_a_source_is_called_once_until_its_code_or_its_file_changes():
     assert Path("calls").read_text() == "..."
 
 
+def test_a_source_outside_the_working_folder_is_not_taken_for_unchanged(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path / "installed")
+    write("installed/packaged_source.py", "def rows(): return [1.0, 2.0], [0, 1]")
+    assert [prepared(source="packaged_source.rows").cached for _ in range(2)] == [False, True]
+    write("installed/packaged_source.py", "def rows(): return [1.0, 3.0], [0, 1]")
+    assert not prepared(source="packaged_source.rows").cached
+    monkeypatch.setattr("__main__.rows", lambda: ([1.0, 2.0], [0, 1]), raising=False)
+    assert [prepared(source="__main__.rows").cached for _ in range(2)] == [False, False]
+
+
 def test_an_object_with_a_length_and_an_index_is_read_as_needed():
     module(INDEXED)
     dataset = prepared(source="mine.rows")

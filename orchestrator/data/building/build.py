@@ -43,7 +43,6 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
     job = Job(settings, order.folder, workers)
     # A second call of the user's function may give other rows than those of a build that was killed.
     _clear(job, keep_pieces=own is None)
-    states = file_states(source.all_files)
     vocabulary = given.tokenizer if given else None
     if vocabulary is None and settings.tokenizer:
         vocabulary = Tokenizer.read(Path(settings.tokenizer).expanduser())
@@ -58,7 +57,7 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
         settings.sheet,
     )
     parts = source.parts(options, job.work / "scratch", job.remarks, own)
-    reading.read(job, parts, sum(size for size, _, _ in states), stage_all=own is not None)
+    reading.read(job, parts, sum(size for size, _, _ in source.states), stage_all=own is not None)
     fingerprint = source.fingerprint if own is None else _staged_fingerprint(job)
     transform = reading.transform(job, settings.transform) if settings.transform else None
     plan = planning.plan(job, given)
@@ -67,7 +66,7 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
     target = columns.pop() if target else None
     preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip")
     validation = writing.write(job, preprocessor)
-    if file_states(source.all_files) != states:
+    if file_states(source.all_files) != source.states:
         cache.discard(job.folder)
         raise UserError(
             "The data changed while it was being prepared. Run the command again once it is complete."

@@ -1,6 +1,5 @@
 """What a column's cells look like, counted so that the evidence of all pieces adds up."""
 
-import itertools
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -9,14 +8,24 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.data.arrays import is_tensor, looks_like_images
-from orchestrator.data.columns.base import flags, is_list, is_number, matches, present_text
+from orchestrator.data.columns.base import (
+    as_text,
+    flags,
+    is_list,
+    is_number,
+    matches,
+    present_text,
+    text_bytes,
+)
 from orchestrator.data.columns.date_text import is_date, read_dates
 from orchestrator.data.columns.lists import LIST_TEXT, read_lists
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.formats.detect import is_image
+from orchestrator.data.hashing import row_hashes
 from orchestrator.data.pieces import Chunk
 
-MOST_EXAMPLES = 64
+# Distinct values are counted up to here, and compared with at most as many rows.
+MOST_DISTINCT = 50_000
 # Scripts that are written without spaces. Two of their characters make about one word.
 _UNSPACED_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2}"
 
@@ -25,13 +34,12 @@ _UNSPACED_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2}"
 class Evidence:
     """`counts` has rows by what they hold, and `first` the place and value of the first such row.
 
-    `examples` are distinct values, all of them unless there are more than MOST_EXAMPLES. `shapes` are those
-    of lists and arrays. `hints` come from the source.
+    `distinct` are hashes of the values, and `shapes` those of lists and arrays. `hints` come from the source.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
     first: dict[str, str] = field(default_factory=dict)
-    examples: set[str] = field(default_factory=set)
+    distinct: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
     hints: dict[str, str] = field(default_factory=dict)
 
@@ -39,10 +47,15 @@ class Evidence:
         return Evidence(
             self.counts + other.counts,
             other.first | self.first,
-            set(itertools.islice(self.examples | other.examples, MOST_EXAMPLES)),
+            _union(self.distinct, other.distinct),
             self.shapes + other.shapes,
             other.hints | self.hints,
         )
+
+    @property
+    def variety(self) -> float:
+        """1 when no value repeats, however the rows are cut into pieces."""
+        return len(self.distinct) / min(max(self.counts["present"], 1), MOST_DISTINCT)
 
     def share(self, what: str) -> float:
         """Among the cells that hold anything."""
@@ -74,8 +87,7 @@ def gather(chunk: Chunk, name: str) -> Evidence:
     plain = pc.if_else(cells.is_null(nan_is_null=True), None, cells) if typed else present_text(cells)
     present = flags(plain.is_valid())
     distinct = pc.unique(plain.drop_null())
-    evidence.examples = set(distinct[:MOST_EXAMPLES].cast(pa.string()).to_pylist())
-    evidence.counts["distinct"] = len(distinct)
+    evidence.distinct = row_hashes([text_bytes(as_text(distinct))])
     count("present", present)
     if is_date(cells.type):
         count("dates", present)
@@ -110,6 +122,13 @@ def gather(chunk: Chunk, name: str) -> Evidence:
         spaces = pc.sum(pc.count_substring_regex(text, f" +|{_UNSPACED_WORD}")).as_py()
         evidence.counts["words"] = len(text) + spaces
     return evidence
+
+
+def _union(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    if len(first) == MOST_DISTINCT:
+        return first
+    hashes = np.sort(np.concatenate([first, second]))
+    return np.delete(hashes, np.flatnonzero(hashes[1:] == hashes[:-1]))[:MOST_DISTINCT]
 
 
 def _holds_images(cells: pa.Array) -> bool:

@@ -37,11 +37,11 @@ class Planner:
         evidence, kind = self.evidence[name], self.kind(name)
         if not evidence.counts["present"]:
             return "it is empty"
-        if len(evidence.examples) == 1 and evidence.counts["present"] == evidence.counts["rows"] > 1:
+        if len(evidence.distinct) == 1 and evidence.counts["present"] == evidence.counts["rows"] > 1:
             return "it is the same in every row"
-        varied = len(evidence.examples) > FEW_VALUES
+        varied = len(evidence.distinct) > FEW_VALUES
         whole = kind in ("category", "text") or (kind == "number" and not evidence.counts["fractions"])
-        if whole and varied and _IDENTIFIER_NAME.search(name) and evidence.share("distinct") > 0.25:
+        if whole and varied and _IDENTIFIER_NAME.search(name) and evidence.variety > 0.25:
             return "it looks like an identifier"
         if kind == "text" and evidence.share("words") < 1.2:
             return "it looks like an identifier"
@@ -56,7 +56,7 @@ class Planner:
         evidence = self.evidence[name]
         if "kind" in evidence.hints:
             return evidence.hints["kind"]
-        varied = len(evidence.examples) > FEW_VALUES
+        varied = len(evidence.distinct) > FEW_VALUES
         # A few stray cells do not turn a column of many different numbers or dates into categories.
         enough = 0.9 if varied else 1
         if evidence.share("lists") >= 0.9 and evidence.shapes:
@@ -68,7 +68,7 @@ class Planner:
             return "number"
         if evidence.share("dates") >= enough:
             return "date"
-        distinct, words = evidence.share("distinct"), evidence.share("words")
+        distinct, words = evidence.variety, evidence.share("words")
         if self.settings.input_kind == "text" and words >= 2:
             return "text"
         if (varied and distinct > (0.1 if words >= 4 else 0.5)) or (words >= 3 and distinct > 0.8):
