@@ -43,7 +43,7 @@ def workload(name: str, data: Path, fashion: Path) -> Workload:
         return Workload(
             ["+experiment=cifar10_mlp", "data.path=cifar10-sample", "data.validation_fraction=0.104"],
             140,
-            2800,
+            1400,
             20,
         )
     if name == "tiny":
@@ -54,12 +54,12 @@ def workload(name: str, data: Path, fashion: Path) -> Workload:
         images = np.tile(digits.images * 15, (40, 1, 1))
         images = np.clip(images + noise.normal(0, 90, images.shape), 0, 255).astype(np.uint8)
         np.savez("digits.npz", x_train=images[:64_000], y_train=np.tile(digits.target, 40)[:64_000])
-        return Workload(["+experiment=digits", "data.path=digits.npz", "model.dropout=0"], 1500, 60_000, 50)
+        return Workload(["+experiment=digits", "data.path=digits.npz", "model.dropout=0"], 1500, 30_000, 50)
     if name == "cnn":
         return Workload(
             ["+experiment=fashion_mnist", f"data.path={fashion}", "data.validation_fraction=0.02"],
-            100,
-            400,
+            30,
+            180,
             10,
         )
     chatbot = [
@@ -76,8 +76,8 @@ def workload(name: str, data: Path, fashion: Path) -> Workload:
             "task.samples=0",
             "schedule.warmup_steps=0",
         ],
-        30,
-        300,
+        20,
+        160,
         10,
     )
 

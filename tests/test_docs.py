@@ -73,14 +73,19 @@ def test_the_commands_of_a_page_run(page, workdir, cli, monkeypatch):
             if words[0] == "cd":
                 monkeypatch.chdir(words[1])
                 continue
+            typed = "안녕"
+            if words[0] == "echo" and "|" in words:
+                typed, arguments = words[1], our_arguments(words[words.index("|") + 1 :])
             if arguments is None:
-                line = block if "|" in words else shlex.join(words)
                 python = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}'
                 done = subprocess.run(
-                    ["bash", "-ec", f"{python}\n{line}"], capture_output=True, text=True, check=False
+                    ["bash", "-ec", f"{python}\n{shlex.join(words)}"],
+                    capture_output=True,
+                    text=True,
+                    check=False,
                 )
             else:
-                monkeypatch.setattr(sys, "stdin", io.StringIO("안녕\n"))
+                monkeypatch.setattr(sys, "stdin", io.StringIO(f"{typed}\n"))
                 is_training = arguments and arguments[0] not in COMMANDS
                 done = cli(*arguments, *["data.limit=300"] * bool(is_training))
             assert done.returncode == 0, f"{shlex.join(words)}\n{done.stderr}"

@@ -51,7 +51,7 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
             f"experiment/{choices.get('experiment')}.yaml must start with the line: # @package _global_"
         )
     typed = {syntax.key_of(text) for text in overrides}
-    in_user_files = _user_file_keys(config_dir, values)
+    in_user_files = _user_file_keys(overrides, config_dir)
     for section in OPEN_SECTIONS:
         _drop_inherited_arguments(section, values, choices.get(section), keep=typed | in_user_files)
     config = from_dict(values)
@@ -188,24 +188,22 @@ def _user_folders(config_dir: ConfigDir) -> list[Path]:
     return folders
 
 
-def _user_file_keys(config_dir: ConfigDir, values: dict[str, Any]) -> set[str]:
-    """The arguments in the open sections whose value stands in one of the user's own files."""
-    keys = set()
-    for folder in _user_folders(config_dir):
-        for file in folder.rglob("*.yaml"):
-            try:
-                content: Any = OmegaConf.to_container(OmegaConf.load(file))
-            except (yaml.YAMLError, OmegaConfBaseException, ValueError, OSError):
-                continue  # Hydra has already refused it if this config uses it
-            group = file.relative_to(folder).parts[0]
-            for section in OPEN_SECTIONS if isinstance(content, dict) else ():
-                arguments = content.get(section, content if group == section else None)
-                if isinstance(arguments, dict) and isinstance(values.get(section), dict):
-                    keys |= {
-                        f"{section}.{name}"
-                        for name, value in arguments.items()
-                        if values[section].get(name) == value or "${" in str(value)
-                    }
+def _user_file_keys(overrides: Sequence[str], config_dir: ConfigDir) -> set[str]:
+    """The arguments of the open sections that the user's own files give in this config."""
+    if not _user_folders(config_dir):
+        return set()
+    loader: Any = hydra_app(config_dir).config_loader
+    keys: set[str] = set()
+    for used in loader.compute_defaults_list(
+        "config", [syntax.quoted(text) for text in overrides], RunMode.RUN
+    ).defaults:
+        found = loader.repository.load_config(used.config_path)
+        if found.provider == "user" and isinstance(found.config, DictConfig):
+            values: Any = OmegaConf.to_container(found.config)
+            keys |= {
+                ".".join(key.split(".")[:2])
+                for key in flatten(values, f"{used.package}." if used.package else "")
+            }
     return keys
 
 

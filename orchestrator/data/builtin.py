@@ -57,13 +57,16 @@ def builtin_files(source: str, language: str, downloads: Path) -> list[File]:
     ]
 
 
-def _digits(files: Sequence[File], remarks: list[str]) -> Chunk:
+def _digits(files: Sequence[File], remarks: list[str]) -> dict[str, Chunk]:
+    """The set comes as one table. Every sixth row is kept for the test."""
     rows = np.loadtxt(files[0].path, np.uint8, delimiter=",", encoding="ascii")
     arrays = {IMAGE: rows[:, :64].reshape(-1, 8, 8, 1), LABEL: rows[:, 64]}
-    return numbered(table_of(arrays, "digits", {IMAGE: {"white": "16"}}), Origin("digits"))
+    chunk = numbered(table_of(arrays, "digits", {IMAGE: {"white": "16"}}), Origin("digits"))
+    is_test = np.arange(len(chunk)) % 6 == 0
+    return {"train": chunk.where(~is_test), "test": chunk.where(is_test)}
 
 
-def _dialogue(files: Sequence[File], remarks: list[str]) -> Chunk:
+def _dialogue(files: Sequence[File], remarks: list[str]) -> dict[str, Chunk]:
     """Each line of a conversation, with the line that follows it."""
     import yaml
 
@@ -86,7 +89,7 @@ def _dialogue(files: Sequence[File], remarks: list[str]) -> Chunk:
             f"The dialogue package repeats {count - len(pairs):,} of its {count:,} pairs; each is used once."
         )
     table = pa.table({"question": [pair[0] for pair in pairs], "answer": [pair[1] for pair in pairs]})
-    return numbered(table, Origin("the dialogue package", "pair"))
+    return {"train": numbered(table, Origin("the dialogue package", "pair"))}
 
 
 PACKAGED = {"digits": _digits, "dialogue": _dialogue}

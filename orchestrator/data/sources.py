@@ -40,8 +40,8 @@ class Source:
             if role == "train" and own is not None:
                 parts = own
             elif role == "train" and self.settings.path is None and self.settings.source in PACKAGED:
-                chunk = PACKAGED[self.settings.source](self.files[role], remarks)
-                parts = iter([(role, memory_pieces(chunk))])
+                chunks = PACKAGED[self.settings.source](self.files[role], remarks)
+                parts = iter([(split, memory_pieces(chunk)) for split, chunk in chunks.items()])
             else:
                 parts = read_files(self.files[role], role, options, scratch, remarks)
             for split, pieces in parts:

@@ -22,7 +22,7 @@ def compiled_loop(step: Any, capacity: int, uses_xla: bool) -> Callable:
     loss first. The loop ends early at a loss that is not finite.
     """
     key = _graph_key(step, capacity, uses_xla)
-    if key in _remembered:
+    if key and key in _remembered:
         loop, places = _remembered[key]
     else:
         loop = _trace(step, capacity, uses_xla)

@@ -86,5 +86,5 @@ def evaluation_batch_size(fields: Mapping[str, Field], batch_size: int, micro_ba
     size = max(1, 4 * batch_size // micro_batches)
     if micro_batches > 1 or any(None in field.shape for field in fields.values()):
         return size
-    row_values = sum(math.prod(field.shape) for field in fields.values())  # type: ignore[arg-type]
+    row_values = sum(math.prod(filter(None, field.shape)) for field in fields.values())
     return max(size, min(_MOST_ROWS, _MOST_VALUES // row_values))

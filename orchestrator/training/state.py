@@ -61,7 +61,7 @@ class TrainingState:
                     variable.assign(array)
 
     def misfits(self, checkpoint: Checkpoint, kinds: Collection[str], with_seeds: bool = True) -> list[str]:
-        found = []
+        found: list[str] = []
         for owner in dict.fromkeys([*self.variables, *checkpoint.arrays]):
             if owner.partition("/")[0] in kinds:
                 found += _misfits(*self.sides(owner, checkpoint, with_seeds))

@@ -125,6 +125,7 @@ def test_the_users_conf_folder_is_found_and_wins(workdir):
     config = compose(["+experiment=mine"])
     assert config.optimizer["learning_rate"] == 0.5
     assert config.model == {"_target_": "mine.Net", "hidden": [128, 64]}
+    assert compose(["model._target_=mine.Net"]).model == {"_target_": "mine.Net"}
     write(workdir / "other/optimizer/adam.yaml", "_target_: keras.optimizers.Adam\nlearning_rate: 0.25\n")
     assert compose([], config_dir="other").optimizer["learning_rate"] == 0.25
 

@@ -48,6 +48,7 @@ def test_a_label_with_trailing_spaces_is_no_class_of_its_own(shared_data):
 def test_prepare_prints_rows_kinds_classes_and_speed(cli):
     output = cli("prepare", "+experiment=digits").stdout
     assert all(
-        part in output for part in ("1,438 train, 359 validation", "rows/s", "image, 8x8", "10 classes")
+        part in output
+        for part in ("1,198 train, 299 validation, 300 test", "rows/s", "image, 8x8", "10 classes")
     )
     assert "from the cache" in cli("prepare", "+experiment=digits").stdout

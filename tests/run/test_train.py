@@ -36,7 +36,7 @@ def test_digits_learns_quietly_and_records_what_it_did(workdir, cli_process):
     assert "mlflow ui" in done.stdout
     assert {path.name for path in workdir.iterdir()} == {".git", ".orchestrator", "mlflow.db", "mlruns"}
     run = run_info(*run_ids())
-    assert run.metrics["val/accuracy"] >= 0.96
+    assert min(run.metrics["val/accuracy"], run.metrics["test/accuracy"]) >= 0.96
     assert run.params["optimizer.learning_rate"] == "0.003"
     assert {
         "train/loss",
