@@ -140,7 +140,10 @@ def test_extending_a_finished_run_gives_the_longer_run(workdir, cli):
     long = orchestrator.train([*constant, "trainer.epochs=3"])
     run = run_info(short.id)
     assert (run.status, run.tags["weights_sha256"]) == ("FINISHED", long.weights_sha256)
-    assert curves(short.id) == curves(long.id)
+    first_test_scores = {key: [(16, short.metrics[key])] for key in ("test/loss", "test/accuracy")}
+    assert curves(short.id) == {
+        key: first_test_scores.get(key, []) + points for key, points in curves(long.id).items()
+    }
     assert (run.params["trainer.epochs"], run.tags["changed.trainer.epochs"]) == ("2", "3")
 
 
