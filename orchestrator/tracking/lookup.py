@@ -75,5 +75,6 @@ def _best(newest_first: list[RunInfo], where: str) -> RunInfo:
         raise UserError(f"No run of {where} has a validation score yet. Name a run instead.")
     newest = scored[0].tags
     sign = 1 if newest[tags.DIRECTION] == "maximize" else -1
-    alike = (run for run in scored if run.tags[tags.MAIN_METRIC] == newest[tags.MAIN_METRIC])
+    # Oldest first, so that a tie goes to the earlier run, as in a sweep's table.
+    alike = (run for run in reversed(scored) if run.tags[tags.MAIN_METRIC] == newest[tags.MAIN_METRIC])
     return max(alike, key=lambda run: sign * float(run.tags[tags.BEST_SCORE]))

@@ -28,7 +28,7 @@ class Display:
         self._shown_at = time.monotonic()
         self._scores_at = 0.0
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=200)
-        self._loss = float("nan")
+        self._loss = ""
 
     def __enter__(self) -> Self:
         if not self._silent and is_interactive():
@@ -47,7 +47,7 @@ class Display:
             return
         now = time.monotonic()
         self._recent.append((now, progress.step, progress.examples))
-        self._loss = means(progress).get("loss", self._loss)
+        self._loss = f"loss {number_text(means(progress).get('loss', 0))}"
         if now - self._shown_at < (_BAR_EVERY_S if self._live else _LINE_EVERY_S):
             return
         self._shown_at = now
@@ -62,8 +62,8 @@ class Display:
             return
         self._scores_at = self._shown_at = now
         main = {name: value for name, value in progress.scores.items() if name == self._main_metric}
-        pace = f"loss {number_text(self._loss)}" if self._live else self._pace(progress)
-        note(f"{self._position(progress)}  {pace}  {scores_text(main, 'val/')}".rstrip())
+        pace = self._loss if self._live else self._pace(progress)
+        note("  ".join(filter(None, [self._position(progress), pace, scores_text(main, "val/")])))
 
     def _bar(self, progress: Progress) -> Any:
         from rich.progress_bar import ProgressBar
@@ -85,7 +85,7 @@ class Display:
         )
 
     def _pace(self, progress: Progress) -> str:
-        text = f"loss {number_text(self._loss)}"
+        text = self._loss
         if len(self._recent) > 1:
             seconds, steps, examples = (
                 last - first for first, last in zip(self._recent[0], self._recent[-1], strict=True)

@@ -88,7 +88,9 @@ def test_a_stop_during_evaluation_changes_nothing_even_for_a_model_that_samples(
         patch.setattr(Scorer, "__call__", stopped)
         orchestrator.train(overrides)
     resumed = orchestrator.train(overrides)
-    assert "from step 8 of 16" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert "from step 8 of 16" in said
+    assert "loss nan" not in said
     assert_same_run(resumed, orchestrator.train(overrides))
 
 
