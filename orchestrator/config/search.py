@@ -14,7 +14,7 @@ class SearchSettings:
     direction: str | None = incidental(None)
     seed: int = incidental(0)
     grace: int = incidental(1)
-    reduction: int = incidental(3)
+    reduction: int = incidental(4)
     retries: int = incidental(3)
     retry_failed: bool = incidental(False)
 
