@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.config import overrides as syntax
+from orchestrator.config.checks import require
 from orchestrator.config.schema import (
     OPEN_SECTIONS,
     Config,
@@ -35,6 +36,13 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds conf/ inside the package, and a checkout beside it.
 PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 ConfigDir = str | Path | None
+_ONLY_FOR_KINDS = {
+    "schedule.floor": ("cosine", "plateau"),
+    "schedule.factor": ("plateau",),
+    "schedule.patience": ("plateau",),
+    "search.grace": ("asha",),
+    "search.reduction": ("asha",),
+}
 
 
 def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
@@ -55,6 +63,7 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
     for section in OPEN_SECTIONS:
         _drop_inherited_arguments(section, values, choices.get(section), keep=typed | in_user_files)
     config = from_dict(values)
+    _refuse_unused(config, _ONLY_FOR_KINDS)
     check_targets(
         config, forced=in_user_files | {syntax.key_of(text) for text in overrides if text[0] == "+"}
     )
@@ -86,6 +95,7 @@ def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir
             with _hydra_errors():
                 section[leaf] = OmegaConf.to_container(OmegaConf.create([override.value()]), resolve=True)[0]  # type: ignore[index]
     config = from_dict(values)
+    _refuse_unused(config, map(syntax.key_of, overrides))
     check_targets(
         config, forced={*flatten(stored), *(syntax.key_of(text) for text in overrides if text[0] == "+")}
     )
@@ -132,6 +142,16 @@ def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
     with _hydra_errors(config_dir):
         quoted = [syntax.quoted(text) for text in overrides]
         return hydra_app(config_dir).compose_config("config", quoted, RunMode.RUN, from_shell=False)
+
+
+def _refuse_unused(config: Config, keys: Iterable[str]) -> None:
+    """Never for stored values, which may be the defaults of an earlier release."""
+    for key in sorted(_ONLY_FOR_KINDS.keys() & set(keys)):
+        section, name = key.split(".")
+        settings, kinds = getattr(config, section), _ONLY_FOR_KINDS[key]
+        value = getattr(settings, name)
+        is_used = settings.kind in kinds or value == schema_keys()[key].default
+        require(is_used, key, value, f"used with {section}={' or '.join(kinds)}")
 
 
 def _refuse_sweep(override: Any) -> None:

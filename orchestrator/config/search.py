@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from orchestrator.config.checks import incidental, require, require_at_least, require_choice
+from orchestrator.config.checks import incidental, require_at_least, require_choice
 
 
 @dataclass
@@ -24,7 +24,3 @@ class SearchSettings:
         lowest = {"trials": 1, "parallel": 1, "seed": 0, "grace": 1, "reduction": 2, "retries": 0}
         for key, value in lowest.items():
             require_at_least(f"search.{key}", getattr(self, key), value)
-        for key in ("grace", "reduction"):
-            value = getattr(self, key)
-            used = self.kind == "asha" or value == getattr(SearchSettings, key)
-            require(used, f"search.{key}", value, "used with search=asha")

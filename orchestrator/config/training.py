@@ -57,14 +57,6 @@ class ScheduleSettings:
         require_at_least("schedule.patience", self.patience, 1)
         require(0 <= self.floor <= 1, "schedule.floor", self.floor, "between 0 and 1")
         require(0 < self.factor < 1, "schedule.factor", self.factor, "above 0 and under 1")
-        for key, kinds in {
-            "floor": ("cosine", "plateau"),
-            "factor": ("plateau",),
-            "patience": ("plateau",),
-        }.items():
-            value = getattr(self, key)
-            used = self.kind in kinds or value == getattr(ScheduleSettings, key)
-            require(used, f"schedule.{key}", value, f"used with schedule={' or '.join(kinds)}")
 
 
 @dataclass

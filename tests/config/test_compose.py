@@ -49,6 +49,7 @@ def write(path, text):
         ("schedule.factor=0.1", "schedule=plateau"),
         ("task.class_weights=heavy", "balanced"),
         ("optimizer.use_ema=true", "ema_overwrite_frequency"),
+        ("search.grace=2", "search=asha"),
         ("seed=0,1", "Add -m"),
         ("trainer.epochs", "key=value"),
         ("notes=${nothing}", "nothing"),
