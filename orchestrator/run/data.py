@@ -7,11 +7,11 @@ from orchestrator.data.dataset import Dataset
 from orchestrator.data.prepare import prepare
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import UserError
+from orchestrator.inference.model_files import PREPROCESSOR
 from orchestrator.tracking.artifacts import fetch_required
 from orchestrator.tracking.lookup import RunInfo, find_trained_run
 from orchestrator.tracking.store import Store
 
-PREPROCESSOR = "preprocessor"
 _KERAS_FILES = (".keras", ".h5")
 
 

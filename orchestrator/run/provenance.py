@@ -16,11 +16,10 @@ from orchestrator.config.secrets import override_without_secrets, without_secret
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import user_modules
 from orchestrator.files import whole_folder
+from orchestrator.inference.model_files import CODE
 from orchestrator.tracking import tags
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import Store
-
-CODE = "code"
 
 
 def identity_tags(identity: Identity) -> dict[str, str]:

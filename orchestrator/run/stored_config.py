@@ -9,8 +9,9 @@ import yaml
 from orchestrator.config.schema import Config, as_dict
 from orchestrator.config.secrets import with_environment, without_secrets
 from orchestrator.files import refuse_newer_format, write_atomically
+from orchestrator.inference.model_files import CONFIG
 
-FILE = "config.yaml"
+FILE = CONFIG
 FORMAT = 1
 
 

@@ -17,8 +17,6 @@ from orchestrator.data import limits
 from orchestrator.errors import UserError
 
 BLOCK_BYTES = 8_000_000
-UNDECODABLE = b"\xff"
-"""Stands for bytes that the encoding does not allow. UTF-8 never holds it, so the line is found later."""
 
 _COMPRESSIONS: dict[bytes, Callable[[Path], BufferedIOBase]] = {
     b"\x1f\x8b": gzip.GzipFile,
