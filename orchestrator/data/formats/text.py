@@ -30,6 +30,7 @@ _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
+# Marks bytes that the encoding does not allow. UTF-8 never holds the mark, so the line is found later.
 codecs.register_error("orchestrator.mark", lambda error: ("\udcff", error.end))
 
 
