@@ -89,12 +89,19 @@ def _masked(cards: list[Gpu], mask: str | None) -> list[Gpu]:
         # As in the drivers, the first entry that names no single card ends the list.
         if len(matches) != 1:
             break
+        if earlier := next((gpu for gpu in kept if gpu.identity == matches[0].identity), None):
+            # CUDA refuses a mask that names a card twice, unless once by index and once by UUID.
+            return [] if (_index_in(entry) is None) == (_index_in(earlier.mask_entry) is None) else kept
         # The user's own entry goes on into narrower masks, which therefore never leave theirs.
         kept.append(replace(matches[0], index=len(kept), mask_entry=entry))
     return kept
 
 
 def _names(entry: str, card: Gpu) -> bool:
-    return (
-        int(entry) == card.index if entry.isdecimal() else entry.startswith("GPU-") and entry in card.identity
-    )
+    return _index_in(entry) == card.index or bool(re.match("GPU-.", entry) and entry in card.identity)
+
+
+def _index_in(entry: str) -> int | None:
+    """CUDA reads the leading digits, and ignores the rest."""
+    digits = re.match(r"\+?[0-9]+", entry)
+    return int(digits[0]) if digits else None

@@ -39,7 +39,8 @@ def usage(gpu: Gpu) -> Usage | None:
     with suppress(pynvml.NVMLError), _nvml():
         handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.identity)
         busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-        return Usage(busy, pynvml.nvmlDeviceGetMemoryInfo(handle).used)
+        # The first version counts what the driver reserves, which nvidia-smi leaves out.
+        return Usage(busy, pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used)
     return None
 
 

@@ -12,6 +12,7 @@ class FakeNvml:
     """NVML's calls, over cards given as (name, free gigabytes). With no cards, there is no driver."""
 
     NVMLError = pynvml.NVMLError
+    nvmlMemory_v2 = pynvml.nvmlMemory_v2
 
     def __init__(self):
         self.cards = []
@@ -47,9 +48,9 @@ class FakeNvml:
     def nvmlDeviceGetUUID(self, handle):
         return f"GPU-{handle}abc-def"
 
-    def nvmlDeviceGetMemoryInfo(self, handle):
-        free = self.cards[handle][1] * GB
-        return SimpleNamespace(total=24 * GB, free=free, used=24 * GB - free)
+    def nvmlDeviceGetMemoryInfo(self, handle, version=None):
+        free, reserved = self.cards[handle][1] * GB, 0 if version else GB // 2
+        return SimpleNamespace(total=24 * GB, free=free, used=24 * GB - free + reserved)
 
     def nvmlDeviceGetUtilizationRates(self, handle):
         return SimpleNamespace(gpu=70 + handle)

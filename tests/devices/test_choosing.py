@@ -25,6 +25,9 @@ def one(gpus, share=1.0):
         ("1,7,0", [22]),
         ("GPU-", []),
         (" 1, 2", [22, 15]),
+        ("+1,2gpu", [22, 15]),
+        ("1,2,1", []),
+        ("1,GPU-1", [22]),
     ],
 )
 def test_the_cuda_mask_is_read_as_the_driver_reads_it(nvml, monkeypatch, mask, free):
