@@ -14,10 +14,8 @@ _STOPPED_BY = {
 
 def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
     store = Store(tracking_uri)
-    print(
-        f"Finished {result.name} ({result.id[:12]}) after {result.steps:,} "
-        f"steps{_STOPPED_BY.get(result.stopped_by or '', '')}."
-    )
+    why = _STOPPED_BY.get(result.stopped_by or "", "")
+    print(f"Finished {result.name} ({result.id[:12]}) after {result.steps:,} steps{why}.")
     if result.best_score is not None:
         print(f"  best  {result.main_metric} {number_text(result.best_score)} at step {result.best_step:,}")
     for label, prefix in (("last", "train/" if result.best_score is None else "val/"), ("test", "test/")):

@@ -18,6 +18,5 @@ def run(arguments: list[str]) -> None:
     options = parser.read(arguments)
     store = open_store(options.tracking_uri, create=False)
     parent = find_trained_run(store, options.run)
-    print_closing_lines(
-        fork(store, parent, options.overrides, options.checkpoint, options.config_dir), store.uri
-    )
+    result = fork(store, parent, options.overrides, options.checkpoint, options.config_dir)
+    print_closing_lines(result, store.uri)

@@ -33,8 +33,7 @@ COMMANDS = {
 
 def main() -> NoReturn:
     _use_utf8()
-    # Importing TensorFlow and MLflow makes a million lasting objects, which the collector would keep
-    # visiting.
+    # TensorFlow and MLflow import a million lasting objects, which the collector would keep visiting.
     gc.set_threshold(50_000)
     status = dispatch(sys.argv[1:])
     if status > 128:

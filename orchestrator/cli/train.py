@@ -27,8 +27,8 @@ def run(arguments: list[str]) -> None:
     for flag in ("config_path", "config_name", "experimental_rerun", "shell_completion"):
         if getattr(options, flag):
             raise UserError(
-                f"--{flag.replace('_', '-')} is not supported. Put your configs in conf/, or pass "
-                "--config-dir."
+                f"--{flag.replace('_', '-')} is not supported.\n"
+                "Put your configs in conf/, or pass --config-dir."
             )
     if options.help or options.hydra_help or options.cfg or options.info:
         _inspect(parser, options)

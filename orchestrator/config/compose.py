@@ -64,9 +64,7 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
         _drop_inherited_arguments(section, values, choices.get(section), keep=typed | in_user_files)
     config = from_dict(values)
     _refuse_unused(config, _ONLY_FOR_KINDS)
-    check_targets(
-        config, forced=in_user_files | {syntax.key_of(text) for text in overrides if text[0] == "+"}
-    )
+    check_targets(config, forced=in_user_files | _added_keys(overrides))
     return config
 
 
@@ -96,9 +94,7 @@ def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir
                 section[leaf] = OmegaConf.to_container(OmegaConf.create([override.value()]), resolve=True)[0]  # type: ignore[index]
     config = from_dict(values)
     _refuse_unused(config, map(syntax.key_of, overrides))
-    check_targets(
-        config, forced={*flatten(stored), *(syntax.key_of(text) for text in overrides if text[0] == "+")}
-    )
+    check_targets(config, forced={*flatten(stored), *_added_keys(overrides)})
     return config
 
 
@@ -121,8 +117,7 @@ def groups(config_dir: ConfigDir = None) -> dict[str, list[str]]:
 
 
 def hydra_app(config_dir: ConfigDir = None) -> Hydra:
-    """Hydra over our search path. It leaves the global instance to whoever else uses Hydra in this
-    process."""
+    """Hydra over our search path. The global instance is left to whoever else uses Hydra here."""
     setup_globals()
     # Plain values rather than the dataclass: `from_dict` checks types, with better messages.
     ConfigStore.instance().store(
@@ -144,6 +139,10 @@ def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
         return hydra_app(config_dir).compose_config("config", quoted, RunMode.RUN, from_shell=False)
 
 
+def _added_keys(overrides: Sequence[str]) -> set[str]:
+    return {syntax.key_of(text) for text in overrides if text.startswith("+")}
+
+
 def _refuse_unused(config: Config, keys: Iterable[str]) -> None:
     """Never for stored values, which may be the defaults of an earlier release."""
     for key in sorted(_ONLY_FOR_KINDS.keys() & set(keys)):
@@ -157,8 +156,8 @@ def _refuse_unused(config: Config, keys: Iterable[str]) -> None:
 def _refuse_sweep(override: Any) -> None:
     if override.is_sweep_override():
         raise UserError(
-            f"{override.input_line.lstrip('+')} gives several values. Add -m to try each, or put a list in "
-            "brackets."
+            f"{override.input_line.lstrip('+')} gives several values.\n"
+            "Add -m to try each, or put a list in brackets."
         )
 
 
@@ -214,9 +213,8 @@ def _user_file_keys(overrides: Sequence[str], config_dir: ConfigDir) -> set[str]
         return set()
     loader: Any = hydra_app(config_dir).config_loader
     keys: set[str] = set()
-    for used in loader.compute_defaults_list(
-        "config", [syntax.quoted(text) for text in overrides], RunMode.RUN
-    ).defaults:
+    quoted = [syntax.quoted(text) for text in overrides]
+    for used in loader.compute_defaults_list("config", quoted, RunMode.RUN).defaults:
         found = loader.repository.load_config(used.config_path)
         if found.provider == "user" and isinstance(found.config, DictConfig):
             values: Any = OmegaConf.to_container(found.config)

@@ -39,8 +39,7 @@ def identify(config: Config, data_fingerprint: str) -> Identity:
 
 
 def lengthened(old: str, new: str) -> dict[str, int | None]:
-    """The limits that rose from one `Identity.length` to another, with their new values. Empty if any
-    fell."""
+    """The new values of the limits that rose from one `Identity.length` to another. Empty if any fell."""
     limits = zip(LENGTH_KEYS, json.loads(old), json.loads(new), strict=True)
     changed = {key: (before, now) for key, before, now in limits if before != now}
     has_fallen = any((now or math.inf) < (before or math.inf) for before, now in changed.values())

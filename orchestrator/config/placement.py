@@ -18,12 +18,8 @@ class DeviceSettings:
         require_choice("device.kind", self.kind, ("auto", "cpu", "gpu", "multi_gpu"))
         require_at_least("device.threads", self.threads, 1)
         require_at_least("device.cpu_replicas", self.cpu_replicas, 1)
-        require(
-            self.cpu_replicas == 1 or self.kind == "cpu",
-            "device.cpu_replicas",
-            self.cpu_replicas,
-            "1 unless device=cpu",
-        )
+        if self.kind != "cpu":
+            require(self.cpu_replicas == 1, "device.cpu_replicas", self.cpu_replicas, "1 unless device=cpu")
         if self.gpus is None:
             return
         share = 0.01 <= self.gpus < 1

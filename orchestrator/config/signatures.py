@@ -4,6 +4,7 @@ This is what lets a misspelt `model.` or `optimizer.` key be refused before Tens
 """
 
 import ast
+import importlib.util
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,9 +31,8 @@ def signature_of(target: str) -> Signature | None:
         raise UserError(f"{missing} {did_you_mean(top, nearby)}".strip())
     names = names_in(module)
     if names is not None and name not in names:
-        raise UserError(
-            f"{target}: {module} has no {name}. {did_you_mean(name, [n for n in names if n[0] != '_'])}"
-        )
+        public = [known for known in names if not known.startswith("_")]
+        raise UserError(f"{target}: {module} has no {name}. {did_you_mean(name, public)}")
     return _follow(module, name, depth=0)
 
 
@@ -94,8 +94,6 @@ def _locate(module: str) -> Path | None:
 
 
 def _is_importable(top_module: str) -> bool:
-    import importlib.util
-
     if top_module in sys.modules or (user_root() / top_module).is_dir():
         return True
     return top_module.isidentifier() and importlib.util.find_spec(top_module) is not None

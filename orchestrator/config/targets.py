@@ -90,12 +90,8 @@ def _check_value(key: str, value: Any, annotation: str) -> None:
     if type(value) not in _PLAIN_TYPES[match[1]]:
         raise wrong_type(key, value, type_in_words(_PLAIN_TYPES[match[1]][0]))
     if match[2] == "int":
-        require(
-            all(type(item) is int and item > 0 for item in value),
-            key,
-            value,
-            "a list of whole numbers above 0",
-        )
+        are_sizes = all(type(item) is int and item > 0 for item in value)
+        require(are_sizes, key, value, "a list of whole numbers above 0")
     elif match[1] in ("int", "float"):
         require(value >= 0, key, value, "at least 0")
 

@@ -22,25 +22,16 @@ class TrainerSettings:
     def __post_init__(self) -> None:
         for key in ("epochs", "max_steps", "batch_size", "eval_every", "patience", "accumulate", "log_every"):
             require_at_least(f"trainer.{key}", getattr(self, key), 1)
-        require(
-            bool(self.epochs or self.max_steps), "trainer.epochs", "null", "set unless trainer.max_steps is"
-        )
-        require(
-            (self.accumulate or 1) <= self.batch_size,
-            "trainer.accumulate",
-            self.accumulate,
-            "at most trainer.batch_size",
-        )
+        has_an_end = bool(self.epochs or self.max_steps)
+        require(has_an_end, "trainer.epochs", "null", "set unless trainer.max_steps is")
+        fits_batch = (self.accumulate or 1) <= self.batch_size
+        require(fits_batch, "trainer.accumulate", self.accumulate, "at most trainer.batch_size")
         require_choice("trainer.precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
         require_choice("trainer.jit", str(self.jit).lower(), ("auto", "true", "false"))
         self.jit = {"auto": "auto", "true": True, "false": False}[str(self.jit).lower()]  # type: ignore[assignment]
         if (steps := self.profile_steps) is not None:
-            require(
-                len(steps) == 2 and 0 <= steps[0] < steps[1],
-                "trainer.profile_steps",
-                steps,
-                "two rising steps, as in [100,120]",
-            )
+            is_span = len(steps) == 2 and 0 <= steps[0] < steps[1]
+            require(is_span, "trainer.profile_steps", steps, "two rising steps, as in [100,120]")
 
 
 @dataclass

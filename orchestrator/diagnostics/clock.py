@@ -46,9 +46,8 @@ class TimeLedger:
 
     def metrics(self) -> dict[str, float]:
         seconds = self.seconds()
-        return {f"time/{name}_s": spent for name, spent in seconds.items()} | {
-            "time/total_s": sum(seconds.values())
-        }
+        seconds["total"] = sum(seconds.values())
+        return {f"time/{name}_s": spent for name, spent in seconds.items()}
 
     def _switch_to(self, name: str) -> None:
         now = self._clock()

@@ -46,18 +46,15 @@ def check_machine() -> Iterator[Check]:
     free = min(psutil.virtual_memory().available, usable_memory())
     yield Check("memory", "ok", f"{byte_size(usable_memory())} usable, {byte_size(free)} free")
     if driver := nvidia.driver():
-        yield Check(
-            "driver", "ok", f"NVIDIA {driver.version}, for CUDA up to {driver.cuda[0]}.{driver.cuda[1]}"
-        )
+        cuda = f"{driver.cuda[0]}.{driver.cuda[1]}"
+        yield Check("driver", "ok", f"NVIDIA {driver.version}, for CUDA up to {cuda}")
     if version := amd.driver_version():
         yield Check("driver", "ok", f"amdgpu {version}")
     for card in discovery.all_cards():
-        memory = (
-            f", {byte_size(card.free_bytes or 0)} of {byte_size(card.total_bytes)} free"
-            if card.total_bytes
-            else ""
-        )
-        yield Check("gpu", "ok", f"{card}{', integrated' * card.integrated}{memory}")
+        message = f"{card}{', integrated' * card.integrated}"
+        if card.total_bytes:
+            message += f", {byte_size(card.free_bytes or 0)} of {byte_size(card.total_bytes)} free"
+        yield Check("gpu", "ok", message)
     for mask in discovery.user_masks():
         yield Check("gpu", "ok", f"masked by {mask}")
 
@@ -113,15 +110,13 @@ def check_ray(address: str | None) -> Check:
     except UserError as error:
         return _problem("ray", error)
     except Exception as error:
-        return Check(
-            "ray", "problem", describe(error), "Reinstall Ray, and check that /tmp and /dev/shm have room."
-        )
+        fix = "Reinstall Ray, and check that /tmp and /dev/shm have room."
+        return Check("ray", "problem", describe(error), fix)
     if address:
         size = f"{nodes} nodes, {held.get('CPU', 0):.0f} cores and {held.get('GPU', 0):.0f} GPUs"
         return Check("ray", "ok", f"{ray.__version__} at {address}: {size}")
-    return Check(
-        "ray", "ok", f"{ray.__version__} started and ran a task in {duration(time.monotonic() - started)}"
-    )
+    took = duration(time.monotonic() - started)
+    return Check("ray", "ok", f"{ray.__version__} started and ran a task in {took}")
 
 
 def _check_product(product: dict) -> Check:
@@ -129,11 +124,10 @@ def _check_product(product: dict) -> Check:
     fix = "Update the driver, and check that this TensorFlow supports the device. Until then pass device=cpu."
     if "failure" in product:
         return Check("product", "problem", f"{device} failed: {product['failure']}", fix)
-    if not product["error"] <= LARGEST_ERROR:
-        return Check(
-            "product", "problem", f"{device} gives wrong results (error {product['error']:.0e})", fix
-        )
-    return Check("product", "ok", f"{device}: {product['gflops']:,.0f} GFLOP/s, error {product['error']:.0e}")
+    error = product["error"]
+    if error <= LARGEST_ERROR:  # never true of NaN
+        return Check("product", "ok", f"{device}: {product['gflops']:,.0f} GFLOP/s, error {error:.0e}")
+    return Check("product", "problem", f"{device} gives wrong results (error {error:.0e})", fix)
 
 
 def _crash_fix(probe: Probe) -> str:

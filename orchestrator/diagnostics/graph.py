@@ -6,7 +6,7 @@ from typing import Any
 
 from orchestrator.diagnostics.stacks import Line, is_users_file
 
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 
 def stateful_random_ops(concrete_function: Any) -> list[str]:
@@ -17,15 +17,18 @@ def stateful_random_ops(concrete_function: Any) -> list[str]:
 
 def py_function_lines(concrete_function: Any) -> list[Line | None]:
     """For each operation that calls back into Python, the line of the user's function, where it is known."""
-    return [_callback_line(node) for node in _nodes(concrete_function) if node.op in _PYTHON_OPS]
+    return [_callback_line(node) for node in _nodes(concrete_function) if node.op in PYTHON_OPS]
+
+
+def all_nodes(graph_def: Any) -> Iterator[Any]:
+    """Every operation, in loop bodies, branches and called functions too."""
+    yield from graph_def.node
+    for function in graph_def.library.function:
+        yield from function.node_def
 
 
 def _nodes(concrete_function: Any) -> Iterator[Any]:
-    """Every operation, in loop bodies, branches and called functions too."""
-    definition = concrete_function.graph.as_graph_def()
-    yield from definition.node
-    for function in definition.library.function:
-        yield from function.node_def
+    return all_nodes(concrete_function.graph.as_graph_def())
 
 
 def _draws(node: Any) -> bool:

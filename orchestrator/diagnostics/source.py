@@ -36,9 +36,8 @@ def as_written(stack: Stack) -> Stack:
 def _original(line: Line) -> Line | Role:
     # AutoGraph has no public way to its source maps. Without them a finding only lacks its line.
     with suppress(AttributeError, KeyError):
-        for variants in list(
-            sys.modules["tensorflow.python.autograph.impl.api"]._TRANSPILER._cache._cache.values()
-        ):
+        rewritten = sys.modules["tensorflow.python.autograph.impl.api"]._TRANSPILER._cache._cache
+        for variants in list(rewritten.values()):
             for variant in variants.values():
                 if (origin := variant.source_map.get(line)) and is_users_file(origin.loc.filename):
                     return Line(origin.loc.filename, origin.loc.lineno)

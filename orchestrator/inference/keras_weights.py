@@ -28,21 +28,16 @@ def load_keras_file(model: keras.Model, path: Path) -> list[str]:
     # Keras skips some things without a warning. What stays NaN was skipped.
     for weight, values in zip(weights, initial, strict=True):
         weight.assign(np.full_like(values, np.nan))
-    was_built, model.built = (
-        model.built,
-        True,
-    )  # one that is used only through its methods never learns that it is
+    # A model that is used only through its methods never learns that it is built.
+    was_built, model.built = model.built, True
     with warnings.catch_warnings(action="ignore"):
         keras.saving.load_weights(model, path, skip_mismatch=True)
     model.built = was_built
     by_name = {layer.name: layer.arrays for layer in stored}
     for layer in model._flatten_layers():
         own, arrays = layer._trainable_variables + layer._non_trainable_variables, by_name.get(layer.name, [])
-        if (
-            own
-            and all(map(_is_unset, own))
-            and [tuple(weight.shape) for weight in own] == [array.shape for array in arrays]
-        ):
+        fits = [tuple(weight.shape) for weight in own] == [array.shape for array in arrays]
+        if fits and all(map(_is_unset, own)):
             for weight, array in zip(own, arrays, strict=True):
                 weight.assign(array)
 
@@ -82,9 +77,8 @@ def _stored_layers(path: Path) -> list[_StoredLayer]:
         with contextlib.ExitStack() as stack:
             source: Any = path
             if path.suffix == ".keras":
-                source = stack.enter_context(
-                    stack.enter_context(zipfile.ZipFile(path)).open("model.weights.h5")
-                )
+                archive = stack.enter_context(zipfile.ZipFile(path))
+                source = stack.enter_context(archive.open("model.weights.h5"))
             stack.enter_context(h5py.File(source, "r")).visititems(visit)
     except (OSError, KeyError, zipfile.BadZipFile) as error:
         raise UserError(f"init_from: {path} is not a file that Keras 3 saved: {error}") from None

@@ -29,10 +29,8 @@ def in_user_terms(outputs: Columns, preprocessor: "Preprocessor", embeddings: bo
         main = {PREDICTION: np.array(preprocessor.decode_text(rest.pop("tokens")), object)}
     elif "output" in rest and _is_like_a_number_target(rest["output"], preprocessor):
         standardised = rest.pop("output").reshape(-1, *preprocessor.fields[TARGET].shape)
-        main = {
-            PREDICTION: standardised * np.float32(preprocessor.target_scale)
-            + np.float32(preprocessor.target_mean)
-        }
+        scale, mean = np.float32(preprocessor.target_scale), np.float32(preprocessor.target_mean)
+        main = {PREDICTION: standardised * scale + mean}
     else:
         main = {PREDICTION: rest.pop("value" if "value" in rest else next(iter(rest)))}
     for index, column in enumerate(preprocessor.inputs):

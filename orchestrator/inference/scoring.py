@@ -1,7 +1,6 @@
 """Score a loaded run in the batches that training used, so that the logged score comes out again."""
 
-import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,9 +30,8 @@ class RunSettings:
 def read_settings(files: ModelFiles, fields: Mapping[str, Field]) -> RunSettings:
     config = yaml.safe_load(files.parts[CONFIG].read_bytes())
     trainer = config["trainer"]
-    return RunSettings(
-        config["data"], evaluation_batch_size(fields, trainer["batch_size"], trainer["accumulate"] or 1)
-    )
+    batch_size = evaluation_batch_size(fields, trainer["batch_size"], trainer["accumulate"] or 1)
+    return RunSettings(config["data"], batch_size)
 
 
 def score_pieces(scorer: Scorer, pieces: Iterable[Rows], settings: RunSettings) -> dict[str, float]:
@@ -41,10 +39,7 @@ def score_pieces(scorer: Scorer, pieces: Iterable[Rows], settings: RunSettings) 
         # Negatives are drawn from all the rows, so these cannot stream.
         rows = ArrayRows(_stacked([rows.take(np.arange(len(rows))) for rows in pieces]))  # type: ignore[arg-type]
         pieces = with_negatives({"input": rows}, settings.data["negatives"]).values()
-    batches: Iterator[Batch] = itertools.chain.from_iterable(
-        in_order(rows, settings.batch_size) for rows in pieces
-    )
-    return scorer(batches).scores
+    return scorer(batch for rows in pieces for batch in in_order(rows, settings.batch_size)).scores
 
 
 def score_own_data(

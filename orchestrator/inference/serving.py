@@ -1,7 +1,7 @@
 """The loader that an `MLmodel` file names. Stored models depend on this module's name."""
 
 import base64
-import binascii
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +22,9 @@ class ServedModel:
         self._images = [name for name, kind in kinds.items() if kind == "image"]
 
     def predict(self, rows: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        if len(rows) == 1 and all(
-            isinstance(cell, list) and cell and isinstance(cell[0], str) for cell in rows.iloc[0]
-        ):
-            rows = pd.DataFrame(
-                rows.iloc[0].to_dict()
-            )  # MLflow takes columns that are all text for one row of lists
+        if len(rows) == 1 and all(map(_is_list_of_texts, rows.iloc[0])):
+            # MLflow takes columns that are all text for one row of lists.
+            rows = pd.DataFrame(rows.iloc[0].to_dict())
         try:
             decoded = rows.assign(**{name: rows[name].map(_image) for name in self._images if name in rows})
             columns = self._model.predict(decoded, **(params or {}))
@@ -38,14 +35,16 @@ class ServedModel:
         )
 
 
+def _is_list_of_texts(cell: Any) -> bool:
+    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], str)
+
+
 def _image(cell: Any) -> Any:
     """Text is a file's content in base64, and never a path: a request must not read the server's files."""
-    if isinstance(cell, dict):
-        raise UserError("Send an image as an array of pixels, or as its file's content in base64.")
-    try:
-        return base64.b64decode(cell) if isinstance(cell, str) else cell
-    except (binascii.Error, ValueError):
-        raise UserError("Send an image as an array of pixels, or as its file's content in base64.") from None
+    if not isinstance(cell, dict):
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(cell) if isinstance(cell, str) else cell
+    raise UserError("Send an image as an array of pixels, or as its file's content in base64.")
 
 
 def _load_pyfunc(data: str) -> ServedModel:

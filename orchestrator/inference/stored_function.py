@@ -4,16 +4,16 @@ Storing one takes milliseconds where `tf.saved_model.save` takes seconds, and it
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.python.eager import context
 
-Place = tuple[str, int]  # a variable's owner and its position there, as in a checkpoint
+from orchestrator.diagnostics.graph import PYTHON_OPS, all_nodes
 
-_PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
+Place = tuple[str, int]  # a variable's owner and its position there, as in a checkpoint
 
 
 class NotStorable(Exception):
@@ -23,8 +23,8 @@ class NotStorable(Exception):
 def store_function(function: Any, places: Mapping[int, Place]) -> tuple[GraphDef, dict[str, Any]]:
     """A concrete function's graph, and how to wire it. `places` is keyed by the id of each handle."""
     graph = function.graph.as_graph_def()
-    for node in _all_nodes(graph):
-        if node.op in _PYTHON_OPS:
+    for node in all_nodes(graph):
+        if node.op in PYTHON_OPS:
             raise NotStorable("it calls Python through tf.py_function or tf.numpy_function")
         node.ClearField("device")
     captured = function.captured_inputs
@@ -130,12 +130,6 @@ def _table_contents(handle: tf.Tensor, placeholder: tf.Tensor) -> tuple[tf.Tenso
     raise NotStorable(f"it uses {placeholder.op.name}, which is neither a variable nor a look-up table")
 
 
-def _all_nodes(graph: GraphDef) -> Iterator[Any]:
-    yield from graph.node
-    for function in graph.library.function:
-        yield from function.node_def
-
-
 def _register_functions(graph: GraphDef) -> None:
     """Make the bodies of loops and branches known, under new names: each process numbers its own from 0."""
     suffix = hashlib.sha256(graph.library.SerializeToString(deterministic=True)).hexdigest()[:12]
@@ -146,7 +140,7 @@ def _register_functions(graph: GraphDef) -> None:
     graph.library.ClearField("registered_gradients")
     for function in graph.library.function:
         function.signature.name = names[function.signature.name]
-    for node in _all_nodes(graph):
+    for node in all_nodes(graph):
         node.op = names.get(node.op, node.op)
         node.attr.pop("_gradient_op_type", None)
         for attribute in node.attr.values():

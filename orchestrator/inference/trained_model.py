@@ -66,9 +66,8 @@ class TrainedModel:
         for index, (table, rows) in enumerate(self._read(path)):
             columns = self._predict(rows, embeddings, options)
             for name in columns.keys() & set(table.column_names):
-                table = table.rename_columns(
-                    {name: (free := _free_name(name, [*columns, *table.column_names]))}
-                )
+                free = _free_name(name, [*columns, *table.column_names])
+                table = table.rename_columns({name: free})
                 if not index:
                     note(f"The input has a column {name} of its own, which is written as {free}.")
             for name, values in columns.items():

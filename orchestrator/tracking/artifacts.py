@@ -24,14 +24,7 @@ Stamp = list[int]  # a file's size and time
 class Artifacts:
     def __init__(self, store: Store, uri: str) -> None:
         self._store, self._uri = store, uri
-        is_local = "://" not in uri and not uri.startswith("mlflow-artifacts:")
-        self.folder = (
-            Path(url2pathname(urlparse(uri).path))
-            if uri.startswith("file:")
-            else Path(uri)
-            if is_local
-            else None
-        )
+        self.folder = _local_folder(uri)
 
     def put(self, file: Path, name: str) -> None:
         if self.folder:
@@ -74,9 +67,14 @@ class Artifacts:
         return get_artifact_repository(self._uri, tracking_uri=self._store.uri)
 
 
+def _local_folder(uri: str) -> Path | None:
+    if uri.startswith("file:"):
+        return Path(url2pathname(urlparse(uri).path))
+    return None if "://" in uri or uri.startswith("mlflow-artifacts:") else Path(uri)
+
+
 def fetch(store: Store, run: RunInfo, name: str) -> Path:
-    """A local path for one of the run's files or folders, to read only. Raises FileNotFoundError if it has
-    none."""
+    """A local path, to read only, for one of the run's files or folders. Raises FileNotFoundError."""
     folder = RunFolder(store, run.id)
     if (folder.files / name).exists() and (store.database or run.tags.get(tags.OWNER) == store.owner):
         return folder.files / name
@@ -115,9 +113,7 @@ def stamps(folder: Path) -> dict[str, Stamp]:
         for name in files:
             if not name.endswith(UNFINISHED_SUFFIX):
                 with contextlib.suppress(FileNotFoundError):
-                    status = os.stat(os.path.join(parent, name))
-                    found[Path(parent, name).relative_to(folder).as_posix()] = [
-                        status.st_size,
-                        status.st_mtime_ns,
-                    ]
+                    file = Path(parent, name)
+                    status = file.stat()
+                    found[file.relative_to(folder).as_posix()] = [status.st_size, status.st_mtime_ns]
     return found

@@ -91,9 +91,8 @@ def _relocate(connection: sqlite3.Connection, old: str, new: Path) -> int:
     old_prefix = old.replace("\\", "/").strip("/") + "/"
 
     def relocated(uri: str | None) -> str | None:
-        path = (unquote(uri.removeprefix("file:")) if uri and uri.startswith("file:") else uri or "").lstrip(
-            "/"
-        )
+        path = unquote(uri.removeprefix("file:")) if uri and uri.startswith("file:") else uri or ""
+        path = path.lstrip("/")
         return location(new / path.removeprefix(old_prefix)) if path.startswith(old_prefix) else uri
 
     connection.create_function("relocated", 1, relocated)

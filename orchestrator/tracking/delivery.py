@@ -1,12 +1,11 @@
 """Bring MLflow up to date with a run's folder. It is safe to repeat after a failure at any point."""
 
-import os
 from typing import Any
 
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, Stamp, stamps
-from orchestrator.tracking.journal import Entry, read_entries
+from orchestrator.tracking.journal import Entry, last_status, read_entries
 from orchestrator.tracking.names import LONGEST_PARAM, LONGEST_TAG, safe_key, safe_value
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.store import Store
@@ -24,9 +23,8 @@ class Delivery:
     def __init__(self, store: Store, folder: RunFolder) -> None:
         self._store, self._folder = store, folder
         sent = read_versioned(folder.delivered, FORMAT) if folder.delivered.exists() else {}
-        self._offset: int = min(
-            sent.get("offset", 0), os.path.getsize(folder.journal) if folder.journal.exists() else 0
-        )
+        journal_size = folder.journal.stat().st_size if folder.journal.exists() else 0
+        self._offset: int = min(sent.get("offset", 0), journal_size)
         self._files: dict[str, Stamp] = sent.get("files", {})
         self._run: Any = None  # as MLflow had it when this began, or after the last failure
         self._steps: dict[str, set[int]] = {}
@@ -62,13 +60,10 @@ class Delivery:
                 self._run, self._steps = self.check_owner(), {}
             self._send_records(entries)
             self._send_files(files)
-            statuses = [entry for entry in entries if "status" in entry]
-            if statuses:
-                if statuses[-1]["status"] != "RUNNING":
+            if last := last_status(entries):
+                if last["status"] != "RUNNING":
                     self._send_files(stamps(self._folder.files))
-                self._store.client.set_terminated(
-                    self._folder.run_id, statuses[-1]["status"], statuses[-1]["time"]
-                )
+                self._store.client.set_terminated(self._folder.run_id, last["status"], last["time"])
         except BaseException:
             self._run = None  # part of it may have arrived
             raise

@@ -50,13 +50,10 @@ class Journal:
             self._size += len(line)
 
     def end_if_open(self, status: str) -> bool:
-        """Give a run whose process died a status, at the time of its last entry. Returns whether it had
-        none."""
+        """Give a run that died a status, at the time of its last entry. Returns whether it needed one."""
         entries, _ = read_entries(self._path, 0)
-        is_open = (
-            next((entry["status"] for entry in reversed(entries) if "status" in entry), "RUNNING")
-            == "RUNNING"
-        )
+        last = last_status(entries)
+        is_open = last is None or last["status"] == "RUNNING"
         if is_open:
             self.append(status=status, **({"time": entries[-1]["time"]} if entries else {}))
         return is_open
@@ -75,6 +72,10 @@ def read_entries(path: Path, offset: int) -> tuple[list[Entry], int]:
         content = file.read()
     length = content.rfind(b"\n") + 1
     return _entries(content[:length]), offset + length
+
+
+def last_status(entries: list[Entry]) -> Entry | None:
+    return next((entry for entry in reversed(entries) if "status" in entry), None)
 
 
 def _entries(content: bytes) -> list[Entry]:

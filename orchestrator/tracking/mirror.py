@@ -44,19 +44,18 @@ class Mirror:
 
     def _send_until_closed(self) -> None:
         while not self._closed.is_set() and not self.lost:
-            asked = self._asked
+            asked, started = self._asked, time.monotonic()
             self._send()
+            has_hung = self._failing and time.monotonic() - started > SEND_EVERY_S
             with self._changed:
-                # A failure answers those who asked meanwhile too, or each would wait out a hung call of its
-                # own.
-                self._tried = self._asked if self._failing and self._took_long else asked
+                # A hung call answers those who asked meanwhile too, or each would wait out one of its own.
+                self._tried = self._asked if has_hung else asked
                 self._changed.notify_all()
                 self._changed.wait_for(
                     lambda: self._asked != self._tried or self._closed.is_set(), SEND_EVERY_S
                 )
 
     def _send(self) -> None:
-        started = time.monotonic()
         try:
             self._delivery.send()
         except RunLost as error:
@@ -72,7 +71,6 @@ class Mirror:
             if self._failing:
                 note("MLflow is back, and up to date.")
             self._failing = False
-        self._took_long = time.monotonic() - started > SEND_EVERY_S
 
     def _beat_until_closed(self) -> None:
         while not self._closed.wait(HEARTBEAT_EVERY_S):
@@ -82,6 +80,5 @@ class Mirror:
                 except RunLost as error:
                     self.lost = error
                     return
-                self._store.client.set_tag(
-                    self._run_id, tags.HEARTBEAT, f"{time.time():.1f}", synchronous=True
-                )
+                now = f"{time.time():.1f}"
+                self._store.client.set_tag(self._run_id, tags.HEARTBEAT, now, synchronous=True)

@@ -52,8 +52,7 @@ class Recorder:
     def create(
         cls, store: Store, experiment: str, name: str | None, run_tags: Mapping[str, Any], kind: str = ""
     ) -> Self:
-        """A new run. Without a name it is numbered within its experiment, as `digits-3` or
-        `digits-<kind>-3`."""
+        """A new run. Without a name it is numbered in its experiment: `digits-3`, or `digits-<kind>-3`."""
         experiment_id = store.experiment_id(experiment)
         name = name or "-".join(filter(None, [experiment[:200], kind, str(store.next_number(experiment_id))]))
         name = safe_value(name, _LONGEST_NAME)
@@ -71,26 +70,25 @@ class Recorder:
 
     @classmethod
     def reopen(cls, store: Store, run: RunInfo, wait_s: float = 0, is_known_dead: bool = False) -> Self:
-        """Continue a run, taking it over if another folder wrote it. `wait_s` is for a local writer to
-        end."""
+        """Continue a run, taking it over if another folder wrote it. A local writer gets `wait_s` to end."""
         refuse_newer_format(f"Run {run.name}", int(run.tags.get(tags.FORMAT, FORMAT)), FORMAT)
         folder = RunFolder(store, run.id)
         folder.acquire(run.name, wait_s)
         try:
             remove_unfinished(folder.path)
-            is_foreign = not is_ours(store, run)
-            if is_foreign and not is_known_dead:
-                _refuse_if_alive(store, run)
-            if is_foreign:
+            if not is_ours(store, run):
+                if not is_known_dead:
+                    _refuse_if_alive(store, run)
                 # What this folder logged before it lost the run must not overwrite the newer record.
                 folder.journal.unlink(missing_ok=True)
                 folder.delivered.unlink(missing_ok=True)
             delivery = Delivery(store, folder)
             if not folder.journal.exists():
                 delivery.count_as_sent(_restore_files(store, run, folder))
-            with store.errors():
-                for key, value in _ownership(store).items() if not store.database else ():
-                    store.client.set_tag(run.id, key, value, synchronous=True)
+            if not store.database:
+                with store.errors():
+                    for key, value in _ownership(store).items():
+                        store.client.set_tag(run.id, key, value, synchronous=True)
         except BaseException:
             folder.release()
             raise

@@ -50,8 +50,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def if_free(self) -> Iterator[bool]:
-        """Yields whether no process is writing the run, and then keeps writers waiting until the block
-        ends."""
+        """Yields whether no process is writing the run. New writers wait until the block ends."""
         with self._gate, contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self._writer.acquire(blocking=False))

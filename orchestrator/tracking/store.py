@@ -22,6 +22,8 @@ from orchestrator.tracking.database import ensure_database, location, sqlite_uri
 
 _PROBE_TIMEOUT_S = 6
 _RUN_COUNT_TAG = "orchestrator.run_count"
+# Without it, the MLflow UI opens on its view for language-model applications.
+_EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
 _MLFLOW_SETTINGS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_LOGGING_LEVEL": "ERROR",
@@ -34,8 +36,7 @@ _MLFLOW_SETTINGS = {
 
 
 class Store:
-    """Use `opening.open_store` to get one. MLflow, which is slow to import, is loaded on first use of
-    `client`."""
+    """Get one from `opening.open_store`. MLflow is slow to import, so that waits for `client`."""
 
     def __init__(self, uri: str | None) -> None:
         uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
@@ -95,11 +96,8 @@ class Store:
         except requests.exceptions.SSLError:
             return  # it is up, and MLflow has its own settings for certificates
         except requests.RequestException as error:
-            why = (
-                f"no answer in {_PROBE_TIMEOUT_S} s"
-                if isinstance(error, requests.Timeout)
-                else "cannot connect"
-            )
+            timed_out = isinstance(error, requests.Timeout)
+            why = f"no answer in {_PROBE_TIMEOUT_S} s" if timed_out else "cannot connect"
             raise UserError(
                 f"The tracking server at {self.shown_uri} is not reachable: {why}.\n"
                 "Start it, or leave tracking.uri and MLFLOW_TRACKING_URI unset to record in this folder."
@@ -116,13 +114,10 @@ class Store:
             raise UserError(f"The MLflow store at {self.shown_uri} failed: {describe(error)}") from None
 
     def experiment_id(self, name: str) -> str:
-        """Find or create the experiment. A deleted one keeps its name in MLflow, so the next free name is
-        used."""
+        """Find or create it. A deleted experiment keeps its name in MLflow, so the next free one is used."""
         with self.lock("experiments"), self.errors():
             for candidate in itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2))):
-                experiment = self.client.get_experiment_by_name(candidate) or self._create_experiment(
-                    candidate
-                )
+                experiment = self._experiment(candidate)
                 if experiment.lifecycle_stage == "active":
                     break
         if candidate != name:
@@ -135,16 +130,14 @@ class Store:
             self.client.set_experiment_tag(experiment_id, _RUN_COUNT_TAG, str(number))
         return number
 
-    def _create_experiment(self, name: str) -> Any:
+    def _experiment(self, name: str) -> Any:
         from mlflow.exceptions import MlflowException
 
-        artifacts = (
-            location(self.database.parent / "mlruns" / uuid.uuid4().hex[:8]) if self.database else None
-        )
+        if found := self.client.get_experiment_by_name(name):
+            return found
+        artifacts = self.database and location(self.database.parent / "mlruns" / uuid.uuid4().hex[:8])
         try:
-            self.client.create_experiment(
-                name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
-            )
+            self.client.create_experiment(name, artifacts, _EXPERIMENT_TAGS)
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another machine was quicker
                 raise

@@ -37,9 +37,8 @@ def test_doctor_reports_a_crashing_tensorflow_a_dead_server_and_a_dead_cluster(c
 )
 def test_a_wrong_or_failed_product_is_a_problem(outcome):
     probe = Probe("2.22", gpus=["A100"], products=[{"device": "GPU 0", **outcome}])
-    assert [check.topic for check in doctor.check_tensorflow(probe) if check.status == "problem"] == [
-        "product"
-    ]
+    problems = [check.topic for check in doctor.check_tensorflow(probe) if check.status == "problem"]
+    assert problems == ["product"]
 
 
 def test_a_damaged_store_is_a_problem(workdir, monkeypatch):

@@ -149,11 +149,9 @@ def test_runs_are_found_by_id_prefix_name_last_and_best(store):
         with Recorder.create(store, "x", name, scored | more) as recorder:
             return recorder.id
 
-    good, _, sweep = (
-        add("good", 0.1),
-        add("nan", 0.0, **{tags.DIVERGED: 3}),
-        add("sweep", None, **{tags.SWEEP: "1"}),
-    )
+    good = add("good", 0.1)
+    add("nan", 0.0, **{tags.DIVERGED: 3})
+    sweep = add("sweep", None, **{tags.SWEEP: "1"})
     trial = add("trial", 0.5, **{tags.PARENT: sweep})
     assert {find_run(store, reference).id for reference in (good, good[:10], "good", "best")} == {good}
     assert find_run(store, "last").id == sweep
