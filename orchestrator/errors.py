@@ -1,8 +1,10 @@
 """Errors that reach the user as one message, with an exit status and no traceback."""
 
+import contextlib
 import difflib
+import errno
 import signal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class OrchestratorError(Exception):
@@ -28,6 +30,24 @@ class Stopped(KeyboardInterrupt):
         super().__init__(message, signal_number)
         self.message = message
         self.exit_status = 128 + signal_number
+
+
+def is_disk_full(error: BaseException) -> bool:
+    """Whether a write failed for want of room: on the disk, in a quota, or under a limit on a file's size."""
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+@contextlib.contextmanager
+def writing_to(place: object, fix: str) -> Iterator[None]:
+    """For a place that the user chose. A full disk is no mistake of theirs, and passes through."""
+    try:
+        yield
+    except OSError as error:
+        if is_disk_full(error):
+            raise
+        # This is how `mkdir` reports a file among the parents.
+        cause = f"{error.filename} is not a folder" if error.errno == errno.EEXIST else error.strerror
+        raise UserError(f"Cannot write {place}: {cause or error}.\n{fix}") from None
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:

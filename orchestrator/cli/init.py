@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 
 from orchestrator.cli.arguments import Parser
-from orchestrator.errors import UserError
+from orchestrator.errors import UserError, writing_to
 
 _TEMPLATE = Path(__file__).with_name("template")
 _FILES = {
@@ -25,12 +25,10 @@ def run(arguments: list[str]) -> None:
     if taken := [name for name in present if "mine" in name]:
         raise UserError(f"{folder / taken[0]} exists already. Name another folder, or move that file.")
     written = [name for name in _FILES if name not in present]
-    try:
+    with writing_to(folder, "Name another folder."):
         for name in written:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes((_TEMPLATE / _FILES[name]).read_bytes())
-    except (PermissionError, NotADirectoryError, FileExistsError) as error:
-        raise UserError(f"Cannot write into {folder}: {error.strerror}. Name another folder.") from None
     kept = f", and kept your {' and '.join(present)}" if present else ""
     print(f"Wrote {', '.join(written)} in {folder}{kept}. Train it:")
     print(f"  cd {shlex.quote(str(folder))}\n  python -m orchestrator +experiment=mine")

@@ -1,7 +1,6 @@
 """The entry point: pick the command, and turn errors into a message and an exit status."""
 
 import atexit
-import errno
 import gc
 import importlib
 import io
@@ -10,7 +9,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean
+from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean, is_disk_full
 from orchestrator.terminal import note
 
 COMMANDS = {
@@ -65,7 +64,7 @@ def dispatch(arguments: list[str]) -> int:
         # The reader has seen enough, as with `| head`. Python would complain again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if not is_disk_full(error):
             raise
         note(f"error: the disk is full ({error}).\nMake room, then run the same command again.")
         return 1

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from orchestrator.errors import UserError
+from orchestrator.errors import UserError, writing_to
 from orchestrator.files import whole_folder
 from orchestrator.inference.graph import Graph
 from orchestrator.inference.mlflow_model import write_description
@@ -33,13 +33,9 @@ With TensorFlow alone, on arrays that are encoded as {data}/preprocessor describ
 """
 
 
-def check_folder(folder: Path) -> None:
+def export(files: ModelFiles, graph: Graph, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.samefile(Path.cwd())):
         raise UserError(f"{folder} exists already. Name a new folder, or remove that one.")
-
-
-def export(files: ModelFiles, graph: Graph, folder: Path) -> None:
-    check_folder(folder)
     module = tf.Module()
     module.stored = graph.predict
     specs = {
@@ -48,19 +44,15 @@ def export(files: ModelFiles, graph: Graph, folder: Path) -> None:
     module.serve = tf.function(
         lambda batch: graph.predict(batch, graph.options), input_signature=[specs], autograph=False
     )
-    try:
-        with whole_folder(folder) as unfinished:
-            tf.saved_model.save(module, str(unfinished), signatures=module.serve)
-            write_parts(unfinished, files.parts, files.run_id, shutil.copyfile)
-            write_checkpoint(unfinished / DATA / WEIGHTS, dataclasses.replace(files.checkpoint, progress={}))
-            shutil.copytree(
-                _PACKAGE, unfinished / "code" / _PACKAGE.name, ignore=shutil.ignore_patterns("__pycache__")
-            )
-            write_description(unfinished, files.run_id, code="code")
-            arrays = "\n".join(f"- `{name}`: {spec.dtype.name} {spec.shape}" for name, spec in specs.items())
-            readme = _README.format(
-                name=files.name, step=files.checkpoint.step, run_id=files.run_id, data=DATA, arrays=arrays
-            )
-            (unfinished / "README.md").write_text(readme, "utf-8")
-    except (PermissionError, NotADirectoryError) as error:
-        raise UserError(f"Cannot write {folder}: {error.strerror}. Choose another folder.") from None
+    arrays = "\n".join(f"- `{name}`: {spec.dtype.name} {spec.shape}" for name, spec in specs.items())
+    readme = _README.format(
+        name=files.name, step=files.checkpoint.step, run_id=files.run_id, data=DATA, arrays=arrays
+    )
+    with writing_to(folder, "Name another folder."), whole_folder(folder.resolve()) as unfinished:
+        tf.saved_model.save(module, str(unfinished), signatures=module.serve)
+        write_parts(unfinished, files.parts, files.run_id, shutil.copyfile)
+        write_checkpoint(unfinished / DATA / WEIGHTS, dataclasses.replace(files.checkpoint, progress={}))
+        package_copy = unfinished / "code" / _PACKAGE.name
+        shutil.copytree(_PACKAGE, package_copy, ignore=shutil.ignore_patterns("__pycache__"))
+        write_description(unfinished, files.run_id, code="code")
+        (unfinished / "README.md").write_text(readme, "utf-8")

@@ -3,6 +3,7 @@
 import base64
 import json
 import math
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.errors import UserError
+from orchestrator.errors import UserError, writing_to
 from orchestrator.files import unfinished_name
 from orchestrator.terminal import note
 
@@ -33,16 +34,14 @@ def write_file(tables: Tables, path: Path) -> None:
     """The file appears only once it is whole."""
     unfinished = unfinished_name(path)
     try:
-        try:
+        with writing_to(path, "Choose another --output."):
             path.parent.mkdir(parents=True, exist_ok=True)
             file = unfinished.open("wb")
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --output.") from None
         with file:
             _WRITERS[path.suffix.lower()](tables, file)
         unfinished.replace(path)
     finally:
-        if unfinished.exists():
+        if os.path.exists(unfinished):
             unfinished.unlink()
 
 

@@ -1,6 +1,6 @@
 """Open a store as every command does: check it, mend it, and settle what dead processes left behind."""
 
-from orchestrator.errors import UserError
+from orchestrator.errors import writing_to
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.database import mend_locations
@@ -17,12 +17,8 @@ def open_store(uri: str | None = None, create: bool = True) -> Store:
     if not store.exists:
         if not create:
             return store
-        try:
+        with writing_to(store.database, "Work in a folder that you can write to, or pass tracking.uri=..."):
             store.create()
-        except PermissionError as error:
-            raise UserError(
-                f"Cannot create the MLflow store: {error}.\nRun in a folder that you can write to."
-            ) from None
     if store.database:
         mend_locations(store.database)
     for marker in sorted(store.unsettled.glob("*")):
