@@ -82,9 +82,9 @@ def check_tensorflow(probe: Probe) -> Iterator[Check]:
 
 def check_store(uri: str | None) -> Check:
     """Reads only: a store that is absent stays so."""
-    store = Store(uri)
     try:
-        store.check_server()
+        store = Store(uri)
+        store.check()
         if store.database:
             place = next(path for path in (store.database, *store.database.parents) if path.exists())
             if not os.access(place, os.W_OK):
@@ -95,9 +95,7 @@ def check_store(uri: str | None) -> Check:
     except UserError as error:
         return _problem("tracking", error)
     except Exception as error:
-        return Check(
-            "tracking", "problem", f"{store.shown_uri}: {describe(error)}", "Pass another tracking.uri."
-        )
+        return Check("tracking", "problem", describe(error), "Pass another tracking.uri.")
     return Check("tracking", "ok", f"{store.shown_uri} answers")
 
 

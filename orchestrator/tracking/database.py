@@ -1,17 +1,27 @@
-"""The local SQLite store: created whole or not at all, and mended when its folder has moved."""
+"""The local SQLite store: created whole or not at all, checked, and mended when its folder has moved."""
 
+import functools
+import importlib.util
 import re
+import shlex
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import unquote
-
-from filelock import FileLock
 
 from orchestrator.errors import UserError
 from orchestrator.files import UNFINISHED_SUFFIX, unfinished_name
 from orchestrator.terminal import note
 
+_START_ANEW = "Move it away to start a new store, or pass another tracking.uri."
+_FIXES = {
+    sqlite3.SQLITE_BUSY: "Close the program that is writing to it, then run the same command again.",
+    sqlite3.SQLITE_FULL: "Make room, then run the same command again.",
+    sqlite3.SQLITE_CANTOPEN: "Check that it is a file, and that you may read it.",
+    sqlite3.SQLITE_READONLY: "Check that you may write to it and to its folder.",
+    sqlite3.SQLITE_NOTADB: _START_ANEW,
+}
 # Kept on MLflow's default experiment: where the store was when we last opened it.
 _FOLDER_TAG = "orchestrator.store_folder"
 _LOCATION_COLUMNS = (
@@ -36,18 +46,25 @@ def location(path: Path) -> str:
     return path.as_uri() if re.search(r"[%#?;]|^\w:", str(path)) else str(path)
 
 
-def ensure_database(database: Path, lock: Path) -> None:
-    """MLflow's own creation fails when processes race, and a kill leaves a store that will not open."""
-    if database.is_file() and database.stat().st_size:
-        return
-    with FileLock(lock):
-        if database.is_file() and database.stat().st_size:
-            return
-        for leftover in database.parent.glob(f".{database.name}.*{UNFINISHED_SUFFIX}*"):
-            leftover.unlink()
-        unfinished = unfinished_name(database)
-        create_tables(unfinished)
-        unfinished.replace(database)
+@contextmanager
+def connected(database: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        # `mode=rw` never creates the file, and can roll back what a killed writer left, as `ro` cannot.
+        with closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", timeout=60, uri=True)) as connection:
+            yield connection
+    except sqlite3.Error as error:
+        primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        fix = _FIXES.get(primary_code, "Restore it from a backup, or move it away to start a new store.")
+        raise UserError(f"Cannot use the MLflow store {database}: {error}.\n{fix}") from None
+
+
+def create_database(database: Path) -> None:
+    """A kill during MLflow's own creation leaves a store that will not open. The caller holds a lock."""
+    for leftover in database.parent.glob(f".{database.name}.*{UNFINISHED_SUFFIX}*"):
+        leftover.unlink()
+    unfinished = unfinished_name(database)
+    create_tables(unfinished)
+    unfinished.replace(database)
 
 
 def create_tables(file: Path) -> None:
@@ -59,26 +76,53 @@ def create_tables(file: Path) -> None:
         engine.dispose()
 
 
+def check_schema(database: Path) -> None:
+    """Left alone, MLflow migrates some older stores unasked, and advises an upgrade for newer ones."""
+    with connected(database) as connection:
+        is_versioned = connection.execute("PRAGMA table_info(alembic_version)").fetchall()
+        rows = is_versioned and connection.execute("SELECT version_num FROM alembic_version").fetchall()
+    if not rows:
+        raise UserError(f"{database} is a database, but not an MLflow store.\n{_START_ANEW}")
+    revision = rows[0][0]
+    known, superseded = _installed_revisions()
+    if revision in superseded:
+        raise UserError(
+            f"The MLflow store {database} was written by an older MLflow than the one installed.\n"
+            f"Keep a copy of that file, then run: mlflow db upgrade {shlex.quote(sqlite_uri(database))}"
+        )
+    if known and revision not in known:
+        raise UserError(
+            f"The MLflow store {database} was written by a newer MLflow than the one installed.\n"
+            "Run `pip install --upgrade mlflow`, or pass another tracking.uri."
+        )
+
+
+@functools.cache
+def _installed_revisions() -> tuple[set[str], set[str]]:
+    """MLflow's schema revisions, and those that a later one replaces. Importing MLflow would take seconds."""
+    spec = importlib.util.find_spec("mlflow")
+    files = Path(spec.origin).parent.glob("store/db_migrations/versions/*.py") if spec and spec.origin else ()
+    source = "\n".join(file.read_text("utf-8") for file in files)
+    known, superseded = (
+        set(re.findall(rf'\n{name}\b.*"(\w+)"', source)) for name in ("revision", "down_revision")
+    )
+    return known, superseded
+
+
 def mend_locations(database: Path) -> None:
     """Artifact locations are absolute. Point those under the store's old folder at its present one."""
-    try:
-        with closing(sqlite3.connect(database, timeout=60)) as connection:
-            if _recorded_folder(connection) == str(database.parent):
-                return
-            with connection:
-                connection.execute("BEGIN IMMEDIATE")
-                old = _recorded_folder(connection)
-                if old and old != str(database.parent) and _relocate(connection, old, database.parent):
-                    note(f"The store has moved here from {old}; its artifact locations now follow it.")
-                connection.execute(
-                    "INSERT OR REPLACE INTO experiment_tags (key, value, experiment_id) VALUES (?, ?, 0)",
-                    (_FOLDER_TAG, str(database.parent)),
-                )
-    except sqlite3.Error as error:
-        raise UserError(
-            f"Cannot open the MLflow store {database}: {error}.\n"
-            "Repair or move that file, or pass another tracking.uri."
-        ) from None
+    with connected(database) as connection:
+        if _recorded_folder(connection) == str(database.parent):
+            return
+        with connection:
+            connection.execute("BEGIN IMMEDIATE")
+            old = _recorded_folder(connection)
+            if old and old != str(database.parent) and _relocate(connection, old, database.parent):
+                note(f"The store has moved here from {old}; its artifact locations now follow it.")
+            connection.execute(
+                "INSERT OR REPLACE INTO experiment_tags (key, value, experiment_id) VALUES (?, ?, 0)",
+                (_FOLDER_TAG, str(database.parent)),
+            )
 
 
 def _recorded_folder(connection: sqlite3.Connection) -> str | None:

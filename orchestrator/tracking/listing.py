@@ -10,12 +10,13 @@ import sqlite3
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.errors import UserError
 from orchestrator.tracking import tags
+from orchestrator.tracking.database import connected
 from orchestrator.tracking.store import Store
 
 STALE_AFTER_S = 20.0
@@ -75,7 +76,7 @@ def experiment_names(store: Store) -> dict[str, str]:
                 found.experiment_id: found.name
                 for found in store.client.search_experiments(max_results=50_000)
             }
-    with _reading(store) as database:
+    with connected(store.database) as database:
         query = "SELECT experiment_id, name FROM experiments WHERE lifecycle_stage = 'active'"
         return {str(number): name for number, name in database.execute(query)}
 
@@ -94,7 +95,7 @@ def search(
         return
     wanted_tags = tagged or {}
     if store.database:
-        yield from _search_database(store, experiment_id, name, id_prefix, wanted_tags, trials)
+        yield from _search_database(store.database, experiment_id, name, id_prefix, wanted_tags, trials)
         return
     for run in _search_server(store, experiment_id, name, id_prefix, wanted_tags):
         is_named = name in (None, run.name) and run.id.startswith(id_prefix)
@@ -107,7 +108,7 @@ def get_run(store: Store, run_id: str) -> RunInfo:
     if not store.database:
         with store.errors():
             return _from_mlflow(store.client.get_run(run_id))
-    if found := list(_read_runs(store, "run_uuid = ?", [run_id])):
+    if found := list(_read_runs(store.database, "run_uuid = ?", [run_id])):
         return found[0]
     raise UserError(f"There is no run {run_id} in {store.shown_uri}.")
 
@@ -124,7 +125,7 @@ def curves(store: Store, runs: Sequence[RunInfo], key: str) -> dict[str, list[Po
                 for run_id, history in zip(ids, histories, strict=True)
             }
     query = "SELECT step, value, is_nan, timestamp FROM metrics WHERE run_uuid = ? AND key = ? ORDER BY step"
-    with _reading(store) as database:
+    with connected(store.database) as database:
         return {
             run_id: [
                 Point(step, math.nan if is_nan else value, time_ms / 1000)
@@ -134,22 +135,8 @@ def curves(store: Store, runs: Sequence[RunInfo], key: str) -> dict[str, list[Po
         }
 
 
-@contextmanager
-def _reading(store: Store) -> Iterator[sqlite3.Connection]:
-    assert store.database
-    try:
-        # `mode=rw` never creates the file, and can roll back what a killed writer left, as `ro` cannot.
-        with closing(sqlite3.connect(f"{store.database.as_uri()}?mode=rw", 60, uri=True)) as database:
-            yield database
-    except sqlite3.Error as error:
-        raise UserError(
-            f"Cannot read the MLflow store {store.database}: {error}.\n"
-            "Repair that file, or pass another tracking.uri."
-        ) from None
-
-
 def _search_database(
-    store: Store,
+    file: Path,
     experiment_id: str | None,
     name: str | None,
     id_prefix: str,
@@ -165,11 +152,11 @@ def _search_database(
     given = {condition: value for condition, value in conditions.items() if value is not None}
     by_tag = ["run_uuid IN (SELECT run_uuid FROM tags WHERE key = ? AND value = ?)"] * len(tagged)
     values = [*given.values(), *(text for pair in tagged.items() for text in pair)]
-    return _read_runs(store, " AND ".join([_ACTIVE, *given, *by_tag]), values)
+    return _read_runs(file, " AND ".join([_ACTIVE, *given, *by_tag]), values)
 
 
-def _read_runs(store: Store, condition: str, values: Sequence[str]) -> Iterator[RunInfo]:
-    with _reading(store) as database:
+def _read_runs(file: Path, condition: str, values: Sequence[str]) -> Iterator[RunInfo]:
+    with connected(file) as database:
 
         def rows(columns: str, table: str, run_id: str) -> sqlite3.Cursor:
             return database.execute(f"SELECT {columns} FROM {table} WHERE run_uuid = ?", (run_id,))

@@ -13,7 +13,7 @@ from orchestrator.tracking.store import Store, describe
 def open_store(uri: str | None = None, create: bool = True) -> Store:
     """With `create=False`, a local store that is absent stays so, and `exists` is false."""
     store = Store(uri)
-    store.check_server()
+    store.check()
     if not store.exists:
         if not create:
             return store

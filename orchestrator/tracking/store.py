@@ -18,7 +18,7 @@ from orchestrator.config.secrets import without_secrets
 from orchestrator.errors import UserError
 from orchestrator.files import workspace, write_atomically
 from orchestrator.terminal import note
-from orchestrator.tracking.database import ensure_database, location, sqlite_uri
+from orchestrator.tracking.database import check_schema, create_database, location, sqlite_uri
 
 _PROBE_TIMEOUT_S = 6
 _RUN_COUNT_TAG = "orchestrator.run_count"
@@ -57,8 +57,13 @@ class Store:
     @functools.cached_property
     def client(self) -> Any:
         mlflow = import_mlflow()
-        with self.errors():
+        try:
             return mlflow.MlflowClient(self.uri)
+        except Exception as error:  # SQLAlchemy's and a database driver's own come through as they are
+            raise UserError(
+                f"Cannot open the MLflow store at {self.shown_uri}: {describe(error)}\n"
+                "Mend that, or leave tracking.uri and MLFLOW_TRACKING_URI unset to record in this folder."
+            ) from None
 
     @functools.cached_property
     def owner(self) -> str:
@@ -82,9 +87,16 @@ class Store:
         return FileLock(self.home / "locks" / name)
 
     def create(self) -> None:
-        if self.database and not self.exists:
-            import_mlflow()
-            ensure_database(self.database, Path(self.lock("create").lock_file))
+        import_mlflow()
+        with self.lock("create"):
+            if self.database and not self.exists:
+                create_database(self.database)
+
+    def check(self) -> None:
+        """Refuse a store that is there and cannot be used. This changes nothing."""
+        self.check_server()
+        if self.database and (self.exists or self.database.is_dir()):
+            check_schema(self.database)
 
     def check_server(self) -> None:
         if not self.uri.startswith(("http://", "https://")):
@@ -163,6 +175,9 @@ def describe(error: BaseException) -> str:
 def _database_of(uri: str) -> Path | None:
     if uri.startswith("sqlite:///"):
         return Path(uri.removeprefix("sqlite:///")).expanduser().resolve()
+    if uri.startswith("sqlite:"):
+        file = uri.removeprefix("sqlite:").lstrip("/")
+        raise UserError(f"The tracking address {uri} lacks a slash. Did you mean sqlite:///{file}?")
     if ("://" in uri and not uri.startswith("file:")) or uri == "databricks":
         return None
     if re.fullmatch(r"[\w.-]+:\d+/?", uri):

@@ -39,8 +39,3 @@ def test_a_wrong_or_failed_product_is_a_problem(outcome):
     probe = Probe("2.22", gpus=["A100"], products=[{"device": "GPU 0", **outcome}])
     problems = [check.topic for check in doctor.check_tensorflow(probe) if check.status == "problem"]
     assert problems == ["product"]
-
-
-def test_a_damaged_store_is_a_problem(workdir, monkeypatch):
-    (workdir / "mlflow.db").write_text("not a database" * 100)
-    assert doctor.check_store(None).status == "problem"

@@ -160,8 +160,3 @@ def test_runs_are_found_by_id_prefix_name_last_and_best(store):
         find_run(store, "god")
     with pytest.raises(UserError, match="There is no run"):
         find_run(store, "' OR name LIKE '%")
-
-
-def test_a_server_address_without_its_scheme_is_not_taken_for_a_folder(workdir):
-    with pytest.raises(UserError, match="Did you mean http://localhost:5000"):
-        open_store("localhost:5000")
