@@ -19,7 +19,7 @@ def run(arguments: list[str]) -> None:
         print(usage())
         return
     if arguments == ["--version"]:
-        print(f"orchestrator {importlib.metadata.version('orchestrator')}")
+        print(f"orchestrator {_version()}")
         return
     parser = get_args_parser()
     parser.error = _refuse  # type: ignore[method-assign]
@@ -60,6 +60,13 @@ def usage() -> str:
         f"usage: python -m orchestrator ...\n\n{commands}\n\nExperiments: {experiments}\n"
         "Try: python -m orchestrator +experiment=digits"
     )
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("orchestrator")
+    except importlib.metadata.PackageNotFoundError:
+        return "(a checkout that is not installed)"
 
 
 def _states_a_sweep(options: argparse.Namespace) -> bool:

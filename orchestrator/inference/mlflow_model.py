@@ -3,12 +3,12 @@
 MLflow's own `save_model` would load the model in a subprocess to infer its requirements, which takes seconds.
 """
 
+import contextlib
 import datetime
 import functools
 import importlib.metadata
 import json
 import platform
-import re
 import uuid
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,26 @@ from orchestrator.inference.model_files import DATA, GRAPH, PREPROCESSOR, WEIGHT
 from orchestrator.inference.outputs import EMBEDDING, in_user_terms
 
 FOLDER = "model"
+# Our dependencies but for those that only training uses. A checkout that is not installed has no metadata.
+SERVING_LIBRARIES = (
+    "charset-normalizer",
+    "filelock",
+    "h5py",
+    "keras",
+    "mlflow",
+    "numpy",
+    "nvidia-ml-py",
+    "pillow",
+    "psutil",
+    "pyarrow",
+    "python-calamine",
+    "pyyaml",
+    "requests",
+    "rich",
+    "scikit-learn",
+    "sentencepiece",
+    "tensorflow",
+)
 _COLUMN_TYPES = {"f": "float", "i": "long", "u": "long", "b": "boolean"}
 
 
@@ -106,13 +126,9 @@ def _column_type(values: np.ndarray) -> dict[str, Any]:
 
 @functools.cache
 def _requirements() -> dict[str, str]:
-    """What this package needs, at the versions that are installed."""
+    """At the versions that are installed."""
     versions = {}
-    for requirement in importlib.metadata.requires("orchestrator") or []:
-        if "extra ==" not in requirement:
-            name = re.split(r"[^\w.-]", requirement)[0]
-            try:
-                versions[name] = importlib.metadata.version(name)
-            except importlib.metadata.PackageNotFoundError:
-                continue  # installed under another name, as tensorflow-rocm is
+    for name in SERVING_LIBRARIES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # as when it is tensorflow-rocm
+            versions[name] = importlib.metadata.version(name)
     return versions
