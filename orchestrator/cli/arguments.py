@@ -8,13 +8,16 @@ from typing import Any, NoReturn
 from orchestrator.errors import UserError
 
 _STORE_KEY = "tracking.uri="
+_STORE_HELP = f"{_STORE_KEY}URI names the MLflow store; default: MLFLOW_TRACKING_URI, or mlflow.db here."
 
 
 class Parser(argparse.ArgumentParser):
-    """A command's parser. `tracking.uri=...` may stand anywhere, and arrives as `tracking_uri`."""
+    """A command's parser. With a store, `tracking.uri=...` may stand anywhere and becomes `tracking_uri`."""
 
-    def __init__(self, command: str, description: str) -> None:
-        super().__init__(prog=f"orchestrator {command}", description=description, allow_abbrev=False)
+    def __init__(self, command: str, description: str, has_store: bool = True) -> None:
+        super().__init__(f"orchestrator {command}", description=description, allow_abbrev=False)
+        self.epilog = _STORE_HELP if has_store else None
+        self._has_store = has_store
 
     def add_run(self) -> None:
         self.add_argument("run", metavar="RUN", help="a run's id or a prefix of it, its name, last or best")
@@ -23,20 +26,20 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--json", action="store_true", help="print one JSON value")
 
     def add_checkpoint(self, default: str = "best") -> None:
-        self.add_argument(
-            "--checkpoint", default=default, metavar="best|last|STEP", help=f"default: {default}"
-        )
+        meaning = f"the checkpoint to use; default: {default}"
+        self.add_argument("--checkpoint", default=default, metavar="best|last|STEP", help=meaning)
 
     def add_overrides(self) -> None:
-        self.add_argument("overrides", nargs="*", metavar="key=value")
+        self.add_argument("overrides", nargs="*", metavar="key=value", help="settings, as for training")
         self.add_argument(
             "--config-dir", "-cd", metavar="DIR", help="a folder of configs that win over all others"
         )
 
     def read(self, arguments: list[str]) -> argparse.Namespace:
-        stores = [text for text in arguments if text.startswith(_STORE_KEY)]
+        stores = [text for text in arguments if self._has_store and text.startswith(_STORE_KEY)]
         options = self.parse_intermixed_args([text for text in arguments if text not in stores])
-        options.tracking_uri = stores[-1].removeprefix(_STORE_KEY) if stores else None
+        uri = stores[-1].removeprefix(_STORE_KEY) if stores else "null"
+        options.tracking_uri = None if uri == "null" else uri  # as in a config
         return options
 
     def error(self, message: str) -> NoReturn:

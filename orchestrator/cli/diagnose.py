@@ -21,7 +21,7 @@ def run(arguments: list[str]) -> None:
     )
     parser.usage = "%(prog)s [--json] RUN | [--json] SCRIPT.py [the script's arguments]"
     parser.add_argument(
-        "subject", metavar="RUN|SCRIPT.py", help="all that follows a script is passed on to it"
+        "subject", metavar="RUN|SCRIPT.py", help="a run, or a script and the arguments to pass on to it"
     )
     parser.add_json()
     ours = next((index + 1 for index, text in enumerate(arguments) if text.endswith(".py")), len(arguments))
@@ -29,22 +29,26 @@ def run(arguments: list[str]) -> None:
     if options.subject.endswith(".py"):
         _diagnose_script(Path(options.subject).expanduser(), arguments[ours:], options.json)
     else:
-        _show(_stored_diagnosis(options.subject, options.tracking_uri), options.json)
+        _diagnose_run(options.subject, options.tracking_uri, options.json)
 
 
-def _stored_diagnosis(name: str, tracking_uri: str | None) -> Diagnosis:
+def _diagnose_run(reference: str, tracking_uri: str | None, as_json: bool) -> None:
     from orchestrator.tracking.artifacts import fetch
     from orchestrator.tracking.lookup import find_trained_run
     from orchestrator.tracking.opening import open_store
 
     store = open_store(tracking_uri, create=False)
-    found = find_trained_run(store, name)
+    found = find_trained_run(store, reference)
     try:
-        return read_diagnosis(fetch(store, found, FILE_NAME))
+        diagnosis = read_diagnosis(fetch(store, found, FILE_NAME))
     except FileNotFoundError:
         raise UserError(
             f"Run {found.name} has no diagnosis yet.\nA run writes its first after ten seconds of training."
         ) from None
+    if as_json:
+        print_json({"id": found.id, "name": found.name, **diagnosis.as_dict()})
+    else:
+        _print_report(diagnosis, found.name)
 
 
 def _diagnose_script(script: Path, arguments: list[str], as_json: bool) -> None:
@@ -55,9 +59,11 @@ def _diagnose_script(script: Path, arguments: list[str], as_json: bool) -> None:
     with _output_for_us_alone() if as_json else nullcontext(sys.stdout) as output:
         outcome = diagnose_script(script, arguments)
         with redirect_stdout(_still_usable(output)):
-            if not as_json:
+            if as_json:
+                print_json(outcome.diagnosis.as_dict())
+            else:
                 print()
-            _show(outcome.diagnosis, as_json)
+                _print_report(outcome.diagnosis, script.name)
     if outcome.stopped_by:
         raise Stopped("Stopped. The report covers the time until then.", outcome.stopped_by)
     if outcome.exit_status:
@@ -88,13 +94,10 @@ def _still_usable(output: TextIO) -> TextIO:
     return output
 
 
-def _show(diagnosis: Diagnosis, as_json: bool) -> None:
-    if as_json:
-        print_json(diagnosis.as_dict())
-        return
+def _print_report(diagnosis: Diagnosis, subject: str) -> None:
     seconds = diagnosis.seconds
     total = sum(seconds.values())
-    print(f"Where {duration(total)} went:")
+    print(f"Where {duration(total)} went in {subject}:")
     for phase, spent in seconds.items():
         share = spent / (total or 1)
         print(f"  {phase:<11}{duration(spent):>8}{share:>6.0%}  {'█' * round(40 * share)}".rstrip())

@@ -12,11 +12,16 @@ _ADDRESS_KEY = "ray.address="
 
 def run(arguments: list[str]) -> None:
     parser = Parser("doctor", "Check the machine, TensorFlow's devices, the tracking store and Ray.")
-    parser.add_argument("address", nargs="?", metavar=f"{_ADDRESS_KEY}HOST:PORT", help="check this cluster")
+    parser.add_argument(
+        "address",
+        nargs="?",
+        metavar=f"{_ADDRESS_KEY}HOST:PORT",
+        help="the cluster to check; default: a local one",
+    )
     parser.add_json()
     options = parser.read(arguments)
     if options.address and not options.address.startswith(_ADDRESS_KEY):
-        parser.error(f"doctor takes tracking.uri=... and {_ADDRESS_KEY}..., not {options.address}.")
+        parser.error(f"unrecognized arguments: {options.address}")
     checks = []
     for check in examine(options.tracking_uri, (options.address or "").removeprefix(_ADDRESS_KEY) or None):
         checks.append(check)

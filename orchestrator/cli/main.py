@@ -28,6 +28,11 @@ COMMANDS = {
     "doctor": ("", "check the devices, the store and Ray"),
     "init": ("DIR", "write a small project to start from"),
 }
+_NOT_COMMANDS = {
+    "train": "Training needs none: python -m orchestrator +experiment=NAME",
+    "sweep": "A sweep needs none: python -m orchestrator -m +experiment=NAME key=a,b",
+    "serve": "MLflow serves what `export RUN DIR` writes: mlflow models serve --env-manager local -m DIR",
+}
 
 
 def main() -> NoReturn:
@@ -75,6 +80,8 @@ def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
     first = arguments[0] if arguments else ""
     if first in COMMANDS:
         return first, arguments[1:]
+    if first in _NOT_COMMANDS:
+        raise UserError(f"{first} is not a command.\n{_NOT_COMMANDS[first]}")
     if first and "=" not in first and first[0] not in "-~":
         raise UserError(
             f"{first} is not a command. {did_you_mean(first, COMMANDS)}\nTo train, pass +experiment=NAME."

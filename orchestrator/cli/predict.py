@@ -1,13 +1,11 @@
 """`predict RUN INPUT`"""
 
-import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.trained import add_task_options, load_model, model_parser, task_options
-from orchestrator.errors import UserError
 from orchestrator.terminal import note
 
 _PROGRESS_EVERY_S = 10
@@ -32,13 +30,9 @@ def run(arguments: list[str]) -> None:
 
     output = Path(options.output).expanduser() if options.output else None
     if output:
-        check_output(output)
         if options.json:
-            raise UserError(
-                "--json prints the predictions, and --output writes them. Pass one, or --output FILE.json."
-            )
-        if output.resolve() == Path(os.path.expanduser(options.input)).resolve():
-            raise UserError(f"--output {output} would replace the input. Name another file.")
+            parser.error("choose one of --json and --output; a FILE that ends in .json gets JSON")
+        check_output(output, options.input)
     chosen = task_options(options)
     model = load_model(options)
     count = 0

@@ -6,7 +6,7 @@ from orchestrator.terminal import warn
 
 
 def run(arguments: list[str]) -> None:
-    parser = Parser("prepare", "Prepare the data, without training.")
+    parser = Parser("prepare", "Prepare the data, without training.", has_store=False)
     parser.add_overrides()
     parser.add_json()
     options = parser.read(arguments)

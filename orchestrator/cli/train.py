@@ -52,6 +52,7 @@ def usage() -> str:
         "+experiment=NAME [overrides]": "train, or continue an unfinished run",
         "-m +experiment=NAME key=a,b": "sweep",
         **{f"{name} {shape}": purpose for name, (shape, purpose) in COMMANDS.items()},
+        "COMMAND --help": "list a command's options",
         "--help": "list the config groups and keys",
     }
     commands = "\n".join(f"  {shape:<30}{purpose}" for shape, purpose in lines.items())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import ModelFiles, files_in_folder, files_of_run, is_model_folder
-from orchestrator.tracking.lookup import find_trained_run
+from orchestrator.tracking.lookup import NoSuchRun, find_trained_run
 from orchestrator.tracking.opening import open_store
 
 if TYPE_CHECKING:
@@ -42,7 +42,14 @@ def _find(run: str | os.PathLike[str], checkpoint: str, tracking_uri: str | None
                 f"{run} holds one set of weights. To use another checkpoint, name the run itself."
             )
         return files_in_folder(folder)
+    not_exported = UserError(f"{run} is not a folder that `export` wrote.\nName such a folder, or a run.")
     if isinstance(run, os.PathLike):
-        raise UserError(f"{run} is not a folder that `orchestrator export` wrote.")
+        raise not_exported
     store = open_store(tracking_uri, create=False)
-    return files_of_run(store, find_trained_run(store, run), checkpoint)
+    try:
+        found = find_trained_run(store, run)
+    except NoSuchRun:
+        if os.path.isdir(run) or run.startswith((".", "/", "~")):
+            raise not_exported from None
+        raise
+    return files_of_run(store, found, checkpoint)

@@ -57,11 +57,14 @@ def is_model_folder(folder: Path) -> bool:
 def files_in_folder(folder: Path) -> ModelFiles:
     data = folder.resolve() / DATA
     manifest = read_versioned(data / _MANIFEST, FORMAT)
+    parts = parts_in(data)
+    if missing := set(PARTS) - {CODE, *parts}:
+        raise UserError(f"Cannot load {folder}: {DATA}/{min(missing)} is missing.\nCopy or export it again.")
     try:
         checkpoint = read_checkpoint(data / WEIGHTS, _KINDS)
     except DamagedCheckpoint as damage:
         raise UserError(f"Cannot load {folder}: {damage}.\nCopy or export it again.") from None
-    return ModelFiles(manifest["run_id"], folder.name, parts_in(data), checkpoint, "the weights")
+    return ModelFiles(manifest["run_id"], data.parent.name, parts, checkpoint, "the weights")
 
 
 def parts_in(folder: Path) -> dict[str, Path]:

@@ -1,6 +1,7 @@
 """Write predictions as they come, in the format that a file's name asks for."""
 
 import base64
+import contextlib
 import json
 import math
 import os
@@ -13,6 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from orchestrator.data.download import is_address
+from orchestrator.data.locate import list_files
 from orchestrator.errors import UserError, writing_to
 from orchestrator.files import unfinished_name
 from orchestrator.terminal import note
@@ -23,11 +26,14 @@ _FORMULA = r"^\s*[=+\-@]"
 _NUMBER = r"^\s*[+-]?[0-9.,]*([eE][+-]?[0-9]+)?%?\s*$"
 
 
-def check_output(path: Path) -> None:
+def check_output(path: Path, input_location: str) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise UserError(f"Cannot tell a format from the name {path}. End it in one of {', '.join(_WRITERS)}.")
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name a file.")
+    inputs = list_files(input_location) if path.exists() and not is_address(input_location) else []
+    if any(file.path.samefile(path) for file in inputs):
+        raise UserError(f"--output {path} would replace the input. Name another file.")
 
 
 def write_file(tables: Tables, path: Path) -> None:
@@ -51,16 +57,15 @@ def print_tables(tables: Tables, as_json: bool) -> None:
 
 def _write_parquet(tables: Tables, file: IO[bytes]) -> None:
     writer = None
-    for table in _with_first_columns(tables):
-        writer = writer or pq.ParquetWriter(file, table.schema)
-        try:
-            writer.write_table(table.cast(writer.schema))
-        except pa.ArrowException as error:
-            raise UserError(
-                f"A column changes its type, which Parquet cannot hold: {error}.\nWrite .csv or .jsonl."
-            ) from None
-    if writer:
-        writer.close()
+    with contextlib.ExitStack() as stack:
+        for table in _with_first_columns(tables):
+            writer = writer or stack.enter_context(pq.ParquetWriter(file, table.schema))
+            try:
+                writer.write_table(table.cast(writer.schema))
+            except pa.ArrowException as error:
+                raise UserError(
+                    f"A column changes its type, which Parquet cannot hold: {error}.\nWrite .csv or .jsonl."
+                ) from None
 
 
 def _write_json_lines(tables: Tables, file: IO[bytes]) -> None:

@@ -113,7 +113,7 @@ class TrainedModel:
             if name not in defaults:
                 raise UserError(f"{self.name} has no option {name}. {did_you_mean(name, defaults)}".strip())
             least = min(defaults[name], 1)
-            if isinstance(defaults[name], int) and (value != int(value) or value < least):
+            if isinstance(defaults[name], int) and not (float(value).is_integer() and value >= least):
                 raise UserError(f"{name}={value} is not possible: it must be a whole number from {least} up.")
         return {name: type(default)(options.get(name, default)) for name, default in defaults.items()}
 

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import re
 from collections.abc import Mapping
 
@@ -11,7 +12,20 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.listing import STALE_AFTER_S, RunInfo, get_run, search
 from orchestrator.tracking.store import Store
 
-__all__ = ["STALE_AFTER_S", "RunInfo", "find_run", "find_trained_run", "get_run", "no_runs", "runs_tagged"]
+__all__ = [
+    "STALE_AFTER_S",
+    "NoSuchRun",
+    "RunInfo",
+    "find_run",
+    "find_trained_run",
+    "get_run",
+    "no_runs",
+    "runs_tagged",
+]
+
+
+class NoSuchRun(UserError):
+    """The store has no run of that name."""
 
 
 def runs_tagged(store: Store, wanted: Mapping[str, str]) -> list[RunInfo]:
@@ -38,15 +52,17 @@ def find_run(store: Store, reference: str) -> RunInfo:
         raise UserError(f"{len(matches)} run ids start with {reference}: {shown}.\nGive more of the id.")
     if matches:
         return matches[0]
+    if os.path.isfile(reference):
+        raise NoSuchRun(f"{reference} is a file, not a run.\nName a run by its id, its name, last or best.")
     if recent := [run.name for run in itertools.islice(search(store), 200)]:
-        raise UserError(f"There is no run {reference}. {did_you_mean(reference, [*recent, 'last', 'best'])}")
+        raise NoSuchRun(f"There is no run {reference}. {did_you_mean(reference, [*recent, 'last', 'best'])}")
     raise no_runs(store)
 
 
-def no_runs(store: Store) -> UserError:
-    return UserError(
+def no_runs(store: Store) -> NoSuchRun:
+    return NoSuchRun(
         f"There are no runs in {store.shown_uri}.\n"
-        "Run this in the folder where you trained, or pass tracking.uri=..."
+        "Train one first, run this in the folder where you trained, or pass tracking.uri=..."
     )
 
 

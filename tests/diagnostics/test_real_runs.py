@@ -51,4 +51,7 @@ def test_a_healthy_run_has_no_finding_and_its_times_add_up(cli, findings):
     assert all(
         times[f"time/{phase}_s"] > 0 for phase in ("startup", "compile", "compute", "evaluation", "saving")
     )
-    assert "No findings" in cli("diagnose", "last").stdout
+    report = cli("diagnose", "last").stdout
+    assert "No findings" in report
+    assert f"went in {run['name']}:" in report
+    assert json.loads(cli("diagnose", "last", "--json").stdout)["id"] == run["id"]

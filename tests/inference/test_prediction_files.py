@@ -45,8 +45,10 @@ def test_lists_bytes_and_missing_values_fit_in_a_csv(tmp_path):
     assert path.read_text("utf-8") == 'vector,bytes,flag\n"[0.5, null]",/w==,true\n,,\n,,true\n,,\n'
 
 
-def test_a_failure_leaves_the_earlier_file_and_nothing_else(tmp_path):
-    (path := tmp_path / "out.csv").write_text("earlier", "utf-8")
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("name", ["out.csv", "out.parquet"])
+def test_a_failure_leaves_the_earlier_file_and_nothing_else(tmp_path, name):
+    (path := tmp_path / name).write_text("earlier", "utf-8")
     with pytest.raises(UserError, match="gains the column b"):
         write_file([pa.table({"a": [1]}), pa.table({"b": [1]})], path)
     assert [(file, file.read_text("utf-8")) for file in tmp_path.iterdir()] == [(path, "earlier")]

@@ -123,7 +123,13 @@ def test_chat_writes_one_line_for_each_line(trained, cli, monkeypatch):
         (["predict", "regression", "new.csv", "--embeddings"], "no embeddings"),
         (["predict", "regression", "absent.csv"], "absent.csv"),
         (["predict", "regression", "new.csv", "-o", "new.csv"], "would replace the input"),
+        (["predict", "regression", "ne?.csv", "-o", "new.csv"], "would replace the input"),
+        (["predict", "regression", ".", "-o", "new.csv"], "would replace the input"),
         (["predict", "regression", "new.csv", "-o", "out.docx"], ".parquet"),
+        (["predict", "regression", "new.csv", "-o", "new.csv/out.csv"], "new.csv is not a folder"),
+        (["predict", "new.csv", "regression"], "new.csv is a file, not a run"),
+        (["predict", "./exported", "new.csv"], "not a folder that `export` wrote"),
+        (["chat", "chatbot", "--option", "beam=inf"], "whole number"),
         (["predict", "regresion", "new.csv"], "Did you mean regression?"),
         (["export", "regression", "pictures"], "exists already"),
     ],
@@ -154,6 +160,9 @@ def test_an_exported_folder_stands_alone(trained, cli, tmp_path, monkeypatch):
     outputs = saved.signatures["serving_default"](**preprocessor.encode(questions).take(np.arange(3)))
     assert outputs["log_probability"].numpy() == pytest.approx(expected["log_probability"])
     assert preprocessor.decode_text(outputs["tokens"].numpy()) == list(expected["prediction"])
+
+    shutil.rmtree("moved/data/graph")
+    assert "data/graph is missing" in cli("chat", "moved").stderr
 
 
 def test_a_run_needs_neither_its_data_nor_its_cache_nor_the_users_source(workdir, cli):
