@@ -82,16 +82,7 @@ def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir
         _check_key(text, config_dir)
         override = syntax.parse(text, multirun=False)
         _refuse_sweep(override)
-        *parents, leaf = key.split(".")
-        section = values
-        for parent in parents:
-            section[parent] = section.get(parent) or {}
-            section = section[parent]
-        if override.is_delete():
-            section.pop(leaf, None)
-        else:
-            with _hydra_errors():
-                section[leaf] = OmegaConf.to_container(OmegaConf.create([override.value()]), resolve=True)[0]  # type: ignore[index]
+        _apply(override, key, values)
     config = from_dict(values)
     _refuse_unused(config, map(syntax.key_of, overrides))
     check_targets(config, forced={*flatten(stored), *_added_keys(overrides)})
@@ -139,6 +130,24 @@ def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
         return hydra_app(config_dir).compose_config("config", quoted, RunMode.RUN, from_shell=False)
 
 
+def _apply(override: Any, key: str, values: dict[str, Any]) -> None:
+    *parents, leaf = key.split(".")
+    section = values
+    for depth, parent in enumerate(parents, 1):
+        if section.get(parent) is None:
+            section[parent] = {}
+        section = section[parent]
+        if not isinstance(section, dict):
+            whole = ".".join(parents[:depth])
+            raise UserError(f"{whole} has no keys of its own. Give its whole value, as {whole}=...")
+    if override.is_delete():
+        section.pop(leaf, None)
+        return
+    with _hydra_errors():
+        resolved: Any = OmegaConf.to_container(OmegaConf.create([override.value()]), resolve=True)
+    section[leaf] = resolved[0]
+
+
 def _added_keys(overrides: Sequence[str]) -> set[str]:
     return {syntax.key_of(text) for text in overrides if text.startswith("+")}
 
@@ -169,8 +178,10 @@ def _check_key(text: str, config_dir: ConfigDir) -> None:
     known_groups = groups(config_dir)
     if key in known_groups:
         choice = syntax.parse(text).value()
-        if isinstance(choice, str) and choice.removesuffix(".yaml") not in known_groups[key]:
-            raise UserError(f"There is no {key} named {choice}. {did_you_mean(choice, known_groups[key])}")
+        is_known = isinstance(choice, list) or str(choice).removesuffix(".yaml") in known_groups[key]
+        if not is_known and not text.startswith("~"):
+            name = text.partition("=")[2]
+            raise UserError(f"There is no {key} named {name}. {did_you_mean(name, known_groups[key])}")
     elif (
         section not in (*OPEN_SECTIONS, "hydra")
         and key.rpartition(".")[0] not in schema_keys()
@@ -191,7 +202,7 @@ def _hydra_errors(config_dir: ConfigDir = None) -> Iterator[None]:
         raise UserError(f"{str(error).splitlines()[0]}. {hint}".strip()) from None
     except yaml.YAMLError as error:
         raise UserError(f"A config file is not valid YAML: {error}") from None
-    except (HydraException, OmegaConfBaseException, UnicodeDecodeError) as error:
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
         cause = str(error) or str(error.__cause__)
         raise UserError(re.sub(r"\n\s*(reference|object)_type=.*", "", cause)) from None
 

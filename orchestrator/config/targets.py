@@ -1,5 +1,6 @@
 """Checks of the sections that name a class by `_target_`, made without importing that class."""
 
+import contextlib
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -32,7 +33,7 @@ def check_targets(config: Config, forced: Collection[str] = ()) -> None:
     for section in OPEN_SECTIONS:
         _check_section(section, getattr(config, section), forced)
     for hook in config.hooks:
-        signature_of(hook.get(TARGET, "") if isinstance(hook, dict) else str(hook))
+        signature_of(_name_in("hooks", hook))
     _check_task(config.task)
     _check_optimizer(config.optimizer)
     dropout = config.model.get("dropout") or 0
@@ -120,7 +121,7 @@ def _check_optimizer(values: dict[str, Any]) -> None:
 def _check_task(values: dict[str, Any]) -> None:
     if not values[TARGET].startswith("orchestrator."):
         return
-    if isinstance(values.get("metrics"), str | dict):
+    if not isinstance(values.get("metrics"), list | None):
         values["metrics"] = [values["metrics"]]
     for key, module, choices in (
         ("loss", "losses", [values.get("loss")]),
@@ -131,15 +132,23 @@ def _check_task(values: dict[str, Any]) -> None:
     weights = values.get("class_weights")
     if isinstance(weights, str) and weights.startswith("{"):
         # Hydra cannot parse Korean keys, so such a mapping arrives as text.
-        weights = values["class_weights"] = yaml.safe_load(weights.replace(":", ": "))
+        with contextlib.suppress(yaml.YAMLError):  # it stays text, which is refused below
+            weights = values["class_weights"] = yaml.safe_load(weights.replace(":", ": "))
     if weights not in (None, "balanced"):
         numbers = list(weights.values()) if isinstance(weights, dict) else weights
         valid = isinstance(numbers, list) and all(type(n) in (int, float) and n >= 0 for n in numbers)
         require(valid, "task.class_weights", weights, "balanced, a list of weights, or {label:weight}")
 
 
+def _name_in(key: str, choice: Any) -> str:
+    if not isinstance(choice, dict):
+        return str(choice)
+    require(TARGET in choice, key, choice, f"a name, or a mapping with {TARGET}")
+    return str(choice[TARGET])
+
+
 def _check_keras_name(key: str, module: str, choice: Any) -> None:
-    name = str(choice.get(TARGET, "") if isinstance(choice, dict) else choice)
+    name = _name_in(key, choice)
     if "." in name or isinstance(choice, dict):
         signature_of(name)
         return

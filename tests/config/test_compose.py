@@ -30,6 +30,10 @@ def write(path, text):
         ("batch_size=3", "Did you mean trainer.batch_size?"),
         ("+experiment=digit", "Did you mean digits?"),
         ("schedule=cosin", "Did you mean cosine?"),
+        ("schedule=null", "no schedule named null. Choose from: constant"),
+        ("task.class_weights={긍정:2", "{label:weight}"),
+        ("task.metrics=3", "Keras has no 3"),
+        ("hooks=[{every:2}]", "a mapping with _target_"),
         ("model.dropuot=0.1", "Did you mean model.dropout?"),
         ("+optimizer.learnig_rate=0.1", "Did you mean optimizer.learning_rate?"),
         ("optimizer._target_=keras.optimizers.Adamm", "Did you mean Adam?"),
@@ -151,6 +155,8 @@ def test_a_stored_config_takes_keys_and_groups(workdir):
     changed = override_stored(as_dict(config), ["device.threads=1", "device=cpu", "trainer.epochs=99"])
     assert (changed.device.kind, changed.device.threads, changed.trainer.epochs) == ("cpu", 1, 99)
     assert changed.trainer.jit is True
+    with pytest.raises(UserError, match=r"whole value, as model\.hidden="):
+        override_stored(as_dict(config), ["model.hidden.0=64"])
 
 
 @pytest.mark.parametrize(
