@@ -24,12 +24,9 @@ def to_arrow(values: Any) -> pa.Array:
             values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
             if values.ndim == 1:
                 return pa.array(values)
-            flat = pa.FixedSizeListArray.from_arrays(
-                pa.array(values.reshape(-1)), math.prod(values.shape[1:])
-            )
-            return pa.ExtensionArray.from_storage(
-                pa.fixed_shape_tensor(flat.type.value_type, values.shape[1:]), flat
-            )
+            shape = values.shape[1:]
+            flat = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), math.prod(shape))
+            return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type.value_type, shape), flat)
         if values.dtype.kind == "M":
             return pa.array(values.astype("datetime64[us]"))
     cells = [os.fspath(cell) if isinstance(cell, os.PathLike) else cell for cell in values]
@@ -91,15 +88,14 @@ def table_of(
     columns = {str(name): to_arrow(values) for name, values in arrays.items()}
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{name} has {len(column):,}" for name, column in columns.items())
-        raise UserError(f"The arrays of {what} differ in their number of rows: {lengths}.")
+        raise UserError(
+            f"The arrays of {what} differ in their number of rows: {lengths}.\n"
+            "Give every array one item for each row, along its first axis."
+        )
     fields = [
         pa.field(name, column.type, metadata=(hints or {}).get(name)) for name, column in columns.items()
     ]
     return pa.table(list(columns.values()), schema=pa.schema(fields))
-
-
-def records_table(records: Sequence[Mapping[str, Any]], what: str) -> pa.Table:
-    return table_of(by_column(records), what)
 
 
 def by_column(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data import names
-from orchestrator.data.arrays import IMAGE, LABEL, is_table, records_table, table_of
+from orchestrator.data.arrays import IMAGE, LABEL, by_column, is_table, table_of
 from orchestrator.data.download import fetched, is_address
 from orchestrator.data.layout import read_files
 from orchestrator.data.locate import list_files
@@ -26,16 +26,13 @@ def memory_table(raw: Any, columns: Sequence[str], row_shape: Sequence[int]) -> 
         return pa.table(raw)
     if isinstance(raw, Mapping):
         one_row = any(isinstance(cell, str | bytes) or not hasattr(cell, "__len__") for cell in raw.values())
-        return records_table([raw], "the input") if one_row else table_of(raw, "the input")
-    if (
-        isinstance(raw, str | bytes | os.PathLike)
-        or not hasattr(raw, "__iter__")
-        or _is_one_row(raw, row_shape)
-    ):
+        return table_of(by_column([raw]) if one_row else raw, "the input")
+    one_cell = isinstance(raw, str | bytes | os.PathLike) or not hasattr(raw, "__iter__")
+    if one_cell or _is_one_row(raw, row_shape):
         raw = [raw]
     rows = raw if hasattr(raw, "__array__") else list(raw)
     if isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows):
-        return records_table(rows, "the input")
+        return table_of(by_column(rows), "the input")
     if len(columns) == 1:
         return table_of({columns[0]: rows}, "the input")
     if any(isinstance(row, str) or not hasattr(row, "__len__") or len(row) != len(columns) for row in rows):

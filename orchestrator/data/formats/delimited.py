@@ -14,6 +14,7 @@ from orchestrator.config.data import DELIMITERS
 from orchestrator.data.formats.header import HEAD_ROWS, Header, find_header, usual_width
 from orchestrator.data.formats.quoting import Quoting
 from orchestrator.data.formats.text import is_utf8
+from orchestrator.data.names import header_names
 from orchestrator.data.pieces import BadRow, Chunk, Origin, ReadOptions
 
 # The likelier first: a comma also turns up inside the fields of files that use one of the others.
@@ -95,14 +96,13 @@ def pieces(blocks: Iterable[bytes], file: str, options: ReadOptions) -> Iterator
     blocks = iter(blocks)
     first = next(blocks, b"")
     delimiter, header, skipped_lines = _layout(first, file, options)
-    names = header.names(file, options)
+    names = header_names(header.cells, file, options.wanted)
     origin = Origin(file, "line", delimiter, remark=header.remark(file))
     body = first.split(b"\n", skipped_lines)[-1]
     line = skipped_lines + 1
     # A blank line stands in for an empty body, so that a file with only a header still has its columns.
-    for data, quoted in Quoting(delimiter, options.quoted).records(
-        itertools.chain([body or b"\n"], blocks), len(names)
-    ):
+    blocks = itertools.chain([body or b"\n"], blocks)
+    for data, quoted in Quoting(delimiter, options.quoted).records(blocks, len(names)):
         yield DelimitedPiece(origin, data, line, names, quoted)
         line += data.count(b"\n")
 

@@ -9,6 +9,7 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from orchestrator.data.arrays import cell_text, cells_to_arrow
 from orchestrator.data.formats.header import HEAD_ROWS, find_header
+from orchestrator.data.names import header_names
 from orchestrator.data.pieces import Chunk, Origin, Piece, ReadOptions, memory_pieces
 from orchestrator.errors import UserError, did_you_mean
 
@@ -24,9 +25,12 @@ def pieces(path: Path, file: str, options: ReadOptions) -> Iterator[Piece]:
     remark = header.remark(file)
     if len(sheets) > 1:
         remark += f" {file}: read the sheet {sheet}, one of {len(sheets)}; data.sheet chooses another."
-    names = header.names(file, options)
+    names = header_names(header.cells, file, options.wanted)
     if len(names) != len(rows[0]):
-        raise UserError(f"{file} has {len(rows[0])} columns, and data.columns names {len(names)}.")
+        raise UserError(
+            f"{file} has {len(rows[0])} columns, and data.columns names {len(names)}.\n"
+            "Give it one name for each column."
+        )
     kept = [index for index in range(header.end, len(rows)) if _holds_anything(rows[index])]
     columns = [
         cells_to_arrow([None if rows[index][column] == "" else rows[index][column] for index in kept])

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.data.names import folded, header_names
+from orchestrator.data.names import folded
 from orchestrator.data.pieces import ReadOptions
 from orchestrator.errors import UserError
 
@@ -19,9 +19,6 @@ class Header:
     end: int
     titles: int
     hits: int
-
-    def names(self, file: str, options: ReadOptions) -> list[str]:
-        return header_names(self.cells, file, options.wanted)
 
     def remark(self, file: str) -> str:
         return f"{file}: {self.titles} title row(s) above the header are not data." if self.titles else ""
@@ -52,12 +49,8 @@ def find_header(rows: Sequence[Sequence[str]], file: str, options: ReadOptions) 
     named_rows = [index for index in candidates if hits[index] == most_hits]
     # A title fills a cell or two, and may well hold a column's name.
     full_rows = [index for index in named_rows if _filled(rows[index]) > min(fullest, width) / 2]
-    if most_hits:
-        index = next(
-            (index for index in full_rows if len(rows[index]) == width), (full_rows or named_rows)[0]
-        )
-    else:
-        index = (full_rows or named_rows)[0]
+    regular_rows = [index for index in full_rows if most_hits and len(rows[index]) == width]
+    index = (regular_rows or full_rows or named_rows)[0]
     cells = list(rows[index])
     if not any(cell.strip() for row in rows[index:] if len(row) == width for cell in row[len(cells) :]):
         # Some programs end each row, but not the header, with a delimiter.
