@@ -90,7 +90,7 @@ def test_a_column_may_change_type_late_in_the_file(monkeypatch, capsys):
     assert dataset.preprocessor.kinds == {"x": "number", "grade": "category", "size": "number"}
     assert raw_values(dataset)[-2:] == pytest.approx([198, 0.5], abs=1e-3)
     said = capsys.readouterr().err
-    assert "a.csv, line 200: grade is A" in said and "a.csv, line 201: 'large'" in said
+    assert "a.csv, line 200: grade is 'A'" in said and "a.csv, line 201: 'large'" in said
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_an_ambiguous_decimal_mark_is_settled_by_other_cells_or_by_the_user():
     )
     assert raw_values(prepared(table(",", x=["1,234", "2,000"]), **ALL)) == pytest.approx([1234, 2000])
     path = table(";", x=["1,234", "2,000"])
-    assert "a.csv, line 2: x is 1,234" in refusal(path, **ALL)
+    assert "a.csv, line 2: x is '1,234'" in refusal(path, **ALL)
     assert raw_values(prepared(path, decimal="comma", **ALL)) == pytest.approx([1.234, 2])
 
 

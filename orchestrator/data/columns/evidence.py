@@ -15,6 +15,7 @@ from orchestrator.data.columns.base import (
     is_number,
     matches,
     present_text,
+    shown,
     text_bytes,
 )
 from orchestrator.data.columns.date_text import is_date, read_dates
@@ -74,7 +75,7 @@ def gather(chunk: Chunk, name: str) -> Evidence:
         evidence.counts[what] += int(rows.sum())
         if remember and rows.any():
             row = int(rows.argmax())
-            evidence.first[what] = f"{chunk.place(row)}: {name} is {cells[row]}"
+            evidence.first[what] = f"{chunk.place(row)}: {name} is {shown(cells[row])}"
 
     if "kind" in evidence.hints or is_tensor(cells) or _holds_images(cells):
         _gather_arrays(cells, evidence)
@@ -106,10 +107,12 @@ def gather(chunk: Chunk, name: str) -> Evidence:
     count("only point", numbers.only_point)
     count("only comma", numbers.only_comma)
     count("padded", matches(plain, r"0\d+"))
-    # Of two readings, the one that takes the mark for a thousands separator is the larger.
-    delimiter = chunk.origin.delimiter
-    count("unsure comma" if delimiter != "," else "thousands", abs(numbers.point) > abs(numbers.comma), True)
-    count("unsure point" if delimiter == ";" else "decimals", abs(numbers.point) < abs(numbers.comma), True)
+    # Of two readings, the one that takes the mark for a thousands separator is the larger. Programs that
+    # write decimal commas separate by semicolons, and never by commas.
+    if chunk.origin.delimiter != ",":
+        count("unsure comma", abs(numbers.point) > abs(numbers.comma), remember=True)
+    if chunk.origin.delimiter == ";":
+        count("unsure point", abs(numbers.point) < abs(numbers.comma), remember=True)
     if (present & ~numeric).any():
         dates = read_dates(plain)
         day_first, month_first = ~np.isnan(dates.day_first), ~np.isnan(dates.month_first)
@@ -163,9 +166,8 @@ def _gather_lists(cells: pa.Array, evidence: Evidence) -> None:
         {(length,): count for length, count in zip(lengths.tolist(), counts.tolist(), strict=True) if length}
     )
     evidence.counts["lists"] = int((~unreadable).sum())
-    evidence.counts["fractions"] += bool(
-        ((lists.values != np.trunc(lists.values)) | (lists.values < 0)).any()
-    )
+    not_ids = (lists.values != np.trunc(lists.values)) | (lists.values < 0)
+    evidence.counts["fractions"] += bool(not_ids.any())
     if is_list(cells.type) and is_list(cells.type.value_type):
         try:
             evidence.shapes = Counter({np.shape(cells[0].as_py()): len(cells)})

@@ -62,9 +62,8 @@ class Planner:
         if evidence.share("lists") >= 0.9 and evidence.shapes:
             one_length = len(evidence.shapes) == 1 and not _TOKENS_NAME.search(name)
             return "vector" if one_length or evidence.counts["fractions"] else "tokens"
-        if evidence.share("numbers") >= enough and (
-            evidence.counts["fractions"] or not evidence.counts["padded"]
-        ):
+        codes = evidence.counts["padded"] and not evidence.counts["fractions"]
+        if evidence.share("numbers") >= enough and not codes:
             return "number"
         if evidence.share("dates") >= enough:
             return "date"
@@ -76,14 +75,10 @@ class Planner:
         return "category"
 
     def remark(self, name: str) -> str | None:
-        evidence = self.evidence[name]
-        if (
-            self.kind(name) in ("category", "text")
-            and evidence.share("numbers") > 0.5
-            and evidence.counts["other"]
-        ):
+        evidence, kind = self.evidence[name], self.kind(name)
+        if kind in ("category", "text") and evidence.share("numbers") > 0.5 and evidence.counts["other"]:
             return (
-                f"{evidence.first['other']}. So this column of mostly numbers is read as {self.kind(name)}; "
+                f"{evidence.first['other']}. So this column of mostly numbers is read as {kind}; "
                 f"'data.kinds=[{name}:number]' would take such cells as missing."
             )
         return None
@@ -105,7 +100,7 @@ class Planner:
         held = {"number": "numbers", "date": "dates", "vector": "lists"}[kind]
         if not evidence.counts[held]:
             raise UserError(
-                f"The column {name} holds no {held}, so it cannot be a {kind}. Correct data.kinds."
+                f"The column {name} holds no {held}, so it cannot be a {kind}.\nCorrect data.kinds."
             )
         if kind == "vector":
             return VectorColumn(name, length=math.prod(shape))
@@ -132,8 +127,8 @@ class Planner:
         for unsure in ("unsure comma", "unsure point"):
             if evidence.counts[unsure]:
                 raise UserError(
-                    f"{evidence.first[unsure]}, and nothing tells whether its mark sets off thousands or "
-                    "decimals.\nName the decimal mark: data.decimal=point or data.decimal=comma."
+                    f"{evidence.first[unsure]}, and its mark may set off thousands or decimals.\n"
+                    "Name the decimal mark: data.decimal=point or data.decimal=comma."
                 )
         return "point"
 
@@ -143,8 +138,8 @@ class Planner:
         told = self._majority(name, "dates", "only month first", "only day first")
         if not told and self.evidence[name].counts["unsure date"]:
             raise UserError(
-                f"{self.evidence[name].first['unsure date']}, and nothing tells whether the day or the month "
-                "comes first.\nPass data.day_first=true or data.day_first=false."
+                f"{self.evidence[name].first['unsure date']}, and the day or the month may come first.\n"
+                "Pass data.day_first=true or data.day_first=false."
             )
         return told == "only day first"
 
