@@ -7,14 +7,13 @@ from typing import Any
 from rich.cells import cell_len, set_cell_size
 
 from orchestrator.data import cache
-from orchestrator.data.columns.lists import id_type
 from orchestrator.data.fields import Field, Rows
 from orchestrator.data.preprocessor import Preprocessor
-from orchestrator.data.store import ArrayRows, Arrays, Ragged, map_array
+from orchestrator.data.splits import SPLITS
+from orchestrator.data.store import ArrayRows, Arrays, Ragged, id_type, map_array
 from orchestrator.devices.budget import usable_memory
 from orchestrator.terminal import duration
 
-SPLITS = ("train", "validation", "test")
 SET_ASIDE_FILE = "set-aside.jsonl"
 _MOST_LISTED = 30
 
@@ -74,9 +73,8 @@ class Dataset:
         kinds = [(column.name, column.describe()) for column in preprocessor.columns]
         kinds += [(name, f"ignored: {why}") for name, why in self.report.ignored.items()]
         if len(kinds) > _MOST_LISTED:
-            kinds[_MOST_LISTED - 1 :] = [
-                ("...", f"{len(kinds) - _MOST_LISTED + 1:,} more, which prepare --json lists")
-            ]
+            kinds, rest = kinds[: _MOST_LISTED - 1], kinds[_MOST_LISTED - 1 :]
+            kinds.append(("...", f"{len(rest):,} more, which prepare --json lists"))
         if target := preprocessor.target_column:
             classes = preprocessor.classes
             listed = f": {', '.join(classes[:10])}{', ...' * (len(classes) > 10)}" if classes else ""

@@ -12,7 +12,6 @@ import pyarrow as pa
 from orchestrator.config.data import DataSettings
 from orchestrator.data import splits
 from orchestrator.data.columns.labels import ClassTarget
-from orchestrator.data.dataset import SPLITS
 from orchestrator.data.fields import Batch, Rows
 from orchestrator.data.hashing import mixed
 from orchestrator.data.pieces import Chunk, Origin
@@ -39,9 +38,9 @@ class Selection:
 
     def sample(self) -> list[Any]:
         count = len(self.index)
-        return self.items(
-            np.arange(count) if count <= SAMPLE_ROWS else np.unique(mixed(np.arange(SAMPLE_ROWS)) % count)
-        )
+        if count <= SAMPLE_ROWS:
+            return self.items(np.arange(count))
+        return self.items(np.unique(mixed(np.arange(SAMPLE_ROWS)) % count))
 
 
 @dataclass(frozen=True)
@@ -63,18 +62,18 @@ class IndexedRows:
         rows = rows.ravel() if rows.size else np.zeros(1, np.int64)
         table = items_table(self.selection.items(rows), self.name)
         chunk = Chunk(table, Origin(self.name, "index"), pa.array(self.selection.index[rows]))
-        transform = self.preprocessor.transform
-        encoded = self.preprocessor.encode_chunk(
-            transform.apply(chunk) if transform else chunk, with_target=True
-        )
+        encoded = self.preprocessor.encode_chunk(self.preprocessor.transformed(chunk), with_target=True)
         if encoded.rejected:
             raise UserError(
-                f"{encoded.rejected[0].place}: {encoded.rejected[0].reason}.\n"
+                f"{encoded.rejected[0]}\n"
                 f"Kinds and classes were learned from {SAMPLE_ROWS:,} of its rows. "
                 "Mend the row, or give the object a list `classes` of all labels."
             )
         if len(encoded.kept) != len(rows):
-            raise UserError("data.transform cannot add or remove rows of a source that is read as needed.")
+            raise UserError(
+                "data.transform cannot add or remove rows of a source that is read as needed.\n"
+                "Choose the rows in data.source instead."
+            )
         return ArrayRows(encoded.arrays)
 
 
@@ -94,7 +93,7 @@ def select(sources: Mapping[str, Any], settings: DataSettings) -> dict[str, Sele
         roles = np.full(len(chosen["train"].index), splits.TRAIN, np.uint8)
         splits.hold_out(roles, None, None, settings.validation_fraction, settings.split_seed)
         for role in (splits.TRAIN, splits.VALIDATION):
-            chosen[SPLITS[role]] = Selection(sources["train"], np.flatnonzero(roles == role))
+            chosen[splits.SPLITS[role]] = Selection(sources["train"], np.flatnonzero(roles == role))
     return {
         split: selection for split, selection in chosen.items() if len(selection.index) or split == "train"
     }

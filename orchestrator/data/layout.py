@@ -13,6 +13,7 @@ from orchestrator.data.formats import archive, numeric
 from orchestrator.data.formats.detect import format_of, read_file
 from orchestrator.data.locate import File, list_files
 from orchestrator.data.pieces import Chunk, Origin, Piece, ReadOptions, memory_pieces
+from orchestrator.data.splits import SPLITS
 from orchestrator.errors import UserError
 
 IMAGES_PER_PIECE = 500
@@ -53,9 +54,9 @@ def read_files(
 def _is_image(file: File, by_content: bool) -> bool:
     """An image's suffix is enough, so that a damaged image is reported and not passed over."""
     suffix = file.path.suffix.lower()
-    return suffix in _IMAGE_SUFFIXES or (
-        (by_content or not suffix) and format_of(file.path, file.name) == "image"
-    )
+    if suffix in _IMAGE_SUFFIXES:
+        return True
+    return (by_content or not suffix) and format_of(file.path, file.name) == "image"
 
 
 def _table_parts(
@@ -87,12 +88,8 @@ def _image_parts(files: Sequence[File], role: str | None, remarks: list[str]) ->
         for parts in folders
     }
     for split, members in _by_split(files, [named[file.parts[:-1]] for file in files], role, remarks).items():
-        classes = _classes(
-            {
-                parts: parts[(depth or 0) + 1 :] if named[parts] else parts
-                for parts in {file.parts[:-1] for file in members}
-            }
-        )
+        own = {file.parts[:-1] for file in members}
+        classes = _classes({parts: parts[(depth or 0) + 1 :] if named[parts] else parts for parts in own})
         columns = {
             IMAGE: [file.path_text() for file in members],
             LABEL: [classes[file.parts[:-1]] for file in members],
@@ -121,7 +118,7 @@ def _by_split(
     if role != "train":
         if role not in named:
             raise UserError(
-                f"data.{role}_path holds files of several splits, and none is named {role}. Name one file."
+                f"data.{role}_path holds files of several splits, and none is named {role}.\nName one file."
             )
         return {role: named[role]}
     unnamed = named.pop(None, [])
@@ -134,7 +131,7 @@ def _by_split(
             "data.path holds validation and test files, and none to train on.\n"
             f"Name the training file itself, as in data.path={files[0].name}."
         )
-    return {split: named[split] for split in ("train", "validation", "test") if split in named}
+    return {split: named[split] for split in SPLITS if split in named}
 
 
 def _unpacked(file: File, folder: Path) -> list[File]:

@@ -55,6 +55,9 @@ class BadRow:
     reason: str
     content: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.place}: {self.reason}."
+
 
 @dataclass(frozen=True)
 class Chunk:
@@ -116,7 +119,7 @@ class Piece(Protocol):
 
 
 @dataclass(frozen=True)
-class Counted:
+class CountedPiece:
     """Base of the pieces that know their size and are cheap to read again. Others are staged first."""
 
     origin: Origin
@@ -129,7 +132,7 @@ class Counted:
 
 
 @dataclass(frozen=True)
-class MemoryPiece(Counted):
+class MemoryPiece(CountedPiece):
     chunk: Chunk
 
     @classmethod
@@ -162,7 +165,7 @@ def rows_within(most_rows: int, most_bytes: int, rows: int, size: int) -> int:
 
 
 @dataclass(frozen=True)
-class StagedPiece(Counted):
+class StagedPiece(CountedPiece):
     """Parsed rows, kept as Arrow streams in one file so that later passes need not parse them again."""
 
     path: Path

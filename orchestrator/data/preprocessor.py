@@ -136,15 +136,16 @@ class Preprocessor:
         shape = [length or 0 for length in only.field().shape] if only else []
         chunk = numbered(raw_input.memory_table(raw, list(self.raw_kinds), shape), Origin("the input"))
         raw_input.require_columns(chunk, self._raw_columns(with_target), self.needed_columns(with_target))
-        prepared = self.transform.apply(chunk) if self.transform else chunk
+        prepared = self.transformed(chunk)
         if len(prepared) != len(chunk):
             raise UserError(
-                f"data.transform turned {len(chunk):,} rows into {len(prepared):,}, so they cannot be "
-                "matched with their results.\nPredict from a file, which gives the rows that the step leaves."
+                f"data.transform turned {len(chunk):,} rows into {len(prepared):,}, "
+                "so they cannot be matched with their results.\n"
+                "Predict from a file, which gives the rows that the step leaves."
             )
         encoded = self.encode_chunk(prepared, with_target)
         if encoded.rejected:
-            raise UserError(f"{encoded.rejected[0].place}: {encoded.rejected[0].reason}.")
+            raise UserError(f"{encoded.rejected[0]}\nMend or remove that row.")
         for sentence in encoded.oddities.sentences():
             warn(sentence)
         return ArrayRows(encoded.arrays)
@@ -160,11 +161,11 @@ class Preprocessor:
             if chunk.origin != origin and len(chunk):
                 origin = chunk.origin
                 raw_input.require_columns(chunk, options.wanted, self.needed_columns(with_target))
-            prepared = self.transform.apply(chunk) if self.transform else chunk
+            prepared = self.transformed(chunk)
             encoded = self.encode_chunk(prepared, with_target)
             skipped += [*chunk.rejected, *encoded.rejected]
             if skipped and not self.skips_bad_rows:
-                raise UserError(f"{skipped[0].place}: {skipped[0].reason}.\nMend or remove that row.")
+                raise UserError(f"{skipped[0]}\nMend or remove that row.")
             oddities += encoded.oddities
             if encoded.kept.any():
                 own = chunk if len(prepared) == len(chunk) else prepared
@@ -172,10 +173,10 @@ class Preprocessor:
         for sentence in oddities.sentences():
             warn(sentence)
         if skipped:
-            warn(
-                f"{len(skipped):,} bad row(s) were skipped, as in training. "
-                f"{skipped[0].place}: {skipped[0].reason}."
-            )
+            warn(f"{len(skipped):,} bad row(s) were skipped, as in training. The first is {skipped[0]}")
+
+    def transformed(self, chunk: Chunk) -> Chunk:
+        return self.transform.apply(chunk) if self.transform else chunk
 
     def encode_chunk(self, chunk: Chunk, with_target: bool) -> EncodedChunk:
         chunk = chunk.select(self.needed_columns(with_target))
@@ -193,9 +194,8 @@ class Preprocessor:
         kept[list(rejected)] = False
         if rejected:
             arrays = {key: array[kept] for key, array in arrays.items()}
-        return EncodedChunk(
-            arrays, kept, [chunk.bad_row(row, rejected[row]) for row in sorted(rejected)], oddities
-        )
+        bad_rows = [chunk.bad_row(row, rejected[row]) for row in sorted(rejected)]
+        return EncodedChunk(arrays, kept, bad_rows, oddities)
 
     def decode_text(self, ids: Iterable[Sequence[int]]) -> list[str]:
         """The text of each row of ids, up to its first END."""
@@ -211,17 +211,14 @@ class Preprocessor:
     @classmethod
     def load(cls, folder: Path) -> "Preprocessor":
         stored = read_versioned(folder / _SETTINGS_FILE, FORMAT)
-        tokenizer = stored["tokenizer"] and Tokenizer(
-            (folder / _TOKENIZER_FILE).read_bytes(), **stored["tokenizer"]
-        )
+        options = stored["tokenizer"]
+        tokenizer = options and Tokenizer((folder / _TOKENIZER_FILE).read_bytes(), **options)
 
         def column(values: dict[str, Any]) -> Column:
             column_type = _COLUMN_TYPES[values.pop("kind")]
-            return (
-                TextColumn(**values, tokenizer=tokenizer)
-                if column_type is TextColumn
-                else column_type(**values)
-            )
+            if column_type is TextColumn:
+                values["tokenizer"] = tokenizer
+            return column_type(**values)
 
         return cls(
             [column(values) for values in stored["columns"]],
@@ -261,8 +258,10 @@ class Preprocessor:
         return keys | ({TARGET: [self.target_column]} if self.target_column else {})
 
     def _raw_columns(self, with_target: bool) -> list[str]:
-        has_target = self.target and (self.transform is None or self.target in self.transform.kinds)
-        return [*self.raw_kinds, *([self.target] if with_target and has_target and self.target else [])]
+        """A target that the preparation step makes is not one of them."""
+        if with_target and self.target and (self.transform is None or self.target in self.transform.kinds):
+            return [*self.raw_kinds, self.target]
+        return list(self.raw_kinds)
 
     def _array_input(self) -> Column | None:
         """The only input, if it is one that an image folder or an array can give."""

@@ -6,6 +6,8 @@ import numpy as np
 
 from orchestrator.data.hashing import mixed
 
+SPLITS = ("train", "validation", "test")
+# A row's role: the index of its split, or why it is in none.
 TRAIN, VALIDATION, TEST, SET_ASIDE, BEYOND_LIMIT = range(5)
 
 
@@ -16,9 +18,8 @@ def apply_limit(roles: np.ndarray, classes: np.ndarray | None, limit: int, seed:
         if len(rows) > limit:
             surplus = np.arange(len(rows)) >= limit
             if classes is not None:
-                surplus = _draw(
-                    mixed(np.arange(len(rows)), ~seed), classes[rows], len(rows) - limit, spare_one=False
-                )
+                keys = mixed(np.arange(len(rows)), ~seed)
+                surplus = _draw(keys, classes[rows], len(rows) - limit, spare_one=False)
             roles[rows[surplus]] = BEYOND_LIMIT
 
 
@@ -56,6 +57,7 @@ def _draw(keys: np.ndarray, strata: np.ndarray, wanted: int, spare_one: bool) ->
 
 
 def _members(strata: np.ndarray) -> Iterator[np.ndarray]:
+    """Each stratum's rows. For a few strata, masks cost less than a sort."""
     sizes = np.bincount(strata)
     if len(sizes) <= 8:
         return (strata == stratum for stratum in np.flatnonzero(sizes))

@@ -51,6 +51,11 @@ class Ragged:
 Arrays = dict[str, np.ndarray | Ragged]
 
 
+def id_type(size: int) -> str:
+    """How the ids of a vocabulary of this size are stored."""
+    return "uint16" if size <= 2**16 else "int32"
+
+
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])

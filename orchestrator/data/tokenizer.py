@@ -18,9 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import sentencepiece
 
-from orchestrator.data.columns.lists import id_type
 from orchestrator.data.fields import END, PAD, START, UNKNOWN
-from orchestrator.data.store import Ragged, offsets_of
+from orchestrator.data.store import Ragged, id_type, offsets_of
 from orchestrator.data.words import WordMemory
 from orchestrator.errors import UserError
 
@@ -45,7 +44,7 @@ class Tokenizer:
                 return cls(model, foreign=not _is_like_ours(model))
         except (RuntimeError, ValueError):
             pass
-        raise UserError(f"data.tokenizer={path} is not a SentencePiece model. Name its .model file.")
+        raise UserError(f"data.tokenizer={path} is not a SentencePiece model.\nName its .model file.")
 
     @property
     def size(self) -> int:
@@ -64,9 +63,8 @@ class Tokenizer:
         for row in rows:
             ids = np.append(np.asarray(row, np.int64), END)
             ids = ids[: np.argmax(ids == END)]
-            texts.append(
-                _processor(self.model).decode(self._pieces[ids[(ids != PAD) & (ids != START)]].tolist())
-            )
+            pieces = self._pieces[ids[(ids != PAD) & (ids != START)]]
+            texts.append(_processor(self.model).decode(pieces.tolist()))
         return texts
 
     @cached_property
@@ -116,7 +114,7 @@ def count_words(text: pa.Array) -> pa.Table:
     return pa.table({"word": counts.field("values"), "count": counts.field("counts")})
 
 
-def default_size(words: int) -> int:
+def _default_size(words: int) -> int:
     """Grows with the text, so that most subwords are met often enough to be learned."""
     return min(32_000, max(1000, 500 * round(math.sqrt(words) / 25)))
 
@@ -125,10 +123,9 @@ def train(word_counts: Sequence[pa.Table], size: int | None) -> Tokenizer:
     """Byte-pair encoding, which trains ten times quicker than a unigram model."""
     table = pa.concat_tables(word_counts)
     words = pc.utf8_normalize(pc.utf8_slice_codeunits(table["word"], 0, _LONGEST_TRAINING_WORD), "NFC")
-    table = (
-        table.set_column(0, "word", words).group_by("word", use_threads=False).aggregate([("count", "sum")])
-    )
-    wanted = size or default_size(pc.sum(table["count_sum"]).as_py() or 0)
+    table = table.set_column(0, "word", words)
+    table = table.group_by("word", use_threads=False).aggregate([("count", "sum")])
+    wanted = size or _default_size(pc.sum(table["count_sum"]).as_py() or 0)
     # Ties go by length, so that the cut favours no part of the alphabet.
     table = table.append_column("length", pc.binary_length(table["word"]))
     order = [("count_sum", "descending"), ("length", "ascending"), ("word", "ascending")]

@@ -14,7 +14,7 @@ from orchestrator.data.building.job import Job, with_rows
 from orchestrator.data.columns.base import Column, as_text
 from orchestrator.data.columns.text import TextColumn
 from orchestrator.data.hashing import mixed
-from orchestrator.data.pieces import Counted
+from orchestrator.data.pieces import CountedPiece
 from orchestrator.data.splits import TRAIN
 from orchestrator.data.store import offsets_of
 from orchestrator.data.tokenizer import Tokenizer
@@ -28,32 +28,31 @@ ROWS_WORTH_RAY = 2_000_000
 
 def fit(job: Job, columns: Sequence[Column], settled: set[str], vocabulary: Tokenizer | None) -> list[Column]:
     measured = [column for column in columns if column.measured and column.name not in settled]
-    calls = [
-        (piece, measured, roles == TRAIN)
-        for piece, roles in zip(job.pieces, job.per_piece(job.roles), strict=True)
-    ]
+    calls = [(piece, measured, rows) for piece, rows in _training_rows(job)] if measured else []
     totals: dict[int, Any] = {}
-    for part in job.run("Measuring", _measure, [call for call in calls if measured and call[2].any()]):
+    for part in job.run("Measuring", _measure, calls):
         _add(totals, part)
     fitted = {id(column): column.fitted(totals[index]) for index, column in enumerate(measured)}
     texts = [column for column in columns if isinstance(column, TextColumn)]
     if texts:
-        vocabulary = vocabulary or _train_vocabulary(
-            job, list(dict.fromkeys(column.name for column in texts))
-        )
+        names = list(dict.fromkeys(column.name for column in texts))
+        vocabulary = vocabulary or _train_vocabulary(job, names)
         fitted |= {id(column): replace(column, tokenizer=vocabulary) for column in texts}
     return [fitted.get(id(column), column) for column in columns]
 
 
-def _measure(piece: Counted, columns: Sequence[Column], training: np.ndarray) -> dict[int, Any]:
+def _training_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
+    pieces = ((piece, roles == TRAIN) for piece, roles in job.pieces_with_roles())
+    return [(piece, rows) for piece, rows in pieces if rows.any()]
+
+
+def _measure(piece: CountedPiece, columns: Sequence[Column], training: np.ndarray) -> dict[int, Any]:
     totals: dict[int, Any] = {}
     for chunk, rows in with_rows(piece.chunks([column.name for column in columns]), training):
         if rows.any():
             chunk = chunk.where(rows)
-            _add(
-                totals,
-                {index: column.measure(chunk.column(column.name)) for index, column in enumerate(columns)},
-            )
+            measures = (column.measure(chunk.column(column.name)) for column in columns)
+            _add(totals, dict(enumerate(measures)))
     return totals
 
 
@@ -80,40 +79,32 @@ def _train_vocabulary(job: Job, names: Sequence[str]) -> Tokenizer:
         return trained.result()
 
 
-def _vocabulary_rows(job: Job) -> list[tuple[Counted, np.ndarray]]:
+def _vocabulary_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
     """Pieces, each with the rows to take from it, up to its last such row."""
-    training = [
-        (piece, roles == TRAIN) for piece, roles in zip(job.pieces, job.per_piece(job.roles), strict=True)
-    ]
-    training = [(piece, rows) for piece, rows in training if rows.any()]
-    if (
-        len(training) > VOCABULARY_PIECES / 2
-        and sum(rows.sum() for _, rows in training) > 10 * VOCABULARY_ROWS
-    ):
+    training = _training_rows(job)
+    ordinals = offsets_of(np.array([rows.sum() for _, rows in training]))
+    if len(training) > VOCABULARY_PIECES / 2 and ordinals[-1] > 10 * VOCABULARY_ROWS:
         spread = np.unique(np.linspace(0, len(training) - 1, VOCABULARY_PIECES).round().astype(int))
         share = VOCABULARY_ROWS // len(spread)
-        chosen = [
-            (piece, rows & (rows.cumsum() <= share)) for piece, rows in map(training.__getitem__, spread)
-        ]
+        training = [training[index] for index in spread]
+        for _, rows in training:
+            rows &= rows.cumsum() <= share
     else:
-        ordinals = offsets_of(np.array([rows.sum() for _, rows in training]))
         fraction = VOCABULARY_ROWS / ordinals[-1]
         for (_, rows), first, last in zip(training, ordinals, ordinals[1:], strict=False):
             rows[rows] = mixed(np.arange(first, last)) / 2**64 <= fraction
-        chosen = training
-    return [(piece, np.trim_zeros(rows, "b")) for piece, rows in chosen if rows.any()]
+    return [(piece, np.trim_zeros(rows, "b")) for piece, rows in training if rows.any()]
 
 
-def _count_words(piece: Counted, names: Sequence[str], rows: np.ndarray) -> pa.Table:
+def _count_words(piece: CountedPiece, names: Sequence[str], rows: np.ndarray) -> pa.Table:
     texts = []
     for chunk, taken in with_rows(piece.chunks(names), rows):
         for name in names:
             text = as_text(chunk.column(name).take(np.flatnonzero(taken)))
             # Composed before it is cut, so that both Unicode forms give the same vocabulary.
             if (pc.max(pc.binary_length(text)).as_py() or 0) > VOCABULARY_CHARACTERS_PER_ROW:
-                text = pc.utf8_normalize(
-                    pc.utf8_slice_codeunits(text, 0, 3 * VOCABULARY_CHARACTERS_PER_ROW), "NFC"
-                )
+                text = pc.utf8_slice_codeunits(text, 0, 3 * VOCABULARY_CHARACTERS_PER_ROW)
+                text = pc.utf8_normalize(text, "NFC")
                 text = pc.utf8_slice_codeunits(text, 0, VOCABULARY_CHARACTERS_PER_ROW)
             texts.append(text)
     return tokenizer.count_words(pa.concat_arrays(texts))

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from orchestrator.config.data import DataSettings
-from orchestrator.data.pieces import BadRow, Chunk, Counted
+from orchestrator.data.pieces import BadRow, Chunk, CountedPiece
 from orchestrator.data.progress import Progress
 from orchestrator.data.store import offsets_of
 from orchestrator.data.workers import Workers
@@ -25,7 +25,7 @@ class Job:
     settings: DataSettings
     folder: Path
     workers: Workers
-    pieces: list[Counted] = field(default_factory=list)
+    pieces: list[CountedPiece] = field(default_factory=list)
     roles: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
     drew_validation: bool = False
     rows_read: int = 0
@@ -42,9 +42,14 @@ class Job:
     def bad_rows_file(self) -> Path:
         return self.work / "set-aside"
 
-    def per_piece(self, values: np.ndarray) -> list[np.ndarray]:
-        """Views of an array that has one entry for each row."""
-        return np.split(values, offsets_of(np.array([piece.rows for piece in self.pieces]))[1:-1])
+    def pieces_with_roles(self) -> list[tuple[CountedPiece, np.ndarray]]:
+        starts = offsets_of(np.array([piece.rows for piece in self.pieces]))[1:-1]
+        return list(zip(self.pieces, np.split(self.roles, starts), strict=True))
+
+    def set_pieces(self, pieces: Sequence[CountedPiece], roles: Sequence[int]) -> None:
+        """All rows of a piece start with its role. Empty pieces are left out."""
+        self.pieces = [piece for piece in pieces if piece.rows]
+        self.roles = np.repeat(np.array(roles, np.uint8), [piece.rows for piece in pieces])
 
     def run(
         self, title: str, function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]
@@ -58,7 +63,7 @@ class Job:
     def reject(self, rows: Sequence[BadRow]) -> None:
         if not rows:
             return
-        self.first_bad_row = self.first_bad_row or f"{rows[0].place}: {rows[0].reason}."
+        self.first_bad_row = self.first_bad_row or str(rows[0])
         if self.settings.on_bad_row == "stop":
             raise UserError(
                 f"{self.first_bad_row}\n"

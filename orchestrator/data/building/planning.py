@@ -13,7 +13,7 @@ from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.numeric import NumberTarget
 from orchestrator.data.columns.text import TextColumn
-from orchestrator.data.pieces import Counted
+from orchestrator.data.pieces import CountedPiece
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.sources import user_function
 from orchestrator.errors import UserError
@@ -47,9 +47,8 @@ def column_names(job: Job) -> list[str]:
 
 def survey(job: Job, columns: Sequence[str]) -> dict[str, Evidence]:
     total = {name: Evidence() for name in columns}
-    for part in job.run(
-        "Finding the columns' kinds", _survey, [(piece, columns) for piece in job.pieces if columns]
-    ):
+    calls = [(piece, columns) for piece in job.pieces] if columns else []
+    for part in job.run("Finding the columns' kinds", _survey, calls):
         total = {name: total[name] + part[name] for name in columns}
     return total
 
@@ -63,13 +62,12 @@ def plan(job: Job, given: Preprocessor | None) -> Plan:
     chosen = settings.inputs or _earlier_inputs(given, target, present)
     kinds = _told_kinds(job, chosen, [name for name in present if name not in (label, group)], label)
     ignored = {name: _TOLD for name, kind in kinds.items() if kind == "ignore"}
-    _require_everywhere(
-        job, [*(name for name in kinds if name not in ignored), *filter(None, [target, group])]
-    )
+    possible = [name for name in kinds if name not in ignored]
+    _require_everywhere(job, [*possible, *filter(None, [target, group])])
     surveyed = [name for name, kind in kinds.items() if kind not in _KINDS_WITHOUT_SURVEY]
-    planner = Planner(
-        survey(job, surveyed + ([target] if target and settings.target_kind == "number" else [])), settings
-    )
+    if target and settings.target_kind == "number":
+        surveyed.append(target)
+    planner = Planner(survey(job, surveyed), settings)
     if not chosen:
         ignored |= {
             name: why
@@ -86,23 +84,18 @@ def plan(job: Job, given: Preprocessor | None) -> Plan:
         column = earlier.get(names.folded(name))
         if column and _still_fits(column, kind, settings.image_size):
             # Text shares only its vocabulary with the earlier run, and is cut where the settings say.
-            inputs.append(
-                planner.column(name, "text") if column.kind == "text" else replace(column, name=name)
-            )
+            kept = planner.column(name, "text") if column.kind == "text" else replace(column, name=name)
+            inputs.append(kept)
             settled.add(name)
             continue
         if kind is None and (remark := planner.remark(name)):
             job.warnings.append(remark)
         inputs.append(planner.column(name, kind or planner.kind(name)))
     target_column = _target_column(planner, target) if target else None
-    if (
-        given
-        and target
-        and given.target == target
-        and type(target_column) is type(given.target_column) is NumberTarget
-    ):
-        target_column = given.target_column
-        settled.add(target)
+    scaled = given.target_column if given else None
+    if isinstance(scaled, NumberTarget) and isinstance(target_column, NumberTarget) and scaled.name == target:
+        target_column = scaled
+        settled.add(scaled.name)
     return Plan(inputs, target_column, group, ignored, settled)
 
 
@@ -115,10 +108,9 @@ def _own_names(job: Job, wanted: Sequence[str]) -> list[str]:
 
 
 def _earlier_inputs(given: Preprocessor | None, target: str | None, present: Sequence[str]) -> list[str]:
-    same_task = (
-        given and given.target == target and len(names.find(given.inputs, present)) == len(given.inputs)
-    )
-    return given.inputs if given and same_task else []
+    if given and given.target == target and len(names.find(given.inputs, present)) == len(given.inputs):
+        return given.inputs
+    return []
 
 
 def _told_kinds(
@@ -130,9 +122,9 @@ def _told_kinds(
     kinds = dict(zip(_own_names(job, list(told)), told.values(), strict=True))
     candidates = _own_names(job, chosen) if chosen else others
     if label in kinds:
-        raise UserError(f"data.kinds names the target {label}. Its kind is set with data.target_kind.")
+        raise UserError(f"data.kinds names the target {label}.\nSet its kind with data.target_kind.")
     if label in candidates and settings.target_kind in ("class", "number"):
-        raise UserError(f"{label} is both the target and one of data.inputs. Leave it out of data.inputs.")
+        raise UserError(f"{label} is both the target and one of data.inputs.\nLeave it out of data.inputs.")
     if unused := [name for name, kind in kinds.items() if name not in candidates and kind != "ignore"]:
         job.warnings.append(f"data.kinds names {unused[0]}, which is not one of the inputs.")
     # Of several columns that the user did not choose, only those that look like data.input_kind are taken.
@@ -160,9 +152,8 @@ def _still_fits(column: Column, kind: str | None, image_size: int | None) -> boo
 def _usual_target(job: Job, present: Sequence[str]) -> str | None:
     if list(present) in ([IMAGE, LABEL], ["x", LABEL]):
         return LABEL
-    if job.settings.target_kind != "none" and (
-        user_function(job.settings) or job.pieces[0].origin.file.endswith(".npz")
-    ):
+    from_arrays = user_function(job.settings) or job.pieces[0].origin.file.endswith(".npz")
+    if from_arrays and job.settings.target_kind != "none":
         return next((name for name in ("target", LABEL, "labels", "y") if name in present), None)
     return None
 
@@ -196,7 +187,7 @@ def _target_column(planner: Planner, name: str) -> Column:
     return ClassTarget(name, fold_case=settings.fold_case)
 
 
-def _survey(piece: Counted, columns: Sequence[str]) -> dict[str, Evidence]:
+def _survey(piece: CountedPiece, columns: Sequence[str]) -> dict[str, Evidence]:
     total = {name: Evidence() for name in columns}
     for chunk in piece.chunks(columns):
         total = {name: total[name] + gather(chunk, name) for name in columns}

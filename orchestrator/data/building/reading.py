@@ -6,17 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from orchestrator.data.building.job import Job
 from orchestrator.data.building.planning import column_names, survey
 from orchestrator.data.columns.kinds import Planner
-from orchestrator.data.dataset import SPLITS
 from orchestrator.data.disk import require_room
 from orchestrator.data.formats.text import BLOCK_BYTES
 from orchestrator.data.layout import Parts
-from orchestrator.data.pieces import PIECE_ROWS, Counted, Piece, StagedPiece, memory_pieces, stage
+from orchestrator.data.pieces import PIECE_ROWS, CountedPiece, Piece, StagedPiece, memory_pieces, stage
 from orchestrator.data.progress import Progress
+from orchestrator.data.splits import SPLITS
 from orchestrator.data.transform import Transform
 from orchestrator.errors import UserError
 
@@ -28,52 +26,49 @@ def read(job: Job, parts: Parts, source_bytes: int, *, stage_all: bool) -> None:
     settings = job.settings
     # With classes the limit is met by a draw over all rows, and a step of the user's may remove rows.
     enough = None if settings.target_kind == "class" or settings.transform else settings.limit
+    # Workers would read on beyond the limit, and the rows of the user's function are in this process.
+    in_turn = bool(enough) or stage_all
     splits: list[str] = []
-    pieces: dict[int, Counted] = {}
+    pieces: dict[int, CountedPiece] = {}
     rows = Counter[str]()
 
-    def keep(index: int, piece: Counted) -> None:
+    def keep(index: int, piece: CountedPiece) -> None:
         pieces[index] = piece
         rows[splits[index]] += piece.rows
         job.reject(piece.rejected)
         progress.advance(piece.rows)
 
     def calls() -> Iterator[tuple[int, Piece, Path]]:
-        checked = stage_all or enough
+        room_checked = in_turn
         for split, file_pieces in parts:
             for piece in file_pieces:
                 if enough and rows[split] >= enough:
                     break
                 index = len(splits)
                 splits.append(split)
-                if isinstance(piece, Counted) and not stage_all:
+                if isinstance(piece, CountedPiece) and not stage_all:
                     keep(index, piece)
                     continue
-                if not checked and not any(job.work.glob("read-*")):
+                if not room_checked and not any(job.work.glob("read-*")):
                     require_room(job.work, source_bytes, "Parsing the data, before the store is built,")
-                checked = True
+                room_checked = True
                 yield index, piece, job.work / f"read-{index}"
 
     with Progress("Reading", None) as progress:
-        in_turn = enough or stage_all
-        expected = source_bytes // BLOCK_BYTES
-        staged = (
-            itertools.starmap(_stage, calls())
-            if in_turn
-            else job.workers.map(_stage, calls(), expected, BLOCK_BYTES)
-        )
+        staged: Iterator[tuple[int, StagedPiece]]
+        if in_turn:
+            staged = itertools.starmap(_stage, calls())
+        else:
+            staged = job.workers.map(_stage, calls(), source_bytes // BLOCK_BYTES, BLOCK_BYTES)
         for index, piece in staged:
             keep(index, piece)
-    job.pieces = [pieces[index] for index in range(len(splits))]
-    job.roles = np.repeat(
-        np.array([SPLITS.index(split) for split in splits], np.uint8), [piece.rows for piece in job.pieces]
-    )
+    in_order = [pieces[index] for index in range(len(splits))]
+    job.set_pieces(in_order, [SPLITS.index(split) for split in splits])
     job.rows_read = len(job.roles) + job.set_aside
-    job.remarks += dict.fromkeys(piece.origin.remark for piece in job.pieces if piece.origin.remark)
+    job.remarks += dict.fromkeys(piece.origin.remark for piece in in_order if piece.origin.remark)
     if not rows["train"]:
-        file = job.pieces[0].origin.file if job.pieces else "The data"
+        file = in_order[0].origin.file if in_order else "The data"
         raise UserError(f"{file} has no rows to train on. {job.first_bad_row}".strip())
-    _drop_empty(job)
 
 
 def transform(job: Job, function: str) -> Transform:
@@ -90,27 +85,20 @@ def transform(job: Job, function: str) -> Transform:
         chunks = (chunk for piece in job.pieces for chunk in piece.chunks() if len(chunk))
         job.pieces = [small for chunk in chunks for small in memory_pieces(chunk, _SMALL_PIECE_ROWS)]
     calls = [(piece, step, job.work / f"transformed-{index}") for index, piece in enumerate(job.pieces)]
-    splits = [roles[0] for roles in job.per_piece(job.roles)]
-    before = len(job.roles)
-    job.pieces = list(job.run(f"Running {function}", _transform, calls))
-    job.roles = np.repeat(np.array(splits, np.uint8), [piece.rows for piece in job.pieces])
+    before, splits = len(job.roles), [roles[0] for _, roles in job.pieces_with_roles()]
+    job.set_pieces(list(job.run(f"Running {function}", _transform, calls)), splits)
     if len(job.roles) != before:
         job.remarks.append(f"{function} turned {before:,} rows into {len(job.roles):,}.")
         job.rows_read += len(job.roles) - before
     if not len(job.roles):
-        raise UserError(f"data.transform={function} left no rows.")
-    _drop_empty(job)
+        raise UserError(f"data.transform={function} left no rows.\nIt must return the rows to keep.")
     return step
-
-
-def _drop_empty(job: Job) -> None:
-    job.pieces = [piece for piece in job.pieces if piece.rows]
 
 
 def _stage(index: int, piece: Piece, path: Path) -> tuple[int, StagedPiece]:
     return index, stage(piece.chunks(), piece.origin, path)
 
 
-def _transform(piece: Counted, step: Transform, path: Path) -> StagedPiece:
+def _transform(piece: CountedPiece, step: Transform, path: Path) -> StagedPiece:
     chunks = (replace(step.apply(chunk), rejected=()) for chunk in piece.chunks() if len(chunk))
     return stage(chunks, piece.origin, path)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -12,11 +13,13 @@ from orchestrator.data import limits, splits
 from orchestrator.data.building.job import Job
 from orchestrator.data.columns.base import Column, text_bytes, trimmed
 from orchestrator.data.columns.labels import ClassTarget, counted
-from orchestrator.data.dataset import SPLITS
 from orchestrator.data.hashing import mixed, row_hashes
-from orchestrator.data.pieces import BadRow, Counted
+from orchestrator.data.pieces import BadRow, CountedPiece
 from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.splits import SPLITS
 from orchestrator.errors import UserError
+
+_REGRESSION = "If it is a quantity, use +experiment=regression."
 
 
 @dataclass
@@ -69,9 +72,7 @@ def _read_targets(
         job.reject(part.rejected)
         job.roles[rows][~part.usable] = splits.SET_ASIDE
         if target and part.labels:
-            codes[rows] = np.array([labels.setdefault(label, len(labels)) for label in part.labels])[
-                part.codes
-            ]
+            codes[rows] = _codes_among(labels, part.labels)[part.codes]
             if len(labels) > limits.CLASSES:
                 raise _too_many_classes(target.name, f"more than {limits.CLASSES:,}")
         if group:
@@ -82,7 +83,7 @@ def _read_targets(
     return list(labels), codes, groups if group else None
 
 
-def _targets(piece: Counted, target: Column | None, group: str | None) -> _Targets:
+def _targets(piece: CountedPiece, target: Column | None, group: str | None) -> _Targets:
     found = _Targets(
         np.ones(piece.rows, bool),
         np.zeros(piece.rows * isinstance(target, ClassTarget), np.int32),
@@ -93,14 +94,11 @@ def _targets(piece: Counted, target: Column | None, group: str | None) -> _Targe
     for chunk in piece.chunks(wanted):
         rows = slice(start, start + len(chunk))
         if target:
-            unusable |= {
-                start + row: reason for row, reason in target.unusable(chunk.column(target.name)).items()
-            }
+            reasons = target.unusable(chunk.column(target.name))
+            unusable |= {start + row: reason for row, reason in reasons.items()}
         if isinstance(target, ClassTarget):
             labels, codes = target.spellings(chunk.column(target.name))
-            found.codes[rows] = np.array(
-                [found.labels.setdefault(label, len(found.labels)) for label in labels]
-            )[codes]
+            found.codes[rows] = _codes_among(found.labels, labels)[codes]
         if group:
             found.groups[rows] = _group_hashes(chunk.column(group))
         start = rows.stop
@@ -112,6 +110,11 @@ def _targets(piece: Counted, target: Column | None, group: str | None) -> _Targe
             found.rejected.append(chunk.bad_row(row, unusable[start + row]))
         start += len(chunk)
     return found
+
+
+def _codes_among(known: dict[str, int], labels: Iterable[str]) -> np.ndarray:
+    """Each label's number in `known`, which gains those that it lacks."""
+    return np.array([known.setdefault(label, len(known)) for label in labels])
 
 
 def _group_hashes(cells: pa.Array) -> np.ndarray:
@@ -129,15 +132,13 @@ def _with_classes(
 ) -> ClassTarget:
     counts = counted(labels, codes[job.roles <= splits.TEST])
     fitted = target.with_classes(counts)
-    if len(fitted.values) > max(50, counts.total() / 10) and any(
-        re.fullmatch(r"-?\d*[.,]\d+", label) for label in fitted.values
-    ):
-        raise _too_many_classes(target.name, f"{len(fitted.values):,}")
-    if len(fitted.values) > max(50, counts.total() / 4):
-        job.warnings.append(
-            f"The target {target.name} has {len(fitted.values):,} classes in {counts.total():,} rows. "
-            f"{_REGRESSION}"
-        )
+    classes, rows = len(fitted.values), counts.total()
+    fractions = (re.fullmatch(r"-?\d*[.,]\d+", label) for label in fitted.values)
+    if classes > max(50, rows / 10) and any(fractions):
+        raise _too_many_classes(target.name, f"{classes:,}")
+    if classes > max(50, rows / 4):
+        size = f"{classes:,} classes in {rows:,} rows"
+        job.warnings.append(f"The target {target.name} has {size}. {_REGRESSION}")
     if merged := [" = ".join(group) for group in target.merged(counts) if len(group) > 1]:
         job.warnings.append(
             f"Spellings that count as one class: {'; '.join(merged[:5])}{'; ...' * (len(merged) > 5)}. "
@@ -160,9 +161,6 @@ def _with_classes(
             f"{len(untrained):,} class(es) have no training rows: {', '.join(untrained[:10])}."
         )
     return fitted
-
-
-_REGRESSION = "If it is a quantity, use +experiment=regression."
 
 
 def _too_many_classes(name: str, count: str) -> UserError:

@@ -15,13 +15,14 @@ import numpy as np
 
 from orchestrator.data import splits
 from orchestrator.data.building.job import Job, with_rows
-from orchestrator.data.dataset import SPLITS, array_files, stored_type
+from orchestrator.data.dataset import array_files, stored_type
 from orchestrator.data.disk import require_room
 from orchestrator.data.fields import TARGET
 from orchestrator.data.hashing import row_hashes
 from orchestrator.data.oddities import Oddities
-from orchestrator.data.pieces import BadRow, Counted
+from orchestrator.data.pieces import BadRow, CountedPiece
 from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.splits import SPLITS
 from orchestrator.data.store import Ragged, map_array
 from orchestrator.errors import UserError
 from orchestrator.files import unfinished_name
@@ -39,7 +40,7 @@ def write(job: Job, preprocessor: Preprocessor) -> str:
     pieces_folder.mkdir(exist_ok=True)
     calls = [
         (piece, preprocessor, roles, pieces_folder / str(index))
-        for index, (piece, roles) in enumerate(zip(job.pieces, job.per_piece(job.roles), strict=True))
+        for index, (piece, roles) in enumerate(job.pieces_with_roles())
         if (roles <= splits.TEST).any()
     ]
     missing = [call for call in calls if not _is_whole(call[3])]
@@ -47,9 +48,8 @@ def write(job: Job, preprocessor: Preprocessor) -> str:
         note(f"Continuing to prepare: {len(calls) - len(missing):,} of {len(calls):,} pieces are done.")
     if missing:
         rows = sum(int((roles <= splits.TEST).sum()) for _, _, roles, _ in missing)
-        require_room(
-            job.folder, rows * _bytes_per_row(missing[0][0], preprocessor), f"The store of {rows:,} rows"
-        )
+        size = rows * _bytes_per_row(missing[0][0], preprocessor)
+        require_room(job.folder, size, f"The store of {rows:,} rows")
     oddities = Oddities()
     for receipt in job.run("Encoding", _encode, calls):
         job.reject([BadRow(**row) for row in receipt["rejected"]])
@@ -69,16 +69,15 @@ def write(job: Job, preprocessor: Preprocessor) -> str:
     return hashlib.sha256(np.packbits(roles == splits.VALIDATION).data).hexdigest()
 
 
-def _bytes_per_row(piece: Counted, preprocessor: Preprocessor) -> float:
+def _bytes_per_row(piece: CountedPiece, preprocessor: Preprocessor) -> float:
     """Exact but for lists, whose mean length is taken from the first rows."""
     size = float(_INDEX_BYTES)
     fields = preprocessor.fields
     arrays = {}
     if any(field.ragged for field in fields.values()):
         chunk = next(iter(piece.chunks()))
-        arrays = preprocessor.encode_chunk(
-            chunk.where(np.arange(len(chunk)) < _ESTIMATE_ROWS), with_target=True
-        ).arrays
+        first_rows = chunk.where(np.arange(len(chunk)) < _ESTIMATE_ROWS)
+        arrays = preprocessor.encode_chunk(first_rows, with_target=True).arrays
     for name, field in fields.items():
         item = np.dtype(stored_type(field)).itemsize
         if isinstance(array := arrays.get(name), Ragged):
@@ -88,7 +87,9 @@ def _bytes_per_row(piece: Counted, preprocessor: Preprocessor) -> float:
     return size
 
 
-def _encode(piece: Counted, preprocessor: Preprocessor, roles: np.ndarray, folder: Path) -> dict[str, Any]:
+def _encode(
+    piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndarray, folder: Path
+) -> dict[str, Any]:
     if not _is_whole(folder):
         unfinished = unfinished_name(folder)
         unfinished.mkdir()
@@ -100,7 +101,7 @@ def _encode(piece: Counted, preprocessor: Preprocessor, roles: np.ndarray, folde
     return json.loads((folder / _RECEIPT).read_bytes())
 
 
-def _write_piece(piece: Counted, preprocessor: Preprocessor, roles: np.ndarray, folder: Path) -> None:
+def _write_piece(piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndarray, folder: Path) -> None:
     rejected: list[BadRow] = []
     oddities = Oddities()
     sums: dict[str, int] = {}
@@ -114,9 +115,8 @@ def _write_piece(piece: Counted, preprocessor: Preprocessor, roles: np.ndarray, 
             files[name].write(data)
             sums[name] = zlib.crc32(data, sums.get(name, 0))
 
-        for chunk, chunk_roles in with_rows(
-            piece.chunks(preprocessor.needed_columns(with_target=True)), roles
-        ):
+        chunks = piece.chunks(preprocessor.needed_columns(with_target=True))
+        for chunk, chunk_roles in with_rows(chunks, roles):
             used = chunk_roles <= splits.TEST
             if not used.any():
                 continue

@@ -23,7 +23,7 @@ from orchestrator.data.columns.base import (
 )
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.fields import UNKNOWN, Field
-from orchestrator.data.store import Ragged, offsets_of
+from orchestrator.data.store import Ragged, id_type, offsets_of
 
 _ITEM = r"([+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|nan|NaN)"
 _ITEMS = rf"\s*({_ITEM}([\s,]+{_ITEM})*)?\s*"
@@ -50,10 +50,6 @@ def read_lists(cells: pa.Array) -> tuple[Ragged, np.ndarray]:
         cells = cells.flatten()
     values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     return Ragged(values, offsets), unreadable
-
-
-def id_type(size: int) -> str:
-    return "uint16" if size <= 2**16 else "int32"
 
 
 def cut_remark(longest: int) -> str:
@@ -130,11 +126,8 @@ class ArrayColumn(Column):
             whole = (np.isfinite(given) & (given == np.trunc(given))).all(axis=1)
             fits[fits], given = whole, given[whole]
         values[fits] = given
-        odd = {
-            "hold NaN or infinity, which a model cannot learn from": np.asarray(
-                ~np.isfinite(values).all(axis=1)
-            )
-        }
+        not_finite = np.asarray(~np.isfinite(values).all(axis=1))
+        odd = {"hold NaN or infinity, which a model cannot learn from": not_finite}
         reason = f"{self.name} is not an array of {self.describe()}"
         return Encoded(values.reshape(len(cells), *self.shape), reasons(~fits, reason), odd)
 

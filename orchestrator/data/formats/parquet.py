@@ -15,7 +15,7 @@ from orchestrator.data.pieces import (
     PIECE_BYTES,
     PIECE_ROWS,
     Chunk,
-    Counted,
+    CountedPiece,
     Origin,
     numbered,
     rows_within,
@@ -26,7 +26,7 @@ _FIRST_BATCH_ROWS = 64
 
 
 @dataclass(frozen=True)
-class ParquetPiece(Counted):
+class ParquetPiece(CountedPiece):
     """`partition` holds the columns that folder names such as `year=2024` give."""
 
     path: Path
