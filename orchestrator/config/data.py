@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from orchestrator.config.checks import incidental, path_field, require, require_at_least, require_choice
 
 COLUMN_KINDS = ("number", "category", "date", "text", "vector", "tokens", "image", "array", "ignore")
+DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
+_CHECKSUM = re.compile(r"(?i)(sha256:)?[0-9a-f]{64}|md5:[0-9a-f]{32}")
 
 
 @dataclass
@@ -66,13 +68,10 @@ class DataSettings:
             require_choice("data.decimal", self.decimal, ("point", "comma"))
         if self.delimiter is not None:
             holds = self.delimiter in DELIMITERS or (len(self.delimiter) == 1 and self.delimiter.isascii())
-            require(
-                holds, "data.delimiter", self.delimiter, f"one character or one of {', '.join(DELIMITERS)}"
-            )
+            allowed = f"one character or one of {', '.join(DELIMITERS)}"
+            require(holds, "data.delimiter", self.delimiter, allowed)
         if self.checksum is not None:
-            holds = (
-                re.fullmatch(r"(sha256:)?[0-9a-f]{64}|md5:[0-9a-f]{32}", self.checksum.lower()) is not None
-            )
+            holds = _CHECKSUM.fullmatch(self.checksum) is not None
             require(holds, "data.checksum", self.checksum, "a SHA-256 digest in hexadecimal, or md5:DIGEST")
         if self.encoding is not None:
             require(_is_encoding(self.encoding), "data.encoding", self.encoding, "an encoding such as cp949")
@@ -84,9 +83,6 @@ class DataSettings:
     def kind_by_column(self) -> dict[str, str]:
         entries = (entry.rpartition(":") for entry in self.kinds or ())
         return {name: kind.strip() for name, _, kind in entries}
-
-
-DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
 def _is_encoding(name: str) -> bool:

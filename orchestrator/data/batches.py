@@ -96,10 +96,8 @@ class Batches:
         by_length = np.lexsort([bucket(values) for values in lengths.values()])
         stretch_rows = _STRETCH_BATCHES * self.size
         stretches = [by_length[start : start + stretch_rows] for start in range(0, len(rows), stretch_rows)]
-        stretches = [
-            stretches[i]
-            for i in np.random.RandomState([self._seed, epoch, index]).permutation(len(stretches))
-        ]
+        order = np.random.RandomState([self._seed, epoch, index]).permutation(len(stretches))
+        stretches = [stretches[place] for place in order]
         widths: list[Widths] = []
         for stretch in stretches:
             shape = {name: int(bucket(values[stretch].max())) for name, values in lengths.items()}

@@ -33,9 +33,8 @@ def builtin_files(source: str, language: str, downloads: Path) -> list[File]:
     if source == "digits":
         return [File(_package_folder("sklearn") / "datasets/data/digits.csv.gz", "digits")]
     if source == "dialogue":
-        folders = {
-            folder.name: folder for folder in (_package_folder("chatterbot_corpus") / "data").iterdir()
-        }
+        corpus = _package_folder("chatterbot_corpus") / "data"
+        folders = {folder.name: folder for folder in corpus.iterdir()}
         if language not in folders:
             raise UserError(
                 f"The dialogue package has no data.language={language}. {did_you_mean(language, folders)}"
@@ -76,11 +75,9 @@ def _dialogue(files: Sequence[File], remarks: list[str]) -> dict[str, Chunk]:
         # Every value as text: a reply may well be "No" or "1984".
         content = yaml.load(file.path.read_bytes(), getattr(yaml, "CBaseLoader", yaml.BaseLoader))
         for conversation in content["conversations"]:
-            lines = (
-                [line.strip() for line in conversation if isinstance(line, str)]
-                if isinstance(conversation, list)
-                else []
-            )
+            if not isinstance(conversation, list):
+                continue
+            lines = [line.strip() for line in conversation if isinstance(line, str)]
             for pair in filter(all, itertools.pairwise(lines)):
                 pairs[pair] = None
                 count += 1
@@ -100,6 +97,6 @@ def _package_folder(package: str) -> Path:
     spec = importlib.util.find_spec(package)
     if spec is None or not spec.submodule_search_locations:
         raise UserError(
-            f"This data set needs the package {package}. Install orchestrator with its dependencies."
+            f"This data set needs the package {package}.\nInstall orchestrator with its dependencies."
         )
     return Path(next(iter(spec.submodule_search_locations)))

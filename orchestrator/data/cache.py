@@ -26,6 +26,13 @@ KEY_LENGTH = 24
 # These act on batches, after the store.
 _LATER_SETTINGS = ("negatives", "batch_transform")
 _LATER_MODULES = ("batches.py", "negatives.py")
+_RECIPE_PARTS = {
+    "data": "the data",
+    "tokenizer": "the file at data.tokenizer",
+    "user_code": "your code",
+    "code": "orchestrator's own code",
+    "given": "the preprocessing that the run brings",
+}
 
 
 @dataclass(frozen=True)
@@ -49,9 +56,8 @@ def entries(cache_dir: str | Path | None = None) -> list[Entry]:
         with suppress(FileNotFoundError):
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             in_use = is_held(build_lock(folder)) or _has_readers(folder)
-            listed.append(
-                Entry(folder, size, folder.name, (manifest(folder) or {}).get("fingerprint"), in_use)
-            )
+            fingerprint = (manifest(folder) or {}).get("fingerprint")
+            listed.append(Entry(folder, size, folder.name, fingerprint, in_use))
     return listed
 
 
@@ -120,20 +126,9 @@ def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str | None:
                 for key, value in recipe["settings"].items()
                 if old["settings"].get(key) != value
             ]
-            differences.append(
-                changes + [words for part, words in _PARTS.items() if old.get(part) != recipe[part]]
-            )
-    differences.sort(key=len)
-    return ", ".join(differences[0]) if differences else None
-
-
-_PARTS = {
-    "data": "the data",
-    "tokenizer": "the file at data.tokenizer",
-    "user_code": "your code",
-    "code": "orchestrator's own code",
-    "given": "the preprocessing that the run brings",
-}
+            changes += [words for part, words in _RECIPE_PARTS.items() if old.get(part) != recipe[part]]
+            differences.append(changes)
+    return ", ".join(min(differences, key=len)) if differences else None
 
 
 def _stores(cache_dir: Path) -> list[Path]:

@@ -31,13 +31,8 @@ def explaining_failures(cache_dir: Path) -> Iterator[None]:
                 "The same command then continues from the pieces that are finished."
             ) from None
         if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR) and error.filename:
-            in_cache = Path(error.filename).is_relative_to(cache_dir) or cache_dir.is_relative_to(
-                error.filename
-            )
-            fix = (
-                "Point data.cache_dir at a folder that you can write to."
-                if in_cache
-                else "Check its permissions."
-            )
+            path, fix = Path(error.filename), "Check its permissions."
+            if path.is_relative_to(cache_dir) or cache_dir.is_relative_to(path):
+                fix = "Point data.cache_dir at a folder that you can write to."
             raise UserError(f"Cannot use {error.filename}: {error.strerror}.\n{fix}") from None
         raise

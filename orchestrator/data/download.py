@@ -31,14 +31,14 @@ def fetched(address: str, downloads: Path, checksum: str | None = None, folder: 
     """The file, in `downloads`. One that the user put there is taken, if its checksum fits."""
     if not re.match(r"(?i)https?://", address):
         raise UserError(
-            f"{address.partition(':')[0]}:// addresses cannot be read. Use a path, or an http(s) address."
+            f"{address.partition(':')[0]}:// addresses cannot be read.\nUse a path, or an http(s) address."
         )
     try:
         parts = urlsplit(address)
-        _ = parts.port
+        _ = parts.port  # raises where a / ? or # in the password cuts the host short
     except ValueError:
         raise UserError(
-            "The data's address is not valid. Percent-encode any / ? or # in its password."
+            "The data's address is not valid.\nPercent-encode any / ? or # in its password."
         ) from None
     name = re.sub(r"[^\w.=-]", "_", PurePosixPath(unquote(parts.path)).name).lstrip(".")[-100:] or "download"
     home = downloads / (folder or _short_hash(public(address)))

@@ -41,10 +41,10 @@ def fingerprint(files: Sequence[File], memos: Path) -> str:
     cores = usable_cores()
     step = max(1, len(files) // (8 * cores))
     with ThreadPoolExecutor(cores) as pool:
-        shares = pool.map(
-            lambda start: list(map(file_digest, files[start : start + step])), range(0, len(files), step)
-        )
-        digests = [digest for share in shares for digest in share]
+        # A task for each of a million small images would cost more than hashing them.
+        shares = [files[start : start + step] for start in range(0, len(files), step)]
+        hashed = pool.map(lambda share: list(map(file_digest, share)), shares)
+        digests = [digest for share in hashed for digest in share]
     meanings = [[*file.parts[:-1], split_in(file.parts[-1])] for file in files if len(files) > 1]
     result = digest_of([digests, meanings])
     if not recent or sum(size for size, _, _ in states) > _QUICK_TO_HASH_BYTES:
@@ -58,4 +58,4 @@ def file_digest(file: File) -> str:
         with file.path.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
     except OSError as error:
-        raise UserError(f"Cannot read {file.name}: {error.strerror}.") from None
+        raise UserError(f"Cannot read {file.name}: {error.strerror}.\nCheck its permissions.") from None

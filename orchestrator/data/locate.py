@@ -29,7 +29,7 @@ class File:
         try:
             return os.fsencode(self.path).decode()
         except UnicodeDecodeError:
-            raise UserError(f"The name of {self.name} is not valid UTF-8. Rename it.") from None
+            raise UserError(f"The name of {self.name} is not valid UTF-8.\nRename it.") from None
 
 
 def list_files(location: str, name: str | None = None) -> list[File]:
@@ -40,7 +40,7 @@ def list_files(location: str, name: str | None = None) -> list[File]:
         root, paths = path, list(_walk(path))
     elif path.exists():
         raise UserError(
-            f"{location} is a pipe or a device, and data is read more than once. Save it to a file."
+            f"{location} is a pipe or a device, and data is read more than once.\nSave it to a file."
         )
     elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
         root = next(parent for parent in path.parents if not re.search(r"[*?[]", str(parent)))
@@ -71,7 +71,7 @@ def _data_files(path: Path, above: frozenset[Path]) -> Iterator[Path]:
     elif path.is_dir():
         yield from _walk(path, above)
     elif not path.exists():
-        raise UserError(f"{_shown(path)} is a link to a file that does not exist. Mend or remove it.")
+        raise UserError(f"{_shown(path)} is a link to a file that does not exist.\nMend or remove it.")
 
 
 def _shown(path: Path) -> str:

@@ -38,7 +38,7 @@ def header_names(cells: Sequence[str], file: str, wanted: Sequence[str] = ()) ->
         name = tidy(cell) or f"unnamed {position}"
         seen[name] += 1
         if seen[name] > 1 and folded(name) in map(folded, wanted):
-            raise UserError(f"{file} has two columns named {name}. Rename one of them.")
+            raise UserError(f"{file} has two columns named {name}.\nRename one of them.")
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     return names
 

@@ -57,9 +57,8 @@ class _WithNegatives:
         return batch | {TARGET: (rows % self._group == 0).astype(np.int32)}
 
     def lengths(self, field: str, rows: np.ndarray) -> np.ndarray:
-        return self._rows.lengths(
-            field, self._partners(rows) if field == self._second else rows // self._group
-        )
+        stored = self._partners(rows) if field == self._second else rows // self._group
+        return self._rows.lengths(field, stored)
 
     def _partners(self, rows: np.ndarray) -> np.ndarray:
         """The stored row that gives each of these its second text."""
@@ -75,8 +74,9 @@ class _WithNegatives:
             free = np.flatnonzero(~self._is_positive(owners[[place]], np.arange(len(self._rows))))
             if not len(free):
                 raise UserError(
-                    f"No negative can be drawn in the {self._split} split: one of its first texts is "
-                    "paired with every second text there.\nGive it more rows, or set data.negatives=0."
+                    f"No negative can be drawn in the {self._split} split: "
+                    "one of its first texts is paired with every second text there.\n"
+                    "Give it more rows, or set data.negatives=0."
                 )
             partners[place] = free[rows[place] % len(free)]
         return partners

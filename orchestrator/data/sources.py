@@ -64,28 +64,31 @@ def find_source(settings: DataSettings, cache_dir: Path) -> Source:
     if settings.path is None and not user_function(settings):
         if settings.source is None:
             raise UserError(
-                "There is no data to read. Pass data.path=FILE, or a folder, a glob or an address."
+                "There is no data to read.\nPass data.path=FILE, or a folder, a glob or an address."
             )
         files["train"] = builtin_files(settings.source, settings.language, downloads)
     for role, location in locations.items():
         if location is not None:
             checksum = settings.checksum if role == "train" else None
-            files[role] = (
-                [fetched(location, downloads, checksum)]
-                if is_address(location)
-                else _local(location, checksum)
-            )
+            files[role] = _files_at(location, checksum, downloads)
     if settings.checksum and settings.path is None:
-        raise UserError("data.checksum is that of the file at data.path, which is not set.")
+        raise UserError(
+            "data.checksum is that of the file at data.path, which is not set.\nSet both or neither."
+        )
     label = [user_function(settings), public(settings.path)] if settings.path else settings.source
     states = file_states([file for members in files.values() for file in members])
     digests = {role: fingerprint(members, cache_dir / "fingerprints") for role, members in files.items()}
     return Source(settings, files, digest_of(digests), digest_of(label), states)
 
 
-def _local(location: str, checksum: str | None) -> list[File]:
+def _files_at(location: str, checksum: str | None, downloads: Path) -> list[File]:
+    if is_address(location):
+        return [fetched(location, downloads, checksum)]
     files = list_files(location)
     if checksum and len(files) > 1:
-        raise UserError(f"data.checksum is that of one file, and {location} holds {len(files):,}.")
+        raise UserError(
+            f"data.checksum is that of one file, and {location} holds {len(files):,}.\n"
+            "Name one file, or leave data.checksum out."
+        )
     require_checksum(files[0].path, files[0].name, checksum)
     return files

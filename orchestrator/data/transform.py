@@ -31,9 +31,8 @@ class Transform:
             return replace(chunk, table=table)
         # Which rows are left is not known, so they are counted from the batch's first.
         start = chunk.place(0) if len(chunk) else chunk.origin.file
-        places = np.char.add(
-            f"{self.function}'s output from {start} on, row ", (np.arange(len(table)) + 1).astype(str)
-        )
+        rows = (np.arange(len(table)) + 1).astype(str)
+        places = np.char.add(f"{self.function}'s output from {start} on, row ", rows)
         return Chunk(table, chunk.origin, pa.array(places, pa.string()), chunk.rejected)
 
     def _batch(self, chunk: Chunk) -> pa.RecordBatch:
@@ -67,7 +66,5 @@ def _typed(column: pa.Array, dtype: str, decimal: str) -> pa.Array:
             pass
     values = read_numbers(column).values(decimal)
     numbers = pa.array(values, mask=np.isnan(values))
-    exact = dtype == "int64" and np.array_equal(
-        values, np.trunc(values).clip(-(2**53), 2**53), equal_nan=True
-    )
-    return numbers.cast(pa.int64()) if exact else numbers
+    whole = np.array_equal(values, np.trunc(values).clip(-(2**53), 2**53), equal_nan=True)
+    return numbers.cast(pa.int64()) if dtype == "int64" and whole else numbers

@@ -45,27 +45,23 @@ def call_source(name: str, path: str | None) -> dict[str, Any]:
         try:
             inspect.signature(source).bind(*arguments)
         except TypeError as error:
-            how = (
-                "with data.path as its argument" if arguments else "with no argument, as data.path is not set"
-            )
-            raise UserError(f"data.source={name} cannot be called {how}: {error}.") from None
+            raise UserError(
+                f"data.source={name} cannot be called with {'one' if path else 'no'} argument: {error}.\n"
+                "It must take data.path where that is set, and nothing otherwise."
+            ) from None
         source = source(*arguments)
     if isinstance(source, Mapping) and "train" in source and all(key in SPLIT_WORDS for key in source):
         return {SPLIT_WORDS[key]: rows for key, rows in source.items() if rows is not None}
-    if (
-        isinstance(source, tuple)
-        and len(source) in _KERAS_SPLITS
-        and all(isinstance(part, tuple) for part in source)
-    ):
+    nested = isinstance(source, tuple) and all(isinstance(part, tuple) for part in source)
+    if nested and len(source) in _KERAS_SPLITS:
         return dict(zip(_KERAS_SPLITS[len(source)], source, strict=True))
     return {"train": source}
 
 
 def is_read_as_needed(rows: Any) -> bool:
     whole = isinstance(rows, Mapping | tuple | list | str) or hasattr(rows, "__array__") or is_table(rows)
-    return (
-        not whole and not _is_tf_dataset(rows) and hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
-    )
+    indexed = hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
+    return indexed and not whole and not _is_tf_dataset(rows)
 
 
 def parts(splits: Mapping[str, Any], name: str) -> Parts:
@@ -92,15 +88,14 @@ def _tables(rows: Any, name: str) -> Iterator[pa.Table]:
         yield pa.table(rows)
     elif isinstance(rows, list) or is_read_as_needed(rows):
         for start in range(0, len(rows), CHUNK_ROWS):
-            yield items_table(
-                [rows[index] for index in range(start, min(start + CHUNK_ROWS, len(rows)))], name
-            )
+            stop = min(start + CHUNK_ROWS, len(rows))
+            yield items_table([rows[index] for index in range(start, stop)], name)
     elif isinstance(rows, Mapping | tuple) or hasattr(rows, "__array__"):
         yield _arrays_table(_named(rows, name), name)
     else:
         raise UserError(
-            f"data.source={name} returned {type(rows).__name__}.\nIt must return (x, y), "
-            "a dict of arrays, an Arrow table, a finite tf.data.Dataset, "
+            f"data.source={name} returned {type(rows).__name__}.\n"
+            "It must return (x, y), a dict of arrays, an Arrow table, a finite tf.data.Dataset, "
             "or an object with a length and an index."
         )
 
@@ -112,7 +107,7 @@ def _named(rows: Any, name: str) -> dict[str, Any]:
         return {"x": rows}
     if len(rows) not in (1, 2):
         raise UserError(
-            f"data.source={name} gave a tuple of {len(rows)}. Give (x, y), or a dict that names each array."
+            f"data.source={name} gave a tuple of {len(rows)}.\nGive (x, y), or a dict that names each array."
         )
     inputs = (
         {f"x{index}": part for index, part in enumerate(rows[0])}
@@ -138,12 +133,12 @@ def _arrays_table(arrays: Mapping[str, Any], name: str) -> pa.Table:
 def _tf_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
     if int(dataset.cardinality()) == _ENDLESS:
         raise UserError(
-            f"data.source={name} returned a tf.data.Dataset that never ends. Leave out .repeat()."
+            f"data.source={name} returned a tf.data.Dataset that never ends.\nLeave out .repeat()."
         )
     specs = _named(dataset.element_spec, name)
     if not all(hasattr(spec, "shape") for spec in specs.values()):
         raise UserError(
-            f"The elements of data.source={name} are nested. Give (x, y), or a flat dict of tensors."
+            f"The elements of data.source={name} are nested.\nGive (x, y), or a flat dict of tensors."
         )
     # A batched data set has a first axis of unknown length on every tensor, its labels too.
     if all(spec.shape.rank and spec.shape[0] is None for spec in specs.values()):
@@ -155,12 +150,11 @@ def _tf_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
             yield _arrays_table(_named(batch, name), name)
         return
     elements = dataset.as_numpy_iterator()
+    ragged = [key for key, spec in specs.items() if spec.shape.rank == 1 and spec.shape[0] is None]
     while items := [_named(item, name) for item in itertools.islice(elements, CHUNK_ROWS // 8)]:
         # Lists stay lists, also where those of one stretch happen to be equally long.
-        ragged = [key for key, spec in specs.items() if spec.shape.rank == 1 and spec.shape[0] is None]
-        yield items_table(
-            [item | {key: np.asarray(item[key]).tolist() for key in ragged} for item in items], name
-        )
+        items = [item | {key: np.asarray(item[key]).tolist() for key in ragged} for item in items]
+        yield items_table(items, name)
 
 
 def _is_tf_dataset(rows: Any) -> bool:

@@ -82,9 +82,8 @@ class ImageColumn(Column):
 
     def describe(self) -> str:
         height, width, channels = self.shape
-        return (
-            f"image, {width}x{height} {'grey' if channels == 1 else 'colour'} (data.image_size sets the size)"
-        )
+        colours = "grey" if channels == 1 else "colour"
+        return f"image, {width}x{height} {colours} (data.image_size sets the size)"
 
     def _fits(self, shape: Sequence[int]) -> bool:
         return list(shape) == [math.prod(self.shape)] or _shape_of(shape) == tuple(self.shape)
@@ -138,9 +137,8 @@ class ImageColumn(Column):
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("L" if channels == 1 else "RGB").resize(
-            (width, height), Image.Resampling.BILINEAR
-        )
+        image = image.convert("L" if channels == 1 else "RGB")
+        return image.resize((width, height), Image.Resampling.BILINEAR)
 
 
 def _shape_of(shape: Sequence[int]) -> Shape:

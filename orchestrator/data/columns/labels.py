@@ -106,9 +106,8 @@ class ClassTarget(Labels):
     def encode(self, cells: pa.Array) -> Encoded:
         labels, rows = self.spellings(cells)
         ids = self.indices(labels)[rows]
-        rejected = reasons(
-            np.array([not label for label in labels], bool)[rows], f"the target {self.name} is missing"
-        )
+        missing = np.array([not label for label in labels], bool)[rows]
+        rejected = reasons(missing, f"the target {self.name} is missing")
         # Before the classes are known, any label will do.
         for row in np.flatnonzero(ids < 0).tolist() if self.values else ():
             rejected.setdefault(

@@ -40,11 +40,8 @@ class TextColumn(Column):
         if sizes.max(initial=0) > enough:
             text = pc.utf8_slice_codeunits(text, 0, enough)
         ids = self.tokenizer.encode(text)
-        odd = {
-            cut_remark(self.max_tokens): (np.diff(ids.offsets) > self.max_tokens)
-            | (pc.binary_length(text).to_numpy() < sizes)
-        }
-        return Encoded(ids.cut(self.max_tokens), rejected, odd)
+        cut = (np.diff(ids.offsets) > self.max_tokens) | (pc.binary_length(text).to_numpy() < sizes)
+        return Encoded(ids.cut(self.max_tokens), rejected, {cut_remark(self.max_tokens): cut})
 
     def unusable(self, cells: pa.Array) -> dict[int, str]:
         return reasons(matches(as_text(cells), r"[\x00-\x20]*"), f"the target {self.name} is missing")

@@ -20,7 +20,7 @@ def unpack(path: Path, file: str, folder: Path) -> None:
             parts = PurePosixPath(name.replace("\\", "/").lstrip("/")).parts
             destination = folder.joinpath(*parts)
             if ".." in parts or not destination.is_relative_to(folder):
-                raise UserError(f"{file} holds a path that leads out of the archive: {name}. Pack it again.")
+                raise UserError(f"{file} holds a path that leads out of the archive: {name}.\nPack it again.")
             require_room(folder, size, f"Unpacking {name} from {file}")
             destination.parent.mkdir(parents=True, exist_ok=True)
             with content, destination.open("wb") as output:

@@ -70,7 +70,7 @@ def read_file(
         yield None, memory_pieces(numbered(_WHOLE_TABLES[kind](path, file), Origin(file)))
     else:
         raise UserError(
-            f"{file} is an {kind} among tables. Point data.path at the files to read, as in 'data/*.csv'."
+            f"{file} is an {kind} among tables.\nPoint data.path at the files to read, as in 'data/*.csv'."
         )
 
 
@@ -104,6 +104,6 @@ def _text_pieces(path: Path, file: str, options: ReadOptions) -> Iterator[Piece]
     elif re.match(rb"\s*\[\s*\{", first):
         yield from json_lines.array_pieces(b"".join(blocks), file)
     elif re.match(rb"(?i)\s*<(!doctype|html|\?xml)", first):
-        raise UserError(f"{file} is a web page or XML, not a table. Point data.path at the data file itself.")
+        raise UserError(f"{file} is a web page or XML, not a table.\nPoint data.path at the data itself.")
     else:
         yield from delimited.pieces(blocks, file, options)

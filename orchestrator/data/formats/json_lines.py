@@ -35,9 +35,8 @@ class JsonPiece:
             dates = [(field.name, pa.string()) for field in table.schema if pa.types.is_timestamp(field.type)]
             if dates:
                 parsing = pa.json.ParseOptions(explicit_schema=pa.schema(dates))
-                table = pa.json.read_json(pa.BufferReader(self.data), reading, parsing).select(
-                    table.column_names
-                )
+                respelled = pa.json.read_json(pa.BufferReader(self.data), reading, parsing)
+                table = respelled.select(table.column_names)
         except pa.ArrowException:
             return None
         if len(table) != self.data.count(b"\n"):

@@ -53,12 +53,8 @@ def npz_tables(path: Path, file: str) -> Iterator[tuple[str | None, pa.Table]]:
 
 
 def _as_pixels(inputs: np.ndarray) -> np.ndarray:
-    if (
-        inputs.ndim > 2
-        and inputs.dtype.kind in "iu"
-        and inputs.size
-        and 0 <= inputs.min() <= inputs.max() <= 255
-    ):
+    whole_numbers = inputs.dtype.kind in "iu"
+    if inputs.ndim > 2 and whole_numbers and inputs.size and 0 <= inputs.min() <= inputs.max() <= 255:
         inputs = inputs.astype(np.uint8, copy=False)
     channels_first = inputs.ndim == 4 and inputs.shape[1] in (1, 3) and inputs.shape[3] > 4
     return inputs.transpose(0, 2, 3, 1) if channels_first and inputs.dtype == np.uint8 else inputs
@@ -88,7 +84,7 @@ def _read_idx(path: Path, file: str) -> np.ndarray:
         if len(content) - start == math.prod(shape) * dtype.itemsize:
             return np.frombuffer(content, dtype, offset=start).reshape(shape)
     raise UserError(
-        f"{file} is a damaged IDX file: its size does not fit its header. Copy or download it again."
+        f"{file} is a damaged IDX file: its size does not fit its header.\nCopy or download it again."
     )
 
 
@@ -109,5 +105,5 @@ def cifar_table(path: Path, file: str) -> pa.Table:
         images = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         labels = np.array(_CIFAR_CLASSES)[batch["labels"]]
     except (pickle.UnpicklingError, EOFError, LookupError, ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"{file} is not a batch of CIFAR-10 ({error}). Download it again.") from None
+        raise UserError(f"{file} is not a batch of CIFAR-10 ({error}).\nDownload it again.") from None
     return examples_table(images, labels, file)

@@ -48,7 +48,7 @@ def open_plain(path: Path, file: str) -> Iterator[BufferedIOBase]:
         with opener(path) if opener else path.open("rb") as stream:
             yield stream
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-        raise UserError(f"{file} is damaged or cut short ({error}). Copy or download it again.") from None
+        raise UserError(f"{file} is damaged or cut short ({error}).\nCopy or download it again.") from None
 
 
 def blocks(path: Path, file: str, encoding: str | None) -> Iterator[bytes]:
