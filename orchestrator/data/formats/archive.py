@@ -3,45 +3,63 @@
 import shutil
 import tarfile
 import zipfile
-import zlib
 from collections.abc import Iterator
+from io import BufferedIOBase
 from pathlib import Path, PurePosixPath
 from typing import IO
 
 from orchestrator.data.disk import require_room
+from orchestrator.data.formats.text import open_plain
 from orchestrator.errors import UserError
+
+Members = Iterator[tuple[str, int, IO[bytes]]]
+"""The name, size and content of each plain file."""
 
 
 def unpack(path: Path, file: str, folder: Path) -> None:
     """Only plain files are taken, and only into `folder`."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        for name, size, content in _members(path):
-            parts = PurePosixPath(name.replace("\\", "/").lstrip("/")).parts
-            destination = folder.joinpath(*parts)
-            if ".." in parts or not destination.is_relative_to(folder):
-                raise UserError(f"{file} holds a path that leads out of the archive: {name}.\nPack it again.")
-            require_room(folder, size, f"Unpacking {name} from {file}")
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            with content, destination.open("wb") as output:
-                shutil.copyfileobj(content, output)
-    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        with open_plain(path, file) as stream:
+            members = _tar_members(stream) if tarfile.is_tarfile(path) else _zip_members(path)
+            for name, size, content in members:
+                destination = _destination(name, file, folder)
+                require_room(folder, size, f"Unpacking {name} from {file}")
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                with content, destination.open("wb") as output:
+                    shutil.copyfileobj(content, output)
+    except (tarfile.TarError, zipfile.BadZipFile, RuntimeError) as error:
         raise UserError(
             f"{file} cannot be unpacked ({error}).\nCopy it again, or unpack it yourself."
         ) from None
 
 
-def _members(path: Path) -> Iterator[tuple[str, int, IO[bytes]]]:
-    if tarfile.is_tarfile(path):
-        with tarfile.open(path) as tar:
-            for member in tar:
-                if member.isfile() and (content := tar.extractfile(member)):
-                    yield member.name, member.size, content
-    else:
-        with zipfile.ZipFile(path) as archive:
-            for entry in archive.infolist():
-                if not entry.is_dir():
-                    yield _zip_name(entry), entry.file_size, archive.open(entry)
+def _destination(name: str, file: str, folder: Path) -> Path:
+    parts = PurePosixPath(name.replace("\\", "/").lstrip("/")).parts
+    destination = folder.joinpath(*parts)
+    if ".." in parts or not destination.is_relative_to(folder):
+        raise UserError(f"{file} holds a path that leads out of the archive: {name}.\nPack it again.")
+    return destination
+
+
+def _tar_members(stream: BufferedIOBase) -> Members:
+    with tarfile.open(fileobj=stream, mode="r:") as tar:
+        for member in tar:
+            if member.isfile() and (content := tar.extractfile(member)):
+                yield member.name, member.size, content
+        # tarfile takes a header that it cannot read for the end. The true end is blocks of zeros.
+        if stream.tell() < tar.offset + tarfile.BLOCKSIZE or any(stream.read(tarfile.BLOCKSIZE)):
+            raise tarfile.ReadError("it is damaged or cut short")
+    # A compressed file's checksum is compared only at its very end.
+    while stream.read(1 << 20):
+        pass
+
+
+def _zip_members(path: Path) -> Members:
+    with zipfile.ZipFile(path) as archive:
+        for entry in archive.infolist():
+            if not entry.is_dir():
+                yield _zip_name(entry), entry.file_size, archive.open(entry)
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:

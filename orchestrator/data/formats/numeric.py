@@ -4,6 +4,7 @@ import math
 import pickle
 import re
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,7 @@ def npz_tables(path: Path, file: str) -> Iterator[tuple[str | None, pa.Table]]:
         else:
             with loaded:
                 arrays = dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise UserError(
             f"{file} cannot be read ({error}).\nSave it with numpy.savez, from arrays of numbers or text."
         ) from None

@@ -20,7 +20,7 @@ BLOCK_BYTES = 8_000_000
 
 _COMPRESSIONS: dict[bytes, Callable[[Path], BufferedIOBase]] = {
     b"\x1f\x8b": gzip.GzipFile,
-    b"BZh91AY": bz2.BZ2File,
+    **{b"BZh%d1AY" % level: bz2.BZ2File for level in range(1, 10)},
     b"\xfd7zXZ": lzma.LZMAFile,
 }
 _BYTE_ORDER_MARKS = {
@@ -47,7 +47,10 @@ def open_plain(path: Path, file: str) -> Iterator[BufferedIOBase]:
     try:
         with opener(path) if opener else path.open("rb") as stream:
             yield stream
-    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+    except (EOFError, zlib.error, lzma.LZMAError, OSError) as error:
+        # gzip and bzip2 report damage as an OSError, but with no number of the system's.
+        if getattr(error, "errno", None):
+            raise
         raise UserError(f"{file} is damaged or cut short ({error}).\nCopy or download it again.") from None
 
 
@@ -100,10 +103,15 @@ def _as_utf8(path: Path, file: str, given: str | None) -> Iterator[bytes]:
         decoder = codecs.getincrementaldecoder(encoding)("orchestrator.mark")
         while data:
             following = stream.read(BLOCK_BYTES)
-            if encoding == "utf-8":
-                yield data
-            else:
-                yield decoder.decode(data, not following).encode(errors="surrogateescape")
+            if encoding != "utf-8":
+                try:
+                    data = decoder.decode(data, not following).encode(errors="surrogateescape")
+                except UnicodeError as error:
+                    raise UserError(
+                        f"{file} cannot be read as {encoding} ({error}).\n"
+                        "Correct data.encoding, or save the file as UTF-8."
+                    ) from None
+            yield data
             data = following
 
 
