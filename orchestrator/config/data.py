@@ -1,8 +1,10 @@
 """Settings under `data.`: where the rows come from, and how they become arrays."""
 
 import codecs
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from orchestrator.config.checks import incidental, path_field, require, require_at_least, require_choice
 
@@ -80,6 +82,9 @@ class DataSettings:
         for kind in self.kind_by_column().values():
             require_choice("data.kinds", kind, COLUMN_KINDS)
 
+    def tokenizer_file(self) -> Path | None:
+        return Path(os.path.expanduser(self.tokenizer)) if self.tokenizer else None
+
     def kind_by_column(self) -> dict[str, str]:
         entries = (entry.rpartition(":") for entry in self.kinds or ())
         return {name: kind.strip() for name, _, kind in entries}
@@ -88,5 +93,5 @@ class DataSettings:
 def _is_encoding(name: str) -> bool:
     try:
         return isinstance(codecs.decode(b"", name), str)
-    except (LookupError, TypeError):
+    except (LookupError, TypeError, ValueError):
         return False

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 import re
 import shutil
 import uuid
@@ -47,7 +48,7 @@ class Entry:
 
 
 def cache_folder(cache_dir: str | Path | None) -> Path:
-    return Path(cache_dir).expanduser().absolute() if cache_dir else workspace() / "cache"
+    return Path(os.path.expanduser(cache_dir)).absolute() if cache_dir else workspace() / "cache"
 
 
 def entries(cache_dir: str | Path | None = None) -> list[Entry]:

@@ -33,8 +33,14 @@ class File:
 
 
 def list_files(location: str, name: str | None = None) -> list[File]:
-    path = Path(location).expanduser()
-    if path.is_file():
+    if not location:
+        raise UserError("The data's path is empty.\nName a file, a folder, a glob or an address.")
+    path = Path(os.path.expanduser(location))
+    try:
+        is_file = path.is_file()
+    except OSError as error:
+        raise UserError(f"Cannot use {location}: {error.strerror}.\nCheck the path.") from None
+    if is_file:
         return [File(path.absolute(), _shown(path))]
     if path.is_dir():
         root, paths = path, list(_walk(path))
@@ -42,17 +48,24 @@ def list_files(location: str, name: str | None = None) -> list[File]:
         raise UserError(
             f"{location} is a pipe or a device, and data is read more than once.\nSave it to a file."
         )
-    elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
-        root = next(parent for parent in path.parents if not re.search(r"[*?[]", str(parent)))
-        paths = list(dict.fromkeys(file for match in matches for file in _data_files(match, frozenset())))
     else:
-        siblings = os.listdir(path.parent) if path.parent.is_dir() else []
-        hint = did_you_mean(path.name, (name for name in siblings if not _HIDDEN.fullmatch(name)))
-        raise UserError(f"There is no file or folder {location}. {hint}".strip())
+        root, paths = _matches(path, location)
     if not paths:
         raise UserError(f"{name or location} holds no data files.")
     depth = len(root.parts)
     return [File(file.absolute(), _shown(file), tuple(map(_readable, file.parts[depth:]))) for file in paths]
+
+
+def _matches(pattern: Path, location: str) -> tuple[Path, list[Path]]:
+    """A glob's folder and files. A folder that exists is no pattern, even with brackets in its name."""
+    root = next((parent for parent in pattern.parents if parent.is_dir()), Path())
+    names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
+    if not names:
+        siblings = os.listdir(root) if root == pattern.parent else []
+        hint = did_you_mean(pattern.name, (name for name in siblings if not _HIDDEN.fullmatch(name)))
+        raise UserError(f"There is no file or folder {location}. {hint}".strip())
+    matches = sorted(root / name for name in names)
+    return root, list(dict.fromkeys(file for match in matches for file in _data_files(match, frozenset())))
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:

@@ -41,7 +41,8 @@ def prepare(
         started = time.monotonic()
         source = find_source(settings, cache_dir)
         # A resumed run brings its vocabulary, and the file that it came from may be gone.
-        gone = preprocessor and settings.tokenizer and not Path(settings.tokenizer).expanduser().exists()
+        tokenizer = settings.tokenizer_file()
+        gone = tokenizer and not tokenizer.exists()
         order = _order(source, preprocessor if gone else None, cache_dir, started)
         dataset = open_store(order.folder, cached=True)
         if preprocessor and not (dataset and dataset.preprocessor == preprocessor):
@@ -69,11 +70,9 @@ def prepare(
 
 def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started: float) -> Order:
     settings = source.settings
-    tokenizer = Path(settings.tokenizer).expanduser() if settings.tokenizer else None
-    if given and given.tokenizer:
-        tokenizer = None
+    tokenizer = None if given and given.tokenizer else settings.tokenizer_file()
     if tokenizer and not tokenizer.is_file():
-        raise UserError(f"There is no file data.tokenizer={tokenizer}.")
+        raise UserError(f"There is no file data.tokenizer={tokenizer}.\nName a SentencePiece .model file.")
     recipe = {
         "data": source.fingerprint,
         "settings": cache.settings_that_count(settings),

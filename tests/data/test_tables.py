@@ -1,7 +1,11 @@
 """Tables as people save them: what is read, and what is refused."""
 
+import bz2
 import gzip
+import io
 import json
+import lzma
+import tarfile
 import zipfile
 
 import openpyxl
@@ -10,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator.data import limits
-from orchestrator.data.formats import text
+from orchestrator.data.formats import parquet, text
 from tests.data.preparing import counts, labels, numbers_csv, prepared, raw_values, refusal, texts, write
 
 ALL = {"target": "y", "validation_fraction": 0}
@@ -81,6 +85,7 @@ def test_delimiter_and_encoding_name_what_cannot_be_told():
     path = write("a.csv", "x~y\nпривет большой мир~a\nкак твои дела~b\n", "cp1251")
     assert "data.encoding=" in refusal(path, **TEXT)
     assert texts(prepared(path, encoding="cp1251", delimiter="~", **TEXT))[0] == "привет большой мир"
+    assert "Correct data.encoding" in refusal(path, encoding="utf-16", **TEXT)
 
 
 def test_korean_that_starts_late_in_a_file_is_still_recognised(monkeypatch):
@@ -123,12 +128,19 @@ def test_files_named_for_a_split_are_never_merged():
 
 
 def test_validation_path_and_test_path_replace_the_folders_own():
-    numbers_csv("data/train.csv", 10), numbers_csv("data/dev.csv", 4), numbers_csv("other.csv", 7)
-    assert counts(prepared("data", target="y", validation_path="other.csv", test_path="other.csv")) == (
-        10,
-        7,
-        7,
-    )
+    for name, rows in {"data/train": 10, "data/dev-1": 4, "data/dev-2": 4, "other": 7}.items():
+        numbers_csv(f"{name}.csv", rows)
+    dataset = prepared("data", target="y", validation_path="other.csv", test_path="other.csv")
+    assert counts(dataset) == (10, 7, 7)
+    [remark] = dataset.report.remarks
+    assert remark.startswith("data.validation_path replaces")
+
+
+def test_a_glob_works_in_a_folder_with_brackets_in_its_name():
+    for name in ("a.csv", "b.csv", "c.txt"):
+        numbers_csv(f"[2024] 자료/{name}", 10)
+    assert counts(prepared("[2024] 자료/*.csv", **ALL)) == (20, 0, 0)
+    assert counts(prepared("[2024] 자료/[bc].*", **ALL)) == (20, 0, 0)
 
 
 def test_partition_folders_become_columns():
@@ -149,11 +161,38 @@ def test_an_archive_is_read_as_a_folder_and_stays_inside_it(tmp_path):
     assert not list(tmp_path.rglob("out.csv"))
 
 
-def test_long_repeated_text_in_parquet_is_read_in_chunks_of_bounded_size():
-    from orchestrator.data.formats.parquet import pieces
+def tar_of_two_tables():
+    """The second member's header is at byte 1024, and its rows are at 1536."""
+    content = io.BytesIO()
+    with tarfile.open(fileobj=content, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+        tar.add(numbers_csv("1.csv", 10))
+        tar.add(numbers_csv("2.csv", 10, start=100))
+    return content.getvalue()
 
+
+@pytest.mark.parametrize(
+    "compress", [bytes, gzip.compress, lzma.compress, lambda data: bz2.compress(data, 1)]
+)
+def test_a_table_and_a_tar_archive_may_be_compressed(compress):
+    assert counts(prepared(write("a.dat", compress(numbers_csv().read_bytes())), **ALL)) == (40, 0, 0)
+    assert counts(prepared(write("b.dat", compress(tar_of_two_tables())), **ALL)) == (20, 0, 0)
+
+
+def test_a_damaged_tar_archive_is_never_read_in_part_or_with_other_values():
+    whole = tar_of_two_tables()
+    for damaged in (
+        whole[:1100],
+        whole.replace(b"2.csv", b"3.csv"),
+        gzip.compress(whole, compresslevel=0).replace(b"150.0", b"950.0"),
+        lzma.compress(whole)[:-30] + bytes(30),
+        bz2.compress(whole)[:-30] + bytes(30),
+    ):
+        assert "damaged or cut short" in refusal(write("a.dat", damaged), **ALL)
+
+
+def test_long_repeated_text_in_parquet_is_read_in_chunks_of_bounded_size():
     pq.write_table(pa.table({"x": ["word " * 20_000] * 1000}), path := write("a.parquet", ""))
-    [piece] = pieces(path, "a.parquet", {})
+    [piece] = parquet.pieces(path, "a.parquet", {})
     sizes = [chunk.table.get_total_buffer_size() for chunk in piece.chunks()]
     assert sum(sizes) > 100e6 and max(sizes) < 40e6
 
@@ -166,6 +205,7 @@ def test_long_repeated_text_in_parquet_is_read_in_chunks_of_bounded_size():
         (b"x,why\n1,2\n", "has no column y"),
         (b"x,y,y\n1,2,3\n", "two columns named y"),
         (gzip.compress(b"x,y\n" + b"1,a\n" * 1000)[:-20], "damaged or cut short"),
+        (bz2.compress(b"x,y\n1,a\n")[:12] + bytes(40), "damaged or cut short"),
         (b"PAR1 and nothing more", "damaged Parquet"),
         (b"PK\x03\x04 and nothing more", "cannot be unpacked"),
         (b"<!DOCTYPE html><p>Sign in</p>", "web page"),
@@ -186,3 +226,12 @@ def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, message):
 def test_a_path_that_does_not_exist_names_the_nearest():
     numbers_csv("reviews.csv")
     assert "Did you mean reviews.csv?" in refusal("review.csv", **ALL)
+
+
+def test_a_mistyped_path_is_refused_and_never_taken_for_the_working_folder():
+    path = numbers_csv()
+    assert "path is empty" in refusal("", **ALL)
+    assert "path is empty" in refusal(path, test_path="", **ALL)
+    assert "no file or folder ~tables/a.csv" in refusal("~tables/a.csv", **ALL)
+    assert "no file data.tokenizer=~tables" in refusal(path, tokenizer="~tables/a.model", **ALL)
+    assert "가" * 300 in refusal("가" * 300, **ALL)

@@ -44,8 +44,8 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
     # A second call of the user's function may give other rows than those of a build that was killed.
     _clear(job, keep_pieces=own is None)
     vocabulary = given.tokenizer if given else None
-    if vocabulary is None and settings.tokenizer:
-        vocabulary = Tokenizer.read(Path(settings.tokenizer).expanduser())
+    if vocabulary is None and (model_file := settings.tokenizer_file()):
+        vocabulary = Tokenizer.read(model_file)
     wanted = [*(settings.inputs or ()), *filter(None, [settings.target, settings.group])]
     options = ReadOptions(
         wanted,
@@ -69,7 +69,7 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
     if file_states(source.all_files) != source.states:
         cache.discard(job.folder)
         raise UserError(
-            "The data changed while it was being prepared. Run the command again once it is complete."
+            "The data changed while it was being prepared.\nRun the command again once it is complete."
         )
 
     preprocessor.save(job.folder)
@@ -80,9 +80,8 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
         job.remarks.append(f"data.limit keeps {settings.limit:,} rows of each split that the source gives.")
     shutil.rmtree(job.work, ignore_errors=True)
     seconds = time.monotonic() - order.started
-    report = Report(
-        job.rows_read, job.set_aside, beyond_limit, seconds, plan.ignored, job.remarks, job.warnings
-    )
+    remarks = list(dict.fromkeys(job.remarks))
+    report = Report(job.rows_read, job.set_aside, beyond_limit, seconds, plan.ignored, remarks, job.warnings)
     manifest = {
         "fingerprint": fingerprint,
         "validation_fingerprint": digest_of([fingerprint, validation]),
@@ -102,9 +101,8 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
 def _staged_fingerprint(job: Job) -> str:
     """The bytes of a user's function are the rows that it gave."""
     paths = [piece.path for piece in job.pieces if isinstance(piece, StagedPiece)]
-    return digest_of(
-        [np.bincount(job.roles).tolist(), [file_digest(File(path, path.name)) for path in paths]]
-    )
+    digests = [file_digest(File(path, path.name)) for path in paths]
+    return digest_of([np.bincount(job.roles).tolist(), digests])
 
 
 def _clear(job: Job, keep_pieces: bool) -> None:

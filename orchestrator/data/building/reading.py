@@ -65,7 +65,7 @@ def read(job: Job, parts: Parts, source_bytes: int, *, stage_all: bool) -> None:
     in_order = [pieces[index] for index in range(len(splits))]
     job.set_pieces(in_order, [SPLITS.index(split) for split in splits])
     job.rows_read = len(job.roles) + job.set_aside
-    job.remarks += dict.fromkeys(piece.origin.remark for piece in in_order if piece.origin.remark)
+    job.remarks += filter(None, (piece.origin.remark for piece in in_order))
     if not rows["train"]:
         file = in_order[0].origin.file if in_order else "The data"
         raise UserError(f"{file} has no rows to train on. {job.first_bad_row}".strip())
