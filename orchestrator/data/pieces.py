@@ -36,13 +36,17 @@ class ReadOptions:
 
 @dataclass(frozen=True)
 class Origin:
-    """A file as messages name it. In a `sparse` one, such as JSON Lines, rows may leave a column out."""
+    """A file as messages name it. In a `sparse` one, such as JSON Lines, rows may leave a column out.
+
+    A `spreadsheet`, which CSV counts as, may be laid out for people to read.
+    """
 
     file: str
     unit: str = "row"
     delimiter: str | None = None
     sparse: bool = False
     remark: str = ""
+    spreadsheet: bool = False
 
     def place(self, position: int | str) -> str:
         """A position is a line or a row in the file, or else a whole place, such as an image's path."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data import names
+from orchestrator.data import names, totals
 from orchestrator.data.arrays import IMAGE, LABEL, by_column, is_table, table_of
 from orchestrator.data.download import fetched, is_address
 from orchestrator.data.layout import read_files
@@ -50,20 +50,29 @@ def _is_one_row(raw: Any, row_shape: Sequence[int]) -> bool:
 
 
 def file_chunks(location: str, options: ReadOptions, array_input: str | None) -> Iterator[Chunk]:
-    """Images and arrays come as image or x, and label. They are renamed to `array_input` and the target."""
-    remarks: list[str] = []
+    """`array_input` is the name of the run's only input, where that is an image or an array."""
+    remarks, rows_of_totals = list[str](), list[str]()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         files = [fetched(location, Path(scratch))] if is_address(location) else list_files(location)
         for _, pieces in read_files(files, None, options, Path(scratch), remarks):
+            first = last = None
             for chunk in (chunk for piece in pieces for chunk in piece.chunks()):
-                present = chunk.table.column_names
-                unnamed = present[:1] in ([IMAGE], ["x"]) and present[1:] in ([], [LABEL])
-                if unnamed and array_input and not names.find([array_input], present):
-                    own = [array_input, options.target or LABEL][: len(present)]
-                    chunk = replace(chunk, table=chunk.table.rename_columns(own))
-                yield from chunk.slices()
-    for remark in remarks:
+                if chunk.origin.spreadsheet and len(chunk):
+                    first, last = first or chunk, chunk
+                yield from _renamed(chunk, array_input, options.target).slices()
+            if first and last:
+                rows_of_totals += totals.find(first, last)
+    for remark in remarks + totals.warnings(rows_of_totals):
         warn(remark)
+
+
+def _renamed(chunk: Chunk, array_input: str | None, target: str | None) -> Chunk:
+    """Images and arrays come as image or x, and label, whatever the run calls its input and its target."""
+    present = chunk.table.column_names
+    unnamed = present[:1] in ([IMAGE], ["x"]) and present[1:] in ([], [LABEL])
+    if not unnamed or not array_input or names.find([array_input], present):
+        return chunk
+    return replace(chunk, table=chunk.table.rename_columns([array_input, target or LABEL][: len(present)]))
 
 
 def require_columns(chunk: Chunk, wanted: Sequence[str], essential: Sequence[str]) -> None:

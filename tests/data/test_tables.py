@@ -69,6 +69,33 @@ def test_a_missing_target_is_named_by_its_row_in_every_format():
         assert f"{name}, {place}: the target y is missing" in refusal(name, inputs=["x"], **ALL)
 
 
+@pytest.mark.parametrize("title", ["Total", "GRAND TOTAL:", "합계", "합 계", "계", "총계(명)", "[소계]"])
+def test_a_row_of_totals_is_named_and_kept(title, monkeypatch):
+    monkeypatch.setattr(text, "BLOCK_BYTES", 60)
+    rows = "".join(f"{index},{'서울' if index % 2 else '부산'},1\n" for index in range(20))
+    path = write("a.csv", f"x,city,y\n{rows},{title},20\n")
+    dataset = prepared(path, inputs=["x"], target_kind="number", **ALL)
+    [warning] = dataset.warnings()
+    assert "look like totals" in warning and warning.endswith(f"a.csv, line 22: {title!r}")
+    assert counts(dataset) == (21, 0, 0)
+
+
+def test_totals_are_named_above_the_data_above_a_footnote_and_in_prediction(capsys):
+    book = openpyxl.Workbook()
+    for row in [("city", "y"), ("전체", 28), *((f"구 {index}", index) for index in range(8))]:
+        book.active.append(row)
+    book.save("a.xlsx")
+    dataset = prepared("a.xlsx", target_kind="number", **ALL)
+    assert "a.xlsx, row 2: '전체'" in capsys.readouterr().err
+    [(table, _)] = dataset.preprocessor.read(write("b.csv", "city,y\n구 1,1\nSum,1\nSource: census,\n"))
+    assert len(table) == 3 and "b.csv, line 3: 'Sum'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("rows", ["Average,1\nGood,2\nAverage,3", "Up,1\nTotal Recall,2", "Up,a\n합계,b"])
+def test_a_category_or_a_phrase_is_not_taken_for_totals(rows):
+    assert prepared(write("a.csv", f"x,y\n{rows}\n"), **ALL).warnings() == []
+
+
 def test_a_file_without_a_header_takes_its_names_from_columns():
     path = write("a.csv", "1,a\n2,b\n3,a\n")
     assert "data.columns" in refusal(path, **ALL)

@@ -2,17 +2,26 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from orchestrator.data import totals
 from orchestrator.data.building.job import Job
 from orchestrator.data.building.planning import column_names, survey
 from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.disk import require_room
 from orchestrator.data.formats.text import BLOCK_BYTES
 from orchestrator.data.layout import Parts
-from orchestrator.data.pieces import PIECE_ROWS, CountedPiece, Piece, StagedPiece, memory_pieces, stage
+from orchestrator.data.pieces import (
+    PIECE_ROWS,
+    CountedPiece,
+    Origin,
+    Piece,
+    StagedPiece,
+    memory_pieces,
+    stage,
+)
 from orchestrator.data.progress import Progress
 from orchestrator.data.splits import SPLITS
 from orchestrator.data.transform import Transform
@@ -69,6 +78,7 @@ def read(job: Job, parts: Parts, source_bytes: int, *, stage_all: bool) -> None:
     if not rows["train"]:
         file = in_order[0].origin.file if in_order else "The data"
         raise UserError(f"{file} has no rows to train on. {job.first_bad_row}".strip())
+    job.warnings += totals.warnings(_rows_of_totals(job.pieces))
 
 
 def transform(job: Job, function: str) -> Transform:
@@ -93,6 +103,18 @@ def transform(job: Job, function: str) -> Transform:
     if not len(job.roles):
         raise UserError(f"data.transform={function} left no rows.\nIt must return the rows to keep.")
     return step
+
+
+def _rows_of_totals(pieces: Sequence[CountedPiece]) -> list[str]:
+    files: dict[Origin, list[CountedPiece]] = {}
+    for piece in pieces:
+        if piece.origin.spreadsheet:
+            files.setdefault(piece.origin, []).append(piece)
+    found = []
+    for own in files.values():
+        *_, last = own[-1].chunks()
+        found += totals.find(next(own[0].chunks()), last)
+    return found
 
 
 def _stage(index: int, piece: Piece, path: Path) -> tuple[int, StagedPiece]:

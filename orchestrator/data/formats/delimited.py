@@ -97,7 +97,7 @@ def pieces(blocks: Iterable[bytes], file: str, options: ReadOptions) -> Iterator
     first = next(blocks, b"")
     delimiter, header, skipped_lines = _layout(first, file, options)
     names = header_names(header.cells, file, options.wanted)
-    origin = Origin(file, "line", delimiter, remark=header.remark(file))
+    origin = Origin(file, "line", delimiter, remark=header.remark(file), spreadsheet=True)
     body = first.split(b"\n", skipped_lines)[-1]
     line = skipped_lines + 1
     # A blank line stands in for an empty body, so that a file with only a header still has its columns.

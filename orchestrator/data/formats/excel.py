@@ -37,7 +37,8 @@ def pieces(path: Path, file: str, options: ReadOptions) -> Iterator[Piece]:
         for column in range(len(names))
     ]
     positions = pa.array([index + 1 for index in kept], pa.int64())
-    return memory_pieces(Chunk(pa.table(columns, names), Origin(file, remark=remark.strip()), positions))
+    origin = Origin(file, remark=remark.strip(), spreadsheet=True)
+    return memory_pieces(Chunk(pa.table(columns, names), origin, positions))
 
 
 def _read_sheets(path: Path, file: str, chosen: str | None) -> dict[str, list[list[Any]]]:
