@@ -28,11 +28,11 @@ def file_states(files: Sequence[File]) -> list[tuple[int, int, int]]:
     return [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in statuses]
 
 
-def fingerprint(files: Sequence[File], memos: Path) -> str:
+def fingerprint(files: Sequence[File], cache_dir: Path) -> str:
     """Names count only for what they say about the rows: a class, a split or a partition."""
     states = file_states(files)
     state = digest_of(states)
-    memo = memos / digest_of([[str(file.path), file.parts] for file in files])[:32]
+    memo = cache_dir / "fingerprints" / digest_of([[str(file.path), file.parts] for file in files])[:32]
     with suppress(OSError, ValueError):
         remembered_state, remembered = memo.read_text(encoding="ascii").split()
         if remembered_state == state:

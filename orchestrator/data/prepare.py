@@ -16,6 +16,7 @@ from orchestrator.data.building.build import Order, build
 from orchestrator.data.dataset import Dataset, open_store
 from orchestrator.data.disk import explaining_failures
 from orchestrator.data.fingerprint import digest_of
+from orchestrator.data.linked_images import images_changed
 from orchestrator.data.locks import holding
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.sources import Source, find_source, user_function
@@ -44,25 +45,22 @@ def prepare(
         tokenizer = settings.tokenizer_file()
         gone = tokenizer and not tokenizer.exists()
         order = _order(source, preprocessor if gone else None, cache_dir, started)
-        dataset = open_store(order.folder, cached=True)
+        dataset = _stored(order)
         if preprocessor and not (dataset and dataset.preprocessor == preprocessor):
             order = _order(source, preprocessor, cache_dir, started)
-            dataset = open_store(order.folder, cached=True)
+            dataset = _stored(order)
         if dataset is None:
+            waiting = "Waiting for another process that prepares this data."
             with (
-                holding(
-                    cache.build_lock(order.folder), "Waiting for another process that prepares this data."
-                ),
+                holding(cache.build_lock(order.folder), waiting),
                 Workers(workers, ray_address, list(filter(None, [settings.transform]))) as pool,
             ):
-                dataset = open_store(order.folder, cached=True) or _build(order, pool)
+                dataset = _stored(order) or _build(order, pool)
     if describe:
         if not dataset.cached:
             note("\n".join([dataset.headline(), *dataset.description()]))
         elif function := user_function(settings):
-            note(
-                f"Using the stored rows of {function}. It is called again when its code or data.path changes."
-            )
+            note(f"Using the stored rows of {function}. It runs again when its code or data.path changes.")
         for warning in dataset.warnings():
             warn(warning)
     return dataset
@@ -87,6 +85,11 @@ def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started:
     return Order(source, given, recipe | {"label": source.label}, folder, started)
 
 
+def _stored(order: Order) -> Dataset | None:
+    dataset = open_store(order.folder, cached=True)
+    return dataset if dataset and not images_changed(order.folder) else None
+
+
 def _user_code_hash(name: str) -> str:
     if modules := user_modules([name]):
         return code_hash(modules)
@@ -106,7 +109,9 @@ def _build(order: Order, pool: Workers) -> Dataset:
         if all(map(user_source.is_read_as_needed, returned.values())):
             return _read_as_needed(order, function, returned)
         own = user_source.parts(returned, function)
-    if (order.folder / cache.MANIFEST).exists():
+    if images_changed(order.folder):
+        note("Preparing the data again. What changed: the images that it names.")
+    elif (order.folder / cache.MANIFEST).exists():
         note("Preparing the data again: its store is damaged.")
     elif changes := cache.what_changed(order.recipe, cache_dir):
         note(f"Preparing the data again. What changed: {changes}.")

@@ -77,7 +77,7 @@ def find_source(settings: DataSettings, cache_dir: Path) -> Source:
         )
     label = [user_function(settings), public(settings.path)] if settings.path else settings.source
     states = file_states([file for members in files.values() for file in members])
-    digests = {role: fingerprint(members, cache_dir / "fingerprints") for role, members in files.items()}
+    digests = {role: fingerprint(members, cache_dir) for role, members in files.items()}
     return Source(settings, files, digest_of(digests), digest_of(label), states)
 
 

@@ -2,9 +2,12 @@
 
 import gzip
 import io
+import os
 import pickle
+import shutil
 import struct
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -12,10 +15,15 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+from orchestrator.config.data import DataSettings
 from orchestrator.data import limits
+from orchestrator.data.building import writing
+from orchestrator.data.sources import find_source
 from tests.data.preparing import counts, everything, labels, prepared, refusal, write
 
 ALL = {"validation_fraction": 0}
+PATHS = {**ALL, "kinds": ["photo:image"], "target": "y"}
+RED, BLUE = [255, 0, 0], [0, 0, 255]
 PIXELS = np.arange(6 * 4 * 4, dtype=np.uint8).reshape(6, 4, 4)
 LABELS = np.array([0, 1, 2, 0, 1, 2], np.uint8)
 
@@ -76,6 +84,52 @@ def test_moving_an_image_to_another_class_changes_the_fingerprint():
     assert prepared("photos", **ALL).fingerprint != before
 
 
+def paths_table():
+    picture("1.png"), picture("사진/2.png")
+    return write("a.csv", "photo,y\n1.png,a\n사진/2.png,b\n")
+
+
+def colours(dataset):
+    return everything(dataset.splits["train"])["image"][:, 0, 0].tolist()
+
+
+def test_images_that_a_table_names_are_part_of_the_data(capsys):
+    first = prepared(paths_table(), **PATHS)
+    picture("1.png")
+    assert prepared("a.csv", **PATHS).cached
+    picture("사진/2.png", colour="blue")
+    second = prepared("a.csv", preprocessor=first.preprocessor, **PATHS)
+    assert colours(second) == [RED, BLUE] and second.fingerprint != first.fingerprint
+    assert colours(prepared("a.csv", **PATHS)) == [RED, BLUE]
+    assert "What changed: the images that it names." in capsys.readouterr().err
+    assert colours(first) == [RED, RED]
+    picture("사진/2.png")
+    assert prepared("a.csv", **PATHS).fingerprint == first.fingerprint
+
+
+def test_a_named_image_that_was_missing_is_used_once_it_is_there():
+    path = paths_table()
+    os.remove("1.png")
+    assert colours(prepared(path, on_bad_row="skip", **PATHS)) == [RED]
+    picture("1.png", colour="blue")
+    assert colours(prepared(path, on_bad_row="skip", **PATHS)) == [BLUE, RED]
+
+
+def test_a_stopped_build_keeps_no_piece_with_an_image_that_has_changed(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(writing, "_join", lambda *_: 1 / 0)
+        prepared(paths_table(), **PATHS)
+    picture("1.png", colour="blue")
+    assert colours(prepared("a.csv", **PATHS)) == [BLUE, RED]
+
+
+def test_the_fingerprint_of_an_image_folder_or_an_archive_is_that_of_its_files():
+    picture("photos/a/1.png"), picture("photos/b/2.png")
+    for path in ("photos", shutil.make_archive("photos", "zip", "photos")):
+        files = find_source(DataSettings(path=path), Path("memos"))
+        assert prepared(path, **ALL).fingerprint == files.fingerprint and prepared(path, **ALL).cached
+
+
 def test_a_parquet_column_of_encoded_images_is_an_image():
     cells = [{"bytes": picture("1.png").read_bytes(), "path": "1.png"}] * 2
     pq.write_table(pa.table({"photo": cells, "y": ["a", "b"]}), "a.parquet")
@@ -123,6 +177,5 @@ def test_digits_are_images_over_the_full_range_also_at_prediction():
     dataset = prepared(source="digits")
     assert sum(counts(dataset)) == 1797 and everything(dataset.splits["train"])["image"].max() == 255
     for raw in (np.full((1, 8, 8), 16.0), np.full((1, 64), 16), np.full((8, 8), 16)):
-        assert everything(dataset.preprocessor.encode(raw))["image"] == pytest.approx(
-            np.full((1, 8, 8, 1), 255)
-        )
+        encoded = everything(dataset.preprocessor.encode(raw))["image"]
+        assert np.array_equal(encoded, np.full((1, 8, 8, 1), 255))

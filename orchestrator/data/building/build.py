@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.config.data import DataSettings
 from orchestrator.data import cache, splits
-from orchestrator.data.building import fitting, planning, reading, splitting, writing
+from orchestrator.data.building import fitting, linking, planning, reading, splitting, writing
 from orchestrator.data.building.job import Job
 from orchestrator.data.dataset import SET_ASIDE_FILE, Report
 from orchestrator.data.fingerprint import digest_of, file_digest, file_states
@@ -46,42 +47,53 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
     vocabulary = given.tokenizer if given else None
     if vocabulary is None and (model_file := settings.tokenizer_file()):
         vocabulary = Tokenizer.read(model_file)
-    wanted = [*(settings.inputs or ()), *filter(None, [settings.target, settings.group])]
-    options = ReadOptions(
-        wanted,
-        settings.target,
-        settings.columns,
-        settings.encoding,
-        settings.delimiter,
-        settings.quoted,
-        settings.sheet,
-    )
+    options = _read_options(settings)
     parts = source.parts(options, job.work / "scratch", job.remarks, own)
     reading.read(job, parts, sum(size for size, _, _ in source.states), stage_all=own is not None)
     fingerprint = source.fingerprint if own is None else _staged_fingerprint(job)
     transform = reading.transform(job, settings.transform) if settings.transform else None
     plan = planning.plan(job, given)
     target = splitting.split(job, plan.target, plan.group, given)
+    images = linking.link(job, plan.inputs, source.all_files if own is None else [])
+    if images:
+        fingerprint = digest_of([fingerprint, images.digest])
     columns = fitting.fit(job, [*plan.inputs, *filter(None, [target])], plan.settled, vocabulary)
     target = columns.pop() if target else None
     preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip")
-    validation = writing.write(job, preprocessor)
-    if file_states(source.all_files) != source.states:
+    validation = writing.write(job, preprocessor, fingerprint)
+    if file_states(source.all_files) != source.states or (images and images.have_changed(job.folder.parent)):
         cache.discard(job.folder)
         raise UserError(
             "The data changed while it was being prepared.\nRun the command again once it is complete."
         )
-
     preprocessor.save(job.folder)
+    if images:
+        images.save(job.folder)
+    _finish(job, order, plan.ignored, fingerprint, validation)
+
+
+def _read_options(settings: DataSettings) -> ReadOptions:
+    return ReadOptions(
+        wanted=[*(settings.inputs or ()), *filter(None, [settings.target, settings.group])],
+        target=settings.target,
+        columns=settings.columns,
+        encoding=settings.encoding,
+        delimiter=settings.delimiter,
+        quoted=settings.quoted,
+        sheet=settings.sheet,
+    )
+
+
+def _finish(job: Job, order: Order, ignored: dict[str, str], fingerprint: str, validation: str) -> None:
     if job.set_aside:
         job.bad_rows_file.replace(job.folder / SET_ASIDE_FILE)
     beyond_limit = int((job.roles == splits.BEYOND_LIMIT).sum())
     if beyond_limit:
-        job.remarks.append(f"data.limit keeps {settings.limit:,} rows of each split that the source gives.")
+        job.remarks.append(f"data.limit keeps {job.settings.limit:,} rows of each split that the source has.")
     shutil.rmtree(job.work, ignore_errors=True)
     seconds = time.monotonic() - order.started
     remarks = list(dict.fromkeys(job.remarks))
-    report = Report(job.rows_read, job.set_aside, beyond_limit, seconds, plan.ignored, remarks, job.warnings)
+    report = Report(job.rows_read, job.set_aside, beyond_limit, seconds, ignored, remarks, job.warnings)
     manifest = {
         "fingerprint": fingerprint,
         "validation_fingerprint": digest_of([fingerprint, validation]),

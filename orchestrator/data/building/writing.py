@@ -18,6 +18,7 @@ from orchestrator.data.building.job import Job, with_rows
 from orchestrator.data.dataset import array_files, stored_type
 from orchestrator.data.disk import require_room
 from orchestrator.data.fields import TARGET
+from orchestrator.data.fingerprint import digest_of
 from orchestrator.data.hashing import row_hashes
 from orchestrator.data.oddities import Oddities
 from orchestrator.data.pieces import BadRow, CountedPiece
@@ -34,9 +35,10 @@ _INDEX_BYTES = 8 + 8 + 1
 _ESTIMATE_ROWS = 256
 
 
-def write(job: Job, preprocessor: Preprocessor) -> str:
+def write(job: Job, preprocessor: Preprocessor, fingerprint: str) -> str:
     """Returns a hash of the validation rows' places."""
-    pieces_folder = job.work / preprocessor.digest[:16]
+    # The pieces of a killed build are of no use once an image that the rows name has changed.
+    pieces_folder = job.work / digest_of([preprocessor.digest, fingerprint])[:16]
     pieces_folder.mkdir(exist_ok=True)
     calls = [
         (piece, preprocessor, roles, pieces_folder / str(index))

@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 
 from orchestrator.data import limits
 from orchestrator.data.arrays import is_tensor, tensor_values
-from orchestrator.data.columns.base import Column, Encoded
+from orchestrator.data.columns.base import Column, Encoded, is_list
 from orchestrator.data.fields import Field
 
 LARGEST_OWN_SIZE = 256
@@ -110,17 +110,13 @@ class ImageColumn(Column):
             raise _Unreadable(error) from None
 
     def _open(self, cell: Any) -> Image.Image:
-        if isinstance(cell, dict):
-            cell = cell.get("bytes") or cell.get("path")
+        cell = _content(cell)
         if cell is None:
             raise ValueError("it is missing")
         if isinstance(cell, str | bytes):
-            source = (
-                io.BytesIO(cell)
-                if isinstance(cell, bytes)
-                else os.fsdecode(os.path.expanduser(cell).encode())
+            return Image.open(
+                local_path(cell) if isinstance(cell, str) else io.BytesIO(cell), formats=_FORMATS
             )
-            return Image.open(source, formats=_FORMATS)
         values = self._as_bytes(np.asarray(cell))
         if self.shape and self._fits(values.shape):
             values = values.reshape(self.shape)
@@ -139,6 +135,23 @@ class ImageColumn(Column):
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         image = image.convert("L" if channels == 1 else "RGB")
         return image.resize((width, height), Image.Resampling.BILINEAR)
+
+
+def paths_in(cells: pa.Array) -> list[str]:
+    """Of the cells that name a file, and do not hold the image themselves."""
+    if is_tensor(cells) or is_list(cells.type):
+        return []
+    return [content for content in map(_content, cells.to_pylist()) if isinstance(content, str)]
+
+
+def local_path(cell: str) -> str:
+    """File names are taken to be UTF-8, whatever the locale says."""
+    return os.path.expanduser(os.fsdecode(cell.encode()))
+
+
+def _content(cell: Any) -> Any:
+    """Hugging Face data sets keep an image as a struct of its bytes and its path."""
+    return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
 
 
 def _shape_of(shape: Sequence[int]) -> Shape:
