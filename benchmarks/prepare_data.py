@@ -59,9 +59,8 @@ def write_file(path: Path, seed: int, rows: int) -> None:
         for start in range(0, rows, ROWS_PER_GROUP):
             count = min(ROWS_PER_GROUP, rows - start)
             labels = (random.random(count) < 1 / 7).astype(np.int64)
-            writer.write_table(
-                pa.table([sentences(random, count), sentences(random, count), labels], schema=schema)
-            )
+            questions, answers = sentences(random, count), sentences(random, count)
+            writer.write_table(pa.table([questions, answers, labels], schema=schema))
     unfinished.replace(path)
 
 

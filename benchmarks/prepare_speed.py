@@ -88,9 +88,8 @@ def private_bytes(process: psutil.Process) -> int:
 def run(arguments: list[str], folder: Path) -> tuple[Usage, str]:
     started, usage = time.perf_counter(), Usage()
     with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "orchestrator", *arguments], cwd=folder, stdout=output
-        )
+        command = [sys.executable, "-m", "orchestrator", *arguments]
+        process = subprocess.Popen(command, cwd=folder, stdout=output)
         while process.poll() is None:
             with suppress(psutil.Error, subprocess.TimeoutExpired):
                 usage.sample(psutil.Process(process.pid))
@@ -112,9 +111,8 @@ def check_ids(store: Path, paths: list[Path]) -> int:
         rows = np.random.default_rng(index).integers(len(table), size=2000)
         for key, column in (("text_0", "question"), ("text_1", "answer")):
             padded = stored[key].padded(index * ROWS_PER_FILE + rows, None)
-            if [ids[ids > 0].tolist() for ids in padded] != plain.encode(
-                table[column].take(rows).to_pylist()
-            ):
+            expected = plain.encode(table[column].take(rows).to_pylist())
+            if [ids[ids > 0].tolist() for ids in padded] != expected:
                 raise SystemExit(f"The ids of {column} in {paths[index]} differ from SentencePiece's.")
             checked += len(rows)
     return checked
@@ -138,8 +136,9 @@ def main() -> None:
             "data.path=data",
             "data.inputs=[question,answer]",
             "data.target=label",
+            "data.validation_fraction=0.001",
+            "data.vocabulary_size=32000",
         ]
-        overrides += ["data.validation_fraction=0.001", "data.vocabulary_size=32000"]
         cold, output = run(["prepare", "--json", *overrides], work)
         summary = json.loads(output)
         assert sum(summary["rows"].values()) == options.rows and not summary["cached"]

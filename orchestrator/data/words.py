@@ -119,9 +119,8 @@ class WordMemory:
             self._id_offsets = _with_room(self._id_offsets, count + 1)
             self._id_values = _with_room(self._id_values, offsets[-1])
             self._id_offsets[known : count + 1] = offsets
-            self._id_values[offsets[0] : offsets[-1]] = np.fromiter(
-                itertools.chain.from_iterable(ids), self._dtype
-            )
+            values = np.fromiter(itertools.chain.from_iterable(ids), self._dtype)
+            self._id_values[offsets[0] : offsets[-1]] = values
             self._numbers.update(zip(new, range(known, count), strict=True))
             self._word_bytes += sum(map(len, new))
             numbers[numbers < 0] = np.arange(known, count)

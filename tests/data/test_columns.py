@@ -66,9 +66,8 @@ def test_inputs_and_kinds_override_what_is_inferred():
 
 def test_statistics_and_categories_come_from_the_training_rows_alone():
     write("dev.csv", "x,c,y\n1000,new,a\n")
-    dataset = prepared(
-        table(x=[1, 3, "NA", "?"], c=["u", "v", "u", ""]), validation_path="dev.csv", target="y"
-    )
+    path = table(x=[1, 3, "NA", "?"], c=["u", "v", "u", ""])
+    dataset = prepared(path, validation_path="dev.csv", target="y")
     train, validation = (everything(dataset.splits[split]) for split in ("train", "validation"))
     assert train["numbers"].tolist() == [[-1, 0], [1, 0], [0, 1], [0, 1]]
     assert train["categories"].ravel().tolist() == [1, 2, 1, 0]
@@ -77,9 +76,8 @@ def test_statistics_and_categories_come_from_the_training_rows_alone():
 
 def test_large_numbers_with_a_small_spread_are_standardised_across_pieces(monkeypatch):
     monkeypatch.setattr(text, "BLOCK_BYTES", 500)
-    numbers = everything(prepared(table(x=[1e12 + index for index in range(200)]), **ALL).splits["train"])[
-        "numbers"
-    ]
+    dataset = prepared(table(x=[1e12 + index for index in range(200)]), **ALL)
+    numbers = everything(dataset.splits["train"])["numbers"]
     assert (numbers.mean(), numbers.std()) == pytest.approx((0, 1), abs=1e-4)
 
 
@@ -96,22 +94,22 @@ def test_a_column_may_change_type_late_in_the_file(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("spelling", "value"),
     [
-        *[
-            ("1,234.5", 1234.5),
-            ("1.234,5", 1234.5),
-            ("1 234,5", 1234.5),
-            ("1'234.5", 1234.5),
-            ("0,125", 0.125),
-        ],
-        *[
-            ("12,34,567", 1234567),
-            ("$1,200.00", 1200),
-            ("−3", -3),
-            ("(4.5)", -4.5),
-            ("12%", 12),
-            ("１２", 12),
-        ],
-        *[("1e-3", 0.001), ("3000원", 3000), ("1 2", np.nan), ("inf", np.nan), ("1,2,3", np.nan)],
+        ("1,234.5", 1234.5),
+        ("1.234,5", 1234.5),
+        ("1 234,5", 1234.5),
+        ("1'234.5", 1234.5),
+        ("0,125", 0.125),
+        ("12,34,567", 1234567),
+        ("$1,200.00", 1200),
+        ("−3", -3),
+        ("(4.5)", -4.5),
+        ("12%", 12),
+        ("１２", 12),
+        ("1e-3", 0.001),
+        ("3000원", 3000),
+        ("1 2", np.nan),
+        ("inf", np.nan),
+        ("1,2,3", np.nan),
     ],
 )
 def test_numbers_are_read_as_people_spell_them(spelling, value):
@@ -119,9 +117,8 @@ def test_numbers_are_read_as_people_spell_them(spelling, value):
 
 
 def test_an_ambiguous_decimal_mark_is_settled_by_other_cells_or_by_the_user():
-    assert raw_values(prepared(table(";", x=["1.234", "2.000"], z=["0,5", "1"]), **ALL)) == pytest.approx(
-        [1234, 2000]
-    )
+    path = table(";", x=["1.234", "2.000"], z=["0,5", "1"])
+    assert raw_values(prepared(path, **ALL)) == pytest.approx([1234, 2000])
     assert raw_values(prepared(table(",", x=["1,234", "2,000"]), **ALL)) == pytest.approx([1234, 2000])
     path = table(";", x=["1,234", "2,000"])
     assert "a.csv, line 2: x is '1,234'" in refusal(path, **ALL)
@@ -131,21 +128,19 @@ def test_an_ambiguous_decimal_mark_is_settled_by_other_cells_or_by_the_user():
 @pytest.mark.parametrize(
     "spelling",
     [
-        *[
-            "2024-03-14T15:04:00Z",
-            "2024/3/14 15:04",
-            "14.03.2024 15:04",
-            "3/14/24 3:04 PM",
-            "14/03/2024 15:04:00",
-        ],
-        *["Thu, 14 Mar 2024 16:04:00 +0100", "March 14, 2024 15:04", "2024년 3월 14일 오후 3:04"],
+        "2024-03-14T15:04:00Z",
+        "2024/3/14 15:04",
+        "14.03.2024 15:04",
+        "3/14/24 3:04 PM",
+        "14/03/2024 15:04:00",
+        "Thu, 14 Mar 2024 16:04:00 +0100",
+        "March 14, 2024 15:04",
+        "2024년 3월 14일 오후 3:04",
     ],
 )
 def test_dates_are_read_as_people_spell_them(spelling):
-    assert (
-        read_dates(pa.array([spelling])).values(True)[0]
-        == datetime(2024, 3, 14, 15, 4, tzinfo=UTC).timestamp()
-    )
+    [seconds] = read_dates(pa.array([spelling])).values(day_first=True)
+    assert datetime.fromtimestamp(seconds, UTC) == datetime(2024, 3, 14, 15, 4, tzinfo=UTC)
 
 
 def test_an_ambiguous_order_of_day_and_month_is_left_to_the_user():

@@ -13,30 +13,23 @@ def rows_of(pairs):
         lengths = np.array(numbers) % 5 + 1
         return Ragged(np.repeat(numbers, lengths).astype(np.int32), offsets_of(lengths))
 
-    return ArrayRows(
-        {f"text_{index}": side(numbers) for index, numbers in enumerate(zip(*pairs, strict=True))}
-    )
+    firsts, seconds = zip(*pairs, strict=True)
+    return ArrayRows({"text_0": side(firsts), "text_1": side(seconds)})
 
 
 def labelled(rows):
     batch = rows.take(np.arange(len(rows)))
-    return list(
-        zip(
-            *(values.tolist() for values in (batch["text_0"][:, 0], batch["text_1"][:, 0], batch["target"])),
-            strict=True,
-        )
-    )
+    triples = np.column_stack([batch["text_0"][:, 0], batch["text_1"][:, 0], batch["target"]])
+    return list(map(tuple, triples.tolist()))
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_negatives_come_from_their_own_split_and_are_positives_in_none(seed):
     rng = np.random.default_rng(seed)
-    pairs = {
-        split: list(
-            zip(rng.integers(4, 14, 30).tolist(), rng.integers(low, low + 20, 30).tolist(), strict=True)
-        )
-        for split, low in (("train", 4), ("validation", 14))
-    }
+    pairs = {}
+    for split, low in (("train", 4), ("validation", 14)):
+        firsts, seconds = rng.integers(4, 14, 30).tolist(), rng.integers(low, low + 20, 30).tolist()
+        pairs[split] = list(zip(firsts, seconds, strict=True))
     for split, rows in with_negatives({split: rows_of(given) for split, given in pairs.items()}, 6).items():
         found = labelled(rows)
         assert found[::7] == [(*pair, 1) for pair in pairs[split]]
@@ -52,13 +45,10 @@ def test_a_row_is_the_same_in_any_batch_and_fits_the_width_that_its_lengths_give
     for index in map(np.array, ([5], [6], [7, 7], [159, 0])):
         widths = {name: int(rows.lengths(name, index).max()) for name in ("text_0", "text_1")}
         for name, values in rows.take(index, widths).items():
-            assert np.array_equal(
-                values,
-                everything[name][index][:, : widths[name]] if name in widths else everything[name][index],
-            )
-        assert np.array_equal(
-            rows.lengths("text_1", index), np.count_nonzero(everything["text_1"][index], axis=1)
-        )
+            expected = everything[name][index]
+            assert np.array_equal(values, expected[:, : widths[name]] if name in widths else expected)
+        lengths = np.count_nonzero(everything["text_1"][index], axis=1)
+        assert np.array_equal(rows.lengths("text_1", index), lengths)
 
 
 def test_the_only_possible_negative_is_found_and_none_is_an_error():

@@ -44,9 +44,8 @@ def test_a_saved_preprocessor_encodes_as_training_did_without_the_cache(dataset)
 
 def test_a_file_to_predict_for_may_have_another_form_and_no_target(dataset):
     lines = [(t, str(x).replace(".", ","), c) for x, c, t, _ in ROWS]
-    [(_, rows)] = dataset.preprocessor.read(
-        write("b.csv", csv_text([("T", "X", "C"), *lines], delimiter=";"), "utf-16")
-    )
+    path = write("b.csv", csv_text([("T", "X", "C"), *lines], delimiter=";"), "utf-16")
+    [(_, rows)] = dataset.preprocessor.read(path)
     assert_same(everything(rows), everything(dataset.preprocessor.encode([row[:3] for row in ROWS])))
 
 
@@ -79,14 +78,8 @@ def test_an_image_may_come_as_a_path_bytes_an_array_or_a_folder():
     image.save(path := write("photos/a/1.png", b""))
     dataset = prepared("photos", image_size=4, validation_fraction=0)
     expected, encode = {"image": everything(dataset.splits["train"])["image"]}, dataset.preprocessor.encode
-    for raw in (
-        path,
-        [str(path)],
-        [path.read_bytes()],
-        [image],
-        np.asarray(image),
-        np.asarray(image)[None] / 255,
-    ):
+    pixels = np.asarray(image)
+    for raw in (path, [str(path)], [path.read_bytes()], [image], pixels, pixels[None] / 255):
         assert_same(everything(encode(raw)), expected)
     for location in (path, "photos", "photos/*/*.png"):
         [(_, rows)] = dataset.preprocessor.read(location)

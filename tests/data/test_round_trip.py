@@ -40,17 +40,14 @@ def as_parquet(rows):
 
 def as_delimited(rows, chance, encoding):
     delimiter = chance.choice(",\t;|")
-    marks = chance.choice([("", "."), (",", "."), ("", ","), (".", ","), (" ", ",")])
-    missing, form = (
-        chance.choice(["", "NA", "?"]),
-        "NFD" if "utf" in encoding and chance.random() < 0.5 else "NFC",
-    )
+    thousands, decimal = chance.choice([("", "."), (",", "."), ("", ","), (".", ","), (" ", ",")])
+    missing = chance.choice(["", "NA", "?"])
+    form = "NFD" if "utf" in encoding and chance.random() < 0.5 else "NFC"
     spaces = " " * chance.randint(0, 2)
 
     def number(value):
-        return (
-            missing if value is None else f"{value:,.2f}".translate({ord(","): marks[0], ord("."): marks[1]})
-        )
+        marks = str.maketrans({",": thousands, ".": decimal})
+        return missing if value is None else f"{value:,.2f}".translate(marks)
 
     lines = [[words, number(amount), code, spaces + label + spaces] for words, amount, code, label in rows]
     for _ in range(chance.randint(0, 2)):
@@ -64,9 +61,8 @@ def as_delimited(rows, chance, encoding):
 
 
 def as_json_lines(rows):
-    return write(
-        "table.json", "".join(json.dumps(dict(zip(HEADER, row, strict=True))) + "\n" for row in rows)
-    )
+    records = [dict(zip(HEADER, row, strict=True)) for row in rows]
+    return write("table.json", "".join(json.dumps(record) + "\n" for record in records))
 
 
 def as_workbook(rows):
@@ -108,9 +104,8 @@ def read_cells(path):
 
 def tables(alphabet):
     cell = st.text(alphabet, max_size=6)
-    return st.lists(
-        st.tuples(cell, cell).map(lambda cells: [cells[0], "x", cells[1]]), min_size=1, max_size=30
-    )
+    row = st.tuples(cell, cell).map(lambda cells: [cells[0], "x", cells[1]])
+    return st.lists(row, min_size=1, max_size=30)
 
 
 @settings(seeded, max_examples=300)
@@ -120,11 +115,9 @@ def test_quoted_fields_and_their_lines_survive_any_cut_into_blocks(
 ):
     monkeypatch.setattr(text, "BLOCK_BYTES", block)
     rows = [["plain", 'proof of "quoting"', "plain"]] * 3 + rows
-    path = write(
-        "any.csv", csv_text([["first", "middle", "last"], *rows], delimiter=delimiter, quoting=quoting)
-    )
+    content = csv_text([["first", "middle", "last"], *rows], delimiter=delimiter, quoting=quoting)
     lines = [2 + index + "".join(sum(rows[:index], [])).count("\n") for index in range(len(rows))]  # noqa: RUF017
-    assert read_cells(path) == (rows, lines)
+    assert read_cells(write("any.csv", content)) == (rows, lines)
 
 
 @settings(seeded, max_examples=200)

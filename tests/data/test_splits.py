@@ -52,14 +52,11 @@ def test_a_group_stays_on_one_side_and_is_no_input():
 
 
 def test_rows_that_occur_in_two_splits_are_reported():
-    (
-        numbers_csv("data/train.csv", 20),
-        numbers_csv("data/dev.csv", 5, start=17),
-        numbers_csv("data/test.csv", 5, 50),
-    )
-    assert prepared("data", target="y").warnings() == [
-        "3 validation row(s) have the same inputs as a row in train."
-    ]
+    numbers_csv("data/train.csv", 20)
+    numbers_csv("data/dev.csv", 5, start=17)
+    numbers_csv("data/test.csv", 5, start=50)
+    dataset = prepared("data", target="y")
+    assert dataset.warnings() == ["3 validation row(s) have the same inputs as a row in train."]
 
 
 def test_text_rows_count_as_the_same_only_with_their_words_in_the_same_order():

@@ -49,19 +49,16 @@ def test_ids_equal_plain_sentencepiece_however_full_the_word_memory_is(monkeypat
     monkeypatch.setattr(words, "SLOT_BITS", slot_bits)
     monkeypatch.setattr(words, "MOST_WORDS", most_words)
     chance = random.Random(slot_bits)
-    stems = ["".join(chance.choices("가나다라ab.1▁", k=chance.randint(1, 9))) for _ in range(300)]
+    stems = ["".join(chance.choices("가나다라ab.1_", k=chance.randint(1, 9))) for _ in range(300)]
     stems += ["sixteen-bytes-ab" + ending for ending in ("", "a", "b")] + ["", ""]
-    sentences = [
-        " ".join(chance.choices(stems, k=chance.randint(0, 9))).replace("▁", "_") for _ in range(900)
-    ]
+    sentences = [" ".join(chance.choices(stems, k=chance.randint(0, 9))) for _ in range(900)]
     trained = tokenizer.train([tokenizer.count_words(pa.array(sentences[:100], pa.large_string()))], 400)
     plain = sentencepiece.SentencePieceProcessor(model_proto=trained.model)
     decomposed = pa.array([unicodedata.normalize("NFD", text) for text in sentences], pa.large_string())
     for column in (pa.array(sentences, pa.large_string()), decomposed):
         for start in range(0, 900, 100):
-            assert rows_of(trained.encode(column[start : start + 100])) == plain.encode(
-                sentences[start : start + 100]
-            )
+            rows = slice(start, start + 100)
+            assert rows_of(trained.encode(column[rows])) == plain.encode(sentences[rows])
 
 
 def test_the_vocabulary_comes_from_the_training_rows_alone():
@@ -103,9 +100,8 @@ def test_a_supplied_model_keeps_its_pieces_under_our_special_ids():
     dataset = prepared(pairs_file(sentences), tokenizer="own.model", **PAIRS)
     plain = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
     # That model has no padding piece, so every other piece moves up by one.
-    assert everything(dataset.splits["train"])["text_0"][1].tolist() == [
-        i + 1 for i in plain.encode(sentences[1])
-    ]
+    expected = [piece + 1 for piece in plain.encode(sentences[1])]
+    assert everything(dataset.splits["train"])["text_0"][1].tolist() == expected
     assert texts(dataset) == sentences
     assert "not a SentencePiece model" in refusal("a.csv", tokenizer="a.csv", **PAIRS)
 

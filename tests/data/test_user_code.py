@@ -30,10 +30,8 @@ INDEXED = """
 
 def module(source):
     imports = "import numpy as np, pyarrow as pa, pyarrow.compute as pc\n"
-    write(
-        "mine.py",
-        f"{imports}x, y = np.arange(12.0).reshape(6, 2), np.arange(6) % 2\n{textwrap.dedent(source)}",
-    )
+    arrays = "x, y = np.arange(12.0).reshape(6, 2), np.arange(6) % 2\n"
+    write("mine.py", imports + arrays + textwrap.dedent(source))
 
 
 @pytest.mark.parametrize("returned", ["x, y", "{'x': x, 'label': y}", "list(zip(x, y))"])

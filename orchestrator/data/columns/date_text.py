@@ -34,10 +34,9 @@ class Readings:
     present: np.ndarray
 
     def values(self, day_first: bool) -> np.ndarray:
-        first, second = (
-            (self.day_first, self.month_first) if day_first else (self.month_first, self.day_first)
-        )
-        return np.where(np.isnan(first), second, first)
+        preferred = self.day_first if day_first else self.month_first
+        other = self.month_first if day_first else self.day_first
+        return np.where(np.isnan(preferred), other, preferred)
 
 
 def is_date(kind: pa.DataType) -> bool:
@@ -55,9 +54,8 @@ def read_dates(cells: pa.Array) -> Readings:
     seconds = np.full(len(text), np.nan)
     for pattern in (_YEAR_FIRST, _DAY_NAME, _NAME_DAY, _DOTTED):
         seconds = _completed(seconds, text, likely, pattern)
-    day_first, month_first = (
-        _completed(seconds, text, likely, order) for order in (_DAY_FIRST, _MONTH_FIRST)
-    )
+    day_first = _completed(seconds, text, likely, _DAY_FIRST)
+    month_first = _completed(seconds, text, likely, _MONTH_FIRST)
     return Readings(day_first[rows], month_first[rows], present[rows])
 
 
@@ -92,16 +90,10 @@ def _seconds(parts: pa.StructArray) -> np.ndarray:
     month = (12 * (year - 1970) + spelling % 12).astype("datetime64[M]")
     first_day, next_first_day = ((month + step).astype("datetime64[D]").astype(np.int64) for step in (0, 1))
     afternoon = holds("late", "pm") | holds("early", "오후")
-    hour = np.where(
-        afternoon | holds("late", "am") | holds("early", "오전"), hour % 12 + 12 * afternoon, hour
-    )
+    morning = holds("late", "am") | holds("early", "오전")
+    hour = np.where(morning | afternoon, hour % 12 + 12 * afternoon, hour)
     zone = np.where(holds("sign", "-"), -60, 60) * (60 * number("zone_hour") + number("zone_minute"))
     seconds = (first_day + day - 1) * DAY + 3600 * hour + 60 * number("minute") + number("second") - zone
-    real = (
-        (spelling >= 0)
-        & (day >= 1)
-        & (day <= next_first_day - first_day)
-        & (hour <= 24)
-        & (number("minute") < 60)
-    )
-    return np.where(real, seconds, np.nan)
+    real_day = (spelling >= 0) & (day >= 1) & (day <= next_first_day - first_day)
+    real_time = (hour <= 24) & (number("minute") < 60)
+    return np.where(real_day & real_time, seconds, np.nan)

@@ -47,10 +47,8 @@ def npz_tables(path: Path, file: str) -> Iterator[tuple[str | None, pa.Table]]:
         yield None, table_of({key: array for key, array in arrays.items() if array.ndim}, file)
         return
     for suffix in suffixes or [""]:
-        yield (
-            suffixes.get(suffix),
-            examples_table(_as_pixels(lowered[f"x{suffix}"]), lowered.get(f"y{suffix}"), file),
-        )
+        inputs, labels = _as_pixels(lowered[f"x{suffix}"]), lowered.get(f"y{suffix}")
+        yield suffixes.get(suffix), examples_table(inputs, labels, file)
 
 
 def _as_pixels(inputs: np.ndarray) -> np.ndarray:
