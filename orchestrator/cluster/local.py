@@ -1,27 +1,22 @@
 """Start a Ray that is private to this process: on loopback, with a token of its own, and nothing spare."""
 
 import functools
-import os
 import secrets
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import psutil
 
 from orchestrator.cluster.environment import environment
+from orchestrator.cluster.temp_folder import temp_folder
 
 # Large values go through files, so the object store only carries arguments and small results.
 OBJECT_STORE_BYTES = 256 * 2**20
-# A Unix socket's path holds about 104 bytes, and Ray adds about 70 to the folder's.
-LONGEST_TEMP_ROOT = 20
 
 ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -36,12 +31,9 @@ ENVIRONMENT = {
 
 @contextmanager
 def local_ray(ray: Any, cores: int | None, gpus: int) -> Iterator[None]:
-    temp_root = tempfile.gettempdir()
-    short = len(temp_root) <= LONGEST_TEMP_ROOT or os.name != "posix"
-    folder = Path(tempfile.mkdtemp(prefix="ray", dir=temp_root if short else "/tmp"))
     # A token in the environment keeps Ray from writing one into the user's home.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with environment({**ENVIRONMENT, **token}), socket.socket() as reserved:
+    with temp_folder() as folder, environment({**ENVIRONMENT, **token}), socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         forget_token(ray)
         try:
@@ -60,7 +52,6 @@ def local_ray(ray: Any, cores: int | None, gpus: int) -> Iterator[None]:
         finally:
             _stop(ray)
             forget_token(ray)
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def forget_token(ray: Any) -> None:
@@ -75,27 +66,30 @@ def _bare_node(ray: Any, agent_port: int) -> Iterator[None]:
     off. It, the autoscaler's monitor and the log monitor are also most of Ray's start-up time. A Ray release
     that renames one of these fails here, and does not start unconfined.
     """
-    start_process = ray._private.services.start_ray_process
+    internals = ray._private
+    start_process = internals.services.start_ray_process
 
     def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
         later_flags_win = _without_agents(agent_port) if kind == "raylet" else []
         return start_process([*command, *later_flags_win], kind, **options)
 
     with ExitStack() as stack:
-        stack.enter_context(
-            mock.patch.object(ray._private.services, "start_ray_process", start_without_agents)
-        )
-        stack.enter_context(mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False))
+
+        def patch(*arguments: Any, **options: Any) -> None:
+            stack.enter_context(mock.patch.object(*arguments, **options))
+
+        patch(internals.services, "start_ray_process", start_without_agents)
+        patch(internals.ray_constants, "ENABLE_RAY_CLUSTER", False)
         if sys.platform == "linux":
             # A signal to this process's group must leave Ray up while the trials save. Only Linux still ends
             # Ray's processes with this one when they are outside the group.
-            in_own_group = functools.partial(ray._private.services.ConsolePopen, process_group=0)
-            stack.enter_context(mock.patch.object(ray._private.services, "ConsolePopen", in_own_group))
+            in_own_group = functools.partial(internals.services.ConsolePopen, process_group=0)
+            patch(internals.services, "ConsolePopen", in_own_group)
         # Only finds out, slowly, which agent to start.
-        stack.enter_context(mock.patch.object(ray._private.utils, "get_dashboard_dependency_error"))
+        patch(internals.utils, "get_dashboard_dependency_error")
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):
-            stack.enter_context(mock.patch.object(ray._private.node.Node, service))
-        stack.enter_context(mock.patch.object(ray._private.node.Node, "_webui_url", "", create=True))
+            patch(internals.node.Node, service)
+        patch(internals.node.Node, "_webui_url", "", create=True)
         yield
 
 

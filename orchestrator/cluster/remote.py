@@ -89,8 +89,8 @@ def require_shared_storage(ray: Any, folders: Iterable[Path], inputs: Iterable[P
         for node, missing in on_every_node(ray, unreachable):
             if missing:
                 raise UserError(
-                    f"The Ray node {node} does not see {wanted[missing[0]]}.\nA cluster needs the working "
-                    "folder, the data and data.cache_dir on storage that every node mounts at the same path."
+                    f"The Ray node {node} does not see {wanted[missing[0]]}.\n"
+                    "Mount the working folder, the data and data.cache_dir at the same paths on every node."
                 )
     finally:
         for marker in markers:

@@ -23,15 +23,8 @@ OWN_NETWORK = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "
 
 def test_local_ray_listens_and_connects_on_loopback_only(tmp_path):
     trace = tmp_path / "trace"
-    strace = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-o",
-        str(trace),
-        "-e",
-        "trace=bind,connect,sendto,sendmmsg,sendmsg",
-    ]
+    calls = "trace=bind,connect,sendto,sendmmsg,sendmsg"
+    strace = ["strace", "-f", "--seccomp-bpf", "-o", str(trace), "-e", calls]
     if not shutil.which("unshare") or subprocess.run([*OWN_NETWORK, *strace, "true"], check=False).returncode:
         pytest.skip("needs strace, ip and the right to make a network namespace")
     home = tmp_path / "home"
