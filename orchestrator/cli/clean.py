@@ -15,12 +15,8 @@ _CACHE_KEY = "data.cache_dir="
 
 
 def run(arguments: list[str]) -> None:
-    parser = Parser(
-        "clean", "Show what caches and checkpoints take, and on confirmation free what is not needed."
-    )
-    parser.add_argument(
-        "cache", nargs="?", metavar=f"{_CACHE_KEY}DIR", help="default: this folder's own cache"
-    )
+    parser = Parser("clean", "Show what caches and checkpoints take, and offer to free what is not needed.")
+    parser.add_argument("cache", nargs="?", metavar=f"{_CACHE_KEY}DIR", help="default: this folder's cache")
     parser.add_argument("--yes", "-y", action="store_true", help="free it without asking")
     parser.add_json()
     options = parser.read(arguments)
@@ -38,21 +34,16 @@ def run(arguments: list[str]) -> None:
         open_store(options.tracking_uri, create=False)  # removes the same checkpoints from MLflow's artifacts
 
     if options.json:
-        listed = [
-            {
-                "kind": item.kind,
-                "reason": item.reason,
-                "path": item.path,
-                "bytes": item.bytes,
-                "spare": bool(item.remove),
-            }
-            for item in items
-        ]
-        print_json({"items": listed, "spare_bytes": spare, "freed_bytes": freed})
+        print_json({"items": [_entry(item) for item in items], "spare_bytes": spare, "freed_bytes": freed})
     elif is_confirmed:
         print(f"Freed {byte_size(freed)}." + (" The rest turned out to be needed." if freed < spare else ""))
     else:
         print("Nothing was removed. --yes frees it without asking." if spare else "There is nothing to free.")
+
+
+def _entry(item: Item) -> dict[str, object]:
+    facts = {"kind": item.kind, "reason": item.reason, "path": item.path, "bytes": item.bytes}
+    return facts | {"spare": bool(item.remove)}
 
 
 def _table(items: Sequence[Item]) -> str:

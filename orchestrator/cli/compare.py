@@ -20,9 +20,7 @@ def run(arguments: list[str]) -> None:
     parser.add_argument(
         "runs", nargs="+", metavar="RUN", help="a run or a sweep: its id or a prefix, its name, last or best"
     )
-    parser.add_argument(
-        "--html", metavar="FILE", type=Path, help="also write a self-contained page with charts"
-    )
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page with charts")
     options = parser.read(arguments)
     store = open_store(options.tracking_uri, create=False)
     comparison = compare(store, [find_run(store, reference) for reference in options.runs])
@@ -46,8 +44,7 @@ def _write_page(store: Store, comparison: Comparison, file: Path) -> None:
     page = page_of(store, comparison)
     try:
         write_atomically(file, page)
-    except (PermissionError, IsADirectoryError, NotADirectoryError, FileExistsError, ValueError) as error:
-        raise UserError(
-            f"Cannot write {file}: {error}.\nGive --html the name of a file that you can write."
-        ) from None
+    except (OSError, ValueError) as error:  # `.` has no name, which is a ValueError
+        reason = getattr(error, "strerror", None) or "it is a folder"
+        raise UserError(f"Cannot write {file}: {reason}.\nGive --html a file that you can write.") from None
     note(f"Wrote {file}")

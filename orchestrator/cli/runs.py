@@ -15,20 +15,12 @@ from orchestrator.tracking.opening import open_store
 
 def run(arguments: list[str]) -> None:
     parser = TableParser("runs", "List runs and sweeps, newest first.")
-    parser.add_argument(
-        "filters",
-        nargs="*",
-        metavar="FILTER",
-        help="such as status=finished, seed=0, 'name=digits*' or 'score>0.9'",
-    )
-    parser.add_argument(
-        "--sort", metavar="KEY", help="score, throughput, time, age, or any setting or metric"
-    )
+    examples = "such as status=finished, seed=0, 'name=digits*' or 'score>0.9'"
+    parser.add_argument("filters", nargs="*", metavar="FILTER", help=examples)
+    parser.add_argument("--sort", metavar="KEY", help="score, throughput, time, age, a setting or a metric")
     parser.add_argument("--reverse", action="store_true", help="reverse the order")
     parser.add_argument(
-        "--trials",
-        action="store_true",
-        help="list sweeps' trials too, as filters, --sort, --json and --csv do",
+        "--trials", action="store_true", help="list trials too, as filters, --sort, --json and --csv do"
     )
     options = parser.read(arguments)
     conditions = [Condition.parse(text) for text in options.filters]
@@ -46,12 +38,7 @@ def run(arguments: list[str]) -> None:
     shown = list(itertools.islice(found, options.limit))
 
     if options.json:
-        print_json(
-            [
-                one.facts() | {"params": one.params, "metrics": one.run.metrics, "tags": one.run.tags}
-                for one in shown
-            ]
-        )
+        print_json([_entry(one) for one in shown])
     elif options.csv:
         print_csv(_row(one) for one in shown)
     elif shown:
@@ -62,9 +49,12 @@ def run(arguments: list[str]) -> None:
         note("No run matches." if conditions else f"There are no runs in {store.shown_uri}.")
 
 
+def _entry(summary: Summary) -> dict[str, object]:
+    run = summary.run
+    return summary.facts() | {"params": summary.params, "metrics": run.metrics, "tags": run.tags}
+
+
 def _row(summary: Summary) -> dict[str, object]:
+    facts, logged = summary.facts(), {**summary.params, **summary.run.metrics}
     # `name` is the run's; the setting of that name is the experiment.
-    facts = summary.facts()
-    return facts | {
-        key: value for key, value in (summary.params | dict(summary.run.metrics)).items() if key not in facts
-    }
+    return facts | {key: value for key, value in logged.items() if key not in facts}

@@ -43,6 +43,5 @@ def run(arguments: list[str]) -> None:
 
 def _has_a_desktop() -> bool:
     """Without one, Python would start a text browser in this terminal."""
-    return sys.platform != "linux" or any(
-        os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
-    )
+    signs = ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
+    return sys.platform != "linux" or any(map(os.environ.get, signs))

@@ -1,21 +1,20 @@
-"""Compare runs: what differs between them, who did best, and whether the comparison is fair."""
+"""Compare runs: what differs between them, and who did best."""
 
-import itertools
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from orchestrator.errors import UserError
-from orchestrator.reports.summary import Summary, number
+from orchestrator.reports import wording
+from orchestrator.reports.fairness import warnings_about
+from orchestrator.reports.summary import Summary, is_known_only_at_the_end, number
 from orchestrator.tracking import listing, tags
 from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.store import Store
 
-OTHERS_CPU = "system/other_cpu_percent"
-BUSY_PERCENT = 20
 MEASURES = ("best", "last", "test", "examples_per_s", "seconds")
 # These name or place a run, and change nothing that is compared.
 _LABELS = ("name", "run_name", "notes", "resume", "tracking", "search", "ray")
@@ -37,11 +36,7 @@ class Group:
 
     @property
     def name(self) -> str:
-        first = self.members[0]
-        if len(self.members) > 1:
-            return f"{len(self.members)} runs"
-        # A trial's name only repeats its settings.
-        return first.run.id[:8] if first.kind == "trial" else first.run.name
+        return f"{len(self.members)} runs" if len(self.members) > 1 else self.members[0].short_name
 
     @property
     def device(self) -> str:
@@ -52,6 +47,10 @@ class Group:
         if not values:
             return None
         return Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
+
+    def mean(self, measure: str) -> float | None:
+        spread = self.spread(measure)
+        return spread.mean if spread else None
 
 
 @dataclass(frozen=True)
@@ -75,18 +74,12 @@ class Comparison:
     @property
     def best(self) -> Summary | None:
         first = self.runs[0]
-        return (
-            first
-            if len(self.metrics) == 1 and first.best is not None and first.state in _STATE_ORDER
-            else None
-        )
+        is_ranked = len(self.metrics) == 1 and first.best is not None and first.state in _STATE_ORDER
+        return first if is_ranked else None
 
     @cached_property
     def labels(self) -> dict[str, str]:
-        """Each key's last word, where that tells it from the others."""
-        words = {key: key.removesuffix("._target_").rpartition(".")[2] for key in self.keys}
-        uses = Counter(words.values())
-        return {key: word if uses[word] == 1 and word != "kind" else key for key, word in words.items()}
+        return wording.labels(self.keys)
 
     def settings(self, summary: Summary) -> dict[str, str | None]:
         settings = _settings(summary)
@@ -117,13 +110,13 @@ def compare(store: Store, chosen: Sequence[RunInfo]) -> Comparison:
     settings = [_settings(summary) for summary in summaries]
     keys = _differing(settings)
     title = ", ".join(run.name for run in chosen) if len(chosen) <= 3 else f"{len(summaries):,} runs"
-    return Comparison(title, keys, _grouped(summaries, settings, keys), _warnings(store, summaries))
+    return Comparison(title, keys, _grouped(summaries, settings, keys), warnings_about(store, summaries))
 
 
 def _trials_or_itself(store: Store, run: RunInfo) -> list[RunInfo]:
     found = list(listing.search(store, tagged={tags.PARENT: run.id})) if run.is_sweep else [run]
     if not found:
-        raise UserError(f"The sweep {run.name} has no trials yet. Resume it, or wait for its first.")
+        raise UserError(f"The sweep {run.name} has no trials yet.\nResume it, or wait for its first.")
     return found[::-1]
 
 
@@ -137,6 +130,8 @@ def _scored_as_the_sweep(store: Store, trials: list[Summary], sweep: Summary) ->
     rescored = {}
     for trial in others:
         points = [point for point in histories.get(trial.run.id, []) if number(point.value) is not None]
+        if is_known_only_at_the_end(sweep.metric):
+            points = points[-1:]
         best = (max if sweep.maximize else min)(points, key=lambda point: point.value, default=None)
         score, step = (best.value, best.step) if best else (None, None)
         rescored[trial.run.id] = replace(
@@ -157,9 +152,8 @@ def _differing(settings: Sequence[dict[str, str]]) -> list[str]:
     # A run that died before it logged its settings does not make them all differ.
     logged = [other for other in settings if "seed" in other] or settings
     keys = {key for key in keys if len({other.get(key) for other in logged}) > 1}
-    return sorted(
-        (key for key in keys if key.partition(".")[0] not in _LABELS), key=lambda key: (key == "seed", key)
-    )
+    keys = {key for key in keys if key.partition(".")[0] not in _LABELS}
+    return sorted(keys, key=lambda key: (key == "seed", key))
 
 
 def _grouped(
@@ -168,7 +162,8 @@ def _grouped(
     alike: defaultdict[object, list[tuple[Summary, dict[str, str]]]] = defaultdict(list)
     repeats: Counter[object] = Counter()
     for summary, values in zip(summaries, settings, strict=True):
-        identity = (*(values.get(key) for key in keys if key != "seed"), summary.metric, *_data_of(summary))
+        data = summary.data_fingerprint, summary.validation_fingerprint
+        identity = (*(values.get(key) for key in keys if key != "seed"), summary.metric, data)
         # The same seed again is no new sample, and would shrink the spread.
         repeats[identity, values.get("seed")] += summary.state == "finished"
         is_sample = summary.state == "finished" and repeats[identity, values.get("seed")] == 1
@@ -177,77 +172,12 @@ def _grouped(
     for members in alike.values():
         shared = {key: members[0][1].get(key) for key in keys}
         if len(members) > 1:
-            seeds = sorted(
-                (values.get("seed", "") for _, values in members), key=lambda seed: (len(seed), seed)
-            )
-            shared["seed"] = ",".join(seeds)
+            seeds = (values.get("seed", "") for _, values in members)
+            shared["seed"] = ",".join(sorted(seeds, key=lambda seed: (len(seed), seed)))
         groups.append(Group([summary for summary, _ in members], shared))
-    return sorted(
-        groups, key=lambda group: _rank(group.members[0], (best := group.spread("best")) and best.mean)
-    )
+    return sorted(groups, key=lambda group: _rank(group.members[0], group.mean("best")))
 
 
 def _rank(summary: Summary, score: float | None) -> tuple[int, bool, str, float]:
     signed = (score or 0.0) * (-1 if summary.maximize else 1)
     return _STATE_ORDER.get(summary.state, 4), score is None, summary.metric or "", signed
-
-
-def _data_of(summary: Summary) -> tuple[str | None, str | None]:
-    return summary.run.tags.get(tags.DATA_FINGERPRINT), summary.run.tags.get(tags.VALIDATION_FINGERPRINT)
-
-
-def _warnings(store: Store, summaries: Sequence[Summary]) -> list[str]:
-    warnings = []
-    if sides := _sides(summaries, lambda summary: _data_of(summary)[0]):
-        warnings.append(f"The runs used different data, so their scores do not compare: {sides}.")
-    elif sides := _sides(summaries, lambda summary: _data_of(summary)[1]):
-        warnings.append(
-            f"The runs were validated on different rows, so their scores do not compare: {sides}."
-        )
-    if sides := _sides(summaries, lambda summary: summary.metric):
-        warnings.append(f"The runs have different main metrics, so none is called best: {sides}.")
-    if crowded := _shared_their_machine(store, summaries):
-        who = "All runs" if len(crowded) == len(summaries) > 1 else _some_names(crowded)
-        warnings.append(
-            f"{who} shared the machine with other work while timed, so throughput and time are only rough."
-        )
-    return warnings
-
-
-def _sides(summaries: Sequence[Summary], value_of: Callable[[Summary], str | None]) -> str:
-    """Who has which value, or nothing when all agree."""
-    sides = defaultdict(list)
-    for summary in summaries:
-        if value := value_of(summary):
-            sides[value].append(summary)
-    named = [_some_names(side) for side in itertools.islice(sides.values(), 4)]
-    return " against ".join(named) + (" and others" if len(sides) > 4 else "") if len(sides) > 1 else ""
-
-
-def _some_names(summaries: Sequence[Summary]) -> str:
-    names = ", ".join(one.run.id[:8] if one.kind == "trial" else one.run.name for one in summaries[:3])
-    return names + (f" and {len(summaries) - 3:,} more" if len(summaries) > 3 else "")
-
-
-def _shared_their_machine(store: Store, summaries: Sequence[Summary]) -> list[Summary]:
-    crowded = set(_overlapping(summaries))
-    loads = listing.curves(store, [one.run for one in summaries if one.run.id not in crowded], OTHERS_CPU)
-    crowded |= {
-        run_id for run_id, load in loads.items() if statistics.median(p.value for p in load) > BUSY_PERCENT
-    }
-    return [summary for summary in summaries if summary.run.id in crowded]
-
-
-def _overlapping(summaries: Sequence[Summary]) -> Iterable[str]:
-    """Runs that ran at once on one host. A resumed run is left out, since it did not run all the while."""
-    spans = sorted(
-        (one.run.tags[tags.HOST], one.run.start_time, one.run.end_time, one.run.id)
-        for one in summaries
-        if tags.HOST in one.run.tags and one.run.end_time and not one.resumed_at
-    )
-    for _, on_host in itertools.groupby(spans, key=lambda span: span[0]):
-        latest_end, latest = 0.0, ""
-        for _, start, end, run_id in on_host:
-            if start < latest_end:
-                yield from (latest, run_id)
-            latest_end, latest = max((latest_end, latest), (end, run_id))

@@ -79,9 +79,8 @@ def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> Iterator[It
     item = partial(Item, path=folder.path)
     kept = "best and last of ended runs" if at_rest else "of unfinished runs"
     yield item(CHECKPOINTS, kept, bytes=checkpoints - spare)
-    yield item(
-        CHECKPOINTS, "older ones of ended runs", bytes=spare, remove=partial(_thin, store, run, fork_points)
-    )
+    thin = partial(_thin, store, run, fork_points)
+    yield item(CHECKPOINTS, "older ones of ended runs", bytes=spare, remove=thin)
     yield item(OTHER, "models, configs and records", bytes=_size([folder.path]) - checkpoints - leftovers)
     yield item(OTHER, "downloads and half-written files", bytes=leftovers, remove=partial(_tidy, store, run))
 

@@ -147,9 +147,8 @@ def settings(comparison: Comparison) -> Section:
     values = {key: [one[key] for one in chosen] for key in comparison.keys}
     shares = importances(values, scores)
     keys = list(shares)[:MOST_SETTINGS]
-    y_axis = Axis.around(
-        f"best {comparison.metrics[0]}", scores, logarithmic=_is_a_loss(comparison.metrics[0])
-    )
+    (metric,) = comparison.metrics
+    y_axis = Axis.around(f"best {metric}", scores, logarithmic=_is_a_loss(metric))
     charts: list[Content] = [_setting_chart(key, values[key], scored, y_axis) for key in keys]
     notes = ["Each dot is a run."]
     if any(summary.state == "pruned" for _, summary, _ in scored):
@@ -159,9 +158,7 @@ def settings(comparison: Comparison) -> Section:
             _bar(comparison.labels[key], [(COLOURS[0], shares[key], "")], f"{shares[key]:.0%}")
             for key in keys
         ]
-        charts.insert(
-            0, tag("figure", tag("figcaption", "Parameter importance"), tag("div", bars, class_="bars"))
-        )
+        charts.insert(0, _bar_figure("Parameter importance", bars))
         notes.append("Importance is the share of the scores' variance that a setting explains.")
     return " ".join(notes), charts
 
@@ -173,9 +170,7 @@ def _setting_chart(
     if len(xs) == len(values) and len(set(xs)) > 6:
         x_axis = Axis.around(key, xs, logarithmic=max(xs) > 30 * min(xs))
     else:
-        levels = sorted(
-            set(values), key=lambda value: (number(value) is None, number(value) or 0, value or "")
-        )
+        levels = sorted(set(values), key=_numbers_first)
         x_axis = Axis.of_names(key, [wording.setting(key, level) for level in levels], room=30)
         position = {level: index for index, level in enumerate(levels)}
         # Nudged apart, since runs often tie.
@@ -191,17 +186,21 @@ def _setting_chart(
     return chart.draw(dots)
 
 
+def _numbers_first(value: str | None) -> tuple[bool, float, str]:
+    return number(value) is None, number(value) or 0, value or ""
+
+
 def speed(comparison: Comparison) -> Section:
     groups = comparison.groups[:MOST_BARS]
     labels = [_label(comparison, group) for group in groups]
     contents: list[Content] = []
-    rates = [spread.mean if (spread := group.spread("examples_per_s")) else 0.0 for group in groups]
+    rates = [group.mean("examples_per_s") or 0.0 for group in groups]
     if any(rates):
         bars = [
             _bar(labels[place], [(colour(place), rate / max(rates), "")], wording.rate(rate or None), place)
             for place, rate in enumerate(rates)
         ]
-        contents.append(_wide_figure("Throughput, in examples per second", bars))
+        contents.append(_bar_figure("Throughput, in examples per second", bars, class_="wide"))
     times = [{phase: _mean_metric(group, f"time/{phase}_s") for phase in PHASES} for group in groups]
     if longest := max(sum(seconds.values()) for seconds in times):
         bars = []
@@ -211,15 +210,14 @@ def speed(comparison: Comparison) -> Section:
                 for name, spent in seconds.items()
             ]
             bars.append(_bar(labels[place], parts, duration(sum(seconds.values())), place))
-        legend = tag(
-            "p", [tag("span", swatch(fill), name) for name, fill in PHASE_COLOURS.items()], class_="legend"
-        )
-        contents.append(_wide_figure("Where the time went", bars, legend))
+        phases = [tag("span", swatch(fill), name) for name, fill in PHASE_COLOURS.items()]
+        legend = tag("p", phases, class_="legend")
+        contents.append(_bar_figure("Where the time went", bars, legend, class_="wide"))
     return f"The best {len(groups)} rows." if len(groups) < len(comparison.groups) else "", contents
 
 
-def _wide_figure(caption: str, bars: Content, legend: Content = "") -> Content:
-    return tag("figure", tag("figcaption", caption), tag("div", bars, class_="bars"), legend, class_="wide")
+def _bar_figure(caption: str, bars: Content, legend: Content = "", class_: str | None = None) -> Content:
+    return tag("figure", tag("figcaption", caption), tag("div", bars, class_="bars"), legend, class_=class_)
 
 
 def _bar(
@@ -242,10 +240,8 @@ def _label(comparison: Comparison, group: Group) -> str:
     if len(group.members) == 1 and group.members[0].kind != "trial":
         return group.name
     keys = [key for key in comparison.keys if key != "seed"] or comparison.keys
-    return (
-        " ".join(f"{comparison.labels[key]}={wording.setting(key, group.settings[key])}" for key in keys)
-        or group.name
-    )
+    chosen = (f"{comparison.labels[key]}={wording.setting(key, group.settings[key])}" for key in keys)
+    return " ".join(chosen) or group.name
 
 
 def _placed(comparison: Comparison) -> list[Placed]:

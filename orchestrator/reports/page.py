@@ -10,6 +10,7 @@ from orchestrator.reports.comparison import Comparison, compare
 from orchestrator.reports.markup import Content, Markup, tag
 from orchestrator.reports.pictures import NAMES as PICTURE_NAMES
 from orchestrator.reports.summary import Summary
+from orchestrator.reports.tables import Column
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import get_run
 from orchestrator.tracking.store import Store
@@ -32,18 +33,17 @@ def page_of(store: Store, comparison: Comparison) -> str:
         tag("title", comparison.title),
         tag("style", Markup(style)),
     ]
+    best = comparison.best
     body = [
         tag("h1", comparison.title),
         tag("p", text.caption(comparison), class_="note"),
         [tag("p", warning, class_="warning") for warning in comparison.warnings],
-        _best(comparison.best) if comparison.best else "",
+        _best(best) if best else "",
         _table(comparison),
         _section("Curves", *figures.curves(store, comparison)),
         _section("Settings", *figures.settings(comparison)),
         _section("Speed", *figures.speed(comparison)),
-        _section(
-            "The best run's predictions", "", _predictions(store, comparison.best) if comparison.best else []
-        ),
+        _section("The best run's predictions", "", _predictions(store, best) if best else []),
     ]
     return "<!doctype html>\n" + tag("html", tag("head", head), tag("body", body), lang="en")
 
@@ -62,14 +62,10 @@ def _section(heading: str, note: str, contents: Sequence[Content]) -> Content:
 def _best(best: Summary) -> Content:
     command = best.repeat_command()
     at_step = "" if best.best_step is None else f" at step {best.best_step:,}"
+    score = f" ({best.run.id[:8]}), {wording.score(best.best)}{at_step}."
     return tag(
         "div",
-        tag(
-            "p",
-            "Best run: ",
-            tag("b", best.run.name),
-            f" ({best.run.id[:8]}), {wording.score(best.best)}{at_step}.",
-        ),
+        tag("p", "Best run: ", tag("b", best.run.name), score),
         tag("pre", command, title="The command that repeats it") if command else "",
         class_="best",
     )
@@ -78,32 +74,22 @@ def _best(best: Summary) -> Content:
 def _table(comparison: Comparison) -> Content:
     groups = comparison.groups[:MOST_ROWS]
     columns = [*text.differences(comparison, groups), *text.measures(groups)]
-    classes = ["number" if column.numeric else None for column in columns]
-    headings = [tag("th", column.heading, class_=kind) for column, kind in zip(columns, classes, strict=True)]
-    rows = [
-        tag(
-            "tr",
-            tag("td", figures.swatch(figures.colour(place))),
-            [
-                tag("td", column.cells[place], class_=kind)
-                for column, kind in zip(columns, classes, strict=True)
-            ],
-            class_=figures.group_class(place),
-            title=", ".join(f"{member.run.name} ({member.run.id[:8]})" for member in group.members[:10]),
-        )
-        for place, group in enumerate(groups)
-    ]
-    hidden = len(comparison.groups) - len(groups)
-    return [
-        tag(
-            "div",
-            tag("table", tag("thead", tag("tr", tag("th"), headings)), tag("tbody", rows)),
-            class_="table",
-        ),
-        tag("p", f"{hidden:,} more rows are not shown; compare --csv lists every run.", class_="note")
-        if hidden
-        else "",
-    ]
+    headings = [tag("th", column.heading, class_=_alignment(column)) for column in columns]
+    rows = []
+    for place, group in enumerate(groups):
+        swatch = tag("td", figures.swatch(figures.colour(place)))
+        cells = [tag("td", column.cells[place], class_=_alignment(column)) for column in columns]
+        names = ", ".join(f"{member.run.name} ({member.run.id[:8]})" for member in group.members[:10])
+        rows.append(tag("tr", swatch, cells, class_=figures.group_class(place), title=names))
+    table = tag("table", tag("thead", tag("tr", tag("th"), headings)), tag("tbody", rows))
+    parts = [tag("div", table, class_="table")]
+    if hidden := len(comparison.groups) - len(groups):
+        parts.append(tag("p", f"... and {hidden:,} more. compare --csv lists every run.", class_="note"))
+    return parts
+
+
+def _alignment(column: Column) -> str | None:
+    return "number" if column.numeric else None
 
 
 def _predictions(store: Store, best: Summary) -> list[Content]:

@@ -36,17 +36,13 @@ def draw(rows: Mapping[str, np.ndarray], preprocessor: "Preprocessor") -> dict[s
     target = preprocessor.fields.get(TARGET)
     if target is None or "predicted" not in rows or "true" not in rows:
         return {}
-    predicted, true = np.asarray(rows["predicted"]), np.asarray(rows["true"])
-    if predicted.shape != true.shape or not true.size:
+    if np.shape(rows["predicted"]) != np.shape(rows["true"]) or not np.size(rows["true"]):
         return {}
+    predicted, true = np.ravel(rows["predicted"]), np.ravel(rows["true"])
     if target.kind == "class" and _are_class_ids(np.stack([predicted, true]), len(preprocessor.classes)):
-        return {CONFUSION_MATRIX: confusion_matrix(predicted.ravel(), true.ravel(), preprocessor.classes)}
+        return {CONFUSION_MATRIX: confusion_matrix(predicted, true, preprocessor.classes)}
     if target.kind == "number":
-        return {
-            PREDICTED_AGAINST_TRUE: predicted_against_true(
-                predicted.ravel(), true.ravel(), preprocessor.target
-            )
-        }
+        return {PREDICTED_AGAINST_TRUE: predicted_against_true(predicted, true, preprocessor.target)}
     return {}
 
 
@@ -75,15 +71,14 @@ def _draw_matrix(counts: np.ndarray, totals: np.ndarray, names: list[str], title
     cell = max(min(72, 380 // len(names)), 8 + CELL_WIDTH * len(str(counts.max())), 22)
     longest = CELL_WIDTH * max(map(cell_len, labels))
     slanted = longest > cell - 4
+    anchor, turn = ("end", -45) if slanted else ("middle", 0)
     left, top, size = longest + 40, 32, cell * len(names)
     height = top + size + 46 + (0.72 * longest if slanted else 0)
     marks = [label(title, left, 20, "start", INK)]
     for row, name in enumerate(labels):
         middle = cell * (row + 0.5)
         marks.append(label(name, left - 8, top + middle + 4, "end"))
-        marks.append(
-            label(name, left + middle, top + size + 16, "end" if slanted else "middle", turn=-45 * slanted)
-        )
+        marks.append(label(name, left + middle, top + size + 16, anchor, turn=turn))
     for row, column in zip(*np.nonzero(counts), strict=True):
         count, x, y = counts[row, column], left + cell * column, top + cell * row
         share = count / totals[row]
@@ -108,9 +103,8 @@ def predicted_against_true(predicted: np.ndarray, true: np.ndarray, target: str 
     count = f"{len(shown):,}" if len(shown) == true.size else f"{len(shown):,} of {true.size:,}"
     axis = Axis.around(f"true {name} ({count} values)", values)
     chart = Chart(axis, Axis.around(f"predicted {name}", values), width=480, height=450)
-    diagonal = chart.line(
-        [(axis.low, axis.low), (axis.high, axis.high)], stroke=FAINT_INK, stroke_dasharray="4 4"
-    )
+    corners = [(axis.low, axis.low), (axis.high, axis.high)]
+    diagonal = chart.line(corners, stroke=FAINT_INK, stroke_dasharray="4 4")
     # One path with round caps draws all the dots, in a tenth of the bytes that circles take.
     dots = "".join(f"M{x:.1f} {y:.1f}h0" for x, y in map(chart.place, shown))
     style = {"stroke": BLUE, "stroke_linecap": "round", "stroke_opacity": "0.6"}

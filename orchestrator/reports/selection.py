@@ -14,6 +14,8 @@ _ORDERINGS: dict[str, Any] = {"<": operator.lt, "<=": operator.le, ">": operator
 # The words of the table's headings.
 _ALIASES = {"score": "best", "throughput": "examples_per_s", "time": "seconds", "age": "started"}
 _LARGEST_FIRST = ("examples_per_s", "started")
+# An ISO time or the start of one, which sorts as text.
+_DATE = re.compile(r"\d{4}(-\d\d(-\d\d(T\d\d(:\d\d){0,2}(\+00:00)?)?)?)?")
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,13 @@ class Condition:
         if not match:
             raise UserError(f"{text} is not a filter.\nWrite state=finished, 'name=digits*' or 'score>0.9'.")
         key, relation, wanted = match.groups()
-        if key == "age" or (relation in _ORDERINGS and key != "started" and number(wanted) is None):
-            raise UserError(f"{text}: {relation} compares numbers.\nFor a date, write 'started>2026-01-31'.")
+        if key in ("age", "started"):
+            wanted = re.sub(r"(?<=\d) (?=\d)", "T", wanted)
+            is_pattern = relation not in _ORDERINGS and "*" in wanted
+            if key == "age" or not (is_pattern or _DATE.fullmatch(wanted)):
+                raise UserError(f"{text} is not a filter by date.\nWrite 'started>2026-01-31', in UTC.")
+        elif relation in _ORDERINGS and number(wanted) is None:
+            raise UserError(f"{text}: {relation} compares numbers.\nFor text, use = or !=, with * and ?.")
         return cls(key, relation, wanted)
 
     def holds(self, summary: Summary) -> bool:
@@ -43,10 +50,22 @@ class Condition:
         return any(map(self._equals, values)) != (self.relation == "!=")
 
     def _equals(self, value: Any) -> bool:
+        if self.key == "started":
+            return fnmatchcase(value, f"{self.wanted}*")
         if number(value) is not None and number(self.wanted) is not None and self.key != "name":
             return number(value) == number(self.wanted)
-        text, wanted = str(value).casefold(), self.wanted.casefold()
-        return text == wanted or (value is not None and fnmatchcase(text, wanted.replace("[", "[[]")))
+        if _as_typed(str(value)) == _as_typed(self.wanted):
+            return True
+        pattern = self.wanted.casefold().replace("[", "[[]")
+        return value is not None and fnmatchcase(str(value).casefold(), pattern)
+
+
+def _as_typed(text: str) -> str:
+    """MLflow holds `None` and `["a", "b"]` for what is typed as `null` and `[a,b]`."""
+    text = text.casefold()
+    if text.startswith(("[", "{")):
+        return re.sub(r"""["']|(?<=[,:]) """, "", text)
+    return "none" if text == "null" else text
 
 
 def value_of(summary: Summary, key: str) -> Any:

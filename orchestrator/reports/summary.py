@@ -33,14 +33,13 @@ class Summary:
         step = number(run.tags.get(tags.BEST_STEP))
         maximize = run.tags.get(tags.DIRECTION) == "maximize"
         best = number(run.tags.get(tags.BEST_SCORE))
-        return cls(
-            run,
-            experiment,
-            run.tags.get(tags.MAIN_METRIC),
-            maximize,
-            best,
-            None if step is None else int(step),
-        )
+        best_step = None if step is None else int(step)
+        return cls(run, experiment, run.tags.get(tags.MAIN_METRIC), maximize, best, best_step)
+
+    @property
+    def short_name(self) -> str:
+        """A trial's name only repeats its settings."""
+        return self.run.id[:8] if self.kind == "trial" else self.run.name
 
     @property
     def kind(self) -> str:
@@ -80,6 +79,14 @@ class Summary:
     @property
     def device(self) -> str | None:
         return self.run.tags.get(tags.DEVICE)
+
+    @property
+    def data_fingerprint(self) -> str | None:
+        return self.run.tags.get(tags.DATA_FINGERPRINT)
+
+    @property
+    def validation_fingerprint(self) -> str | None:
+        return self.run.tags.get(tags.VALIDATION_FINGERPRINT)
 
     @property
     def resumed_at(self) -> list[int]:
@@ -132,6 +139,11 @@ class Summary:
             "seconds": self.seconds,
             "device": self.device,
         }
+
+
+def is_known_only_at_the_end(metric: str | None) -> bool:
+    """Whether a run is scored by the metric's last value, and not by its best evaluation."""
+    return metric is not None and metric.startswith(("test/", "train/", "throughput/", "time/", "system/"))
 
 
 def number(value: str | float | None) -> float | None:

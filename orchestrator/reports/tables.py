@@ -94,7 +94,6 @@ def csv_table(rows: Iterable[Mapping[str, Any]]) -> str:
 
 def _inert(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
-    is_formula = (
-        isinstance(value, str) and value.lstrip()[:1] in ("=", "+", "-", "@") and number(value) is None
-    )
-    return f"'{value}" if is_formula else value
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) and number(value) is None:
+        return f"'{value}"
+    return value

@@ -9,6 +9,7 @@ from orchestrator.reports.tables import Column, fold, natural_width, printable, 
 from orchestrator.terminal import duration
 
 _RUN = "run"
+_HEADINGS = {"examples_per_s": "examples/s", "seconds": "time"}
 
 
 def runs_text(summaries: Sequence[Summary], width: int) -> str:
@@ -34,19 +35,16 @@ def comparison_text(comparison: Comparison, width: int, limit: int | None) -> st
     lines = [*fold(caption(comparison), width), "", text_table(_columns(comparison, groups, width), width)]
     if len(groups) < len(comparison.groups):
         lines.append(f"... and {len(comparison.groups) - len(groups):,} more. --limit 0 shows all.")
-    if comparison.best and len(comparison.runs) > 1:
-        best = comparison.best
-        lines += [
-            "",
-            *fold(f"Best run: {best.run.name} ({best.run.id[:8]}), {wording.score(best.best)}", width),
-        ]
+    if (best := comparison.best) and len(comparison.runs) > 1:
+        verdict = f"Best run: {best.run.name} ({best.run.id[:8]}), {wording.score(best.best)}"
+        lines += ["", *fold(verdict, width)]
     return "\n".join(lines)
 
 
 def caption(comparison: Comparison) -> str:
     """What all the runs share, and so needs no column."""
     runs = comparison.runs
-    sentences = [f"{len(runs):,} run{'s' * (len(runs) != 1)}"]
+    sentences = [wording.count(len(runs), "run")]
     devices = {group.device for group in comparison.groups} - {""}
     if len(devices) == 1:
         sentences[0] += f" on {devices.pop()}"
@@ -93,10 +91,19 @@ def _name_and_state(group: Group) -> str:
 
 def measures(groups: Sequence[Group]) -> list[Column]:
     columns = [
-        Column(wording.HEADINGS[name], [wording.measure(group, name) for group in groups], numeric=True)
+        Column(_HEADINGS.get(name, name), [_measure(group, name) for group in groups], numeric=True)
         for name in MEASURES
     ]
     return [column for column in columns if any(column.cells)]
+
+
+def _measure(group: Group, name: str) -> str:
+    spread = group.spread(name)
+    if spread is None:
+        return ""
+    if name == "seconds":
+        return duration(spread.mean)
+    return wording.rate(spread.mean) if name == "examples_per_s" else wording.score(*spread)
 
 
 def _columns(comparison: Comparison, groups: Sequence[Group], width: int) -> list[Column]:

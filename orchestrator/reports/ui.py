@@ -26,6 +26,8 @@ _SERVER_SETTINGS = {
     # Training uses neither, and the job runner is several more processes.
     "MLFLOW_ENABLE_AI_GATEWAY": "false",
     "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+    # The user's own modules in the working folder must not shadow the server's.
+    "PYTHONSAFEPATH": "1",
 }
 
 
@@ -39,23 +41,10 @@ def page_address(server: str, run: RunInfo | None, whole_experiment: bool) -> st
 def serving(store: Store, port: int | None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """Yields the server's address once it answers, and its process."""
     port = _free_port(port)
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "mlflow",
-        "server",
-        "--host",
-        HOST,
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
+    options = ["--host", HOST, "--port", str(port), "--workers", "1"]
+    command = [sys.executable, "-P", "-m", "mlflow", "server", *options]
     # The address may hold a password, which a command line would show to every user of the machine.
-    environment = (
-        os.environ | _SERVER_SETTINGS | {"MLFLOW_BACKEND_STORE_URI": store.uri, "PYTHONSAFEPATH": "1"}
-    )
+    environment = os.environ | _SERVER_SETTINGS | {"MLFLOW_BACKEND_STORE_URI": store.uri}
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:

@@ -2,12 +2,8 @@
 
 import math
 import re
-
-from orchestrator.reports.comparison import Group
-from orchestrator.reports.summary import number
-from orchestrator.terminal import duration
-
-HEADINGS = {"best": "best", "last": "last", "test": "test", "examples_per_s": "examples/s", "seconds": "time"}
+from collections import Counter
+from collections.abc import Iterable
 
 
 def score(value: float | None, deviation: float | None = None) -> str:
@@ -29,13 +25,15 @@ def rate(value: float | None) -> str:
     return f"{value:.3g}"
 
 
-def measure(group: Group, name: str) -> str:
-    spread = group.spread(name)
-    if spread is None:
-        return ""
-    if name == "seconds":
-        return duration(spread.mean)
-    return rate(spread.mean) if name == "examples_per_s" else score(*spread)
+def count(amount: float, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+
+
+def labels(keys: Iterable[str]) -> dict[str, str]:
+    """Each key's last word, where that tells it from the others."""
+    words = {key: key.removesuffix("._target_").rpartition(".")[2] for key in keys}
+    uses = Counter(words.values())
+    return {key: word if uses[word] == 1 and word != "kind" else key for key, word in words.items()}
 
 
 def setting(key: str, value: str | None) -> str:
@@ -46,5 +44,5 @@ def setting(key: str, value: str | None) -> str:
     if key.endswith("_target_") and value.startswith(("orchestrator.", "keras.")):
         return value.rpartition(".")[2]
     if re.fullmatch(r"-?\d*\.\d{7,}(e-?\d+)?", value):  # drawn from an interval
-        return f"{number(value):.4g}"
+        return f"{float(value):.4g}"
     return "null" if value == "None" else value

@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 
 from orchestrator.config.search import SearchSettings
 from orchestrator.errors import RunFailed, UserError
+from orchestrator.reports.summary import is_known_only_at_the_end, number
 from orchestrator.run.result import RunResult
 from orchestrator.sweeps.board import Board
-from orchestrator.sweeps.objective import Objective, choose_objective, is_known_only_at_the_end
+from orchestrator.sweeps.objective import Objective, choose_objective
 from orchestrator.sweeps.pool import Died, Job, Pool, Started
 from orchestrator.sweeps.record import SweepRecord
 from orchestrator.sweeps.search import Search
@@ -150,10 +151,8 @@ class Driver:
         objective = self._objective(outcome, outcome.metrics)
         trial.state = "pruned" if outcome.stopped_by == "pruning" else "finished"
         trial.run_id, trial.steps = outcome.id, outcome.steps
-        scores = [score for _, score in trial.evaluations] or [
-            outcome.metrics.get(objective.metric, math.nan)
-        ]
-        trial.score = objective.best(scores) if math.isfinite(scores[0]) else None
+        scores = [score for _, score in trial.evaluations]
+        trial.score = objective.best(scores) if scores else number(outcome.metrics.get(objective.metric))
         if trial.score is None:
             self.board.say(trial, f"has no {objective.metric}, so it is not ranked. See search.metric.")
 

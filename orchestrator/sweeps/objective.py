@@ -42,12 +42,9 @@ def choose_objective(settings: SearchSettings, main: Objective, logged: Collecti
     if _HIGHER_IS_BETTER.search(metric):
         return Objective(metric, "max")
     raise UserError(
-        f"Is a higher or a lower {metric} better?\nAdd search.direction=max or search.direction=min."
+        f"The name {metric} does not tell whether higher or lower is better.\n"
+        "Add search.direction=max or search.direction=min."
     )
-
-
-def is_known_only_at_the_end(metric: str | None) -> bool:
-    return metric is not None and metric.startswith(("test/", "train/", "throughput/", "time/", "system/"))
 
 
 def ranked(trials: Iterable[TrialRecord], objective: Objective | None) -> list[TrialRecord]:

@@ -6,11 +6,14 @@ from typing import Protocol
 
 from orchestrator.config.search import SearchSettings
 from orchestrator.errors import UserError
-from orchestrator.sweeps.objective import Objective, is_known_only_at_the_end
+from orchestrator.reports.summary import is_known_only_at_the_end
+from orchestrator.sweeps.objective import Objective
 from orchestrator.sweeps.space import MOST_VALUES, Choices, Space
 from orchestrator.sweeps.trial import TrialRecord
 
 DEFAULT_TRIALS = 20
+# ASHA is cheap enough to try all of a grid up to this size.
+LARGEST_ASHA_GRID = 1000
 
 
 class Search(Protocol):
@@ -73,10 +76,8 @@ def planned_trials(settings: SearchSettings, space: Space, history: Sequence[Tri
         )
     outside = sum(not _in_grid(trial.choices, space) for trial in history)
     whole = space.size + outside
-    # ASHA is cheap enough to try all of a grid, unless that is huge.
-    default = (
-        whole if settings.kind == "grid" or (settings.kind == "asha" and whole <= 1000) else DEFAULT_TRIALS
-    )
+    tries_all = settings.kind == "grid" or (settings.kind == "asha" and whole <= LARGEST_ASHA_GRID)
+    default = whole if tries_all else DEFAULT_TRIALS
     return max(min(settings.trials or default, whole), len(history))
 
 

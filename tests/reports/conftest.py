@@ -40,9 +40,8 @@ def add_run(store):
         hour=None,
     ):
         start = (480_000 + (next(hours) if hour is None else hour)) * 3_600_000
-        params = {"seed": 0, "optimizer.learning_rate": 0.001, "trainer.epochs": 3, "run_name": name} | (
-            params or {}
-        )
+        usual = {"seed": 0, "optimizer.learning_rate": 0.001, "trainer.epochs": 3, "run_name": name}
+        params = usual | (params or {})
         run_tags = {
             tags.MAIN_METRIC: "val/accuracy",
             tags.DIRECTION: "maximize",

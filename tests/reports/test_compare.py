@@ -83,12 +83,7 @@ def test_a_setting_changed_on_resume_counts_with_its_new_value(compared, add_run
         {"trainer.epochs": "9"},
         {"trainer.epochs": "3"},
     ]
-    command = [
-        "data.path=내 자료.csv",
-        "trainer.epochs=9",
-        "device.threads=2",
-        "trainer.jit=true",
-    ]
+    command = ["data.path=내 자료.csv", "trainer.epochs=9", "device.threads=2", "trainer.jit=true"]
     assert shlex.split(comparison["best"]["command"])[3:] == command
 
 
@@ -104,16 +99,17 @@ def test_runs_without_validation_are_compared_by_their_last_training_loss(compar
     ]
 
 
-def test_a_sweep_is_ranked_by_its_own_objective(compared, add_run):
-    objective = {tags.SWEEP: "identity", tags.MAIN_METRIC: "val/loss", tags.DIRECTION: "minimize"}
+@pytest.mark.parametrize(
+    ("metric", "ranking"),
+    [("val/loss", [("dips", 1), ("falls", 2)]), ("train/loss", [("falls", 2), ("dips", 4)])],
+)
+def test_a_sweep_is_ranked_by_its_own_objective_as_its_driver_scored_it(compared, add_run, metric, ranking):
+    objective = {tags.SWEEP: "identity", tags.MAIN_METRIC: metric, tags.DIRECTION: "minimize"}
     parent = {tags.PARENT: add_run("sweep", (), more_tags=objective)}
-    add_run("accurate", (0.9,), params={"model.units": 1}, metrics={"val/loss": [3, 2]}, more_tags=parent)
-    add_run("low loss", (0.5,), params={"model.units": 2}, metrics={"val/loss": [1, 4]}, more_tags=parent)
+    add_run("falls", (0.9,), params={"model.units": 1}, metrics={metric: [3, 2]}, more_tags=parent)
+    add_run("dips", (0.5,), params={"model.units": 2}, metrics={metric: [1, 4]}, more_tags=parent)
 
-    assert [(run["name"], run["best"]) for run in compared("sweep")["runs"]] == [
-        ("low loss", 1),
-        ("accurate", 2),
-    ]
+    assert [(run["name"], run["best"]) for run in compared("sweep")["runs"]] == ranking
 
 
 @pytest.mark.parametrize(
@@ -167,9 +163,8 @@ def test_many_differences_all_show_within_80_columns(cli, add_run, count):
         {f"model.setting_{index}": f"value-{run}-{index}" for index in range(8)} for run in range(count)
     ]
 
-    output = cli(
-        "compare", *(add_run(f"run-{run}", params=params) for run, params in enumerate(values))
-    ).stdout
+    ids = [add_run(f"run-{run}", params=params) for run, params in enumerate(values)]
+    output = cli("compare", *ids).stdout
 
     assert max(map(len, output.splitlines())) <= 80
     assert all(value in output for params in values for value in params.values())

@@ -1,7 +1,9 @@
 import json
 import re
+from itertools import product
 
 import numpy as np
+import pytest
 
 from orchestrator.reports.page import comparison_page
 from orchestrator.reports.pictures import confusion_matrix
@@ -32,13 +34,15 @@ def test_runs_without_scores_or_with_infinite_ones_still_give_a_page(store, add_
     assert not re.search(r"\b(nan|inf)\b", page)
 
 
-def test_a_page_that_cannot_be_written_is_a_users_error(cli, add_run, workdir):
+@pytest.mark.parametrize("file", ["folder", ".", "x" * 300], ids=["folder", "dot", "too long"])
+def test_a_page_that_cannot_be_written_is_a_users_error(cli, add_run, workdir, file):
     (workdir / "folder").mkdir()
 
-    result = cli("compare", add_run("one"), "--html", "folder")
+    result = cli("compare", add_run("one"), "--html", file)
 
     assert result.returncode == 2
-    assert "Cannot write folder" in result.stderr
+    assert f"Cannot write {file}" in result.stderr
+    assert "unfinished" not in result.stderr
 
 
 def test_in_a_browser_the_page_has_its_figures_fetches_nothing_and_keeps_names_as_text(
@@ -64,17 +68,10 @@ def test_in_a_browser_the_page_has_its_figures_fetches_nothing_and_keeps_names_a
     assert page.inner_text(".best pre") == "python -m orchestrator +experiment=digits seed=0"
     assert page.inner_text(".replies") == f"reply: {MARKUP}"
     assert MARKUP in page.inner_text("table")
-    assert {chart.get_attribute("aria-label") for chart in page.locator("svg").all()} == {
-        *(
-            f"{key} against {axis}"
-            for key in ("train/loss", "val/accuracy")
-            for axis in ("step", "seconds after start-up")
-        ),
-        *(
-            f"best val/accuracy against {key}"
-            for key in ("optimizer.learning_rate", "model.activation", "seed")
-        ),
-    }
+    curves = product(["train/loss", "val/accuracy"], ["step", "seconds after start-up"])
+    settings = product(["best val/accuracy"], ["optimizer.learning_rate", "model.activation", "seed"])
+    charts = {chart.get_attribute("aria-label") for chart in page.locator("svg").all()}
+    assert charts == {f"{y} against {x}" for y, x in (*curves, *settings)}
     captions = ["Parameter importance", "Throughput, in examples per second", "Where the time went"]
     assert page.locator("figcaption").all_inner_texts() == captions
     assert page.locator("circle.resume").count() == 4

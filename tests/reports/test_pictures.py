@@ -38,10 +38,9 @@ def test_the_confusion_matrix_counts_each_pair_under_the_users_own_labels():
 def test_of_very_many_classes_the_most_confused_are_shown():
     true = np.arange(50_000)
     predicted = np.where(true == 49_000, 48_000, true)
+    classes = with_classes([f"c{index}" for index in true])
 
-    (svg,) = draw(
-        {"true": true, "predicted": predicted}, with_classes([f"c{index}" for index in true])
-    ).values()
+    (svg,) = draw({"true": true, "predicted": predicted}, classes).values()
 
     assert "c49000 predicted as c48000: 1 (100%)" in texts(svg, "title")
     assert len(svg) < 30_000

@@ -22,14 +22,8 @@ def test_runs_are_listed_newest_first_with_their_score_and_status(cli, add_run):
     new, old = json.loads(cli("runs", "--json").stdout)
     assert (new["id"], new["status"], new["best"], old["name"]) == (run_id, "KILLED", 0.75, "old")
     assert (new["params"]["seed"], new["metrics"]["val/accuracy"]) == ("0", 0.75)
-    assert cli("runs").stdout.splitlines()[1].split()[:6] == [
-        run_id[:8],
-        "new",
-        "killed",
-        "0.7500",
-        "accuracy",
-        "1k",
-    ]
+    row = cli("runs").stdout.splitlines()[1].split()
+    assert row[:6] == [run_id[:8], "new", "killed", "0.7500", "accuracy", "1k"]
 
 
 def test_the_plain_table_folds_trials_into_their_sweep(cli, sweep):
@@ -39,9 +33,9 @@ def test_the_plain_table_folds_trials_into_their_sweep(cli, sweep):
 
 
 def test_filters_take_facts_settings_and_metrics(cli, add_run):
-    add_run("small", (0.6,), params={"optimizer.learning_rate": 0.001})
+    add_run("small", (0.6,), params={"optimizer.learning_rate": 0.001, "data.inputs": '["질문", "b"]'})
     add_run("big[1]", (0.9,), params={"optimizer.learning_rate": 0.1}, more_tags={tags.PRUNED: "true"})
-    add_run("broken", (), params={"optimizer.learning_rate": 10}, status="FAILED")
+    add_run("broken", (), params={"optimizer.learning_rate": 10, "data.inputs": None}, status="FAILED")
     expected = {
         "status=failed": ["broken"],
         "status=pruned": ["big[1]"],
@@ -51,7 +45,11 @@ def test_filters_take_facts_settings_and_metrics(cli, add_run):
         "optimizer.learning_rate=1e-3": ["small"],
         "score>=0.9": ["big[1]"],
         "val/accuracy<0.9": ["small"],
+        "data.inputs=[질문,b]": ["small"],
+        "data.inputs!=null": ["small"],
         "started>2020-01-01": ["broken", "big[1]", "small"],
+        "started=2024-10-04": ["broken", "big[1]", "small"],
+        "started>2024-10-04 01:30": ["broken"],
     }
 
     assert {text: names(cli("runs", "--json", text)) for text in expected} == expected
@@ -66,13 +64,8 @@ def test_sorting_by_score_puts_the_best_first_whichever_way_is_better(cli, add_r
     add_run("accuracy 0.6", (0.6,))
     add_run("rmse 3", (3,), more_tags=lower_is_better)
 
-    assert names(cli("runs", "--json", "--sort", "score")) == [
-        "accuracy 0.9",
-        "accuracy 0.6",
-        "rmse 2",
-        "rmse 3",
-        "none",
-    ]
+    by_score = names(cli("runs", "--json", "--sort", "score"))
+    assert by_score == ["accuracy 0.9", "accuracy 0.6", "rmse 2", "rmse 3", "none"]
     assert names(cli("runs", "--json", "--sort", "name", "--reverse", "--limit", 2)) == ["rmse 3", "rmse 2"]
 
 
@@ -83,6 +76,9 @@ def test_sorting_by_score_puts_the_best_first_whichever_way_is_better(cli, add_r
         (["--sort", "scor"], "Did you mean score?"),
         (["finished"], "is not a filter"),
         (["score>high"], "compares numbers"),
+        (["started>yesterday"], "started>2026-01-31"),
+        (["started>2026-1-5"], "started>2026-01-31"),
+        (["age<3"], "started>2026-01-31"),
         (["--json", "--csv"], "choose one"),
     ],
 )
