@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
+from orchestrator.cli.table_options import terminal_width
 from orchestrator.config.compose import ConfigDir
 from orchestrator.errors import RunFailed
+from orchestrator.reports import wording
 from orchestrator.run.provenance import command_for
-from orchestrator.sweeps.board import print_ranking, score_text, tally
-from orchestrator.sweeps.parent import best_trial
+from orchestrator.sweeps.board import tally, trial_table
+from orchestrator.sweeps.objective import best_trial, ranked
 from orchestrator.sweeps.sweep import SweepResult, resume_sweep, start_sweep
 from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.store import Store
@@ -23,11 +25,22 @@ def resume(store: Store, sweep: RunInfo, overrides: Sequence[str], config_dir: C
 
 
 def _report(sweep: SweepResult) -> None:
-    print_ranking(sweep.space, sweep.trials, sweep.objective, SHOWN_TRIALS)
+    _print_ranking(sweep)
     print(f"Finished {sweep.name} ({sweep.id[:12]}): {tally(sweep.trials)}.")
     if (best := best_trial(sweep.trials, sweep.objective)) and sweep.objective:
-        print(f"  best  {sweep.objective.metric} {score_text(best)} with {sweep.space.name(best.choices)}")
+        score = wording.score(best.score)
+        print(f"  best  {sweep.objective.metric} {score} with {sweep.space.name(best.choices)}")
     print(f"Compare the trials: {command_for(sweep.store, 'compare', sweep.name)}", flush=True)
     if failed := sum(trial.state == "failed" for trial in sweep.trials):
         again = command_for(sweep.store, "resume", sweep.name, "search.retry_failed=true")
         raise RunFailed(f"{failed} of {len(sweep.trials)} trials failed.\nTo try them again: {again}")
+
+
+def _print_ranking(sweep: SweepResult) -> None:
+    """The best trials, and the failed ones, which rank last."""
+    order = ranked(sweep.trials, sweep.objective)
+    failed = [trial for trial in order[SHOWN_TRIALS:] if trial.state == "failed"]
+    shown = order[:SHOWN_TRIALS] + failed[:SHOWN_TRIALS]
+    print(trial_table(sweep.space, shown, sweep.objective, terminal_width()))
+    if len(shown) < len(order):
+        print(f"... and {len(order) - len(shown):,} more.")

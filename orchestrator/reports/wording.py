@@ -25,7 +25,7 @@ def rate(value: float | None) -> str:
     return f"{value:.3g}"
 
 
-def count(amount: float, noun: str) -> str:
+def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}{'s' * (amount != 1)}"
 
 

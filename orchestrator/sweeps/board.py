@@ -1,16 +1,16 @@
 """The sweep's trials in the terminal: a live table while it runs, and a ranked one at the end."""
 
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from rich.console import Console, Group
+from rich.console import Console
 from rich.live import Live
-from rich.table import Table
 from rich.text import Text
 
+from orchestrator.reports import wording
+from orchestrator.reports.tables import Column, natural_width, text_table
 from orchestrator.sweeps.objective import Objective, ranked
 from orchestrator.sweeps.space import Space
 from orchestrator.sweeps.trial import TrialRecord
@@ -41,9 +41,15 @@ class Board:
             return
         running = [trial for trial in self._trials if trial.state == "running"]
         ended = ranked((trial for trial in self._trials if trial.ended), objective)
-        rows = [*running, *ended][: max(3, self._live.console.height - 6)]
-        count = Text(f"{len(ended)} of {self._planned} trials done: {tally(self._trials)}")
-        self._live.update(Group(trial_table(self._space, rows, objective), count), refresh=True)
+        console = self._live.console
+        room = max(4, console.height - 5)
+        rows = [*running, *ended][:room]
+        lines = trial_table(self._space, rows, objective, console.width).splitlines()[:room]
+        count = f"{len(ended)} of {self._planned} trials done: {tally(self._trials)}"
+        text = Text("\n".join([*lines, count]))
+        for state, style in _STYLES.items():
+            text.highlight_words([state], style)
+        self._live.update(text, refresh=True)
         self._drawn_at = time.monotonic()
 
     def say(self, trial: TrialRecord, message: str) -> None:
@@ -62,9 +68,8 @@ class Board:
         if trial.state == "failed":
             self.say(trial, f"failed ({done}):\n{trial.error}")
         elif self._live is None and objective:
-            self.say(
-                trial, f"{trial.state} at step {trial.steps}: {objective.metric} {score_text(trial)} ({done})"
-            )
+            score = "" if trial.score is None else f": {objective.metric} {wording.score(trial.score)}"
+            self.say(trial, f"{trial.state} at step {trial.steps}{score} ({done})")
 
 
 def tally(trials: Sequence[TrialRecord]) -> str:
@@ -73,52 +78,20 @@ def tally(trials: Sequence[TrialRecord]) -> str:
     return ", ".join(f"{counts[state]} {state}" for state in states if counts[state]) or "none has started"
 
 
-def trial_table(space: Space, trials: Sequence[TrialRecord], objective: Objective | None) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    labels = space.labels()
-    # Many columns would each be too narrow to read.
-    apart = sum(max(len(label), 8) + 2 for label in labels.values()) + 55 <= Console().width
-    table.add_column("trial", justify="right", no_wrap=True)
-    for label in labels.values() if apart else ["settings"]:
-        table.add_column(Text(label), overflow="fold")
-    for heading in (objective.metric if objective else "score", "steps", "time"):
-        table.add_column(Text(heading), justify="right", no_wrap=True)
-    table.add_column("status", no_wrap=True)
-    table.add_column("run", no_wrap=True)
-    for trial in trials:
-        values = {label: space.shown(key, trial.choices.get(key, "")) for key, label in labels.items()}
-        settings = values.values() if apart else [" ".join(f"{key}={value}" for key, value in values.items())]
-        seconds = duration(trial.seconds) if trial.seconds else ""
-        cells = [
-            trial.number,
-            *settings,
-            score_text(trial),
-            trial.steps,
-            seconds,
-            trial.state,
-            (trial.run_id or "")[:8],
-        ]
-        table.add_row(*(Text(str(cell)) for cell in cells), style=_STYLES.get(trial.state))
-    return table
-
-
-def print_ranking(
-    space: Space, trials: Sequence[TrialRecord], objective: Objective | None, most: int
-) -> None:
-    order = ranked(trials, objective)
-    shown = [trial for place, trial in enumerate(order) if place < most or trial.state == "failed"][
-        : 2 * most
+def trial_table(space: Space, trials: Sequence[TrialRecord], objective: Objective | None, width: int) -> str:
+    number = Column("trial", [str(trial.number) for trial in trials], numeric=True)
+    settings = [
+        Column(label, [space.shown(key, trial.choices.get(key, "")) for trial in trials])
+        for key, label in space.labels().items()
     ]
-    Console(file=sys.stdout).print(trial_table(space, shown, objective))
-    if len(shown) < len(order):
-        print(f"... and {len(order) - len(shown)} more")
-
-
-def score_text(trial: TrialRecord) -> str:
-    return (
-        ""
-        if trial.score is None
-        else f"{trial.score:.4f}"
-        if 0.01 <= abs(trial.score) < 1000
-        else f"{trial.score:.4g}"
-    )
+    metric = objective.metric if objective else "score"
+    outcome = [
+        Column(metric, [wording.score(trial.score) for trial in trials], numeric=True),
+        Column("steps", [str(trial.steps) for trial in trials], numeric=True),
+        Column("time", [duration(trial.seconds) if trial.seconds else "" for trial in trials], numeric=True),
+        Column("status", [trial.state for trial in trials]),
+        Column("run", [(trial.run_id or "")[:8] for trial in trials]),
+    ]
+    if natural_width([number, *settings, *outcome]) > width:
+        settings = [Column("settings", [space.name(trial.choices) for trial in trials], folds=True)]
+    return text_table([number, *settings, *outcome], width)

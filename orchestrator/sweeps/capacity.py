@@ -9,7 +9,6 @@ from pathlib import Path
 
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.errors import UserError
-from orchestrator.files import workspace
 from orchestrator.sweeps import job, machines
 from orchestrator.sweeps.placement import Demand, demand_of
 from orchestrator.sweeps.plan import Plan
@@ -50,7 +49,7 @@ def open_capacity(plan: Plan, store: Store) -> Iterator[Capacity]:
         devices = list({repr(config.device): config.device for config in plan.checked}.values())
         opening = machines.this_machine(devices, plan.size, plan.shared.search.parallel)
     with opening as found:
-        machines.require_storage(found, plan.checked, workspace())
+        machines.require_storage(found, plan.checked)
         capacity = Capacity(plan, found)
         with contextlib.closing(capacity.pool):
             if found.local:

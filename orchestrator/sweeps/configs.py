@@ -17,19 +17,22 @@ class Configs:
         self._made: dict[tuple[str, ...], Config] = {}
         self._composed: dict[tuple[tuple[str, str], ...], Config] = {}
         self._groups = groups(config_dir)
-        files = [
-            file
-            for folder in (PACKAGED_CONF, *user_conf_folders(config_dir))
-            for file in folder.rglob("*.yaml")
-        ]
+        folders = (PACKAGED_CONF, *user_conf_folders(config_dir))
+        files = (file for folder in folders for file in folder.rglob("*.yaml"))
         self._interpolates = "${" in repr(space) or any(b"${" in file.read_bytes() for file in files)
         self.first = self._make(next(space.corners()))
 
     def of(self, choices: Choices) -> Config:
         # Experiment files may differ in these, and all trials belong to one sweep.
         first = self.first
-        shared = {"name": first.name, "search": first.search, "tracking": first.tracking, "ray": first.ray}
-        return dataclasses.replace(self._make(choices), run_name=None, **shared)  # type: ignore[arg-type]
+        return dataclasses.replace(
+            self._make(choices),
+            name=first.name,
+            run_name=None,
+            search=first.search,
+            tracking=first.tracking,
+            ray=first.ray,
+        )
 
     def _make(self, choices: Choices) -> Config:
         overrides = tuple(self.space.overrides(choices))

@@ -21,6 +21,7 @@ from orchestrator.devices.budget import usable_cores, usable_memory
 from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.probe import probe_tensorflow
 from orchestrator.errors import UserError
+from orchestrator.files import workspace
 from orchestrator.sweeps.placement import Node, cluster_nodes, demand_of
 from orchestrator.terminal import note, warn
 from orchestrator.tracking.store import Store
@@ -73,16 +74,15 @@ def cluster(config: Config, store: Store, modules: Mapping[str, Path]) -> Iterat
         yield Machines(ray, None)
 
 
-def require_storage(machines: Machines, configs: Sequence[Config], workspace: Path) -> None:
+def require_storage(machines: Machines, configs: Sequence[Config]) -> None:
     if machines.local:
         return
     settings = [config.data for config in configs]
     caches = {Path(data.cache_dir) for data in settings if data.cache_dir}
-    named = {
-        Path(path) for data in settings for path in (data.path, data.validation_path, data.test_path) if path
-    }
+    paths = (path for data in settings for path in (data.path, data.validation_path, data.test_path))
+    named = {Path(path) for path in paths if path}
     # An address or a pattern is not a path to look for.
-    require_shared_storage(machines.ray, [workspace, *caches], [path for path in named if path.exists()])
+    require_shared_storage(machines.ray, [workspace(), *caches], [path for path in named if path.exists()])
 
 
 def _usable_gpus(devices: Sequence[DeviceSettings]) -> list[Gpu]:

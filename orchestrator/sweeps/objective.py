@@ -56,3 +56,8 @@ def ranked(trials: Iterable[TrialRecord], objective: Objective | None) -> list[T
         return order.index(trial.state), loss, trial.number
 
     return sorted(trials, key=place)
+
+
+def best_trial(trials: Iterable[TrialRecord], objective: Objective | None) -> TrialRecord | None:
+    scored = (trial for trial in trials if trial.ended and trial.score is not None)
+    return next(iter(ranked(scored, objective)), None)

@@ -9,7 +9,7 @@ from orchestrator.config.user_code import code_hash
 from orchestrator.files import write_atomically
 from orchestrator.reports.page import comparison_page
 from orchestrator.run.provenance import command_for, origin_tags
-from orchestrator.sweeps.objective import Objective, ranked
+from orchestrator.sweeps.objective import Objective, best_trial
 from orchestrator.sweeps.plan import Plan
 from orchestrator.sweeps.trial import TrialRecord
 from orchestrator.terminal import note, warn
@@ -72,11 +72,6 @@ def record_best(parent: Recorder, trials: Sequence[TrialRecord], objective: Obje
         direction = "maximize" if objective.direction == "max" else "minimize"
         scored = {tags.MAIN_METRIC: objective.metric, tags.DIRECTION: direction, tags.BEST_SCORE: best.score}
         parent.set_tags({**scored, tags.BEST_TRIAL: best.run_id})
-
-
-def best_trial(trials: Sequence[TrialRecord], objective: Objective | None) -> TrialRecord | None:
-    scored = (trial for trial in trials if trial.ended and trial.score is not None)
-    return next(iter(ranked(scored, objective)), None)
 
 
 def mark_failed(store: Store, parent: Recorder, trial: TrialRecord) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator.cluster.remote import live_nodes
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.errors import UserError
+from orchestrator.reports.wording import count
 
 # A worker with TensorFlow and a small model. It bounds the number of trials unless `search.parallel` is set.
 WORKER_BYTES = 1_500_000_000
@@ -46,9 +47,10 @@ def demand_of(device: DeviceSettings, nodes: Sequence[Node], trials: int, parall
     gpus = _gpus_per_trial(device, nodes)
     able = [node for node in nodes if node.cores >= (device.threads or 1) and node.gpus >= gpus]
     if not able:
-        wanted = [f"{gpus:g} GPU{'s' * (gpus > 1)}"] * bool(gpus) + [f"{device.threads or 1} of its cores"]
+        cores = count(device.threads or 1, "core")
+        wanted = f"{gpus:g} GPU{'s' * (gpus > 1)} and {cores}" if gpus else cores
         raise UserError(
-            f"No machine can give a trial {' and '.join(wanted)}. There is: {describe(nodes)}.\n"
+            f"No machine can give a trial {wanted}. There is {describe(nodes)}.\n"
             "Lower device.gpus or device.threads, or pass device=cpu."
         )
     if gpus:
@@ -66,9 +68,8 @@ def demand_of(device: DeviceSettings, nodes: Sequence[Node], trials: int, parall
 
 
 def describe(nodes: Sequence[Node]) -> str:
-    return (
-        "; ".join(f"a machine with {node.cores} cores and {node.gpus} GPUs" for node in nodes) or "no machine"
-    )
+    sizes = (f"a machine with {count(node.cores, 'core')} and {count(node.gpus, 'GPU')}" for node in nodes)
+    return "; ".join(sizes) or "no machine"
 
 
 def _gpus_per_trial(device: DeviceSettings, nodes: Sequence[Node]) -> float:

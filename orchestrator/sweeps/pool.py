@@ -166,7 +166,10 @@ class Pool:
     def _count_failed_start(self, error: Exception) -> None:
         self._failed_starts += 1
         if self._failed_starts >= MOST_FAILED_STARTS + len(self._slots) and not self.stopping:
-            raise RunFailed(f"Workers keep failing as they start: {error}\nRun `orchestrator doctor` there.")
+            raise RunFailed(
+                f"Workers keep failing as they start: {error}\n"
+                "Run `python -m orchestrator doctor` on their machine."
+            )
 
     def _watch_nodes(self) -> None:
         now = time.monotonic()
@@ -177,7 +180,8 @@ class Pool:
         elif now - self._active_at > PATIENCE_SECONDS:
             if not any(jobs and demand.slots(self._nodes) for demand, jobs in self._waiting.items()):
                 raise RunFailed(
-                    f"No machine that can run the remaining trials is left: {describe(self._nodes)}."
+                    f"No machine can run the remaining trials. There is {describe(self._nodes)}.\n"
+                    "Bring the lost nodes back, then run the same command again."
                 )
             if self._reserve_cpus and not self._said_waiting:
                 self._said_waiting = True

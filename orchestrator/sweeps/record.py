@@ -13,7 +13,7 @@ from orchestrator.sweeps.trial import TrialRecord
 
 FORMAT = 1
 FOLDER = "sweep"  # among the parent run's files
-PLAN, CODE, CONF = "plan.json", "code", "conf"
+PLAN, OBJECTIVE, CODE, CONF = "plan.json", "objective.json", "code", "conf"
 _OF_ONE_COMMAND = ("search.retry_failed", "tracking.uri")
 
 
@@ -27,11 +27,10 @@ class SweepRecord:
 
     def save_plan(self, space: Space, fingerprints: list[str]) -> None:
         axes = {
-            key: {**dataclasses.asdict(axis), "values": list(axis.values)} for key, axis in space.axes.items()
+            key: dataclasses.asdict(axis) | {"values": [*axis.values]} for key, axis in space.axes.items()
         }
-        fixed = [
-            override_without_secrets(text) for text in space.fixed if key_of(text) not in _OF_ONE_COMMAND
-        ]
+        lasting = (text for text in space.fixed if key_of(text) not in _OF_ONE_COMMAND)
+        fixed = [override_without_secrets(text) for text in lasting]
         plan = {"fixed": fixed, "axes": axes, "data": fingerprints}
         write_versioned(self.folder / PLAN, FORMAT, without_secrets(plan))
 
@@ -47,10 +46,10 @@ class SweepRecord:
         return list(read_versioned(self.folder / PLAN, FORMAT)["data"])
 
     def save_objective(self, objective: Objective) -> None:
-        write_versioned(self.folder / "objective.json", FORMAT, dataclasses.asdict(objective))
+        write_versioned(self.folder / OBJECTIVE, FORMAT, dataclasses.asdict(objective))
 
     def objective(self) -> Objective | None:
-        file = self.folder / "objective.json"
+        file = self.folder / OBJECTIVE
         return Objective(**read_versioned(file, FORMAT)) if file.exists() else None
 
     def save_trial(self, trial: TrialRecord) -> None:

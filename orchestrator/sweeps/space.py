@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +11,7 @@ from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import ConfigDir, groups, sweeper_params
 from orchestrator.config.schema import schema_keys
 from orchestrator.errors import UserError
+from orchestrator.reports import wording
 
 MOST_VALUES = 100_000
 LONGEST_NAME = 200
@@ -71,10 +71,7 @@ class Space:
         return [text for text in self.fixed if syntax.key_of(text) not in choices] + chosen
 
     def labels(self) -> dict[str, str]:
-        """Each swept key's last word, where that tells it from the others."""
-        leaves = {key: key.removesuffix("._target_").rpartition(".")[2] for key in self.axes}
-        uses = Counter(leaves.values())
-        return {key: leaf if uses[leaf] == 1 else key for key, leaf in leaves.items()}
+        return wording.labels(self.axes)
 
     def name(self, choices: Choices) -> str:
         labels = self.labels()
@@ -116,10 +113,12 @@ def _axis(key: str, override: Any, config_dir: ConfigDir) -> Axis:
     if override.is_interval_sweep() and tags <= {"log"}:
         return _interval(key, sweep, log=bool(tags))
     if tags:
-        raise UserError(f"{override.input_line}: the only tag is log, and it goes on an interval.")
+        raise UserError(
+            f"{override.input_line.lstrip('+')}: the only tag is log, and it goes on an interval."
+        )
     if hasattr(sweep, "include"):
         if key not in groups(config_dir):
-            raise UserError(f"{key} is not a config group, so glob() has nothing to match.")
+            raise UserError(f"{key} is not a config group, so glob() has nothing to match.\nList the values.")
         values = sweep.filter(groups(config_dir)[key])
     elif override.is_range_sweep():
         # Hydra's decimal steps leave binary dust, as in 0.30000000000000004.

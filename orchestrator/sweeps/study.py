@@ -22,6 +22,8 @@ MODEL_TRIES, ALL_TRIES = 3, 30
 
 
 class Study:
+    learns = True
+
     def __init__(
         self,
         settings: SearchSettings,
@@ -30,7 +32,6 @@ class Study:
         objective: Objective | None,
     ) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self.learns = True
         self._settings, self._space = settings, space
         self._distributions = {key: _distribution(axis) for key, axis in space.axes.items()}
         self._study = optuna.create_study(direction="maximize", pruner=_pruner(settings))
@@ -126,7 +127,9 @@ def _as_text(axis: Axis, parameter: Any) -> str:
 
 def _as_parameter(axis: Axis, text: str) -> Any:
     if not axis.bounds:
-        return None if text not in axis.values else axis.values.index(text) if axis.ordered else text
+        if text not in axis.values:
+            return None
+        return axis.values.index(text) if axis.ordered else text
     try:
         number = int(text) if axis.integer else float(text)
     except ValueError:

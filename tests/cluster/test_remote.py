@@ -60,7 +60,7 @@ def test_a_sweep_on_two_nodes_survives_the_loss_of_one(workdir, monkeypatch, ser
 
         refused = cli_process(*command, "device=gpu")
         assert refused.returncode == 2
-        assert "There is: a machine with 1 cores and 0 GPUs" in refused.stderr
+        assert "There is a machine with 1 core and 0 GPUs" in refused.stderr
 
         joined = subprocess.run(
             [sys.executable, "-c", JOINS, address], capture_output=True, text=True, timeout=300
