@@ -18,6 +18,7 @@ from contextlib import closing
 from pathlib import Path
 
 RUNS = 5000
+SWEEP = ["+experiment=digits", "trainer.epochs=2", "trainer.log_every=45", "seed=0,1", "search.parallel=1"]
 COMMANDS = (
     ["runs"],
     ["runs", "--sort", "score"],
@@ -34,19 +35,7 @@ assert len(mlflow.MlflowClient("sqlite:///mlflow.db").search_runs(["1"], max_res
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        _seconds(
-            [
-                "-m",
-                "orchestrator",
-                "-m",
-                "+experiment=digits",
-                "trainer.epochs=2",
-                "trainer.log_every=45",
-                "seed=0,1",
-                "search.parallel=1",
-            ],
-            folder,
-        )
+        _seconds(["-m", "orchestrator", "-m", *SWEEP], folder)
         _multiply_a_trial(Path(folder, "mlflow.db"))
         yardstick = _seconds(["-c", MLFLOW], folder)
         print(f"{'MLflow, search_runs':<34}{yardstick:6.1f} s")

@@ -59,9 +59,8 @@ def main() -> None:
     print(f"ASHA: {lost:.2f} points lower, with {share:.1%} of the steps")
     others = [against(full.trials, replayed(full, seed)) for seed in range(1, ORDERS + 1)]
     for name, values in zip(("points lower", "share of steps"), zip(*others, strict=True), strict=True):
-        print(
-            f"{ORDERS} other orders, {name}: median {statistics.median(values):.2f}, worst {max(values):.2f}"
-        )
+        median = statistics.median(values)
+        print(f"{ORDERS} other orders, {name}: median {median:.2f}, worst {max(values):.2f}")
     met = sum(lost <= MOST_POINTS and share <= MOST_STEPS for lost, share in others)
     print(f"{met} of them are within {MOST_POINTS} points with at most {MOST_STEPS:.0%} of the steps")
 

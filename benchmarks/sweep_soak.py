@@ -69,7 +69,10 @@ def soak(log: Path) -> tuple[list[tuple[int, float, float]], int]:
                     victim = kills.pop(min(kills))
                     (driver if victim == "driver" else chance.choice(workers)).kill()
                     print(f"killed a {victim} after {ended} trials", flush=True)
-                    driver.wait() if victim == "driver" else time.sleep(1)
+                    if victim == "driver":
+                        driver.wait()
+                    else:
+                        time.sleep(1)
         left += survivors(list(children))
         if driver.returncode > 0 or (driver.returncode == 0 and kills):
             sys.exit(log.read_text("utf-8"))
@@ -90,9 +93,8 @@ def main() -> None:
     statuses, seeds = Counter(run.status for run in trials), {run.params["seed"] for run in trials}
     whole = sum(sorted(curve) == sorted(set(curves[0])) for curve in curves)
     print(f"runs: {dict(statuses)}, {len(seeds)} seeds, {whole} whole curves, {others} stray runs")
-    print(
-        f"continued runs: {sum(tags.RESUMED_AT in run.tags for run in trials)}; processes left behind: {left}"
-    )
+    continued = sum(tags.RESUMED_AT in run.tags for run in trials)
+    print(f"continued runs: {continued}; processes left behind: {left}")
     growth = []
     for column, name in ((1, "all processes"), (2, "the driver")):
         spans = ((LAST_KILL, MIDDLE), (MIDDLE, TRIALS))

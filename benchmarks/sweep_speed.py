@@ -39,52 +39,34 @@ def peer(name: str, python: str, data: Path, folder: Path) -> list[str]:
     """Its images and its store are made before the clock starts: parallel jobs cannot both create a store."""
 
     def idx(name: str, header: int) -> np.ndarray:
-        return np.frombuffer(
-            gzip.decompress((data / f"{name}-ubyte.gz").read_bytes()), np.uint8, offset=header
-        )
+        content = gzip.decompress((data / f"{name}-ubyte.gz").read_bytes())
+        return np.frombuffer(content, np.uint8, offset=header)
 
     arrays = {}
     for split, prefix in (("train", "train"), ("test", "t10k")):
-        arrays |= {
-            f"x_{split}": idx(f"{prefix}-images-idx3", 16),
-            f"y_{split}": idx(f"{prefix}-labels-idx1", 8),
-        }
+        arrays[f"x_{split}"] = idx(f"{prefix}-images-idx3", 16)
+        arrays[f"y_{split}"] = idx(f"{prefix}-labels-idx1", 8)
     np.savez(folder / "images.npz", **arrays)
     store = f"sqlite:///{folder / 'mlflow.db'}"
-    subprocess.run(
-        [python, "-c", f"import mlflow; mlflow.MlflowClient({store!r})"],
-        cwd=folder,
-        capture_output=True,
-        check=True,
-    )
-    return [
-        python,
-        str(PEER),
-        "-m",
-        f"images={folder / 'images.npz'}",
-        f"store='{store}'",
-        f"rate={RATES}",
-        f"seed={SEEDS}",
-        *PEERS[name],
-    ]
+    creates_store = [python, "-c", f"import mlflow; mlflow.MlflowClient({store!r})"]
+    subprocess.run(creates_store, cwd=folder, capture_output=True, check=True)
+    settings = [f"images={folder / 'images.npz'}", f"store='{store}'", f"rate={RATES}", f"seed={SEEDS}"]
+    return [python, str(PEER), "-m", *settings, *PEERS[name]]
 
 
-def measure(name: str, options: argparse.Namespace) -> tuple[float, float]:
+def measure(name: str, data: Path, peer_python: str) -> tuple[float, float]:
     """The command's seconds, and its trials' mean test accuracy."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        command = (
-            ours(options.data) if name == "ours" else peer(name, options.peer_python, options.data, folder)
-        )
+        command = ours(data) if name == "ours" else peer(name, peer_python, data, folder)
         started = time.perf_counter()
         done = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", check=False)
         seconds = time.perf_counter() - started
         if done.returncode:
             sys.exit(f"{name} failed:\n{done.stderr}")
         with closing(sqlite3.connect(folder / "mlflow.db")) as store:
-            scores = store.execute(
-                "SELECT value FROM latest_metrics WHERE key LIKE 'test_accuracy'"
-            ).fetchall()
+            query = "SELECT value FROM latest_metrics WHERE key IN ('test/accuracy', 'test_accuracy')"
+            scores = store.execute(query).fetchall()
     if len(scores) != TRIALS:
         sys.exit(f"{name} scored {len(scores)} trials, not {TRIALS}.")
     return seconds, statistics.mean(score for (score,) in scores)
@@ -97,13 +79,13 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["ours", *PEERS], default=["ours", "ray", "basic"])
     options = parser.parse_args()
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
-    times: dict[str, list[float]] = {}
+    seconds = {}
     for name in options.only:
-        seconds, accuracy = measure(name, options)
-        times.setdefault(name, []).append(seconds)
-        print(f"{name:<10} {seconds:6.1f} s   mean test accuracy {accuracy:.4f}", flush=True)
-    for name in PEERS.keys() & times.keys() if "ours" in times else ():
-        print(f"{statistics.median(times[name]) / statistics.median(times['ours']):.2f}x sooner than {name}")
+        seconds[name], accuracy = measure(name, options.data, options.peer_python)
+        print(f"{name:<10} {seconds[name]:6.1f} s   mean test accuracy {accuracy:.4f}", flush=True)
+    if our_seconds := seconds.pop("ours", None):
+        for name, theirs in seconds.items():
+            print(f"{theirs / our_seconds:.2f}x sooner than {name}")
 
 
 if __name__ == "__main__":

@@ -9,25 +9,40 @@ from orchestrator.config.user_code import code_hash
 from orchestrator.files import write_atomically
 from orchestrator.reports.page import comparison_page
 from orchestrator.run.provenance import command_for, origin_tags
+from orchestrator.sweeps.data import SharedData
 from orchestrator.sweeps.objective import Objective, best_trial
 from orchestrator.sweeps.plan import Plan
 from orchestrator.sweeps.trial import TrialRecord
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import runs_tagged
+from orchestrator.tracking.lookup import RunInfo, find_trained_run, runs_tagged
 from orchestrator.tracking.recorder import Recorder, is_ours
 from orchestrator.tracking.store import Store, describe
 
 PAGE = "report.html"
 
 
+def settle_source(data: SharedData, plan: Plan) -> Plan:
+    """Decide which run `init_from=last` or `best` means. A sweep that this command continues has decided."""
+    if not plan.relative_source:
+        return plan
+    for run in _alike(data.store, plan):
+        if _can_continue(data.store, run):
+            earlier = plan.with_source(run.tags.get(tags.INITIALISED_FROM))
+            if identity_tags(earlier, data.prepare_all(earlier.checked)).items() <= run.tags.items():
+                return earlier
+    source = find_trained_run(data.store, plan.relative_source)
+    note(f"init_from={plan.relative_source} is {source.name} ({source.id[:8]}) for the whole sweep.")
+    return plan.with_source(source.id)
+
+
 def open_parent(store: Store, plan: Plan, fingerprints: list[str], overrides: Sequence[str]) -> Recorder:
     """The unfinished sweep that this command started, or else a new one."""
     wanted = identity_tags(plan, fingerprints)
     with store.lock("sweeps"):
-        alike = runs_tagged(store, {tags.SWEEP: wanted[tags.SWEEP]}) if plan.shared.resume == "auto" else []
+        alike = _alike(store, plan)
         same = [run for run in alike if wanted.items() <= run.tags.items()]
-        if unfinished := [run for run in same if not run.has_ended and is_ours(store, run)]:
+        if unfinished := [run for run in same if _can_continue(store, run)]:
             return Recorder.reopen(store, unfinished[0])
         if same:
             resume = command_for(store, "resume", same[0].name)
@@ -39,11 +54,21 @@ def open_parent(store: Store, plan: Plan, fingerprints: list[str], overrides: Se
         return Recorder.create(store, plan.shared.name, plan.shared.run_name, first_tags, kind="sweep")
 
 
+def _alike(store: Store, plan: Plan) -> list[RunInfo]:
+    """The sweeps with these settings, whatever their data and code."""
+    return runs_tagged(store, {tags.SWEEP: plan.identity()}) if plan.shared.resume == "auto" else []
+
+
+def _can_continue(store: Store, run: RunInfo) -> bool:
+    return not run.has_ended and is_ours(store, run)
+
+
 def identity_tags(plan: Plan, fingerprints: list[str]) -> dict[str, str]:
     return {
         tags.SWEEP: plan.identity(),
         tags.DATA_FINGERPRINT: ",".join(fingerprints[:100]),
         tags.CODE_HASH: code_hash(plan.modules()),
+        **({tags.INITIALISED_FROM: plan.source_id} if plan.source_id else {}),
     }
 
 
@@ -53,14 +78,12 @@ def describe_parent(store: Store, parent: Recorder, plan: Plan) -> None:
     shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
     swept = {key: ",".join(axis.values) or f"interval{axis.bounds}" for key, axis in plan.space.axes.items()}
     parent.log_params(shared | without_secrets(swept))
-    commands = "\n".join(
-        f"    {command_for(store, command, parent.id[:12])}" for command in ("compare", "resume")
-    )
+    commands = (command_for(store, command, parent.id[:12]) for command in ("compare", "resume"))
     # Indented lines are code in the MLflow UI, so the notes stay plain text.
     lines = [
         textwrap.indent(plan.shared.notes or "", "    "),
         f"A sweep. When it has ended, {PAGE} among its artifacts compares the trials.",
-        commands,
+        textwrap.indent("\n".join(commands), "    "),
     ]
     parent.set_tags({tags.DESCRIPTION: "\n\n".join(filter(None, lines))})
 

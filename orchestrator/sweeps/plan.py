@@ -3,15 +3,16 @@
 import dataclasses
 import hashlib
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import ConfigDir
 from orchestrator.config.identity import differences, essential_values
-from orchestrator.config.schema import Config
-from orchestrator.config.search import SearchSettings
+from orchestrator.config.schema import Config, flatten, schema_keys
 from orchestrator.config.secrets import HIDDEN, without_secrets
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import user_modules
@@ -21,7 +22,10 @@ from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, read_space
 
 # The search settings that may change while a sweep goes on.
-_ADJUSTABLE = ("trials", "parallel", "retries", "retry_failed")
+_ADJUSTABLE = ("search.trials", "search.parallel", "search.retries", "search.retry_failed")
+# As `init_from`, these would mean another run with each trial.
+_RELATIVE = {"last", "best"}
+_OF_THE_SWEEP = re.compile(r"search(\..*)?|run_name|device\.threads")
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,8 @@ class Plan:
     configs: Configs
     checked: list[Config]
     size: int
+    relative_source: str | None  # `last` or `best`, if trials start from that
+    source_id: str | None = None  # the run that it meant when the sweep started
 
     @classmethod
     def of(cls, space: Space, config_dir: ConfigDir) -> "Plan":
@@ -36,11 +42,24 @@ class Plan:
         settings = configs.first.search
         size = planned_trials(settings, space)
         checked = [configs.of(choices) for choices in configs_to_check(settings, space)]
-        if moving := {config.init_from for config in checked} & {"last", "best"}:
-            raise UserError(
-                f"init_from={moving.pop()} would change as trials are added.\nGive the run's name or id."
-            )
-        return cls(configs, checked, size)
+        relative = {config.init_from for config in checked} & _RELATIVE
+        if len(relative) > 1:
+            raise UserError("A sweep cannot start from both last and best.\nGive the runs' names or ids.")
+        return cls(configs, checked, size, next(iter(relative), None))
+
+    def with_source(self, run_id: str | None) -> "Plan":
+        checked = [_starting_from(run_id, config) for config in self.checked]
+        return dataclasses.replace(self, checked=checked, source_id=run_id)
+
+    def config_of(self, choices: Choices) -> Config:
+        return _starting_from(self.source_id, self.configs.of(choices))
+
+    def overrides_alone(self, choices: Choices) -> list[str]:
+        """The overrides that give one trial's config outside the sweep."""
+        alone = {syntax.key_of(text): text for text in self.space.overrides(choices)}
+        if self.configs.of(choices).init_from in _RELATIVE:
+            alone["init_from"] = f"init_from={self.source_id}"
+        return [text for key, text in alone.items() if not _OF_THE_SWEEP.fullmatch(key)]
 
     @property
     def space(self) -> Space:
@@ -57,11 +76,7 @@ class Plan:
     def identity(self) -> str:
         """A hash of all that makes two commands the same sweep, but for the data and the user's code."""
         axes = {key: [axis.values, axis.bounds, axis.log] for key, axis in self._in_order().axes.items()}
-        described = [
-            axes,
-            _search_values(self.shared.search),
-            [essential_values(one) for one in self._samples()],
-        ]
+        described = [axes, [_chosen_values(config) for config in self._samples()]]
         return hashlib.sha256(json.dumps(without_secrets(described), sort_keys=True).encode()).hexdigest()
 
     def completed(self, choices: Choices) -> Choices:
@@ -90,7 +105,9 @@ class Plan:
         return Space(self.space.fixed, axes)
 
 
-def widened(old: Space, overrides: Sequence[str], config_dir: ConfigDir) -> Plan:
+def widened(
+    old: Space, overrides: Sequence[str], config_dir: ConfigDir, source_id: str | None = None
+) -> Plan:
     """A stored sweep with more values, more trials or another placement."""
     new = read_space(overrides, config_dir, swept=old.axes)
     joined = {key: old.axes[key].joined(axis) if key in old.axes else axis for key, axis in new.axes.items()}
@@ -102,14 +119,27 @@ def widened(old: Space, overrides: Sequence[str], config_dir: ConfigDir) -> Plan
     if new.fixed:
         before, after = (Configs(Space(texts, old.axes), config_dir).first for texts in (old.fixed, fixed))
         _refuse_another_sweep(before, after)
-    return Plan.of(Space(fixed, {**old.axes, **joined}), config_dir)
+    plan = Plan.of(Space(fixed, {**old.axes, **joined}), config_dir)
+    if plan.relative_source and (source_id is None or _adds_a_relative_source(new)):
+        raise UserError(
+            f"init_from={plan.relative_source} cannot be added to a sweep that has started.\n"
+            "Give the run's name or id."
+        )
+    return plan.with_source(source_id)
+
+
+def _adds_a_relative_source(new: Space) -> bool:
+    values = new.axes["init_from"].values if "init_from" in new.axes else ()
+    return any(value.strip("'\"") in _RELATIVE for value in values)
+
+
+def _starting_from(source_id: str | None, config: Config) -> Config:
+    is_settled = source_id and config.init_from in _RELATIVE
+    return dataclasses.replace(config, init_from=source_id) if is_settled else config
 
 
 def _refuse_another_sweep(old: Config, new: Config) -> None:
-    changed = differences(
-        essential_values(old) | _search_values(old.search), essential_values(new) | _search_values(new.search)
-    )
-    if changed:
+    if changed := differences(_defining_values(old), _defining_values(new)):
         listed = ", ".join(f"{key} ({before} to {after})" for key, (before, after) in changed.items())
         raise UserError(
             f"That makes it another sweep: it changes {listed}.\n"
@@ -117,9 +147,12 @@ def _refuse_another_sweep(old: Config, new: Config) -> None:
         )
 
 
-def _search_values(settings: SearchSettings) -> dict[str, object]:
-    return {
-        f"search.{key}": value
-        for key, value in dataclasses.asdict(settings).items()
-        if key not in _ADJUSTABLE
-    }
+def _defining_values(config: Config) -> dict[str, Any]:
+    search = flatten(dataclasses.asdict(config.search), "search.")
+    return essential_values(config) | {key: value for key, value in search.items() if key not in _ADJUSTABLE}
+
+
+def _chosen_values(config: Config) -> dict[str, Any]:
+    """Without defaults, so that a key added by a later release does not rename unfinished sweeps."""
+    defaults = {name: key.default for name, key in schema_keys().items()}
+    return {key: value for key, value in _defining_values(config).items() if value != defaults.get(key)}

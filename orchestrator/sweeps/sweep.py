@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from orchestrator.config.compose import ConfigDir
 from orchestrator.config.user_code import code_root
 from orchestrator.errors import Stopped, UserError
+from orchestrator.reports.wording import count
 from orchestrator.run.provenance import command_for
 from orchestrator.sweeps import job
 from orchestrator.sweeps import parent as parents
@@ -33,9 +33,6 @@ from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import Store, describe
 from orchestrator.training.stop import Stop
 
-# What the command that repeats one trial leaves out.
-_OF_THE_SWEEP = r"\+*(search[.=]|run_name=|device\.threads=)"
-
 
 @dataclass(frozen=True)
 class SweepResult:
@@ -50,7 +47,8 @@ class SweepResult:
 def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> SweepResult:
     plan = Plan.of(space_of_command(overrides, config_dir), config_dir)
     with Stop() as stop, open_capacity(plan, Store(plan.shared.tracking.uri)) as capacity:
-        data = SharedData(open_store(plan.shared.tracking.uri))
+        data = SharedData(open_store(plan.shared.tracking.uri, create=not plan.relative_source))
+        plan = parents.settle_source(data, plan)
         fingerprints = data.prepare_all(plan.checked)
         parent = parents.open_parent(data.store, plan, fingerprints, overrides)
         return _Sweep(plan, parent, data, capacity, fingerprints).run(stop)
@@ -61,7 +59,8 @@ def resume_sweep(
 ) -> SweepResult:
     stored = SweepRecord(fetch_required(store, run, FOLDER))
     with code_root(stored.folder / CODE):
-        plan = widened(stored.space(), overrides, stored.config_dir or config_dir)
+        source_id = run.tags.get(tags.INITIALISED_FROM)
+        plan = widened(stored.space(), overrides, stored.config_dir or config_dir, source_id)
         with Stop() as stop, open_capacity(plan, store) as capacity:
             data = SharedData(store)
             fingerprints = data.prepare_all(plan.checked)
@@ -95,26 +94,22 @@ class _Sweep:
                     self._drive(stop)
                 parents.store_page(self.data.store, self.parent)
         except Stopped as stopped:
-            done = sum(trial.ended for trial in self.trials)
-            command = command_for(self.data.store, "resume", self.parent.name)
-            message = (
-                f"Stopped {self.parent.name} after {done} trials.\n"
-                f"To continue, run the same command again, or: {command}"
-            )
-            raise Stopped(message, stopped.exit_status - 128) from None
-        objective = self.record.objective()
-        return SweepResult(
-            self.parent.id, self.parent.name, self.plan.space, self.trials, objective, self.data.store
-        )
+            raise Stopped(self._how_to_continue(), stopped.exit_status - 128) from None
+        parent, objective = self.parent, self.record.objective()
+        return SweepResult(parent.id, parent.name, self.plan.space, self.trials, objective, self.data.store)
+
+    def _how_to_continue(self) -> str:
+        done = count(sum(trial.ended for trial in self.trials), "trial")
+        again = ", run the same command again, or" if self.plan.shared.resume == "auto" else ""
+        command = command_for(self.data.store, "resume", self.parent.name)
+        return f"Stopped {self.parent.name} after {done}.\nTo continue{again}: {command}"
 
     def _save_plan(self) -> None:
         plan, record = self.plan, self.record
         record.snapshot(CODE, plan.modules())
         folders = user_conf_folders(plan.configs.config_dir)
-        files = {
-            file.relative_to(folder).as_posix(): file for folder in folders for file in folder.rglob("*.yaml")
-        }
-        record.snapshot(CONF, files)
+        files = ((folder, file) for folder in folders for file in folder.rglob("*.yaml"))
+        record.snapshot(CONF, {file.relative_to(folder).as_posix(): file for folder, file in files})
         plan.configs.config_dir = record.config_dir
         record.save_plan(plan.space, self.fingerprints)
         self.parent.set_tags(parents.identity_tags(plan, self.fingerprints))
@@ -129,25 +124,21 @@ class _Sweep:
                 self.record.save_trial(trial)
 
     def _drive(self, stop: Stop) -> None:
-        settings, space, trials, name = (
-            self.plan.shared.search,
-            self.plan.space,
-            self.trials,
-            self.parent.name,
-        )
+        settings, space, trials = self.plan.shared.search, self.plan.space, self.trials
+        name, objective = self.parent.name, self.record.objective()
         planned = planned_trials(settings, space, trials)
         if trials:
             done = sum(trial.ended for trial in trials)
             note(f"Continuing the sweep {name}: {done} of {planned} trials are done.")
         else:
             at_once = min(self.capacity.slots, planned)
-            note(f"Sweep {name}: {planned} trials by {settings.kind} search, {at_once} at a time.")
+            note(f"Sweep {name}: {count(planned, 'trial')} by {settings.kind} search, {at_once} at a time.")
         driver = Driver(
             settings=settings,
             trials=trials,
             planned=planned,
-            objective=self.record.objective(),
-            search=open_search(settings, space, trials, self.record.objective()),
+            objective=objective,
+            search=open_search(settings, space, trials, objective),
             pool=self.capacity.pool,
             record=self.record,
             board=Board(space, trials, planned),
@@ -161,10 +152,9 @@ class _Sweep:
             self.parent.set_tags({tags.ERROR: f"{failed} of {len(trials)} trials failed."})
 
     def _job(self, trial: TrialRecord) -> Job:
-        config, space = self.plan.configs.of(trial.choices), self.plan.space
+        config, space = self.plan.config_of(trial.choices), self.plan.space
         self.data.prepare(config)
         demand = self.capacity.demand(config.device, trial.threads)
-        alone = [text for text in space.overrides(trial.choices) if not re.match(_OF_THE_SWEEP, text)]
         order = job.Order(
             config=replace(
                 config,
@@ -174,7 +164,7 @@ class _Sweep:
             parent=self.parent.id,
             number=trial.number,
             name=space.name(trial.choices),
-            overrides=[*alone, f"device.threads={demand.threads}"],
+            overrides=[*self.plan.overrides_alone(trial.choices), f"device.threads={demand.threads}"],
             code=self.record.folder / CODE,
         )
         return Job(trial.number, demand, functools.partial(job.run_trial, order))

@@ -2,14 +2,18 @@
 start; test_training.py has real ones."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
 import pytest
 
 from orchestrator.cluster.session import connect
+from orchestrator.config.compose import compose
 from orchestrator.config.user_code import code_root, import_object
+from orchestrator.data.prepare import prepare
 from orchestrator.errors import RunFailed, Stopped
+from orchestrator.inference.model_files import PREPROCESSOR
 from orchestrator.run.result import RunResult
 from orchestrator.sweeps import job, machines
 from orchestrator.sweeps.record import FOLDER, SweepRecord
@@ -17,6 +21,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import find_run
 from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.recorder import Recorder
 from orchestrator.training.progress import Report
 
 SWEEP = ["-m", "+experiment=digits", "device=cpu", "trainer.epochs=3", "search.parallel=1"]
@@ -37,6 +42,8 @@ def _made_up_trials(monkeypatch, workdir):
         seed, fate = order.config.seed, Path(f"fate{order.config.seed}")
         with open("starts", "a") as starts:
             print(seed, file=starts)
+        if order.config.init_from:
+            print("from", order.config.init_from, "by", *order.overrides)
         happens = fate.read_text() if fate.exists() else ""
         if happens.endswith("once"):
             fate.unlink()
@@ -78,6 +85,7 @@ def test_a_failed_trial_stops_no_other_never_ranks_best_and_can_be_tried_again(c
     assert done.returncode == 1
     assert done.stderr.index("stopped being finite") < done.stderr.index("Trial 1 (seed=1) finished")
     assert [line.split()[0] for line in done.stdout.splitlines()[1:4]] == ["1", "2", "0"]
+    assert not re.search(" $", done.stdout, re.MULTILINE)
     assert last_sweep()[0].tags[tags.BEST_TRIAL] == "run1"
     assert cli("resume", "last", "search.retry_failed=true").returncode == 0
     assert starts() == [0, 1, 2, 0]
@@ -115,6 +123,31 @@ def test_resume_runs_only_new_values_and_refuses_another_sweep(cli):
     assert last_sweep()[0].status == "FINISHED"
 
 
+def test_init_from_last_stays_the_run_that_it_was_when_the_sweep_started(cli):
+    def add_run():
+        with Recorder.create(open_store(), "digits", None, {}) as recorder:
+            prepare(compose(["+experiment=digits"]).data).preprocessor.save(recorder.files / PREPROCESSOR)
+        return recorder.id
+
+    def sources(done):
+        return re.findall(r"\] from (\w+) by .* init_from=\1 ", done.stderr)
+
+    first, command = add_run(), [*SWEEP, "seed=0,1", "init_from=last"]
+    Path("fate1").write_text("ctrl-c once")
+    assert sources(cli(*command)) == [first, first]
+    add_run()
+    assert sources(cli(*command)) == [first]
+    assert sources(cli("resume", "digits-sweep-2", "seed=2")) == [first]
+    assert "name or id" in cli("resume", "digits-sweep-2", "init_from=best,null").stderr
+    newest = add_run()
+    assert sources(cli(*command)) == [newest, newest]
+
+
+def test_a_stopped_sweep_that_never_resumes_is_not_told_to_repeat_its_command(cli):
+    Path("fate0").write_text("ctrl-c")
+    assert "To continue: python -m orchestrator resume" in cli(*SWEEP, "seed=0,1", "resume=never").stderr
+
+
 def test_asha_marks_pruned_trials_and_keeps_its_history_for_more_trials(cli):
     assert cli(*SWEEP, "search=asha", "search.trials=4", "seed=range(0,99)").returncode == 0
     before = last_sweep()[1]
@@ -145,7 +178,8 @@ def test_all_trials_use_one_snapshot_of_the_users_code(cli):
         (["model.dropout=0.1,1.5"], "in the trial dropout=1.5"),
         (["search=tpe", "model.dropout=interval(0,2)"], "model.dropout=2.0"),
         (["search=asha", "search.metric=test/accuracy"], "prunes at evaluations"),
-        (["init_from=last"], "run's name or id"),
+        (["init_from=last"], "There are no runs"),
+        (["init_from=last,best"], "both last and best"),
         (["device=gpu"], "needs a GPU"),
         (["device.threads=9999"], "No machine can give"),
         (["ray.address=auto"], "needs a tracking server"),

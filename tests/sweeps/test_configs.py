@@ -1,7 +1,9 @@
 import pytest
 
 from orchestrator.config.compose import compose
+from orchestrator.config.schema import Key
 from orchestrator.errors import UserError
+from orchestrator.sweeps import plan as plans
 from orchestrator.sweeps.configs import Configs
 from orchestrator.sweeps.plan import Plan, widened
 from orchestrator.sweeps.record import SweepRecord
@@ -36,11 +38,18 @@ def test_an_interpolation_in_the_users_file_follows_the_swept_value(workdir):
 
 def test_a_sweeps_identity_ignores_order_placement_and_length_but_not_settings():
     identity = plan("seed=0,1", "model.dropout=0,0.5").identity()
-    assert (
-        plan("model.dropout=0.5,0", "seed=1,0", "search.parallel=1", "search.trials=3").identity() == identity
-    )
+    reworded = plan("model.dropout=0.5,0", "seed=1,0", "search.parallel=1", "search.trials=3")
+    assert reworded.identity() == identity
     assert plan("seed=0,1", "model.dropout=0,0.5", "trainer.epochs=2").identity() != identity
     assert plan("seed=0,1", "model.dropout=0,0.5", "search=tpe").identity() != identity
+
+
+def test_a_sweeps_identity_survives_a_release_that_adds_a_key(monkeypatch):
+    identity = plan("seed=0,1").identity()
+    keys, values = plans.schema_keys(), plans.essential_values
+    monkeypatch.setattr(plans, "schema_keys", lambda: keys | {"trainer.added": Key(int, 7, {})})
+    monkeypatch.setattr(plans, "essential_values", lambda config: values(config) | {"trainer.added": 7})
+    assert plan("seed=0,1").identity() == identity
 
 
 def test_a_secret_is_not_stored_with_the_plan_and_is_asked_for_again(tmp_path):

@@ -51,9 +51,8 @@ def test_the_searchs_seed_changes_the_draws():
 
 def test_tpe_moves_towards_good_values():
     random, tpe = (search_through(SearchSettings(kind), [INTERVAL], 50)[25:] for kind in ("random", "tpe"))
-    assert mean(distance(trial.choices) for trial in tpe) < 0.7 * mean(
-        distance(trial.choices) for trial in random
-    )
+    by_chance, learned = (mean(distance(trial.choices) for trial in trials) for trials in (random, tpe))
+    assert learned < 0.7 * by_chance
 
 
 def test_asha_prunes_most_trials_and_keeps_the_best():
@@ -94,9 +93,8 @@ def test_a_grid_over_an_interval_is_refused_with_the_way_out():
     ],
 )
 def test_the_objective_is_the_tasks_unless_another_is_named(settings, expected):
-    assert choose_objective(
-        SearchSettings(**settings), Objective("val/accuracy", "max"), LOGGED
-    ) == Objective(*expected)
+    main = Objective("val/accuracy", "max")
+    assert choose_objective(SearchSettings(**settings), main, LOGGED) == Objective(*expected)
 
 
 def test_a_metric_of_unknown_direction_is_not_guessed():

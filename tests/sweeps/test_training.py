@@ -24,10 +24,8 @@ def test_a_grid_gives_finished_nested_runs_two_at_a_time(cli, workdir):
     ]
     assert {run.status for run in (parent, *trials)} == {"FINISHED"}
     assert {run.tags[tags.THREADS] for run in trials} == {str(max(1, usable_cores() // 2))}
-    assert (
-        max(sum(other.start_time <= run.start_time < other.end_time for other in trials) for run in trials)
-        == 2
-    )
+    at_once = (sum(other.start_time <= run.start_time < other.end_time for other in trials) for run in trials)
+    assert max(at_once) == 2
     best = max(float(run.tags[tags.BEST_SCORE]) for run in trials)
     assert f"{best:.4f}" in done.stdout.splitlines()[1]
     assert "learning_rate" in fetch(open_store(), parent, "report.html").read_text("utf-8")
