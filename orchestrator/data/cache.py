@@ -129,7 +129,8 @@ def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str | None:
             ]
             changes += [words for part, words in _RECIPE_PARTS.items() if old.get(part) != recipe[part]]
             differences.append(changes)
-    return ", ".join(min(differences, key=len)) if differences else None
+    nearest = min(differences, key=len, default=None)
+    return None if nearest is None else ", ".join(nearest)
 
 
 def _stores(cache_dir: Path) -> list[Path]:
