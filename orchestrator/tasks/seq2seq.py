@@ -152,11 +152,18 @@ class _Speaker:
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, Callable]:
     """TensorFlow's own sparse kernel is not vectorised, and takes twice as long on a CPU."""
     places = tf.stack([tf.range(tf.shape(labels)[0]), labels], axis=1)
+    below_top = tf.reduce_max(logits, axis=1) - tf.gather_nd(logits, places)
+    # Once nothing else needs the logits, the softmax and then the gradient can reuse their memory.
+    with tf.control_dependencies([below_top]):
+        probabilities = tf.nn.softmax(logits)
+    # The label's own probability may round to zero. The top one cannot.
+    losses = below_top - tf.math.log(tf.reduce_max(probabilities, axis=1))
 
     def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, None]:
-        return tf.tensor_scatter_nd_sub(tf.nn.softmax(logits) * upstream[:, None], places, upstream), None
+        with tf.control_dependencies([losses]):
+            return tf.tensor_scatter_nd_sub(probabilities * upstream[:, None], places, upstream), None
 
-    return -tf.gather_nd(tf.nn.log_softmax(logits), places), gradient
+    return losses, gradient
 
 
 def _call(method: Callable, *arguments: Any, training: bool) -> Any:

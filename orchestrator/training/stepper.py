@@ -15,6 +15,7 @@ from orchestrator.tasks.tracing import traced
 from orchestrator.training.compiled_loop import compiled_loop
 from orchestrator.training.evaluation import as_tensors
 from orchestrator.training.optimizers import rate_variable
+from orchestrator.training.recurrence import quick_recurrence
 
 Sums = dict[str, list[float]]
 
@@ -161,7 +162,8 @@ class Stepper:
                 tf.TensorSpec([2], tf.int32),
                 tf.TensorSpec([len(self._rates)], tf.float32),
             )
-            self._steps[division] = traced(step, *specs)
+            with quick_recurrence():
+                self._steps[division] = traced(step, *specs)
         return self._steps[division]
 
 
