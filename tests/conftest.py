@@ -6,6 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from orchestrator.devices.kernels import choose_kernels
+
+choose_kernels()  # before a test module imports TensorFlow, so that runs here and in new processes agree
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 pytest.register_assert_rewrite("tests.runs")

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from orchestrator.devices.keras_extras import extras_deferred
+from orchestrator.devices.kernels import choose_kernels
 from orchestrator.errors import UserError
 
 
@@ -17,6 +18,7 @@ def import_tensorflow() -> Any:
     if "keras" not in sys.modules or "tensorflow" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        choose_kernels()
         with hidden_messages(), extras_deferred():
             import keras
             import tensorflow

@@ -11,6 +11,7 @@ from orchestrator.config.identity import differences
 from orchestrator.config.schema import Config, flatten, from_dict
 from orchestrator.data.dataset import Dataset
 from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.devices.kernels import choose_kernels
 from orchestrator.devices.session import Device, use_device
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import RunFailed, Stopped, UserError
@@ -34,6 +35,7 @@ _TRIAL_WAIT_S = 30
 
 @contextlib.contextmanager
 def launching(stop_event: threading.Event | None = None) -> Iterator["Launch"]:
+    choose_kernels()  # now, because the user's data code may import TensorFlow
     with contextlib.ExitStack() as stack:
         launch = Launch(stack, stack.enter_context(Stop(stop_event)))
         stack.enter_context(launch.ledger.phase("startup"))
@@ -85,16 +87,16 @@ class Launch:
         self.run_tags = {**earlier.tags, **renewed} if earlier else run_tags
         numerics = None
         if earlier:
-            recorder = Recorder.reopen(
-                store, earlier, _TRIAL_WAIT_S if is_trial else 0, is_known_dead=is_trial
-            )
+            wait_s = _TRIAL_WAIT_S if is_trial else 0
+            recorder = Recorder.reopen(store, earlier, wait_s, is_known_dead=is_trial)
             self.recorder = self._stack.enter_context(recorder)
             if earlier.status in ("FINISHED", "KILLED") and not is_trial:
                 recorder.status_on_error = earlier.status  # until `accept`
             numerics = Numerics.read(recorder.files)
-        self.device = self._stack.enter_context(
-            use_device(config.device, numerics.threads if numerics else None)
-        )
+        if numerics:
+            choose_kernels(numerics.kernels)
+        threads = numerics.threads if numerics else None
+        self.device = self._stack.enter_context(use_device(config.device, threads))
         if not earlier:
             self.recorder = self._stack.enter_context(Recorder.create(store, config.name, name, run_tags))
 
@@ -123,9 +125,8 @@ class Launch:
         """The checkpoint fits. A resume that is refused before this leaves the run as it was."""
         self.recorder.status_on_error = "FAILED"
         self._is_accepted = True
-        if (
-            self.has_new_code
-        ):  # before the new hash is on record, or a kill could leave the old graph for good
+        # Before the new hash is on record, or a kill could leave the old graph for good.
+        if self.has_new_code:
             shutil.rmtree(self.recorder.files / GRAPH, ignore_errors=True)
         if self.earlier:
             self.recorder.set_tags({key: self.run_tags[key] for key in (tags.LENGTH, tags.CODE_HASH)})
@@ -142,12 +143,8 @@ class Launch:
         if file.exists():
             before = flatten(stored_config.stored_values(from_dict(stored_config.read_config(file))))
             changed = {key: new for key, (_, new) in differences(before, values).items() if key != "resume"}
-            recorder.set_tags(
-                {
-                    tags.CHANGED_PREFIX + key: new if isinstance(new, str) else json.dumps(new)
-                    for key, new in changed.items()
-                }
-            )
+            texts = {key: new if isinstance(new, str) else json.dumps(new) for key, new in changed.items()}
+            recorder.set_tags({tags.CHANGED_PREFIX + key: text for key, text in texts.items()})
             if changed.get("run_name"):
                 recorder.name = changed["run_name"]
                 recorder.set_tags({tags.NAME: recorder.name})

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
+from orchestrator.devices.kernels import kernels_in_use, vector_units
 from orchestrator.devices.session import Device
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.run.provenance import library_versions
 
 FILE = "numerics.json"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -25,22 +24,20 @@ class Numerics:
     micro_batches: int
     libraries: str
     log_every: int
+    kernels: str = "unrecorded"  # by format 1
 
     @classmethod
     def of(cls, device: Device, jit: bool, micro_batches: int, log_every: int) -> Self:
-        vector_units = np.show_config(mode="dicts")["SIMD Extensions"].get("found", [])
-        hardware = ", ".join(card.name for card in device.cards) or " ".join(
-            [platform.machine(), *vector_units]
-        )
-        libraries = ", ".join(f"{name} {library_versions()[name]}" for name in ("tensorflow", "keras"))
+        processor = " ".join([platform.machine(), *vector_units()])
         return cls(
-            hardware,
-            device.strategy.num_replicas_in_sync,
-            device.threads,
-            jit,
-            micro_batches,
-            libraries,
-            log_every,
+            hardware=", ".join(card.name for card in device.cards) or processor,
+            replicas=device.strategy.num_replicas_in_sync,
+            threads=device.threads,
+            jit=jit,
+            micro_batches=micro_batches,
+            libraries=", ".join(f"{name} {library_versions()[name]}" for name in ("tensorflow", "keras")),
+            log_every=log_every,
+            kernels=kernels_in_use(),
         )
 
     @classmethod

@@ -212,6 +212,19 @@ def test_a_resume_that_cannot_keep_its_bits_says_so(workdir, stop_early, capsys)
     assert run_info(run_id).tags["not_bit_exact"].startswith("from step 9")
 
 
+@pytest.mark.slow
+def test_a_resumed_run_keeps_the_cpu_kernels_that_it_started_with(workdir, cli_process, monkeypatch):
+    command = [*SMALL, "model=cnn", "checkpoint.every_steps=3"]
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    assert cli_process(*command).returncode == 0
+    (whole,) = run_ids()
+    interrupted(command, 6)
+    (killed,) = set(run_ids()) - {whole}
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS")
+    assert "bit-exact" not in cli_process(*command).stderr
+    assert run_info(killed).tags["weights_sha256"] == run_info(whole).tags["weights_sha256"]
+
+
 def test_a_checkpoint_of_a_newer_format_is_refused(workdir, stop_early, monkeypatch):
     from orchestrator.training import checkpoint_file
 

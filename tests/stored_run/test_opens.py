@@ -42,6 +42,7 @@ def test_a_stored_unfinished_run_is_continued_by_its_command(stored, cli):
     finished, unfinished = (find_run(store, name) for name in ("finished", "unfinished"))
     done = cli(*json.loads(unfinished.tags["orchestrator.overrides"]))
     assert "Continuing unfinished from step 3" in done.stderr
+    assert "kernels was unrecorded" in done.stderr
     # Close rather than equal: this may be another processor.
     assert dict(curve(unfinished.id, "val/loss")) == pytest.approx(
         dict(curve(finished.id, "val/loss")), abs=1e-4
