@@ -3,23 +3,26 @@
 import contextlib
 import inspect
 import io
+import threading
 import time
+from collections import Counter
 from unittest import mock
 
 import numpy as np
 
+import orchestrator
 from orchestrator.config.compose import compose
 from orchestrator.config.user_code import import_object
 from orchestrator.data.fields import END, START, TARGET
 from orchestrator.data.prepare import prepare
 from orchestrator.devices.quiet import import_tensorflow
+from orchestrator.tracking.opening import open_store
 
 PADDED_LENGTH = 22
 
 
 class Fit:
-    """`model.fit` on the same rows, model, optimizer, batch size and metrics, with its arrays ready in
-    memory."""
+    """`model.fit` on our rows, model, optimizer, batch size and metrics, with its arrays in memory."""
 
     def __init__(
         self,
@@ -27,8 +30,10 @@ class Fit:
         jit: bool | str = "auto",
         steps_per_execution: int = 1,
         one_hot_loop: bool = False,
+        our_kernels: bool = False,
     ) -> None:
-        import_tensorflow()
+        with mock.patch("orchestrator.devices.kernels._suits_onednn", return_value=our_kernels):
+            import_tensorflow()
         import keras
 
         config = compose(overrides)
@@ -40,34 +45,25 @@ class Fit:
         self.train, self.validation = (self._arrays(dataset.splits[name]) for name in ("train", "validation"))
         keras.utils.set_random_seed(0)
         model_type = import_object(config.model.pop("_target_"))
-        offers = (
-            {"vocabulary_size": self.classes}
-            if self.is_text
-            else {"outputs": self.classes, "input_shapes": self.train[0].shape[1:]}
-        )
-        named = inspect.signature(model_type.__init__ if self.is_text else model_type).parameters
-        self.model = model_type(
-            **config.model, **{name: value for name, value in offers.items() if name in named}
-        )
-        loss = (
-            keras.losses.CategoricalCrossentropy
-            if one_hot_loop
-            else keras.losses.SparseCategoricalCrossentropy
-        )
+        if self.is_text:
+            self.model = model_type(**config.model, vocabulary_size=self.classes)
+        else:
+            offers = {"outputs": self.classes, "input_shapes": self.train[0].shape[1:]}
+            named = offers.keys() & inspect.signature(model_type).parameters
+            self.model = model_type(**config.model, **{name: offers[name] for name in named})
+        losses = keras.losses
+        loss = losses.CategoricalCrossentropy if one_hot_loop else losses.SparseCategoricalCrossentropy
+        reduction = "mean_with_sample_weight" if self.is_text else "sum_over_batch_size"
         self.model.compile(
             import_object(config.optimizer.pop("_target_"))(**config.optimizer),
-            loss(
-                from_logits=True,
-                reduction="mean_with_sample_weight" if self.is_text else "sum_over_batch_size",
-            ),
+            loss(from_logits=True, reduction=reduction),
             metrics=None if self.is_text else ["accuracy"],
             jit_compile=jit,
             steps_per_execution=steps_per_execution,
         )
 
     def run(self, steps: int) -> float:
-        """Train on the next rows, and return examples a second. The set-up that each call of `fit` does is
-        left out."""
+        """Train on the next rows, and return examples a second without the set-up of each `fit` call."""
         import keras
 
         rows = np.arange(self.position, self.position + steps * self.batch_size) % len(self.train[1])
@@ -124,33 +120,56 @@ class Fit:
         return np.array(rows, np.float32)
 
 
-def ours(overrides: list[str], is_bare: bool = False) -> dict[str, float]:
-    """One whole run. Its speed counts all its time but start-up, compiling and evaluation.
-
-    A bare run has no stack sampler and no saves or deliveries while it trains, to show what those cost.
-    """
-    import orchestrator
-    from orchestrator.tracking.opening import open_store
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        if is_bare:
-            stack.enter_context(mock.patch("orchestrator.tracking.mirror.SEND_EVERY_S", 1e6))
-            stack.enter_context(mock.patch("orchestrator.training.loop._BEST_WRITTEN_WITHIN_S", 1e6))
-            stack.enter_context(mock.patch("orchestrator.training.loop.Loop._log"))
-            stack.enter_context(mock.patch("orchestrator.run.execution.RunWatch"))
-        result = orchestrator.train(
-            [*overrides, "resume=never", *["checkpoint.every_seconds=null"] * is_bare]
-        )
-    client = open_store().client
+def ours(overrides: list[str]) -> dict[str, float]:
+    """One whole run. Its speed counts all its time but start-up, compiling and evaluation."""
+    result = _train(overrides)
+    client, batch_size = open_store().client, compose(overrides).trainer.batch_size
     seconds = sum(result.metrics[f"time/{phase}_s"] for phase in ("input", "compute", "saving", "other"))
+    first_evaluation = min(client.get_metric_history(result.id, "val/loss"), key=lambda point: point.step)
     return {
-        "speed": result.steps * compose(overrides).trainer.batch_size / seconds,
-        "first_loss": min(
-            client.get_metric_history(result.id, "val/loss"), key=lambda point: point.step
-        ).value,
+        "speed": result.steps * batch_size / seconds,
+        "batch_size": batch_size,
+        "first_loss": first_evaluation.value,
         "xla": client.get_run(result.id).data.tags["jit"] == "true",
     }
+
+
+def bookkeeping_shares(overrides: list[str]) -> dict[str, float]:
+    """What a run spends beside its steps, as shares of their time. Two runs differ by more than that, so it
+    is counted within one: all that the loop does between steps but evaluating, and the background threads'
+    processor time as though it held the steps up."""
+    import_tensorflow()
+    from orchestrator.training.loop import Loop
+
+    run, spent = Loop.run, Counter()
+
+    def clocks(loop: Loop) -> Counter:
+        seconds = Counter(loop.ledger.seconds())
+        for thread in threading.enumerate():
+            seconds[thread.name] += time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+        return seconds
+
+    def counted_run(loop: Loop) -> None:
+        spent.subtract(clocks(loop))
+        run(loop)
+        spent.update(clocks(loop))
+
+    with mock.patch.object(Loop, "run", counted_run):
+        _train(overrides)
+    parts = {
+        "logging and progress": spent["other"],
+        "copying weights": spent["saving"],
+        "writing checkpoints": spent["orchestrator-saver_0"],
+        "MLflow": spent["orchestrator-mirror"],
+        "stack sampler": spent["stack-sampler"],
+    }
+    assert all(parts.values()), f"A thread or a phase has another name now: {parts}"
+    return {name: seconds / (spent["input"] + spent["compute"]) for name, seconds in parts.items()}
+
+
+def _train(overrides: list[str]):
+    with contextlib.redirect_stderr(io.StringIO()):
+        return orchestrator.train([*overrides, "resume=never"])
 
 
 def matrix_product_rate() -> float:
@@ -167,9 +186,8 @@ def matrix_product_rate() -> float:
 _fits: dict[str, Fit] = {}
 
 
-def call_fit(name: str, method: str, *arguments):
+def call_fit(overrides: list[str], settings: dict, method: str, *arguments):
     """The way in for a process pool. Each contender keeps its compiled model from round to round."""
-    if method == "start":
-        _fits[name] = Fit(*arguments)
-        return None
-    return getattr(_fits[name], method)(*arguments)
+    if repr(settings) not in _fits:
+        _fits[repr(settings)] = Fit(overrides, **settings)
+    return getattr(_fits[repr(settings)], method)(*arguments)
