@@ -32,8 +32,7 @@ main()
 
 
 def interrupted(arguments, at_step, by=signal.SIGKILL):
-    """Run the command in a new process, which gets the signal at the first return to Python from `at_step`
-    on."""
+    """Run the command in a new process, which gets the signal once it is in Python at or past `at_step`."""
     command = [sys.executable, "-c", _SIGNALS_ITSELF, str(at_step), str(int(by)), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=600, check=False)
     assert done.returncode == (-by if by == signal.SIGKILL else 128 + by), done.stderr

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from orchestrator.errors import RunFailed, UserError
+from orchestrator.errors import RunFailed, UserError, is_disk_full
 from orchestrator.terminal import byte_size
 
 _ADVICE = "Free some room (`orchestrator clean` shows what can go), or point data.cache_dir at a larger disk."
@@ -25,7 +25,7 @@ def explaining_failures(cache_dir: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if is_disk_full(error):
             raise RunFailed(
                 f"The disk that holds {cache_dir} is full.\n{_ADVICE}\n"
                 "The same command then continues from the pieces that are finished."

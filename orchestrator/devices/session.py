@@ -38,9 +38,8 @@ class Device:
         """The use of the CPU since the last sample, this process's memory, and its cards' load."""
         values = self._load.sample()
         for number, card in enumerate(self.cards):
-            if card.backend != "plug-in" and (
-                usage := (amd if card.backend == "ROCm" else nvidia).usage(card)
-            ):
+            vendor = amd if card.backend == "ROCm" else nvidia
+            if card.backend != "plug-in" and (usage := vendor.usage(card)):
                 values[f"system/gpu_{number}_percent"] = usage.busy_percent
                 values[f"system/gpu_{number}_memory_mb"] = usage.used_bytes / 1e6
         return values

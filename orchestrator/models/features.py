@@ -7,8 +7,7 @@ from keras import ops
 
 
 class Features(keras.Layer):
-    """Flattens arrays and averages the embeddings of tokens. Two texts also give their difference and
-    product."""
+    """Flattens arrays and averages tokens' embeddings. Two texts add their difference and product."""
 
     def __init__(self, vocabulary_size: int = 0, width: int = 64) -> None:
         super().__init__(name="features")

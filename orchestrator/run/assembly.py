@@ -53,16 +53,13 @@ def build_task(
     has_own_step = overrides(task, "train_step")
 
     def make_model(**offers: Any) -> keras.Model:
-        vocabulary_size = max(
-            (field.sizes[0] for field in fields.values() if field.kind == "tokens"), default=0
-        )
-        offers = {"input_shapes": input_shapes(example, fields), "vocabulary_size": vocabulary_size, **offers}
+        sizes = [field.sizes[0] for field in fields.values() if field.kind == "tokens"]
+        shapes = input_shapes(example, fields)
+        offers = {"input_shapes": shapes, "vocabulary_size": max(sizes, default=0), **offers}
         model = _call("model", model_type, _with_objects(config.model), offers)
         if not isinstance(model, keras.Layer):
-            raise UserError(
-                f"model.{TARGET} must give a Keras 3 model, and {config.model[TARGET]} gave "
-                f"{type(model).__name__}."
-            )
+            found = f"{config.model[TARGET]} gave {type(model).__name__}"
+            raise UserError(f"model.{TARGET} must give a Keras 3 model, and {found}.")
         return model
 
     def make_optimizer(**changes: Any) -> keras.Optimizer:
@@ -142,12 +139,12 @@ def _check(task: Task, config: Config, has_own_step: bool) -> None:
         raise UserError(f"{name} has several optimizers, so it needs a train_step of its own.")
     if has_own_step and (config.trainer.accumulate or 1) > 1:
         raise UserError(
-            f"trainer.accumulate cannot divide the train_step of {name}. Lower trainer.batch_size instead."
+            f"trainer.accumulate cannot divide the train_step of {name}.\nLower trainer.batch_size instead."
         )
     if has_own_step and config.trainer.precision == "mixed_float16":
         warn(
-            f"{name} has its own train_step, so scaling the loss is up to it: use "
-            "keras.optimizers.LossScaleOptimizer."
+            f"{name} has its own train_step, so scaling the loss is up to it.\n"
+            "Use keras.optimizers.LossScaleOptimizer."
         )
 
 

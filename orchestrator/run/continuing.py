@@ -12,6 +12,7 @@ from orchestrator.config.schema import Config, as_dict, flatten, from_dict
 from orchestrator.config.secrets import holds_hidden
 from orchestrator.config.user_code import code_root
 from orchestrator.errors import UserError
+from orchestrator.inference.model_files import CONFIG
 from orchestrator.run import stored_config
 from orchestrator.run.launch import after_divergence, launching
 from orchestrator.run.provenance import CODE, command_for, identity_tags, origin_tags
@@ -30,13 +31,13 @@ def resume(
 ) -> RunResult:
     with launching() as launch, _stored_code_if_absent(store, run):
         before, config = _configs(store, run, overrides, config_dir)
+        as_fork = command_for(store, "fork", run.id[:12], *overrides)
         changed = differences(essential_values(before), essential_values(config))
         if refused := {key: values for key, values in changed.items() if key not in LENGTH_KEYS}:
             listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in refused.items())
             raise UserError(
                 f"These changes would make {run.name} another run: {listed}.\n"
-                "To go on from its checkpoint as a new run: "
-                f"{command_for(store, 'fork', run.id[:12], *overrides)}"
+                f"To go on from its checkpoint as a new run: {as_fork}"
             )
         if tags.DIVERGED in run.tags:
             raise UserError(
@@ -54,8 +55,7 @@ def resume(
         if identity.data != run.tags[tags.DATA_FINGERPRINT]:
             raise UserError(
                 f"The data has changed since {run.name} was trained on it.\n"
-                "Pass data.path=... for the old data, or go "
-                f"on with the new as another run: {command_for(store, 'fork', run.id[:12], *overrides)}"
+                f"Pass data.path=... for the old data, or go on with the new as another run: {as_fork}"
             )
         launch.open(store, config, run, None, identity_tags(identity))
         return launch.execute(dataset)
@@ -69,9 +69,8 @@ def fork(
     config_dir: ConfigDir = None,
 ) -> RunResult:
     with launching() as launch, _stored_code_if_absent(store, run):
-        _, config = _configs(
-            store, run, ["run_name=null", "notes=null", "resume=auto", *overrides], config_dir
-        )
+        not_inherited = ["run_name=null", "notes=null", "resume=auto"]
+        _, config = _configs(store, run, [*not_inherited, *overrides], config_dir)
         step = load_choice(functools.partial(fetch, store, run), checkpoint, kinds=()).step
         note(f"Forking {run.name} from its checkpoint of step {step}.")
         link = {tags.FORKED_FROM: run.id, tags.FORKED_AT: str(step)}
@@ -82,19 +81,13 @@ def fork(
 def _configs(
     store: Store, run: RunInfo, overrides: Sequence[str], config_dir: ConfigDir
 ) -> tuple[Config, Config]:
-    stored = stored_config.read_config(fetch_required(store, run, stored_config.FILE))
+    stored = stored_config.read_config(fetch_required(store, run, CONFIG))
     config = override_stored(stored, overrides, config_dir)
-    if hidden := [
-        key
-        for key, value in flatten(as_dict(config)).items()
-        if holds_hidden(value) and key not in ("notes", "tracking.uri")
-    ]:
-        raise UserError(
-            f"{', '.join(hidden)} held a credential, which was not stored. Give it again as an override."
-        )
-    return from_dict(stored), dataclasses.replace(
-        config, tracking=dataclasses.replace(config.tracking, uri=config.tracking.uri and store.uri)
-    )
+    needed = (item for item in flatten(as_dict(config)).items() if item[0] not in ("notes", "tracking.uri"))
+    if hidden := ", ".join(key for key, value in needed if holds_hidden(value)):
+        raise UserError(f"{hidden} held a credential, which was not stored.\nGive it again as an override.")
+    tracking = dataclasses.replace(config.tracking, uri=config.tracking.uri and store.uri)
+    return from_dict(stored), dataclasses.replace(config, tracking=tracking)
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,20 +19,22 @@ from orchestrator.diagnostics.watch import RunWatch
 from orchestrator.errors import RunFailed
 from orchestrator.inference.graph import export_graph
 from orchestrator.inference.model_files import GRAPH
+from orchestrator.run import settling
 from orchestrator.run.assembly import build_hooks, build_task, fresh_keras
 from orchestrator.run.finishing import finish, score_tags
 from orchestrator.run.launch import Launch
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.result import RunResult
 from orchestrator.run.starting_point import starting_point
-from orchestrator.tasks.base import overrides
+from orchestrator.tasks.base import Task, overrides
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
-from orchestrator.training.cadence import Cadence, default_log_interval, total_steps
+from orchestrator.training.cadence import plan_cadence
 from orchestrator.training.checkpoints import Checkpoints
 from orchestrator.training.display import Display
 from orchestrator.training.evaluation import (
     Scored,
+    Scorer,
     as_tensors,
     batch_signature,
     evaluation_batch_size,
@@ -45,26 +48,40 @@ from orchestrator.training.progress import Progress, Pruner
 from orchestrator.training.state import TrainingState
 from orchestrator.training.stepper import Stepper
 from orchestrator.training.tuning import Tuner
-from orchestrator.training.validation import Validation
+from orchestrator.training.validation import Hook, Validation
 
 _EXAMPLE_ROWS = 2
 
 
 class Execution:
+    # These need TensorFlow's state for the run, so `_build` sets them.
+    task: Task
+    hooks: list[Hook]
+    signature: dict[str, tf.TensorSpec]
+    stepper: Stepper
+    scorer: Scorer | None
+    state: TrainingState
+
     def __init__(self, launch: Launch, dataset: Dataset, prune: Pruner | None) -> None:
         self.launch, self.dataset, self.prune = launch, dataset, prune
-        self.config, self.recorder, self.ledger = launch.config, launch.recorder, launch.ledger
+        self.recorder, self.ledger = launch.recorder, launch.ledger
+        self.config = config = launch.config
         self.recorded = Numerics.read(self.recorder.files)
-        self.checkpoints = Checkpoints(self.recorder.files, self.config.checkpoint.keep, self.recorder.sync)
+        self.splits = with_negatives(dataset.splits, config.data.negatives)
+        transform = import_object(config.data.batch_transform) if config.data.batch_transform else None
+        fields, size = dataset.preprocessor.fields, config.trainer.batch_size
+        self.batches = Batches(self.splits["train"], fields, size, config.seed, transform)
+        earlier_log_every = self.recorded.log_every if self.recorded else None
+        self.cadence = plan_cadence(config, self.batches.steps_per_epoch, earlier_log_every)
+        self.checkpoints = Checkpoints(self.recorder.files, config.checkpoint.keep, self.recorder.sync)
         self.watch = RunWatch(self.ledger)
 
     def run(self) -> RunResult:
+        launch = self.launch
         with fresh_keras(self.config), contextlib.closing(self.checkpoints), _memory_errors():
-            self._plan_batches()
             self._build()
-            progress = starting_point(
-                self.launch, self.task, self.state, self.checkpoints, self.cadence.total_steps
-            )
+            total_steps = self.cadence.total_steps
+            progress = starting_point(launch, self.task, self.state, self.checkpoints, total_steps)
             if (progress.step or self.config.init_from) and self.state.renew_constants():
                 self._trace()
             self._export_graph()
@@ -74,65 +91,45 @@ class Execution:
             with self.ledger.phase("other"):
                 self._train(progress)
                 score = self._score if self.scorer else None
-                return finish(self.launch, self.dataset, self.task, self.state, progress, score)
+                return finish(launch, self.dataset, self.task, self.state, progress, score)
 
-    def _plan_batches(self) -> None:
-        config, trainer = self.config, self.config.trainer
-        self.splits = with_negatives(self.dataset.splits, config.data.negatives)
-        transform = import_object(config.data.batch_transform) if config.data.batch_transform else None
-        self.batches = Batches(
-            self.splits["train"], self.dataset.preprocessor.fields, trainer.batch_size, config.seed, transform
-        )
-        total = total_steps(trainer, self.batches.steps_per_epoch)
-        if total < (trainer.max_steps or 0):
-            note(
-                f"trainer.epochs={trainer.epochs} ends this run at step {total}, before trainer.max_steps. "
-                "To lift it: trainer.epochs=null"
-            )
-        self.cadence = Cadence(
-            total_steps=total,
-            log_every=trainer.log_every
-            or (self.recorded.log_every if self.recorded else default_log_interval(total)),
-            eval_every=trainer.eval_every or self.batches.steps_per_epoch,
-            save_every=config.checkpoint.every_steps,
-            marks=tuple(trainer.profile_steps or ()),
-        )
+    @property
+    def _is_validated(self) -> bool:
+        return bool(self.scorer) and "validation" in self.splits
 
     def _build(self) -> None:
-        config, fields, strategy = self.config, self.dataset.preprocessor.fields, self.launch.device.strategy
-        train = self.splits["train"]
+        config, preprocessor, strategy = self.config, self.dataset.preprocessor, self.launch.device.strategy
+        train, batches = self.splits["train"], self.batches
         example = train.take(np.arange(min(_EXAMPLE_ROWS, len(train))))
         self.hooks = build_hooks(config)
-        self.task = task = build_task(
-            config, self.dataset.preprocessor, self.splits, as_tensors(example), strategy
-        )
+        self.task = task = build_task(config, preprocessor, self.splits, as_tensors(example), strategy)
         if overrides(task, "after_evaluation"):
             self.hooks.insert(0, task.after_evaluation)
-        first_batch = {name: values[0] for name, values in self.batches.take(0, 1).arrays.items()}
-        capacity = block_capacity(first_batch, self.cadence, self.batches.steps_per_epoch)
-        self.stepper = Stepper(
-            task, strategy, batch_signature(first_batch, fields), config.seed, self.batches.size, capacity
-        )
-        self.stepper.micro_batches = config.trainer.accumulate or (
-            self.recorded.micro_batches if self.recorded else 1
-        )
-        self.signature = batch_signature(example, fields)
+        # A batch transform may give the steps other shapes than evaluation sees.
+        first_batch = {name: values[0] for name, values in batches.take(0, 1).arrays.items()}
+        step_signature = batch_signature(first_batch, preprocessor.fields)
+        capacity = block_capacity(first_batch, self.cadence, batches.steps_per_epoch)
+        self.stepper = Stepper(task, strategy, step_signature, config.seed, batches.size, capacity)
+        earlier_micro_batches = self.recorded.micro_batches if self.recorded else 1
+        self.stepper.micro_batches = config.trainer.accumulate or earlier_micro_batches
+        self.signature = batch_signature(example, preprocessor.fields)
         step = self._trace()
         self.watch.inspect_step(step)
         self.state = TrainingState(task, step)
-        self.is_validated = bool(self.scorer) and "validation" in self.splits
-        for key, is_set in (
-            ("trainer.patience", config.trainer.patience),
-            ("schedule=plateau", config.schedule.kind == "plateau"),
-        ):
-            if is_set and not self.is_validated:
-                note(f"There is no validation, so {key} has no effect.")
+        self._point_out_limits(step)
+
+    def _point_out_limits(self, step: Any) -> None:
+        if not self._is_validated:
+            if self.config.trainer.patience:
+                note("There is no validation, so trainer.patience has no effect.")
+            if self.config.schedule.kind == "plateau":
+                note("There is no validation, so schedule=plateau has no effect.")
         if names := stateful_random_ops(step):
             warn(
-                f"the step uses stateful random ops ({', '.join(names)}), so this run cannot be repeated or "
-                "resumed bit for bit.\n"
-                "Use tf.random.stateless_* with the step's seed, or keras.random with a "
-                "keras.random.SeedGenerator."
+                f"the step uses stateful random ops ({', '.join(names)}), "
+                "so this run cannot be repeated or resumed bit for bit.\n"
+                "Use tf.random.stateless_* with the step's seed, "
+                "or keras.random with a keras.random.SeedGenerator."
             )
 
     def _trace(self) -> Any:
@@ -143,30 +140,11 @@ class Execution:
         return step
 
     def _tune(self, progress: Progress) -> None:
-        device, stepper, jit = self.launch.device, self.stepper, self.config.trainer.jit
-        tuner = Tuner(stepper, self.state, self.batches, self.launch.stop)
-        can_accumulate = not overrides(self.task, "train_step")
-        if jit is True and not self.task.suits_xla:
-            note(
-                "This task's shapes depend on its data, and XLA would compile every step anew. The run goes "
-                "without it."
-            )
-            tuner.fit_memory(can_accumulate, jit=False)
-        elif jit != "auto":
-            tuner.fit_memory(can_accumulate, bool(jit))
-        elif self.recorded:
-            tuner.fit_memory(can_accumulate, self.recorded.jit)
-        elif self.task.suits_xla and tuner.may_repay_xla(progress.total_steps - progress.step):
-            machine = Numerics.of(device, jit=False, micro_batches=1, log_every=0)
-            tuner.choose_xla(self.launch.store.home / "tuning", repr(machine), can_accumulate)
-        else:
-            tuner.fit_memory(can_accumulate, jit=False)
-        numerics = Numerics.of(device, stepper.uses_xla, stepper.micro_batches, self.cadence.log_every)
-        if self.recorded and progress.step and (changes := numerics.changes_since(self.recorded)):
-            warn(f"{self.recorder.name} goes on, but is no longer bit-exact: {changes}.")
-            self.recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {progress.step}: {changes}"})
-        if numerics != self.recorded:
-            numerics.write(self.recorder.files)
+        launch, stepper = self.launch, self.stepper
+        tuner = Tuner(stepper, self.state, self.batches, launch.stop)
+        settling.tune(launch, self.task, tuner, self.recorded, progress.total_steps - progress.step)
+        numerics = Numerics.of(launch.device, stepper.uses_xla, stepper.micro_batches, self.cadence.log_every)
+        settling.record(launch, numerics, self.recorded, progress)
 
     def _export_graph(self) -> None:
         if not (self.recorder.files / GRAPH).exists():
@@ -186,9 +164,8 @@ class Execution:
         )
         if not self.launch.is_trial:
             rows = ", ".join(f"{len(rows):,} {name}" for name, rows in self.splits.items())
-            weights = sum(
-                int(np.prod(weight.shape)) for model in self.task.models.values() for weight in model.weights
-            )
+            models = self.task.models.values()
+            weights = sum(math.prod(weight.shape) for model in models for weight in model.weights)
             note(
                 f"Training {self.recorder.name} on {device.description}{' with XLA' * stepper.uses_xla}: "
                 f"{weights:,} weights; {rows} rows."
@@ -196,16 +173,15 @@ class Execution:
 
     def _train(self, progress: Progress) -> None:
         config, launch, per_epoch = self.config, self.launch, self.batches.steps_per_epoch
-        score = (lambda: self._score("validation").scores) if self.is_validated else None
         validation = Validation(
-            self.task,
-            score,
-            self.hooks,
-            self.prune,
-            config.trainer.patience,
-            config.schedule,
-            per_epoch,
-            self.recorder,
+            task=self.task,
+            score=(lambda: self._score("validation").scores) if self._is_validated else None,
+            hooks=self.hooks,
+            prune=self.prune,
+            patience=config.trainer.patience,
+            schedule=config.schedule,
+            steps_per_epoch=per_epoch,
+            recorder=self.recorder,
         )
         meter = Meter(self.ledger, progress, self.batches.ragged, launch.device.sample)
         self.watch.note_idle_gpus(launch.device.idle_gpus)
@@ -215,22 +191,22 @@ class Execution:
             Display(per_epoch, self.task.main_metric, silent=launch.is_trial) as display,
         ):
             loop = Loop(
-                progress,
-                self.state,
-                self.stepper,
-                feeder,
-                self.cadence,
-                config.schedule,
-                validation,
-                self.checkpoints,
-                config.checkpoint.every_seconds,
-                self.recorder,
-                meter,
-                self.ledger,
-                self.watch,
-                display,
-                Profiler(config.trainer.profile_steps, self.recorder.files / "profile"),
-                launch.stop,
+                progress=progress,
+                state=self.state,
+                stepper=self.stepper,
+                feeder=feeder,
+                cadence=self.cadence,
+                schedule=config.schedule,
+                validation=validation,
+                checkpoints=self.checkpoints,
+                save_every_s=config.checkpoint.every_seconds,
+                recorder=self.recorder,
+                meter=meter,
+                ledger=self.ledger,
+                watch=self.watch,
+                display=display,
+                profiler=Profiler(config.trainer.profile_steps, self.recorder.files / "profile"),
+                stop=launch.stop,
             )
             first_step = progress.step
             try:
@@ -244,10 +220,10 @@ class Execution:
             warn(finding.message)
 
     def _score(self, split: str) -> Scored:
+        batch_size, micro_batches = self.config.trainer.batch_size, self.stepper.micro_batches
+        size = evaluation_batch_size(self.task.fields, batch_size, micro_batches)
+
         def batches() -> Iterator[Batch]:
-            size = evaluation_batch_size(
-                self.task.fields, self.config.trainer.batch_size, self.stepper.micro_batches
-            )
             for batch in in_order(self.splits[split], size):
                 self.launch.stop.raise_if_requested()
                 yield batch

@@ -16,7 +16,7 @@ from orchestrator.devices.session import Device, use_device
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.files import whole_folder
-from orchestrator.inference.model_files import GRAPH
+from orchestrator.inference.model_files import CONFIG, GRAPH
 from orchestrator.run import provenance, stored_config
 from orchestrator.run.data import PREPROCESSOR, prepare_for
 from orchestrator.run.numerics import Numerics
@@ -103,7 +103,7 @@ class Launch:
     def execute(self, dataset: Dataset, on_evaluation: Pruner | None = None) -> RunResult:
         from orchestrator.run.execution import Execution  # needs the TensorFlow that `open` started
 
-        if not (self.recorder.files / stored_config.FILE).exists():
+        if not (self.recorder.files / CONFIG).exists():
             self._record_config()
         try:
             return Execution(self, self._with_stored_preprocessor(dataset), on_evaluation).run()
@@ -139,7 +139,7 @@ class Launch:
     def _record_config(self) -> None:
         recorder, config = self.recorder, self.config
         values = flatten(stored_config.stored_values(config))
-        file = recorder.files / stored_config.FILE
+        file = recorder.files / CONFIG
         if file.exists():
             before = flatten(stored_config.stored_values(from_dict(stored_config.read_config(file))))
             changed = {key: new for key, (_, new) in differences(before, values).items() if key != "resume"}

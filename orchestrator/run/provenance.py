@@ -34,15 +34,12 @@ def identity_tags(identity: Identity) -> dict[str, str]:
 def origin_tags(overrides: Sequence[str]) -> dict[str, Any]:
     versions = {f"{tags.VERSION_PREFIX}{name}": version for name, version in library_versions().items()}
     commit = _git("rev-parse", "HEAD")
-    dirty = (
-        None if commit is None else str(bool(_git("status", "--porcelain", "--untracked-files=no"))).lower()
-    )
+    changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
+    shown = [override_without_secrets(text) for text in overrides]
     return {
-        tags.OVERRIDES: json.dumps(
-            [override_without_secrets(text) for text in overrides], ensure_ascii=False
-        ),
+        tags.OVERRIDES: json.dumps(shown, ensure_ascii=False),
         tags.GIT_COMMIT: commit,
-        tags.GIT_DIRTY: dirty,
+        tags.GIT_DIRTY: json.dumps(bool(changes)) if commit else None,
         **versions,
     }
 
@@ -79,9 +76,8 @@ def description(config: Config, recorder: Recorder, store: Store) -> str:
         ("export", reference, "DIR"),
     ]
     notes = f"Notes:\n\n{verbatim(without_secrets(config.notes)[:4000])}\n" if config.notes else ""
-    return f"{notes}To continue or use this run:\n\n" + verbatim(
-        "\n".join(command_for(store, *words) for words in commands)
-    )
+    lines = "\n".join(command_for(store, *words) for words in commands)
+    return f"{notes}To continue or use this run:\n\n{verbatim(lines)}"
 
 
 def store_code(config: Config, files: Path) -> None:

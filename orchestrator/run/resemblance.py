@@ -32,21 +32,16 @@ def _remark(store: Store, run: RunInfo, identity: Identity) -> str | None:
     if tags.DIVERGED in run.tags or "train/learning_rate" not in run.metrics:
         return None
     if changed:
-        return (
-            f"the {changed} changed since the unfinished run {run.name}."
-            if is_as_long and not run.has_ended
-            else None
-        )
+        would_continue = is_as_long and not run.has_ended
+        return f"the {changed} changed since the unfinished run {run.name}." if would_continue else None
     if is_as_long and run.has_ended:
-        return (
-            f"the same run has finished as {run.name}. To use it: {command_for(store, 'evaluate', reference)}"
-        )
+        command = command_for(store, "evaluate", reference)
+        return f"the same run has finished as {run.name}. To use it: {command}"
     if is_as_long:
         command = command_for(store, "resume", reference)
         return f"{run.name} is the same run, but from another folder. To take it over: {command}"
     if longer := lengthened(run.tags[tags.LENGTH], identity.length):
-        command = command_for(
-            store, "resume", reference, *(f"{key}={json.dumps(value)}" for key, value in longer.items())
-        )
+        overrides = (f"{key}={json.dumps(value)}" for key, value in longer.items())
+        command = command_for(store, "resume", reference, *overrides)
         return f"{run.name} is the same run, but shorter. To extend it instead: {command}"
     return None

@@ -8,6 +8,7 @@ from orchestrator.config.schema import Config, from_dict
 from orchestrator.config.targets import TARGET
 from orchestrator.errors import UserError
 from orchestrator.inference.keras_weights import load_keras_file
+from orchestrator.inference.model_files import CONFIG
 from orchestrator.run import stored_config
 from orchestrator.run.data import weights_source
 from orchestrator.run.launch import Launch
@@ -69,19 +70,10 @@ def _change_length(recorder: Recorder, progress: Progress, total_steps: int) -> 
 def _first_state(launch: Launch, task: Task, state: TrainingState, total_steps: int) -> Progress:
     store, config, run_tags = launch.store, launch.config, launch.run_tags
     if tags.FORKED_FROM in run_tags:
-        return _forked(
-            store,
-            get_run(store, run_tags[tags.FORKED_FROM]),
-            run_tags[tags.FORKED_AT],
-            config,
-            state,
-            total_steps,
-        )
-    source = (
-        get_run(store, run_tags[tags.INITIALISED_FROM])
-        if tags.INITIALISED_FROM in run_tags
-        else weights_source(config, store)
-    )
+        parent = get_run(store, run_tags[tags.FORKED_FROM])
+        return _forked(store, parent, run_tags[tags.FORKED_AT], config, state, total_steps)
+    source_id = run_tags.get(tags.INITIALISED_FROM)
+    source = get_run(store, source_id) if source_id else weights_source(config, store)
     if isinstance(source, Path):
         _report(str(source), load_keras_file(task.model, source))
     elif source:
@@ -98,16 +90,12 @@ def _forked(
             f"The fork starts at step {checkpoint.step}, and its config ends at step {total_steps}.\n"
             "Raise trainer.epochs or trainer.max_steps, or pass an earlier --checkpoint."
         )
-    before = from_dict(stored_config.read_config(fetch_required(store, parent, stored_config.FILE)))
-
-    state.restore(
-        checkpoint, ("model", "other"), with_seeds=not state.misfits(checkpoint, ("model", "other"))
-    )
-    is_same_optimizer = (before.optimizer[TARGET], before.trainer.freeze) == (
-        config.optimizer[TARGET],
-        config.trainer.freeze,
-    )
-    if is_same_optimizer and not state.misfits(checkpoint, ["optimizer"]):
+    before = from_dict(stored_config.read_config(fetch_required(store, parent, CONFIG)))
+    kinds = ("model", "other")
+    state.restore(checkpoint, kinds, with_seeds=not state.misfits(checkpoint, kinds))
+    is_same_optimizer = before.optimizer[TARGET] == config.optimizer[TARGET]
+    trains_the_same = before.trainer.freeze == config.trainer.freeze
+    if is_same_optimizer and trains_the_same and not state.misfits(checkpoint, ["optimizer"]):
         state.restore(checkpoint, ["optimizer"])
     else:
         note("The optimizer or the layers that it trains have changed, so it starts with no state.")
@@ -130,24 +118,20 @@ def _load_weights(store: Store, source: RunInfo, state: TrainingState) -> None:
             continue
         wanted, offered = state.sides(owner, checkpoint, with_seeds=False)
         by_name = {name.partition("/")[2]: index for index, (name, _) in enumerate(offered)}
-        places = (
-            range(len(wanted))
-            if len(wanted) == len(offered)
-            else [by_name.get(name_of(variable).partition("/")[2]) for variable in wanted]
-        )
+        places = [by_name.get(name_of(variable).partition("/")[2]) for variable in wanted]
+        if len(wanted) == len(offered):
+            places = list(range(len(wanted)))
         for variable, place in zip(wanted, places, strict=True):
+            name, shape = name_of(variable), tuple(variable.shape)
             if place is None:
-                misfits.append(f"{name_of(variable)} is not in {source.name}")
-            elif offered[place][1].shape != tuple(variable.shape):
-                misfits.append(
-                    f"{name_of(variable)} is {tuple(variable.shape)}, and was {offered[place][1].shape}"
-                )
+                misfits.append(f"{name} is not in {source.name}")
+            elif (array := offered[place][1]).shape != shape:
+                misfits.append(f"{name} is {shape}, and was {array.shape}")
             else:
-                variable.assign(offered[place][1])
+                variable.assign(array)
                 loaded += 1
-        misfits += [
-            f"{name} has no place here" for index, (name, _) in enumerate(offered) if index not in places
-        ]
+        left_over = (name for index, (name, _) in enumerate(offered) if index not in places)
+        misfits += [f"{name} has no place here" for name in left_over]
     if not loaded:
         raise UserError(
             f"init_from: no weight of {source.name} fits this model ({misfits[0]}).\n"

@@ -11,7 +11,6 @@ from orchestrator.config.secrets import with_environment, without_secrets
 from orchestrator.files import refuse_newer_format, write_atomically
 from orchestrator.inference.model_files import CONFIG
 
-FILE = CONFIG
 FORMAT = 1
 
 
@@ -21,7 +20,7 @@ def stored_values(config: Config) -> dict[str, Any]:
 
 def write_config(files: Path, config: Config) -> None:
     text = yaml.safe_dump(stored_values(config), allow_unicode=True, sort_keys=False)
-    write_atomically(files / FILE, f"# format: {FORMAT}\n{text}")
+    write_atomically(files / CONFIG, f"# format: {FORMAT}\n{text}")
 
 
 def read_config(file: Path) -> dict[str, Any]:

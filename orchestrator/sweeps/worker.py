@@ -5,7 +5,6 @@ pruning, stopping and the worker's death all arrive the same way.
 """
 
 import contextlib
-import errno
 import gc
 import os
 import queue
@@ -20,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from orchestrator.errors import OrchestratorError
+from orchestrator.errors import OrchestratorError, is_disk_full
 
 # How long the driver's wish to stop may go unheard.
 POLL_SECONDS = 0.5
@@ -100,7 +99,7 @@ class Worker:
         except OrchestratorError as error:
             outcome = {"error": str(error)}
         except BaseException as error:
-            disk_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+            disk_full = is_disk_full(error)
             outcome = {"error": traceback.format_exc().strip(), "disk_full": disk_full}
         gc.collect()  # frees the job's tensors, which the next one needs the room of
         self._link.news.put(Ended(**outcome, memory=_private_memory()))

@@ -64,10 +64,9 @@ class Task:
 
     def build(self, setup: TaskSetup) -> None:
         """Fill `self.models` and `self.optimizers`. The schedule scales the rate of every optimizer."""
-        target = setup.fields.get(TARGET)
-        offers = (
-            {"outputs": target.sizes[0] if target.sizes else (target.shape or (1,))[-1]} if target else {}
-        )
+        offers = {}
+        if target := setup.fields.get(TARGET):
+            offers["outputs"] = target.sizes[0] if target.sizes else (target.shape or (1,))[-1]
         self.models = {"model": setup.make_model(**offers)}
         self.optimizers = {"optimizer": setup.make_optimizer()}
 

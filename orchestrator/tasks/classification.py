@@ -40,21 +40,19 @@ class Classification(Task):
     def build(self, setup: TaskSetup) -> None:
         if TARGET not in setup.fields or setup.fields[TARGET].kind != "class":
             raise UserError(
-                "Classification needs a target of classes. Set data.target, with data.target_kind=class."
+                "Classification needs a target of classes.\nSet data.target, with data.target_kind=class."
             )
         super().build(setup)
         self.classes = setup.fields[TARGET].sizes[0]
         self.weights = _weights(self.class_weights, setup.preprocessor.classes, setup.splits["train"])
         output = self.model(self.inputs(setup.example), training=False)
         shape = tuple(getattr(output, "shape", ()))
-        if shape[1:] not in (
-            [(self.classes,), (1,), ()] if self.classes == 2 and shape else [(self.classes,)]
-        ):
+        is_one_unit = self.classes == 2 and bool(shape) and shape[1:] in ((1,), ())
+        if shape[1:] != (self.classes,) and not is_one_unit:
+            found = f"shape {(None, *shape[1:])}" if shape else type(output).__name__
             raise UserError(
-                f"The model gives {f'shape {(None, *shape[1:])}' if shape else type(output).__name__}, and "
-                "the data has "
-                f"{self.classes} classes.\nEnd it in {self.classes} units; an argument named outputs "
-                "receives that number."
+                f"The model gives {found}, and the data has {self.classes} classes.\n"
+                f"End it in {self.classes} units; an argument named outputs receives that number."
             )
         self.is_distribution = len(shape) == 2 and sums_to_one(output)
 
@@ -120,11 +118,8 @@ class Classification(Task):
         if "sparse" in name or "generalized" in name:
             return true, logits if "generalized" in name else predicted
         one_hot = tf.one_hot(true, self.classes) if soft is None else soft
-        if (
-            self.classes == 2
-            and any(word in name for word in _BINARY_NAMES)
-            and settings.get("class_id") is None
-        ):
+        is_binary = any(word in name for word in _BINARY_NAMES) and settings.get("class_id") is None
+        if self.classes == 2 and is_binary:
             margin = logits[:, 1:] - logits[:, :1]
             return one_hot[:, 1:], margin if from_logits else keras.ops.sigmoid(margin)
         return one_hot, predicted

@@ -39,10 +39,10 @@ class Evaluation:
         pixels = np.asarray(image)
         if pixels.dtype.kind == "f":
             pixels = np.rint(np.clip(pixels, 0, 1) * 255)
+        if pixels.shape[2:] == (1,):
+            pixels = pixels[..., 0]
         content = io.BytesIO()
-        Image.fromarray((pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).astype(np.uint8)).save(
-            content, "PNG"
-        )
+        Image.fromarray(pixels.astype(np.uint8)).save(content, "PNG")
         self.files[f"{name}/step-{self.step:09d}.png"] = content.getvalue()
 
     def stop(self) -> None:

@@ -35,8 +35,7 @@ def descend(
     seed: tf.Tensor,
     micro_batches: int,
 ) -> dict[str, Sum]:
-    """Traced. The update is the same however the batch is divided, but for batch normalisation and
-    dropout."""
+    """Traced. However the batch is divided, only batch normalisation and dropout change the update."""
     variables = trainable_variables(models)
 
     def differentiate(part: Tensors, part_seed: tf.Tensor) -> tuple[dict[str, Sum], list[tf.Tensor | None]]:
@@ -104,11 +103,9 @@ def _accumulate(
 def _over_replicas(weight: tf.Tensor) -> tf.Tensor:
     """The optimizer adds up the replicas' gradients, so each divides by the weight of the whole batch."""
     weight = tf.stop_gradient(weight)
-    return (
-        tf.distribute.get_replica_context().all_reduce("SUM", weight)
-        if tf.distribute.has_strategy()
-        else weight
-    )
+    if not tf.distribute.has_strategy():
+        return weight
+    return tf.distribute.get_replica_context().all_reduce("SUM", weight)
 
 
 def _positive(weight: tf.Tensor) -> tf.Tensor:

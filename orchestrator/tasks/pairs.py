@@ -64,9 +64,8 @@ class Pairs(TwoTowers):
     def predict(self, batch: Tensors) -> Tensors:
         vectors = self.embed(batch, False)
         logits = self.score(*vectors) * (1 if self.match_index else -1)
-        return {"probabilities": tf.sigmoid(tf.stack([-logits, logits], axis=1))} | embedding_outputs(
-            *vectors
-        )
+        probabilities = tf.sigmoid(tf.stack([-logits, logits], axis=1))
+        return {"probabilities": probabilities} | embedding_outputs(*vectors)
 
     def _picking_losses(
         self,

@@ -11,6 +11,7 @@ from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task, TaskSetup
 from orchestrator.tasks.keras_objects import make_loss, make_metrics, metric_value, row_losses
 from orchestrator.tasks.sums import Measures, Sum, Tensors
+from orchestrator.terminal import count
 
 # These losses have no meaning on a standardised target.
 _RELATIVE_LOSSES = ("percentage", "logarithmic", "poisson")
@@ -28,7 +29,7 @@ class Regression(Task):
     def build(self, setup: TaskSetup) -> None:
         if TARGET not in setup.fields or setup.fields[TARGET].kind != "number":
             raise UserError(
-                "Regression needs a target of numbers. Set data.target, with data.target_kind=number."
+                "Regression needs a target of numbers.\nSet data.target, with data.target_kind=number."
             )
         super().build(setup)
         self.mean = np.asarray(setup.preprocessor.target_mean, np.float32)
@@ -37,8 +38,8 @@ class Regression(Task):
         output = self.model(self.inputs(setup.example), training=False)
         if not hasattr(output, "shape") or math.prod(output.shape[1:]) != self.width:
             raise UserError(
-                f"The model must give {self.width} number(s) for each row; an argument named outputs "
-                "receives that count."
+                f"The model must give {count(self.width, 'number')} for each row.\n"
+                "An argument named outputs receives that count."
             )
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:

@@ -45,7 +45,7 @@ class Seq2Seq(Task):
         (self.source,) = text_fields(setup.fields, 1, "A seq2seq task")
         if TARGET not in setup.fields or setup.fields[TARGET].kind != "tokens":
             raise UserError(
-                "A seq2seq task needs a target of text. Set data.target, with data.target_kind=text."
+                "A seq2seq task needs a target of text.\nSet data.target, with data.target_kind=text."
             )
         super().build(setup)
         self.speaker = _Speaker(self.model)
@@ -91,11 +91,9 @@ class Seq2Seq(Task):
         questions = {self.source: tf.constant(self.shown[self.source])}
         self.reply = self.reply or traced(lambda: self.predict(questions, **self.predict_options))
         replies = self.reply()["tokens"].numpy()
-        rows = zip(
-            *map(self.decode_text, (self.shown[self.source], replies, self.shown[TARGET])), strict=True
-        )
+        columns = map(self.decode_text, (self.shown[self.source], replies, self.shown[TARGET]))
         lines = (
-            f"question: {asked}\nreply:    {reply}\nanswer:   {answer}\n" for asked, reply, answer in rows
+            "question: {}\nreply:    {}\nanswer:   {}\n".format(*row) for row in zip(*columns, strict=True)
         )
         evaluation.log_text("replies", "\n".join(lines))
 

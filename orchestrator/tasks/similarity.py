@@ -21,7 +21,7 @@ class Similarity(TwoTowers):
         target = setup.fields.get(TARGET)
         if target is None or target.kind != "number" or target.shape:
             raise UserError(
-                "The similarity task needs one graded score for each pair. Set data.target to its column."
+                "The similarity task needs one graded score for each pair.\nSet data.target to its column."
             )
         # Evenly spread scores, once standardised, run from about -1.7 to 1.7 as cosines run from 0 to 1.
         self.build_towers(setup, Calibration(slope=3.4, offset=-1.7))

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from orchestrator.config.training import TrainerSettings
+from orchestrator.config.schema import Config
+from orchestrator.terminal import note
 
 _MOST_POINTS = 200
 _ROUND_INTERVALS = (10, 20, 50, 100, 200, 500, 1000)
@@ -28,15 +29,28 @@ class Cadence:
         return step % self.eval_every == 0 or step == self.total_steps
 
     def save_due(self, step: int) -> bool:
-        return bool(self.save_every) and step % (self.save_every or 1) == 0
+        return self.save_every is not None and step % self.save_every == 0
 
 
-def total_steps(settings: TrainerSettings, steps_per_epoch: int) -> int:
-    return min(filter(None, (settings.max_steps, (settings.epochs or 0) * steps_per_epoch)))
+def plan_cadence(config: Config, steps_per_epoch: int, earlier_log_every: int | None) -> Cadence:
+    """A run that is extended keeps the logging interval that its first length gave it."""
+    trainer = config.trainer
+    total = min(filter(None, (trainer.max_steps, (trainer.epochs or 0) * steps_per_epoch)))
+    if total < (trainer.max_steps or 0):
+        note(
+            f"trainer.epochs={trainer.epochs} ends this run at step {total}, before trainer.max_steps. "
+            "To lift it: trainer.epochs=null"
+        )
+    return Cadence(
+        total_steps=total,
+        log_every=trainer.log_every or earlier_log_every or default_log_interval(total),
+        eval_every=trainer.eval_every or steps_per_epoch,
+        save_every=config.checkpoint.every_steps,
+        marks=tuple(trainer.profile_steps or ()),
+    )
 
 
 def default_log_interval(total: int) -> int:
     """A round number that gives a curve of a few hundred points."""
-    return next(
-        (interval for interval in _ROUND_INTERVALS if total <= interval * _MOST_POINTS), _ROUND_INTERVALS[-1]
-    )
+    fitting = (interval for interval in _ROUND_INTERVALS if total <= interval * _MOST_POINTS)
+    return next(fitting, _ROUND_INTERVALS[-1])

@@ -1,5 +1,4 @@
-"""One checkpoint on disk: a NumPy `.npz` with no pickles, whose zip comment is the SHA-256 of all before
-it."""
+"""One checkpoint: a NumPy `.npz` with no pickles, whose zip comment is the SHA-256 of all before it."""
 
 import hashlib
 import json
@@ -26,9 +25,10 @@ class DamagedCheckpoint(Exception):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`arrays` holds each named object's variables by position: `model/<name>`, `optimizer/<name>` and
-    `other`.
-    `names` has Keras's names for them, which serve messages only."""
+    """`arrays` holds variables by position, for each of `model/<name>`, `optimizer/<name>` and `other`.
+
+    `names` has Keras's names for them, which serve messages only.
+    """
 
     step: int
     arrays: dict[str, list[np.ndarray]]

@@ -55,8 +55,7 @@ class Checkpoints:
         )
 
     def newest(self) -> Checkpoint | None:
-        """The newest one that is whole, and whose best is too. Going back repeats steps, but changes no
-        result."""
+        """The newest that is whole, and whose best is too. Going back only repeats steps."""
         without_best = None
         for step in reversed(self._steps_on_disk()):
             try:

@@ -63,20 +63,15 @@ def _trace(step: Any, capacity: int, uses_xla: bool) -> Any:
 
 
 def _graph_key(step: Any, *settings: object) -> str | None:
-    """Equal only for steps that compute the same from what they capture. None for one not worth
-    remembering."""
+    """Equal only for steps that compute the same from what they capture. None if not worth remembering."""
     size = sum(variable.shape.num_elements() * variable.dtype.size for variable in step.variables)
     is_replicated = any(isinstance(variable, tf.distribute.DistributedValues) for variable in step.variables)
-    if (
-        size > _MOST_REMEMBERED_BYTES
-        or is_replicated
-        or len({captured.device for captured in step.captured_inputs}) > 1
-    ):
+    devices = {captured.device for captured in step.captured_inputs}
+    if size > _MOST_REMEMBERED_BYTES or is_replicated or len(devices) > 1:
         return None
     graph = step.graph.as_graph_def(add_shapes=True)
     if graph.library.function:  # their names differ from trace to trace
         return None
     wiring = [tensor.name for tensor in (*step.inputs, *step.outputs)], step.captured_inputs[0].device
-    return hashlib.sha256(
-        graph.SerializeToString(deterministic=True) + repr((wiring, settings)).encode()
-    ).hexdigest()
+    described = graph.SerializeToString(deterministic=True) + repr((wiring, settings)).encode()
+    return hashlib.sha256(described).hexdigest()

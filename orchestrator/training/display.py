@@ -70,19 +70,17 @@ class Display:
         from rich.table import Table
 
         row = Table.grid(padding=(0, 2))
-        bar = ProgressBar(
-            progress.total_steps, progress.step, width=max(5, min(30, self._live.console.width - 66))
-        )
+        width = max(5, min(30, self._live.console.width - 66))
+        bar = ProgressBar(progress.total_steps, progress.step, width=width)
         row.add_row(self._position(progress), bar, self._pace(progress))
         return row
 
     def _position(self, progress: Progress) -> str:
         epoch, epochs = (-(-step // self._steps_per_epoch) for step in (progress.step, progress.total_steps))
-        if self._live and epochs > 1:
-            return f"epoch {epoch}/{epochs}"
-        return (
-            f"{f'epoch {epoch}/{epochs}  ' if epochs > 1 else ''}step {progress.step}/{progress.total_steps}"
-        )
+        step = f"step {progress.step}/{progress.total_steps}"
+        if epochs == 1:
+            return step
+        return f"epoch {epoch}/{epochs}" if self._live else f"epoch {epoch}/{epochs}  {step}"
 
     def _pace(self, progress: Progress) -> str:
         text = self._loss

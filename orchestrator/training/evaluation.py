@@ -80,9 +80,10 @@ def as_tensors(arrays: Mapping[str, np.ndarray | np.generic]) -> Tensors:
 
 
 def evaluation_batch_size(fields: Mapping[str, Field], batch_size: int, micro_batches: int = 1) -> int:
-    """With no gradients to keep, several training batches fit in the memory of one. Small rows of a fixed
-    size
-    come in more, or the calls would cost more than their work."""
+    """With no gradients to keep, several training batches fit in the memory of one.
+
+    Small rows of a fixed size come in more, or the calls would cost more than their work.
+    """
     size = max(1, 4 * batch_size // micro_batches)
     if micro_batches > 1 or any(None in field.shape for field in fields.values()):
         return size

@@ -120,10 +120,8 @@ class Loop:
     def _log(self, metrics: dict[str, float]) -> None:
         progress = self.progress
         # The last step's time is logged when the run has really ended.
-        self.recorder.log_metrics(
-            progress.step,
-            metrics | self.meter.read_window() | ({} if progress.finished else self.meter.read_time()),
-        )
+        times = {} if progress.finished else self.meter.read_time()
+        self.recorder.log_metrics(progress.step, metrics | self.meter.read_window() | times)
         # The last, short window stays open, so that an extended run has the curve of a longer one.
         if self.cadence.log_due(progress.step):
             progress.sums = {}

@@ -21,12 +21,8 @@ class Meter:
         ragged: Collection[str],
         sample_device: Callable[[], dict[str, float]],
     ) -> None:
-        self._ledger, self._progress, self._ragged, self._sample_device = (
-            ledger,
-            progress,
-            ragged,
-            sample_device,
-        )
+        self._ledger, self._progress = ledger, progress
+        self._ragged, self._sample_device = ragged, sample_device
         self._window_start = self._counts()
         self._detail_at = sum(ledger.seconds().values())
 
@@ -56,13 +52,8 @@ class Meter:
 
     def _counts(self) -> np.ndarray:
         seconds = self._ledger.seconds()
-        return np.array(
-            [
-                self._progress.examples,
-                self._progress.tokens,
-                seconds["input"] + seconds["compute"] + seconds["other"],
-            ]
-        )
+        training_s = seconds["input"] + seconds["compute"] + seconds["other"]
+        return np.array([self._progress.examples, self._progress.tokens, training_s])
 
 
 def means(progress: Progress) -> dict[str, float]:

@@ -10,9 +10,8 @@ def rate_factors(settings: ScheduleSettings, progress: Progress, first_step: int
     steps = np.arange(first_step, first_step + count, dtype=np.float64)
     factors = np.minimum(1.0, (steps + 1) / max(settings.warmup_steps, 1)) * progress.plateau_scale
     if settings.kind == "cosine":
-        done = np.clip(
-            (steps - settings.warmup_steps) / max(progress.total_steps - settings.warmup_steps, 1), 0, 1
-        )
+        falling_steps = max(progress.total_steps - settings.warmup_steps, 1)
+        done = np.clip((steps - settings.warmup_steps) / falling_steps, 0, 1)
         factors *= settings.floor + (1 - settings.floor) * (1 + np.cos(np.pi * done)) / 2
     return factors
 

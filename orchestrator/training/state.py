@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -32,14 +33,12 @@ class TrainingState:
         self.variables["other"] = [variable for key, variable in loose.items() if key not in owned]
         self._models = list(task.models.values())
 
+    def all_variables(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self.variables.values())
+
     def snapshot(self, progress: Progress) -> Checkpoint:
-        arrays = {
-            owner: [_read(variable) for variable in variables] for owner, variables in self.variables.items()
-        }
-        names = {
-            owner: [name_of(variable) for variable in variables]
-            for owner, variables in self.variables.items()
-        }
+        arrays = {owner: list(map(_read, variables)) for owner, variables in self.variables.items()}
+        names = {owner: list(map(name_of, variables)) for owner, variables in self.variables.items()}
         return Checkpoint(progress.step, arrays, names, progress.as_dict())
 
     def restore(
@@ -50,8 +49,8 @@ class TrainingState:
             more = [f"and {len(misfits) - _SHOWN_MISFITS} more"] if len(misfits) > _SHOWN_MISFITS else []
             listed = "".join(f"\n  {line}" for line in misfits[:_SHOWN_MISFITS] + more)
             raise UserError(
-                f"The checkpoint of step {checkpoint.step} does not fit the model, so nothing was "
-                f"loaded:{listed}\n"
+                f"The checkpoint of step {checkpoint.step} does not fit the model, so nothing was loaded:"
+                f"{listed}\n"
                 "Undo the change to the model, or start a run from the weights that fit with init_from=RUN."
             )
         for owner in self.variables:
@@ -70,24 +69,16 @@ class TrainingState:
     def sides(self, owner: str, checkpoint: Checkpoint, with_seeds: bool) -> tuple[list[Any], Stored]:
         """One object's variables here, and its named arrays in the checkpoint."""
         stored = zip(checkpoint.names.get(owner, []), checkpoint.arrays.get(owner, []), strict=True)
+        own = self.variables.get(owner, [])
         return (
-            [
-                variable
-                for variable in self.variables.get(owner, [])
-                if with_seeds or not _is_seed(name_of(variable))
-            ],
+            [variable for variable in own if with_seeds or not _is_seed(name_of(variable))],
             [(name, array) for name, array in stored if with_seeds or not _is_seed(name)],
         )
 
     @contextlib.contextmanager
     def random_state_kept(self) -> Iterator[None]:
         """For evaluation, where a model that samples would move its seeds by however far it got."""
-        seeds = (
-            variable
-            for variables in self.variables.values()
-            for variable in variables
-            if _is_seed(name_of(variable))
-        )
+        seeds = (variable for variable in self.all_variables() if _is_seed(name_of(variable)))
         before = [(variable, _read(variable)) for variable in (*seeds, *self.variables["other"])]
         try:
             yield

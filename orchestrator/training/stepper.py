@@ -53,9 +53,7 @@ class Stepper:
         self._task, self._strategy, self._signature = task, strategy, signature
         self._seed = np.uint32(seed).astype(np.int32)
         self._batch_size = batch_size
-        self._rates = [
-            rate for optimizer in task.optimizers.values() if (rate := rate_variable(optimizer)) is not None
-        ]
+        self._rates = [rate for rate in map(rate_variable, task.optimizers.values()) if rate is not None]
         # Read before a checkpoint overwrites them with rates that the schedule has scaled.
         self.base_rates = np.array([float(rate.numpy()) for rate in self._rates])
         self._steps: dict[tuple, Any] = {}
@@ -69,8 +67,7 @@ class Stepper:
         return self._traced_step(self._division(self._batch_size))
 
     def trace_anew(self) -> Any:
-        """`step`, with the values that the task's Python objects hold now. For use before any load has
-        run."""
+        """`step`, with the values that the task's Python objects hold now. Only before a load has run."""
         self._steps.clear()
         return self.step
 
@@ -104,8 +101,7 @@ class Stepper:
         self._compiled.add((self._division(load.block.rows), load.shape))
 
     def run(self, load: Load, rate_factors: np.ndarray, sums: Sums) -> tuple[int, Sums]:
-        """Returns how many steps ran, and the sums with theirs added. It ends at a loss that is not
-        finite."""
+        """Returns how many steps ran, and the sums with theirs added. A loss that is not finite ends it."""
         return self._call(load, load.block.count, rate_factors, sums)
 
     def trace(self, load: Load) -> Any:
@@ -144,26 +140,19 @@ class Stepper:
 
             def part(context: Any) -> tuple[Tensors, tf.Tensor]:
                 index = context.replica_id_in_sync_group
-                return (
-                    (slice_of(batch, index, self.replicas), seed_for_slice(seed, index))
-                    if is_shared
-                    else (batch, seed)
-                )
+                if not is_shared:
+                    return batch, seed
+                return slice_of(batch, index, self.replicas), seed_for_slice(seed, index)
 
-            results = self._strategy.run(
-                on_replica, self._strategy.experimental_distribute_values_from_function(part)
-            )
+            parts = self._strategy.experimental_distribute_values_from_function(part)
+            results = self._strategy.run(on_replica, parts)
             return self._strategy.reduce("SUM" if is_shared else "MEAN", results, axis=None)
 
         if division not in self._steps:
             self._task.micro_batches = micro_batches
-            specs = (
-                self._signature,
-                tf.TensorSpec([2], tf.int32),
-                tf.TensorSpec([len(self._rates)], tf.float32),
-            )
+            specs = tf.TensorSpec([2], tf.int32), tf.TensorSpec([len(self._rates)], tf.float32)
             with quick_recurrence():
-                self._steps[division] = traced(step, *specs)
+                self._steps[division] = traced(step, self._signature, *specs)
         return self._steps[division]
 
 

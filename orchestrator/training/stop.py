@@ -55,8 +55,7 @@ class Stop:
             self._is_deferred = outer
 
     def wait_for(self, work: Callable[[], None]) -> None:
-        """Do work that stays in native code for long, where Python would not see a signal, on another
-        thread."""
+        """Do long native work on another thread, so that this one can still see a signal."""
         outcome: Future[None] = Future()
 
         def attempt() -> None:

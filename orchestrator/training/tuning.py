@@ -52,14 +52,12 @@ class Tuner:
                 if not can_accumulate or stepper.micro_batches >= most:
                     raise RunFailed(
                         "The device has too little memory for one step.\n"
-                        "Lower trainer.batch_size, or use a smaller "
-                        "model or trainer.precision=mixed_float16."
+                        "Lower trainer.batch_size, or use a smaller model or trainer.precision=mixed_float16."
                     ) from None
-                stepper.micro_batches = min(2 * stepper.micro_batches, most)
+                stepper.micro_batches = count = min(2 * stepper.micro_batches, most)
                 warn(
                     f"out of device memory; each batch of {self._batches.size} now runs as "
-                    f"{stepper.micro_batches} "
-                    f"micro-batches (trainer.accumulate={stepper.micro_batches})."
+                    f"{count} micro-batches (trainer.accumulate={count})."
                 )
 
     def may_repay_xla(self, steps: int) -> bool:
@@ -107,9 +105,8 @@ class Tuner:
             raise
         except tf.errors.OpError as error:
             lines = [line for line in error.message.splitlines() if line.strip()]
-            cause = next(
-                (line for line in lines if "unsupported" in line.lower() or "XLA" in line), lines[-1]
-            )
+            telling = (line for line in lines if "unsupported" in line.lower() or "XLA" in line)
+            cause = next(telling, lines[-1])
             say(f"XLA cannot compile this step, so the run goes without it: {cause.strip()[:200]}")
             self._stepper.uses_xla = False
         return self._stepper.uses_xla
@@ -136,9 +133,7 @@ class Tuner:
         operations = Counter(
             f"{op.type}{[str(output.shape) for output in op.outputs]}" for op in graph.get_operations()
         )
-        shapes = [
-            tuple(variable.shape) for variables in self._state.variables.values() for variable in variables
-        ]
+        shapes = [tuple(variable.shape) for variable in self._state.all_variables()]
         described = sorted(operations.items()), shapes, self._batches.size, device, tf.__version__
         return hashlib.sha256(repr(described).encode()).hexdigest()[:24]
 

@@ -51,13 +51,8 @@ class Validation:
             if event.stops and not progress.finished:
                 progress.stopped_by = "hook"
             scores |= event.numbers
-        report = Report(
-            progress.step,
-            progress.total_steps,
-            scores,
-            f"val/{self.task.main_metric}",
-            self.task.higher_is_better,
-        )
+        main_metric = f"val/{self.task.main_metric}"
+        report = Report(progress.step, progress.total_steps, scores, main_metric, self.task.higher_is_better)
         if self.prune and self.prune(report) and not progress.finished:
             progress.stopped_by = "pruning"
 
