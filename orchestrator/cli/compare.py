@@ -4,7 +4,7 @@ from pathlib import Path
 
 from orchestrator.cli.arguments import print_json
 from orchestrator.cli.table_options import TableParser, print_csv, terminal_width
-from orchestrator.errors import UserError
+from orchestrator.errors import UserError, writing_to
 from orchestrator.files import write_atomically
 from orchestrator.reports.comparison import Comparison, compare
 from orchestrator.reports.tables import fold
@@ -41,10 +41,10 @@ def run(arguments: list[str]) -> None:
 def _write_page(store: Store, comparison: Comparison, file: Path) -> None:
     from orchestrator.reports.page import page_of
 
+    fix = "Give --html a file that you can write."
+    if file.is_dir():
+        raise UserError(f"Cannot write {file}: it is a folder.\n{fix}")
     page = page_of(store, comparison)
-    try:
+    with writing_to(file, fix):
         write_atomically(file, page)
-    except (OSError, ValueError) as error:  # `.` has no name, which is a ValueError
-        reason = getattr(error, "strerror", None) or "it is a folder"
-        raise UserError(f"Cannot write {file}: {reason}.\nGive --html a file that you can write.") from None
     note(f"Wrote {file}")

@@ -24,7 +24,7 @@ def run(arguments: list[str]) -> None:
     folder = Path(parser.read(arguments).folder).expanduser()
     present = [name for name in _FILES if (folder / name).exists()]
     if taken := [name for name in present if "mine" in name]:
-        raise UserError(f"{folder / taken[0]} exists already. Name another folder, or move that file.")
+        raise UserError(f"{folder / taken[0]} exists already.\nName another folder, or move that file.")
     written = [name for name in _FILES if name not in present]
     with writing_to(folder, "Name another folder."):
         for name in written:

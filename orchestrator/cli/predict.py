@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.trained import add_task_options, load_model, model_parser, task_options
-from orchestrator.terminal import note
+from orchestrator.terminal import count, note
 
 _PROGRESS_EVERY_S = 10
 
@@ -35,20 +35,20 @@ def run(arguments: list[str]) -> None:
         check_output(output, options.input)
     chosen = task_options(options)
     model = load_model(options)
-    count = 0
+    rows = 0
 
     def counted() -> Iterator[Any]:
-        nonlocal count
+        nonlocal rows
         said_at = time.monotonic()
         for table in model.stream(options.input, options.embeddings, **chosen):
-            count += len(table)
+            rows += len(table)
             yield table
             if output and time.monotonic() - said_at > _PROGRESS_EVERY_S:
-                note(f"{count:,} rows so far")
+                note(f"{rows:,} rows so far")
                 said_at = time.monotonic()
 
     if output:
         write_file(counted(), output)
-        note(f"Wrote {count:,} prediction{'s' * (count != 1)} to {output}.")
+        note(f"Wrote {count(rows, 'prediction')} to {output}.")
     else:
         print_tables(counted(), options.json)

@@ -10,6 +10,7 @@ from orchestrator.reports.summary import Summary
 from orchestrator.reports.text import runs_text
 from orchestrator.terminal import note
 from orchestrator.tracking import listing
+from orchestrator.tracking.lookup import no_runs
 from orchestrator.tracking.opening import open_store
 
 
@@ -46,7 +47,7 @@ def run(arguments: list[str]) -> None:
         if next(found, None):
             print("... and more. --limit 0 shows all.")
     else:
-        note("No run matches." if conditions else f"There are no runs in {store.shown_uri}.")
+        note("No run matches." if conditions else str(no_runs(store)))
 
 
 def _entry(summary: Summary) -> dict[str, object]:

@@ -178,7 +178,7 @@ def _check_key(text: str, config_dir: ConfigDir) -> None:
     known_groups = groups(config_dir)
     if key in known_groups:
         choice = syntax.parse(text).value()
-        is_known = isinstance(choice, list) or str(choice).removesuffix(".yaml") in known_groups[key]
+        is_known = isinstance(choice, list | dict) or str(choice).removesuffix(".yaml") in known_groups[key]
         if not is_known and not text.startswith("~"):
             name = text.partition("=")[2]
             raise UserError(f"There is no {key} named {name}. {did_you_mean(name, known_groups[key])}")

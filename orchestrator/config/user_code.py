@@ -60,8 +60,7 @@ def import_object(dotted_name: str) -> Any:
 
 
 def _prepare_import(sources: dict[str, tuple[Path, bytes]]) -> None:
-    """Make the import see these sources, also in a notebook or a worker that imported others by these
-    names."""
+    """Make the import see these sources, also where others were imported by the same names before."""
     root = str(user_root())
     if root in sys.path:
         sys.path.remove(root)

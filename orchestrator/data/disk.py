@@ -9,7 +9,7 @@ from pathlib import Path
 from orchestrator.errors import RunFailed, UserError, is_disk_full
 from orchestrator.terminal import byte_size
 
-_ADVICE = "Free some room (`orchestrator clean` shows what can go), or point data.cache_dir at a larger disk."
+_ADVICE = "Point data.cache_dir at a larger disk, or see what can go with: python -m orchestrator clean"
 
 
 def require_room(folder: Path, size: float, what: str) -> None:

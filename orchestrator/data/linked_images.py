@@ -11,6 +11,7 @@ from orchestrator.data import cache
 from orchestrator.data.columns.images import local_path
 from orchestrator.data.fingerprint import digest_of, fingerprint
 from orchestrator.data.locate import File
+from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 
 _FILE = "linked-images.json"
@@ -41,8 +42,22 @@ class LinkedImages:
 
 
 def images_changed(store: Path) -> bool:
+    images = _linked_by(store)
+    return images is not None and images.have_changed(store.parent)
+
+
+def refuse_if_all_are_gone(store: Path) -> None:
+    """An unmounted disk or another working folder must not cost the store, which others may be using."""
+    images = _linked_by(store)
+    if images and images.paths and not any(os.path.isfile(local_path(path)) for path in images.paths):
+        raise UserError(
+            f"None of the images that the data names is there, such as {images.paths[0]}.\n"
+            "Run this in the folder that their paths start from, with their disk mounted."
+        )
+
+
+def _linked_by(store: Path) -> LinkedImages | None:
     try:
-        images = LinkedImages(**read_versioned(store / _FILE, cache.FORMAT))
+        return LinkedImages(**read_versioned(store / _FILE, cache.FORMAT))
     except (FileNotFoundError, ValueError):
-        return False  # the store links none, or is damaged
-    return images.have_changed(store.parent)
+        return None  # the store links none, or is damaged

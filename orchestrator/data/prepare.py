@@ -16,7 +16,7 @@ from orchestrator.data.building.build import Order, build
 from orchestrator.data.dataset import Dataset, open_store
 from orchestrator.data.disk import explaining_failures
 from orchestrator.data.fingerprint import digest_of
-from orchestrator.data.linked_images import images_changed
+from orchestrator.data.linked_images import images_changed, refuse_if_all_are_gone
 from orchestrator.data.locks import holding
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.sources import Source, find_source, user_function
@@ -110,6 +110,7 @@ def _build(order: Order, pool: Workers) -> Dataset:
             return _read_as_needed(order, function, returned)
         own = user_source.parts(returned, function)
     if images_changed(order.folder):
+        refuse_if_all_are_gone(order.folder)
         note("Preparing the data again. What changed: the images that it names.")
     elif (order.folder / cache.MANIFEST).exists():
         note("Preparing the data again: its store is damaged.")

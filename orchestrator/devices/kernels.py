@@ -8,7 +8,7 @@ import numpy as np
 
 ONEDNN, EIGEN = "oneDNN", "Eigen"
 _SWITCH = "TF_ENABLE_ONEDNN_OPTS"
-_is_ours_to_set = False
+_has_chosen = False
 
 
 def choose_kernels(recorded: str | None = None) -> None:
@@ -16,13 +16,17 @@ def choose_kernels(recorded: str | None = None) -> None:
 
     TensorFlow turns oneDNN on only for processors with AVX-512, but it is quicker with AVX2 too.
     """
-    global _is_ours_to_set
-    if "tensorflow" in sys.modules:
+    global _has_chosen
+    is_settled = recorded is None if _has_chosen else _SWITCH in os.environ
+    if is_settled or "tensorflow" in sys.modules:
         return
-    if recorded in (ONEDNN, EIGEN) and (_is_ours_to_set or _SWITCH not in os.environ):
+    _has_chosen = True
+    if recorded in (ONEDNN, EIGEN):
         os.environ[_SWITCH] = "1" if recorded == ONEDNN else "0"
-    elif _SWITCH not in os.environ and _suits_onednn():
-        os.environ[_SWITCH], _is_ours_to_set = "1", True
+    elif recorded is None and _suits_onednn():
+        os.environ[_SWITCH] = "1"
+    else:  # TensorFlow decides, as it did for a run that recorded none
+        os.environ.pop(_SWITCH, None)
 
 
 def kernels_in_use() -> str:

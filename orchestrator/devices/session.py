@@ -16,7 +16,7 @@ from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.load import HostLoad
 from orchestrator.devices.quiet import hidden_messages, import_tensorflow
 from orchestrator.errors import UserError
-from orchestrator.terminal import byte_size, note, warn
+from orchestrator.terminal import byte_size, count, note, warn
 
 _NEW_PROCESS = "Start a new process; in a notebook, restart the kernel."
 
@@ -188,7 +188,7 @@ def _description(cards: Sequence[Gpu], settings: DeviceSettings, threads: int) -
         share = f"{settings.gpus:.0%} of " if settings.gpus and settings.gpus < 1 else ""
         return share + ", ".join(map(str, cards))
     replicas = f", {settings.cpu_replicas} replicas" if settings.cpu_replicas > 1 else ""
-    return f"CPU ({threads} thread{'s' * (threads > 1)}{replicas})"
+    return f"CPU ({count(threads, 'thread')}{replicas})"
 
 
 def _with_free_memory(gpu: Gpu) -> str:

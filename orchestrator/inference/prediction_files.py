@@ -28,12 +28,12 @@ _NUMBER = r"^\s*[+-]?[0-9.,]*([eE][+-]?[0-9]+)?%?\s*$"
 
 def check_output(path: Path, input_location: str) -> None:
     if path.suffix.lower() not in _WRITERS:
-        raise UserError(f"Cannot tell a format from the name {path}. End it in one of {', '.join(_WRITERS)}.")
+        raise UserError(f"The name {path} tells no format.\nEnd it in one of {', '.join(_WRITERS)}.")
     if path.is_dir():
-        raise UserError(f"{path} is a folder. Name a file.")
+        raise UserError(f"{path} is a folder.\nName a file.")
     inputs = list_files(input_location) if path.exists() and not is_address(input_location) else []
     if any(file.path.samefile(path) for file in inputs):
-        raise UserError(f"--output {path} would replace the input. Name another file.")
+        raise UserError(f"--output {path} would replace the input.\nName another file.")
 
 
 def write_file(tables: Tables, path: Path) -> None:

@@ -59,7 +59,7 @@ def score_own_data(
         )
     splits = with_negatives(dataset.splits, settings.data["negatives"])
     if not splits.keys() & _PREFIXES.keys():
-        raise UserError("The run has no validation or test rows. Name a file to score: evaluate RUN FILE")
+        raise UserError("The run has no validation or test rows.\nName a file to score: evaluate RUN FILE")
     return {
         f"{prefix}/{name}": value
         for split, prefix in _PREFIXES.items()

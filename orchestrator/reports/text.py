@@ -6,7 +6,7 @@ from orchestrator.reports import wording
 from orchestrator.reports.comparison import MEASURES, Comparison, Group
 from orchestrator.reports.summary import Summary
 from orchestrator.reports.tables import Column, fold, natural_width, printable, text_table
-from orchestrator.terminal import duration
+from orchestrator.terminal import count, duration
 
 _RUN = "run"
 _HEADINGS = {"examples_per_s": "examples/s", "seconds": "time"}
@@ -44,7 +44,7 @@ def comparison_text(comparison: Comparison, width: int, limit: int | None) -> st
 def caption(comparison: Comparison) -> str:
     """What all the runs share, and so needs no column."""
     runs = comparison.runs
-    sentences = [wording.count(len(runs), "run")]
+    sentences = [count(len(runs), "run")]
     devices = {group.device for group in comparison.groups} - {""}
     if len(devices) == 1:
         sentences[0] += f" on {devices.pop()}"

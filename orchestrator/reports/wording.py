@@ -25,10 +25,6 @@ def rate(value: float | None) -> str:
     return f"{value:.3g}"
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
-
-
 def labels(keys: Iterable[str]) -> dict[str, str]:
     """Each key's last word, where that tells it from the others."""
     words = {key: key.removesuffix("._target_").rpartition(".")[2] for key in keys}

@@ -43,10 +43,10 @@ def launching(stop_event: threading.Event | None = None) -> Iterator["Launch"]:
             yield launch
         except Stopped as stop:
             if hasattr(launch, "recorder"):
-                command = provenance.command_for(launch.store, "resume", launch.recorder.id[:12])
                 # For a fork, `last` now means another run.
-                again = "" if tags.FORKED_FROM in launch.run_tags else ", run the same command again, or"
-                stop.message = f"Stopped {launch.recorder.name}. To continue{again}: {command}"
+                can_repeat = launch.config.resume == "auto" and tags.FORKED_FROM not in launch.run_tags
+                advice = provenance.how_to_continue(launch.store, launch.recorder.id[:12], can_repeat)
+                stop.message = f"Stopped {launch.recorder.name}.\n{advice}"
             raise
 
 

@@ -62,6 +62,11 @@ def command_for(store: Store, *words: str) -> str:
     return f"python -m orchestrator {' '.join(quoted)}"
 
 
+def how_to_continue(store: Store, reference: str, can_repeat: bool) -> str:
+    again = ", run the same command again, or" if can_repeat else ""
+    return f"To continue{again}: {command_for(store, 'resume', reference)}"
+
+
 def description(config: Config, recorder: Recorder, store: Store) -> str:
     """Markdown for the MLflow UI. Indented lines are code there, so the notes stay plain text."""
 

@@ -8,7 +8,7 @@ from typing import Any
 from orchestrator.cluster.remote import live_nodes
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.errors import UserError
-from orchestrator.reports.wording import count
+from orchestrator.terminal import count
 
 # A worker with TensorFlow and a small model. It bounds the number of trials unless `search.parallel` is set.
 WORKER_BYTES = 1_500_000_000

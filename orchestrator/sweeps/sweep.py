@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.config.compose import ConfigDir
 from orchestrator.config.user_code import code_root
 from orchestrator.errors import Stopped, UserError
-from orchestrator.reports.wording import count
-from orchestrator.run.provenance import command_for
+from orchestrator.run.provenance import how_to_continue
 from orchestrator.sweeps import job
 from orchestrator.sweeps import parent as parents
 from orchestrator.sweeps.board import Board
@@ -24,7 +23,7 @@ from orchestrator.sweeps.record import CODE, CONF, FOLDER, SweepRecord
 from orchestrator.sweeps.search import open_search, planned_trials
 from orchestrator.sweeps.space import Space, space_of_command
 from orchestrator.sweeps.trial import TrialRecord
-from orchestrator.terminal import note, warn
+from orchestrator.terminal import count, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch_required
 from orchestrator.tracking.lookup import RunInfo
@@ -100,9 +99,8 @@ class _Sweep:
 
     def _how_to_continue(self) -> str:
         done = count(sum(trial.ended for trial in self.trials), "trial")
-        again = ", run the same command again, or" if self.plan.shared.resume == "auto" else ""
-        command = command_for(self.data.store, "resume", self.parent.name)
-        return f"Stopped {self.parent.name} after {done}.\nTo continue{again}: {command}"
+        advice = how_to_continue(self.data.store, self.parent.name, self.plan.shared.resume == "auto")
+        return f"Stopped {self.parent.name} after {done}.\n{advice}"
 
     def _save_plan(self) -> None:
         plan, record = self.plan, self.record

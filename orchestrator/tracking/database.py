@@ -79,8 +79,9 @@ def create_tables(file: Path) -> None:
 def check_schema(database: Path) -> None:
     """Left alone, MLflow migrates some older stores unasked, and advises an upgrade for newer ones."""
     with connected(database) as connection:
-        is_versioned = connection.execute("PRAGMA table_info(alembic_version)").fetchall()
-        rows = is_versioned and connection.execute("SELECT version_num FROM alembic_version").fetchall()
+        tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
+        is_mlflows = {"alembic_version", "experiments"} <= tables
+        rows = is_mlflows and connection.execute("SELECT version_num FROM alembic_version").fetchall()
     if not rows:
         raise UserError(f"{database} is a database, but not an MLflow store.\n{_START_ANEW}")
     revision = rows[0][0]

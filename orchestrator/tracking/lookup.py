@@ -88,7 +88,7 @@ def _best(newest_first: list[RunInfo], where: str) -> RunInfo:
         and tags.DIVERGED not in run.tags
     ]
     if not scored:
-        raise UserError(f"No run of {where} has a validation score yet. Name a run instead.")
+        raise UserError(f"No run of {where} has a validation score yet.\nName a run instead.")
     newest = scored[0].tags
     sign = 1 if newest[tags.DIRECTION] == "maximize" else -1
     # Oldest first, so that a tie goes to the earlier run, as in a sweep's table.

@@ -177,7 +177,10 @@ def _database_of(uri: str) -> Path | None:
         return Path(uri.removeprefix("sqlite:///")).expanduser().resolve()
     if uri.startswith("sqlite:"):
         file = uri.removeprefix("sqlite:").lstrip("/")
-        raise UserError(f"The tracking address {uri} lacks a slash. Did you mean sqlite:///{file}?")
+        raise UserError(
+            f"The tracking address {uri} lacks a slash.\n"
+            f"Write sqlite:///{file} for a path from this folder, or sqlite:////{file} for one from the root."
+        )
     if ("://" in uri and not uri.startswith("file:")) or uri == "databricks":
         return None
     if re.fullmatch(r"[\w.-]+:\d+/?", uri):

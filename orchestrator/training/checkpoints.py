@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -31,6 +32,7 @@ class Checkpoints:
 
     def __init__(self, files: Path, keep: int, before_writing: Callable[[], None] = lambda: None) -> None:
         self._files, self._keep, self._before_writing = files, keep, before_writing
+        self.last_write_s = 0.0
         self._best_of: dict[int, int | None] = {}
         self._unwritten_best: Checkpoint | None = None
         self._writer = ThreadPoolExecutor(1, "orchestrator-saver")
@@ -101,6 +103,7 @@ class Checkpoints:
         self._writer.shutdown()
 
     def _write(self, pending: list[Checkpoint]) -> None:
+        started = time.monotonic()
         self._before_writing()
         for checkpoint in pending:
             write_checkpoint(self.path(checkpoint.step), checkpoint)
@@ -114,6 +117,7 @@ class Checkpoints:
         self._write_index(last, kept)
         for step in set(on_disk) - set(kept):
             self.path(step).unlink()
+        self.last_write_s = time.monotonic() - started
 
     def _write_index(self, last: int, kept: list[int]) -> None:
         entries = [{"step": step, "best": self._best_of.get(step)} for step in kept]

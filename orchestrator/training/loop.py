@@ -24,8 +24,9 @@ from orchestrator.training.stepper import Load, Stepper
 from orchestrator.training.stop import Stop
 from orchestrator.training.validation import Validation
 
-# New best weights are written this soon, so that an unfinished run can be used.
-_BEST_WRITTEN_WITHIN_S = 3.0
+# New best weights are written this soon, so that an unfinished run can be used. Large ones wait longer, so
+# that writing them takes no more than this share of the time.
+_BEST_WRITTEN_WITHIN_S, _BEST_WRITING_SHARE = 3.0, 0.005
 
 
 @dataclass
@@ -133,11 +134,12 @@ class Loop:
         checkpoints.raise_if_failed()
         is_best = progress.best_step == progress.step
         unsaved_s = time.monotonic() - self._saved_at
+        best_waits_s = max(_BEST_WRITTEN_WITHIN_S, checkpoints.last_write_s / _BEST_WRITING_SHARE)
         is_due = (
             progress.finished
             or self.cadence.save_due(progress.step)
             or (self.save_every_s is not None and unsaved_s >= self.save_every_s)
-            or ((is_best or checkpoints.has_unwritten_best) and unsaved_s >= _BEST_WRITTEN_WITHIN_S)
+            or ((is_best or checkpoints.has_unwritten_best) and unsaved_s >= best_waits_s)
         )
         if is_due or is_best:
             with self.ledger.phase("saving"):

@@ -4,8 +4,7 @@ At each position, Keras's loop multiplies the input by its kernel and adds to bo
 that has to wait for the position before, so here it is three large products outside the loop.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -15,22 +14,6 @@ from orchestrator.training.scan import States, scan
 
 # The new states, from the cell, the input's product, the output's product and the old states.
 Gates = Callable[[Any, tf.Tensor, tf.Tensor, States], States]
-
-
-@contextlib.contextmanager
-def quick_recurrence() -> Iterator[None]:
-    """Applies to what is traced inside. Layers with other cells or options keep Keras's loop."""
-    keras_loop = keras.layers.RNN.inner_loop
-
-    def inner_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False) -> Any:
-        loop = _quick_loop if _is_supported(layer) else keras_loop
-        return loop(layer, sequences, initial_state, mask, training)
-
-    keras.layers.RNN.inner_loop = inner_loop
-    try:
-        yield
-    finally:
-        keras.layers.RNN.inner_loop = keras_loop
 
 
 def _gru(cell: Any, projected: tf.Tensor, recurrent: tf.Tensor, states: States) -> States:
@@ -51,7 +34,7 @@ def _lstm(cell: Any, projected: tf.Tensor, recurrent: tf.Tensor, states: States)
 _GATES: dict[type, Gates] = {keras.layers.GRUCell: _gru, keras.layers.LSTMCell: _lstm}
 
 
-def _is_supported(layer: Any) -> bool:
+def is_supported(layer: Any) -> bool:
     cell = layer.cell
     return (
         type(cell) in _GATES
@@ -63,12 +46,12 @@ def _is_supported(layer: Any) -> bool:
         # An activation that is a layer may have weights or random state.
         and not any(isinstance(each, keras.Layer) for each in (cell.activation, cell.recurrent_activation))
         and not layer.unroll
-        and not tf.config.list_logical_devices("GPU")
     )
 
 
-def _quick_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool) -> Any:
-    cell = layer.cell
+def inner_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool) -> Any:
+    """Stands in for `keras.layers.RNN.inner_loop`."""
+    cell, sequences = layer.cell, tf.cast(sequences, tf.float32)
     if training and 0 < cell.dropout < 1:
         sequences = sequences * cell.get_dropout_mask(sequences[:, 0])[:, None]
 

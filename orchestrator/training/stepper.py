@@ -15,7 +15,7 @@ from orchestrator.tasks.tracing import traced
 from orchestrator.training.compiled_loop import compiled_loop
 from orchestrator.training.evaluation import as_tensors
 from orchestrator.training.optimizers import rate_variable
-from orchestrator.training.recurrence import quick_recurrence
+from orchestrator.training.shortcuts import cpu_shortcuts
 
 Sums = dict[str, list[float]]
 
@@ -151,7 +151,7 @@ class Stepper:
         if division not in self._steps:
             self._task.micro_batches = micro_batches
             specs = tf.TensorSpec([2], tf.int32), tf.TensorSpec([len(self._rates)], tf.float32)
-            with quick_recurrence():
+            with cpu_shortcuts():
                 self._steps[division] = traced(step, self._signature, *specs)
         return self._steps[division]
 

@@ -81,6 +81,10 @@ def test_a_path_is_taken_as_typed(workdir, path):
     assert compose([f"data.path={path}"]).data.path == path
 
 
+def test_a_mapping_given_to_a_group_sets_its_keys(workdir):
+    assert compose(["+experiment=digits", "optimizer={learning_rate:0.5}"]).optimizer["learning_rate"] == 0.5
+
+
 def test_a_tilde_is_the_home_folder(workdir):
     assert compose(["data.path=~/자료.csv"]).data.path == os.path.expanduser("~/자료.csv")
 

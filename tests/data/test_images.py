@@ -107,6 +107,13 @@ def test_images_that_a_table_names_are_part_of_the_data(capsys):
     assert prepared("a.csv", **PATHS).fingerprint == first.fingerprint
 
 
+def test_a_store_outlasts_the_absence_of_all_its_images():
+    prepared(paths_table(), **PATHS)
+    os.remove("1.png"), os.remove("사진/2.png")
+    assert "None of the images" in refusal("a.csv", **PATHS)
+    assert prepared(paths_table(), **PATHS).cached
+
+
 def test_a_named_image_that_was_missing_is_used_once_it_is_there():
     path = paths_table()
     os.remove("1.png")

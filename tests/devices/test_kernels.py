@@ -9,7 +9,8 @@ from orchestrator.devices import kernels
     ("units", "users", "recorded", "switch"),
     [
         (["X86_V3"], None, None, "1"),
-        (["AVX", "AVX2"], None, "unrecorded", "1"),
+        (["AVX", "AVX2"], None, None, "1"),
+        (["X86_V3"], None, "unrecorded", None),
         (["AVX"], None, None, None),
         (["X86_V3"], None, kernels.EIGEN, "0"),
         (["X86_V3"], "0", None, "0"),
@@ -22,7 +23,7 @@ def test_the_users_choice_comes_first_then_the_runs_then_onednn(monkeypatch, uni
     monkeypatch.setattr(kernels, "sys", SimpleNamespace(platform="linux", modules={}))
     monkeypatch.setattr(kernels, "platform", SimpleNamespace(machine=lambda: "x86_64"))
     monkeypatch.setattr(kernels, "vector_units", lambda: units)
-    monkeypatch.setattr(kernels, "_is_ours_to_set", False)
-    kernels.choose_kernels()
-    kernels.choose_kernels(recorded)
+    monkeypatch.setattr(kernels, "_has_chosen", False)
+    for known in (None, recorded, None):  # at the launch, with the run's record, and at the import
+        kernels.choose_kernels(known)
     assert environment.get("TF_ENABLE_ONEDNN_OPTS") == switch

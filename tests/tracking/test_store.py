@@ -51,7 +51,7 @@ UNUSABLE = {
     "newer": (lambda: with_revision("0123456789ab"), "newer MLflow", "pip install --upgrade mlflow"),
     "text": (lambda: DATABASE.write_text("no database\n" * 99), "not a database", "Move it away"),
     "another program's": (
-        lambda: execute("CREATE TABLE notes (text)"),
+        lambda: execute("CREATE TABLE alembic_version AS SELECT 'v3' AS version_num"),
         "not an MLflow store",
         "Move it away",
     ),
