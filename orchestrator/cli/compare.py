@@ -41,10 +41,9 @@ def run(arguments: list[str]) -> None:
 def _write_page(store: Store, comparison: Comparison, file: Path) -> None:
     from orchestrator.reports.page import page_of
 
-    fix = "Give --html a file that you can write."
-    if file.is_dir():
-        raise UserError(f"Cannot write {file}: it is a folder.\n{fix}")
-    page = page_of(store, comparison)
+    page, fix = page_of(store, comparison), "Give --html a file that you can write."
     with writing_to(file, fix):
+        if file.is_dir():
+            raise UserError(f"Cannot write {file}: it is a folder.\n{fix}")
         write_atomically(file, page)
     note(f"Wrote {file}")

@@ -98,7 +98,7 @@ def test_the_advised_command_makes_an_older_store_usable(cli):
     ("uri", "message"),
     [
         ("localhost:5000", "Did you mean http://localhost:5000?"),
-        ("sqlite://runs.db", "Did you mean sqlite:///runs.db?"),
+        ("sqlite://runs.db", "Write sqlite:///runs.db for a path from this folder"),
         ("sqlite+nodriver:///runs.db", "Cannot open the MLflow store"),
         ("rows.csv", "Cannot write"),
     ],
