@@ -1,9 +1,9 @@
 """Our loop against `model.fit`, in steady state and as whole commands, and what our bookkeeping costs.
 
-    python benchmarks/fit.py --data DIR --fashion DIR [--rounds 5] [dense tiny cnn seq2seq]
+    python benchmarks/fit.py --data DIR --fashion DIR [--rounds 7] [dense tiny cnn seq2seq]
 
 `--data` holds ChatbotData.csv and cifar10-sample.tar.gz, and `--fashion` the IDX files of Fashion-MNIST.
-Each round runs every contender once, in turn. A GPU is used where there is one.
+The contenders take turns of about a second. A GPU is used where there is one.
 """
 
 import argparse
@@ -19,9 +19,13 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from fit_contenders import bookkeeping_shares, call_fit, matrix_product_rate, ours
+import numpy as np
+from fit_contenders import Fit, Ours, bookkeeping_shares, call, matrix_product_rate
 from fit_workloads import WORKLOADS, Workload
 
+from orchestrator.config.compose import compose
+
+TURNS_A_ROUND = 3
 DENSE_WIDTHS = (3072, 512, 256, 256, 128, 128, 64, 64, 10)
 # Validation losses after the same number of steps may differ by this share, as they do between seeds.
 LEARNS_ALIKE = 0.15
@@ -33,67 +37,85 @@ def new_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-class Rival:
-    """One way to call `fit`, warmed up by two rounds in the given process."""
+class Contender:
+    """A `Fit` or `Ours` in another process, warmed up by one turn."""
 
-    def __init__(self, process: ProcessPoolExecutor, work: Workload, **settings) -> None:
-        self.work, self.settings = work, settings
-        self._submit = functools.partial(process.submit, call_fit, work.overrides(1), settings)
-        self.round()
-        self.warm_speed = self.round()
+    def __init__(
+        self, process: ProcessPoolExecutor, kind: type, overrides: list[str], steps: int, **settings
+    ):
+        self.settings, self._steps = settings, steps
+        self._submit = functools.partial(process.submit, call, kind, overrides, settings)
+        self.turn()
 
-    def round(self) -> float:
-        return self._submit("run", self.work.fit_steps).result()
+    def turn(self) -> float:
+        return self.ask("run", self._steps)
 
-    def validation_loss(self) -> float:
-        return self._submit("validation_loss").result()
+    def ask(self, method: str, *arguments):
+        return self._submit(method, *arguments).result()
 
 
-def rivals_for(name: str, work: Workload, stack: contextlib.ExitStack) -> dict[str, Rival]:
-    process = stack.enter_context(new_process())
-    rivals = {"default fit": Rival(process, work)}
+def one_round(contenders: list[Contender]) -> list[float]:
+    """Each one's seconds a step. Turns are short, because a shared machine's speed changes within seconds."""
+    turns = [[contender.turn() for contender in contenders] for _ in range(TURNS_A_ROUND)]
+    return [statistics.mean(seconds) for seconds in zip(*turns, strict=True)]
+
+
+def line_up(name: str, work: Workload, rounds: int, stack: contextlib.ExitStack) -> dict[str, Contender]:
+    """Each has had a turn and a round, so all are warm and at the same step."""
+    ours, stock, with_our_kernels = (stack.enter_context(new_process()) for _ in range(3))
+
+    def fit(process: ProcessPoolExecutor = stock, **settings) -> Contender:
+        return Contender(process, Fit, work.overrides(1), work.turn_steps, **settings)
+
     # The first is the default, on a CPU.
     _, *tunings = itertools.product((False, True), (1, work.steps_per_execution))
-    tried = [Rival(process, work, jit=jit, steps_per_execution=count) for jit, count in tunings]
-    for rival in tried:
-        print(f"  tried fit with {rival.settings}: {rival.warm_speed:,.0f}")
-    rivals["tuned fit"] = tuned = max(tried, key=lambda rival: rival.warm_speed)
-    another = stack.enter_context(new_process())
-    rivals["tuned fit, our kernels"] = Rival(another, work, **tuned.settings, our_kernels=True)
+    tried = [fit(jit=jit, steps_per_execution=count) for jit, count in tunings]
+    seconds = dict(zip(tried, one_round(tried), strict=True))
+    for contender, step_s in seconds.items():
+        print(f"  tried fit with {contender.settings}: {step_s * 1000:.3g} ms a step")
+    tuned = min(tried, key=seconds.__getitem__)
+    steps = work.turn_steps * (1 + TURNS_A_ROUND * (1 + rounds))
+    our_overrides = [*work.overrides(steps), f"trainer.eval_every={work.turn_steps}"]
+    others = {
+        "ours": Contender(ours, Ours, our_overrides, work.turn_steps),
+        "default fit": fit(),
+        "tuned fit, our kernels": fit(with_our_kernels, **tuned.settings, our_kernels=True),
+    }
     if name == "seq2seq":
-        rivals["Python one-hot loop"] = Rival(process, work, one_hot_loop=True)
-    return rivals
+        others["Python one-hot loop"] = fit(one_hot_loop=True)
+    one_round(list(others.values()))
+    return others | {"tuned fit": tuned}
 
 
 def steady_state(name: str, work: Workload, rounds: int) -> float:
     """Returns our steps a second."""
-    compared_step = work.fit_steps * (rounds + 2)
-    overrides = [*work.overrides(max(work.our_steps, compared_step)), f"trainer.eval_every={compared_step}"]
     with contextlib.ExitStack() as stack:
-        our_process, rivals = stack.enter_context(new_process()), rivals_for(name, work, stack)
-        speeds: dict[str, list[float]] = {label: [] for label in ("ours", *rivals)}
-        for _ in range(rounds):
-            run = our_process.submit(ours, overrides).result()
-            speeds["ours"].append(run["speed"])
-            for label, rival in rivals.items():
-                speeds[label].append(rival.round())
-        losses = [rival.validation_loss() for rival in rivals.values()]
-        peak = our_process.submit(matrix_product_rate).result() if name == "dense" else None
-
-    our_speed = statistics.median(speeds["ours"])
-    print(f"  median (least to most) of {rounds} rounds; ours chose {'XLA' if run['xla'] else 'no XLA'}")
-    for label, values in speeds.items():
-        median, spread = statistics.median(values), f"({min(values):,.0f} to {max(values):,.0f})"
-        print(f"  {label:<24}{median:>9,.0f} {spread:<24}ours is {our_speed / median:.2f}x")
-    theirs = ", ".join(f"{loss:.3f}" for loss in losses)
-    print(f"  validation loss at step {compared_step}: ours {run['first_loss']:.3f}, theirs {theirs}")
-    if peak:
-        products = [first * second for first, second in itertools.pairwise(DENSE_WIDTHS)]
-        operations = 6 * sum(products) - 2 * products[0]  # the input needs no gradient
-        print(f"  {operations * our_speed / peak:.0%} of the machine's {peak / 1e9:.0f} GFLOP/s")
-    if any(abs(run["first_loss"] - loss) > LEARNS_ALIKE * loss for loss in losses):
+        contenders = line_up(name, work, rounds, stack)
+        losses = [contender.ask("validation_loss") for contender in contenders.values()]
+        seconds = np.array([one_round(list(contenders.values())) for _ in range(rounds)])
+        uses_xla = contenders["ours"].ask("finish")
+    speeds = compose(work.settings).trainer.batch_size / seconds
+    print(f"  median (least to most) of {rounds} rounds; ours chose {'XLA' if uses_xla else 'no XLA'}")
+    for label, speed, loss in zip(contenders, speeds.T, losses, strict=True):
+        lead = spread(speeds[:, 0] / speed, ".2f")
+        print(f"  {label:<24}{spread(speed, ',.0f'):<32}ours is {lead:<24}validation loss {loss:.3f}")
+    if name == "dense":
+        report_matrix_products(np.median(speeds[:, 0]))
+    if any(abs(losses[0] - loss) > LEARNS_ALIKE * loss for loss in losses):
         sys.exit("The contenders did not learn equally well.")
-    return our_speed / run["batch_size"]
+    return 1 / np.median(seconds[:, 0])
+
+
+def spread(values: np.ndarray, form: str) -> str:
+    return f"{np.median(values):{form}} ({values.min():{form}} to {values.max():{form}})"
+
+
+def report_matrix_products(examples_per_s: float) -> None:
+    with new_process() as process:
+        peak = process.submit(matrix_product_rate).result()
+    products = [first * second for first, second in itertools.pairwise(DENSE_WIDTHS)]
+    operations = 6 * sum(products) - 2 * products[0]  # the input needs no gradient
+    print(f"  {operations * examples_per_s / peak:.0%} of the machine's {peak / 1e9:.0f} GFLOP/s")
 
 
 def bookkeeping(work: Workload, steps_per_s: float) -> None:
@@ -106,19 +128,19 @@ def bookkeeping(work: Workload, steps_per_s: float) -> None:
 
 def whole_commands(work: Workload) -> None:
     """New processes with a new store, so that ours also creates that and times XLA. `fit` logs nothing."""
-    overrides = work.overrides(work.our_steps)
+    overrides = work.overrides(work.command_steps)
     script = f"""
 import sys
 sys.path.append({str(Path(__file__).parent)!r})
 from fit_contenders import Fit
-Fit({overrides!r}).run({work.our_steps})
+Fit({overrides!r}).run({work.command_steps})
 """
     seconds = []
     for arguments in (["-m", "orchestrator", *overrides, "tracking.uri=fresh/mlflow.db"], ["-c", script]):
         started = time.perf_counter()
         subprocess.run([sys.executable, *arguments], check=True, capture_output=True)
         seconds.append(time.perf_counter() - started)
-    print(f"  whole command, {work.our_steps:,} steps: ours {seconds[0]:.1f} s, fit {seconds[1]:.1f} s")
+    print(f"  whole command, {work.command_steps:,} steps: ours {seconds[0]:.1f} s, fit {seconds[1]:.1f} s")
 
 
 def main() -> None:
@@ -126,7 +148,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--data", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--fashion", type=lambda text: Path(text).resolve(), required=True)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--skip-whole", action="store_true", help="leave out the whole commands")
     parser.add_argument("--skip-bookkeeping", action="store_true", help="leave out the bookkeeping's cost")
     options = parser.parse_args()

@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import io
+import queue
 import threading
 import time
 from collections import Counter
@@ -16,6 +17,7 @@ from orchestrator.config.user_code import import_object
 from orchestrator.data.fields import END, START, TARGET
 from orchestrator.data.prepare import prepare
 from orchestrator.devices.quiet import import_tensorflow
+from orchestrator.tracking.lookup import find_run
 from orchestrator.tracking.opening import open_store
 
 PADDED_LENGTH = 22
@@ -63,7 +65,10 @@ class Fit:
         )
 
     def run(self, steps: int) -> float:
-        """Train on the next rows, and return examples a second without the set-up of each `fit` call."""
+        """Train on the next rows, and return the seconds a step.
+
+        The first execution is not timed, because each call of `fit` starts its pipeline anew.
+        """
         import keras
 
         rows = np.arange(self.position, self.position + steps * self.batch_size) % len(self.train[1])
@@ -71,20 +76,24 @@ class Fit:
         x, y, weights = keras.tree.map_structure(
             lambda values: None if values is None else values[rows], self.train
         )
-        times = []
-        timer = keras.callbacks.LambdaCallback(
-            on_epoch_begin=lambda *_: times.append(time.perf_counter()),
-            on_epoch_end=lambda *_: times.append(time.perf_counter()),
-        )
+        started_at: dict[int, float] = {}
+
+        def mark(step: int, logs=None) -> None:
+            started_at[step] = time.perf_counter()
+
         if self.one_hot_loop:
-            times.append(time.perf_counter())
-            for start in range(0, len(rows), self.batch_size):
-                batch = slice(start, start + self.batch_size)
+            for step in range(steps):
+                mark(step)
+                batch = slice(step * self.batch_size, (step + 1) * self.batch_size)
                 self.model.train_on_batch((x[0][batch], x[1][batch]), self._one_hot(y[batch]), weights[batch])
-            times.append(time.perf_counter())
+            mark(steps)
         else:
+            timer = keras.callbacks.LambdaCallback(
+                on_train_batch_begin=mark, on_epoch_end=lambda *_: mark(steps)
+            )
             self.model.fit(x, y, self.batch_size, sample_weight=weights, verbose=0, callbacks=[timer])
-        return len(rows) / (times[1] - times[0])
+        second = sorted(started_at)[1]
+        return (started_at[steps] - started_at[second]) / (steps - second)
 
     def validation_loss(self) -> float:
         import tensorflow as tf
@@ -120,18 +129,53 @@ class Fit:
         return np.array(rows, np.float32)
 
 
-def ours(overrides: list[str]) -> dict[str, float]:
-    """One whole run. Its speed counts all its time but start-up, compiling and evaluation."""
-    result = _train(overrides)
-    client, batch_size = open_store().client, compose(overrides).trainer.batch_size
-    seconds = sum(result.metrics[f"time/{phase}_s"] for phase in ("input", "compute", "saving", "other"))
-    first_evaluation = min(client.get_metric_history(result.id, "val/loss"), key=lambda point: point.step)
-    return {
-        "speed": result.steps * batch_size / seconds,
-        "batch_size": batch_size,
-        "first_loss": first_evaluation.value,
-        "xla": client.get_run(result.id).data.tags["jit"] == "true",
-    }
+class Ours:
+    """A real run, with tracking, checkpoints and diagnosis. It waits for its turn at each evaluation."""
+
+    def __init__(self, overrides: list[str]) -> None:
+        self._turns, self._results = queue.Queue(), queue.Queue()
+        self._thread = threading.Thread(target=self._train, args=(overrides,), daemon=True)
+
+    def run(self, steps: int) -> float:
+        """Returns the seconds a step, from the end of one evaluation to the start of the next."""
+        if self._thread.is_alive():
+            self._turns.put(None)
+        else:
+            self._thread.start()
+        result = self._results.get()
+        if isinstance(result, BaseException):
+            raise result
+        seconds, self._loss = result
+        return seconds / steps
+
+    def validation_loss(self) -> float:
+        return self._loss
+
+    def finish(self) -> bool:
+        """Returns whether it chose XLA."""
+        self._turns.put(None)
+        self._thread.join()
+        return find_run(open_store(), "last").tags["jit"] == "true"
+
+    def _train(self, overrides: list[str]) -> None:
+        import_tensorflow()
+        from orchestrator.training.validation import Validation
+
+        evaluate, started = Validation.run, time.perf_counter()
+
+        def evaluate_and_wait(validation: Validation, progress) -> None:
+            nonlocal started
+            seconds = time.perf_counter() - started
+            evaluate(validation, progress)
+            self._results.put((seconds, progress.scores["loss"]))
+            self._turns.get()
+            started = time.perf_counter()
+
+        try:
+            with mock.patch.object(Validation, "run", evaluate_and_wait):
+                _train(overrides)
+        except BaseException as error:
+            self._results.put(error)
 
 
 def bookkeeping_shares(overrides: list[str]) -> dict[str, float]:
@@ -183,11 +227,11 @@ def matrix_product_rate() -> float:
     return 2 * 2048**3 / best
 
 
-_fits: dict[str, Fit] = {}
+_contenders: dict[str, Fit | Ours] = {}
 
 
-def call_fit(overrides: list[str], settings: dict, method: str, *arguments):
-    """The way in for a process pool. Each contender keeps its compiled model from round to round."""
-    if repr(settings) not in _fits:
-        _fits[repr(settings)] = Fit(overrides, **settings)
-    return getattr(_fits[repr(settings)], method)(*arguments)
+def call(kind: type, overrides: list[str], settings: dict, method: str, *arguments):
+    """The way in for a process pool. Each contender keeps its compiled model from turn to turn."""
+    if repr(settings) not in _contenders:
+        _contenders[repr(settings)] = kind(overrides, **settings)
+    return getattr(_contenders[repr(settings)], method)(*arguments)

@@ -11,8 +11,8 @@ import numpy as np
 @dataclass(frozen=True)
 class Workload:
     settings: list[str]
-    fit_steps: int  # in each round
-    our_steps: int  # more, to last some seconds
+    turn_steps: int  # about a second
+    command_steps: int
     steps_per_execution: int
 
     def overrides(self, steps: int) -> list[str]:
@@ -23,7 +23,7 @@ def dense(data: Path, _fashion: Path) -> Workload:
     with tarfile.open(data / "cifar10-sample.tar.gz") as archive:
         archive.extractall(filter="data")
     settings = ["+experiment=cifar10_mlp", "data.path=cifar10-sample", "data.validation_fraction=0.104"]
-    return Workload(settings, fit_steps=280, our_steps=1400, steps_per_execution=20)
+    return Workload(settings, turn_steps=140, command_steps=1400, steps_per_execution=20)
 
 
 def tiny(_data: Path, _fashion: Path) -> Workload:
@@ -35,12 +35,12 @@ def tiny(_data: Path, _fashion: Path) -> Workload:
     images = np.clip(images + noise.normal(0, 90, images.shape), 0, 255).astype(np.uint8)
     np.savez("digits.npz", x_train=images[:64_000], y_train=np.tile(digits.target, 40)[:64_000])
     settings = ["+experiment=digits", "data.path=digits.npz", "model.dropout=0"]
-    return Workload(settings, fit_steps=1500, our_steps=30_000, steps_per_execution=50)
+    return Workload(settings, turn_steps=1600, command_steps=30_000, steps_per_execution=50)
 
 
 def cnn(_data: Path, fashion: Path) -> Workload:
     settings = ["+experiment=fashion_mnist", f"data.path={fashion}", "data.validation_fraction=0.02"]
-    return Workload(settings, fit_steps=50, our_steps=360, steps_per_execution=10)
+    return Workload(settings, turn_steps=30, command_steps=360, steps_per_execution=10)
 
 
 def seq2seq(data: Path, _fashion: Path) -> Workload:
@@ -54,7 +54,7 @@ def seq2seq(data: Path, _fashion: Path) -> Workload:
         "task.samples=0",
         "schedule.warmup_steps=0",
     ]
-    return Workload(settings, fit_steps=20, our_steps=160, steps_per_execution=10)
+    return Workload(settings, turn_steps=20, command_steps=160, steps_per_execution=10)
 
 
 WORKLOADS: dict[str, Callable[[Path, Path], Workload]] = {
