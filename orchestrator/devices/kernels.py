@@ -1,44 +1,71 @@
-"""Which CPU kernels TensorFlow uses. It decides when it is imported, and the choice changes a run's bits."""
+"""Which CPU kernels TensorFlow and XLA use. Each decides once in a process, and it changes a run's bits."""
 
 import os
 import platform
 import sys
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-ONEDNN, EIGEN = "oneDNN", "Eigen"
+from orchestrator.cluster.environment import environment
+
+ONEDNN, EIGEN, WITHOUT_YNNPACK = "oneDNN", "Eigen", " without YNNPACK"
 _SWITCH = "TF_ENABLE_ONEDNN_OPTS"
-_has_chosen = False
+# XLA aborts the process on a flag that it does not know, so each release of TensorFlow has to be tried.
+_NO_YNNPACK_FLAGS = {"2.22": "--xla_cpu_experimental_ynn_fusion_type="}
+
+
+@dataclass
+class _Process:
+    owns_switch: bool = False
+    recorded: str | None = None
+    is_without_ynnpack: bool = False
+
+
+_this = _Process()
 
 
 def choose_kernels(recorded: str | None = None) -> None:
     """Those of the run being resumed, or else oneDNN's. The user's own setting stands.
 
-    TensorFlow turns oneDNN on only for processors with AVX-512, but it is quicker with AVX2 too.
+    TensorFlow reads this when it is imported. Left alone, it uses oneDNN only on the newest processors.
     """
-    global _has_chosen
-    is_settled = recorded is None if _has_chosen else _SWITCH in os.environ
-    if is_settled or "tensorflow" in sys.modules:
+    _this.recorded = recorded = recorded or _this.recorded
+    if "tensorflow" in sys.modules or (_SWITCH in os.environ and not _this.owns_switch):
         return
-    _has_chosen = True
-    if recorded in (ONEDNN, EIGEN):
-        os.environ[_SWITCH] = "1" if recorded == ONEDNN else "0"
-    elif recorded is None and _suits_onednn():
+    _this.owns_switch = True
+    if recorded and recorded.startswith((ONEDNN, EIGEN)):
+        os.environ[_SWITCH] = "1" if recorded.startswith(ONEDNN) else "0"
+    elif recorded is None and _is_linux_with_avx2():
         os.environ[_SWITCH] = "1"
     else:  # TensorFlow decides, as it did for a run that recorded none
         os.environ.pop(_SWITCH, None)
 
 
+def choose_xla_kernels(tf: Any) -> None:
+    """For a runtime that has just started. XLA's YNNPACK is the slower at the products of a small batch."""
+    flags = _NO_YNNPACK_FLAGS.get(".".join(tf.__version__.split(".")[:2]))
+    is_wanted = _this.recorded.endswith(WITHOUT_YNNPACK) if _this.recorded else _is_linux_with_avx2()
+    if flags and is_wanted and "XLA_FLAGS" not in os.environ:
+        # XLA reads its flags at its first compilation. No other program should inherit them.
+        with environment({"XLA_FLAGS": flags}):
+            tf.function(tf.negative, autograph=False, jit_compile=True)(tf.zeros(1))
+        _this.is_without_ynnpack = True
+
+
 def kernels_in_use() -> str:
     from tensorflow.python.util import _pywrap_util_port
 
-    return ONEDNN if _pywrap_util_port.IsMklEnabled() else EIGEN
+    return (
+        ONEDNN if _pywrap_util_port.IsMklEnabled() else EIGEN
+    ) + WITHOUT_YNNPACK * _this.is_without_ynnpack
 
 
 def vector_units() -> list[str]:
     return list(np.show_config(mode="dicts")["SIMD Extensions"].get("found", []))
 
 
-def _suits_onednn() -> bool:
+def _is_linux_with_avx2() -> bool:
     has_avx2 = bool({"AVX2", "X86_V3"} & set(vector_units()))  # NumPy 2.4 names levels instead
     return (sys.platform, platform.machine()) == ("linux", "x86_64") and has_avx2

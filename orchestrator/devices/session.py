@@ -13,6 +13,7 @@ from orchestrator.devices import amd, claims, discovery, nvidia, runtime
 from orchestrator.devices.advice import why_no_gpu
 from orchestrator.devices.budget import usable_cores
 from orchestrator.devices.gpu import Gpu
+from orchestrator.devices.kernels import choose_xla_kernels
 from orchestrator.devices.load import HostLoad
 from orchestrator.devices.quiet import hidden_messages, import_tensorflow
 from orchestrator.errors import UserError
@@ -104,6 +105,8 @@ def _start(settings: DeviceSettings, threads: int, stack: ExitStack) -> list[Gpu
             cards = stack.enter_context(_chosen(discovery.named_gpus(seen), settings))
         with hidden_messages():
             runtime.start(tf, cards, min(settings.gpus or 1, 1), threads, settings.cpu_replicas)
+            if not cards:
+                choose_xla_kernels(tf)
     _this.started_with, _this.gpus_hidden = cards, not settings.may_use_gpu
     return cards
 

@@ -5,6 +5,7 @@ It rehearses real steps and then puts every variable back.
 
 import hashlib
 import math
+import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -26,9 +27,11 @@ from orchestrator.training.stop import Stop
 FORMAT = 1
 # What one XLA compilation must have to gain from, in seconds of training as `_rough_seconds` counts them.
 _REPAYS_AFTER_S = 3.0
-# XLA must win clearly, so that noise in the timing seldom decides a run's bits.
-_CLEAR_WIN, _CLEAR_LOSS = 0.85, 3.0
-_TIMED_S, _TIMED_ROUNDS = 0.04, 3
+# XLA's time as a share of the other's. It must win by a margin, which pays for compiling it.
+_WIN, _HOPELESS = 0.95, 3.0
+# A close race gets more rounds, so that noise seldom decides a run's bits.
+_CLOSE_FROM, _CLOSE_TO = 0.7, 1.3
+_TIMED_S, _LEAST_ROUNDS, _MOST_ROUNDS = 0.04, 3, 9
 
 
 class Tuner:
@@ -90,13 +93,16 @@ class Tuner:
                 return False
         except tf.errors.ResourceExhaustedError:
             return False
-        seconds = {False: math.inf, True: math.inf}
-        for _ in range(_TIMED_ROUNDS):
-            for stepper.uses_xla in seconds:
-                seconds[stepper.uses_xla] = min(seconds[stepper.uses_xla], self._rehearse(count))
-            if seconds[True] > _CLEAR_LOSS * seconds[False]:
-                break  # more rounds would only cost time, and XLA's can be very slow
-        return seconds[True] < _CLEAR_WIN * seconds[False]
+        shares: list[float] = []
+        while len(shares) < _MOST_ROUNDS:
+            seconds = {}
+            for stepper.uses_xla in (False, True):
+                seconds[stepper.uses_xla] = self._rehearse(count)
+            shares.append(seconds[True] / seconds[False])
+            share = statistics.median(shares)
+            if share > _HOPELESS or (len(shares) >= _LEAST_ROUNDS and not _CLOSE_FROM < share < _CLOSE_TO):
+                break
+        return share < _WIN
 
     def _xla_works(self, say: Callable[[str], None]) -> bool:
         try:

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +15,7 @@ from orchestrator.devices import kernels
         (["AVX", "AVX2"], None, None, "1"),
         (["X86_V3"], None, "unrecorded", None),
         (["AVX"], None, None, None),
-        (["X86_V3"], None, kernels.EIGEN, "0"),
+        (["X86_V3"], None, "Eigen without YNNPACK", "0"),
         (["X86_V3"], "0", None, "0"),
         (["X86_V3"], "0", kernels.ONEDNN, "0"),
     ],
@@ -23,7 +26,31 @@ def test_the_users_choice_comes_first_then_the_runs_then_onednn(monkeypatch, uni
     monkeypatch.setattr(kernels, "sys", SimpleNamespace(platform="linux", modules={}))
     monkeypatch.setattr(kernels, "platform", SimpleNamespace(machine=lambda: "x86_64"))
     monkeypatch.setattr(kernels, "vector_units", lambda: units)
-    monkeypatch.setattr(kernels, "_has_chosen", False)
+    monkeypatch.setattr(kernels, "_this", kernels._Process())
     for known in (None, recorded, None):  # at the launch, with the run's record, and at the import
         kernels.choose_kernels(known)
     assert environment.get("TF_ENABLE_ONEDNN_OPTS") == switch
+
+
+_REPORTS_XLAS_KERNELS = """
+import os, sys
+from orchestrator.config.placement import DeviceSettings
+from orchestrator.devices import kernels
+from orchestrator.devices.session import use_device
+kernels.choose_kernels(sys.argv[1])
+with use_device(DeviceSettings("cpu")):
+    import tensorflow as tf
+    product, matrices = tf.function(tf.matmul, jit_compile=True), (tf.ones([32, 512]), tf.ones([512, 512]))
+    compiled = product.experimental_get_compiler_ir(*matrices)("optimized_hlo")
+print(kernels.kernels_in_use(), "ynn_fusion" in compiled, "XLA_FLAGS" in os.environ, sep=",")
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not kernels._is_linux_with_avx2(), reason="the kernels are TensorFlow's own choice here")
+@pytest.mark.parametrize(("recorded", "uses_ynnpack"), [("oneDNN without YNNPACK", False), ("Eigen", True)])
+def test_the_kernels_on_record_are_those_that_really_run(recorded, uses_ynnpack):
+    unset = {name: value for name, value in os.environ.items() if not name.startswith(("TF_", "XLA_"))}
+    command = [sys.executable, "-c", _REPORTS_XLAS_KERNELS, recorded]
+    done = subprocess.run(command, capture_output=True, text=True, env=unset, check=True)
+    assert done.stdout.strip() == f"{recorded},{uses_ynnpack},False"

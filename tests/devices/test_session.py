@@ -19,7 +19,7 @@ from orchestrator.errors import UserError
 def tf(nvml, monkeypatch):
     """A TensorFlow that sees the fake cards within the mask that is in force when it first looks."""
     nvml.cards = [("RTX 3060", 10), ("RTX 4090", 22), ("RTX 4090", 15)]
-    fake = mock.MagicMock(mask=None, extra_gpus=[], libraries_load=True)
+    fake = mock.MagicMock(mask=None, extra_gpus=[], libraries_load=True, __version__="2.0.0")
 
     def physical(kind):
         fake.mask = fake.mask or os.environ.get("CUDA_VISIBLE_DEVICES", "")
