@@ -57,9 +57,8 @@ def choose_xla_kernels(tf: Any) -> None:
 def kernels_in_use() -> str:
     from tensorflow.python.util import _pywrap_util_port
 
-    return (
-        ONEDNN if _pywrap_util_port.IsMklEnabled() else EIGEN
-    ) + WITHOUT_YNNPACK * _this.is_without_ynnpack
+    library = ONEDNN if _pywrap_util_port.IsMklEnabled() else EIGEN
+    return library + WITHOUT_YNNPACK * _this.is_without_ynnpack
 
 
 def vector_units() -> list[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,10 +25,10 @@ from orchestrator.run.launch import Launch
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.result import RunResult
 from orchestrator.run.starting_point import starting_point
-from orchestrator.tasks.base import Task, overrides
+from orchestrator.tasks.base import Task, count_weights, overrides
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
-from orchestrator.training.cadence import plan_cadence
+from orchestrator.training.cadence import Cadence, plan_cadence, rough_step_seconds
 from orchestrator.training.checkpoints import Checkpoints
 from orchestrator.training.display import Display
 from orchestrator.training.evaluation import (
@@ -57,6 +56,7 @@ class Execution:
     # These need TensorFlow's state for the run, so `_build` sets them.
     task: Task
     hooks: list[Hook]
+    cadence: Cadence
     signature: dict[str, tf.TensorSpec]
     stepper: Stepper
     scorer: Scorer | None
@@ -71,8 +71,6 @@ class Execution:
         transform = import_object(config.data.batch_transform) if config.data.batch_transform else None
         fields, size = dataset.preprocessor.fields, config.trainer.batch_size
         self.batches = Batches(self.splits["train"], fields, size, config.seed, transform)
-        earlier_log_every = self.recorded.log_every if self.recorded else None
-        self.cadence = plan_cadence(config, self.batches.steps_per_epoch, earlier_log_every)
         self.checkpoints = Checkpoints(self.recorder.files, config.checkpoint.keep, self.recorder.sync)
         self.watch = RunWatch(self.ledger)
 
@@ -105,6 +103,9 @@ class Execution:
         self.task = task = build_task(config, preprocessor, self.splits, as_tensors(example), strategy)
         if overrides(task, "after_evaluation"):
             self.hooks.insert(0, task.after_evaluation)
+        step_s = rough_step_seconds(count_weights(task), batches.size)
+        earlier_log_every = self.recorded.log_every if self.recorded else None
+        self.cadence = plan_cadence(config, batches.steps_per_epoch, step_s, earlier_log_every)
         # A batch transform may give the steps other shapes than evaluation sees.
         first_batch = {name: values[0] for name, values in batches.take(0, 1).arrays.items()}
         step_signature = batch_signature(first_batch, preprocessor.fields)
@@ -164,11 +165,9 @@ class Execution:
         )
         if not self.launch.is_trial:
             rows = ", ".join(f"{len(rows):,} {name}" for name, rows in self.splits.items())
-            models = self.task.models.values()
-            weights = sum(math.prod(weight.shape) for model in models for weight in model.weights)
             note(
                 f"Training {self.recorder.name} on {device.description}{' with XLA' * stepper.uses_xla}: "
-                f"{weights:,} weights; {rows} rows."
+                f"{count_weights(self.task):,} weights; {rows} rows."
             )
 
     def _train(self, progress: Progress) -> None:

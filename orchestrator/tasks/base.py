@@ -1,5 +1,6 @@
 """The protocol between a task and the training loop."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -111,3 +112,7 @@ class Task:
 
 def overrides(task: Task, method: str) -> bool:
     return getattr(type(task), method) is not getattr(Task, method)
+
+
+def count_weights(task: Task) -> int:
+    return sum(math.prod(weight.shape) for model in task.models.values() for weight in model.weights)

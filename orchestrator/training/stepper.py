@@ -50,7 +50,7 @@ class Stepper:
         self.micro_batches = 1
         self.capacity = capacity
         self.replicas: int = strategy.num_replicas_in_sync
-        self._task, self._strategy, self._signature = task, strategy, signature
+        self.task, self._strategy, self._signature = task, strategy, signature
         self._seed = np.uint32(seed).astype(np.int32)
         self._batch_size = batch_size
         self._rates = [rate for rate in map(rate_variable, task.optimizers.values()) if rate is not None]
@@ -128,7 +128,7 @@ class Stepper:
         is_shared, micro_batches = division
 
         def on_replica(batch: Tensors, seed: tf.Tensor) -> tf.Tensor:
-            sums, _ = split_measures(self._task.train_step(batch, seed), batch)
+            sums, _ = split_measures(self.task.train_step(batch, seed), batch)
             self._names = ["loss", *sorted(sums.keys() - {"loss"})]
             return tf.stack([tf.stack(sums[name]) for name in self._names])
 
@@ -149,7 +149,7 @@ class Stepper:
             return self._strategy.reduce("SUM" if is_shared else "MEAN", results, axis=None)
 
         if division not in self._steps:
-            self._task.micro_batches = micro_batches
+            self.task.micro_batches = micro_batches
             specs = tf.TensorSpec([2], tf.int32), tf.TensorSpec([len(self._rates)], tf.float32)
             with cpu_shortcuts():
                 self._steps[division] = traced(step, self._signature, *specs)

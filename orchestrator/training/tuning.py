@@ -4,7 +4,6 @@ It rehearses real steps and then puts every variable back.
 """
 
 import hashlib
-import math
 import statistics
 import time
 from collections import Counter
@@ -18,14 +17,16 @@ from filelock import FileLock
 from orchestrator.data.batches import Batches
 from orchestrator.errors import RunFailed
 from orchestrator.files import read_versioned, write_versioned
+from orchestrator.tasks.base import count_weights
 from orchestrator.terminal import note, warn
+from orchestrator.training.cadence import rough_step_seconds
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import TrainingState
 from orchestrator.training.stepper import Stepper
 from orchestrator.training.stop import Stop
 
 FORMAT = 1
-# What one XLA compilation must have to gain from, in seconds of training as `_rough_seconds` counts them.
+# What one XLA compilation must have to gain from, in seconds of training as `rough_step_seconds` counts them.
 _REPAYS_AFTER_S = 3.0
 # XLA's time as a share of the other's. It must win by a margin, which pays for compiling it.
 _WIN, _HOPELESS = 0.95, 3.0
@@ -64,14 +65,7 @@ class Tuner:
                 )
 
     def may_repay_xla(self, steps: int) -> bool:
-        """A count rather than a timing, so that the answer is the same on every try."""
-        weights = sum(
-            math.prod(variable.shape)
-            for owner, variables in self._state.variables.items()
-            if owner.startswith("model/")
-            for variable in variables
-        )
-        seconds = _rough_seconds(steps, weights, self._batches.size)
+        seconds = steps * rough_step_seconds(count_weights(self._stepper.task), self._batches.size)
         return self._stepper.replicas == 1 and seconds >= _REPAYS_AFTER_S * self._batches.shape_count() ** 2
 
     def choose_xla(self, choices: Path, device: str, can_accumulate: bool) -> None:
@@ -142,8 +136,3 @@ class Tuner:
         shapes = [tuple(variable.shape) for variable in self._state.all_variables()]
         described = sorted(operations.items()), shapes, self._batches.size, device, tf.__version__
         return hashlib.sha256(repr(described).encode()).hexdigest()[:24]
-
-
-def _rough_seconds(steps: int, weights: int, batch_size: int) -> float:
-    """On a small CPU: a fixed cost, the optimizer's passes over memory, and the matrix products."""
-    return steps * (150e-6 + weights * 1e-9 + weights * batch_size * 1e-10)

@@ -40,7 +40,8 @@ from orchestrator.devices.session import use_device
 kernels.choose_kernels(sys.argv[1])
 with use_device(DeviceSettings("cpu")):
     import tensorflow as tf
-    product, matrices = tf.function(tf.matmul, jit_compile=True), (tf.ones([32, 512]), tf.ones([512, 512]))
+    product = tf.function(lambda left, right: left @ right, autograph=False, jit_compile=True)
+    matrices = tf.ones([32, 512]), tf.ones([512, 512])
     compiled = product.experimental_get_compiler_ir(*matrices)("optimized_hlo")
 print(kernels.kernels_in_use(), "ynn_fusion" in compiled, "XLA_FLAGS" in os.environ, sep=",")
 """

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.config.training import ScheduleSettings
-from orchestrator.training.cadence import Cadence, default_log_interval
+from orchestrator.training.cadence import Cadence, default_log_interval, rough_step_seconds
 from orchestrator.training.progress import Progress
 from orchestrator.training.schedule import lower_on_plateau, rate_factors
 
@@ -40,4 +40,9 @@ def test_a_call_ends_where_anything_is_due():
     while stops[-1] < 25:
         stops.append(stops[-1] + cadence.steps_until_due(stops[-1]))
     assert stops == [0, 3, 7, 10, 12, 14, 20, 21, 24, 25]
-    assert [default_log_interval(total) for total in (5, 5000, 10**7)] == [10, 50, 1000]
+    assert [default_log_interval(total, step_s=0.01) for total in (5, 5000, 10**7)] == [10, 50, 1000]
+
+
+def test_a_long_run_of_tiny_steps_logs_about_once_a_second():
+    step_s = rough_step_seconds(weights=17_000, batch_size=32)
+    assert [default_log_interval(total, step_s) for total in (5000, 300_000, 10**7)] == [50, 2000, 5000]
