@@ -1,7 +1,8 @@
 """What earlier releases stored still opens. The archives are never regenerated: a new format gets a new one.
 
-Each holds a project folder with a finished run, an unfinished one of the same config, the predictions that
-the finished one made, and its export (less the export's copy of this package).
+Each `formats-*` holds a project folder with a finished run, an unfinished one of the same config, the
+predictions that the finished one made, and its export (less the export's copy of this package).
+`sweep-1` holds a folder with a finished sweep of two trials.
 """
 
 import csv
@@ -16,10 +17,15 @@ from orchestrator.tracking.opening import open_store
 from tests.runs import curve
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
-def stored(request, workdir):
-    with tarfile.open(request.param) as archive:
+def unpack(name):
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
         archive.extractall(filter="data")
+
+
+@pytest.fixture(params=["formats-1", "formats-2"])
+def stored(request, workdir):
+    unpack(request.param)
+    return request.param
 
 
 def predictions(file):
@@ -41,9 +47,21 @@ def test_a_stored_unfinished_run_is_continued_by_its_command(stored, cli):
     store = open_store()
     finished, unfinished = (find_run(store, name) for name in ("finished", "unfinished"))
     done = cli(*json.loads(unfinished.tags["orchestrator.overrides"]))
-    assert "Continuing unfinished from step 3" in done.stderr
-    assert "kernels was unrecorded" in done.stderr
+    step = {"formats-1": 3, "formats-2": 4}[stored]
+    assert f"Continuing unfinished from step {step}" in done.stderr
+    assert ("kernels was unrecorded" in done.stderr) == (stored == "formats-1")
     # Close rather than equal: this may be another processor.
     assert dict(curve(unfinished.id, "val/loss")) == pytest.approx(
         dict(curve(finished.id, "val/loss")), abs=1e-4
     )
+
+
+@pytest.mark.slow
+def test_a_stored_sweep_is_compared_used_and_widened(cli, cli_process):
+    unpack("sweep-1")
+    assert "0.3750" in cli("compare", "table-sweep-1").stdout
+    assert cli("predict", "table-sweep-1", "rows.csv", "--output", "predicted.csv").returncode == 0
+    assert len(predictions("predicted.csv")[0]) == 120
+    done = cli_process("resume", "table-sweep-1", "optimizer.learning_rate=0.01,0.1")
+    assert "Finished table-sweep-1 (399e4148efaa): 3 finished." in done.stdout
+    assert done.stderr.count("finished at step") == 1
