@@ -17,8 +17,8 @@ def is_interactive() -> bool:
     return sys.stderr.isatty()
 
 
-def count(amount: int, noun: str) -> str:
-    return f"{amount:,} {noun}{'s' * (amount != 1)}"
+def count(amount: int, one: str, several: str | None = None) -> str:
+    return f"{amount:,} {one if amount == 1 else several or one + 's'}"
 
 
 def duration(seconds: float) -> str:

@@ -6,7 +6,7 @@ from orchestrator.tracking.store import Store
 from orchestrator.training.display import number_text, scores_text
 
 _STOPPED_BY = {
-    "patience": ", when its patience ran out",
+    "patience": ", when the score stopped improving (trainer.patience)",
     "hook": ", when a hook stopped it",
     "pruning": ", when it was pruned",
 }
@@ -27,5 +27,4 @@ def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
         if scores:
             print(f"  {label}  {scores_text(scores)}")
     is_served = store.uri.startswith(("http://", "https://"))
-    local_ui = "mlflow ui" if store.is_default else command_for(store, "ui")
-    print(f"Open it: {store.shown_uri if is_served else local_ui}")
+    print(f"Open it: {store.shown_uri if is_served else command_for(store, 'ui', result.id[:12])}")

@@ -9,6 +9,7 @@ import signal
 import sys
 from typing import NoReturn
 
+from orchestrator.diagnostics.tracebacks import from_users_code
 from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean, is_disk_full
 from orchestrator.terminal import note
 
@@ -39,6 +40,7 @@ def main() -> NoReturn:
     _use_utf8()
     # TensorFlow and MLflow import a million lasting objects, which the collector would keep visiting.
     gc.set_threshold(50_000)
+    sys.excepthook = _print_traceback
     status = dispatch(sys.argv[1:])
     if status > 128:
         # A thread may still be compiling or gathering, and Python would wait for it or crash under it.
@@ -74,6 +76,10 @@ def dispatch(arguments: list[str]) -> int:
         note(f"error: the disk is full ({error}).\nMake room, then run the same command again.")
         return 1
     return 0
+
+
+def _print_traceback(_type: object, error: BaseException, _frames: object) -> None:
+    note(from_users_code(error))
 
 
 def _split_command(arguments: list[str]) -> tuple[str, list[str]]:

@@ -1,11 +1,15 @@
 """`predict RUN INPUT`"""
 
+import glob
+import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.trained import add_task_options, load_model, model_parser, task_options
+from orchestrator.errors import UserError
 from orchestrator.terminal import count, note
 
 _PROGRESS_EVERY_S = 10
@@ -33,6 +37,7 @@ def run(arguments: list[str]) -> None:
         if options.json:
             parser.error("choose one of --json and --output; a FILE that ends in .json gets JSON")
         check_output(output, options.input)
+    _refuse_a_sentence(options.input)
     chosen = task_options(options)
     model = load_model(options)
     rows = 0
@@ -52,3 +57,12 @@ def run(arguments: list[str]) -> None:
         note(f"Wrote {count(rows, 'prediction')} to {output}.")
     else:
         print_tables(counted(), options.json)
+
+
+def _refuse_a_sentence(given: str) -> None:
+    has_no_sign_of_a_path = " " in given and not re.search(r"[/\\*]|\.\w+$", given)
+    if has_no_sign_of_a_path and not os.path.exists(given) and not glob.glob(given):
+        raise UserError(
+            f"There is no file or folder {given}.\n"
+            "To predict for a text, put it in a file below its column's name. `chat RUN` talks to a chatbot."
+        )

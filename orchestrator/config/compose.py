@@ -181,7 +181,10 @@ def _check_key(text: str, config_dir: ConfigDir) -> None:
         is_known = isinstance(choice, list | dict) or str(choice).removesuffix(".yaml") in known_groups[key]
         if not is_known and not text.startswith("~"):
             name = text.partition("=")[2]
-            raise UserError(f"There is no {key} named {name}. {did_you_mean(name, known_groups[key])}")
+            hint = did_you_mean(name, known_groups[key])
+            if key in OPEN_SECTIONS and re.fullmatch(r"\w+(\.\w+)+", name.removesuffix(".yaml")):
+                hint = f"For a class or a function, write {key}._target_={name}"
+            raise UserError(f"There is no {key} named {name}. {hint}")
     elif (
         section not in (*OPEN_SECTIONS, "hydra")
         and key.rpartition(".")[0] not in schema_keys()

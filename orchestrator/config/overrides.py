@@ -4,6 +4,7 @@ Hydra cannot parse unquoted Korean, `~`, brackets or `=`, and reads `1.50` as a 
 key that holds text is quoted for the user, and other values are quoted when they would not parse.
 """
 
+import contextlib
 import functools
 import re
 from typing import Any
@@ -45,6 +46,16 @@ def quoted(text: str, multirun: bool = False) -> str:
         text = f"{left}={_quoted_value(key, value, multirun)}"
     if not _parses(text):
         raise UserError(f"Cannot read the override {text}\nCheck its key, brackets and quotes.")
+    return text
+
+
+def as_typed(text: str) -> str:
+    """The override without quotes that `quoted` would put back."""
+    left, _, value = text.partition("=")
+    plain = f"{left}={value[1:-1]}"
+    with contextlib.suppress(UserError):
+        if len(value) > 2 and value[0] == value[-1] == "'" and quoted(plain) == quoted(text):
+            return plain
     return text
 
 

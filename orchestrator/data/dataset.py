@@ -12,7 +12,7 @@ from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.splits import SPLITS
 from orchestrator.data.store import ArrayRows, Arrays, Ragged, id_type, map_array
 from orchestrator.devices.budget import usable_memory
-from orchestrator.terminal import duration
+from orchestrator.terminal import count, duration
 
 SET_ASIDE_FILE = "set-aside.jsonl"
 _MOST_LISTED = 30
@@ -83,8 +83,9 @@ class Dataset:
         return [f"  {set_cell_size(name, width)}  {kind}" for name, kind in kinds] + self.report.remarks
 
     def warnings(self) -> list[str]:
-        aside = f"{self.report.set_aside:,} bad row(s) were set aside in {self.folder / SET_ASIDE_FILE}"
-        return self.report.warnings + [aside] * bool(self.report.set_aside)
+        aside = count(self.report.set_aside, "bad row was", "bad rows were")
+        sentence = f"{aside} set aside in {self.folder / SET_ASIDE_FILE}"
+        return self.report.warnings + [sentence] * bool(self.report.set_aside)
 
 
 def stored_type(field: Field) -> str:

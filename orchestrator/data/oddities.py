@@ -8,6 +8,7 @@ import numpy as np
 
 from orchestrator.data.columns.base import shown
 from orchestrator.data.pieces import Chunk
+from orchestrator.terminal import count
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Oddities:
     def note(self, chunk: Chunk, column: str, odd: Mapping[str, np.ndarray]) -> None:
         for remark, rows in odd.items():
             if rows.any():
-                sentence, row = f"of {column} {remark}", int(rows.argmax())
+                sentence, row = f"{column} {remark}", int(rows.argmax())
                 self.counts[sentence] = int(rows.sum())
                 self.first[sentence] = f"{chunk.place(row)}: {shown(chunk.column(column)[row])}"
 
@@ -29,6 +30,6 @@ class Oddities:
 
     def sentences(self) -> list[str]:
         return [
-            f"{count:,} row(s) {words}. The first is {self.first[words]}"
-            for words, count in self.counts.items()
+            f"In {count(rows, 'row')}, {words}. The first is {self.first[words]}"
+            for words, rows in self.counts.items()
         ]

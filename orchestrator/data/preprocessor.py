@@ -29,7 +29,7 @@ from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.data.transform import Transform
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_atomically, write_versioned
-from orchestrator.terminal import warn
+from orchestrator.terminal import count, warn
 
 FORMAT = 1
 _SETTINGS_FILE, _TOKENIZER_FILE = "preprocessor.json", "tokenizer.model"
@@ -173,7 +173,7 @@ class Preprocessor:
         for sentence in oddities.sentences():
             warn(sentence)
         if skipped:
-            warn(f"{len(skipped):,} bad row(s) were skipped, as in training. The first is {skipped[0]}")
+            warn(f"Skipped {count(len(skipped), 'bad row')}, as in training. The first is {skipped[0]}")
 
     def transformed(self, chunk: Chunk) -> Chunk:
         return self.transform.apply(chunk) if self.transform else chunk

@@ -80,6 +80,9 @@ def require_columns(chunk: Chunk, wanted: Sequence[str], essential: Sequence[str
     present, file = chunk.table.column_names, chunk.origin.file
     found = names.find(wanted, present)
     if not (found and chunk.origin.sparse):
-        names.require([name for name in wanted if name in essential or not found], present, file)
+        needed = [name for name in wanted if name in essential or not found]
+        listed = ", ".join(needed[:20]) + ", ..." * (len(needed) > 20)
+        advice = f"The run needs {listed}. In training, data.inputs=[a,b] chooses the columns."
+        names.require(needed, present, file, advice)
     if absent := [name for name in wanted if name not in found]:
         warn(f"{file} lacks {', '.join(absent)}, which training had. The values count as missing.")

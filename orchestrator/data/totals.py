@@ -9,6 +9,7 @@ from orchestrator.data.arrays import cell_text
 from orchestrator.data.columns.base import as_text
 from orchestrator.data.names import folded
 from orchestrator.data.pieces import Chunk
+from orchestrator.terminal import count
 
 # Averages and footnotes may follow the totals.
 _LAST_ROWS = 5
@@ -29,8 +30,8 @@ def warnings(found: Sequence[str]) -> list[str]:
     if not found:
         return []
     return [
-        f"{len(found):,} row(s) look like totals, and are read like any other. "
-        f"If they are not data, remove them. The first is {found[0]}"
+        f"{count(len(found), 'row looks like a total', 'rows look like totals')}. "
+        f"Such rows are read like any other, so remove those that are not data. The first is {found[0]}"
     ]
 
 

@@ -1,6 +1,5 @@
 """Run any Python script, unchanged, under the sampler."""
 
-import os
 import runpy
 import signal
 import sys
@@ -19,6 +18,7 @@ from orchestrator.diagnostics.diagnosis import Diagnosis
 from orchestrator.diagnostics.findings import Evidence, find
 from orchestrator.diagnostics.sampler import Sampler
 from orchestrator.diagnostics.stacks import is_users_file
+from orchestrator.diagnostics.tracebacks import from_users_code
 from orchestrator.errors import Stopped
 
 # More often than in a run: here the samples are all there is to count traces and split the time by.
@@ -83,10 +83,7 @@ def _run(script: Path) -> int:
         print(request.code, file=sys.stderr)
         return 1
     except Exception as error:
-        frames = error.__traceback__
-        while frames and frames.tb_frame.f_code.co_filename != os.fspath(script):
-            frames = frames.tb_next
-        traceback.print_exception(type(error), error, frames)
+        print(from_users_code(error), file=sys.stderr)
         return 1
     return 0
 

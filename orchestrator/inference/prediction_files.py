@@ -18,7 +18,7 @@ from orchestrator.data.download import is_address
 from orchestrator.data.locate import list_files
 from orchestrator.errors import UserError, writing_to
 from orchestrator.files import unfinished_name
-from orchestrator.terminal import note
+from orchestrator.terminal import count, note
 
 Tables = Iterable[pa.Table]
 
@@ -89,15 +89,15 @@ def _delimited(delimiter: str) -> Callable[[Tables, IO[bytes]], None]:
             for columns in [*header, table.columns]:
                 cells = []
                 for column in columns:
-                    text, count = _spreadsheet_text(column)
+                    text, formulas = _spreadsheet_text(column)
                     cells.append(_quoted(text, delimiter))
-                    guarded += count
+                    guarded += formulas
                 lines = pc.binary_join_element_wise(*cells, delimiter).to_pylist()
                 file.write("".join(f"{line}\n" for line in lines).encode())
         if guarded:
             note(
-                f"{guarded:,} cell(s) that a spreadsheet would run as a formula now start with '. "
-                "A .jsonl or .parquet output keeps them as they are."
+                f"Put a ' before {count(guarded, 'cell')} that a spreadsheet would run as a formula. "
+                "A .jsonl or .parquet output keeps such cells as they are."
             )
 
     return write

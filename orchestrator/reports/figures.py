@@ -17,7 +17,7 @@ from orchestrator.tracking import listing
 from orchestrator.tracking.store import Store
 
 MOST_CURVES, MOST_POINTS, MOST_DOTS, MOST_BARS, MOST_SETTINGS = 60, 250, 1000, 12, 12
-CURVE_SIZE, SETTING_SIZE = (390, 240), (290, 220)
+CURVE_SIZE, SETTING_SIZE = (380, 240), (290, 220)
 # Chosen to stay apart under the common kinds of colour blindness. Runs further down the ranking are grey.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255")
 GREY = "#b4bcc6"

@@ -38,7 +38,7 @@ def page_of(store: Store, comparison: Comparison) -> str:
         tag("h1", comparison.title),
         tag("p", text.caption(comparison), class_="note"),
         [tag("p", warning, class_="warning") for warning in comparison.warnings],
-        _best(best) if best else "",
+        _best(best, text.ties(comparison)) if best else "",
         _table(comparison),
         _section("Curves", *figures.curves(store, comparison)),
         _section("Settings", *figures.settings(comparison)),
@@ -59,10 +59,10 @@ def _section(heading: str, note: str, contents: Sequence[Content]) -> Content:
     return tag("section", parts)
 
 
-def _best(best: Summary) -> Content:
+def _best(best: Summary, ties: str) -> Content:
     command = best.repeat_command()
     at_step = "" if best.best_step is None else f" at step {best.best_step:,}"
-    score = f" ({best.run.id[:8]}), {wording.score(best.best)}{at_step}."
+    score = f" ({best.run.id[:8]}), {wording.score(best.best)}{at_step}{ties}."
     return tag(
         "div",
         tag("p", "Best run: ", tag("b", best.run.name), score),

@@ -37,8 +37,15 @@ def comparison_text(comparison: Comparison, width: int, limit: int | None) -> st
         lines.append(f"... and {len(comparison.groups) - len(groups):,} more. --limit 0 shows all.")
     if (best := comparison.best) and len(comparison.runs) > 1:
         verdict = f"Best run: {best.run.name} ({best.run.id[:8]}), {wording.score(best.best)}"
+        verdict += ties(comparison)
         lines += ["", *fold(verdict, width)]
     return "\n".join(lines)
+
+
+def ties(comparison: Comparison) -> str:
+    best = comparison.runs[0]
+    others = sum(run.best == best.best and run.state == best.state for run in comparison.runs[1:])
+    return f", tied with {count(others, 'other')}" if others else ""
 
 
 def caption(comparison: Comparison) -> str:

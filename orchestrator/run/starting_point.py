@@ -44,7 +44,8 @@ def starting_point(
             checkpoints.save(state.snapshot(progress))
     launch.accept()
     if launch.earlier:
-        note(f"Continuing {recorder.name} from step {progress.step} of {total_steps}.")
+        why = "" if checkpoint else ", as it has no checkpoint"
+        note(f"Continuing {recorder.name} from step {progress.step} of {total_steps}{why}.")
         resumed_at = json.loads(launch.earlier.tags.get(tags.RESUMED_AT, "[]"))
         recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], progress.step])})
     if launch.has_new_code:

@@ -59,7 +59,7 @@ class Plan:
         alone = {syntax.key_of(text): text for text in self.space.overrides(choices)}
         if self.configs.of(choices).init_from in _RELATIVE:
             alone["init_from"] = f"init_from={self.source_id}"
-        return [text for key, text in alone.items() if not _OF_THE_SWEEP.fullmatch(key)]
+        return [syntax.as_typed(text) for key, text in alone.items() if not _OF_THE_SWEEP.fullmatch(key)]
 
     @property
     def space(self) -> Space:

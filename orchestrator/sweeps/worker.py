@@ -12,13 +12,13 @@ import re
 import sys
 import tempfile
 import threading
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import psutil
 
+from orchestrator.diagnostics.tracebacks import from_users_code
 from orchestrator.errors import OrchestratorError, is_disk_full
 
 # How long the driver's wish to stop may go unheard.
@@ -100,7 +100,7 @@ class Worker:
             outcome = {"error": str(error)}
         except BaseException as error:
             disk_full = is_disk_full(error)
-            outcome = {"error": traceback.format_exc().strip(), "disk_full": disk_full}
+            outcome = {"error": from_users_code(error), "disk_full": disk_full}
         gc.collect()  # frees the job's tensors, which the next one needs the room of
         self._link.news.put(Ended(**outcome, memory=_private_memory()))
 

@@ -38,7 +38,7 @@ def _settle(store: Store, folder: RunFolder) -> None:
                 died = journal.end_if_open("KILLED")
             delivery.send()
             if died:
-                note(f"Run {name} had died, and is now marked KILLED.")
+                note(f"Run {name} was cut off. It is marked KILLED until it is continued.")
         except RunLost:
             pass  # deleted in MLflow, or taken over elsewhere: no longer ours to write
         except Exception as error:  # another run's trouble must not stop this command

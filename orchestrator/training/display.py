@@ -10,6 +10,8 @@ from orchestrator.training.meter import means
 from orchestrator.training.progress import Progress
 
 _BAR_EVERY_S, _LINE_EVERY_S, _SCORES_EVERY_S = 0.25, 15.0, 1.0
+# The first calls are short, and their overhead would dominate an estimate.
+_ESTIMATE_AFTER_S, _ESTIMATE_AFTER_CALLS = 0.5, 20
 
 
 def scores_text(scores: dict[str, float], prefix: str = "") -> str:
@@ -60,10 +62,13 @@ class Display:
         now = time.monotonic()
         if self._silent or not (progress.finished or now - self._scores_at >= _SCORES_EVERY_S):
             return
+        is_first = not self._scores_at
         self._scores_at = self._shown_at = now
         main = {name: value for name, value in progress.scores.items() if name == self._main_metric}
         pace = self._loss if self._live else self._pace(progress)
         note("  ".join(filter(None, [self._position(progress), pace, scores_text(main, "val/")])))
+        if is_first:
+            self._recent.clear()  # this evaluation was compiled, and says nothing of the pace to come
 
     def _bar(self, progress: Progress) -> Any:
         from rich.progress_bar import ProgressBar
@@ -89,6 +94,7 @@ class Display:
                 last - first for first, last in zip(self._recent[0], self._recent[-1], strict=True)
             )
             text += f"  {examples / max(seconds, 1e-6):,.0f} examples/s"
-            if not progress.finished:
+            is_settled = seconds >= _ESTIMATE_AFTER_S or len(self._recent) >= _ESTIMATE_AFTER_CALLS
+            if is_settled and not progress.finished:
                 text += f"  {duration((progress.total_steps - progress.step) * seconds / steps)} left"
         return text

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from orchestrator.config.compose import compose, override_stored, sweeper_params
-from orchestrator.config.overrides import parse
+from orchestrator.config.overrides import as_typed, parse
 from orchestrator.config.schema import as_dict, from_dict
 from orchestrator.errors import UserError
 
@@ -40,6 +40,7 @@ def write(path, text):
         ("task.loss=sparse_categorical_crosentropy", "Did you mean sparse_categorical_crossentropy?"),
         ("task.metrics=[Recal]", "Did you mean Recall?"),
         ("model._target_=nowhere.Net", "no module nowhere"),
+        ("model=mine.Net", "model._target_=mine.Net"),
         ("trainer.epochs=many", "must be a whole number"),
         ("trainer.epochs=2.5", "must be a whole number"),
         ("trainer.batch_size=null", "must be a whole number"),
@@ -111,6 +112,20 @@ def test_commas_separate_a_sweeps_values():
     assert len(values("data.inputs=[가,나],[다]")) == 2
     assert values("seed=range(2)") == ["0", "1"]
     assert not parse("data.inputs=[가,나]").is_sweep_override()
+
+
+@pytest.mark.parametrize(
+    ("quoted", "typed"),
+    [
+        ("data.path='가 나.csv'", "data.path=가 나.csv"),
+        ("data.target='1.50'", "data.target=1.50"),
+        ("data.target='null'", "data.target='null'"),
+        ("model.name='1'", "model.name='1'"),
+        ("seed=1", "seed=1"),
+    ],
+)
+def test_a_command_that_is_shown_keeps_only_the_quotes_that_matter(quoted, typed):
+    assert as_typed(quoted) == typed
 
 
 def test_a_swapped_model_gets_only_the_arguments_that_the_user_gave(workdir):

@@ -55,7 +55,7 @@ def test_prediction_never_drops_a_row_or_a_column_in_silence(dataset, capsys):
 
     with pytest.raises(UserError, match="line 3: expected 3 fields"):
         read("x,c,t\n1,u,hi\n2,v\n")
-    with pytest.raises(UserError, match="has no column t"):
+    with pytest.raises(UserError, match=r"has no column t.*\nThe run needs x, c, t"):
         read("x,c\n1,u\n")
     with pytest.raises(UserError, match="has no column x"):
         read('{"other": 1}\n')
@@ -63,14 +63,14 @@ def test_prediction_never_drops_a_row_or_a_column_in_silence(dataset, capsys):
         read("x,c,t,y\n1,u,hi,z\n", with_target=True)
     read('{"x": "oops", "c": "u"}\n')
     said = capsys.readouterr().err
-    assert "lacks t" in said and "of x hold no number" in said
+    assert "lacks t" in said and "x is no number" in said
 
 
 def test_a_run_that_skipped_bad_rows_skips_them_in_prediction_and_says_so(capsys):
     path = write("a.csv", "x,y\n1,a\n2\n3,b\n")
     [(table, rows)] = prepared(path, on_bad_row="skip", **ALL).preprocessor.read(path)
     assert table["x"].to_pylist() == ["1", "3"] and len(rows) == 2
-    assert "1 bad row(s) were skipped" in capsys.readouterr().err
+    assert "Skipped 1 bad row," in capsys.readouterr().err
 
 
 def test_an_image_may_come_as_a_path_bytes_an_array_or_a_folder():

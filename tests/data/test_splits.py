@@ -56,14 +56,14 @@ def test_rows_that_occur_in_two_splits_are_reported():
     numbers_csv("data/dev.csv", 5, start=17)
     numbers_csv("data/test.csv", 5, start=50)
     dataset = prepared("data", target="y")
-    assert dataset.warnings() == ["3 validation row(s) have the same inputs as a row in train."]
+    assert dataset.warnings() == ["3 validation rows have the same inputs as a row in train."]
 
 
 def test_text_rows_count_as_the_same_only_with_their_words_in_the_same_order():
     write("data/train.csv", "x,y\nshe saw him,a\n,b\nthe end,a\n")
     write("data/test.csv", "x,y\nhim saw she,a\nthe end,b\nthe,a\n")
     dataset = prepared("data", target="y", input_kind="text", validation_fraction=0)
-    assert dataset.warnings() == ["1 test row(s) have the same inputs as a row in train."]
+    assert dataset.warnings() == ["1 test row has the same inputs as a row in train."]
 
 
 def test_limit_keeps_every_class_of_a_sorted_file_and_otherwise_the_first_rows():
@@ -72,3 +72,11 @@ def test_limit_keeps_every_class_of_a_sorted_file_and_otherwise_the_first_rows()
     assert dataset.report.rows_read == sum(counts(dataset)) + dataset.report.beyond_limit
     first = prepared("a.csv", inputs=["x"], target_kind="none", limit=5, validation_fraction=0)
     assert rows(first, "train") == [0, 1, 2, 3, 4]
+
+
+def test_a_class_that_may_mean_no_label_is_kept_and_named():
+    classes = ["yes", "none"] * 10 + ["NA", "na", "NA"]
+    dataset = prepared(write("a.csv", csv_text([("x", "y"), *enumerate(classes)])), target="y")
+    assert dataset.preprocessor.target_column.values == ["NA", "none", "yes"]
+    [warning] = [warning for warning in dataset.warnings() if "no label" in warning]
+    assert warning.startswith("'NA' is a class of y, in 3 rows.")

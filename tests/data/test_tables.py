@@ -76,7 +76,7 @@ def test_a_row_of_totals_is_named_and_kept(title, monkeypatch):
     path = write("a.csv", f"x,city,y\n{rows},{title},20\n")
     dataset = prepared(path, inputs=["x"], target_kind="number", **ALL)
     [warning] = dataset.warnings()
-    assert "look like totals" in warning and warning.endswith(f"a.csv, line 22: {title!r}")
+    assert "1 row looks like a total" in warning and warning.endswith(f"a.csv, line 22: {title!r}")
     assert counts(dataset) == (21, 0, 0)
 
 

@@ -77,7 +77,7 @@ def test_vocabulary_size_holds_even_with_more_letters_than_it_has_room_for():
 def test_long_rows_are_cut_and_counted(capsys):
     dataset = prepared(pairs_file(["a b", "a b " * 3, "a b " * 5000]), max_tokens=4, **PAIRS)
     assert texts(dataset) == ["a b", "a b a b", "a b a b"]
-    assert "2 row(s) of q have more than 4 tokens" in capsys.readouterr().err
+    assert "In 2 rows, q has more than 4 tokens" in capsys.readouterr().err
 
 
 def test_an_empty_input_is_a_row_of_padding_and_an_empty_answer_is_a_bad_row():

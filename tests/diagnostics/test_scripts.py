@@ -207,6 +207,12 @@ def test_a_script_that_fails_keeps_its_own_traceback_and_is_reported(cli, workdi
     assert "too short to tell" in result.stdout
 
 
+def test_a_syntax_error_is_shown_without_our_frames(cli, workdir):
+    result = cli("diagnose", write_script(workdir, "def train(:\n"))
+
+    assert "SyntaxError" in result.stderr and "runpy" not in result.stderr
+
+
 @pytest.mark.parametrize(("ending", "status"), [("", 0), ("0", 0), ("3", 1), ("'no data'", 1)])
 def test_sys_exit_ends_the_script_and_not_the_report(cli, workdir, ending, status):
     result = cli("diagnose", write_script(workdir, f"import sys\nsys.exit({ending})"))

@@ -23,7 +23,7 @@ def test_text_reads_back_and_no_cell_is_a_formula(tmp_path, capsys, suffix, deli
         header, *rows = csv.reader(file, delimiter=delimiter)
     assert header == ["'=name", "number"]
     assert rows == [[cell, "-0.5"] for cell in [*AWKWARD, *(f"'{formula}" for formula in FORMULAS)]]
-    assert "7 cell(s)" in capsys.readouterr().err
+    assert "7 cells" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

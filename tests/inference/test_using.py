@@ -122,6 +122,7 @@ def test_chat_writes_one_line_for_each_line(trained, cli, monkeypatch):
         (["predict", "regression", "new.csv", "--beam", "2"], "no option beam"),
         (["predict", "regression", "new.csv", "--embeddings"], "no embeddings"),
         (["predict", "regression", "absent.csv"], "absent.csv"),
+        (["predict", "chatbot", "오늘 헤어졌어"], "put it in a file"),
         (["predict", "regression", "new.csv", "-o", "new.csv"], "would replace the input"),
         (["predict", "regression", "ne?.csv", "-o", "new.csv"], "would replace the input"),
         (["predict", "regression", ".", "-o", "new.csv"], "would replace the input"),

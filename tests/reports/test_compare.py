@@ -168,3 +168,10 @@ def test_many_differences_all_show_within_80_columns(cli, add_run, count):
 
     assert max(map(len, output.splitlines())) <= 80
     assert all(value in output for params in values for value in params.values())
+
+
+def test_a_tie_for_the_best_score_is_said(cli, add_run):
+    for name, score in (("a", 0.9), ("b", 0.9), ("c", 0.8)):
+        add_run(name, (0.5, score), params={"optimizer.learning_rate": name})
+    assert cli("compare", "a", "b", "c").stdout.rstrip().endswith("0.9000, tied with 1 other")
+    assert "tied" not in cli("compare", "a", "c").stdout

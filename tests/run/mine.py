@@ -118,3 +118,8 @@ class Sampling(Net):
 
 def normalising(outputs):
     return keras.Sequential([keras.Input([2]), keras.layers.Normalization(), keras.layers.Dense(outputs)])
+
+
+class Mistaken(Net):
+    def call(self, inputs):
+        return inputs.no_such_attribute

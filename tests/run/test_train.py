@@ -33,7 +33,7 @@ def test_digits_learns_quietly_and_records_what_it_did(workdir, cli_process):
         done.stderr
     )
     assert "digits-1" in done.stdout
-    assert "mlflow ui" in done.stdout
+    assert f"Open it: python -m orchestrator ui {run_ids()[0][:12]}" in done.stdout
     assert {path.name for path in workdir.iterdir()} == {".git", ".orchestrator", "mlflow.db", "mlruns"}
     run = run_info(*run_ids())
     assert min(run.metrics["val/accuracy"], run.metrics["test/accuracy"]) >= 0.96
@@ -270,3 +270,11 @@ def test_a_normalisation_layers_statistics_come_with_its_weights_and_stay_on_res
     )
     assert cli("resume", "last", "trainer.max_steps=4").returncode == 0
     assert [loss for _, loss in curve(result.id, "val/loss")] == pytest.approx([expected] * 2, rel=1e-5)
+
+
+def test_an_error_in_the_users_code_is_traced_from_their_own_line(project, cli_process):
+    done = cli_process("+experiment=digits", "model._target_=mine.Mistaken")
+    last = done.stderr.rpartition("Traceback (most recent call last):\n")[2]
+    assert done.returncode == 1
+    assert "mine.py" in last.splitlines()[0] and "no_such_attribute" in last
+    assert "\x1b" not in done.stderr

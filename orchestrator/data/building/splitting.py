@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,8 +18,11 @@ from orchestrator.data.pieces import BadRow, CountedPiece
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.splits import SPLITS
 from orchestrator.errors import UserError
+from orchestrator.terminal import count
 
 _REGRESSION = "If it is a quantity, use +experiment=regression."
+# Not "none" or "-", which are more often real classes.
+_OFTEN_MEANS_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"}
 
 
 @dataclass
@@ -50,10 +53,9 @@ def split(job: Job, target: Column | None, group: str | None, given: Preprocesso
         if not (roles == splits.VALIDATION).any():
             job.warnings.append("There are no validation rows: no class or group has one to spare.")
     if groups is not None:
-        for (earlier, later), count in splits.shared_rows(groups, roles).items():
-            job.warnings.append(
-                f"{count:,} {SPLITS[later]} row(s) are of a {group} that is also in {SPLITS[earlier]}."
-            )
+        for (earlier, later), shared in splits.shared_rows(groups, roles).items():
+            rows = count(shared, f"{SPLITS[later]} row is", f"{SPLITS[later]} rows are")
+            job.warnings.append(f"{rows} of a {group} that is also in {SPLITS[earlier]}.")
     return _with_classes(job, target, labels, codes, given) if isinstance(target, ClassTarget) else target
 
 
@@ -61,9 +63,8 @@ def _read_targets(
     job: Job, target: Column | None, group: str | None
 ) -> tuple[list[str], np.ndarray, np.ndarray | None]:
     labels: dict[str, int] = {}
-    count = len(job.roles)
-    codes = np.zeros(count * isinstance(target, ClassTarget), np.int32)
-    groups = np.zeros(count * bool(group), np.uint64)
+    codes = np.zeros(len(job.roles) * isinstance(target, ClassTarget), np.int32)
+    groups = np.zeros(len(job.roles) * bool(group), np.uint64)
     calls = [(piece, target, group) for piece in job.pieces if target or group]
     start = 0
     for part in job.run("Reading the targets", _targets, calls):
@@ -78,7 +79,9 @@ def _read_targets(
         if group:
             groups[rows] = part.groups
     if alone := np.flatnonzero(groups == 0).size:
-        job.warnings.append(f"{alone:,} row(s) have no {group}, and each counts as a group of its own.")
+        job.warnings.append(
+            f"{count(alone, 'row has', 'rows have')} no {group}. Such a row is a group of its own."
+        )
         groups[groups == 0] = mixed(np.arange(alone))
     return list(labels), codes, groups if group else None
 
@@ -139,16 +142,7 @@ def _with_classes(
     if classes > max(50, rows / 4):
         size = f"{classes:,} classes in {rows:,} rows"
         job.warnings.append(f"The target {target.name} has {size}. {_REGRESSION}")
-    if merged := [" = ".join(group) for group in target.merged(counts) if len(group) > 1]:
-        job.warnings.append(
-            f"Spellings that count as one class: {'; '.join(merged[:5])}{'; ...' * (len(merged) > 5)}. "
-            "data.fold_case=false keeps letter cases apart."
-        )
-    known = set(fitted.values)
-    if twins := [label for label in fitted.values if label[-1] in ".,;" and label[:-1] in known]:
-        job.warnings.append(
-            f"{twins[0]!r} and {twins[0][:-1]!r} are two classes. If they are one, mend the data."
-        )
+    job.warnings.extend(_doubtful_classes(fitted, counts))
     if given and isinstance(given.target_column, ClassTarget):
         if (given.target_column.indices(fitted.values) >= 0).all():
             return replace(given.target_column, name=target.name)
@@ -157,11 +151,29 @@ def _with_classes(
         )
     trained = set(fitted.indices(counted(labels, codes[job.roles == splits.TRAIN])).tolist())
     if untrained := [label for index, label in enumerate(fitted.values) if index not in trained]:
-        job.warnings.append(
-            f"{len(untrained):,} class(es) have no training rows: {', '.join(untrained[:10])}."
-        )
+        lacking = count(len(untrained), "class has", "classes have")
+        job.warnings.append(f"{lacking} no training rows: {', '.join(untrained[:10])}.")
     return fitted
 
 
-def _too_many_classes(name: str, count: str) -> UserError:
-    return UserError(f"The target {name} has {count} different values, too many for classes.\n{_REGRESSION}")
+def _doubtful_classes(target: ClassTarget, counts: Counter[str]) -> Iterator[str]:
+    spellings = target.merged(counts)
+    if merged := [" = ".join(group) for group in spellings if len(group) > 1]:
+        yield (
+            f"Spellings that count as one class: {'; '.join(merged[:5])}{'; ...' * (len(merged) > 5)}. "
+            "data.fold_case=false keeps letter cases apart."
+        )
+    known = set(target.values)
+    if twins := [label for label in target.values if label[-1] in ".,;" and label[:-1] in known]:
+        yield f"{twins[0]!r} and {twins[0][:-1]!r} are two classes. If they are one, mend the data."
+    for group in spellings:
+        if group[0].casefold() in _OFTEN_MEANS_MISSING:
+            rows = count(sum(counts[label] for label in group), "row")
+            yield (
+                f"{group[0]!r} is a class of {target.name}, in {rows}. "
+                "If it means no label, empty those cells and pass data.on_bad_row=skip."
+            )
+
+
+def _too_many_classes(name: str, amount: str) -> UserError:
+    return UserError(f"The target {name} has {amount} different values, too many for classes.\n{_REGRESSION}")

@@ -27,7 +27,7 @@ from orchestrator.data.splits import SPLITS
 from orchestrator.data.store import Ragged, map_array
 from orchestrator.errors import UserError
 from orchestrator.files import unfinished_name
-from orchestrator.terminal import note
+from orchestrator.terminal import count, note
 
 _RECEIPT = "receipt.json"
 # Each row's place in its split, and while the store is built its hash and its split.
@@ -147,12 +147,11 @@ def _is_whole(folder: Path) -> bool:
 
 def _report_shared_rows(job: Job, folders: list[Path], roles: np.ndarray) -> None:
     hashes = np.concatenate([np.fromfile(folder / "hashes", np.uint64) for folder in folders])
-    for (earlier, later), count in splits.shared_rows(hashes, roles).items():
+    for (earlier, later), shared in splits.shared_rows(hashes, roles).items():
         avoidable = job.drew_validation and later == splits.VALIDATION and not job.settings.group
         advice = " data.group keeps related rows on one side." * avoidable
-        job.warnings.append(
-            f"{count:,} {SPLITS[later]} row(s) have the same inputs as a row in {SPLITS[earlier]}.{advice}"
-        )
+        rows = count(shared, f"{SPLITS[later]} row has", f"{SPLITS[later]} rows have")
+        job.warnings.append(f"{rows} the same inputs as a row in {SPLITS[earlier]}.{advice}")
 
 
 def _join(pieces: list[Path], store: Path, preprocessor: Preprocessor) -> None:

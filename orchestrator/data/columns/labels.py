@@ -80,9 +80,10 @@ class CategoryColumn(Labels):
         labels, rows = spellings(cells)
         ids = self.indices(labels) + 1
         unseen = (ids == 0) & np.array([bool(label) for label in labels], bool)
-        known = f"the {MOST_CATEGORIES:,} commonest" if len(self.values) == MOST_CATEGORIES else "those"
-        remark = f"hold a value beyond {known} of the training rows, and count as missing"
-        return Encoded(ids[rows, None], odd={remark: unseen[rows]})
+        why = "has a value that no training row has"
+        if len(self.values) == MOST_CATEGORIES:
+            why = f"is none of its {MOST_CATEGORIES:,} commonest values"
+        return Encoded(ids[rows, None], odd={f"{why}, and counts as missing": unseen[rows]})
 
     def describe(self) -> str:
         return f"category, {len(self.values):,} values"

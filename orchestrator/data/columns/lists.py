@@ -53,7 +53,7 @@ def read_lists(cells: pa.Array) -> tuple[Ragged, np.ndarray]:
 
 
 def cut_remark(longest: int) -> str:
-    return f"have more than {longest} tokens, and are cut there; data.max_tokens sets the length"
+    return f"has more than {longest} tokens, and is cut there; data.max_tokens sets the length"
 
 
 @dataclass(frozen=True)

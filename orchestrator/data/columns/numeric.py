@@ -84,7 +84,7 @@ class NumberColumn(Standardised):
     def read(self, cells: pa.Array) -> Encoded:
         readings = read_numbers(cells)
         values = readings.values(self.decimal)
-        remark = f"hold no number, and count as missing; 'data.kinds=[{self.name}:category]' keeps them"
+        remark = f"is no number, and counts as missing; 'data.kinds=[{self.name}:category]' keeps it"
         return Encoded(values[:, None], odd={remark: readings.present & np.isnan(values)})
 
 
@@ -100,7 +100,7 @@ class DateColumn(Standardised):
         readings = read_dates(cells)
         seconds = readings.values(self.day_first)[:, None]
         angles = 2 * np.pi * (seconds / (DAY * np.array([365.2425, 7, 1])) % 1)
-        odd = {"hold no date, and count as missing": readings.present & np.isnan(seconds[:, 0])}
+        odd = {"is no date, and counts as missing": readings.present & np.isnan(seconds[:, 0])}
         return Encoded(np.hstack([seconds, np.sin(angles), np.cos(angles)]), odd=odd)
 
     def fitted(self, total: Moments) -> Self:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from orchestrator.data.names import folded
 from orchestrator.data.pieces import ReadOptions
 from orchestrator.errors import UserError
+from orchestrator.terminal import count
 
 HEAD_ROWS = 200
 
@@ -21,7 +22,8 @@ class Header:
     hits: int
 
     def remark(self, file: str) -> str:
-        return f"{file}: {self.titles} title row(s) above the header are not data." if self.titles else ""
+        titles = count(self.titles, "title row above the header is", "title rows above the header are")
+        return f"{file}: {titles} not data." if self.titles else ""
 
 
 def usual_width(rows: Sequence[Sequence[str]]) -> int:
