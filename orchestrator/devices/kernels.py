@@ -44,9 +44,10 @@ def choose_kernels(recorded: str | None = None) -> None:
 
 
 def choose_xla_kernels(tf: Any) -> None:
-    """For a runtime that has just started. XLA's YNNPACK is the slower at the products of a small batch."""
+    """For a runtime that has just started. Without AVX-512, YNNPACK is the slower for a small batch."""
     flags = _NO_YNNPACK_FLAGS.get(".".join(tf.__version__.split(".")[:2]))
-    is_wanted = _this.recorded.endswith(WITHOUT_YNNPACK) if _this.recorded else _is_linux_with_avx2()
+    is_quicker = _is_linux_with_avx2() and not {"AVX512F", "X86_V4"} & set(vector_units())
+    is_wanted = _this.recorded.endswith(WITHOUT_YNNPACK) if _this.recorded else is_quicker
     if flags and is_wanted and "XLA_FLAGS" not in os.environ:
         # XLA reads its flags at its first compilation. No other program should inherit them.
         with environment({"XLA_FLAGS": flags}):

@@ -1,9 +1,8 @@
 """Gather the next block on another thread while the present one trains."""
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
-
-import numpy as np
 
 from orchestrator.data.batches import Batches
 from orchestrator.data.fields import Batch
@@ -13,6 +12,7 @@ from orchestrator.training.stepper import Load, Stepper
 # Long enough that Python's share vanishes, and short enough for the progress bar and Ctrl-C.
 _CALL_SECONDS = 0.25
 _MOST_STEPS, _MOST_BYTES = 1000, 8 << 20
+_LONGEST_HEAD_START_S = 0.002
 
 
 def block_capacity(example: Batch, cadence: Cadence, steps_per_epoch: int) -> int:
@@ -26,6 +26,7 @@ class Feeder:
         self._thread = ThreadPoolExecutor(1, "orchestrator-input")
         self._ahead: Future[Load] | None = None
         self._steps_a_call = 1
+        self._head_start_s = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -42,10 +43,16 @@ class Feeder:
 
     def adapt(self, steps: int, seconds: float) -> None:
         fitting = _CALL_SECONDS * steps / max(seconds, 1e-6)
-        self._steps_a_call = int(np.clip(fitting, 1, min(self._stepper.capacity, 8 * self._steps_a_call)))
+        self._steps_a_call = max(1, int(min(fitting, self._stepper.capacity, 8 * self._steps_a_call)))
+        self._head_start_s = min(_LONGEST_HEAD_START_S, seconds / 10)
 
     def _gather(self, step: int) -> Future[Load]:
         until_due = self._cadence.steps_until_due(step)
         calls = -(-until_due // self._steps_a_call)
         count = -(-until_due // calls)  # even calls, rather than full ones and a remnant
-        return self._thread.submit(lambda: self._stepper.load(self._batches.take(step, count)))
+        return self._thread.submit(self._load, step, count)
+
+    def _load(self, step: int, count: int) -> Load:
+        # Gathering holds the GIL, which the training thread needs until it has launched its steps.
+        time.sleep(self._head_start_s)
+        return self._stepper.load(self._batches.take(step, count))

@@ -99,13 +99,15 @@ class Loop:
         progress = self.progress
         if progress.reviewed_step == progress.step:
             return
-        metrics = self._learning_rate()  # before a plateau lowers it
+        is_logged = self.cadence.log_due(progress.step)
         is_evaluated = self.cadence.evaluation_due(progress.step)
+        # Read before a plateau lowers it. An evaluation may end the run, which is then logged.
+        metrics = self._learning_rate() if is_logged or is_evaluated else {}
         if is_evaluated:
             with self.ledger.phase("evaluation"):
                 self.validation.run(progress)
             self.display.evaluated(progress)
-        if self.cadence.log_due(progress.step) or progress.finished:
+        if is_logged or progress.finished:
             self._log(metrics)
         elif is_evaluated:
             self.recorder.log_metrics(progress.step, self.meter.read_time())

@@ -27,11 +27,7 @@ class Load:
     block: Block
     tensors: Tensors
     uses_xla: bool
-
-    @property
-    def shape(self) -> tuple:
-        """A load of a shape not seen before has to be compiled. Without XLA, all shapes are one."""
-        return tuple(tuple(values.shape) for values in self.tensors.values()) if self.uses_xla else ()
+    shape: tuple  # one not seen before has to be compiled; without XLA, all shapes are one
 
 
 class Stepper:
@@ -90,7 +86,8 @@ class Stepper:
                     f"At step {block.step}, {name} is no longer {spec.dtype.name} {spec.shape}.\n"
                     "data.batch_transform must give the same keys, types and row shapes at every step."
                 )
-        return Load(block, as_tensors(arrays), uses_xla)
+        shape = tuple(values.shape for values in arrays.values()) if uses_xla else ()
+        return Load(block, as_tensors(arrays), uses_xla, shape)
 
     def is_compiled(self, load: Load) -> bool:
         return (self._division(load.block.rows), load.shape) in self._compiled

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -30,6 +31,24 @@ def test_the_users_choice_comes_first_then_the_runs_then_onednn(monkeypatch, uni
     for known in (None, recorded, None):  # at the launch, with the run's record, and at the import
         kernels.choose_kernels(known)
     assert environment.get("TF_ENABLE_ONEDNN_OPTS") == switch
+
+
+@pytest.mark.parametrize(
+    ("units", "recorded", "is_without"),
+    [
+        (["X86_V3"], None, True),
+        (["X86_V3", "X86_V4"], None, False),
+        (["AVX2", "AVX512F"], "oneDNN without YNNPACK", True),
+        (["X86_V3"], "oneDNN", False),
+    ],
+)
+def test_a_new_run_goes_without_ynnpack_only_below_avx512(monkeypatch, units, recorded, is_without):
+    monkeypatch.delenv("XLA_FLAGS", raising=False)
+    monkeypatch.setattr(kernels, "_is_linux_with_avx2", lambda: True)
+    monkeypatch.setattr(kernels, "vector_units", lambda: units)
+    monkeypatch.setattr(kernels, "_this", kernels._Process(recorded=recorded))
+    kernels.choose_xla_kernels(mock.Mock(__version__="2.22.0"))
+    assert kernels._this.is_without_ynnpack == is_without
 
 
 _REPORTS_XLAS_KERNELS = """
