@@ -15,7 +15,17 @@ import pytest
 
 from orchestrator.data import limits
 from orchestrator.data.formats import parquet, text
-from tests.data.preparing import counts, labels, numbers_csv, prepared, raw_values, refusal, texts, write
+from tests.data.preparing import (
+    counts,
+    csv_text,
+    labels,
+    numbers_csv,
+    prepared,
+    raw_values,
+    refusal,
+    texts,
+    write,
+)
 
 ALL = {"target": "y", "validation_fraction": 0}
 TEXT = {**ALL, "inputs": ["x"], "input_kind": "text"}
@@ -262,3 +272,11 @@ def test_a_mistyped_path_is_refused_and_never_taken_for_the_working_folder():
     assert "no file or folder ~tables/a.csv" in refusal("~tables/a.csv", **ALL)
     assert "no file data.tokenizer=~tables" in refusal(path, tokenizer="~tables/a.model", **ALL)
     assert "가" * 300 in refusal("가" * 300, **ALL)
+
+
+@pytest.mark.parametrize(("unit", "is_named"), [(" mm", True), ("개월", True), (" of them were late", False)])
+def test_a_column_of_numbers_with_a_unit_is_named(unit, is_named):
+    rows = [(f"{row % 40}.5{unit}", row, "ab"[row % 2]) for row in range(100)]
+    dataset = prepared(write("a.csv", csv_text([("size", "x", "y"), *rows])), target="y")
+    named = [warning for warning in dataset.warnings() if "take the unit off" in warning]
+    assert [f"line 2: size is '0.5{unit}'" in warning for warning in named] == [True] * is_named

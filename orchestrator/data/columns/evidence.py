@@ -29,6 +29,7 @@ from orchestrator.data.pieces import Chunk
 MOST_DISTINCT = 50_000
 # Scripts that are written without spaces. Two of their characters make about one word.
 _UNSPACED_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2}"
+_NUMBER_WITH_UNIT = r"[+-]?\d[\d.,]* ?[\p{L}°℃㎡/]{1,5}"
 
 
 @dataclass
@@ -120,6 +121,7 @@ def gather(chunk: Chunk, name: str) -> Evidence:
         count("only day first", day_first & ~month_first)
         count("only month first", month_first & ~day_first)
         count("unsure date", day_first & month_first & (dates.day_first != dates.month_first), remember=True)
+        count("units", matches(plain, _NUMBER_WITH_UNIT), remember=True)
         _gather_lists(plain.filter(matches(plain, LIST_TEXT)), evidence)
         text = pc.utf8_slice_codeunits(plain.drop_null(), 0, 200)
         spaces = pc.sum(pc.count_substring_regex(text, f" +|{_UNSPACED_WORD}")).as_py()

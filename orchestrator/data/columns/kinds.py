@@ -81,6 +81,15 @@ class Planner:
                 f"{evidence.first['other']}. So this column of mostly numbers is read as {kind}; "
                 f"'data.kinds=[{name}:number]' would take such cells as missing."
             )
+        if (
+            kind in ("category", "text")
+            and evidence.share("units") > 0.9
+            and len(evidence.distinct) > FEW_VALUES
+        ):
+            return (
+                f"{evidence.first['units']}. So this column is read as {kind}. "
+                "If it is a quantity, take the unit off, in the file or with data.transform."
+            )
         return None
 
     def column(self, name: str, kind: str) -> Column:
