@@ -1,6 +1,7 @@
 """Messages for people. They go to standard error, which leaves standard output to results."""
 
 import sys
+from collections.abc import Sequence
 
 
 def note(message: str) -> None:
@@ -19,6 +20,10 @@ def is_interactive() -> bool:
 
 def count(amount: int, one: str, several: str | None = None) -> str:
     return f"{amount:,} {one if amount == 1 else several or one + 's'}"
+
+
+def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
+    return separator.join([*items[:most], "..."] if len(items) > most else items)
 
 
 def duration(seconds: float) -> str:

@@ -9,7 +9,6 @@ import signal
 import sys
 from typing import NoReturn
 
-from orchestrator.diagnostics.tracebacks import from_users_code
 from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean, is_disk_full
 from orchestrator.terminal import note
 
@@ -79,6 +78,8 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _print_traceback(_type: object, error: BaseException, _frames: object) -> None:
+    from orchestrator.diagnostics.tracebacks import from_users_code
+
     note(from_users_code(error))
 
 

@@ -12,7 +12,7 @@ from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.splits import SPLITS
 from orchestrator.data.store import ArrayRows, Arrays, Ragged, id_type, map_array
 from orchestrator.devices.budget import usable_memory
-from orchestrator.terminal import count, duration
+from orchestrator.terminal import count, duration, listed
 
 SET_ASIDE_FILE = "set-aside.jsonl"
 _MOST_LISTED = 30
@@ -77,8 +77,8 @@ class Dataset:
             kinds.append(("...", f"{len(rest):,} more, which prepare --json lists"))
         if target := preprocessor.target_column:
             classes = preprocessor.classes
-            listed = f": {', '.join(classes[:10])}{', ...' * (len(classes) > 10)}" if classes else ""
-            kinds.append((target.name, f"target, {target.describe()}{listed}"))
+            named = f": {listed(classes, 10)}" if classes else ""
+            kinds.append((target.name, f"target, {target.describe()}{named}"))
         width = max(cell_len(name) for name, _ in kinds)
         return [f"  {set_cell_size(name, width)}  {kind}" for name, kind in kinds] + self.report.remarks
 

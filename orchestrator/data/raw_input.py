@@ -17,7 +17,7 @@ from orchestrator.data.layout import read_files
 from orchestrator.data.locate import list_files
 from orchestrator.data.pieces import Chunk, ReadOptions
 from orchestrator.errors import UserError
-from orchestrator.terminal import warn
+from orchestrator.terminal import listed, warn
 
 
 def memory_table(raw: Any, columns: Sequence[str], row_shape: Sequence[int]) -> pa.Table:
@@ -81,8 +81,7 @@ def require_columns(chunk: Chunk, wanted: Sequence[str], essential: Sequence[str
     found = names.find(wanted, present)
     if not (found and chunk.origin.sparse):
         needed = [name for name in wanted if name in essential or not found]
-        listed = ", ".join(needed[:20]) + ", ..." * (len(needed) > 20)
-        advice = f"The run needs {listed}. In training, data.inputs=[a,b] chooses the columns."
+        advice = f"The run needs {listed(needed, 20)}. In training, data.inputs=[a,b] chooses the columns."
         names.require(needed, present, file, advice)
     if absent := [name for name in wanted if name not in found]:
         warn(f"{file} lacks {', '.join(absent)}, which training had. The values count as missing.")

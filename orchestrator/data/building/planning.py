@@ -17,6 +17,7 @@ from orchestrator.data.pieces import CountedPiece
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.sources import user_function
 from orchestrator.errors import UserError
+from orchestrator.terminal import listed
 
 _KINDS_WITHOUT_SURVEY = ("text", "category", "tokens", "ignore")
 _TOLD = "data.kinds says so"
@@ -165,9 +166,9 @@ def _require_target(job: Job, target: str | None, present: Sequence[str]) -> Non
         settings.target_kind == "class" and settings.input_kind == "text" and len(settings.inputs or ()) == 2
     )
     if target is None and settings.target_kind != "none" and not pairs:
-        listed = ", ".join(name[:40] for name in present[:20]) + ", ..." * (len(present) > 20)
+        columns = listed([name[:40] for name in present], 20)
         raise UserError(
-            f"Name the column to predict with data.target. {job.pieces[0].origin.file} has: {listed}."
+            f"Name the column to predict with data.target. {job.pieces[0].origin.file} has: {columns}."
         )
 
 

@@ -18,7 +18,7 @@ from orchestrator.data.pieces import BadRow, CountedPiece
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.data.splits import SPLITS
 from orchestrator.errors import UserError
-from orchestrator.terminal import count
+from orchestrator.terminal import count, listed
 
 _REGRESSION = "If it is a quantity, use +experiment=regression."
 # Not "none" or "-", which are more often real classes.
@@ -160,7 +160,7 @@ def _doubtful_classes(target: ClassTarget, counts: Counter[str]) -> Iterator[str
     spellings = target.merged(counts)
     if merged := [" = ".join(group) for group in spellings if len(group) > 1]:
         yield (
-            f"Spellings that count as one class: {'; '.join(merged[:5])}{'; ...' * (len(merged) > 5)}. "
+            f"Spellings that count as one class: {listed(merged, 5, '; ')}. "
             "data.fold_case=false keeps letter cases apart."
         )
     known = set(target.values)

@@ -76,16 +76,14 @@ class Planner:
 
     def remark(self, name: str) -> str | None:
         evidence, kind = self.evidence[name], self.kind(name)
-        if kind in ("category", "text") and evidence.share("numbers") > 0.5 and evidence.counts["other"]:
+        if kind not in ("category", "text"):
+            return None
+        if evidence.share("numbers") > 0.5 and evidence.counts["other"]:
             return (
                 f"{evidence.first['other']}. So this column of mostly numbers is read as {kind}; "
                 f"'data.kinds=[{name}:number]' would take such cells as missing."
             )
-        if (
-            kind in ("category", "text")
-            and evidence.share("units") > 0.9
-            and len(evidence.distinct) > FEW_VALUES
-        ):
+        if evidence.share("units") > 0.9 and len(evidence.distinct) > FEW_VALUES:
             return (
                 f"{evidence.first['units']}. So this column is read as {kind}. "
                 "If it is a quantity, take the unit off, in the file or with data.transform."
