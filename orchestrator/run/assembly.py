@@ -9,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from orchestrator.config.conventions import LATEST
 from orchestrator.config.schema import Config
 from orchestrator.config.targets import TARGET
 from orchestrator.config.user_code import import_object
@@ -37,7 +38,12 @@ def fresh_keras(config: Config) -> Iterator[None]:
 
 
 def build_task(
-    config: Config, preprocessor: Preprocessor, splits: Mapping[str, Rows], example: Tensors, strategy: Any
+    config: Config,
+    preprocessor: Preprocessor,
+    splits: Mapping[str, Rows],
+    example: Tensors,
+    strategy: Any,
+    conventions: int = LATEST,
 ) -> Task:
     fields = preprocessor.fields
     # Imported before seeding: a module that draws random numbers does so only on its first import.
@@ -70,7 +76,7 @@ def build_task(
             return keras.optimizers.LossScaleOptimizer(optimizer)
         return optimizer
 
-    task.fields = fields
+    task.fields, task.conventions = fields, conventions
     with strategy.scope():
         task.build(TaskSetup(preprocessor, splits, example, make_model, make_optimizer))
         _check(task, config, has_own_step)

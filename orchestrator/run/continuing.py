@@ -15,7 +15,7 @@ from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.run import stored_config
 from orchestrator.run.launch import after_divergence, launching
-from orchestrator.run.provenance import CODE, command_for, identity_tags, origin_tags
+from orchestrator.run.provenance import CODE, command_for, conventions_of, identity_tags, origin_tags
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import start_or_continue
 from orchestrator.terminal import note
@@ -75,7 +75,8 @@ def fork(
         note(f"Forking {run.name} from its checkpoint of step {step}.")
         link = {tags.FORKED_FROM: run.id, tags.FORKED_AT: str(step)}
         arguments = ["fork", run.id, "--checkpoint", str(step), *overrides]
-        return start_or_continue(launch, store, config, origin_tags(arguments) | link, fork_of=run)
+        origin = origin_tags(arguments, conventions_of(run.tags))
+        return start_or_continue(launch, store, config, origin | link, fork_of=run)
 
 
 def _configs(

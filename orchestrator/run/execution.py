@@ -23,6 +23,7 @@ from orchestrator.run.assembly import build_hooks, build_task, fresh_keras
 from orchestrator.run.finishing import finish, score_tags
 from orchestrator.run.launch import Launch
 from orchestrator.run.numerics import Numerics
+from orchestrator.run.provenance import conventions_of
 from orchestrator.run.result import RunResult
 from orchestrator.run.starting_point import starting_point
 from orchestrator.tasks.base import Task, count_weights, overrides
@@ -100,7 +101,9 @@ class Execution:
         train, batches = self.splits["train"], self.batches
         example = train.take(np.arange(min(_EXAMPLE_ROWS, len(train))))
         self.hooks = build_hooks(config)
-        self.task = task = build_task(config, preprocessor, self.splits, as_tensors(example), strategy)
+        conventions = conventions_of(self.launch.run_tags)
+        task = build_task(config, preprocessor, self.splits, as_tensors(example), strategy, conventions)
+        self.task = task
         if overrides(task, "after_evaluation"):
             self.hooks.insert(0, task.after_evaluation)
         step_s = rough_step_seconds(count_weights(task), batches.size)

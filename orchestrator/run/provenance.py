@@ -6,16 +6,17 @@ import json
 import platform
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.config.identity import Identity
 from orchestrator.config.schema import Config
 from orchestrator.config.secrets import override_without_secrets, without_secrets
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import user_modules
-from orchestrator.files import whole_folder
+from orchestrator.files import refuse_newer_format, whole_folder
 from orchestrator.inference.model_files import CODE
 from orchestrator.tracking import tags
 from orchestrator.tracking.recorder import Recorder
@@ -31,13 +32,20 @@ def identity_tags(identity: Identity) -> dict[str, str]:
     }
 
 
-def origin_tags(overrides: Sequence[str]) -> dict[str, Any]:
+def conventions_of(run_tags: Mapping[str, Any]) -> int:
+    found = int(run_tags.get(tags.CONVENTIONS, FIRST))
+    refuse_newer_format("This run", found, LATEST)
+    return found
+
+
+def origin_tags(overrides: Sequence[str], conventions: int = LATEST) -> dict[str, Any]:
     versions = {f"{tags.VERSION_PREFIX}{name}": version for name, version in library_versions().items()}
     commit = _git("rev-parse", "HEAD")
     changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
     shown = [override_without_secrets(text) for text in overrides]
     return {
         tags.OVERRIDES: json.dumps(shown, ensure_ascii=False),
+        tags.CONVENTIONS: conventions,
         tags.GIT_COMMIT: commit,
         tags.GIT_DIRTY: json.dumps(bool(changes)) if commit else None,
         **versions,

@@ -12,11 +12,11 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import RunFailed
 from orchestrator.run.data import prepare_for, weights_source
 from orchestrator.run.launch import Launch, launching
-from orchestrator.run.provenance import identity_tags, origin_tags
+from orchestrator.run.provenance import conventions_of, identity_tags, origin_tags
 from orchestrator.run.resemblance import unfinished_run
 from orchestrator.run.result import RunResult
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import RunInfo, runs_tagged
+from orchestrator.tracking.lookup import RunInfo, get_run, runs_tagged
 from orchestrator.tracking.opening import open_store
 from orchestrator.tracking.store import Store
 from orchestrator.training.progress import Pruner
@@ -49,7 +49,8 @@ def train(
         if earlier and earlier.has_ended:
             return RunResult.from_record(earlier.id, earlier.name, earlier.metrics, earlier.tags)
         dataset = prepare_for(config, store)
-        run_tags = origin_tags(overrides) | membership | identity_tags(identify(config, dataset.fingerprint))
+        origin = origin_tags(overrides, conventions_of(get_run(store, trial.parent).tags))
+        run_tags = origin | membership | identity_tags(identify(config, dataset.fingerprint))
         launch.open(
             store, config, earlier, trial.name, run_tags | _weights_tags(config, store), is_trial=True
         )

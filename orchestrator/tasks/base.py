@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
+from orchestrator.config.conventions import LATEST
 from orchestrator.data.fields import TARGET, Field, Rows
 from orchestrator.errors import UserError
 from orchestrator.tasks.evaluation_event import Evaluation
@@ -59,8 +60,9 @@ class Task:
     models: dict[str, keras.Model]
     optimizers: dict[str, keras.Optimizer]
 
-    # The loop sets these two before `build`, and before it traces a step.
+    # The loop sets these before `build`, and before it traces a step.
     fields: dict[str, Field]
+    conventions = LATEST
     micro_batches = 1
 
     def build(self, setup: TaskSetup) -> None:

@@ -11,6 +11,7 @@ OVERRIDES = "orchestrator.overrides"  # a JSON list: the arguments that started 
 FORKED_FROM = "forked_from"
 FORKED_AT = "forked_at_step"
 INITIALISED_FROM = "initialised_from"
+CONVENTIONS = "orchestrator.conventions"  # see config/conventions.py
 
 # Sweeps
 SWEEP = "orchestrator.sweep"  # on a sweep's parent run: its identity
