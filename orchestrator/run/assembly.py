@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from orchestrator.config.conventions import LATEST
+from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.config.schema import Config
 from orchestrator.config.targets import TARGET
 from orchestrator.config.user_code import import_object
@@ -21,6 +21,7 @@ from orchestrator.tasks.gradients import trainable_variables
 from orchestrator.tasks.inputs import input_shapes
 from orchestrator.tasks.sums import Tensors
 from orchestrator.terminal import warn
+from orchestrator.training.distributed.optimizers import for_replicas
 from orchestrator.training.optimizers import fuse_adam
 from orchestrator.training.validation import Hook
 
@@ -73,8 +74,9 @@ def build_task(
         if strategy.num_replicas_in_sync == 1:
             fuse_adam(optimizer)
         if config.trainer.precision == "mixed_float16" and not has_own_step:
-            return keras.optimizers.LossScaleOptimizer(optimizer)
-        return optimizer
+            optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
+        sums_first = strategy.num_replicas_in_sync > 1 and conventions > FIRST
+        return for_replicas(optimizer) if sums_first else optimizer
 
     task.fields, task.conventions = fields, conventions
     with strategy.scope():

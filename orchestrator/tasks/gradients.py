@@ -1,10 +1,12 @@
 """The default step: descend the gradient of the mean loss, over micro-batches and replicas."""
 
+import contextlib
 from collections.abc import Callable, Collection, Iterable
 
 import keras
 import tensorflow as tf
 
+from orchestrator.compat.keras import expects_summed_gradients, undivided_losses
 from orchestrator.errors import UserError
 from orchestrator.tasks.sums import (
     Measures,
@@ -37,9 +39,12 @@ def descend(
 ) -> dict[str, Sum]:
     """Traced. However the batch is divided, only batch normalisation and dropout change the update."""
     variables = trainable_variables(models)
+    # The mean is taken over all replicas below, so Keras must not divide by their number too. Runs under the
+    # first conventions, whose optimizers sum last, were trained with both divisions.
+    loss_scope = undivided_losses if expects_summed_gradients(optimizer) else contextlib.nullcontext
 
     def differentiate(part: Tensors, part_seed: tf.Tensor) -> tuple[dict[str, Sum], list[tf.Tensor | None]]:
-        with tf.GradientTape() as tape:
+        with loss_scope(), tf.GradientTape() as tape:
             sums = with_model_losses(split_measures(measure(part, part_seed, True), part)[0], models)
             total, weight = sums["loss"]
             # Always a mean: the gradient of a total could overflow in float16.

@@ -1,0 +1,77 @@
+"""Keras's private names. `tests/training/distributed/` fails if their meaning changes."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.losses import loss as loss_module
+
+_this_thread = threading.local()
+
+
+def expect_summed_gradients(optimizer: keras.Optimizer) -> None:
+    """Make `optimizer` apply the gradients that each replica gives it as they are, without summing them."""
+    optimizer._all_reduce_sum_gradients = list
+    if optimizer.gradient_accumulation_steps:
+        optimizer._backend_apply_gradients = functools.partial(_accumulate_or_update, optimizer)
+
+
+def expects_summed_gradients(optimizer: keras.Optimizer) -> bool:
+    """Whether `expect_summed_gradients` was called on `optimizer`."""
+    return "_all_reduce_sum_gradients" in vars(optimizer)
+
+
+def _accumulate_or_update(
+    optimizer: keras.Optimizer, gradients: Sequence[tf.Tensor], variables: Sequence[keras.Variable]
+) -> None:
+    """Keras's `gradient_accumulation_steps`, with the branch taken once for all replicas.
+
+    Keras branches inside each replica, where TensorFlow forbids the update of a mirrored variable.
+    """
+    steps = optimizer.gradient_accumulation_steps
+    totals = [optimizer._accumulated_gradients[optimizer._get_variable_index(each)] for each in variables]
+
+    def accumulate(gradients: Sequence[tf.Tensor]) -> None:
+        optimizer._backend_increment_gradient_accumulators(gradients, totals)
+
+    def update(gradients: Sequence[tf.Tensor]) -> None:
+        means = [(gradient + total) / steps for gradient, total in zip(gradients, totals, strict=True)]
+        clipped = optimizer._clip_gradients(means)
+        optimizer._apply_weight_decay(variables)
+        optimizer._backend_update_step(clipped, variables, optimizer.learning_rate)
+        optimizer._backend_reset_gradient_accumulators()
+
+    def branch(strategy: Any, gradients: Sequence[Any]) -> None:
+        on_replicas = functools.partial(strategy.extended.call_for_each_replica, args=(gradients,))
+        is_due = (optimizer._iterations + 1) % steps == 0
+        tf.cond(is_due, lambda: on_replicas(update), lambda: on_replicas(accumulate))
+
+    tf.distribute.get_replica_context().merge_call(branch, args=(gradients,))
+    if optimizer.use_ema:
+        optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
+        if optimizer.ema_overwrite_frequency:
+            optimizer._backend_maybe_overwrite_model_variables(optimizer._trainable_variables)
+
+
+@contextlib.contextmanager
+def undivided_losses() -> Iterator[None]:
+    """In this thread, a `keras.Loss` gives its rows' mean. Keras would divide that by the replica count."""
+    _make_loss_division_optional()
+    _this_thread.is_undivided = True
+    try:
+        yield
+    finally:
+        _this_thread.is_undivided = False
+
+
+@functools.cache
+def _make_loss_division_optional() -> None:
+    # Replaced once and switched by thread, because each replica is traced on a thread of its own.
+    divide = loss_module.scale_loss_for_distribution
+    loss_module.scale_loss_for_distribution = lambda loss: (
+        loss if getattr(_this_thread, "is_undivided", False) else divide(loss)
+    )
