@@ -53,10 +53,21 @@ def writing_to(place: object, fix: str) -> Iterator[None]:
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """A sentence that names the nearest valid name, or lists the valid ones when none is near."""
     by_folded = {choice.casefold(): choice for choice in sorted(valid)}
-    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    folded = name.casefold()
+    alike = difflib.get_close_matches(folded, by_folded, n=10)
+    nearest = [choice for choice in alike if not _shares_only_a_section(folded, choice)]
     if nearest:
         return f"Did you mean {by_folded[nearest[0]]}?"
     choices = list(by_folded.values())
     if not choices:
         return ""
     return f"Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else '.'}"
+
+
+def _shares_only_a_section(first: str, second: str) -> bool:
+    """A long common start makes `optimizer.lr` look like `optimizer.clipnorm`."""
+    (section, leaf), (other_section, other_leaf) = (
+        name.replace("/", ".").rpartition(".")[::2] for name in (first, second)
+    )
+    is_near = other_leaf.startswith(leaf) or difflib.get_close_matches(leaf, [other_leaf])
+    return section == other_section and not is_near

@@ -13,6 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.config.checks import PATH, incidental, require, require_choice
 from orchestrator.config.data import DataSettings
+from orchestrator.config.hints import key_hint
 from orchestrator.config.placement import DeviceSettings, RaySettings
 from orchestrator.config.search import SearchSettings
 from orchestrator.config.training import (
@@ -21,7 +22,7 @@ from orchestrator.config.training import (
     TrackingSettings,
     TrainerSettings,
 )
-from orchestrator.errors import UserError, did_you_mean
+from orchestrator.errors import UserError
 
 # These sections name a class by `_target_`, and their other keys are its arguments.
 OPEN_SECTIONS = ("model", "task", "optimizer")
@@ -105,8 +106,8 @@ def from_dict(values: Mapping[str, Any]) -> Config:
 
 def unknown_key(key: str, more_keys: typing.Iterable[str] = ()) -> UserError:
     valid = [*schema_keys(), *more_keys]
-    same_leaf = [name for name in valid if name.endswith(f".{key.rpartition('.')[2]}")]
-    hint = f"Did you mean {' or '.join(same_leaf)}?" if same_leaf else did_you_mean(key, valid)
+    section = key.rpartition(".")[0]
+    hint = key_hint(key, [name for name in valid if name.startswith(f"{section}.")] or valid, valid)
     return UserError(f"{key} is not a config key. {hint}")
 
 

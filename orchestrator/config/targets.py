@@ -9,7 +9,8 @@ from typing import Any
 import yaml
 
 from orchestrator.config.checks import require
-from orchestrator.config.schema import OPEN_SECTIONS, Config, type_in_words, wrong_type
+from orchestrator.config.hints import key_hint
+from orchestrator.config.schema import OPEN_SECTIONS, Config, schema_keys, type_in_words, wrong_type
 from orchestrator.config.signatures import names_in, signature_of
 from orchestrator.errors import UserError, did_you_mean
 
@@ -76,7 +77,7 @@ def _check_section(section: str, values: Any, forced: Collection[str]) -> None:
         if name == TARGET or value is None:
             continue
         if name not in signature.annotations and (is_ours or not signature.takes_more or key not in forced):
-            hint = did_you_mean(key, [f"{section}.{known}" for known in signature.annotations])
+            hint = key_hint(key, [f"{section}.{known}" for known in signature.annotations], schema_keys())
             if signature.takes_more and not is_ours:
                 hint += f" To pass it through **kwargs, write +{key}."
             raise UserError(f"{key} is not an argument of {target}. {hint}".strip())
@@ -129,6 +130,13 @@ def _check_task(values: dict[str, Any]) -> None:
     ):
         for choice in filter(None, choices or []):
             _check_keras_name(f"task.{key}", module, choice)
+    for name in ("standardize", "scale_images", "scale_numbers"):
+        choice = values.get(name)
+        require(
+            choice in (None, "auto") or type(choice) is bool, f"task.{name}", choice, "auto, true or false"
+        )
+        if choice == "auto":
+            del values[name]  # the default is no part of a run's identity
     weights = values.get("class_weights")
     if isinstance(weights, str) and weights.startswith("{"):
         # Hydra cannot parse Korean keys, so such a mapping arrives as text.

@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
-from orchestrator.config.conventions import LATEST
+from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.data.fields import TARGET, Field, Rows
 from orchestrator.errors import UserError
 from orchestrator.tasks.evaluation_event import Evaluation
 from orchestrator.tasks.gradients import descend
-from orchestrator.tasks.inputs import model_inputs
+from orchestrator.tasks.input_scaling import Choice, choose_input_scaling
+from orchestrator.tasks.inputs import InputScaling, model_inputs
 from orchestrator.tasks.logits import logits_of
+from orchestrator.tasks.model_graph import ending_of
 from orchestrator.tasks.sums import Measures, Tensors
 
 if TYPE_CHECKING:
@@ -56,6 +58,10 @@ class Task:
     suits_xla = True
     # Numbers that `predict` takes as keyword arguments, with their defaults. A loaded run takes others.
     predict_options: Mapping[str, int | float] = MappingProxyType({})
+    # Whether `inputs` scales these. "auto" leaves it to a model that does so itself.
+    scale_images: Choice = "auto"
+    scale_numbers: Choice = "auto"
+    _input_scaling: InputScaling | None = None
 
     models: dict[str, keras.Model]
     optimizers: dict[str, keras.Optimizer]
@@ -80,7 +86,43 @@ class Task:
 
     def inputs(self, batch: Tensors) -> Any:
         """The batch as a model takes it: one tensor, or a dict when there are several."""
-        return model_inputs(batch, self.fields)
+        return model_inputs(batch, self.fields, self._input_scaling)
+
+    def settle_scaling(self, setup: TaskSetup) -> None:
+        """Choose how `inputs` scales, from what the built models do. A second call does nothing.
+
+        Raises:
+            UserError: What a model needs cannot be told, or it cannot reach a standardised target.
+        """
+        if self._input_scaling is not None:
+            return
+        # Nothing is known of how a task with its own `inputs` feeds its models.
+        is_open = self.conventions != FIRST and not overrides(self, "inputs")
+        models = [model for model in self.models.values() if is_open and model.built]
+        choices = self.scale_images, self.scale_numbers
+        self._input_scaling = choose_input_scaling(models, setup.preprocessor, setup.example, *choices)
+        target = self.fields.get(TARGET)
+        if self.model in models and target and target.kind == "number" and not overrides(self, "predict"):
+            ending = ending_of(self.model, self.inputs(setup.example))
+            if ending.is_bounded and ending.width == math.prod(filter(None, target.shape)):
+                raise UserError(
+                    f"{type(self).__name__} gets a standardised target, and its model gives only "
+                    f"{ending.range_in_words}.\nEnd the model in a linear layer, or use task=regression with "
+                    "task.loss=mine.loss, or write the task's predict."
+                )
+
+    def scaling(self) -> dict[str, Any]:
+        """What the weights take and give, as JSON values. They suit another run if these are equal."""
+        chosen = self._input_scaling or InputScaling()
+        found = {}
+        for name, field in self.fields.items():
+            if field.kind == "image":
+                found[name] = "0 to 255" if name in chosen.byte_images else "0 to 1"
+            elif field.kind == "numbers":
+                found[name] = "own units" if chosen.number_units else "standardised"
+            elif field.kind == "number":
+                found[name] = "standardised"
+        return found
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
         """`loss` and any metrics, each as a `Sum` or as the batch's mean.

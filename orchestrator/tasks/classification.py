@@ -1,38 +1,38 @@
 """Predict one class for each row."""
 
-from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET, Rows
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.tasks.base import Task, TaskSetup
-from orchestrator.tasks.keras_objects import is_from_keras, make_loss, make_metrics, metric_value, row_losses
-from orchestrator.tasks.logits import logits_of, sums_to_one
+from orchestrator.tasks.class_outputs import ClassOutputs
+from orchestrator.tasks.first_conventions import FirstClassOutputs
+from orchestrator.tasks.input_scaling import Choice
+from orchestrator.tasks.keras_objects import make_loss, make_metrics, metric_value, row_losses, settings_of
+from orchestrator.tasks.logits import sums_to_one
+from orchestrator.tasks.model_graph import ending_of
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 
 _COUNTED_ROWS = 1_000_000
-# With two classes, Keras's losses and metrics of these names want the probability of the second.
-_BINARY_NAMES = (
-    "binary",
-    "auc",
-    "precision",
-    "recall",
-    "positives",
-    "negatives",
-    "sensitivity",
-    "specificity",
-)
 
 
 class Classification(Task):
     main_metric = "accuracy"
     higher_is_better = True
 
-    def __init__(self, loss: Any = None, metrics: Any = None, class_weights: Any = None) -> None:
+    def __init__(
+        self,
+        loss: Any = None,
+        metrics: Any = None,
+        class_weights: Any = None,
+        scale_images: Choice = "auto",
+        scale_numbers: Choice = "auto",
+    ) -> None:
+        self.scale_images, self.scale_numbers = scale_images, scale_numbers
         self.loss = make_loss(loss) if loss else None
         self.metrics = make_metrics([name for name in metrics or [] if name not in ("accuracy", "acc")])
         self.class_weights = class_weights
@@ -54,16 +54,25 @@ class Classification(Task):
                 f"The model gives {found}, and the data has {self.classes} classes.\n"
                 f"End it in {self.classes} units; an argument named outputs receives that number."
             )
+        self.settle_scaling(setup)
         self.is_distribution = len(shape) == 2 and sums_to_one(output)
+        self._outputs: ClassOutputs | FirstClassOutputs
+        if self.conventions == FIRST:
+            self._outputs = FirstClassOutputs(self.classes, self.is_distribution)
+        else:
+            ending = ending_of(self.model, self.inputs(setup.example))
+            self._outputs = ClassOutputs(
+                self.classes, is_one_unit, self.is_distribution, ending, self.loss, self.metrics.values()
+            )
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
         output = self.model(self.inputs(batch), training=training)
-        logits, true = self._logits(output), batch[TARGET]
+        logits, true = self._outputs.logits(output), batch[TARGET]
         # A batch step such as mixup may turn the classes into distributions.
         soft = true if true.shape.rank == 2 else None
         true = true if soft is None else tf.argmax(soft, axis=1, output_type=tf.int32)
         if self.loss:
-            losses = row_losses(self.loss, *self._arguments(self.loss, true, logits, output, soft))
+            losses = row_losses(self.loss, *self._outputs.arguments(self.loss, true, logits, output, soft))
         elif soft is None:
             losses = tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits)
         else:
@@ -71,8 +80,9 @@ class Classification(Task):
         if training and self.weights is not None:
             losses *= tf.gather(self.weights, true)
         predicted = tf.argmax(logits, axis=1, output_type=true.dtype)
+        ignored = settings_of(self.loss).get("ignore_class") if self.loss else None
         measures = {
-            "loss": Sum.of(losses),
+            "loss": Sum.of(losses, None if ignored is None or self.conventions == FIRST else true != ignored),
             "accuracy": Sum.of(predicted == true),
             "predicted": predicted,
             "true": true,
@@ -81,48 +91,15 @@ class Classification(Task):
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
         return means | {
-            name: metric_value(metric, *self._arguments(metric, rows["true"], rows["logits"], rows["output"]))
+            name: metric_value(
+                metric, *self._outputs.arguments(metric, rows["true"], rows["logits"], rows["output"])
+            )
             for name, metric in self.metrics.items()
         }
 
     def predict(self, batch: Tensors) -> Tensors:
-        return {"probabilities": tf.nn.softmax(self._logits(self.model(self.inputs(batch), training=False)))}
-
-    def _logits(self, output: tf.Tensor) -> tf.Tensor:
-        logits = logits_of(output, self.is_distribution)
-        if logits.shape[1:] == (self.classes,):
-            return logits
-        return tf.pad(tf.reshape(logits, [-1, 1]), [[0, 0], [1, 0]])  # one unit for two classes
-
-    def _arguments(
-        self,
-        function: Callable,
-        true: tf.Tensor,
-        logits: tf.Tensor,
-        output: tf.Tensor,
-        soft: tf.Tensor | None = None,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The targets and predictions in the form that this loss or metric wants."""
-        if not is_from_keras(function):
-            if output.shape[1:] != (self.classes,):  # one unit: a (rows,) target would broadcast against it
-                return tf.reshape(tf.cast(true, output.dtype), tf.shape(output)), output
-            return true if soft is None else soft, output
-        name = getattr(function, "__name__", type(function).__name__).lower()
-        settings = (
-            function.get_config() if hasattr(function, "get_config") else getattr(function, "keywords", {})
-        )
-        from_logits = settings.get("from_logits", getattr(function, "_from_logits", False))
-        predicted = logits if from_logits else keras.ops.softmax(logits)
-        if name in ("accuracy", "iou", "meaniou"):
-            return true, tf.argmax(logits, axis=1)
-        if "sparse" in name or "generalized" in name:
-            return true, logits if "generalized" in name else predicted
-        one_hot = tf.one_hot(true, self.classes) if soft is None else soft
-        is_binary = any(word in name for word in _BINARY_NAMES) and settings.get("class_id") is None
-        if self.classes == 2 and is_binary:
-            margin = logits[:, 1:] - logits[:, :1]
-            return one_hot[:, 1:], margin if from_logits else keras.ops.sigmoid(margin)
-        return one_hot, predicted
+        logits = self._outputs.logits(self.model(self.inputs(batch), training=False))
+        return {"probabilities": self._outputs.probabilities(logits)}
 
 
 def _weights(choice: Any, classes: list[str], train: Rows) -> np.ndarray | None:

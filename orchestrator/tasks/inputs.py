@@ -1,25 +1,38 @@
 """From the fields of a batch to what a model is called with. This runs on the device."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
 from orchestrator.data.fields import TARGET, Field
 from orchestrator.tasks.sums import Tensors
+from orchestrator.tasks.units import Units
 
 
-def model_inputs(batch: Tensors, fields: Mapping[str, Field]) -> Any:
-    """Images are scaled to [0, 1], and numbers and one-hot categories are joined as `features`."""
+@dataclass(frozen=True)
+class InputScaling:
+    """By default images run from 0 to 1, and numbers are standardised."""
+
+    byte_images: frozenset[str] = frozenset()  # the fields that stay from 0 to 255
+    number_units: Units | None = None  # given where numbers go back to their own units
+
+
+def model_inputs(batch: Tensors, fields: Mapping[str, Field], scaling: InputScaling | None = None) -> Any:
+    """One tensor, or a dict of several. Numbers and one-hot categories are joined as `features`."""
+    scaling = scaling or InputScaling()
     inputs, features = {}, []
     for name, field in fields.items():
         if name == TARGET:
             continue
         values = batch[name]
         if field.kind == "image":
-            inputs[name] = tf.cast(values, tf.float32) * (1 / 255)
+            pixels = tf.cast(values, tf.float32)
+            inputs[name] = pixels if name in scaling.byte_images else pixels * (1 / 255)
         elif field.kind == "numbers":
-            features.append(tf.cast(values, tf.float32))
+            units = scaling.number_units
+            features.append(units.exactly(values) if units else tf.cast(values, tf.float32))
         elif field.kind == "categories":
             features += [tf.one_hot(values[:, column], size) for column, size in enumerate(field.sizes)]
         else:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from orchestrator.config.targets import TARGET, plain_name
 from orchestrator.config.user_code import import_object
 from orchestrator.errors import UserError, did_you_mean
+from orchestrator.terminal import warn
 
 _SHORT_NAMES = {
     "mse": "MeanSquaredError",
@@ -24,7 +25,10 @@ _SHORT_NAMES = {
 
 
 def make_loss(choice: Any) -> Callable:
-    return _make(choice, keras.losses)
+    loss = _make(choice, keras.losses)
+    if getattr(loss, "reduction", None) == "sum":
+        warn("task.loss asks for reduction=sum, and a loss is always the mean over the rows here.")
+    return loss
 
 
 def make_metrics(choices: list[Any] | None) -> dict[str, Callable]:
@@ -37,7 +41,7 @@ def make_metrics(choices: list[Any] | None) -> dict[str, Callable]:
         elif isinstance(choice, Mapping) and "name" in choice:
             name = choice["name"]
         else:
-            name = keras.src.utils.naming.to_snake_case(getattr(metric, "__name__", type(metric).__name__))
+            name = keras.src.utils.naming.to_snake_case(keras_name(metric))
         if name in metrics:
             raise UserError(f"task.metrics has two metrics called {name}. Give one of them a name.")
         metrics[name] = metric
@@ -46,6 +50,18 @@ def make_metrics(choices: list[Any] | None) -> dict[str, Callable]:
 
 def is_from_keras(function: Callable) -> bool:
     return function.__module__.startswith("keras.")
+
+
+def keras_name(function: Callable) -> str:
+    """The name of a function, or of an object's class."""
+    return getattr(function, "__name__", type(function).__name__)
+
+
+def settings_of(function: Callable) -> Mapping[str, Any]:
+    """The arguments that a loss or metric was made with. Empty for the user's own."""
+    if not is_from_keras(function):
+        return {}
+    return function.get_config() if hasattr(function, "get_config") else getattr(function, "keywords", {})
 
 
 def row_losses(loss: Callable, true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:

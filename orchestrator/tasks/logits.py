@@ -3,7 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
-_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "StridedSlice")
+KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "StridedSlice")
 
 
 def sums_to_one(output: tf.Tensor) -> bool:
@@ -17,7 +17,7 @@ def logits_of(output: tf.Tensor, is_distribution: bool) -> tf.Tensor:
     before, passed = getattr(output, "_keras_logits", None), set()
     if before is None and tf.is_symbolic_tensor(output):
         op = output.op
-        while op.type in _KEEP_VALUES:
+        while op.type in KEEP_VALUES:
             passed.add(op.type)
             op = op.inputs[0].op
         if op.type in ("Softmax", "Sigmoid"):
@@ -29,7 +29,19 @@ def logits_of(output: tf.Tensor, is_distribution: bool) -> tf.Tensor:
         return tf.ensure_shape(tf.reshape(before, tf.shape(output)), output.shape) if is_reshaped else before
     if is_distribution:
         return _log(output)
-    return output if before is None else _log(output) - _log(1 - output)  # one class's probability
+    return output if before is None else log_odds(output)  # one class's probability
+
+
+def two_columns(logits: tf.Tensor, classes: int) -> tf.Tensor:
+    """A logit for each class, also where one unit stands for two classes."""
+    if logits.shape[1:] == (classes,):
+        return logits
+    return tf.pad(tf.reshape(logits, [-1, 1]), [[0, 0], [1, 0]])
+
+
+def log_odds(probabilities: tf.Tensor) -> tf.Tensor:
+    """The inverse of the sigmoid, kept finite."""
+    return _log(probabilities) - _log(1 - probabilities)
 
 
 def _log(probabilities: tf.Tensor) -> tf.Tensor:

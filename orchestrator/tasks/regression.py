@@ -3,26 +3,36 @@
 import math
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
+from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task, TaskSetup
+from orchestrator.tasks.first_conventions import first_number_outputs
+from orchestrator.tasks.input_scaling import Choice
 from orchestrator.tasks.keras_objects import make_loss, make_metrics, metric_value, row_losses
+from orchestrator.tasks.model_graph import ending_of
+from orchestrator.tasks.number_outputs import Targets, choose_number_outputs
 from orchestrator.tasks.sums import Measures, Sum, Tensors
+from orchestrator.tasks.units import Units
 from orchestrator.terminal import count
-
-# These losses have no meaning on a standardised target.
-_RELATIVE_LOSSES = ("percentage", "logarithmic", "poisson")
 
 
 class Regression(Task):
-    """The model learns the standardised target. Metrics and predictions are in the user's own units."""
+    """Metrics and predictions are in the user's own units, even where the model learns them standardised."""
 
     main_metric = "rmse"
 
-    def __init__(self, loss: Any = None, metrics: Any = None) -> None:
+    def __init__(
+        self,
+        loss: Any = None,
+        metrics: Any = None,
+        standardize: Choice = "auto",
+        scale_images: Choice = "auto",
+        scale_numbers: Choice = "auto",
+    ) -> None:
+        self.standardize, self.scale_images, self.scale_numbers = standardize, scale_images, scale_numbers
         self.loss = make_loss(loss or "mse")
         self.metrics = make_metrics(metrics)
 
@@ -32,8 +42,6 @@ class Regression(Task):
                 "Regression needs a target of numbers.\nSet data.target, with data.target_kind=number."
             )
         super().build(setup)
-        self.mean = np.asarray(setup.preprocessor.target_mean, np.float32)
-        self.scale = np.asarray(setup.preprocessor.target_scale, np.float32)
         self.width = math.prod(setup.example[TARGET].shape[1:])
         output = self.model(self.inputs(setup.example), training=False)
         if not hasattr(output, "shape") or math.prod(output.shape[1:]) != self.width:
@@ -41,32 +49,54 @@ class Regression(Task):
                 f"The model must give {count(self.width, 'number')} for each row.\n"
                 "An argument named outputs receives that count."
             )
+        self.settle_scaling(setup)
+        self._units = Units(setup.preprocessor.target_mean, setup.preprocessor.target_scale)
+        if self.conventions == FIRST and self.standardize == "auto":
+            self._outputs = first_number_outputs(self.loss)
+            return
+        ending = ending_of(self.model, self.inputs(setup.example))
+        targets = Targets(setup.splits, self._units, self.width)
+        self._outputs = choose_number_outputs(self.loss, self.metrics, ending, targets, self.standardize)
+        has_own_measure = type(self).measure is not Regression.measure
+        if has_own_measure and self.standardize == "auto" and self._outputs.reading != "standardised":
+            raise UserError(
+                f"{type(self).__name__} has its own measure, so its output's units are not known.\n"
+                "Set task.standardize=true if it is compared with the batch's target, and else false."
+            )
+        if self._outputs.reading == "score":
+            self.main_metric = "loss"  # a score's distance from the target says nothing
+
+    def scaling(self) -> dict[str, Any]:
+        return super().scaling() | {TARGET: self._outputs.reading}
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
-        output = self._columns(self.model(self.inputs(batch), training=training))
-        target = self._columns(batch[TARGET])
-        predicted, true = self._in_units(output), self._in_units(target)
-        if any(word in type(self.loss).__name__.lower() for word in _RELATIVE_LOSSES):
-            target, output = self._columns(true), self._columns(predicted)
-        losses = row_losses(self.loss, target, output)
+        given = self.model(self.inputs(batch), training=training)
+        output, target = self._columns(given), self._columns(batch[TARGET])
+        predicted = self._outputs.predictions(output, self._units)
+        true = self._units.exactly(target) if self._outputs.exact_targets else self._units.of(target)
+        if self._outputs.loss_in_units:
+            target, output = true, self._outputs.for_loss(self.loss, given, predicted)
         return {
-            "loss": Sum.of(losses),
+            "loss": Sum.of(row_losses(self.loss, target, output)),
             "mae": Sum.of(tf.abs(predicted - true)),
-            "predicted": predicted,
-            "true": true,
+            "predicted": self._rows(predicted),
+            "true": self._rows(true),
         }
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
         true, predicted = self._columns(rows["true"]), self._columns(rows["predicted"])
-        extra = {name: metric_value(metric, true, predicted) for name, metric in self.metrics.items()}
+        extra = {
+            name: metric_value(metric, *self._outputs.for_metric(metric, true, predicted))
+            for name, metric in self.metrics.items()
+        }
         return means | {"rmse": tf.sqrt(tf.reduce_mean(tf.square(predicted - true)))} | extra
 
     def predict(self, batch: Tensors) -> Tensors:
-        return {"value": self._in_units(self._columns(self.model(self.inputs(batch), training=False)))}
+        output = self._columns(self.model(self.inputs(batch), training=False))
+        return {"value": self._rows(self._outputs.predictions(output, self._units))}
 
     def _columns(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(tf.cast(values, tf.float32), [-1, self.width])
 
-    def _in_units(self, standardised: tf.Tensor) -> tf.Tensor:
-        values = standardised * self.scale + self.mean
-        return values[:, 0] if self.width == 1 else values
+    def _rows(self, columns: tf.Tensor) -> tf.Tensor:
+        return columns[:, 0] if self.width == 1 else columns

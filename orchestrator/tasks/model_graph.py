@@ -1,0 +1,151 @@
+"""What a model does before its first weights and after its last, read from its traced graph.
+
+The graph shows nested, subclassed and hand-written layers alike.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.tasks.logits import KEEP_VALUES
+from orchestrator.tasks.tracing import traced
+
+_ANY = (-math.inf, math.inf)
+_KEEP_RANGE = (
+    *KEEP_VALUES,
+    *("ExpandDims", "Transpose", "EnsureShape", "Mean", "Max", "AvgPool", "MaxPool"),
+)
+_LINEAR = ("MatMul", "BatchMatMulV2", "Einsum", "Conv2D", "Conv3D", "BiasAdd", "ReadVariableOp")
+_RANGES = {
+    **dict.fromkeys(("Sigmoid", "Softmax"), (0.0, 1.0)),
+    **dict.fromkeys(("Tanh", "Softsign"), (-1.0, 1.0)),
+    **dict.fromkeys(("Exp", "Softplus", "Relu", "Abs", "Square"), (0.0, math.inf)),
+    "Relu6": (0.0, 6.0),
+}
+_WITH_A_CONSTANT: dict[str, Callable[[float, float], float]] = {
+    "AddV2": lambda value, constant: value + constant,
+    "Mul": lambda value, constant: value * constant,
+    "RealDiv": lambda value, constant: value / constant,
+    "Maximum": max,
+    "Minimum": min,
+}
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How a model's output is made. A linear one can learn any numbers, on any scale."""
+
+    is_linear: bool = False
+    operation: str = ""
+    low: float = -math.inf
+    high: float = math.inf
+    width: int | None = None
+
+    @property
+    def is_bounded(self) -> bool:
+        return (self.low, self.high) != _ANY
+
+    @property
+    def is_probability(self) -> bool:
+        return self.low >= 0 and self.high <= 1
+
+    @property
+    def range_in_words(self) -> str:
+        return f"numbers from {self.low:g} " + ("up" if self.high == math.inf else f"to {self.high:g}")
+
+
+def is_built_in(model: keras.Layer) -> bool:
+    """Our own models scale nothing and end in a linear layer, so they need no tracing."""
+    return type(model).__module__.startswith("orchestrator.models.")
+
+
+def ending_of(model: keras.Layer, inputs: Any) -> Ending:
+    """Of a built model. Nothing is known of one that gives several tensors, or takes other inputs."""
+    if is_built_in(model):
+        return Ending(is_linear=True)
+    endings = []
+
+    def read(output: Any, _inputs: Any) -> list[tf.Tensor]:
+        if tf.is_symbolic_tensor(output):
+            width = output.shape[1:].num_elements()
+            operation = _source(output, KEEP_VALUES).type
+            endings.append(Ending(_is_linear(output), operation, *_range(output), width))
+        return []
+
+    _trace(model, inputs, read)
+    return endings[-1] if endings else Ending()
+
+
+def before_weights(model: keras.Layer, inputs: Any, name: str, probes: list[np.ndarray]) -> list[np.ndarray]:
+    """For each probe, given as the input `name`, the values that reach the built model's first weights.
+
+    The list is empty if the model does not take such inputs, or does not use that one.
+    """
+
+    def read(output: Any, given: Any) -> list[tf.Tensor]:
+        start = given[name] if isinstance(given, dict) else given
+        plain, learned, reached = {start.op}, set(), {}
+        for op in start.graph.get_operations():
+            sources = [tensor.op for tensor in op.inputs]
+            reads_weights = (
+                op.type in ("ReadVariableOp", "ResourceGather") and op.outputs[0].dtype.is_floating
+            )
+            if reads_weights or learned.intersection(sources):
+                learned.add(op)
+                reached |= {tensor.name: tensor for tensor in op.inputs if tensor.op in plain}
+            elif plain.intersection(sources) and op.type not in ("Shape", "Size", "ZerosLike"):
+                plain.add(op)
+        return [tensor for tensor in reached.values() if tensor.dtype.is_floating]
+
+    function = _trace(model, inputs, read)
+    if function is None or not function.structured_outputs:
+        return []
+    results = [function(inputs | {name: probe} if isinstance(inputs, dict) else probe) for probe in probes]
+    return [np.concatenate([np.asarray(part, np.float32).ravel() for part in parts]) for parts in results]
+
+
+def _trace(model: keras.Layer, inputs: Any, read: Callable[[Any, Any], list[tf.Tensor]]) -> Any:
+    def call(given: Any) -> list[tf.Tensor]:
+        # A copy, as a model may change the dict that it is given.
+        return read(model(dict(given) if isinstance(given, dict) else given, training=False), given)
+
+    # A task may feed a model something else, as a GAN does its generator. A real fault shows in the step.
+    with contextlib.suppress(ValueError, TypeError, KeyError, IndexError):
+        return traced(call, tf.nest.map_structure(tf.TensorSpec.from_tensor, inputs))
+    return None
+
+
+def _source(tensor: tf.Tensor, through: tuple[str, ...] = _KEEP_RANGE) -> tf.Operation:
+    while tensor.op.type in through:
+        tensor = tensor.op.inputs[0]
+    return tensor.op
+
+
+def _is_linear(tensor: tf.Tensor) -> bool:
+    op = _source(tensor)
+    if op.type in ("ConcatV2", "Pack"):
+        return all(_is_linear(part) for part in op.inputs if part.dtype.is_floating)
+    if op.type in ("AddV2", "Sub"):  # adding a constant is the user's own way to their units
+        return all(_source(part).type != "Const" for part in op.inputs) and any(map(_is_linear, op.inputs))
+    return op.type in _LINEAR
+
+
+def _range(tensor: tf.Tensor) -> tuple[float, float]:
+    op = _source(tensor)
+    if op.type in _WITH_A_CONSTANT:
+        values, fixed = op.inputs
+        if op.type != "RealDiv" and _source(values).type == "Const":
+            values, fixed = fixed, values
+        constant = tf.get_static_value(fixed)
+        if constant is not None and np.size(constant) == 1:
+            number = float(np.ravel(constant)[0])
+            if number or op.type not in ("Mul", "RealDiv"):
+                low, high = sorted(_WITH_A_CONSTANT[op.type](end, number) for end in _range(values))
+                return low, high
+    return _RANGES.get(op.type, _ANY)

@@ -1,0 +1,167 @@
+"""Decide how a regression model's output becomes a prediction, and in which units the loss works."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.config.targets import plain_name
+from orchestrator.data.fields import TARGET, Rows
+from orchestrator.errors import UserError
+from orchestrator.tasks.families import FAMILIES, family_of, refusal
+from orchestrator.tasks.input_scaling import Choice
+from orchestrator.tasks.keras_objects import keras_name, settings_of
+from orchestrator.tasks.logits import log_odds, logits_of
+from orchestrator.tasks.model_graph import Ending
+from orchestrator.tasks.units import Units
+from orchestrator.terminal import note, warn
+
+_CHECKED_ROWS, _ROWS_AT_ONCE = 1_000_000, 1024
+_LINKS = {"sigmoid": keras.ops.sigmoid, "softmax": keras.ops.softmax, "exponential": tf.exp}
+# The last activation that a loss needs, which a model without one is given.
+_LINK_FOR = {
+    "binary": "sigmoid",
+    "overlap": "sigmoid",
+    "categorical": "softmax",
+    "focal": "softmax",
+    "poisson": "exponential",
+}
+_SCORES = ("hinge", "categorical_hinge", "cosine")
+_ACROSS_COLUMNS = ("categorical", "focal", "categorical_hinge", "cosine", "one_hot_label")
+_UNIT_RANGE = ("targets from 0 to 1", lambda values: (values >= 0) & (values <= 1))
+_NOT_NEGATIVE = ("targets of 0 or more", lambda values: values >= 0)
+_DOMAINS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
+    **dict.fromkeys(
+        ("binary", "overlap", "f_score", "categorical", "focal", "categorical_hinge"), _UNIT_RANGE
+    ),
+    **dict.fromkeys(("poisson", "logarithmic"), _NOT_NEGATIVE),
+    "percentage": ("targets other than 0", lambda values: values != 0),
+    "hinge": ("targets of -1 and 1, or 0 and 1", lambda values: np.isin(values, (-1, 0, 1))),
+}
+
+
+@dataclass(frozen=True)
+class NumberOutputs:
+    """`reading` says what the output is: "standardised", "own units", a "score", or the input of a link."""
+
+    reading: str
+    loss_in_units: bool = True
+    exact_targets: bool = True
+    gives_probabilities: bool = False
+
+    def predictions(self, output: tf.Tensor, units: Units) -> tf.Tensor:
+        """In the user's own units."""
+        if self.reading == "standardised":
+            return units.of(output)
+        return _LINKS[self.reading](output) if self.reading in _LINKS else output
+
+    def for_loss(self, loss: Callable, given: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
+        """What a loss in the user's units takes, from the model's untouched output and its prediction."""
+        if settings_of(loss).get("from_logits"):
+            is_logit = self.reading in _LINKS
+            logits = given if is_logit else logits_of(given, is_distribution=False)
+            return tf.reshape(tf.cast(logits, tf.float32), [-1, predicted.shape[1]])
+        # Keras's cross-entropies find the logits on the untouched tensor, and then do not saturate.
+        is_untouched = given.shape[1:] == predicted.shape[1:] and given.dtype == predicted.dtype
+        return given if self.reading == "own units" and is_untouched else predicted
+
+    def for_metric(
+        self, metric: Callable, true: tf.Tensor, predicted: tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """The targets and predictions, [rows, columns] each, as a metric takes them."""
+        settings = settings_of(metric)
+        if settings.get("from_logits") and self.gives_probabilities:
+            is_binary = family_of(metric) == "binary"
+            return true, log_odds(predicted) if is_binary else tf.math.log(tf.maximum(predicted, 1e-30))
+        is_correlation = FAMILIES.get(plain_name(keras_name(metric))) == "correlation"
+        if is_correlation and true.shape[1] == 1 and settings.get("axis", -1) != 0:
+            return tf.transpose(true), tf.transpose(predicted)  # one number has no correlation
+        return true, predicted
+
+
+@dataclass(frozen=True)
+class Targets:
+    """The targets of all splits in the user's units, read only if a check asks for them."""
+
+    splits: Mapping[str, Rows]
+    units: Units
+    width: int
+
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """The distinct values, in order."""
+        parts = [np.unique(self.units.exactly(stored)) for stored in self._stored()]
+        return np.unique(np.concatenate(parts))
+
+    def _stored(self) -> Iterator[np.ndarray]:
+        for rows in self.splits.values():
+            chosen = np.arange(0, len(rows), 1 + len(rows) * self.width // (_CHECKED_ROWS + 1))
+            for start in range(0, len(chosen), _ROWS_AT_ONCE):
+                yield rows.take(chosen[start : start + _ROWS_AT_ONCE])[TARGET]
+
+
+def choose_number_outputs(
+    loss: Callable, metrics: Mapping[str, Callable], ending: Ending, targets: Targets, standardize: Choice
+) -> NumberOutputs:
+    """Standardise where the loss and the model's ending allow it, or as `standardize` says.
+
+    Raises:
+        UserError: The targets, the loss, a metric and the model do not suit each other.
+    """
+    family, name = family_of(loss), keras_name(loss)
+    _check(loss, targets, is_loss=True)
+    for metric in metrics.values():
+        _check(metric, targets, is_loss=False)
+    if standardize is True:
+        if family in _SCORES or _LINK_FOR.get(family) in ("sigmoid", "softmax"):
+            raise refusal(loss, "it has no meaning on a standardised target", "Leave out task.standardize.")
+        if ending.is_bounded:
+            warn(f"the target is standardised as asked, and the model gives only {ending.range_in_words}.")
+        return NumberOutputs("standardised", loss_in_units=family in _DOMAINS)
+    if family in _SCORES:
+        note(f"The model learns scores for {name}, so the best weights are chosen by the loss.")
+        return NumberOutputs("score")
+    takes_logits = settings_of(loss).get("from_logits") and not ending.is_probability
+    if family in _LINK_FOR and (ending.is_linear or takes_logits):
+        link = _LINK_FOR[family]
+        note(f"Predictions are the {link} of the model's output, as {name} needs.")
+        return NumberOutputs(link, gives_probabilities=link != "exponential")
+    if standardize == "auto":
+        if ending.is_linear and family != "own":
+            in_units = family != "scale_free"
+            return NumberOutputs("standardised", in_units, exact_targets=in_units or bool(metrics))
+        if family != "own":  # which may read the output in any way
+            _check_reach(ending, targets)
+        cause = f"{name} is your own loss" if ending.is_linear else "the model does not end in a linear layer"
+        note(f"The target is not standardised, as {cause} (task.standardize).")
+    return NumberOutputs("own units", gives_probabilities=ending.is_probability)
+
+
+def _check(function: Callable, targets: Targets, is_loss: bool) -> None:
+    family = family_of(function)
+    if family in ("sparse", "sparse_focal"):
+        raise refusal(function, "it takes classes", "Use task=classification with data.target_kind=class.")
+    if family in _ACROSS_COLUMNS and targets.width == 1 and settings_of(function).get("axis") != 0:
+        raise refusal(function, "it compares the numbers of a row, and the target has one")
+    # A relative error that is only reported shows its own trouble, and harms no training.
+    if family in _DOMAINS and (is_loss or family not in ("percentage", "logarithmic")):
+        wanted, holds = _DOMAINS[family]
+        outside = targets.values[~holds(targets.values)]
+        if family == "hinge" and np.isin((-1, 0), targets.values).all():
+            raise refusal(function, f"it needs {wanted}, and the data has both -1 and 0")
+        if outside.size:
+            raise refusal(function, f"it needs {wanted}, and the data has {outside[-1]:g}")
+
+
+def _check_reach(ending: Ending, targets: Targets) -> None:
+    if not ending.is_bounded:
+        return
+    low, high = targets.values[[0, -1]]
+    if low < ending.low - 1e-6 or high > ending.high + 1e-6:
+        raise UserError(
+            f"The model gives only {ending.range_in_words}, and the target runs from {low:g} to {high:g}.\n"
+            "Drop its last activation, or set task.standardize=false to train it as it is."
+        )
