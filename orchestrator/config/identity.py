@@ -3,8 +3,10 @@
 import hashlib
 import json
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import parse_qsl
 
 from orchestrator.config.checks import INCIDENTAL
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
@@ -13,6 +15,12 @@ from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import code_hash, user_modules
 
 LENGTH_KEYS = ("trainer.epochs", "trainer.max_steps")
+_QUERY = re.compile(r"://[^\s?]*\?([^\s#\"]*)")
+# What signed addresses and tokens put in a query. It is renewed while the address means the same.
+_CREDENTIAL = re.compile(
+    r"(?i)x-(amz|goog)-.*|.*(signature|token|secret|password|credential|accesskeyid|accessid)|(api_?)?key"
+    r"|expires|policy|key-pair-id|sig|s[eprtv]|spr|sk[a-z]+"
+)
 
 
 @dataclass(frozen=True)
@@ -30,12 +38,22 @@ def identify(config: Config, data_fingerprint: str) -> Identity:
     chosen = {
         key: value for key, value in values.items() if key not in LENGTH_KEYS and value != defaults.get(key)
     }
+    # The values have lost their queries, which may say which file is meant. Only the hash keeps them.
+    typed = flatten(as_dict(config))
+    chosen |= {f"{key}?": query for key in chosen if (query := _query_parameters(typed.get(key)))}
     return Identity(
         settings=hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest(),
         length=json.dumps([values[key] for key in LENGTH_KEYS]),
         data=data_fingerprint,
         code=code_hash(user_modules(named_objects(config))),
     )
+
+
+def _query_parameters(value: Any) -> list[tuple[str, str]]:
+    """Of all addresses in a value, without the credentials."""
+    queries = _QUERY.findall(json.dumps(value, sort_keys=True))
+    pairs = (pair for query in queries for pair in sorted(parse_qsl(query, keep_blank_values=True)))
+    return [(name, text) for name, text in pairs if not _CREDENTIAL.fullmatch(name)]
 
 
 def lengthened(old: str, new: str) -> dict[str, int | None]:

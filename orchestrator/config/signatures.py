@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.config.user_code import module_file, parsed, user_root
+from orchestrator.config.user_code import module_file, parsed, user_module, user_root
 from orchestrator.errors import UserError, did_you_mean
 
 
@@ -89,6 +89,8 @@ def _arguments(function: ast.FunctionDef) -> Signature:
 
 
 def _locate(module: str) -> Path | None:
+    if not module.startswith("orchestrator.") and (own := user_module(module)):
+        return own
     roots = (user_root(), Path(__file__).parents[2], *map(Path, sys.path))
     return next((file for root in roots if (file := module_file(root, module))), None)
 

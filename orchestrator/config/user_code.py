@@ -1,4 +1,4 @@
-"""The user's own modules: importing them from the working folder, and telling when they change."""
+"""The user's own modules: finding and importing them, and telling when they change."""
 
 import ast
 import contextlib
@@ -10,11 +10,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.import_path import module_outside
 from orchestrator.errors import UserError, did_you_mean
 
 _snapshots: list[Path] = []
 # Each imported user's module, with its file and the source that it was imported from.
 _imported: dict[str, tuple[Path, bytes]] = {}
+# Those of them that were found outside the root.
+_outside: set[str] = set()
+# Roots that are on `sys.path` only because they were put there here.
+_added_roots: set[str] = set()
 
 
 def user_root() -> Path:
@@ -62,37 +67,66 @@ def import_object(dotted_name: str) -> Any:
 def _prepare_import(sources: dict[str, tuple[Path, bytes]]) -> None:
     """Make the import see these sources, also where others were imported by the same names before."""
     root = str(user_root())
-    if root in sys.path:
-        sys.path.remove(root)
-    sys.path.insert(0, root)
-    if any(_imported.get(name, source) != source for name, source in sources.items()):
-        for name, (file, _) in _imported.items():
-            sys.modules.pop(name, None)
-            sys.modules.pop(name.partition(".")[0], None)
-            # Bytecode is matched by size and whole seconds, which a quick edit leaves the same.
-            for bytecode in file.parent.glob(f"__pycache__/{file.stem}.*.pyc"):
-                with contextlib.suppress(OSError):
-                    bytecode.unlink()
-        _imported.clear()
+    if root not in sys.path:
+        _added_roots.add(root)
+    # An earlier snapshot would hide the modules that it was copied from.
+    sys.path[:] = [root, *(entry for entry in sys.path if entry != root and entry not in _added_roots)]
+    _added_roots.intersection_update([root])
+    changed = {name for name, source in sources.items() if _imported.get(name, source) != source}
+    if changed:
+        _forget([name for name in _imported if name not in _outside or changed & _outside])
     _imported.update(sources)
+    _outside.difference_update(sources)
+    _outside.update(name for name, (file, _) in sources.items() if file != module_file(user_root(), name))
     importlib.invalidate_caches()
 
 
+def forget_modules(dotted_names: Iterable[str]) -> None:
+    """Make the next import of these names run the user's modules again."""
+    _forget([name for name in map(_module_name, user_modules(dotted_names)) if name in _imported])
+
+
+def _forget(names: Iterable[str]) -> None:
+    for name in names:
+        file, _ = _imported.pop(name)
+        sys.modules.pop(name, None)
+        sys.modules.pop(name.partition(".")[0], None)
+        # Bytecode is matched by size and whole seconds, which a quick edit leaves the same.
+        for bytecode in file.parent.glob(f"__pycache__/{file.stem}.*.pyc"):
+            with contextlib.suppress(OSError):
+                bytecode.unlink()
+
+
 def user_modules(dotted_names: Iterable[str]) -> dict[str, Path]:
-    """The user's files that these names bring in, directly or by imports, under their relative paths."""
-    root = user_root()
+    """The user's files that these names bring in, directly or by imports. Installed packages are left out.
+
+    Each goes by the path that it is imported under, such as `pkg/net.py`, wherever it lies.
+    """
     found: dict[str, Path] = {}
-    pending = list(dotted_names)
+    pending, tried = list(dotted_names), set()
     while pending:
         parts = pending.pop().split(".")
         if parts[0] == "orchestrator" or not all(part.isidentifier() for part in parts):
             continue
-        for length in range(1, len(parts) + 1):
-            file = module_file(root, ".".join(parts[:length]))
-            if file and (relative := file.relative_to(root).as_posix()) not in found:
+        for module in {".".join(parts[: length + 1]) for length in range(len(parts))} - tried:
+            tried.add(module)
+            if file := user_module(module):
+                relative = module.replace(".", "/") + ("/__init__.py" if _is_package(module, file) else ".py")
                 found[relative] = file
                 pending.extend(_imports(file, package=relative.split("/")[:-1]))
     return dict(sorted(found.items()))
+
+
+def user_module(module: str) -> Path | None:
+    """The file of a module of the user's: in the root, or else where Python would import it from."""
+    root = user_root()
+    if (file := module_file(root, module)) or module_file(root, module.partition(".")[0]):
+        return file
+    return module_outside(module, [entry for entry in sys.path if entry not in _added_roots])
+
+
+def _is_package(module: str, file: Path) -> bool:
+    return file.name == "__init__.py" and not module.endswith(".__init__")
 
 
 def code_hash(modules: Mapping[str, Path]) -> str:
