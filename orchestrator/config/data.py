@@ -32,6 +32,8 @@ class DataSettings:
     sheet: str | None = None
     on_bad_row: str = "stop"
     transform: str | None = None
+    reads: list[str] | None = incidental(None)
+    freeze_random: bool = incidental(False)
 
     inputs: list[str] | None = None
     input_kind: str | None = None
@@ -43,6 +45,7 @@ class DataSettings:
     vocabulary_size: int | None = None
     tokenizer: str | None = path_field()
     max_tokens: int = 128
+    refit_scaling: bool = False
 
     validation_fraction: float = 0.1
     group: str | None = None
@@ -64,6 +67,9 @@ class DataSettings:
         require_at_least("data.split_seed", self.split_seed, 0)
         require_at_least("data.vocabulary_size", self.vocabulary_size, 300)
         require(self.inputs != [], "data.inputs", self.inputs, "a list of at least one column")
+        has_own_code = bool(self.transform or "." in (self.source or ""))
+        needs_code = "left out where there is no data.source or data.transform of your own"
+        require(self.reads is None or has_own_code, "data.reads", self.reads, needs_code)
         if self.input_kind is not None:
             require_choice("data.input_kind", self.input_kind, COLUMN_KINDS[:-1])
         if self.decimal is not None:

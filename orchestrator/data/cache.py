@@ -31,6 +31,7 @@ _RECIPE_PARTS = {
     "data": "the data",
     "tokenizer": "the file at data.tokenizer",
     "user_code": "your code",
+    "reads": "the files at data.reads",
     "code": "orchestrator's own code",
     "given": "the preprocessing that the run brings",
 }

@@ -60,6 +60,12 @@ def fetched(address: str, downloads: Path, checksum: str | None = None, folder: 
     return File(path, name)
 
 
+def copies_of(address: str, downloads: Path) -> list[Path]:
+    """The downloads that a stored address may stand for, having lost its query."""
+    home = downloads / _short_hash(public(address))
+    return sorted(home.glob("*/[!.]*")) if address.endswith(f"?{HIDDEN}") else []
+
+
 def require_checksum(path: Path, shown: str, checksum: str | None) -> None:
     if checksum and (found := _digest(path, checksum)) != checksum.lower().rpartition(":")[2]:
         raise UserError(

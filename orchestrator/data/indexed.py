@@ -16,6 +16,7 @@ from orchestrator.data.fields import Batch, Rows
 from orchestrator.data.hashing import mixed
 from orchestrator.data.pieces import Chunk, Origin
 from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.source_call import hashes_of
 from orchestrator.data.store import ArrayRows
 from orchestrator.data.user_source import items_table
 from orchestrator.errors import UserError
@@ -37,10 +38,17 @@ class Selection:
             return [self.source[position] for position in self.index[rows].tolist()]
 
     def sample(self) -> list[Any]:
+        return self.items(self._sample_rows())
+
+    def varies(self, sample: list[Any], name: str) -> bool:
+        """Whether the first items of the sample come out differently when they are read again."""
+        count = int(np.clip(SAMPLE_ROWS - len(sample), 4, 64))
+        reads = sample[:count], self.items(self._sample_rows()[:count])
+        return not np.array_equal(*(hashes_of(items_table(items, name)) for items in reads))
+
+    def _sample_rows(self) -> np.ndarray:
         count = len(self.index)
-        if count <= SAMPLE_ROWS:
-            return self.items(np.arange(count))
-        return self.items(np.unique(mixed(np.arange(SAMPLE_ROWS)) % count))
+        return np.arange(count) if count <= SAMPLE_ROWS else np.unique(mixed(np.arange(SAMPLE_ROWS)) % count)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """Rows that are used but deserve a word, such as text that was cut: counted, and said once."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,6 +11,8 @@ import numpy as np
 from orchestrator.data.columns.base import shown
 from orchestrator.data.pieces import Chunk
 from orchestrator.terminal import count
+
+_by_row: ContextVar[dict[int, list[str]] | None] = ContextVar("oddities by row", default=None)
 
 
 @dataclass
@@ -33,3 +37,22 @@ class Oddities:
             f"In {count(rows, 'row')}, {words}. The first is {self.first[words]}"
             for words, rows in self.counts.items()
         ]
+
+
+@contextmanager
+def oddities_by_row() -> Iterator[dict[int, list[str]]]:
+    """Gathers each row's remarks while one table is encoded, for a caller who cannot see warnings."""
+    found: dict[int, list[str]] = {}
+    token = _by_row.set(found)
+    try:
+        yield found
+    finally:
+        _by_row.reset(token)
+
+
+def report_rows(column: str, odd: Mapping[str, np.ndarray]) -> None:
+    if (found := _by_row.get()) is not None:
+        for remark, rows in odd.items():
+            for row in np.flatnonzero(rows).tolist():
+                # What follows a semicolon is advice on training.
+                found.setdefault(row, []).append(f"{column} {remark.partition(';')[0]}.")

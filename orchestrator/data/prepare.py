@@ -5,13 +5,14 @@ import sys
 import tempfile
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from orchestrator.config.data import DataSettings
 from orchestrator.config.user_code import code_hash, import_object, user_modules
-from orchestrator.data import cache, indexed, user_source
+from orchestrator.data import cache, freshness, indexed, user_source
 from orchestrator.data.building.build import Order, build
 from orchestrator.data.dataset import Dataset, open_store
 from orchestrator.data.disk import explaining_failures
@@ -19,8 +20,11 @@ from orchestrator.data.fingerprint import digest_of
 from orchestrator.data.linked_images import images_changed, refuse_if_all_are_gone
 from orchestrator.data.locks import holding
 from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.side_files import OwnCode, declared_digest
+from orchestrator.data.source_call import SourceCall
 from orchestrator.data.sources import Source, find_source, user_function
 from orchestrator.data.workers import Workers
+from orchestrator.devices.quiet import quiet_imports
 from orchestrator.errors import UserError
 from orchestrator.terminal import note, warn
 
@@ -32,10 +36,13 @@ def prepare(
     preprocessor: Preprocessor | None = None,
     workers: int | None = None,
     describe: bool = True,
+    is_grandfathered: Callable[[str], bool] = lambda fingerprint: False,
 ) -> Dataset:
     """A given preprocessor, of an earlier run, is used in place of a new one for every column that it fits.
 
     `workers=1` stays in this process, and more always start Ray. The bytes of the store are the same.
+    `is_grandfathered` says whether a stored run was trained on a fingerprint before side files and random
+    streams were looked for. Such data keeps that fingerprint, and is not refused.
     """
     cache_dir = cache.cache_folder(settings.cache_dir)
     with explaining_failures(cache_dir):
@@ -49,18 +56,27 @@ def prepare(
         if preprocessor and not (dataset and dataset.preprocessor == preprocessor):
             order = _order(source, preprocessor, cache_dir, started)
             dataset = _stored(order)
-        if dataset is None:
+        stale = freshness.what_is_stale(order.folder, source) if dataset else None
+        if dataset is None or stale:
+            old = OwnCode.load(order.folder) if stale else None
             waiting = "Waiting for another process that prepares this data."
             with (
                 holding(cache.build_lock(order.folder), waiting),
                 Workers(workers, ray_address, list(filter(None, [settings.transform]))) as pool,
             ):
-                dataset = _stored(order) or _build(order, pool)
+                is_replaced = OwnCode.load(order.folder) != old
+                dataset = (_stored(order) if is_replaced or not stale else None) or _build(order, pool, stale)
+    own = OwnCode.load(order.folder)
+    if own and (own.random or own.plain_fingerprint != dataset.fingerprint):
+        if is_grandfathered(own.plain_fingerprint):
+            dataset = replace(dataset, fingerprint=own.plain_fingerprint)
+        elif own.random and not settings.freeze_random:
+            freshness.refuse_random(settings)
     if describe:
         if not dataset.cached:
             note("\n".join([dataset.headline(), *dataset.description()]))
-        elif function := user_function(settings):
-            note(f"Using the stored rows of {function}. It runs again when its code or data.path changes.")
+        elif own:
+            freshness.describe_reuse(own, settings)
         for warning in dataset.warnings():
             warn(warning)
     return dataset
@@ -78,6 +94,7 @@ def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started:
         "user_code": [
             _user_code_hash(name) for name in (user_function(settings), settings.transform) if name
         ],
+        "reads": declared_digest(settings.reads, cache_dir),
         "code": cache.own_code_hash(),
         "given": given and given.digest,
     }
@@ -96,20 +113,23 @@ def _user_code_hash(name: str) -> str:
     if name.startswith("__main__."):
         # A notebook's function reads variables that no file shows, so its rows are never taken for the same.
         return uuid.uuid4().hex
-    import_object(name)
+    with quiet_imports():
+        import_object(name)
     file = getattr(sys.modules.get(name.rpartition(".")[0]), "__file__", None)
     return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
 
 
-def _build(order: Order, pool: Workers) -> Dataset:
+def _build(order: Order, pool: Workers, stale: str | None) -> Dataset:
     settings, cache_dir = order.source.settings, order.folder.parent
-    own = None
+    call = None
     if function := user_function(settings):
-        returned = user_source.call_source(function, order.source.local_path)
-        if all(map(user_source.is_read_as_needed, returned.values())):
-            return _read_as_needed(order, function, returned)
-        own = user_source.parts(returned, function)
-    if images_changed(order.folder):
+        call = SourceCall(function, order.source.local_path)
+        if call.is_read_as_needed:
+            with quiet_imports():
+                return _read_as_needed(order, function, call.splits)
+    if stale:
+        note(f"Preparing the data again. What changed: {stale}.")
+    elif images_changed(order.folder):
         refuse_if_all_are_gone(order.folder)
         note("Preparing the data again. What changed: the images that it names.")
     elif (order.folder / cache.MANIFEST).exists():
@@ -119,7 +139,7 @@ def _build(order: Order, pool: Workers) -> Dataset:
     files = order.source.all_files
     pool.start_if_asked(cache_dir, [files[0].path, files[-1].path] if files else [])
     try:
-        build(order, pool, own)
+        build(order, pool, call.parts() if call else None, call)
     except UserError:
         # The data or the settings must change, and with them the key: these pieces would serve nobody.
         cache.discard(order.folder)
@@ -136,7 +156,8 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
     source = replace(order.source, settings=replace(settings, validation_fraction=0, limit=None))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, Workers(1, None, []) as pool:
         folder = Path(scratch, "sample")
-        rows = user_source.parts({"train": selections["train"].sample()}, function)
+        items = selections["train"].sample()
+        rows = user_source.parts({"train": items}, function)
         build(replace(order, source=source, folder=folder), pool, rows)
         sample = open_store(folder, cached=False)
     assert sample is not None
@@ -145,6 +166,11 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
     fingerprint = digest_of([sample.fingerprint, lengths])
     validation = selections["validation"].index.data if "validation" in selections else b""
     remark = f"{function} is read as needed. Statistics come from {sample.report.rows_read:,} of its rows."
+    varies = (
+        f"{function} gives another row when an index is read again. So this run cannot be repeated or "
+        "continued, and its validation rows vary too. Draw random numbers in data.batch_transform instead."
+    )
+    warnings = sample.report.warnings + [varies] * selections["train"].varies(items, function)
     return replace(
         sample,
         splits={
@@ -153,5 +179,5 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
         preprocessor=preprocessor,
         fingerprint=fingerprint,
         validation_fingerprint=digest_of([fingerprint, hashlib.sha256(validation).hexdigest()]),
-        report=replace(sample.report, remarks=[*sample.report.remarks, remark]),
+        report=replace(sample.report, remarks=[*sample.report.remarks, remark], warnings=warnings),
     )

@@ -5,7 +5,7 @@ import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,10 +19,10 @@ from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.labels import CategoryColumn, ClassTarget
 from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
-from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, VectorColumn
+from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, Parsed, VectorColumn
 from orchestrator.data.columns.text import TextColumn
 from orchestrator.data.fields import TARGET, Field
-from orchestrator.data.oddities import Oddities
+from orchestrator.data.oddities import Oddities, report_rows
 from orchestrator.data.pieces import BadRow, Chunk, Origin, ReadOptions, numbered
 from orchestrator.data.store import ArrayRows, Arrays
 from orchestrator.data.tokenizer import Tokenizer
@@ -31,7 +31,7 @@ from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_atomically, write_versioned
 from orchestrator.terminal import count, warn
 
-FORMAT = 1
+FORMAT = 2  # 2 adds a number's and a date's `strays`, and a class target's `typed`
 _SETTINGS_FILE, _TOKENIZER_FILE = "preprocessor.json", "tokenizer.model"
 _INPUT_TYPES = (
     NumberColumn,
@@ -136,6 +136,8 @@ class Preprocessor:
         shape = [length or 0 for length in only.field().shape] if only else []
         chunk = numbered(raw_input.memory_table(raw, list(self.raw_kinds), shape), Origin("the input"))
         raw_input.require_columns(chunk, self._raw_columns(with_target), self.needed_columns(with_target))
+        if bad_rows := self._readable(chunk).rejected:
+            raise UserError(f"{bad_rows[0]}\nMend or remove that row.")
         prepared = self.transformed(chunk)
         if len(prepared) != len(chunk):
             raise UserError(
@@ -143,7 +145,7 @@ class Preprocessor:
                 "so they cannot be matched with their results.\n"
                 "Predict from a file, which gives the rows that the step leaves."
             )
-        encoded = self.encode_chunk(prepared, with_target)
+        encoded = self.encode_chunk(prepared, with_target, strict=self.inputs)
         if encoded.rejected:
             raise UserError(f"{encoded.rejected[0]}\nMend or remove that row.")
         for sentence in encoded.oddities.sentences():
@@ -157,12 +159,19 @@ class Preprocessor:
         oddities, skipped = Oddities(), list[BadRow]()
         options = replace(self.reading, wanted=self._raw_columns(with_target), target=self.target)
         only, origin = self._array_input(), None
-        for chunk in raw_input.file_chunks(os.fspath(path), options, only.name if only else None):
+        # The file may be the run's own, so a column whose stray cells are not on record cannot refuse any.
+        strict = [
+            column.name
+            for column in self.columns
+            if not (isinstance(column, Parsed) and column.strays is None and column.marks_missing)
+        ]
+        chunks = raw_input.file_chunks(os.fspath(path), options, only.name if only else None)
+        for chunk in map(self._readable, chunks):
             if chunk.origin != origin and len(chunk):
                 origin = chunk.origin
                 raw_input.require_columns(chunk, options.wanted, self.needed_columns(with_target))
             prepared = self.transformed(chunk)
-            encoded = self.encode_chunk(prepared, with_target)
+            encoded = self.encode_chunk(prepared, with_target, strict)
             skipped += [*chunk.rejected, *encoded.rejected]
             if skipped and not self.skips_bad_rows:
                 raise UserError(f"{skipped[0]}\nMend or remove that row.")
@@ -178,7 +187,8 @@ class Preprocessor:
     def transformed(self, chunk: Chunk) -> Chunk:
         return self.transform.apply(chunk) if self.transform else chunk
 
-    def encode_chunk(self, chunk: Chunk, with_target: bool) -> EncodedChunk:
+    def encode_chunk(self, chunk: Chunk, with_target: bool, strict: Collection[str] = ()) -> EncodedChunk:
+        """Columns named in `strict` reject a cell that they cannot read. Others count it as missing."""
         chunk = chunk.select(self.needed_columns(with_target))
         keys = {key: columns for key, columns in self._columns_by_key.items() if with_target or key != TARGET}
         arrays: Arrays = {}
@@ -188,8 +198,12 @@ class Preprocessor:
             parts: list[Encoded] = [column.encode(chunk.column(column.name)) for column in columns]
             arrays[key] = parts[0].values if len(parts) == 1 else np.hstack([part.fixed for part in parts])
             for column, part in zip(columns, parts, strict=True):
-                rejected = part.rejected | rejected
+                doubtful = part.doubtful if column.name in strict else {}
+                rejected = doubtful | part.rejected | rejected
+                for rows in part.odd.values():
+                    rows[list(doubtful)] = False
                 oddities.note(chunk, column.name, part.odd)
+                report_rows(column.name, part.odd)
         kept = np.ones(len(chunk), bool)
         kept[list(rejected)] = False
         if rejected:
@@ -227,6 +241,14 @@ class Preprocessor:
             stored["transform"] and Transform(**stored["transform"]),
             stored["skips_bad_rows"],
         )
+
+    def _readable(self, chunk: Chunk) -> Chunk:
+        """With the rows rejected that the preparation step could not be given as they are."""
+        if not (reasons := self.transform.unreadable(chunk) if self.transform else {}):
+            return chunk
+        bad_rows = [chunk.bad_row(row, reasons[row]) for row in sorted(reasons)]
+        readable = chunk.where(~np.isin(np.arange(len(chunk)), list(reasons)))
+        return replace(readable, rejected=[*chunk.rejected, *bad_rows])
 
     def _as_json(self) -> dict[str, Any]:
         def plain(column: Column) -> dict[str, Any]:

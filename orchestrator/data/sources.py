@@ -1,12 +1,15 @@
 """Where the rows come from: the user's files, a built-in data set, or the user's own function."""
 
+import itertools
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.builtin import PACKAGED, builtin_files
-from orchestrator.data.download import fetched, is_address, public, require_checksum
+from orchestrator.data.cache import cache_folder
+from orchestrator.data.download import copies_of, fetched, is_address, public, require_checksum
 from orchestrator.data.fingerprint import digest_of, file_states, fingerprint
 from orchestrator.data.layout import Parts, read_files
 from orchestrator.data.locate import File, list_files
@@ -79,6 +82,25 @@ def find_source(settings: DataSettings, cache_dir: Path) -> Source:
     states = file_states([file for members in files.values() for file in members])
     digests = {role: fingerprint(members, cache_dir) for role, members in files.items()}
     return Source(settings, files, digest_of(digests), digest_of(label), states)
+
+
+def with_own_downloads(settings: DataSettings, wanted: str | None) -> DataSettings:
+    """A run's stored settings, with each address that lost its query replaced by the run's own download.
+
+    That is the one which gives the fingerprint `wanted`. Where none does, the settings stay as they are.
+    """
+    cache_dir = cache_folder(settings.cache_dir)
+    copies = {
+        key: found
+        for key in ("path", "validation_path", "test_path")
+        if (found := copies_of(getattr(settings, key) or "", cache_dir / "downloads"))
+    }
+    for files in itertools.product(*copies.values()) if copies else ():
+        paths: dict[str, Any] = dict(zip(copies, map(str, files), strict=True))
+        candidate = replace(settings, checksum=None, **paths)
+        if find_source(candidate, cache_dir).fingerprint == wanted:
+            return candidate
+    return settings
 
 
 def _files_at(location: str, checksum: str | None, downloads: Path) -> list[File]:

@@ -10,8 +10,10 @@ import pyarrow as pa
 from orchestrator.config.user_code import import_object
 from orchestrator.data import names
 from orchestrator.data.arrays import table_of
+from orchestrator.data.columns.base import shown
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.pieces import Chunk
+from orchestrator.devices.quiet import quiet_imports
 from orchestrator.errors import UserError
 
 
@@ -25,7 +27,8 @@ class Transform:
     numbers: dict[str, list[str]]
 
     def apply(self, chunk: Chunk) -> Chunk:
-        result = import_object(self.function)(self._batch(chunk))
+        with quiet_imports():
+            result = import_object(self.function)(self._batch(chunk))
         table = self._table(result)
         if len(table) == len(chunk):
             return replace(chunk, table=table)
@@ -34,6 +37,16 @@ class Transform:
         rows = (np.arange(len(table)) + 1).astype(str)
         places = np.char.add(f"{self.function}'s output from {start} on, row ", rows)
         return Chunk(table, chunk.origin, pa.array(places, pa.string()), chunk.rejected)
+
+    def unreadable(self, chunk: Chunk) -> dict[int, str]:
+        """Rows with a word in a column that held only numbers, which the step would see as missing."""
+        rejected: dict[int, str] = {}
+        for name, own in names.find(list(self.numbers), chunk.table.column_names).items():
+            cells = chunk.column(own)
+            readings = read_numbers(cells)
+            rows = np.flatnonzero(readings.present & np.isnan(readings.values(self.numbers[name][1])))
+            rejected |= {row: f"{name} is {shown(cells[row])}, which is no number" for row in rows.tolist()}
+        return rejected
 
     def _batch(self, chunk: Chunk) -> pa.RecordBatch:
         found = names.find(list(self.kinds), chunk.table.column_names)

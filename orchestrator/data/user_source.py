@@ -1,5 +1,6 @@
 """What a `data.source` function of the user's may return, as pieces."""
 
+import copy
 import inspect
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.compat.tf_data import last_batch_size
 from orchestrator.config.user_code import import_object
 from orchestrator.data.arrays import (
     IMAGE,
@@ -61,12 +63,29 @@ def call_source(name: str, path: str | None) -> dict[str, Any]:
 def is_read_as_needed(rows: Any) -> bool:
     whole = isinstance(rows, Mapping | tuple | list | str) or hasattr(rows, "__array__") or is_table(rows)
     indexed = hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
-    return indexed and not whole and not _is_tf_dataset(rows)
+    return indexed and not whole and not is_stream(rows)
+
+
+def is_stream(rows: Any) -> bool:
+    """Whether `fit` would go through it anew in each epoch."""
+    return _is_tf_dataset(rows) or _gives_batches(rows)
+
+
+def rows_left_out(rows: Any, name: str) -> int:
+    """The most rows that a pass over a stream may leave out to keep its batches full."""
+    if _is_tf_dataset(rows):
+        return (_fixed_batch_size(rows, name) or 1) - 1
+    sizes = {len(_batch_table(rows[index], name)) for index in (0, _batch_count(rows, name) - 1)}
+    return sizes.pop() - 1 if len(sizes) == 1 else 0
+
+
+def drops_remainder(rows: Any, name: str) -> bool:
+    return _is_tf_dataset(rows) and (_fixed_batch_size(rows, name) or 1) > 1
 
 
 def parts(splits: Mapping[str, Any], name: str) -> Parts:
     for split, rows in splits.items():
-        yield split, _pieces(rows, name)
+        yield split, pieces(tables(rows, name), name)
 
 
 def items_table(items: Sequence[Any], name: str) -> pa.Table:
@@ -74,16 +93,19 @@ def items_table(items: Sequence[Any], name: str) -> pa.Table:
     return _arrays_table(by_column([_named(item, name) for item in items]), name)
 
 
-def _pieces(rows: Any, name: str) -> Iterator[Piece]:
+def pieces(stretches: Iterator[pa.Table], name: str) -> Iterator[Piece]:
     first = 1
-    for table in _tables(rows, name):
+    for table in stretches:
         yield from memory_pieces(numbered(table, Origin(name), first))
         first += len(table)
 
 
-def _tables(rows: Any, name: str) -> Iterator[pa.Table]:
+def tables(rows: Any, name: str) -> Iterator[pa.Table]:
+    """One pass over a split's rows."""
     if _is_tf_dataset(rows):
         yield from _tf_tables(rows, name)
+    elif _gives_batches(rows):
+        yield from _batch_tables(rows, name)
     elif is_table(rows):
         yield pa.table(rows)
     elif isinstance(rows, list) or is_read_as_needed(rows):
@@ -96,7 +118,7 @@ def _tables(rows: Any, name: str) -> Iterator[pa.Table]:
         raise UserError(
             f"data.source={name} returned {type(rows).__name__}.\n"
             "It must return (x, y), a dict of arrays, an Arrow table, a finite tf.data.Dataset, "
-            "or an object with a length and an index."
+            "a PyDataset, or an object with a length and an index."
         )
 
 
@@ -141,7 +163,8 @@ def _tf_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
             f"The elements of data.source={name} are nested.\nGive (x, y), or a flat dict of tensors."
         )
     # A batched data set has a first axis of unknown length on every tensor, its labels too.
-    if all(spec.shape.rank and spec.shape[0] is None for spec in specs.values()):
+    is_batched = all(spec.shape.rank and spec.shape[0] is None for spec in specs.values())
+    if is_batched or _fixed_batch_size(dataset, name):
         dataset = dataset.unbatch()
         specs = _named(dataset.element_spec, name)
     if all(spec.shape.is_fully_defined() for spec in specs.values()):
@@ -155,6 +178,58 @@ def _tf_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
         # Lists stay lists, also where those of one stretch happen to be equally long.
         items = [item | {key: np.asarray(item[key]).tolist() for key in ragged} for item in items]
         yield items_table(items, name)
+
+
+def _fixed_batch_size(dataset: Any, name: str) -> int | None:
+    """That of `batch(drop_remainder=True)`. Shapes alone do not tell such a batch from one long row."""
+    specs = list(_named(dataset.element_spec, name).values())
+    size = last_batch_size(dataset)
+    # Batching a lone series of numbers is the usual way to cut it into windows.
+    is_window = len(specs) == 1 and specs[0].shape.rank == 1 and specs[0].dtype.is_numeric
+    fits = all(spec.shape.rank and spec.shape[0] == size for spec in specs)
+    return size if fits and not is_window else None
+
+
+def _gives_batches(rows: Any) -> bool:
+    """A Keras `PyDataset`, unless it was written to give single rows."""
+    if not any(base.__name__ == "PyDataset" for base in type(rows).__mro__):
+        return False
+    first = rows[0]
+    arrays = list(_named(first[:2] if isinstance(first, tuple) else first, "").values())
+    lengths = {len(array) if isinstance(array, list) or np.ndim(array) else None for array in arrays}
+    return len(lengths) == 1 and None not in lengths
+
+
+def _batch_count(batches: Any, name: str) -> int:
+    try:
+        count = batches.num_batches
+    except NotImplementedError:
+        count = None
+    if count is None:
+        raise UserError(f"data.source={name} returned a PyDataset that never ends.\nGive it a __len__.")
+    return int(count)
+
+
+def _batch_table(batch: Any, name: str) -> pa.Table:
+    return _arrays_table(_named(batch, name), name)
+
+
+def _batch_tables(batches: Any, name: str) -> Iterator[pa.Table]:
+    """One epoch of a `PyDataset`, its batches joined for as long as their shapes agree."""
+    batches.on_epoch_begin()
+    held: list[pa.Table] = []
+    rows = size = 0
+    for index in range(_batch_count(batches, name)):
+        # Copied, because a loader may fill the same buffer for each batch.
+        table = _batch_table(copy.deepcopy(batches[index]), name)
+        if held and (rows >= CHUNK_ROWS or size >= PIECE_BYTES or table.schema != held[0].schema):
+            yield pa.concat_tables(held).combine_chunks()
+            held, rows, size = [], 0, 0
+        held.append(table)
+        rows, size = rows + len(table), size + table.nbytes
+    if held:
+        yield pa.concat_tables(held).combine_chunks()
+    batches.on_epoch_end()
 
 
 def _is_tf_dataset(rows: Any) -> bool:

@@ -19,6 +19,7 @@ import yaml
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.files import link_or_copy, whole_folder
 from orchestrator.inference.graph import describe_predict
+from orchestrator.inference.label_types import with_typed_labels
 from orchestrator.inference.model_files import DATA, GRAPH, PREPROCESSOR, WEIGHTS, parts_in, write_parts
 from orchestrator.inference.outputs import EMBEDDING, in_user_terms
 
@@ -101,10 +102,8 @@ def _signature(data: Path) -> dict[str, str]:
         {"name": name, "type": "string" if kind == "text" else "any", "required": not preprocessor.transform}
         for name, kind in preprocessor.raw_kinds.items()
     ]
-    outputs = [
-        {"name": name, **_column_type(values), "required": True}
-        for name, values in in_user_terms(zeros, preprocessor, embeddings=False).items()
-    ]
+    columns = with_typed_labels(in_user_terms(zeros, preprocessor, embeddings=False), preprocessor)
+    outputs = [{"name": name, **_column_type(values), "required": True} for name, values in columns.items()]
     defaults = options | ({"embeddings": False} if any(name.startswith(EMBEDDING) for name in zeros) else {})
     types = {bool: "boolean", int: "long", float: "double"}
     params = [

@@ -46,9 +46,14 @@ def score_own_data(
     scorer: Scorer, preprocessor: Preprocessor, settings: RunSettings, fingerprint: str | None
 ) -> dict[str, float]:
     from orchestrator.data.prepare import prepare
+    from orchestrator.data.sources import with_own_downloads
 
     try:
-        dataset = prepare(DataSettings(**with_environment(settings.data)), preprocessor=preprocessor)
+        dataset = prepare(
+            with_own_downloads(DataSettings(**with_environment(settings.data)), fingerprint),
+            preprocessor=preprocessor,
+            is_grandfathered=lambda found: found == fingerprint,
+        )
     except UserError as error:
         raise UserError(
             f"{error}\nWithout the run's own data, name a file to score: evaluate RUN FILE"

@@ -8,8 +8,10 @@ from typing import Any
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
+from orchestrator.data.oddities import oddities_by_row
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import UserError
+from orchestrator.inference.label_types import with_typed_labels
 from orchestrator.inference.loading import open_model
 from orchestrator.inference.model_files import PREPROCESSOR, files_in_folder
 
@@ -18,7 +20,8 @@ class ServedModel:
     def __init__(self, folder: Path) -> None:
         files = files_in_folder(folder)
         self._model = open_model(files)
-        kinds = Preprocessor.load(files.parts[PREPROCESSOR]).raw_kinds
+        self._preprocessor = Preprocessor.load(files.parts[PREPROCESSOR])
+        kinds = self._preprocessor.raw_kinds
         self._images = [name for name, kind in kinds.items() if kind == "image"]
 
     def predict(self, rows: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
@@ -27,12 +30,15 @@ class ServedModel:
             rows = pd.DataFrame(rows.iloc[0].to_dict())
         try:
             decoded = rows.assign(**{name: rows[name].map(_image) for name in self._images if name in rows})
-            columns = self._model.predict(decoded, **(params or {}))
+            with oddities_by_row() as remarks:
+                columns = self._model.predict(decoded, **(params or {}))
         except UserError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
-        return pd.DataFrame(
-            {name: values if values.ndim == 1 else list(values) for name, values in columns.items()}
-        )
+        columns = with_typed_labels(columns, self._preprocessor)
+        answer = {name: values if values.ndim == 1 else list(values) for name, values in columns.items()}
+        if remarks:  # the caller cannot read the server's log
+            answer.setdefault("warning", [" ".join(remarks.get(row, ())) for row in range(len(rows))])
+        return pd.DataFrame(answer)
 
 
 def _is_list_of_texts(cell: Any) -> bool:

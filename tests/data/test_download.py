@@ -6,8 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from orchestrator.config.data import DataSettings
 from orchestrator.config.secrets import without_secrets
 from orchestrator.data import builtin
+from orchestrator.data.prepare import prepare
+from orchestrator.data.sources import with_own_downloads
 from tests.data.preparing import counts, numbers_csv, prepared, refusal, write
 
 ALL = {"target": "y", "validation_fraction": 0}
@@ -21,6 +24,8 @@ def server(monkeypatch):
     class Handler(http.server.SimpleHTTPRequestHandler):
         def do_GET(self):
             served.requests.append(self.headers)
+            if self.path.startswith("/export?"):
+                self.path = f"/{self.path.partition('sheet=')[2][0]}.csv"
             if not self.path.startswith("/cut/"):
                 return super().do_GET()
             self.send_response(200)
@@ -82,3 +87,13 @@ def test_a_failed_download_says_which_file_to_put_where(server, monkeypatch):
     assert sum(counts(prepared(source="mnist"))) == 4
     place.rename("mnist.npz")
     assert prepared(source="mnist").cached and place.exists()
+
+
+def test_a_query_that_picks_other_bytes_is_other_data_and_a_new_signature_is_not(server):
+    numbers_csv("a.csv"), numbers_csv("b.csv", start=1)
+    queries = ("sheet=a&sig=1", "sheet=a&sig=2", "sheet=b&sig=1")
+    first, renewed, other = (prepared(f"http://{server.host}/export?{query}", **ALL) for query in queries)
+    assert first.fingerprint == renewed.fingerprint != other.fingerprint
+    stored = DataSettings(path=f"http://{server.host}/export?***", **ALL)
+    for dataset in (first, other):
+        assert prepare(with_own_downloads(stored, dataset.fingerprint)).fingerprint == dataset.fingerprint

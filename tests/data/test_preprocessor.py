@@ -61,9 +61,9 @@ def test_prediction_never_drops_a_row_or_a_column_in_silence(dataset, capsys):
         read('{"other": 1}\n')
     with pytest.raises(UserError, match="line 2: the target y is 'z', which is not one of the run's classes"):
         read("x,c,t,y\n1,u,hi,z\n", with_target=True)
-    read('{"x": "oops", "c": "u"}\n')
-    said = capsys.readouterr().err
-    assert "lacks t" in said and "x is no number" in said
+    with pytest.raises(UserError, match="line 1: x is 'oops', which is no number"):
+        read('{"x": "oops", "c": "u"}\n')
+    assert "lacks t" in capsys.readouterr().err
 
 
 def test_a_run_that_skipped_bad_rows_skips_them_in_prediction_and_says_so(capsys):

@@ -35,7 +35,9 @@ def assert_same(records, columns):
     assert len(records) == len(columns["prediction"]) > 0
     for name, values in columns.items():
         expected = values.tolist() if values.dtype == object else pytest.approx(values.tolist(), rel=1e-5)
-        assert [record[name] for record in records] == expected
+        # A server gives whole-number labels as numbers.
+        found = [str(record[name]) if values.dtype == object else record[name] for record in records]
+        assert found == expected
 
 
 @every_task

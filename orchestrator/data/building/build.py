@@ -19,6 +19,8 @@ from orchestrator.data.layout import Parts
 from orchestrator.data.locate import File
 from orchestrator.data.pieces import ReadOptions, StagedPiece
 from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.side_files import OwnCode, SideFiles
+from orchestrator.data.source_call import SourceCall
 from orchestrator.data.sources import Source
 from orchestrator.data.tokenizer import Tokenizer
 from orchestrator.data.workers import Workers
@@ -37,8 +39,8 @@ class Order:
     started: float
 
 
-def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
-    """`own` are the rows of the user's function."""
+def build(order: Order, workers: Workers, own: Parts | None = None, call: SourceCall | None = None) -> None:
+    """`own` are the rows of the user's function, and come from `call` unless they are only a sample."""
     source, given = order.source, order.given
     settings = source.settings
     job = Job(settings, order.folder, workers)
@@ -57,7 +59,14 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
     images = linking.link(job, plan.inputs, source.all_files if own is None else [])
     if images:
         fingerprint = digest_of([fingerprint, images.digest])
-    columns = fitting.fit(job, [*plan.inputs, *filter(None, [target])], plan.settled, vocabulary)
+    job.remarks += call.remarks() if call else []
+    own_code = _own_code(job, source, call, fingerprint)
+    if settings.transform:
+        # The step's output is not hashed, so what it reads has to tell one run's data from another's.
+        files = own_code.files[settings.transform]
+        if files.paths or files.named or order.recipe["reads"]:
+            fingerprint = digest_of([fingerprint, files.digest, order.recipe["reads"]])
+    columns = fitting.fit(job, [*plan.inputs, *filter(None, [target])], plan, vocabulary)
     target = columns.pop() if target else None
     preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip")
     validation = writing.write(job, preprocessor, fingerprint)
@@ -69,7 +78,18 @@ def build(order: Order, workers: Workers, own: Parts | None = None) -> None:
     preprocessor.save(job.folder)
     if images:
         images.save(job.folder)
+    if own_code.files:
+        own_code.save(job.folder)
     _finish(job, order, plan.ignored, fingerprint, validation)
+
+
+def _own_code(job: Job, source: Source, call: SourceCall | None, fingerprint: str) -> OwnCode:
+    rows, is_random = (call.digest(), call.is_random()) if call else (None, False)
+    seen = {call.function: call.seen} if call else {}
+    if step := job.settings.transform:
+        seen[step] = job.seen_by_step
+    files = {name: SideFiles.of(name, seen[name], source.all_files, job.folder.parent) for name in seen}
+    return OwnCode(files, rows, is_random, fingerprint)
 
 
 def _read_options(settings: DataSettings) -> ReadOptions:

@@ -11,7 +11,9 @@ import pyarrow.compute as pc
 
 from orchestrator.data import tokenizer
 from orchestrator.data.building.job import Job, with_rows
+from orchestrator.data.building.planning import Plan
 from orchestrator.data.columns.base import Column, as_text
+from orchestrator.data.columns.numeric import Standardised
 from orchestrator.data.columns.text import TextColumn
 from orchestrator.data.hashing import mixed
 from orchestrator.data.pieces import CountedPiece
@@ -26,13 +28,18 @@ VOCABULARY_CHARACTERS_PER_ROW = 1000
 ROWS_WORTH_RAY = 2_000_000
 
 
-def fit(job: Job, columns: Sequence[Column], settled: set[str], vocabulary: Tokenizer | None) -> list[Column]:
-    measured = [column for column in columns if column.measured and column.name not in settled]
+def fit(job: Job, columns: Sequence[Column], plan: Plan, vocabulary: Tokenizer | None) -> list[Column]:
+    kept = plan.settled - plan.rescaled
+    measured = [column for column in columns if column.measured and column.name not in kept]
     calls = [(piece, measured, rows) for piece, rows in _training_rows(job)] if measured else []
     totals: dict[int, Any] = {}
     for part in job.run("Measuring", _measure, calls):
         _add(totals, part)
     fitted = {id(column): column.fitted(totals[index]) for index, column in enumerate(measured)}
+    for column in measured:
+        if column.name in plan.rescaled and isinstance(column, Standardised):
+            # The earlier run's weights expect as many numbers as they had.
+            fitted[id(column)] = column.scaled_like(fitted[id(column)])
     texts = [column for column in columns if isinstance(column, TextColumn)]
     if texts:
         names = list(dict.fromkeys(column.name for column in texts))

@@ -12,6 +12,7 @@ from orchestrator.config.data import DataSettings
 from orchestrator.data.pieces import BadRow, Chunk, CountedPiece
 from orchestrator.data.progress import Progress
 from orchestrator.data.store import offsets_of
+from orchestrator.data.watch import Seen
 from orchestrator.data.workers import Workers
 from orchestrator.errors import UserError
 
@@ -28,6 +29,7 @@ class Job:
     pieces: list[CountedPiece] = field(default_factory=list)
     roles: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
     drew_validation: bool = False
+    seen_by_step: Seen = field(default_factory=Seen)
     rows_read: int = 0
     set_aside: int = 0
     first_bad_row: str = ""

@@ -9,9 +9,10 @@ from orchestrator.data.building.job import Job
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.evidence import Evidence, gather
 from orchestrator.data.columns.images import ImageColumn
-from orchestrator.data.columns.kinds import Planner
+from orchestrator.data.columns.kinds import TOKENS_NAME, Planner
 from orchestrator.data.columns.labels import ClassTarget
-from orchestrator.data.columns.numeric import NumberTarget
+from orchestrator.data.columns.lists import id_spelling
+from orchestrator.data.columns.numeric import NumberTarget, Standardised
 from orchestrator.data.columns.text import TextColumn
 from orchestrator.data.pieces import CountedPiece
 from orchestrator.data.preprocessor import Preprocessor
@@ -20,19 +21,21 @@ from orchestrator.errors import UserError
 from orchestrator.terminal import listed
 
 _KINDS_WITHOUT_SURVEY = ("text", "category", "tokens", "ignore")
+_ROWS_FOR_IDS = 1000
 _TOLD = "data.kinds says so"
 _HEADER_ADVICE = "If the file has no header, name its columns with data.columns=[a,b,...]."
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The columns named in `settled` come fitted from an earlier run."""
+    """The columns named in `settled` come fitted from an earlier run. `rescaled` ones are scaled anew."""
 
     inputs: list[Column]
     target: Column | None
     group: str | None
     ignored: dict[str, str]
     settled: set[str]
+    rescaled: set[str]
 
 
 def column_names(job: Job) -> list[str]:
@@ -83,6 +86,9 @@ def plan(job: Job, given: Preprocessor | None) -> Plan:
         if name in ignored:
             continue
         column = earlier.get(names.folded(name))
+        was_text = column and column.kind == "text"
+        if (kind or planner.kind(name)) == "text" and not was_text and _holds_ids(job, name):
+            kind = "tokens"
         if column and _still_fits(column, kind, settings.image_size):
             # Text shares only its vocabulary with the earlier run, and is cut where the settings say.
             kept = planner.column(name, "text") if column.kind == "text" else replace(column, name=name)
@@ -97,7 +103,35 @@ def plan(job: Job, given: Preprocessor | None) -> Plan:
     if isinstance(scaled, NumberTarget) and isinstance(target_column, NumberTarget) and scaled.name == target:
         target_column = scaled
         settled.add(scaled.name)
-    return Plan(inputs, target_column, group, ignored, settled)
+    rescaled = set[str]()
+    if settings.refit_scaling:
+        rescaled = settled & {
+            column.name for column in (*inputs, target_column) if isinstance(column, Standardised)
+        }
+    return Plan(inputs, target_column, group, ignored, settled, rescaled)
+
+
+def _holds_ids(job: Job, name: str) -> bool:
+    """Whether a column that would be read as text is token ids. Where that is in doubt, it warns."""
+    settings = job.settings
+    if names.find([name], [told for told, kind in settings.kind_by_column().items() if kind == "text"]):
+        return False
+    spelling = id_spelling(next(job.pieces[0].chunks([name])).column(name)[:_ROWS_FOR_IDS])
+    if not spelling:
+        return False
+    if settings.target_kind == "text":
+        job.warnings.append(
+            f"{name} looks like token ids, and is read as text: it shares its vocabulary with the target. "
+            "Give the text itself, and your vocabulary with data.tokenizer."
+        )
+        return False
+    if spelling == "lists" or TOKENS_NAME.search(name):
+        return True
+    job.warnings.append(
+        f"{name} holds only whole numbers, and is read as text. "
+        f"If they are token ids, pass 'data.kinds=[{name}:tokens]'."
+    )
+    return False
 
 
 def _own_names(job: Job, wanted: Sequence[str]) -> list[str]:
@@ -185,7 +219,7 @@ def _target_column(planner: Planner, name: str) -> Column:
         return planner.number_target(name)
     if settings.target_kind == "text":
         return TextColumn(name, settings.max_tokens, is_target=True)
-    return ClassTarget(name, fold_case=settings.fold_case)
+    return ClassTarget(name, fold_case=settings.fold_case, typed=True)
 
 
 def _survey(piece: CountedPiece, columns: Sequence[str]) -> dict[str, Evidence]:

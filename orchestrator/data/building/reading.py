@@ -1,9 +1,11 @@
 """The first passes: parse what cannot be read in place, and run the user's preparation step."""
 
 import itertools
+import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from orchestrator.data import totals
@@ -15,6 +17,7 @@ from orchestrator.data.formats.text import BLOCK_BYTES
 from orchestrator.data.layout import Parts
 from orchestrator.data.pieces import (
     PIECE_ROWS,
+    Chunk,
     CountedPiece,
     Origin,
     Piece,
@@ -23,9 +26,12 @@ from orchestrator.data.pieces import (
     stage,
 )
 from orchestrator.data.progress import Progress
+from orchestrator.data.side_files import SideFiles
 from orchestrator.data.splits import SPLITS
 from orchestrator.data.transform import Transform
+from orchestrator.data.watch import Seen, watching
 from orchestrator.errors import UserError
+from orchestrator.files import write_atomically
 
 _FEW_PIECES, _SMALL_PIECE_ROWS = 16, 2048
 
@@ -96,7 +102,10 @@ def transform(job: Job, function: str) -> Transform:
         job.pieces = [small for chunk in chunks for small in memory_pieces(chunk, _SMALL_PIECE_ROWS)]
     calls = [(piece, step, job.work / f"transformed-{index}") for index, piece in enumerate(job.pieces)]
     before, splits = len(job.roles), [roles[0] for _, roles in job.pieces_with_roles()]
-    job.set_pieces(list(job.run(f"Running {function}", _transform, calls)), splits)
+    results = list(job.run(f"Running {function}", _transform, calls))
+    job.set_pieces([piece for piece, _ in results], splits)
+    for _, seen in results:
+        job.seen_by_step.update(seen)
     if len(job.roles) != before:
         job.remarks.append(f"{function} turned {before:,} rows into {len(job.roles):,}.")
         job.rows_read += len(job.roles) - before
@@ -121,6 +130,23 @@ def _stage(index: int, piece: Piece, path: Path) -> tuple[int, StagedPiece]:
     return index, stage(piece.chunks(), piece.origin, path)
 
 
-def _transform(piece: CountedPiece, step: Transform, path: Path) -> StagedPiece:
-    chunks = (replace(step.apply(chunk), rejected=()) for chunk in piece.chunks() if len(chunk))
-    return stage(chunks, piece.origin, path)
+def _transform(piece: CountedPiece, step: Transform, path: Path) -> tuple[StagedPiece, Seen]:
+    """A piece that a killed build finished is kept while the files that it was made from are the same."""
+    seen, record = Seen(), path.with_name(f"{path.name}-reads")
+    cache_dir = path.parents[2]
+
+    def chunks() -> Iterator[Chunk]:
+        for chunk in filter(len, piece.chunks()):
+            with watching(step.function, seen):
+                result = step.apply(chunk)
+            yield replace(result, rejected=())
+        files = SideFiles.of(step.function, seen, [], cache_dir)
+        write_atomically(record, json.dumps([asdict(files), sorted(seen.unseen)]))
+
+    if path.exists() and record.exists():
+        stored, unseen = json.loads(record.read_bytes())
+        if not SideFiles(**stored).have_changed(cache_dir):
+            seen = Seen(read=set(map(os.path.abspath, stored["paths"])), unseen=set(unseen))
+            return stage((), piece.origin, path), seen
+    path.unlink(missing_ok=True)
+    return stage(chunks(), piece.origin, path), seen

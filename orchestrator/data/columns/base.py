@@ -21,11 +21,12 @@ MISSING_MARKS = (
 @dataclass(frozen=True)
 class Encoded:
     """`rejected` gives the reason for each row that cannot be used. `odd` marks rows that are used, but
-    deserve a word, under the words to say."""
+    deserve a word, under the words to say. `doubtful` rows are used in training and refused in prediction."""
 
     values: np.ndarray | Ragged
     rejected: dict[int, str] = field(default_factory=dict)
     odd: dict[str, np.ndarray] = field(default_factory=dict)
+    doubtful: dict[int, str] = field(default_factory=dict)
 
     @property
     def fixed(self) -> np.ndarray:

@@ -17,6 +17,7 @@ from orchestrator.data.columns.base import (
     present_text,
     shown,
     text_bytes,
+    trimmed,
 )
 from orchestrator.data.columns.date_text import is_date, read_dates
 from orchestrator.data.columns.lists import LIST_TEXT, read_lists
@@ -27,6 +28,7 @@ from orchestrator.data.pieces import Chunk
 
 # Distinct values are counted up to here, and compared with at most as many rows.
 MOST_DISTINCT = 50_000
+MOST_STRAYS = 200
 # Scripts that are written without spaces. Two of their characters make about one word.
 _UNSPACED_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2}"
 _NUMBER_WITH_UNIT = r"[+-]?\d[\d.,]* ?[\p{L}°℃㎡/]{1,5}"
@@ -37,6 +39,7 @@ class Evidence:
     """`counts` has rows by what they hold, and `first` the place and value of the first such row.
 
     `distinct` are hashes of the values, and `shapes` those of lists and arrays. `hints` come from the source.
+    `strays` has, for `number` and `date`, the cells that are none: one more than `MOST_STRAYS` at most.
     """
 
     counts: Counter[str] = field(default_factory=Counter)
@@ -44,6 +47,7 @@ class Evidence:
     distinct: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint64))
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
     hints: dict[str, str] = field(default_factory=dict)
+    strays: dict[str, list[str]] = field(default_factory=dict)
 
     def __add__(self, other: "Evidence") -> "Evidence":
         return Evidence(
@@ -52,6 +56,10 @@ class Evidence:
             _union(self.distinct, other.distinct),
             self.shapes + other.shapes,
             other.hints | self.hints,
+            {
+                kind: sorted({*self.strays.get(kind, ()), *other.strays.get(kind, ())})[: MOST_STRAYS + 1]
+                for kind in self.strays | other.strays
+            },
         )
 
     @property
@@ -78,6 +86,10 @@ def gather(chunk: Chunk, name: str) -> Evidence:
             row = int(rows.argmax())
             evidence.first[what] = f"{chunk.place(row)}: {name} is {shown(cells[row])}"
 
+    def keep_strays(kind: str, rows: np.ndarray) -> None:
+        if rows.any():
+            evidence.strays[kind] = pc.unique(trimmed(plain.filter(rows)))[: MOST_STRAYS + 1].to_pylist()
+
     if "kind" in evidence.hints or is_tensor(cells) or _holds_images(cells):
         _gather_arrays(cells, evidence)
         return evidence
@@ -101,6 +113,7 @@ def gather(chunk: Chunk, name: str) -> Evidence:
     count("numbers", numeric)
     count("fractions", numeric & (values != np.trunc(values)))
     count("other", present & ~numeric, remember=True)
+    keep_strays("number", present & ~numeric)
     if typed:
         evidence.hints["dtype"] = str(cells.type)
         return evidence
@@ -118,6 +131,7 @@ def gather(chunk: Chunk, name: str) -> Evidence:
         dates = read_dates(plain)
         day_first, month_first = ~np.isnan(dates.day_first), ~np.isnan(dates.month_first)
         count("dates", day_first | month_first)
+        keep_strays("date", present & ~(day_first | month_first))
         count("only day first", day_first & ~month_first)
         count("only month first", month_first & ~day_first)
         count("unsure date", day_first & month_first & (dates.day_first != dates.month_first), remember=True)

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.columns.base import Column
-from orchestrator.data.columns.evidence import Evidence
+from orchestrator.data.columns.evidence import MOST_STRAYS, Evidence
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.labels import CategoryColumn
 from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
@@ -22,7 +22,7 @@ FEW_VALUES = 20
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|no|number)\.?$|^(index|unnamed.*|__index.*)$)|[a-z](Id|ID)$|번호$"
 )
-_TOKENS_NAME = re.compile(r"(?i)token|(^|[\W_])ids$")
+TOKENS_NAME = re.compile(r"(?i)token|(^|[\W_])ids$")
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Planner:
         # A few stray cells do not turn a column of many different numbers or dates into categories.
         enough = 0.9 if varied else 1
         if evidence.share("lists") >= 0.9 and evidence.shapes:
-            one_length = len(evidence.shapes) == 1 and not _TOKENS_NAME.search(name)
+            one_length = len(evidence.shapes) == 1 and not TOKENS_NAME.search(name)
             return "vector" if one_length or evidence.counts["fractions"] else "tokens"
         codes = evidence.counts["padded"] and not evidence.counts["fractions"]
         if evidence.share("numbers") >= enough and not codes:
@@ -111,9 +111,11 @@ class Planner:
             )
         if kind == "vector":
             return VectorColumn(name, length=math.prod(shape))
+        strays = evidence.strays.get(kind, [])
+        known = strays if len(strays) <= MOST_STRAYS else None
         if kind == "date":
-            return DateColumn(name, day_first=self._day_first(name))
-        return NumberColumn(name, decimal=self.decimal(name))
+            return DateColumn(name, strays=known, day_first=self._day_first(name))
+        return NumberColumn(name, strays=known, decimal=self.decimal(name))
 
     def number_target(self, name: str) -> NumberTarget:
         shapes = self.evidence[name].shapes

@@ -91,7 +91,17 @@ class CategoryColumn(Labels):
 
 @dataclass(frozen=True)
 class ClassTarget(Labels):
+    """`typed` says that a server gives whole-number labels as numbers. In format 1 all are text."""
+
+    typed: bool = False
+
     kind = "class"
+
+    @cached_property
+    def numbers(self) -> dict[str, int] | None:
+        """Each label's number, if a server gives numbers. Labels such as 007 stay text."""
+        are_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", label) for label in self.values)
+        return {label: int(label) for label in self.values} if self.typed and are_whole else None
 
     def spellings(self, cells: pa.Array) -> tuple[list[str], np.ndarray]:
         return spellings(self._indices_of_rows(cells) if is_tensor(cells) or is_list(cells.type) else cells)

@@ -52,6 +52,19 @@ def read_lists(cells: pa.Array) -> tuple[Ragged, np.ndarray]:
     return Ragged(values, offsets), unreadable
 
 
+def id_spelling(cells: pa.Array) -> str | None:
+    """`lists` if nearly all cells are like [4, 17, 9], `bare` if they are like 4 17 9, and else None."""
+    if is_tensor(cells):
+        return "lists" if len(cells.type.shape) == 1 and pa.types.is_integer(cells.type.value_type) else None
+    if is_list(cells.type):
+        return "lists" if pa.types.is_integer(cells.type.value_type) else None
+    text = present_text(cells).drop_null()
+    for spelling, pattern in (("lists", r"\[[\d\s,]*\]"), ("bare", r"\d+([\s,]+\d+)*")):
+        if len(text) and matches(text, pattern).mean() >= 0.9:
+            return spelling if spelling == "lists" or matches(text, r".*\s.*").mean() > 0.5 else None
+    return None
+
+
 def cut_remark(longest: int) -> str:
     return f"has more than {longest} tokens, and is cut there; data.max_tokens sets the length"
 
@@ -113,11 +126,14 @@ class ArrayColumn(Column):
     def encode(self, cells: pa.Array) -> Encoded:
         size = math.prod(self.shape)
         values, fits = np.zeros((len(cells), size), self.dtype), np.ones(len(cells), bool)
+        unreadable = np.zeros(len(cells), bool)
         if is_tensor(cells) and cells.storage.type.list_size == size and not cells.null_count:
             given = tensor_values(cells).reshape(-1, size)
         elif not self.shape:
             exact = pa.types.is_integer(cells.type) and not cells.null_count
-            given = (cells.to_numpy() if exact else read_numbers(cells).values("point"))[:, None]
+            readings = read_numbers(cells)
+            given = (cells.to_numpy() if exact else readings.values("point"))[:, None]
+            unreadable = readings.present & np.isnan(readings.values("point"))
         else:
             lists, _ = read_lists(cells)
             fits = np.diff(lists.offsets) == size
@@ -128,8 +144,9 @@ class ArrayColumn(Column):
         values[fits] = given
         not_finite = np.asarray(~np.isfinite(values).all(axis=1))
         odd = {"hold NaN or infinity, which a model cannot learn from": not_finite}
+        doubtful = reasons(unreadable, f"{self.name} is no number")
         reason = f"{self.name} is not an array of {self.describe()}"
-        return Encoded(values.reshape(len(cells), *self.shape), reasons(~fits, reason), odd)
+        return Encoded(values.reshape(len(cells), *self.shape), reasons(~fits, reason), odd, doubtful)
 
     def describe(self) -> str:
         return f"{self.dtype} {list(self.shape)}"

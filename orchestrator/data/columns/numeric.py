@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.columns.base import Column, Encoded, reasons, shown
+from orchestrator.data.columns.base import Column, Encoded, reasons, shown, trimmed
 from orchestrator.data.columns.date_text import DAY, read_dates
 from orchestrator.data.columns.lists import read_lists
 from orchestrator.data.columns.number_text import read_numbers
@@ -60,6 +60,10 @@ class Standardised(Column):
         scale = np.where(spread > 1e-14 * np.abs(total.mean), spread, 1.0)
         return replace(self, mean=total.mean.tolist(), scale=scale.tolist(), marks_missing=total.missing > 0)
 
+    def scaled_like(self, other: Column) -> Self:
+        assert isinstance(other, Standardised)
+        return replace(self, mean=other.mean, scale=other.scale)
+
     def field(self) -> Field:
         return Field("numbers", (len(self.mean) + self.marks_missing,), "float32")
 
@@ -69,6 +73,11 @@ class Standardised(Column):
         scaled = np.where(missing, 0, np.clip((read.fixed - self.mean) / self.scale, -1e30, 1e30))
         if self.marks_missing:
             scaled = np.column_stack([scaled, missing.any(axis=1)])
+        else:
+            empty = missing.any(axis=1) & ~np.any([*read.odd.values(), np.zeros(len(cells), bool)], axis=0)
+            empty[list(read.rejected)] = False
+            remark = "is missing, which it is in no training row, and counts as their mean"
+            read = replace(read, odd=read.odd | {remark: empty})
         return replace(read, values=scaled.astype(np.float32))
 
     def describe(self) -> str:
@@ -76,7 +85,24 @@ class Standardised(Column):
 
 
 @dataclass(frozen=True)
-class NumberColumn(Standardised):
+class Parsed(Standardised):
+    """`strays` are the cells of the run's own data that could not be read, such as "unknown", and so count as
+    missing in prediction too. None where they were too many to keep, or were not recorded."""
+
+    strays: Sequence[str] | None = None
+
+    def doubtful(self, cells: pa.Array, unreadable: np.ndarray) -> dict[int, str]:
+        rows, known = np.flatnonzero(unreadable), set(self.strays or ())
+        texts = trimmed(cells.take(rows)).to_pylist() if len(rows) else []
+        return {
+            row: f"{self.name} is {shown(cells[row])}, which is no {self.kind}"
+            for row, text in zip(rows.tolist(), texts, strict=True)
+            if text not in known
+        }
+
+
+@dataclass(frozen=True)
+class NumberColumn(Parsed):
     decimal: str = "point"
 
     kind = "number"
@@ -85,11 +111,12 @@ class NumberColumn(Standardised):
         readings = read_numbers(cells)
         values = readings.values(self.decimal)
         remark = f"is no number, and counts as missing; 'data.kinds=[{self.name}:category]' keeps it"
-        return Encoded(values[:, None], odd={remark: readings.present & np.isnan(values)})
+        unreadable = readings.present & np.isnan(values)
+        return Encoded(values[:, None], odd={remark: unreadable}, doubtful=self.doubtful(cells, unreadable))
 
 
 @dataclass(frozen=True)
-class DateColumn(Standardised):
+class DateColumn(Parsed):
     """The moment, and its place in the year, the week and the day as a sine and a cosine each."""
 
     day_first: bool = False
@@ -100,8 +127,12 @@ class DateColumn(Standardised):
         readings = read_dates(cells)
         seconds = readings.values(self.day_first)[:, None]
         angles = 2 * np.pi * (seconds / (DAY * np.array([365.2425, 7, 1])) % 1)
-        odd = {"is no date, and counts as missing": readings.present & np.isnan(seconds[:, 0])}
-        return Encoded(np.hstack([seconds, np.sin(angles), np.cos(angles)]), odd=odd)
+        unreadable = readings.present & np.isnan(seconds[:, 0])
+        return Encoded(
+            np.hstack([seconds, np.sin(angles), np.cos(angles)]),
+            odd={"is no date, and counts as missing": unreadable},
+            doubtful=self.doubtful(cells, unreadable),
+        )
 
     def fitted(self, total: Moments) -> Self:
         column = super().fitted(total)

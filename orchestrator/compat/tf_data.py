@@ -1,0 +1,14 @@
+"""How a `tf.data.Dataset` was put together. This imports no TensorFlow."""
+
+from typing import Any
+
+
+def last_batch_size(dataset: Any) -> int | None:
+    """The size given to the last `batch` or `padded_batch`, unless the data set was unbatched after it."""
+    while type(dataset).__name__ != "_UnbatchDataset":
+        if (size := getattr(dataset, "_batch_size", None)) is not None:
+            return int(size)
+        if not (inputs := dataset._inputs()):
+            break
+        dataset = inputs[0]
+    return None
