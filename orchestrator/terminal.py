@@ -3,10 +3,12 @@
 import sys
 from collections.abc import Sequence
 
+from orchestrator.redaction import redact
+
 
 def note(message: str) -> None:
     # One write a line, so that lines from parallel trials do not interleave.
-    sys.stderr.write(f"{message}\n")
+    sys.stderr.write(f"{redact(message)}\n")
     sys.stderr.flush()
 
 

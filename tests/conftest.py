@@ -10,6 +10,7 @@ from orchestrator.devices.kernels import choose_kernels
 
 choose_kernels()  # before a test module imports TensorFlow, so that runs here and in new processes agree
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR"] = os.environ["MLFLOW_HTTP_REQUEST_BACKOFF_JITTER"] = "0"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 pytest.register_assert_rewrite("tests.runs")
 
@@ -93,3 +94,12 @@ def server(tmp_path_factory):
     server.start()
     yield server
     server.kill()
+
+
+@pytest.fixture
+def proxy(server):
+    """The way to `server`, on which a test can delay or refuse requests."""
+    from tests.server import Proxy
+
+    with Proxy(server.port) as proxy:
+        yield proxy

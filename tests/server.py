@@ -1,11 +1,14 @@
-"""A real `mlflow server` on loopback, which a test can stop, freeze and start again."""
+"""A real `mlflow server` on loopback, which a test can stop, freeze and start again, and a proxy to it."""
 
 import contextlib
+import http.client
+import http.server
 import os
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 
@@ -62,3 +65,40 @@ class MlflowServer:
 
     def thaw(self):
         os.killpg(self._process.pid, signal.SIGCONT)
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    """Asks `rule(method, path)` about each request. It may wait, and may return a status to refuse with."""
+
+    def __init__(self, server_port):
+        super().__init__(("127.0.0.1", 0), _Forward)
+        self.target, self.uri = server_port, f"http://127.0.0.1:{self.server_port}"
+        self.rule = lambda method, path: None
+        self.passed = []  # the method, path, body and headers of each request that the server answered
+        threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Forward(http.server.BaseHTTPRequestHandler):
+    def forward(self):
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, content = self.server.rule(self.command, self.path), b"refused"
+        if not status:
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as onward:
+                onward.request(self.command, self.path, body, dict(self.headers))
+                reply = onward.getresponse()
+                status, content = reply.status, reply.read()
+            self.server.passed.append((self.command, self.path, body, self.headers))
+        with contextlib.suppress(ConnectionError):
+            self.send_response(status)
+            self.send_header("Content-Length", str(len(content)))
+            self.end_headers()
+            self.wfile.write(content)
+
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = forward
+
+    def log_message(self, *_):
+        pass

@@ -2,7 +2,7 @@
 
 from orchestrator.cli.arguments import Parser
 from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.opening import open_store, restore_artifacts
 
 
 def run(arguments: list[str]) -> None:
@@ -14,6 +14,7 @@ def run(arguments: list[str]) -> None:
     options = parser.read(arguments)
     store = open_store(options.tracking_uri, create=False)
     found = find_run(store, options.run)
+    restore_artifacts(store, found)
     if found.is_sweep:
         from orchestrator.cli import sweep
 

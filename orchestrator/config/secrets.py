@@ -1,47 +1,56 @@
-"""Keep credentials out of whatever is stored or shown."""
+"""Credentials in a config: left out of its identity and its overrides, and put back from the environment."""
 
 import os
 import re
 from typing import Any
 
-HIDDEN = "***"
-_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\")}\]]*")
-_SECRET_VARIABLE = re.compile(
-    r"TOKEN$|SECRET|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY", re.IGNORECASE
+from orchestrator.redaction import (
+    HIDDEN,
+    SECRET_VARIABLE,
+    SHORTEST_SECRET,
+    VARIABLE_REFERENCE,
+    map_strings,
+    redact,
 )
-_SECRET_KEY = re.compile(
-    r"password|passwd|secret|(api|access)_?key|^((api|access|auth|hf)_)?token$", re.IGNORECASE
-)
-_VARIABLE_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
+
+_HASHED_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_HASHED_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\")}\]]*")
 _INNER_PAIR = re.compile(r"""(?<=[{,]) ?(\w+) ?: ?(\$\{.*?\}|'[^']*'|"[^"]*"|[^,{}[\]]+)""")
-_SHORTEST_SECRET = 8
 
 
 def without_secrets(value: Any) -> Any:
-    """Hide an address's user and query. A secret from the environment becomes a reference to its variable."""
-    if isinstance(value, dict):
-        cleaned = {key: without_secrets(item) for key, item in value.items()}
-        return {key: HIDDEN if _is_literal_secret(key, item) else item for key, item in cleaned.items()}
-    if isinstance(value, list):
-        return [without_secrets(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    value = _QUERY.sub(rf"\1{HIDDEN}", _USER_INFO.sub("", value))
-    for name, secret in os.environ.items() if len(value) >= _SHORTEST_SECRET else ():
-        if len(secret) >= _SHORTEST_SECRET and secret in value and _SECRET_VARIABLE.search(name):
-            value = value.replace(secret, f"${{oc.env:{name}}}")
-    return value
+    """The form in which settings are hashed, so that a renewed token continues the same run.
+
+    Stored runs are found by that hash, so these rules cannot change. To store or show a value, use `redact`.
+    """
+    return map_strings(value, _as_hashed)
+
+
+def _as_hashed(text: str) -> str:
+    text = _HASHED_QUERY.sub(rf"\1{HIDDEN}", _HASHED_USER_INFO.sub("", text))
+    for name, secret in os.environ.items() if len(text) >= SHORTEST_SECRET else ():
+        if len(secret) >= SHORTEST_SECRET and secret in text and SECRET_VARIABLE.search(name):
+            text = text.replace(secret, f"${{oc.env:{name}}}")
+    return text
 
 
 def override_without_secrets(override: str) -> str:
-    """The same for `key=value` as typed, also within a value such as `{api_key:abc}`."""
+    """`redact` for `key=value` as typed, also within a value such as `{api_key:abc}`."""
     key, equals, value = override.partition("=")
     if not equals or "://" in key:
-        return str(without_secrets(override))
+        return str(redact(override))
+    return f"{key}={value_without_secrets(key, value)}"
+
+
+def value_without_secrets(key: str, value: str) -> str:
+    """`redact` for the text that an override gives to a dotted key."""
     leaf = key.rpartition(".")[2]
-    value = _INNER_PAIR.sub(lambda pair: f"{pair[1]}:{without_secrets({pair[1]: pair[2]})[pair[1]]}", value)
-    return f"{key}={without_secrets({leaf: value})[leaf]}"
+    value = _INNER_PAIR.sub(_redacted_pair, redact(value))
+    return str(redact({leaf: value})[leaf])
+
+
+def _redacted_pair(pair: re.Match[str]) -> str:
+    return f"{pair[1]}:{HIDDEN}" if redact({pair[1]: pair[2]})[pair[1]] == HIDDEN else pair[0]
 
 
 def holds_hidden(value: Any) -> bool:
@@ -51,20 +60,12 @@ def holds_hidden(value: Any) -> bool:
 
 
 def with_environment(value: Any) -> Any:
-    """Put back the secrets that `without_secrets` left as references. An address never gets one: a config
+    """Put back the secrets that `redact` left as references. An address never gets one: a config
     from a shared server could otherwise send it anywhere."""
     if isinstance(value, dict):
         return {key: with_environment(item) for key, item in value.items()}
     if isinstance(value, list):
         return [with_environment(item) for item in value]
-    if isinstance(value, str) and (match := _VARIABLE_REFERENCE.fullmatch(value)):
+    if isinstance(value, str) and (match := VARIABLE_REFERENCE.fullmatch(value)):
         return os.environ.get(match[1], value)
     return value
-
-
-def _is_literal_secret(key: object, value: object) -> bool:
-    return (
-        isinstance(value, str)
-        and bool(_SECRET_KEY.search(str(key)))
-        and not _VARIABLE_REFERENCE.fullmatch(value)
-    )

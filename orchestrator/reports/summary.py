@@ -147,9 +147,9 @@ def is_known_only_at_the_end(metric: str | None) -> bool:
 
 
 def number(value: str | float | None) -> float | None:
-    """None unless it is a finite number. MLflow stores infinity as the largest float."""
+    """None unless it is a finite number."""
     try:
         converted = math.nan if value is None else float(value)
     except ValueError:
         return None
-    return converted if abs(converted) < 1e308 else None
+    return converted if math.isfinite(converted) else None

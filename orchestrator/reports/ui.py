@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 import psutil
 
-from orchestrator.config.secrets import without_secrets
 from orchestrator.errors import RunFailed, UserError
+from orchestrator.redaction import redact
 from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.store import Store
 
@@ -52,7 +52,7 @@ def serving(store: Store, port: int | None) -> Iterator[tuple[str, subprocess.Po
             while not _answers(port):
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
-                    said = without_secrets(log.read().decode(errors="replace")[-2000:].strip())
+                    said = redact(log.read().decode(errors="replace"))[-2000:].strip()
                     raise RunFailed(f"The MLflow server did not start. It said:\n{said}")
                 time.sleep(0.1)
             yield f"http://{HOST}:{port}", server

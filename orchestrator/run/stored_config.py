@@ -7,15 +7,16 @@ from typing import Any
 import yaml
 
 from orchestrator.config.schema import Config, as_dict
-from orchestrator.config.secrets import with_environment, without_secrets
+from orchestrator.config.secrets import with_environment
 from orchestrator.files import refuse_newer_format, write_atomically
 from orchestrator.inference.model_files import CONFIG
+from orchestrator.redaction import redact
 
 FORMAT = 1
 
 
 def stored_values(config: Config) -> dict[str, Any]:
-    return dict(without_secrets(as_dict(config)))
+    return dict(redact(as_dict(config)))
 
 
 def write_config(files: Path, config: Config) -> None:

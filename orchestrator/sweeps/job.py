@@ -5,15 +5,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.compat.mlflow import import_mlflow
 from orchestrator.config.schema import Config
 from orchestrator.config.user_code import code_root
 from orchestrator.devices.discovery import NO_GPU_MASK
 from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.devices.session import accept_assignment
+from orchestrator.errors import Stopped
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import Trial, train
 from orchestrator.sweeps.worker import Link
-from orchestrator.tracking.store import import_mlflow
+from orchestrator.terminal import warn
+from orchestrator.tracking.store import ServerUnavailable
+
+RETRY_EVERY_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,16 @@ def warm_up(working_folder: Path, variables: Mapping[str, str]) -> None:
 
 
 def run_trial(order: Order, link: Link) -> RunResult:
-    with code_root(order.code):
-        trial = Trial(order.parent, str(order.number), order.name, link.stop)
-        return train(order.config, trial, link.ask, order.overrides)
+    """Train one trial. While the tracking server is unavailable it waits, until the driver stops it."""
+    trial = Trial(order.parent, str(order.number), order.name, link.stop)
+    has_warned = False
+    while True:
+        try:
+            with code_root(order.code):
+                return train(order.config, trial, link.ask, order.overrides)
+        except ServerUnavailable as error:
+            if not has_warned:
+                warn(f"{str(error).splitlines()[0]} Trials wait for it; Ctrl-C stops the sweep.")
+            has_warned = True
+        if link.stop.wait(RETRY_EVERY_S):
+            raise Stopped

@@ -4,9 +4,10 @@ import textwrap
 from collections.abc import Sequence
 
 from orchestrator.config.schema import as_dict, flatten
-from orchestrator.config.secrets import without_secrets
+from orchestrator.config.secrets import value_without_secrets
 from orchestrator.config.user_code import code_hash
 from orchestrator.files import write_atomically
+from orchestrator.redaction import redact
 from orchestrator.reports.page import comparison_page
 from orchestrator.run.provenance import command_for, origin_tags
 from orchestrator.sweeps.data import SharedData
@@ -16,6 +17,7 @@ from orchestrator.sweeps.trial import TrialRecord
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import RunInfo, find_trained_run, runs_tagged
+from orchestrator.tracking.opening import settle_runs
 from orchestrator.tracking.recorder import Recorder, is_ours
 from orchestrator.tracking.store import Store, describe
 
@@ -74,10 +76,13 @@ def identity_tags(plan: Plan, fingerprints: list[str]) -> dict[str, str]:
 
 def describe_parent(store: Store, parent: Recorder, plan: Plan) -> None:
     """Its params are what its trials share, and the values that they choose from."""
-    first, *others = (flatten(without_secrets(as_dict(config))) for config in plan.checked)
+    first, *others = (flatten(redact(as_dict(config))) for config in plan.checked)
     shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
-    swept = {key: ",".join(axis.values) or f"interval{axis.bounds}" for key, axis in plan.space.axes.items()}
-    parent.log_params(shared | without_secrets(swept))
+    swept = {
+        key: ",".join(value_without_secrets(key, value) for value in axis.values) or f"interval{axis.bounds}"
+        for key, axis in plan.space.axes.items()
+    }
+    parent.log_params(shared | swept)
     commands = (command_for(store, command, parent.id[:12]) for command in ("compare", "resume"))
     # Indented lines are code in the MLflow UI, so the notes stay plain text.
     lines = [
@@ -110,6 +115,7 @@ def mark_failed(store: Store, parent: Recorder, trial: TrialRecord) -> None:
 def store_page(store: Store, parent: Recorder) -> None:
     parent.flush()
     try:
+        settle_runs(store)  # trials that ended during an outage
         write_atomically(parent.files / PAGE, comparison_page(store, [parent.id]))
     except Exception as error:  # the trials are done, and `compare --html` can write the page later
         warn(f"could not write the sweep's {PAGE}: {describe(error)}")

@@ -13,7 +13,7 @@ from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import ConfigDir
 from orchestrator.config.identity import differences, essential_values
 from orchestrator.config.schema import Config, flatten, schema_keys
-from orchestrator.config.secrets import HIDDEN, without_secrets
+from orchestrator.config.secrets import HIDDEN, value_without_secrets, without_secrets
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import user_modules
 from orchestrator.errors import UserError
@@ -79,6 +79,23 @@ class Plan:
         described = [axes, [_chosen_values(config) for config in self._samples()]]
         return hashlib.sha256(json.dumps(without_secrets(described), sort_keys=True).encode()).hexdigest()
 
+    def with_secrets(self, choices: Choices) -> Choices:
+        """A stored trial's choices, with the credentials that were left out of its record.
+
+        Raises UserError if several swept values differ only in their credentials.
+        """
+        restored = dict(choices)
+        for key, stored in choices.items():
+            values = self.space.axes[key].values if key in self.space.axes else ()
+            found = [value for value in values if value_without_secrets(key, value) == stored]
+            if len(found) > 1 and stored not in values:
+                raise UserError(
+                    f"The values of {key} differ only in credentials, which the sweep did not store.\n"
+                    "Sweep over references such as '${oc.env:MY_TOKEN}', or start anew with resume=never."
+                )
+            restored[key] = found[0] if len(found) == 1 else stored
+        return restored
+
     def completed(self, choices: Choices) -> Choices:
         """An earlier trial's choices, with what it had for the keys that were not yet swept."""
         fixed = {syntax.key_of(text): text.partition("=")[2] for text in self.space.fixed}
@@ -112,6 +129,11 @@ def widened(
     new = read_space(overrides, config_dir, swept=old.axes)
     joined = {key: old.axes[key].joined(axis) if key in old.axes else axis for key, axis in new.axes.items()}
     fixed = tuple({syntax.key_of(text): text for text in (*old.fixed, *new.fixed)}.values())
+    swept = (f"{key}={value}" for key, axis in old.axes.items() for value in axis.values)
+    if keys := [text.partition("=")[0] for text in swept if HIDDEN in text]:
+        raise UserError(
+            f"The secrets in {keys[0]} were not stored with the sweep.\nRun its first command again."
+        )
     if hidden := [syntax.key_of(text) for text in fixed if HIDDEN in text]:
         raise UserError(
             f"The secret in {hidden[0]} was not stored with the sweep.\nPass {hidden[0]}=... again."

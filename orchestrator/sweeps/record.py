@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.config.overrides import key_of
-from orchestrator.config.secrets import override_without_secrets, without_secrets
+from orchestrator.config.secrets import override_without_secrets, value_without_secrets
 from orchestrator.files import read_versioned, write_atomically, write_versioned
+from orchestrator.redaction import redact
 from orchestrator.sweeps.objective import Objective
 from orchestrator.sweeps.space import Axis, Space
 from orchestrator.sweeps.trial import TrialRecord
@@ -27,12 +28,14 @@ class SweepRecord:
 
     def save_plan(self, space: Space, fingerprints: list[str]) -> None:
         axes = {
-            key: dataclasses.asdict(axis) | {"values": [*axis.values]} for key, axis in space.axes.items()
+            key: dataclasses.asdict(axis)
+            | {"values": [value_without_secrets(key, one) for one in axis.values]}
+            for key, axis in space.axes.items()
         }
         lasting = (text for text in space.fixed if key_of(text) not in _OF_ONE_COMMAND)
         fixed = [override_without_secrets(text) for text in lasting]
         plan = {"fixed": fixed, "axes": axes, "data": fingerprints}
-        write_versioned(self.folder / PLAN, FORMAT, without_secrets(plan))
+        write_versioned(self.folder / PLAN, FORMAT, plan)
 
     def space(self) -> Space:
         plan = read_versioned(self.folder / PLAN, FORMAT)
@@ -53,7 +56,8 @@ class SweepRecord:
         return Objective(**read_versioned(file, FORMAT)) if file.exists() else None
 
     def save_trial(self, trial: TrialRecord) -> None:
-        content = without_secrets(dataclasses.asdict(trial))
+        choices = {key: value_without_secrets(key, value) for key, value in trial.choices.items()}
+        content = dataclasses.asdict(trial) | {"choices": choices, "error": redact(trial.error)}
         write_versioned(self.folder / "trials" / f"{trial.number}.json", FORMAT, content)
 
     def trials(self) -> list[TrialRecord]:

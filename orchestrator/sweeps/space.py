@@ -10,6 +10,7 @@ from typing import Any
 from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import ConfigDir, groups, sweeper_params
 from orchestrator.config.schema import schema_keys
+from orchestrator.config.secrets import value_without_secrets
 from orchestrator.errors import UserError
 from orchestrator.reports import wording
 
@@ -82,7 +83,7 @@ class Space:
         if self.axes[key].bounds and not self.axes[key].integer:
             with contextlib.suppress(ValueError):
                 return f"{float(value):.4g}"
-        return value.replace("'", "")
+        return value_without_secrets(key, value).replace("'", "")
 
 
 def space_of_command(overrides: Sequence[str], config_dir: ConfigDir) -> Space:

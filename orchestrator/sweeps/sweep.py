@@ -29,7 +29,7 @@ from orchestrator.tracking.artifacts import fetch_required
 from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.opening import open_store
 from orchestrator.tracking.recorder import Recorder
-from orchestrator.tracking.store import Store, describe
+from orchestrator.tracking.store import ServerUnavailable, Store, describe
 from orchestrator.training.stop import Stop
 
 
@@ -120,6 +120,8 @@ class _Sweep:
             if trial.state == "failed" and self.plan.shared.search.retry_failed:
                 trial.state, trial.error = "waiting", None
                 self.record.save_trial(trial)
+            if not trial.ended:
+                trial.choices = self.plan.with_secrets(trial.choices)
 
     def _drive(self, stop: Stop) -> None:
         settings, space, trials = self.plan.shared.search, self.plan.space, self.trials
@@ -151,7 +153,8 @@ class _Sweep:
 
     def _job(self, trial: TrialRecord) -> Job:
         config, space = self.plan.config_of(trial.choices), self.plan.space
-        self.data.prepare(config)
+        with contextlib.suppress(ServerUnavailable):  # the trial waits for the server, then prepares its data
+            self.data.prepare(config)
         demand = self.capacity.demand(config.device, trial.threads)
         order = job.Order(
             config=replace(

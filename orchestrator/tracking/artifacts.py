@@ -8,9 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlparse
-from urllib.request import url2pathname
 
+from orchestrator.compat.mlflow import artifact_repository, local_path
 from orchestrator.errors import UserError
 from orchestrator.files import UNFINISHED_SUFFIX, link_or_copy
 from orchestrator.tracking import tags
@@ -24,7 +23,8 @@ Stamp = list[int]  # a file's size and time
 class Artifacts:
     def __init__(self, store: Store, uri: str) -> None:
         self._store, self._uri = store, uri
-        self.folder = _local_folder(uri)
+        # An absolute path needs no import of MLflow.
+        self.folder = Path(uri) if uri.startswith("/") else local_path(uri)
 
     def put(self, file: Path, name: str) -> None:
         if self.folder:
@@ -62,15 +62,7 @@ class Artifacts:
                 yield from self._walk(entry.path) if entry.is_dir else [entry.path]
 
     def _repository(self) -> Any:
-        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
-
-        return get_artifact_repository(self._uri, tracking_uri=self._store.uri)
-
-
-def _local_folder(uri: str) -> Path | None:
-    if uri.startswith("file:"):
-        return Path(url2pathname(urlparse(uri).path))
-    return None if "://" in uri or uri.startswith("mlflow-artifacts:") else Path(uri)
+        return artifact_repository(self._uri, self._store.uri)
 
 
 def fetch(store: Store, run: RunInfo, name: str) -> Path:

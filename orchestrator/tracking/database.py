@@ -1,7 +1,5 @@
 """The local SQLite store: created whole or not at all, checked, and mended when its folder has moved."""
 
-import functools
-import importlib.util
 import re
 import shlex
 import sqlite3
@@ -10,6 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import unquote
 
+from orchestrator.compat import mlflow as compat
 from orchestrator.errors import UserError
 from orchestrator.files import UNFINISHED_SUFFIX, unfinished_name
 from orchestrator.terminal import note
@@ -68,12 +67,7 @@ def create_database(database: Path) -> None:
 
 
 def create_tables(file: Path) -> None:
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-    SqlAlchemyStore(sqlite_uri(file), location(file.parent / "mlruns"))
-    # This also drops connections to an earlier store of this name that was deleted under a live process.
-    for engine in SqlAlchemyStore._engine_map.values():
-        engine.dispose()
+    compat.create_tables(sqlite_uri(file), location(file.parent / "mlruns"))
 
 
 def check_schema(database: Path) -> None:
@@ -85,7 +79,7 @@ def check_schema(database: Path) -> None:
     if not rows:
         raise UserError(f"{database} is a database, but not an MLflow store.\n{_START_ANEW}")
     revision = rows[0][0]
-    known, superseded = _installed_revisions()
+    known, superseded = compat.schema_revisions()
     if revision in superseded:
         raise UserError(
             f"The MLflow store {database} was written by an older MLflow than the one installed.\n"
@@ -96,18 +90,6 @@ def check_schema(database: Path) -> None:
             f"The MLflow store {database} was written by a newer MLflow than the one installed.\n"
             "Run `pip install --upgrade mlflow`, or pass another tracking.uri."
         )
-
-
-@functools.cache
-def _installed_revisions() -> tuple[set[str], set[str]]:
-    """MLflow's schema revisions, and those that a later one replaces. Importing MLflow would take seconds."""
-    spec = importlib.util.find_spec("mlflow")
-    files = Path(spec.origin).parent.glob("store/db_migrations/versions/*.py") if spec and spec.origin else ()
-    source = "\n".join(file.read_text("utf-8") for file in files)
-    known, superseded = (
-        set(re.findall(rf'\n{name}\b.*"(\w+)"', source)) for name in ("revision", "down_revision")
-    )
-    return known, superseded
 
 
 def mend_locations(database: Path) -> None:

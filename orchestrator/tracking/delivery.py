@@ -1,18 +1,26 @@
 """Bring MLflow up to date with a run's folder. It is safe to repeat after a failure at any point."""
 
+import contextlib
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-from orchestrator.files import read_versioned, write_versioned
+from orchestrator.compat.mlflow import is_outage
+from orchestrator.files import UNFINISHED_SUFFIX, link_or_copy, read_versioned, write_versioned
+from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, Stamp, stamps
 from orchestrator.tracking.journal import Entry, last_status, read_entries
 from orchestrator.tracking.names import LONGEST_PARAM, LONGEST_TAG, safe_key, safe_value
 from orchestrator.tracking.run_folder import RunFolder
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import Store, describe
 
 FORMAT = 1
 # MLflow takes 1000 items in a batch, of which 100 may be params and 100 tags.
 _METRICS_A_BATCH, _OTHERS_A_BATCH = 800, 100
+_SNAPSHOT_ATTEMPTS = 5
 
 
 class RunLost(Exception):
@@ -20,6 +28,8 @@ class RunLost(Exception):
 
 
 class Delivery:
+    """While one thread is in `send`, another may call `send_records`, so that no upload delays a metric."""
+
     def __init__(self, store: Store, folder: RunFolder) -> None:
         self._store, self._folder = store, folder
         sent = read_versioned(folder.delivered, FORMAT) if folder.delivered.exists() else {}
@@ -28,6 +38,12 @@ class Delivery:
         self._files: dict[str, Stamp] = sent.get("files", {})
         self._run: Any = None  # as MLflow had it when this began, or after the last failure
         self._steps: dict[str, set[int]] = {}
+        self._ending: Entry | None = None  # a final status that waits for the files
+        self._saved = self._offset, dict(self._files)
+        self._records_lock = threading.Lock()
+        self._artifacts: Artifacts | None = None
+        self._has_warned_of_deletes = False
+        self.is_cancelled = False  # set once another process may hold the run
 
     def check_owner(self) -> Any:
         from mlflow.exceptions import MlflowException
@@ -49,28 +65,79 @@ class Delivery:
         self._files |= {name: stamp for name, stamp in stamps(self._folder.files).items() if name in names}
 
     def send(self) -> None:
-        # The files are listed before the journal is read, so that MLflow never has a checkpoint without the
-        # metrics up to its step. The status goes last, so that a FINISHED run is whole.
-        files = stamps(self._folder.files)
-        entries, offset = read_entries(self._folder.journal, self._offset)
-        if not entries and files == self._files:
-            return
-        try:
-            if self._run is None:
-                self._run, self._steps = self.check_owner(), {}
-            self._send_records(entries)
-            self._send_files(files)
-            if last := last_status(entries):
-                if last["status"] != "RUNNING":
-                    self._send_files(stamps(self._folder.files))
-                self._store.client.set_terminated(self._folder.run_id, last["status"], last["time"])
-        except BaseException:
-            self._run = None  # part of it may have arrived
-            raise
-        self._offset = offset
-        write_versioned(self._folder.delivered, FORMAT, {"offset": offset, "files": self._files})
+        """Send the records, then the files, then the final status. Raises RunLost, or what MLflow raises."""
+        artifacts = self._checked_artifacts()
+        # The files are chosen before the journal is read, so that MLflow never has a checkpoint without the
+        # metrics up to its step.
+        with self._snapshot(artifacts) as (source, files):
+            offset, ending = self.send_records()
+            self._send_files(artifacts, source, files)
+        # The status goes last, so that a FINISHED run is whole.
+        if ending:
+            with self._snapshot(artifacts) as (source, files):
+                self._send_files(artifacts, source, files)
+            if self.is_cancelled:
+                return
+            self._store.client.set_terminated(self._folder.run_id, ending["status"], ending["time"])
+            self._ending = None
+        if self._saved != (offset, self._files) and not self.is_cancelled:
+            write_versioned(self._folder.delivered, FORMAT, {"offset": offset, "files": self._files})
+            self._saved = offset, dict(self._files)
 
-    def _send_records(self, entries: list[Entry]) -> None:
+    def send_records(self) -> tuple[int, Entry | None]:
+        """Send new metrics, params and tags. Returns the journal's offset, and a final status yet to send."""
+        with self._records_lock:
+            entries, offset = read_entries(self._folder.journal, self._offset)
+            if entries and not self.is_cancelled:
+                try:
+                    if self._run is None:
+                        self._run, self._steps = self.check_owner(), {}
+                    self._log(entries)
+                    if last := last_status(entries):
+                        self._ending = None if last["status"] == "RUNNING" else last
+                        if not self._ending:
+                            self._store.client.set_terminated(self._folder.run_id, "RUNNING", last["time"])
+                except BaseException:
+                    self._run = None  # part of it may have arrived
+                    raise
+                self._offset = offset
+            return self._offset, self._ending
+
+    def _checked_artifacts(self) -> Artifacts:
+        """Files that MLflow has lost count as unsent. A server is asked once, and a folder each time."""
+        artifacts = self._artifacts or Artifacts(self._store, self.check_owner().info.artifact_uri)
+        if self._files and (artifacts.folder or not self._artifacts):
+            present = set(artifacts.names())
+            self._files = {name: stamp for name, stamp in self._files.items() if name in present}
+        self._artifacts = artifacts
+        return artifacts
+
+    @contextlib.contextmanager
+    def _snapshot(self, artifacts: Artifacts) -> Iterator[tuple[Path, dict[str, Stamp]]]:
+        """The run's files at one moment, and a folder that keeps the unsent ones as they were then.
+
+        During a slow upload, training replaces the checkpoints and their index.
+        """
+        source, files = self._folder.files, stamps(self._folder.files)
+        if artifacts.folder or files == self._files:
+            yield source, files
+            return
+        with tempfile.TemporaryDirectory(UNFINISHED_SUFFIX, ".", self._folder.path, True) as kept:
+            for _ in range(_SNAPSHOT_ATTEMPTS):
+                for name in self._unsent(files):
+                    with contextlib.suppress(FileNotFoundError):
+                        link_or_copy(source / name, Path(kept, name))
+                linked, files = files, stamps(source)
+                if linked == files:
+                    break
+            yield Path(kept), linked
+
+    def _unsent(self, files: dict[str, Stamp]) -> list[str]:
+        """Oldest first, so that an index never arrives before what it names."""
+        changed = (name for name in files if self._files.get(name) != files[name])
+        return sorted(changed, key=lambda name: (files[name][1], not name.endswith(".npz")))
+
+    def _log(self, entries: list[Entry]) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
         client, run_id = self._store.client, self._folder.run_id
@@ -116,16 +183,25 @@ class Delivery:
             self._steps[key] = {point.step for point in history}
         return self._steps[key]
 
-    def _send_files(self, files: dict[str, Stamp]) -> None:
-        artifacts = Artifacts(self._store, self._run.info.artifact_uri)
-        # Oldest first and removals last: an index never arrives before what it names, nor outlives it.
-        for name in sorted(files, key=lambda name: files[name][1]):
-            if self._files.get(name) != files[name]:
-                try:
-                    artifacts.put(self._folder.files / name, name)
-                except FileNotFoundError:
-                    return  # an old checkpoint made way for a newer one, which the next round sends
-                self._files[name] = files[name]
+    def _send_files(self, artifacts: Artifacts, source: Path, files: dict[str, Stamp]) -> None:
+        for name in self._unsent(files):
+            if self.is_cancelled:
+                return
+            try:
+                artifacts.put(source / name, name)
+            except FileNotFoundError:
+                return  # an old checkpoint made way for a newer one, which the next round sends
+            self._files[name] = files[name]
+        # Removals come last, so that an index never outlives what it names.
         for name in self._files.keys() - files.keys():
-            artifacts.remove(name)
+            try:
+                artifacts.remove(name)
+            except Exception as error:  # a file too many does no harm, and must not hold back the status
+                if is_outage(error):
+                    return
+                if not self._has_warned_of_deletes:
+                    warn(
+                        f"MLflow refuses to delete files, so old checkpoints stay there. ({describe(error)})"
+                    )
+                self._has_warned_of_deletes = True
             del self._files[name]

@@ -7,14 +7,16 @@ minute over thousands of runs. A server is asked through MLflow's client.
 import math
 import re
 import sqlite3
+import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from orchestrator.errors import UserError
+from orchestrator.redaction import text_redactor
 from orchestrator.tracking import tags
 from orchestrator.tracking.database import connected
 from orchestrator.tracking.store import Store
@@ -121,14 +123,16 @@ def curves(store: Store, runs: Sequence[RunInfo], key: str) -> dict[str, list[Po
             client = store.client
             histories = pool.map(lambda run_id: client.get_metric_history(run_id, key), ids)
             return {
-                run_id: sorted(Point(point.step, point.value, point.timestamp / 1000) for point in history)
+                run_id: sorted(
+                    Point(point.step, _metric(point.value), point.timestamp / 1000) for point in history
+                )
                 for run_id, history in zip(ids, histories, strict=True)
             }
     query = "SELECT step, value, is_nan, timestamp FROM metrics WHERE run_uuid = ? AND key = ? ORDER BY step"
     with connected(store.database) as database:
         return {
             run_id: [
-                Point(step, math.nan if is_nan else value, time_ms / 1000)
+                Point(step, _metric(value, is_nan), time_ms / 1000)
                 for step, value, is_nan, time_ms in database.execute(query, (run_id, key))
             ]
             for run_id in ids
@@ -156,6 +160,7 @@ def _search_database(
 
 
 def _read_runs(file: Path, condition: str, values: Sequence[str]) -> Iterator[RunInfo]:
+    redact = text_redactor()
     with connected(file) as database:
 
         def rows(columns: str, table: str, run_id: str) -> sqlite3.Cursor:
@@ -166,8 +171,8 @@ def _read_runs(file: Path, condition: str, values: Sequence[str]) -> Iterator[Ru
         for run_id, *columns in database.execute(_RUNS.format(condition), values).fetchall():
             params, run_tags = (dict(rows("key, value", table, run_id)) for table in ("params", "tags"))
             latest = rows("key, value, is_nan", "latest_metrics", run_id)
-            metrics = {key: math.nan if is_nan else value for key, value, is_nan in latest}
-            yield _run_info(run_id, *columns, params=params, metrics=metrics, tags=run_tags)
+            metrics = {key: _metric(value, is_nan) for key, value, is_nan in latest}
+            yield _run_info(redact, params, metrics, run_tags, run_id, *columns)
 
 
 def _search_server(
@@ -196,10 +201,22 @@ def _search_server(
 def _from_mlflow(run: Any) -> RunInfo:
     info, data = run.info, run.data
     columns = info.run_id, info.run_name, info.status, info.experiment_id, info.start_time, info.end_time
-    return _run_info(*columns, info.artifact_uri, params=data.params, metrics=data.metrics, tags=data.tags)
+    metrics = {key: _metric(value) for key, value in data.metrics.items()}
+    return _run_info(text_redactor(), data.params, metrics, data.tags, *columns, info.artifact_uri)
+
+
+def _metric(value: float, is_nan: bool = False) -> float:
+    """MLflow stores an infinity as the largest float, and NaN as a flag."""
+    if is_nan:
+        return math.nan
+    return math.copysign(math.inf, value) if abs(value) == sys.float_info.max else value
 
 
 def _run_info(
+    redact: Callable[[str], str],
+    params: Mapping[str, str],
+    metrics: Mapping[str, float],
+    run_tags: Mapping[str, str],
     run_id: str,
     name: str | None,
     status: str,
@@ -207,10 +224,21 @@ def _run_info(
     start_ms: int | None,
     end_ms: int | None,
     artifact_uri: str,
-    **records: Any,
 ) -> RunInfo:
     # A reopened run keeps its old end time.
     ended = end_ms / 1000 if end_ms and status != "RUNNING" else None
     return RunInfo(
-        run_id, name or "", status, str(experiment_id), (start_ms or 0) / 1000, ended, artifact_uri, **records
+        id=run_id,
+        name=redact(name or ""),
+        status=status,
+        experiment_id=str(experiment_id),
+        start_time=(start_ms or 0) / 1000,
+        end_time=ended,
+        artifact_uri=artifact_uri,
+        # A stored run may hold a credential, which no listing or page should repeat.
+        params={key: redact(value) for key, value in params.items()},
+        metrics=metrics,
+        tags={
+            key: value if key in tags.NEVER_SECRET else redact(value or "") for key, value in run_tags.items()
+        },
     )

@@ -12,9 +12,14 @@ from orchestrator.tracking.store import Store, describe
 
 SEND_EVERY_S = 5.0
 HEARTBEAT_EVERY_S = 4.0
+# A run waits for an upload of any length, but only this long for a server that answers nothing.
+LONGEST_SILENCE_S = 30.0
+_ANNOUNCE_WAIT_S = 10.0
 
 
 class Mirror:
+    """One thread delivers everything in order. For a server, two more send metrics and heartbeats."""
+
     def __init__(self, store: Store, run_id: str, delivery: Delivery) -> None:
         self.lost: RunLost | None = None
         self._store, self._run_id, self._delivery = store, run_id, delivery
@@ -22,25 +27,38 @@ class Mirror:
         self._asked, self._tried = 1, 0
         self._failing = False
         self._closed = threading.Event()
+        self._answered_at = time.monotonic()
         self._start(self._send_until_closed)
         if not store.database:
-            self._start(self._beat_until_closed)
+            self._start(self._repeat, self._beat, HEARTBEAT_EVERY_S)
+            self._start(self._repeat, delivery.send_records, SEND_EVERY_S)
 
     def flush(self, wait_s: float | None = None) -> bool:
         """Send now, and wait for the outcome. Returns whether MLflow has everything."""
+        started, has_announced = time.monotonic(), False
         with self._changed:
             self._asked += 1
             self._changed.notify_all()
-            tried = self._changed.wait_for(lambda: self._tried == self._asked or self.lost, wait_s)
-            return bool(tried) and not self._failing and not self.lost
+            while not self._changed.wait_for(lambda: self._tried == self._asked or self.lost, 0.1):
+                now = time.monotonic()
+                is_silent = not self._store.database and now - self._answered_at > LONGEST_SILENCE_S
+                if is_silent or (wait_s is not None and now - started > wait_s):
+                    return False
+                if now - started > _ANNOUNCE_WAIT_S and not has_announced:
+                    note(
+                        "Waiting for MLflow. After Ctrl-C, the next command in this folder delivers the rest."
+                    )
+                    has_announced = True
+            return not self._failing and not self.lost
 
     def close(self) -> None:
+        self._delivery.is_cancelled = True
         self._closed.set()
         with self._changed:
             self._changed.notify_all()
 
-    def _start(self, work: Callable[[], None]) -> None:
-        threading.Thread(target=work, name="orchestrator-mirror", daemon=True).start()
+    def _start(self, work: Callable[..., None], *arguments: object) -> None:
+        threading.Thread(target=work, args=arguments, name="orchestrator-mirror", daemon=True).start()
 
     def _send_until_closed(self) -> None:
         while not self._closed.is_set() and not self.lost:
@@ -48,7 +66,7 @@ class Mirror:
             self._send()
             has_hung = self._failing and time.monotonic() - started > SEND_EVERY_S
             with self._changed:
-                # A hung call answers those who asked meanwhile too, or each would wait out one of its own.
+                # Requests made during a hung call share its result, so that they do not each wait as long.
                 self._tried = self._asked if has_hung else asked
                 self._changed.notify_all()
                 self._changed.wait_for(
@@ -72,13 +90,15 @@ class Mirror:
                 note("MLflow is back, and up to date.")
             self._failing = False
 
-    def _beat_until_closed(self) -> None:
-        while not self._closed.wait(HEARTBEAT_EVERY_S):
-            with contextlib.suppress(Exception):  # the sender reports an outage
+    def _repeat(self, work: Callable[[], object], every_s: float) -> None:
+        while not self._closed.wait(every_s) and not self.lost:
+            with contextlib.suppress(Exception):  # the thread that delivers everything reports an outage
                 try:
-                    self._delivery.check_owner()
+                    work()
                 except RunLost as error:
                     self.lost = error
-                    return
-                now = f"{time.time():.1f}"
-                self._store.client.set_tag(self._run_id, tags.HEARTBEAT, now, synchronous=True)
+
+    def _beat(self) -> None:
+        self._delivery.check_owner()
+        self._answered_at = time.monotonic()
+        self._store.client.set_tag(self._run_id, tags.HEARTBEAT, f"{time.time():.1f}", synchronous=True)

@@ -10,9 +10,10 @@ from typing import Any, Self
 
 from orchestrator.errors import RunFailed
 from orchestrator.files import refuse_newer_format, remove_unfinished
+from orchestrator.redaction import redact
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
-from orchestrator.tracking.artifacts import Artifacts
+from orchestrator.tracking.artifacts import Artifacts, stamps
 from orchestrator.tracking.delivery import Delivery
 from orchestrator.tracking.journal import Journal
 from orchestrator.tracking.lookup import STALE_AFTER_S, RunInfo, get_run
@@ -53,13 +54,14 @@ class Recorder:
         cls, store: Store, experiment: str, name: str | None, run_tags: Mapping[str, Any], kind: str = ""
     ) -> Self:
         """A new run. Without a name it is numbered in its experiment: `digits-3`, or `digits-<kind>-3`."""
+        experiment, name = redact([experiment, name])
         experiment_id = store.experiment_id(experiment)
         name = name or "-".join(filter(None, [experiment[:200], kind, str(store.next_number(experiment_id))]))
         name = safe_value(name, _LONGEST_NAME)
         own_tags = {tags.FORMAT: FORMAT, tags.USER: _user(), tags.SOURCE: "orchestrator", **_ownership(store)}
         all_tags = {
             safe_key(key): safe_value(value, LONGEST_TAG)
-            for key, value in {**own_tags, **run_tags}.items()
+            for key, value in _redacted({**own_tags, **run_tags}).items()
             if value is not None
         }
         with store.errors():
@@ -83,7 +85,7 @@ class Recorder:
                 folder.journal.unlink(missing_ok=True)
                 folder.delivered.unlink(missing_ok=True)
             delivery = Delivery(store, folder)
-            if not folder.journal.exists():
+            if not folder.journal.exists() or not stamps(folder.files):
                 delivery.count_as_sent(_restore_files(store, run, folder))
             if not store.database:
                 with store.errors():
@@ -124,11 +126,11 @@ class Recorder:
 
     def log_params(self, values: Mapping[str, Any]) -> None:
         """MLflow keeps the first value of each."""
-        self._journal.append(params=dict(values))
+        self._journal.append(params=_redacted(values))
 
     def set_tags(self, values: Mapping[str, Any]) -> None:
         """None deletes a tag."""
-        self._journal.append(tags=dict(values))
+        self._journal.append(tags=_redacted(values))
 
     def sync(self) -> None:
         """Make what has been logged survive a power cut."""
@@ -161,6 +163,12 @@ class Recorder:
 def is_ours(store: Store, run: RunInfo) -> bool:
     """Whether a file lock here tells if the run is alive."""
     return bool(store.database) or run.tags.get(tags.OWNER) == store.owner
+
+
+def _redacted(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Every param and tag passes through here on its way to the journal or to MLflow."""
+    cleaned = zip(values.items(), redact(list(values.values())), strict=True)
+    return {key: value if key in tags.NEVER_SECRET else clean for (key, value), clean in cleaned}
 
 
 def _ownership(store: Store) -> dict[str, str]:

@@ -4,35 +4,34 @@ import contextlib
 import functools
 import hashlib
 import itertools
-import logging
 import os
 import re
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, urlsplit
 
 from filelock import FileLock
 
-from orchestrator.config.secrets import without_secrets
+from orchestrator.compat.mlflow import NAMED_STORES, import_mlflow, is_outage, local_path
 from orchestrator.errors import UserError
 from orchestrator.files import workspace, write_atomically
-from orchestrator.terminal import note
+from orchestrator.redaction import USER_INFO, redact
+from orchestrator.terminal import note, warn
 from orchestrator.tracking.database import check_schema, create_database, location, sqlite_uri
 
 _PROBE_TIMEOUT_S = 6
 _RUN_COUNT_TAG = "orchestrator.run_count"
 # Without it, the MLflow UI opens on its view for language-model applications.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
-_MLFLOW_SETTINGS = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "MLFLOW_LOGGING_LEVEL": "ERROR",
-    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
-    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
-    # Left alone, one call to a dead server blocks for minutes. Delivery does its own retrying.
-    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "20",
-}
+
+
+__all__ = ["ServerUnavailable", "Store", "describe", "import_mlflow"]
+
+
+class ServerUnavailable(UserError):
+    """The tracking server is down, silent or overloaded. The same call may work later."""
 
 
 class Store:
@@ -41,8 +40,8 @@ class Store:
     def __init__(self, uri: str | None) -> None:
         uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
         self.database = _database_of(uri)
-        self.uri = sqlite_uri(self.database) if self.database else uri
-        self.shown_uri: str = without_secrets(self.uri)
+        self.uri = sqlite_uri(self.database) if self.database else _with_quoted_password(uri)
+        self.shown_uri: str = redact(self.uri)
         # Beside a database, so that all who share it share its locks.
         self.home = self.database.parent / workspace().name if self.database else workspace()
 
@@ -110,7 +109,7 @@ class Store:
         except requests.RequestException as error:
             timed_out = isinstance(error, requests.Timeout)
             why = f"no answer in {_PROBE_TIMEOUT_S} s" if timed_out else "cannot connect"
-            raise UserError(
+            raise ServerUnavailable(
                 f"The tracking server at {self.shown_uri} is not reachable: {why}.\n"
                 "Start it, or leave tracking.uri and MLFLOW_TRACKING_URI unset to record in this folder."
             ) from None
@@ -118,12 +117,13 @@ class Store:
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
         """Turn MLflow's errors into a message that holds no credentials."""
-        from mlflow.exceptions import MlflowException
+        import requests
 
         try:
             yield
-        except MlflowException as error:
-            raise UserError(f"The MLflow store at {self.shown_uri} failed: {describe(error)}") from None
+        except (import_mlflow().exceptions.MlflowException, requests.RequestException) as error:
+            kind = ServerUnavailable if is_outage(error) and not self.database else UserError
+            raise kind(f"The MLflow store at {self.shown_uri} failed: {describe(error)}") from None
 
     def experiment_id(self, name: str) -> str:
         """Find or create it. A deleted experiment keeps its name in MLflow, so the next free one is used."""
@@ -156,34 +156,55 @@ class Store:
         return self.client.get_experiment_by_name(name)
 
 
-def import_mlflow() -> Any:
-    for name, value in _MLFLOW_SETTINGS.items():
-        os.environ.setdefault(name, value)
-    import mlflow
-
-    for noisy in ("mlflow.store.db.utils", "alembic", "urllib3"):
-        logging.getLogger(noisy).setLevel(logging.CRITICAL)
-    return mlflow
-
-
 def describe(error: BaseException) -> str:
     """One short line, without credentials."""
-    text: str = without_secrets(" ".join(str(error).split())) or type(error).__name__
+    text: str = redact(" ".join(str(error).split())) or type(error).__name__
     return text if len(text) < 300 else f"{text[:300]}..."
 
 
+def _with_quoted_password(uri: str) -> str:
+    """Unquoted, a / ? or # in a password would end the host's name."""
+    return USER_INFO.sub(lambda found: f"{quote(found[0][:-1], safe='%:')}@", uri, count=1)
+
+
 def _database_of(uri: str) -> Path | None:
-    if uri.startswith("sqlite:///"):
-        return Path(uri.removeprefix("sqlite:///")).expanduser().resolve()
-    if uri.startswith("sqlite:"):
+    """The SQLite file that an address names, or None if it is for MLflow's client to reach."""
+    if uri.startswith("sqlite:") and not uri.startswith("sqlite:///"):
         file = uri.removeprefix("sqlite:").lstrip("/")
         raise UserError(
             f"The tracking address {uri} lacks a slash.\n"
             f"Write sqlite:///{file} for a path from this folder, or sqlite:////{file} for one from the root."
         )
-    if ("://" in uri and not uri.startswith("file:")) or uri == "databricks":
-        return None
     if re.fullmatch(r"[\w.-]+:\d+/?", uri):
         raise UserError(f"The tracking address {uri} has no scheme. Did you mean http://{uri}?")
-    path = Path(uri.removeprefix("file:")).expanduser().resolve()
-    return path if path.suffix in (".db", ".sqlite") else path / "mlflow.db"
+    is_file = uri.startswith("sqlite:///")
+    literal = _database_at(Path(re.sub("^(sqlite:///|file:)", "", uri)), is_file)
+    path = _path_of(uri)
+    database = path and _database_at(path, is_file)
+    # A store whose path only looks like an address still opens.
+    if literal != database and os.path.isfile(literal) and not (database and os.path.isfile(database)):
+        warn(f"{uri} is taken as the path of {literal}. Move that store away to use it as an address.")
+        return literal
+    return database
+
+
+def _path_of(uri: str) -> Path | None:
+    if uri.startswith("sqlite:///"):
+        if not re.search("[%?]", uri):
+            return Path(uri.removeprefix("sqlite:///"))
+        from sqlalchemy import make_url
+
+        return Path(make_url(uri).database or "")
+    if uri in NAMED_STORES or ("://" in uri and not uri.startswith("file:")):
+        return None
+    if not urlsplit(uri).scheme:
+        return Path(uri)
+    try:
+        return local_path(uri)
+    except import_mlflow().exceptions.MlflowException as error:
+        raise UserError(f"{describe(error)}\nFor a folder here, write tracking.uri=file:///PATH.") from None
+
+
+def _database_at(path: Path, is_file: bool) -> Path:
+    path = path.expanduser().resolve()
+    return path if is_file or path.suffix in (".db", ".sqlite") else path / "mlflow.db"

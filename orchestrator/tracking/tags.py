@@ -52,3 +52,6 @@ NAME = "mlflow.runName"
 DESCRIPTION = "mlflow.note.content"
 USER = "mlflow.user"
 SOURCE = "mlflow.source.name"
+
+# These are read back, and must stay whole even if a password happens to be one of their words.
+NEVER_SECRET = frozenset({MAIN_METRIC, DIRECTION, STOPPED_EARLY, BEST_SCORE})

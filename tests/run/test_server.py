@@ -48,7 +48,7 @@ def test_a_run_finishes_through_an_outage_and_the_next_command_delivers_it(
         with monkeypatch.context() as patch:
             patch.setattr(Stepper, "run", fail_in_mid_run)
             patch.setattr(mirror, "SEND_EVERY_S", 0.05)
-            patch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "8")
+            patch.setattr(mirror, "LONGEST_SILENCE_S", 8)
             result = orchestrator.train([*overrides, f"tracking.uri={server.uri}"])
     finally:
         getattr(server, recover)()
