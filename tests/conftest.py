@@ -60,18 +60,19 @@ def shared_data():
 @pytest.fixture(scope="session", autouse=True)
 def _stores_from_a_template(tmp_path_factory):
     """MLflow takes seconds to create its tables. New processes, which this does not reach, still do that."""
-    from orchestrator.tracking import database
+    from orchestrator.compat import mlflow as compat
+    from orchestrator.tracking.session import store_at
 
-    create_tables = database.create_tables
+    create_tables = compat.create_tables
     template = tmp_path_factory.mktemp("template") / "mlflow.db"
 
-    def copy_tables(file):
+    def copy_tables(uri, _artifact_location):
         if not template.exists():
-            create_tables(template)
-        shutil.copyfile(template, file)
+            create_tables(store_at(str(template)).uri, str(template.parent / "mlruns"))
+        shutil.copyfile(template, store_at(uri).database)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(database, "create_tables", copy_tables)
+        patch.setattr(compat, "create_tables", copy_tables)
         yield
 
 

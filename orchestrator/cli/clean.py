@@ -9,7 +9,7 @@ from orchestrator.cli.table_options import terminal_width
 from orchestrator.reports.disk import Item, free, survey
 from orchestrator.reports.tables import Column, text_table
 from orchestrator.terminal import byte_size, note
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 
 _CACHE_KEY = "data.cache_dir="
 

@@ -2,7 +2,7 @@
 
 from orchestrator.run.provenance import command_for
 from orchestrator.run.result import RunResult
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.session import store_at
 from orchestrator.training.display import number_text, scores_text
 
 _STOPPED_BY = {
@@ -13,7 +13,7 @@ _STOPPED_BY = {
 
 
 def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
-    store = Store(tracking_uri)
+    store = store_at(tracking_uri)
     why = _STOPPED_BY.get(result.stopped_by or "", "")
     print(f"Finished {result.name} ({result.id[:12]}) after {result.steps:,} steps{why}.")
     if result.best_score is not None:

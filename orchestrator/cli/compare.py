@@ -11,7 +11,7 @@ from orchestrator.reports.tables import fold
 from orchestrator.reports.text import comparison_text
 from orchestrator.terminal import note
 from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import Store
 
 

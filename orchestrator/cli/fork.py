@@ -4,7 +4,7 @@ from orchestrator.cli.arguments import Parser
 from orchestrator.cli.closing import print_closing_lines
 from orchestrator.run.continuing import fork
 from orchestrator.tracking.lookup import find_trained_run
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 
 
 def run(arguments: list[str]) -> None:

@@ -2,7 +2,7 @@
 
 from orchestrator.cli.arguments import Parser
 from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.opening import open_store, restore_artifacts
+from orchestrator.tracking.session import open_store, restore_artifacts
 
 
 def run(arguments: list[str]) -> None:

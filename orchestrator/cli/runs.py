@@ -9,9 +9,9 @@ from orchestrator.reports.selection import Condition, select
 from orchestrator.reports.summary import Summary
 from orchestrator.reports.text import runs_text
 from orchestrator.terminal import note
-from orchestrator.tracking import listing
 from orchestrator.tracking.lookup import no_runs
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
+from orchestrator.tracking.store import Query
 
 
 def run(arguments: list[str]) -> None:
@@ -27,11 +27,10 @@ def run(arguments: list[str]) -> None:
     conditions = [Condition.parse(text) for text in options.filters]
 
     store = open_store(options.tracking_uri, create=False)
-    experiments = listing.experiment_names(store) if store.exists else {}
+    experiments = store.experiment_names() if store.exists else {}
     trials = any((options.trials, conditions, options.sort, options.json, options.csv))
     found: Iterable[Summary] = (
-        Summary.of(run, experiments.get(run.experiment_id, ""))
-        for run in listing.search(store, trials=trials)
+        Summary.of(run, experiments.get(run.experiment_id, "")) for run in store.search(Query(trials=trials))
     )
     if conditions or options.sort:
         found = select(list(found), conditions, options.sort)

@@ -10,8 +10,7 @@ from orchestrator.run.provenance import command_for
 from orchestrator.sweeps.board import tally, trial_table
 from orchestrator.sweeps.objective import best_trial, ranked
 from orchestrator.sweeps.sweep import SweepResult, resume_sweep, start_sweep
-from orchestrator.tracking.lookup import RunInfo
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import RunInfo, Store
 
 SHOWN_TRIALS = 30
 

@@ -8,9 +8,9 @@ from orchestrator.cli.arguments import Parser
 from orchestrator.errors import RunFailed
 from orchestrator.reports.ui import USUAL_PORT, page_address, serving
 from orchestrator.terminal import is_interactive, note
-from orchestrator.tracking import listing
 from orchestrator.tracking.lookup import find_run, no_runs
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
+from orchestrator.tracking.store import Query
 from orchestrator.training.stop import Stop
 
 
@@ -23,7 +23,7 @@ def run(arguments: list[str]) -> None:
     store = open_store(options.tracking_uri, create=False)
     if not store.exists:
         raise no_runs(store)
-    shown = find_run(store, options.run) if options.run else next(listing.search(store), None)
+    shown = find_run(store, options.run) if options.run else next(store.search(Query()), None)
 
     def announce(server: str) -> None:
         address = page_address(server, shown, whole_experiment=not options.run)

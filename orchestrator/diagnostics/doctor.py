@@ -17,7 +17,9 @@ from orchestrator.devices.budget import usable_cores, usable_memory
 from orchestrator.devices.probe import Probe, probe_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.terminal import byte_size, duration
-from orchestrator.tracking.store import Store, describe
+from orchestrator.tracking.session import store_at
+from orchestrator.tracking.sqlite import SqliteStore
+from orchestrator.tracking.store import describe
 
 # TF32, which recent GPUs use by default, keeps 10 bits.
 LARGEST_ERROR = 5e-3
@@ -83,9 +85,9 @@ def check_tensorflow(probe: Probe) -> Iterator[Check]:
 def check_store(uri: str | None) -> Check:
     """Reads only: a store that is absent stays so."""
     try:
-        store = Store(uri)
+        store = store_at(uri)
         store.check()
-        if store.database:
+        if isinstance(store, SqliteStore):
             place = next(path for path in (store.database, *store.database.parents) if path.exists())
             if not os.access(place, os.W_OK):
                 raise UserError(f"{place} is not writable.\nWork in another folder, or pass tracking.uri=...")

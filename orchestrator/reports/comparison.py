@@ -11,9 +11,8 @@ from orchestrator.errors import UserError
 from orchestrator.reports import wording
 from orchestrator.reports.fairness import warnings_about
 from orchestrator.reports.summary import Summary, is_known_only_at_the_end, number
-from orchestrator.tracking import listing, tags
-from orchestrator.tracking.lookup import RunInfo
-from orchestrator.tracking.store import Store
+from orchestrator.tracking import tags
+from orchestrator.tracking.store import Query, RunInfo, Store
 
 MEASURES = ("best", "last", "test", "examples_per_s", "seconds")
 # These name or place a run, and change nothing that is compared.
@@ -102,7 +101,7 @@ class Comparison:
 
 def compare(store: Store, chosen: Sequence[RunInfo]) -> Comparison:
     """A sweep among `chosen` stands for its trials."""
-    experiments = listing.experiment_names(store)
+    experiments = store.experiment_names()
     runs = {run.id: run for one in chosen for run in _trials_or_itself(store, one)}
     summaries = [Summary.of(run, experiments.get(run.experiment_id, "")) for run in runs.values()]
     if len(chosen) == 1 and chosen[0].is_sweep:
@@ -114,7 +113,7 @@ def compare(store: Store, chosen: Sequence[RunInfo]) -> Comparison:
 
 
 def _trials_or_itself(store: Store, run: RunInfo) -> list[RunInfo]:
-    found = list(listing.search(store, tagged={tags.PARENT: run.id})) if run.is_sweep else [run]
+    found = list(store.search(Query(tagged={tags.PARENT: run.id}))) if run.is_sweep else [run]
     if not found:
         raise UserError(f"The sweep {run.name} has no trials yet.\nResume it, or wait for its first.")
     return found[::-1]
@@ -126,7 +125,7 @@ def _scored_as_the_sweep(store: Store, trials: list[Summary], sweep: Summary) ->
     others = [trial for trial in trials if (trial.metric, trial.maximize) != objective]
     if not sweep.metric or not others:
         return trials
-    histories = listing.curves(store, [trial.run for trial in others], sweep.metric)
+    histories = store.curves([trial.run for trial in others], sweep.metric)
     rescored = {}
     for trial in others:
         points = [point for point in histories.get(trial.run.id, []) if number(point.value) is not None]

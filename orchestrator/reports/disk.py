@@ -12,11 +12,9 @@ from pathlib import Path
 from orchestrator.data import cache
 from orchestrator.files import UNFINISHED_SUFFIX, read_versioned, remove_unfinished, write_versioned
 from orchestrator.terminal import warn
-from orchestrator.tracking import listing, tags
-from orchestrator.tracking.listing import RunInfo
-from orchestrator.tracking.recorder import is_ours
+from orchestrator.tracking import tags
 from orchestrator.tracking.run_folder import RunFolder
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import Query, RunInfo, Store
 from orchestrator.training.checkpoint_file import DamagedCheckpoint, read_checkpoint
 from orchestrator.training.checkpoints import FOLDER, INDEX, INDEX_FORMAT, file_name
 
@@ -35,7 +33,7 @@ class Item:
 
 
 def survey(store: Store, cache_dir: str | None) -> list[Item]:
-    runs = list(listing.search(store))
+    runs = list(store.search(Query()))
     unfinished = [run for run in runs if not run.has_ended]
     # A sweep lists the data of all its trials.
     needed = {part for run in unfinished for part in run.tags.get(tags.DATA_FINGERPRINT, "").split(",")}
@@ -114,11 +112,11 @@ def _thin(store: Store, run: RunInfo, fork_points: set[int]) -> bool:
     folder = RunFolder(store, run.id)
     with _if_at_rest(store, run) as at_rest:
         # It may have been extended and stopped since the survey.
-        now = listing.get_run(store, run.id)
+        now = store.get_run(run.id)
         spare = _spare_checkpoints(folder, fork_points) if at_rest and now.has_ended else []
         if not spare or not _are_whole(set((folder.files / FOLDER).glob("step-*.npz")) - set(spare), run):
             return False
-        if is_ours(store, now):
+        if store.is_ours(now.tags):
             folder.mark_unsettled()
         index = read_versioned(folder.files / INDEX, INDEX_FORMAT)
         kept = [entry for entry in index["kept"] if folder.files / file_name(entry["step"]) not in spare]

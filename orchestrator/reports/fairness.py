@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
 from orchestrator.reports.summary import Summary
-from orchestrator.tracking import listing, tags
+from orchestrator.tracking import tags
 from orchestrator.tracking.store import Store
 
 OTHERS_CPU = "system/other_cpu_percent"
@@ -48,7 +48,7 @@ def _some_names(summaries: Sequence[Summary]) -> str:
 
 def _shared_their_machine(store: Store, summaries: Sequence[Summary]) -> list[Summary]:
     crowded = set(_overlapping(summaries))
-    loads = listing.curves(store, [one.run for one in summaries if one.run.id not in crowded], OTHERS_CPU)
+    loads = store.curves([one.run for one in summaries if one.run.id not in crowded], OTHERS_CPU)
     for run_id, load in loads.items():
         if statistics.median(point.value for point in load) > BUSY_PERCENT:
             crowded.add(run_id)

@@ -13,8 +13,7 @@ from orchestrator.reports.importance import FEWEST_RUNS, importances
 from orchestrator.reports.markup import Content, Markup, tag
 from orchestrator.reports.summary import TOTAL_TIME, Summary, number
 from orchestrator.terminal import duration
-from orchestrator.tracking import listing
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import MetricPoint, RunInfo, Store
 
 MOST_CURVES, MOST_POINTS, MOST_DOTS, MOST_BARS, MOST_SETTINGS = 60, 250, 1000, 12, 12
 CURVE_SIZE, SETTING_SIZE = (380, 240), (290, 220)
@@ -53,7 +52,7 @@ def curves(store: Store, comparison: Comparison) -> Section:
     clocks = _clocks(store, runs)
     by_step, by_time = [], []
     for key in dict.fromkeys(["train/loss", "val/loss", *comparison.metrics]):
-        if histories := listing.curves(store, runs, key):
+        if histories := store.curves(runs, key):
             by_step.append(_curve_chart(key, placed, histories, None))
             by_time.append(_curve_chart(key, placed, histories, clocks))
     notes = ["Point at a row or a curve to single it out."]
@@ -65,9 +64,9 @@ def curves(store: Store, comparison: Comparison) -> Section:
     return " ".join(notes), rows
 
 
-def _clocks(store: Store, runs: Sequence[listing.RunInfo]) -> dict[str, list[listing.Point]]:
+def _clocks(store: Store, runs: Sequence[RunInfo]) -> dict[str, list[MetricPoint]]:
     """Each run's seconds by step, after start-up: of a sweep's trials, only the first wait for imports."""
-    clocks, startups = (listing.curves(store, runs, key) for key in (TOTAL_TIME, "time/startup_s"))
+    clocks, startups = (store.curves(runs, key) for key in (TOTAL_TIME, "time/startup_s"))
     for run_id in clocks.keys() & startups.keys():
         origin = min(startups[run_id][0].value, clocks[run_id][0].value)
         clocks[run_id] = [point._replace(value=point.value - origin) for point in clocks[run_id]]
@@ -77,8 +76,8 @@ def _clocks(store: Store, runs: Sequence[listing.RunInfo]) -> dict[str, list[lis
 def _curve_chart(
     key: str,
     placed: Sequence[Placed],
-    histories: Mapping[str, list[listing.Point]],
-    clocks: Mapping[str, list[listing.Point]] | None,
+    histories: Mapping[str, list[MetricPoint]],
+    clocks: Mapping[str, list[MetricPoint]] | None,
 ) -> Content:
     """By step, or by time when there are `clocks`."""
     lines: list[tuple[Placed, list[Point], list[Point]]] = []
@@ -106,9 +105,7 @@ def _curve_chart(
     return chart.draw(marks)
 
 
-def _times(
-    summary: Summary, history: Sequence[listing.Point], clock: Sequence[listing.Point]
-) -> Sequence[float]:
+def _times(summary: Summary, history: Sequence[MetricPoint], clock: Sequence[MetricPoint]) -> Sequence[float]:
     if len(clock) < 2:
         return [point.time - summary.run.start_time for point in history]
     steps, seconds = [point.step for point in clock], [point.value for point in clock]

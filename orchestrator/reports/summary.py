@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import RunInfo
+from orchestrator.tracking.store import RunInfo
 
 THROUGHPUT, MEAN_THROUGHPUT = "throughput/examples_per_s", "throughput/mean_examples_per_s"
 TOTAL_TIME = "time/total_s"

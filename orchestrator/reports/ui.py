@@ -14,8 +14,7 @@ import psutil
 
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.redaction import redact
-from orchestrator.tracking.lookup import RunInfo
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import RunInfo, Store
 
 HOST, USUAL_PORT = "127.0.0.1", 5000
 _START_WITHIN_S = 180

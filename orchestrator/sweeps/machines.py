@@ -68,7 +68,7 @@ def cluster(config: Config, store: Store, modules: Mapping[str, Path]) -> Iterat
             "device.select does not apply on a Ray cluster, where Ray chooses the GPUs.\n"
             "Start each node with a visibility mask that leaves it the right ones."
         )
-    store.check_server()
+    store.check()
     with connect(config.ray.address, modules=modules) as ray:
         _require_server(ray, store.uri)
         yield Machines(ray, None)

@@ -16,10 +16,10 @@ from orchestrator.sweeps.plan import Plan
 from orchestrator.sweeps.trial import TrialRecord
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import RunInfo, find_trained_run, runs_tagged
-from orchestrator.tracking.opening import settle_runs
-from orchestrator.tracking.recorder import Recorder, is_ours
-from orchestrator.tracking.store import Store, describe
+from orchestrator.tracking.lookup import find_trained_run, runs_tagged
+from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.session import settle_runs
+from orchestrator.tracking.store import RunInfo, Store, describe
 
 PAGE = "report.html"
 
@@ -62,7 +62,7 @@ def _alike(store: Store, plan: Plan) -> list[RunInfo]:
 
 
 def _can_continue(store: Store, run: RunInfo) -> bool:
-    return not run.has_ended and is_ours(store, run)
+    return not run.has_ended and store.is_ours(run.tags)
 
 
 def identity_tags(plan: Plan, fingerprints: list[str]) -> dict[str, str]:

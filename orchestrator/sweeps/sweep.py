@@ -26,10 +26,9 @@ from orchestrator.sweeps.trial import TrialRecord
 from orchestrator.terminal import count, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch_required
-from orchestrator.tracking.lookup import RunInfo
-from orchestrator.tracking.opening import open_store
 from orchestrator.tracking.recorder import Recorder
-from orchestrator.tracking.store import ServerUnavailable, Store, describe
+from orchestrator.tracking.session import open_store, store_at
+from orchestrator.tracking.store import RunInfo, ServerUnavailable, Store, describe
 from orchestrator.training.stop import Stop
 
 
@@ -45,7 +44,7 @@ class SweepResult:
 
 def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> SweepResult:
     plan = Plan.of(space_of_command(overrides, config_dir), config_dir)
-    with Stop() as stop, open_capacity(plan, Store(plan.shared.tracking.uri)) as capacity:
+    with Stop() as stop, open_capacity(plan, store_at(plan.shared.tracking.uri)) as capacity:
         data = SharedData(open_store(plan.shared.tracking.uri, create=not plan.relative_source))
         plan = parents.settle_source(data, plan)
         fingerprints = data.prepare_all(plan.checked)

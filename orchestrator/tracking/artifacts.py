@@ -12,10 +12,8 @@ from typing import Any
 from orchestrator.compat.mlflow import artifact_repository, local_path
 from orchestrator.errors import UserError
 from orchestrator.files import UNFINISHED_SUFFIX, link_or_copy
-from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.run_folder import RunFolder
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import RunInfo, Store
 
 Stamp = list[int]  # a file's size and time
 
@@ -68,7 +66,7 @@ class Artifacts:
 def fetch(store: Store, run: RunInfo, name: str) -> Path:
     """A local path, to read only, for one of the run's files or folders. Raises FileNotFoundError."""
     folder = RunFolder(store, run.id)
-    if (folder.files / name).exists() and (store.database or run.tags.get(tags.OWNER) == store.owner):
+    if (folder.files / name).exists() and store.is_ours(run.tags):
         return folder.files / name
     artifacts = Artifacts(store, run.artifact_uri)
     if artifacts.folder and (artifacts.folder / name).exists():

@@ -1,6 +1,11 @@
 """Bring MLflow up to date with a run's folder. It is safe to repeat after a failure at any point."""
 
 import contextlib
+import functools
+import hashlib
+import json
+import posixpath
+import re
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -13,7 +18,6 @@ from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, Stamp, stamps
 from orchestrator.tracking.journal import Entry, last_status, read_entries
-from orchestrator.tracking.names import LONGEST_PARAM, LONGEST_TAG, safe_key, safe_value
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.store import Store, describe
 
@@ -21,6 +25,8 @@ FORMAT = 1
 # MLflow takes 1000 items in a batch, of which 100 may be params and 100 tags.
 _METRICS_A_BATCH, _OTHERS_A_BATCH = 800, 100
 _SNAPSHOT_ATTEMPTS = 5
+LONGEST_PARAM, LONGEST_TAG, _LONGEST_KEY = 6000, 8000, 250
+_REFUSED = re.compile(r"[^/\w.\- ]")
 
 
 class RunLost(Exception):
@@ -46,6 +52,7 @@ class Delivery:
         self.is_cancelled = False  # set once another process may hold the run
 
     def check_owner(self) -> Any:
+        """The run as MLflow has it. Raises RunLost if this folder may not write to it."""
         from mlflow.exceptions import MlflowException
 
         try:
@@ -56,12 +63,12 @@ class Delivery:
             raise
         if run.info.lifecycle_stage != "active":
             raise RunLost("it was deleted in MLflow")
-        if not self._store.database and run.data.tags.get(tags.OWNER) != self._store.owner:
+        if not self._store.is_ours(run.data.tags):
             raise RunLost(f"it was taken over on {run.data.tags.get(tags.HOST)}")
         return run
 
     def count_as_sent(self, names: list[str]) -> None:
-        """These files came from the store."""
+        """For files that were just downloaded from the store."""
         self._files |= {name: stamp for name, stamp in stamps(self._folder.files).items() if name in names}
 
     def send(self) -> None:
@@ -205,3 +212,20 @@ class Delivery:
                     )
                 self._has_warned_of_deletes = True
             del self._files[name]
+
+
+@functools.lru_cache(maxsize=4096)
+def safe_key(name: str) -> str:
+    """A key that MLflow accepts. A changed one ends in a hash of the name, so that no two names merge."""
+    is_plain_path = posixpath.normpath(name) == name and not name.startswith(("..", "/")) and name != "."
+    if is_plain_path and len(name) <= _LONGEST_KEY and not _REFUSED.search(name):
+        return name
+    parts = [part.strip(".") for part in _REFUSED.sub("_", name).split("/")]
+    readable = "/".join(filter(None, parts))[: _LONGEST_KEY - 9]
+    return f"{readable}_{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:8]}"
+
+
+def safe_value(value: object, longest: int) -> str:
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+    text = text.replace("\0", "").encode(errors="replace").decode()
+    return text if len(text) <= longest else f"{text[: longest - 1]}…"

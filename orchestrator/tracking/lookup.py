@@ -9,44 +9,38 @@ from collections.abc import Mapping
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
-from orchestrator.tracking.listing import STALE_AFTER_S, RunInfo, get_run, search
-from orchestrator.tracking.store import Store
-
-__all__ = [
-    "STALE_AFTER_S",
-    "NoSuchRun",
-    "RunInfo",
-    "find_run",
-    "find_trained_run",
-    "get_run",
-    "no_runs",
-    "runs_tagged",
-]
+from orchestrator.tracking.store import Query, Store
+from orchestrator.tracking.store import RunInfo as RunInfo
 
 
 class NoSuchRun(UserError):
     """The store has no run of that name."""
 
 
+def get_run(store: Store, run_id: str) -> RunInfo:
+    """A run by its whole id."""
+    return store.get_run(run_id)
+
+
 def runs_tagged(store: Store, wanted: Mapping[str, str]) -> list[RunInfo]:
     """Newest first, from every experiment."""
-    return list(search(store, tagged=wanted))
+    return list(store.search(Query(tagged=wanted)))
 
 
 def find_run(store: Store, reference: str) -> RunInfo:
     """A run or a sweep by its id, a unique prefix of it, its name, `last` or `best`."""
     if reference in ("last", "best"):
-        last = next(search(store, trials=False), None)
+        last = next(store.search(Query(trials=False)), None)
         if last is None:
             raise no_runs(store)
         if reference == "last":
             return last
-        return _best(list(search(store, experiment_id=last.experiment_id)), "the last experiment")
-    if named := list(search(store, name=reference)):
+        return _best(list(store.search(Query(experiment_id=last.experiment_id))), "the last experiment")
+    if named := list(store.search(Query(name=reference))):
         if len(named) > 1:
             note(f"{len(named)} runs are named {reference}; using the newest, {named[0].id[:8]}.")
         return named[0]
-    matches = list(search(store, id_prefix=reference)) if re.fullmatch("[0-9a-f]+", reference) else []
+    matches = list(store.search(Query(id_prefix=reference))) if re.fullmatch("[0-9a-f]+", reference) else []
     if len(matches) > 1:
         shown = ", ".join(f"{run.id[:12]} ({run.name})" for run in matches[:5])
         raise UserError(f"{len(matches)} run ids start with {reference}: {shown}.\nGive more of the id.")
@@ -54,7 +48,7 @@ def find_run(store: Store, reference: str) -> RunInfo:
         return matches[0]
     if os.path.isfile(reference):
         raise NoSuchRun(f"{reference} is a file, not a run.\nName a run by its id, its name, last or best.")
-    if recent := [run.name for run in itertools.islice(search(store), 200)]:
+    if recent := [run.name for run in itertools.islice(store.search(Query()), 200)]:
         raise NoSuchRun(f"There is no run {reference}. {did_you_mean(reference, [*recent, 'last', 'best'])}")
     raise no_runs(store)
 

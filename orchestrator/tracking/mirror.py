@@ -1,6 +1,5 @@
 """The background threads that keep MLflow up to date, so that a slow or dead server never holds up a run."""
 
-import contextlib
 import threading
 import time
 from collections.abc import Callable
@@ -29,7 +28,7 @@ class Mirror:
         self._closed = threading.Event()
         self._answered_at = time.monotonic()
         self._start(self._send_until_closed)
-        if not store.database:
+        if store.is_remote:
             self._start(self._repeat, self._beat, HEARTBEAT_EVERY_S)
             self._start(self._repeat, delivery.send_records, SEND_EVERY_S)
 
@@ -41,7 +40,7 @@ class Mirror:
             self._changed.notify_all()
             while not self._changed.wait_for(lambda: self._tried == self._asked or self.lost, 0.1):
                 now = time.monotonic()
-                is_silent = not self._store.database and now - self._answered_at > LONGEST_SILENCE_S
+                is_silent = self._store.is_remote and now - self._answered_at > LONGEST_SILENCE_S
                 if is_silent or (wait_s is not None and now - started > wait_s):
                     return False
                 if now - started > _ANNOUNCE_WAIT_S and not has_announced:
@@ -92,11 +91,12 @@ class Mirror:
 
     def _repeat(self, work: Callable[[], object], every_s: float) -> None:
         while not self._closed.wait(every_s) and not self.lost:
-            with contextlib.suppress(Exception):  # the thread that delivers everything reports an outage
-                try:
-                    work()
-                except RunLost as error:
-                    self.lost = error
+            try:
+                work()
+            except RunLost as error:
+                self.lost = error
+            except Exception:
+                continue  # the thread that delivers everything reports an outage
 
     def _beat(self) -> None:
         self._delivery.check_owner()

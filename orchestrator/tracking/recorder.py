@@ -14,13 +14,11 @@ from orchestrator.redaction import redact
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, stamps
-from orchestrator.tracking.delivery import Delivery
+from orchestrator.tracking.delivery import LONGEST_TAG, Delivery, safe_key, safe_value
 from orchestrator.tracking.journal import Journal
-from orchestrator.tracking.lookup import STALE_AFTER_S, RunInfo, get_run
 from orchestrator.tracking.mirror import Mirror
-from orchestrator.tracking.names import LONGEST_TAG, safe_key, safe_value
 from orchestrator.tracking.run_folder import RunBusy, RunFolder
-from orchestrator.tracking.store import Store, describe
+from orchestrator.tracking.store import STALE_AFTER_S, RunInfo, Store, describe
 
 FORMAT = 1
 _WAIT_WHEN_STOPPED_S = 3.0
@@ -78,7 +76,7 @@ class Recorder:
         folder.acquire(run.name, wait_s)
         try:
             remove_unfinished(folder.path)
-            if not is_ours(store, run):
+            if not store.is_ours(run.tags):
                 if not is_known_dead:
                     _refuse_if_alive(store, run)
                 # What this folder logged before it lost the run must not overwrite the newer record.
@@ -87,7 +85,7 @@ class Recorder:
             delivery = Delivery(store, folder)
             if not folder.journal.exists() or not stamps(folder.files):
                 delivery.count_as_sent(_restore_files(store, run, folder))
-            if not store.database:
+            if store.is_remote:
                 with store.errors():
                     for key, value in _ownership(store).items():
                         store.client.set_tag(run.id, key, value, synchronous=True)
@@ -162,7 +160,7 @@ class Recorder:
 
 def is_ours(store: Store, run: RunInfo) -> bool:
     """Whether a file lock here tells if the run is alive."""
-    return bool(store.database) or run.tags.get(tags.OWNER) == store.owner
+    return store.is_ours(run.tags)
 
 
 def _redacted(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,7 +170,7 @@ def _redacted(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _ownership(store: Store) -> dict[str, str]:
-    heartbeat = {} if store.database else {tags.HEARTBEAT: f"{time.time():.1f}"}
+    heartbeat = {tags.HEARTBEAT: f"{time.time():.1f}"} if store.is_remote else {}
     return {tags.OWNER: store.owner, tags.HOST: socket.gethostname(), **heartbeat}
 
 
@@ -185,7 +183,7 @@ def _refuse_if_alive(store: Store, run: RunInfo) -> None:
     deadline = time.monotonic() + STALE_AFTER_S
     while time.monotonic() < deadline:
         time.sleep(1)
-        if get_run(store, run.id).tags.get(tags.HEARTBEAT) != run.tags.get(tags.HEARTBEAT):
+        if store.get_run(run.id).tags.get(tags.HEARTBEAT) != run.tags.get(tags.HEARTBEAT):
             raise RunBusy(
                 f"Run {run.name} is being trained on {host}, from another folder.\n"
                 "Stop it there first, or fork it."

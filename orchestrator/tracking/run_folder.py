@@ -24,8 +24,8 @@ class RunFolder:
         self.delivered = self.path / "delivered.json"
         self._holder = self.path / "holder.txt"
         self._marker = store.unsettled / run_id
-        # The system frees these when their process dies. Whoever only looks at the writer's lock holds the
-        # gate meanwhile, so that a new writer waits for it and does not take it for a rival.
+        # The system frees both locks when their process dies. A process that only tests the writer's lock
+        # holds the gate meanwhile, so that a new writer waits instead of reporting the run as busy.
         self._writer = FileLock(self.path / "writer.lock", thread_local=False)
         self._gate = FileLock(self.path / "gate.lock")
 

@@ -1,60 +1,135 @@
-"""An MLflow store, local or on a server, and the local folder that holds its runs' journals."""
+"""What the rest of the project sees of an MLflow store. `sqlite.py` and `server.py` hold its two forms."""
 
 import contextlib
 import functools
 import hashlib
 import itertools
-import os
-import re
+import math
+import sys
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-from urllib.parse import quote, urlsplit
+from typing import Any, NamedTuple, Protocol, Self
 
 from filelock import FileLock
 
-from orchestrator.compat.mlflow import NAMED_STORES, import_mlflow, is_outage, local_path
+from orchestrator.compat.mlflow import import_mlflow, is_outage
 from orchestrator.errors import UserError
-from orchestrator.files import workspace, write_atomically
-from orchestrator.redaction import USER_INFO, redact
-from orchestrator.terminal import note, warn
-from orchestrator.tracking.database import check_schema, create_database, location, sqlite_uri
+from orchestrator.redaction import redact
+from orchestrator.terminal import note
+from orchestrator.tracking import tags
 
-_PROBE_TIMEOUT_S = 6
+STALE_AFTER_S = 20.0
 _RUN_COUNT_TAG = "orchestrator.run_count"
 # Without it, the MLflow UI opens on its view for language-model applications.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
-
-
-__all__ = ["ServerUnavailable", "Store", "describe", "import_mlflow"]
 
 
 class ServerUnavailable(UserError):
     """The tracking server is down, silent or overloaded. The same call may work later."""
 
 
-class Store:
-    """Get one from `opening.open_store`. MLflow is slow to import, so that waits for `client`."""
+@dataclass(frozen=True)
+class RunInfo:
+    id: str
+    name: str
+    status: str
+    experiment_id: str
+    start_time: float  # seconds since 1970
+    end_time: float | None
+    artifact_uri: str
+    params: Mapping[str, str]
+    metrics: Mapping[str, float]
+    tags: Mapping[str, str]
 
-    def __init__(self, uri: str | None) -> None:
-        uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
-        self.database = _database_of(uri)
-        self.uri = sqlite_uri(self.database) if self.database else _with_quoted_password(uri)
-        self.shown_uri: str = redact(self.uri)
-        # Beside a database, so that all who share it share its locks.
-        self.home = self.database.parent / workspace().name if self.database else workspace()
+    @classmethod
+    def from_row(cls, row: Sequence[Any], data: Sequence[Mapping], redact: Callable[[str], str]) -> Self:
+        """From MLflow's values: `row` has the first seven fields, and `data` the last three."""
+        (run_id, name, status, experiment, start_ms, end_ms, uri), (params, metrics, run_tags) = row, data
+        # A reopened run keeps its old end time.
+        times = (start_ms or 0) / 1000, end_ms / 1000 if end_ms and status != "RUNNING" else None
+        # A stored run may hold a credential, which no listing or page should repeat.
+        params = {key: redact(value) for key, value in params.items()}
+        shown = {key: tag if key in tags.NEVER_SECRET else redact(tag or "") for key, tag in run_tags.items()}
+        metrics = {key: metric_value(value) for key, value in metrics.items()}
+        return cls(run_id, redact(name or ""), status, str(experiment), *times, uri, params, metrics, shown)
 
     @property
-    def is_default(self) -> bool:
-        return self.database == Path("mlflow.db").resolve()
+    def is_sweep(self) -> bool:
+        return tags.SWEEP in self.tags
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the same command would start anew. A run that failed for another reason may continue."""
+        return self.status == "FINISHED" or tags.DIVERGED in self.tags
+
+    @property
+    def is_stale(self) -> bool:
+        """RUNNING on another machine that has missed its heartbeats."""
+        heartbeat = float(self.tags.get(tags.HEARTBEAT) or math.inf)
+        return self.status == "RUNNING" and time.time() - heartbeat > 3 * STALE_AFTER_S
+
+
+class MetricPoint(NamedTuple):
+    step: int
+    value: float
+    time: float  # seconds since 1970
+
+
+@dataclass(frozen=True)
+class Query:
+    """Which runs to find. An empty field matches every run."""
+
+    experiment_id: str | None = None
+    name: str | None = None
+    id_prefix: str = ""
+    tagged: Mapping[str, str] = field(default_factory=dict)
+    trials: bool = True  # False leaves out the trials of sweeps
+
+
+class Store(Protocol):
+    """An MLflow store, and the local folder that holds its runs' journals. `open_store` gives one."""
+
+    uri: str
+    shown_uri: str  # without credentials
+    artifact_root: str | None = None  # where new experiments keep their files; None leaves it to the server
+    home: Path  # holds the runs' folders and the locks
+    name: str  # tells it from other stores with the same home
+    is_remote = False  # whether other machines may write to it, so that a file lock says nothing of a run
+    is_default = False  # whether a command finds it without tracking.uri
 
     @property
     def exists(self) -> bool:
-        return self.database is None or (self.database.is_file() and self.database.stat().st_size > 0)
+        """False only for a local store that has not been created."""
+
+    @property
+    def owner(self) -> str:
+        """Tells this working folder from others that write to the same store."""
+
+    def check(self) -> None:
+        """Raises UserError for a store that is there and cannot be used. This changes nothing."""
+
+    def prepare(self) -> None:
+        """Make the store ready to use, creating it if need be. A server needs nothing."""
+        return
+
+    def experiment_names(self) -> dict[str, str]:
+        """By id, without the deleted ones."""
+
+    def search(self, query: Query) -> Iterator[RunInfo]:
+        """The runs that match, newest first. They are read lazily, so the first few come at once."""
+
+    def get_run(self, run_id: str) -> RunInfo:
+        """By its whole id, even if it has been deleted in MLflow. Raises UserError if there is none."""
+
+    def curves(self, runs: Sequence[RunInfo], key: str) -> dict[str, list[MetricPoint]]:
+        """One metric's history in order of step, by run id, for the runs that logged it."""
 
     @functools.cached_property
     def client(self) -> Any:
+        """MLflow's client, which does all the writing. The first use imports MLflow, and takes seconds."""
         mlflow = import_mlflow()
         try:
             return mlflow.MlflowClient(self.uri)
@@ -64,55 +139,17 @@ class Store:
                 "Mend that, or leave tracking.uri and MLFLOW_TRACKING_URI unset to record in this folder."
             ) from None
 
-    @functools.cached_property
-    def owner(self) -> str:
-        """Tells this working folder from others that write to the same server."""
-        if self.database:
-            return "local"
-        file = self.home / "owner"
-        with self.lock("owner"):
-            if not file.exists():
-                write_atomically(file, uuid.uuid4().hex)
-        # The inode stays when the folder is moved, and makes a copy of the folder another owner.
-        return f"{file.read_text('ascii')}-{file.stat().st_ino}"
-
     @property
     def unsettled(self) -> Path:
         """Holds an empty file for each run that is open or has something to deliver."""
-        name = self.database.name if self.database else self.shown_uri.rstrip("/")
-        return self.home / "unsettled" / hashlib.sha256(name.encode()).hexdigest()[:12]
+        return self.home / "unsettled" / hashlib.sha256(self.name.encode()).hexdigest()[:12]
+
+    def is_ours(self, run_tags: Mapping[str, str]) -> bool:
+        """Whether this working folder writes the run, so that its file lock tells if the run is alive."""
+        return not self.is_remote or run_tags.get(tags.OWNER) == self.owner
 
     def lock(self, name: str) -> FileLock:
         return FileLock(self.home / "locks" / name)
-
-    def create(self) -> None:
-        import_mlflow()
-        with self.lock("create"):
-            if self.database and not self.exists:
-                create_database(self.database)
-
-    def check(self) -> None:
-        """Refuse a store that is there and cannot be used. This changes nothing."""
-        self.check_server()
-        if self.database and (self.exists or self.database.is_dir()):
-            check_schema(self.database)
-
-    def check_server(self) -> None:
-        if not self.uri.startswith(("http://", "https://")):
-            return
-        import requests
-
-        try:
-            requests.get(f"{self.uri.rstrip('/')}/health", timeout=_PROBE_TIMEOUT_S)
-        except requests.exceptions.SSLError:
-            return  # it is up, and MLflow has its own settings for certificates
-        except requests.RequestException as error:
-            timed_out = isinstance(error, requests.Timeout)
-            why = f"no answer in {_PROBE_TIMEOUT_S} s" if timed_out else "cannot connect"
-            raise ServerUnavailable(
-                f"The tracking server at {self.shown_uri} is not reachable: {why}.\n"
-                "Start it, or leave tracking.uri and MLFLOW_TRACKING_URI unset to record in this folder."
-            ) from None
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
@@ -122,7 +159,7 @@ class Store:
         try:
             yield
         except (import_mlflow().exceptions.MlflowException, requests.RequestException) as error:
-            kind = ServerUnavailable if is_outage(error) and not self.database else UserError
+            kind = ServerUnavailable if is_outage(error) and self.is_remote else UserError
             raise kind(f"The MLflow store at {self.shown_uri} failed: {describe(error)}") from None
 
     def experiment_id(self, name: str) -> str:
@@ -143,14 +180,12 @@ class Store:
         return number
 
     def _experiment(self, name: str) -> Any:
-        from mlflow.exceptions import MlflowException
-
         if found := self.client.get_experiment_by_name(name):
             return found
-        artifacts = self.database and location(self.database.parent / "mlruns" / uuid.uuid4().hex[:8])
+        artifacts = self.artifact_root and f"{self.artifact_root}/{uuid.uuid4().hex[:8]}"
         try:
             self.client.create_experiment(name, artifacts, _EXPERIMENT_TAGS)
-        except MlflowException as error:
+        except import_mlflow().exceptions.MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another machine was quicker
                 raise
         return self.client.get_experiment_by_name(name)
@@ -162,49 +197,6 @@ def describe(error: BaseException) -> str:
     return text if len(text) < 300 else f"{text[:300]}..."
 
 
-def _with_quoted_password(uri: str) -> str:
-    """Unquoted, a / ? or # in a password would end the host's name."""
-    return USER_INFO.sub(lambda found: f"{quote(found[0][:-1], safe='%:')}@", uri, count=1)
-
-
-def _database_of(uri: str) -> Path | None:
-    """The SQLite file that an address names, or None if it is for MLflow's client to reach."""
-    if uri.startswith("sqlite:") and not uri.startswith("sqlite:///"):
-        file = uri.removeprefix("sqlite:").lstrip("/")
-        raise UserError(
-            f"The tracking address {uri} lacks a slash.\n"
-            f"Write sqlite:///{file} for a path from this folder, or sqlite:////{file} for one from the root."
-        )
-    if re.fullmatch(r"[\w.-]+:\d+/?", uri):
-        raise UserError(f"The tracking address {uri} has no scheme. Did you mean http://{uri}?")
-    is_file = uri.startswith("sqlite:///")
-    literal = _database_at(Path(re.sub("^(sqlite:///|file:)", "", uri)), is_file)
-    path = _path_of(uri)
-    database = path and _database_at(path, is_file)
-    # A store whose path only looks like an address still opens.
-    if literal != database and os.path.isfile(literal) and not (database and os.path.isfile(database)):
-        warn(f"{uri} is taken as the path of {literal}. Move that store away to use it as an address.")
-        return literal
-    return database
-
-
-def _path_of(uri: str) -> Path | None:
-    if uri.startswith("sqlite:///"):
-        if not re.search("[%?]", uri):
-            return Path(uri.removeprefix("sqlite:///"))
-        from sqlalchemy import make_url
-
-        return Path(make_url(uri).database or "")
-    if uri in NAMED_STORES or ("://" in uri and not uri.startswith("file:")):
-        return None
-    if not urlsplit(uri).scheme:
-        return Path(uri)
-    try:
-        return local_path(uri)
-    except import_mlflow().exceptions.MlflowException as error:
-        raise UserError(f"{describe(error)}\nFor a folder here, write tracking.uri=file:///PATH.") from None
-
-
-def _database_at(path: Path, is_file: bool) -> Path:
-    path = path.expanduser().resolve()
-    return path if is_file or path.suffix in (".db", ".sqlite") else path / "mlflow.db"
+def metric_value(value: float) -> float:
+    """MLflow stores an infinity as the largest float."""
+    return math.copysign(math.inf, value) if abs(value) == sys.float_info.max else value

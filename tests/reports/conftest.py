@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from orchestrator.tracking import tags
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 
 
 @pytest.fixture(scope="session")

@@ -2,8 +2,8 @@ import pytest
 
 from orchestrator.reports.page import comparison_page
 from orchestrator.reports.ui import serving
-from orchestrator.tracking import listing
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
+from orchestrator.tracking.store import Query
 
 
 @pytest.mark.slow
@@ -21,12 +21,12 @@ def test_reading_the_database_directly_gives_what_a_real_server_gives(cli, store
             {"id_prefix": sweep[:9]},
             {"tagged": {"host": "here"}},
         ):
-            runs = list(listing.search(store, **query))
+            runs = list(store.search(Query(**query)))
             assert runs
             assert deleted not in [run.id for run in runs]
-            assert runs == list(listing.search(server, **query))
-        assert listing.curves(store, runs, "train/loss") == listing.curves(server, runs, "train/loss")
-        assert listing.get_run(store, deleted) == listing.get_run(server, deleted)
+            assert runs == list(server.search(Query(**query)))
+        assert store.curves(runs, "train/loss") == server.curves(runs, "train/loss")
+        assert store.get_run(deleted) == server.get_run(deleted)
         assert comparison_page(store, [sweep]) == comparison_page(server, [sweep])
         assert cli("ui", "--no-browser", f"tracking.uri={address}").stdout.startswith(
             f"{address}/#/experiments/"

@@ -11,8 +11,8 @@ import pytest
 import orchestrator
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.tracking import mirror, recorder, tags
-from orchestrator.tracking.opening import open_store
 from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.session import open_store
 from orchestrator.training.stepper import Stepper
 from tests.runs import SMALL, assert_same_run, curves, interrupted, run_ids, run_info
 from tests.server import free_port
@@ -21,7 +21,7 @@ QUICK = [*SMALL, "checkpoint.every_steps=3", "trainer.log_every=2"]
 
 
 def test_a_server_that_is_down_or_silent_at_the_start_is_an_error_without_credentials(cli, monkeypatch):
-    monkeypatch.setattr("orchestrator.tracking.store._PROBE_TIMEOUT_S", 0.2)
+    monkeypatch.setattr("orchestrator.tracking.server._PROBE_TIMEOUT_S", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         for port in (free_port(), silent.getsockname()[1]):
             done = cli(*QUICK, f"tracking.uri=http://me:hunter2@127.0.0.1:{port}")

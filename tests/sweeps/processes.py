@@ -9,7 +9,7 @@ import psutil
 
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import find_run, runs_tagged
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 
 # While a file named for its learning rate exists, a trial waits after its second epoch, and says where.
 HOOK = """

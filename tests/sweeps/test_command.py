@@ -20,8 +20,8 @@ from orchestrator.sweeps.record import FOLDER, SweepRecord
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.opening import open_store
 from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.session import open_store
 from orchestrator.training.progress import Report
 
 SWEEP = ["-m", "+experiment=digits", "device=cpu", "trainer.epochs=3", "search.parallel=1"]

@@ -10,7 +10,7 @@ from orchestrator.devices.budget import usable_cores
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 from tests.runs import curves
 from tests.sweeps.processes import HELD, TINY, held_worker, start, trials_of_last_sweep
 

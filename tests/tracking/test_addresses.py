@@ -7,39 +7,38 @@ import pytest
 
 from orchestrator.errors import UserError
 from orchestrator.tracking.artifacts import Artifacts
-from orchestrator.tracking.opening import open_store
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.session import open_store, store_at
 
 REMOTE = ["arn:aws:sagemaker:nowhere:0:mlflow-tracking-server/x", "dbfs:/a", "databricks", "databricks-uc"]
 
 
 @pytest.mark.parametrize("uri", [*REMOTE, "postgresql://db/x", "HTTP://127.0.0.1:1"])
 def test_an_address_is_never_taken_for_a_folder(workdir, uri):
-    assert (Store(uri).database, Store(uri).uri) == (None, uri)
+    assert (store_at(uri).is_remote, store_at(uri).uri) == (True, uri)
 
 
 @pytest.mark.parametrize("uri", ["dbfs:/a", "mlflow-artifacts:/1/a", "s3://bucket/a", "runs:/1/a"])
 def test_remote_artifacts_have_no_folder(workdir, uri):
-    assert Artifacts(Store(None), uri).folder is None
+    assert Artifacts(store_at(None), uri).folder is None
 
 
 @pytest.mark.parametrize("name", ["a b", "실험", "100%25 #1", "why?"])
 def test_every_address_of_a_folder_names_the_same_store(workdir, name):
     folder = workdir / name
-    for uri in (name, str(folder), folder.as_uri(), Store(name).uri, (folder / "mlflow.db").as_uri()):
-        assert Store(uri).database == folder / "mlflow.db"
-    assert Artifacts(Store(None), folder.as_uri()).folder == folder
+    for uri in (name, str(folder), folder.as_uri(), store_at(name).uri, (folder / "mlflow.db").as_uri()):
+        assert store_at(uri).database == folder / "mlflow.db"
+    assert Artifacts(store_at(None), folder.as_uri()).folder == folder
 
 
 def test_a_file_address_on_another_host_is_refused(workdir):
     with pytest.raises(UserError, match="file:///PATH"):
-        Store("file://elsewhere/runs")
+        store_at("file://elsewhere/runs")
 
 
 @pytest.mark.parametrize("uri", ["runs:v2", "file:a%20b"])
 def test_a_store_whose_path_looks_like_an_address_still_opens(workdir, capsys, uri):
     database = open_store(f"./{uri.removeprefix('file:')}").database
-    assert Store(uri).database == database
+    assert store_at(uri).database == database
     assert "is taken as the path" in capsys.readouterr().err
 
 

@@ -14,8 +14,8 @@ from orchestrator.files import write_atomically
 from orchestrator.tracking import mirror
 from orchestrator.tracking.artifacts import Artifacts, fetch
 from orchestrator.tracking.lookup import get_run
-from orchestrator.tracking.opening import open_store
 from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.session import open_store
 from tests.sweeps.processes import HELD, held_worker, start, trials_of_last_sweep
 
 pytestmark = pytest.mark.slow

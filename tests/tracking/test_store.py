@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.diagnostics.doctor import check_store
-from orchestrator.tracking.opening import open_store
 from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.session import open_store
 
 DATABASE = Path("mlflow.db")
 OLDER_REVISION = "bf29a5ff90ea"

@@ -13,11 +13,11 @@ from orchestrator.sweeps.plan import Plan
 from orchestrator.sweeps.record import SweepRecord
 from orchestrator.sweeps.space import space_of_command
 from orchestrator.sweeps.trial import TrialRecord
-from orchestrator.tracking import listing, tags
+from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, stamps
 from orchestrator.tracking.lookup import get_run
-from orchestrator.tracking.opening import open_store
 from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.session import open_store
 from tests.runs import SMALL
 
 TOKEN = "tok-0f3a9c1d"
@@ -62,7 +62,7 @@ def test_an_infinite_metric_is_read_as_infinite(cli):
         recorder.log_metrics(1, logged)
     run = get_run(store, recorder.id)
     assert run.metrics == logged
-    assert listing.curves(store, [run], "down")[run.id][0].value == -math.inf
+    assert store.curves([run], "down")[run.id][0].value == -math.inf
     assert json.loads(cli("runs", "--json").stdout)[0]["metrics"] == logged | {"up": None, "down": None}
     assert "1.797" not in cli("runs", "--csv").stdout
 
