@@ -74,6 +74,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Forward)
         self.target, self.uri = server_port, f"http://127.0.0.1:{self.server_port}"
         self.rule = lambda method, path: None
+        self.forwards_refused = False  # a refused request then takes effect all the same
         self.passed = []  # the method, path, body and headers of each request that the server answered
         threading.Thread(target=self.serve_forever, args=(0.05,), daemon=True).start()
 
@@ -86,11 +87,11 @@ class _Forward(http.server.BaseHTTPRequestHandler):
     def forward(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         status, content = self.server.rule(self.command, self.path), b"refused"
-        if not status:
+        if not status or self.server.forwards_refused:
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.server.target)) as onward:
                 onward.request(self.command, self.path, body, dict(self.headers))
                 reply = onward.getresponse()
-                status, content = reply.status, reply.read()
+                status, content = (status, content) if status else (reply.status, reply.read())
             self.server.passed.append((self.command, self.path, body, self.headers))
         with contextlib.suppress(ConnectionError):
             self.send_response(status)

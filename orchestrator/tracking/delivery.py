@@ -19,7 +19,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, Stamp, stamps
 from orchestrator.tracking.journal import Entry, last_status, read_entries
 from orchestrator.tracking.run_folder import RunFolder
-from orchestrator.tracking.store import Store, describe
+from orchestrator.tracking.store import Store, describe, write_once
 
 FORMAT = 1
 # MLflow takes 1000 items in a batch, of which 100 may be params and 100 tags.
@@ -180,8 +180,12 @@ class Delivery:
             if value is not None:
                 self._run.data.tags[key] = value
             elif key in self._run.data.tags:
-                client.delete_tag(run_id, key)
-                del self._run.data.tags[key]
+                self._delete_tag(key)
+
+    def _delete_tag(self, key: str) -> None:
+        delete = functools.partial(self._store.client.delete_tag, self._folder.run_id, key)
+        write_once(delete, lambda: key not in self.check_owner().data.tags)
+        del self._run.data.tags[key]
 
     def _steps_of(self, key: str) -> set[int]:
         if key not in self._steps:

@@ -62,9 +62,7 @@ class Recorder:
             for key, value in _redacted({**own_tags, **run_tags}).items()
             if value is not None
         }
-        with store.errors():
-            run_id = store.client.create_run(experiment_id, tags=all_tags, run_name=name).info.run_id
-        folder = RunFolder(store, run_id)
+        folder = RunFolder(store, store.create_run(experiment_id, name, all_tags))
         folder.acquire(name)
         return cls(store, folder, name, Delivery(store, folder))
 

@@ -22,6 +22,7 @@ from orchestrator.terminal import note
 from orchestrator.tracking import tags
 
 STALE_AFTER_S = 20.0
+WRITE_RETRY_WAITS_S = (0, 2, 4, 8)
 _RUN_COUNT_TAG = "orchestrator.run_count"
 # Without it, the MLflow UI opens on its view for language-model applications.
 _EXPERIMENT_TAGS = {"mlflow.experimentKind": "custom_model_development"}
@@ -179,16 +180,43 @@ class Store(Protocol):
             self.client.set_experiment_tag(experiment_id, _RUN_COUNT_TAG, str(number))
         return number
 
+    def create_run(self, experiment_id: str, name: str, run_tags: Mapping[str, str]) -> str:
+        """Returns the new run's id."""
+        start_ms = round(time.time() * 1000)
+
+        def find() -> str | None:
+            alike = self.search(Query(experiment_id, name, tagged={tags.OWNER: self.owner}))
+            return next((run.id for run in alike if run.start_time == start_ms / 1000), None)
+
+        create = functools.partial(self.client.create_run, experiment_id, start_ms, run_tags, name)
+        with self.errors():
+            return str(write_once(lambda: create().info.run_id, find))
+
     def _experiment(self, name: str) -> Any:
-        if found := self.client.get_experiment_by_name(name):
+        find = functools.partial(self.client.get_experiment_by_name, name)
+        if found := find():
             return found
         artifacts = self.artifact_root and f"{self.artifact_root}/{uuid.uuid4().hex[:8]}"
         try:
-            self.client.create_experiment(name, artifacts, _EXPERIMENT_TAGS)
+            write_once(lambda: self.client.create_experiment(name, artifacts, _EXPERIMENT_TAGS), find)
         except import_mlflow().exceptions.MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":  # another machine was quicker
                 raise
-        return self.client.get_experiment_by_name(name)
+        return find()
+
+
+def write_once(write: Callable[[], Any], find: Callable[[], Any]) -> Any:
+    """Repeat a write that MLflow does not repeat after a 503, unless `find` shows that it arrived."""
+    for wait_s in WRITE_RETRY_WAITS_S:
+        try:
+            return write()
+        except Exception as error:
+            if not is_outage(error):
+                raise
+        time.sleep(wait_s)
+        if found := find():
+            return found
+    return write()
 
 
 def describe(error: BaseException) -> str:

@@ -16,6 +16,7 @@ from orchestrator.tracking.artifacts import Artifacts, fetch
 from orchestrator.tracking.lookup import get_run
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
+from orchestrator.tracking.store import Query
 from tests.sweeps.processes import HELD, held_worker, start, trials_of_last_sweep
 
 pytestmark = pytest.mark.slow
@@ -102,11 +103,23 @@ def test_commands_work_when_every_other_request_is_throttled(store, proxy, cli, 
 
     proxy.rule = throttle
     with Recorder.create(open_store(proxy.uri), "throttled", f"throttled-{status}", {}) as recorder:
+        recorder.set_tags({"passing": 1})
+        assert recorder.flush()
+        recorder.set_tags({"passing": None})
         save(recorder, 1)
     done = cli("runs", f"name={recorder.name}", "--json", f"tracking.uri={proxy.uri}")
     assert [run["metrics"] for run in json.loads(done.stdout)] == [{"loss": 1}]
+    assert get_run(store, recorder.id).status == "FINISHED"
     (recorder.files / "1.npz").unlink()
     assert fetch(store, get_run(store, recorder.id), "1.npz").read_text() == "weights"
+
+
+def test_a_run_whose_creation_arrived_but_seemed_to_fail_is_not_created_twice(store, proxy):
+    proxy.forwards_refused = True
+    proxy.rule = lambda method, path: 503 if path.endswith("/create") else None
+    with Recorder.create(store, "created once", "created once", {}) as recorder:
+        pass
+    assert [run.id for run in store.search(Query(name="created once"))] == [recorder.id]
 
 
 def test_a_password_with_a_slash_reaches_the_server_whole(workdir, proxy):
