@@ -103,7 +103,7 @@ def user_modules(dotted_names: Iterable[str]) -> dict[str, Path]:
     Each goes by the path that it is imported under, such as `pkg/net.py`, wherever it lies.
     """
     found: dict[str, Path] = {}
-    pending, tried = list(dotted_names), set()
+    pending, tried = list(dotted_names), set[str]()
     while pending:
         parts = pending.pop().split(".")
         if parts[0] == "orchestrator" or not all(part.isidentifier() for part in parts):

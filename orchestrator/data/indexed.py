@@ -44,7 +44,8 @@ class Selection:
         """Whether the first items of the sample come out differently when they are read again."""
         count = int(np.clip(SAMPLE_ROWS - len(sample), 4, 64))
         reads = sample[:count], self.items(self._sample_rows()[:count])
-        return not np.array_equal(*(hashes_of(items_table(items, name)) for items in reads))
+        first, second = (hashes_of(items_table(items, name)) for items in reads)
+        return not np.array_equal(first, second)
 
     def _sample_rows(self) -> np.ndarray:
         count = len(self.index)

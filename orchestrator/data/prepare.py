@@ -24,7 +24,7 @@ from orchestrator.data.side_files import OwnCode, declared_digest
 from orchestrator.data.source_call import SourceCall
 from orchestrator.data.sources import Source, find_source, user_function
 from orchestrator.data.workers import Workers
-from orchestrator.devices.quiet import quiet_imports
+from orchestrator.devices.import_hook import quiet_imports
 from orchestrator.errors import UserError
 from orchestrator.terminal import note, warn
 

@@ -13,7 +13,7 @@ from orchestrator.data.arrays import table_of
 from orchestrator.data.columns.base import shown
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.pieces import Chunk
-from orchestrator.devices.quiet import quiet_imports
+from orchestrator.devices.import_hook import quiet_imports
 from orchestrator.errors import UserError
 
 

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from orchestrator.config.user_code import import_object
-from orchestrator.devices.quiet import quiet_imports
+from orchestrator.devices.import_hook import quiet_imports
 
 # After one of these, rows may come from where no file shows it.
 _UNSEEN = {
