@@ -90,7 +90,7 @@ def before_weights(model: keras.Layer, inputs: Any, name: str, probes: list[np.n
 
     def read(output: Any, given: Any) -> list[tf.Tensor]:
         start = given[name] if isinstance(given, dict) else given
-        plain, learned, reached = {start.op}, set(), {}
+        plain, learned, reached = {start.op}, set[tf.Operation](), dict[str, tf.Tensor]()
         for op in start.graph.get_operations():
             sources = [tensor.op for tensor in op.inputs]
             reads_weights = (
