@@ -98,8 +98,8 @@ class Store(Protocol):
     artifact_root: str | None = None  # where new experiments keep their files; None leaves it to the server
     home: Path  # holds the runs' folders and the locks
     name: str  # tells it from other stores with the same home
-    is_remote = False  # whether other machines may write to it, so that a file lock says nothing of a run
-    is_default = False  # whether a command finds it without tracking.uri
+    is_remote: bool = False  # whether other machines may write to it, so that file locks cannot guard a run
+    is_default: bool = False  # whether a command finds it without tracking.uri
 
     @property
     def exists(self) -> bool:
