@@ -3,12 +3,12 @@
 import atexit
 import gc
 import importlib
-import io
 import os
 import signal
 import sys
 from typing import NoReturn
 
+from orchestrator.cli import streams
 from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean, is_disk_full
 from orchestrator.terminal import note
 
@@ -28,6 +28,8 @@ COMMANDS = {
     "doctor": ("", "check the devices, the store and Ray"),
     "init": ("DIR", "write a small project to start from"),
 }
+# Their work is worth more than their output, so it goes on when nobody reads that.
+_TRAINING_COMMANDS = ("train", "resume", "fork", "prepare")
 _NOT_COMMANDS = {
     "train": "Training needs none: python -m orchestrator +experiment=NAME",
     "sweep": "A sweep needs none: python -m orchestrator -m +experiment=NAME key=a,b",
@@ -36,7 +38,7 @@ _NOT_COMMANDS = {
 
 
 def main() -> NoReturn:
-    _use_utf8()
+    streams.use_utf8()
     # TensorFlow and MLflow import a million lasting objects, which the collector would keep visiting.
     gc.set_threshold(50_000)
     sys.excepthook = _print_traceback
@@ -53,6 +55,8 @@ def main() -> NoReturn:
 def dispatch(arguments: list[str]) -> int:
     try:
         command, rest = _split_command(arguments)
+        if command in _TRAINING_COMMANDS:
+            streams.outlive_readers()
         importlib.import_module(f"orchestrator.cli.{command}").run(rest)
         sys.stdout.flush()
     except OrchestratorError as error:
@@ -65,10 +69,10 @@ def dispatch(arguments: list[str]) -> int:
         note("Stopped.")
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        if command in ("train", "resume", "fork"):
-            raise  # the run has failed, perhaps on a pipe of the user's own
+        if command in _TRAINING_COMMANDS:
+            raise  # the run has failed on a pipe of the user's own
         # The reader has seen enough, as with `| head`. Python would complain again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        streams.discard(sys.stdout.fileno())
     except OSError as error:
         if not is_disk_full(error):
             raise
@@ -94,11 +98,3 @@ def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
             f"{first} is not a command. {did_you_mean(first, COMMANDS)}\nTo train, pass +experiment=NAME."
         )
     return "train", arguments
-
-
-def _use_utf8() -> None:
-    """Korean must pass through pipes under any locale."""
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper) and not (os.name == "nt" and stream.isatty()):
-            keeps_locale = stream.isatty() and stream.encoding.lower() not in ("ascii", "ansi_x3.4-1968")
-            stream.reconfigure(encoding=stream.encoding if keeps_locale else "utf-8", errors="replace")

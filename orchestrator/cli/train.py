@@ -38,7 +38,7 @@ def run(arguments: list[str]) -> None:
         sweep.run(options.overrides, options.config_dir)
     else:
         config = compose(options.overrides, options.config_dir)
-        if config.search.kind != "grid" or config.search.trials or _states_a_sweep(options):
+        if _states_a_sweep(options):
             note("Training one run. Add -m to run the sweep that this config describes.")
         from orchestrator.cli.closing import print_closing_lines
         from orchestrator.run.train import train

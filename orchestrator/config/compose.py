@@ -20,6 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from orchestrator.config import overrides as syntax
 from orchestrator.config.checks import require
+from orchestrator.config.hydra_keys import check_hydra_keys
 from orchestrator.config.schema import (
     OPEN_SECTIONS,
     Config,
@@ -60,6 +61,8 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
         )
     typed = {syntax.key_of(text) for text in overrides}
     in_user_files = _user_file_keys(overrides, config_dir)
+    check_hydra_keys(typed | in_user_files)
+    in_user_files = {".".join(key.split(".")[:2]) for key in in_user_files}
     for section in OPEN_SECTIONS:
         _drop_inherited_arguments(section, values, choices.get(section), keep=typed | in_user_files)
     config = from_dict(values)
@@ -78,6 +81,9 @@ def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir
             raise UserError("A stored run keeps its experiment. Override single keys, or start a new run.")
         if key in known_groups:
             values[key] = as_dict(compose([text], config_dir))[key]
+            continue
+        if key.startswith(("hydra.", "hydra/")):
+            check_hydra_keys([key])
             continue
         _check_key(text, config_dir)
         override = syntax.parse(text, multirun=False)
@@ -222,7 +228,7 @@ def _user_folders(config_dir: ConfigDir) -> list[Path]:
 
 
 def _user_file_keys(overrides: Sequence[str], config_dir: ConfigDir) -> set[str]:
-    """The arguments of the open sections that the user's own files give in this config."""
+    """The keys that the user's own files give in this config."""
     if not _user_folders(config_dir):
         return set()
     loader: Any = hydra_app(config_dir).config_loader
@@ -232,10 +238,7 @@ def _user_file_keys(overrides: Sequence[str], config_dir: ConfigDir) -> set[str]
         found = loader.repository.load_config(used.config_path)
         if found.provider == "user" and isinstance(found.config, DictConfig):
             values: Any = OmegaConf.to_container(found.config)
-            keys |= {
-                ".".join(key.split(".")[:2])
-                for key in flatten(values, f"{used.package}." if used.package else "")
-            }
+            keys |= set(flatten(values, f"{used.package}." if used.package else ""))
     return keys
 
 

@@ -1,4 +1,4 @@
-"""Settings under `search.`: how a sweep chooses and places its trials. A single run ignores them."""
+"""Settings under `search.`: how a sweep chooses and places its trials."""
 
 from dataclasses import dataclass
 

@@ -24,6 +24,7 @@ from orchestrator.training.checkpoints import Checkpoints, load_choice
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import TrainingState, name_of
 
+_CALIBRATION = "model/calibration"  # from a cosine to a logit in one task, and to a score in another
 _MOST_RESUMES_KEPT = 500  # a tag holds 8000 characters
 
 
@@ -78,7 +79,7 @@ def _first_state(launch: Launch, task: Task, state: TrainingState, total_steps: 
     if isinstance(source, Path):
         _report(str(source), load_keras_file(task.model, source))
     elif source:
-        _load_weights(store, source, state)
+        _load_weights(store, source, config, state)
     return Progress(total_steps=total_steps)
 
 
@@ -110,12 +111,16 @@ def _forked(
     )
 
 
-def _load_weights(store: Store, source: RunInfo, state: TrainingState) -> None:
+def _load_weights(store: Store, source: RunInfo, config: Config, state: TrainingState) -> None:
     """By position where a model has as many weights as before, and else by name."""
     checkpoint = load_choice(functools.partial(fetch, store, source), "best", kinds=("model",))
+    before = stored_config.read_config(fetch_required(store, source, CONFIG))
     misfits, loaded = [], 0
     for owner in state.variables:
         if not owner.startswith("model/"):
+            continue
+        if owner == _CALIBRATION and before["task"][TARGET] != config.task[TARGET]:
+            note(f"The calibration of {source.name} belongs to another task, so it is learned anew.")
             continue
         wanted, offered = state.sides(owner, checkpoint, with_seeds=False)
         by_name = {name.partition("/")[2]: index for index, (name, _) in enumerate(offered)}

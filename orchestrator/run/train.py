@@ -7,14 +7,16 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.config.identity import identify
+from orchestrator.config.identity import differences, identify
 from orchestrator.config.schema import Config
+from orchestrator.config.search import SearchSettings
 from orchestrator.errors import RunFailed
 from orchestrator.run.data import prepare_for, weights_source
 from orchestrator.run.launch import Launch, launching
 from orchestrator.run.provenance import conventions_of, identity_tags, origin_tags
 from orchestrator.run.resemblance import unfinished_run
 from orchestrator.run.result import RunResult
+from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import RunInfo, get_run, runs_tagged
 from orchestrator.tracking.opening import open_store
@@ -39,6 +41,7 @@ def train(
     with launching(trial.stop if trial else None) as launch:
         store = open_store(config.tracking.uri)
         if trial is None:
+            _point_out_search_keys(config)
             return start_or_continue(
                 launch, store, config, origin_tags(overrides), on_evaluation=on_evaluation
             )
@@ -77,6 +80,13 @@ def start_or_continue(
         earlier = unfinished_run(store, identity) if may_continue else None
         launch.open(store, config, earlier, config.run_name, run_tags)
     return launch.execute(dataset, on_evaluation)
+
+
+def _point_out_search_keys(config: Config) -> None:
+    changed = differences(dataclasses.asdict(SearchSettings()), dataclasses.asdict(config.search))
+    if keys := ", ".join(f"search.{name}" for name in changed):
+        best = " Its best checkpoint is chosen by the task's own score." * ("metric" in changed)
+        warn(f"training one run, on which {keys} has no effect.{best}\nAdd -m to run a sweep.")
 
 
 def _weights_tags(config: Config, store: Store) -> dict[str, str]:

@@ -14,10 +14,14 @@ from orchestrator.errors import Stopped
 
 # `make` and `timeout` pass on a signal that the process also got directly.
 _ECHO_S = 0.1
+# A closed terminal, and the warnings of batch schedulers. Windows has none of them.
+_WARNINGS = [
+    getattr(signal, name) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU") if hasattr(signal, name)
+]
 
 
 class Stop:
-    """Catches SIGINT and SIGTERM while it is entered. Setting `event` from any thread acts like SIGTERM."""
+    """Catches the signals that ask a process to end. Setting `event` from any thread acts like SIGTERM."""
 
     def __init__(self, event: threading.Event | None = None) -> None:
         self._event = event or threading.Event()
@@ -28,9 +32,10 @@ class Stop:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._previous = {
-                number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM)
-            }
+            # `nohup` ignores SIGHUP, and a program that calls us may have its own use for the others.
+            fatal = [number for number in _WARNINGS if signal.getsignal(number) == signal.SIG_DFL]
+            numbers = (signal.SIGINT, signal.SIGTERM, *fatal)
+            self._previous = {number: signal.signal(number, self._handle) for number in numbers}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -75,7 +80,10 @@ class Stop:
             self._signal, self._signalled_at = number, time.monotonic()
             if not self._is_deferred:
                 self.raise_if_requested()
-        elif time.monotonic() - self._signalled_at > _ECHO_S:
+            return
+        # A scheduler follows its warning with SIGTERM, which must not cut the save short.
+        is_insistent = number == signal.SIGINT or number == self._signal == signal.SIGTERM
+        if is_insistent and time.monotonic() - self._signalled_at > _ECHO_S:
             if hasattr(sys, "ps1") or "ipykernel" in sys.modules:
                 self.raise_if_requested()
             # As safe as a crash, which the run survives.
