@@ -160,7 +160,7 @@ if __name__ == "__main__":
     import_mlflow()
     import mlflow.store.tracking.sqlalchemy_store  # noqa: F401
 
-    import orchestrator.run.execution  # noqa: F401
+    import orchestrator.run.execute  # noqa: F401
 
     with tempfile.TemporaryDirectory() as scratch:
         campaign(Path(scratch), options.kills, random.Random(options.seed))

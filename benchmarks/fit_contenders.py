@@ -160,20 +160,20 @@ class Ours:
 
     def _train(self, overrides: list[str]) -> None:
         import_tensorflow()
-        from orchestrator.training.validation import Validation
+        from orchestrator.training.callbacks.validation import Validation
 
-        evaluate, started = Validation.run, time.perf_counter()
+        evaluate, started = Validation.on_due, time.perf_counter()
 
-        def evaluate_and_wait(validation: Validation, progress) -> None:
+        def evaluate_and_wait(validation: Validation, progress, logs) -> None:
             nonlocal started
             seconds = time.perf_counter() - started
-            evaluate(validation, progress)
+            evaluate(validation, progress, logs)
             self._results.put((seconds, progress.scores["loss"]))
             self._turns.get()
             started = time.perf_counter()
 
         try:
-            with mock.patch.object(Validation, "run", evaluate_and_wait):
+            with mock.patch.object(Validation, "on_due", evaluate_and_wait):
                 _train(overrides)
         except BaseException as error:
             self._results.put(error)
@@ -189,14 +189,14 @@ def bookkeeping_shares(overrides: list[str]) -> dict[str, float]:
     run, spent = Loop.run, Counter()
 
     def clocks(loop: Loop) -> Counter:
-        seconds = Counter(loop.ledger.seconds())
+        seconds = Counter(loop.cadence.ledger.seconds())
         for thread in threading.enumerate():
             seconds[thread.name] += time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
         return seconds
 
-    def counted_run(loop: Loop) -> None:
+    def counted_run(loop: Loop, progress) -> None:
         spent.subtract(clocks(loop))
-        run(loop)
+        run(loop, progress)
         spent.update(clocks(loop))
 
     with mock.patch.object(Loop, "run", counted_run):

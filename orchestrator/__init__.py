@@ -6,7 +6,7 @@ from orchestrator.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from orchestrator.inference.loading import load
-    from orchestrator.run.api import train
+    from orchestrator.run.train import train
     from orchestrator.tasks.base import Task, TaskSetup
     from orchestrator.tasks.evaluation_event import Evaluation
     from orchestrator.tasks.sums import Sum
@@ -21,6 +21,6 @@ __getattr__ = lazy_exports(
         "Task": ".tasks.base",
         "TaskSetup": ".tasks.base",
         "load": ".inference.loading",
-        "train": ".run.api",
+        "train": ".run.train",
     },
 )

@@ -12,7 +12,7 @@ from orchestrator.tracking.opening import open_store
 _SIGNALS_ITSELF = """
 import os, sys
 from orchestrator.cli.main import main
-from orchestrator.training.checkpoints import Checkpoints
+from orchestrator.checkpoints.folder import Checkpoints
 from orchestrator.training.progress import Progress
 
 step, number = int(sys.argv.pop(1)), int(sys.argv.pop(1))

@@ -3,7 +3,7 @@
 from orchestrator.run.provenance import command_for
 from orchestrator.run.result import RunResult
 from orchestrator.tracking.session import store_at
-from orchestrator.training.display import number_text, scores_text
+from orchestrator.training.callbacks.display import number_text, scores_text
 
 _STOPPED_BY = {
     "patience": ", when the score stopped improving (trainer.patience)",

@@ -16,7 +16,7 @@ def run(arguments: list[str]) -> None:
     if options.json:
         print_json({"id": model.run_id, "name": model.name, "step": model.step, "metrics": scores})
         return
-    from orchestrator.training.display import number_text
+    from orchestrator.training.callbacks.display import number_text
 
     for name, value in scores.items():
         print(f"{name:<{max(map(len, scores))}}  {number_text(value)}")

@@ -2,7 +2,7 @@
 
 from orchestrator.cli.arguments import Parser
 from orchestrator.cli.closing import print_closing_lines
-from orchestrator.run.continuing import fork
+from orchestrator.run.resume import fork
 from orchestrator.tracking.lookup import find_trained_run
 from orchestrator.tracking.session import open_store
 

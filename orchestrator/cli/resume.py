@@ -21,6 +21,6 @@ def run(arguments: list[str]) -> None:
         sweep.resume(store, found, options.overrides, options.config_dir)
     else:
         from orchestrator.cli.closing import print_closing_lines
-        from orchestrator.run.continuing import resume
+        from orchestrator.run.resume import resume
 
         print_closing_lines(resume(store, found, options.overrides, options.config_dir), store.uri)

@@ -41,10 +41,10 @@ def run(arguments: list[str]) -> None:
         if _states_a_sweep(options):
             note("Training one run. Add -m to run the sweep that this config describes.")
         from orchestrator.cli.closing import print_closing_lines
-        from orchestrator.run.train import train
+        from orchestrator.run.train import train_config
 
         where = ["--config-dir", options.config_dir] if options.config_dir else []
-        print_closing_lines(train(config, overrides=[*where, *options.overrides]), config.tracking.uri)
+        print_closing_lines(train_config(config, [*where, *options.overrides]), config.tracking.uri)
 
 
 def usage() -> str:

@@ -75,3 +75,22 @@ def _make_loss_division_optional() -> None:
     loss_module.scale_loss_for_distribution = lambda loss: (
         loss if getattr(_this_thread, "is_undivided", False) else divide(loss)
     )
+
+
+def layers_of(*models: keras.Layer) -> list[keras.Layer]:
+    """The models, and every layer in them at any depth."""
+    return [layer for model in models for layer in model._flatten_layers()]
+
+
+def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
+    """The variable that holds the learning rate. None when the optimizer has a Keras schedule instead."""
+    rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def adam_moments(optimizer: keras.Optimizer, variable: Any) -> tuple[tf.Variable, tf.Variable] | None:
+    """Adam's first and second moments of `variable`. None if this Keras keeps them elsewhere."""
+    if not all(hasattr(optimizer, name) for name in ("_get_variable_index", "_momentums", "_velocities")):
+        return None
+    index = optimizer._get_variable_index(variable)
+    return optimizer._momentums[index].value, optimizer._velocities[index].value

@@ -17,7 +17,7 @@ class TimeLedger:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.current = "other"
         self.openings: Counter[str] = Counter()
-        self._clock = clock
+        self.clock = clock
         self._since = clock()
         self._seconds = dict.fromkeys(PHASES, 0.0)
 
@@ -41,7 +41,7 @@ class TimeLedger:
     def seconds(self) -> dict[str, float]:
         """Seconds by phase up to now, the open phase included."""
         seconds = dict(self._seconds)
-        seconds[self.current] += self._clock() - self._since
+        seconds[self.current] += self.clock() - self._since
         return seconds
 
     def metrics(self) -> dict[str, float]:
@@ -50,6 +50,6 @@ class TimeLedger:
         return {f"time/{name}_s": spent for name, spent in seconds.items()}
 
     def _switch_to(self, name: str) -> None:
-        now = self._clock()
+        now = self.clock()
         self._seconds[self.current] += now - self._since
         self.current, self._since = name, now

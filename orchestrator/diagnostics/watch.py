@@ -11,7 +11,6 @@ from orchestrator.diagnostics.diagnosis import Diagnosis, Finding, write_diagnos
 from orchestrator.diagnostics.findings import Evidence, find
 from orchestrator.diagnostics.graph import py_function_lines
 from orchestrator.diagnostics.sampler import Sampler
-from orchestrator.diagnostics.stacks import Line
 
 SAMPLE_EVERY_S = 0.05
 FIRST_LOOK_AFTER_S = 10.0
@@ -22,11 +21,12 @@ HEALTHY_TRACES = 24
 class RunWatch:
     """A context manager around the loop. Enter it on the thread that opens the ledger's phases."""
 
-    def __init__(self, ledger: TimeLedger) -> None:
+    def __init__(self, ledger: TimeLedger, step: Any = None, idle_gpus: Sequence[str] = ()) -> None:
+        """`step` is the traced step, and `idle_gpus` are the machine's GPUs if the run uses none."""
         self._ledger = ledger
         self._sampler = Sampler(SAMPLE_EVERY_S, lambda: ledger.current)
-        self._py_functions: list[Line | None] = []
-        self._idle_gpus: list[str] = []
+        self._py_functions = py_function_lines(step) if step else []
+        self._idle_gpus = list(idle_gpus)
         self._next_look_s = FIRST_LOOK_AFTER_S
         self._told: set[tuple[str, str | None, str | None]] = set()
 
@@ -37,12 +37,6 @@ class RunWatch:
 
     def __exit__(self, *_: object) -> None:
         self._sampler.__exit__()
-
-    def inspect_step(self, concrete_function: Any) -> None:
-        self._py_functions += py_function_lines(concrete_function)
-
-    def note_idle_gpus(self, names: Sequence[str]) -> None:
-        self._idle_gpus = list(names)
 
     def early_findings(self, folder: Path | None = None) -> list[Finding]:
         """Findings not given before. It looks only when the training time has doubled, so call it freely.

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from orchestrator.checkpoints.file import write_checkpoint
 from orchestrator.errors import UserError, writing_to
 from orchestrator.files import whole_folder
 from orchestrator.inference.graph import Graph
 from orchestrator.inference.mlflow_model import write_description
 from orchestrator.inference.model_files import DATA, WEIGHTS, ModelFiles, write_parts
-from orchestrator.training.checkpoint_file import write_checkpoint
 
 _PACKAGE = Path(__file__).parents[1]
 _README = """\

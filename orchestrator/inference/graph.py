@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.graph_pb2 import GraphDef
 
+from orchestrator.checkpoints.file import Checkpoint
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, whole_folder, write_atomically, write_versioned
@@ -24,7 +25,6 @@ from orchestrator.tasks.base import Task
 from orchestrator.tasks.sums import Tensors
 from orchestrator.tasks.tracing import traced
 from orchestrator.terminal import warn
-from orchestrator.training.checkpoint_file import Checkpoint
 from orchestrator.training.evaluation import Scorer, trace_scorer
 from orchestrator.training.state import TrainingState
 

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.checkpoints.file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from orchestrator.checkpoints.folder import load_choice
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.tracking import artifacts, tags
 from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.store import Store
-from orchestrator.training.checkpoint_file import Checkpoint, DamagedCheckpoint, read_checkpoint
-from orchestrator.training.checkpoints import load_choice
 
 FORMAT = 1
 DATA = "data"  # within a model's folder, as MLflow lays it out

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from orchestrator.checkpoints.file import DamagedCheckpoint, read_checkpoint
+from orchestrator.checkpoints.folder import FOLDER, INDEX, INDEX_FORMAT, file_name
 from orchestrator.data import cache
 from orchestrator.files import UNFINISHED_SUFFIX, read_versioned, remove_unfinished, write_versioned
 from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.store import Query, RunInfo, Store
-from orchestrator.training.checkpoint_file import DamagedCheckpoint, read_checkpoint
-from orchestrator.training.checkpoints import FOLDER, INDEX, INDEX_FORMAT, file_name
 
 DATA, CHECKPOINTS, OTHER = "data", "checkpoints", "other run files"
 

@@ -1,15 +1,22 @@
 """The choices outside the config that change a run's bits or its curve. They are kept on resume."""
 
 import dataclasses
+import json
 import platform
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from orchestrator.devices.kernels import kernels_in_use, vector_units
 from orchestrator.devices.session import Device
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.run.provenance import library_versions
+from orchestrator.terminal import warn
+from orchestrator.tracking import tags
+from orchestrator.tracking.recorder import Recorder
+
+if TYPE_CHECKING:
+    from orchestrator.training.stepper import StepPlan
 
 FILE = "numerics.json"
 FORMAT = 2
@@ -27,14 +34,14 @@ class Numerics:
     kernels: str = "unrecorded"  # by format 1
 
     @classmethod
-    def of(cls, device: Device, jit: bool, micro_batches: int, log_every: int) -> Self:
+    def of(cls, device: Device, plan: "StepPlan", log_every: int) -> Self:
         processor = " ".join([platform.machine(), *vector_units()])
         return cls(
             hardware=", ".join(card.name for card in device.cards) or processor,
             replicas=device.strategy.num_replicas_in_sync,
             threads=device.threads,
-            jit=jit,
-            micro_batches=micro_batches,
+            jit=plan.xla,
+            micro_batches=plan.micro_batches,
             libraries=", ".join(f"{name} {library_versions()[name]}" for name in ("tensorflow", "keras")),
             log_every=log_every,
             kernels=kernels_in_use(),
@@ -44,14 +51,20 @@ class Numerics:
     def read(cls, files: Path) -> Self | None:
         return cls(**read_versioned(files / FILE, FORMAT)) if (files / FILE).exists() else None
 
-    def write(self, files: Path) -> None:
-        write_versioned(files / FILE, FORMAT, dataclasses.asdict(self))
-
-    def changes_since(self, earlier: "Numerics") -> str:
-        """Those that change the weights."""
-        now, then = dataclasses.asdict(self), dataclasses.asdict(earlier)
-        return "; ".join(
-            f"{name} was {then[name]} and is {now[name]}"
-            for name in now
-            if name != "log_every" and now[name] != then[name]
+    def record(self, recorder: Recorder, earlier: "Numerics | None", step: int) -> None:
+        """Store these for a run that goes on from `step`, and warn if they give other bits than `earlier`."""
+        now, then = dataclasses.asdict(self), dataclasses.asdict(earlier or self)
+        changed = [name for name in now if name != "log_every" and now[name] != then[name]]
+        if step and changed:
+            changes = "; ".join(f"{name} was {then[name]} and is {now[name]}" for name in changed)
+            warn(f"{recorder.name} goes on, but is no longer bit-exact: {changes}.")
+            recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {changes}"})
+        if self != earlier:
+            write_versioned(recorder.files / FILE, FORMAT, now)
+        recorder.set_tags(
+            {
+                tags.THREADS: self.threads,
+                tags.JIT: json.dumps(self.jit),
+                tags.MICRO_BATCHES: self.micro_batches,
+            }
         )

@@ -75,6 +75,12 @@ def how_to_continue(store: Store, reference: str, can_repeat: bool) -> str:
     return f"To continue{again}: {command_for(store, 'resume', reference)}"
 
 
+def after_divergence(store: Store, run_id: str, config: Config) -> str:
+    lower = f"optimizer.learning_rate={config.optimizer['learning_rate'] / 10:.3g}"
+    fork = command_for(store, "fork", run_id[:12], lower)
+    return f"To go on from its last good checkpoint with a lower rate: {fork}"
+
+
 def description(config: Config, recorder: Recorder, store: Store) -> str:
     """Markdown for the MLflow UI. Indented lines are code there, so the notes stay plain text."""
 

@@ -3,25 +3,32 @@
 import contextlib
 import dataclasses
 import hashlib
+import shlex
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from orchestrator.config.compose import compose
 from orchestrator.config.identity import differences, identify
 from orchestrator.config.schema import Config
 from orchestrator.config.search import SearchSettings
+from orchestrator.data.dataset import Dataset
+from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import RunFailed
+from orchestrator.files import whole_folder
+from orchestrator.inference.model_files import PREPROCESSOR
 from orchestrator.run.data import prepare_for, weights_source
-from orchestrator.run.launch import Launch, launching
+from orchestrator.run.matching import open_matching_run
+from orchestrator.run.open_run import Command, OpenRun, open_run, started_command
 from orchestrator.run.provenance import conventions_of, identity_tags, origin_tags
-from orchestrator.run.resemblance import unfinished_run
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import warn
 from orchestrator.tracking import tags
+from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import RunInfo, get_run, runs_tagged
 from orchestrator.tracking.opening import open_store
 from orchestrator.tracking.store import Store
-from orchestrator.training.progress import Pruner
+from orchestrator.training.callbacks.pruning import Pruner
 
 
 @dataclass(frozen=True)
@@ -32,19 +39,31 @@ class Trial:
     stop: threading.Event | None = None
 
 
-def train(
-    config: Config,
-    trial: Trial | None = None,
-    on_evaluation: Pruner | None = None,
-    overrides: Sequence[str] = (),
-) -> RunResult:
-    with launching(trial.stop if trial else None) as launch:
+def train(overrides: Sequence[str] | str = ()) -> RunResult:
+    """Train, or continue, as the command does.
+
+    Args:
+        overrides: As on the command line, such as `["+experiment=digits", "trainer.epochs=2"]`.
+
+    Raises:
+        UserError: For a bad config, bad input or a missing device.
+        RunFailed: If the run started and could not finish.
+    """
+    arguments = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    return train_config(compose(arguments), arguments)
+
+
+def train_config(config: Config, overrides: Sequence[str]) -> RunResult:
+    """`overrides` are those that gave the config, for the record."""
+    _point_out_search_keys(config)
+    with started_command() as command:
+        return start_or_continue(command, open_store(config.tracking.uri), config, origin_tags(overrides))
+
+
+def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: Pruner) -> RunResult:
+    """One trial of a sweep. A trial that has already ended gives its result again."""
+    with started_command(trial.stop) as command:
         store = open_store(config.tracking.uri)
-        if trial is None:
-            _point_out_search_keys(config)
-            return start_or_continue(
-                launch, store, config, origin_tags(overrides), on_evaluation=on_evaluation
-            )
         membership = {tags.PARENT: trial.parent, tags.TRIAL: trial.key}
         earlier = next(iter(runs_tagged(store, membership)), None)
         if earlier and tags.DIVERGED in earlier.tags:
@@ -54,32 +73,44 @@ def train(
         dataset = prepare_for(config, store)
         origin = origin_tags(overrides, conventions_of(get_run(store, trial.parent).tags))
         run_tags = origin | membership | identity_tags(identify(config, dataset.fingerprint))
-        launch.open(
-            store, config, earlier, trial.name, run_tags | _weights_tags(config, store), is_trial=True
-        )
-        return launch.execute(dataset, on_evaluation)
+        with open_run(
+            command, store, config, run_tags | _weights_tags(config, store), earlier, trial.name
+        ) as run:
+            return train_open_run(run, dataset, prune)
 
 
 def start_or_continue(
-    launch: Launch,
-    store: Store,
-    config: Config,
-    run_tags: dict,
-    fork_of: RunInfo | None = None,
-    on_evaluation: Pruner | None = None,
+    command: Command, store: Store, config: Config, run_tags: dict, fork_of: RunInfo | None = None
 ) -> RunResult:
-    dataset = launch.prepare(config, store, fork_of)
+    dataset = prepare_like(fork_of, config, store)
     identity = identify(config, dataset.fingerprint)
     if fork_of:
         origin = f"{identity.settings} {fork_of.id} {run_tags[tags.FORKED_AT]}"
         identity = dataclasses.replace(identity, settings=hashlib.sha256(origin.encode()).hexdigest())
     run_tags = run_tags | identity_tags(identity) | ({} if fork_of else _weights_tags(config, store))
-    may_continue = config.resume != "never"
-    # Until the run exists and is locked, the same command in another process has to wait here.
-    with store.lock(f"start-{identity.settings[:16]}") if may_continue else contextlib.nullcontext():
-        earlier = unfinished_run(store, identity) if may_continue else None
-        launch.open(store, config, earlier, config.run_name, run_tags)
-    return launch.execute(dataset, on_evaluation)
+    with open_matching_run(command, store, config, identity, run_tags) as run:
+        return train_open_run(run, dataset)
+
+
+def prepare_like(run: RunInfo | None, config: Config, store: Store) -> Dataset:
+    """The config's data, through the preprocessor of `run` if that has one."""
+    stored = None
+    with contextlib.suppress(FileNotFoundError):
+        stored = fetch(store, run, PREPROCESSOR) if run else None
+    return prepare_for(config, store, stored)
+
+
+def train_open_run(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunResult:
+    from orchestrator.run.execute import execute  # needs the TensorFlow that opening the run has started
+
+    # A run keeps the preprocessor that it started with, even where a later release would fit another.
+    folder = run.recorder.files / PREPROCESSOR
+    if not folder.exists():
+        with whole_folder(folder) as unfinished:
+            dataset.preprocessor.save(unfinished)
+    elif Preprocessor.load(folder) != dataset.preprocessor:
+        dataset = prepare_for(run.config, run.store, folder)
+    return execute(run, dataset, prune)
 
 
 def _point_out_search_keys(config: Config) -> None:

@@ -18,7 +18,7 @@ from orchestrator.sweeps.search import Search
 from orchestrator.sweeps.trial import TrialRecord
 from orchestrator.sweeps.worker import Asked, Ended, News, Printed
 from orchestrator.terminal import note
-from orchestrator.training.progress import Report
+from orchestrator.training.callbacks.pruning import Report
 from orchestrator.training.stop import Stop
 
 SAVE_SECONDS = 30

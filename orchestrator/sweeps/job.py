@@ -13,7 +13,7 @@ from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.devices.session import accept_assignment
 from orchestrator.errors import Stopped
 from orchestrator.run.result import RunResult
-from orchestrator.run.train import Trial, train
+from orchestrator.run.train import Trial, train_trial
 from orchestrator.sweeps.worker import Link
 from orchestrator.terminal import warn
 from orchestrator.tracking.store import ServerUnavailable
@@ -51,7 +51,7 @@ def run_trial(order: Order, link: Link) -> RunResult:
     while True:
         try:
             with code_root(order.code):
-                return train(order.config, trial, link.ask, order.overrides)
+                return train_trial(order.config, order.overrides, trial, link.ask)
         except ServerUnavailable as error:
             if not has_warned:
                 warn(f"{str(error).splitlines()[0]} Trials wait for it; Ctrl-C stops the sweep.")

@@ -1,1 +1,1 @@
-"""The loop, its compiled step, its state and its checkpoints."""
+"""The engine: the loop, its compiled step and its callbacks. It takes live objects, and no config."""

@@ -1,69 +1,94 @@
-"""At which steps the loop must come back to Python."""
+"""Every decision that depends on a clock or a signal, so that one worker can make them for all."""
 
-from dataclasses import dataclass
+import contextlib
+import statistics
+from collections.abc import Callable, Iterator
 
-from orchestrator.config.schema import Config
-from orchestrator.terminal import note
+from orchestrator.diagnostics.clock import TimeLedger
+from orchestrator.training.progress import Progress
+from orchestrator.training.stop import Stop
 
-_MOST_POINTS = 200
-_ROUND_INTERVALS = (10, 20, 50, 100, 200, 500, 1000, 2000, 5000)
-# Beyond this, an interval must be over in about a second, or a long run's curve would be slow to appear.
-_LONGEST_FOR_ANY_MODEL, _BRIEF_S = 1000, 1.5
+# Long enough that Python's share vanishes, and short enough for the progress bar and Ctrl-C.
+_CALL_SECONDS = 0.25
+# New best weights are written this soon, so that an unfinished run can be used. Large ones wait longer, so
+# that writing them takes no more than this share of the time.
+_BEST_WRITTEN_WITHIN_S, _BEST_WRITING_SHARE = 3.0, 0.005
+# XLA's time as a share of the other's. It must win by a margin, which pays for compiling it.
+_XLA_WINS, _XLA_HOPELESS = 0.95, 3.0
+# A close race gets more rounds, so that noise seldom decides a run's bits.
+_CLOSE_FROM, _CLOSE_TO = 0.7, 1.3
+_TIMED_S, _LEAST_ROUNDS, _MOST_ROUNDS = 0.04, 3, 9
 
 
-@dataclass(frozen=True)
 class Cadence:
-    total_steps: int
-    log_every: int
-    eval_every: int
-    save_every: int | None
-    marks: tuple[int, ...] = ()
+    """Decides how many steps a call runs, when to save, when to stop, and whether XLA is the quicker.
 
-    def steps_until_due(self, step: int) -> int:
-        intervals = filter(None, (self.log_every, self.eval_every, self.save_every))
-        ahead = (mark - step for mark in (self.total_steps, *self.marks) if mark > step)
-        return min(*(interval - step % interval for interval in intervals), *ahead)
-
-    def log_due(self, step: int) -> bool:
-        return step % self.log_every == 0
-
-    def evaluation_due(self, step: int) -> bool:
-        return step % self.eval_every == 0 or step == self.total_steps
-
-    def save_due(self, step: int) -> bool:
-        return self.save_every is not None and step % self.save_every == 0
-
-
-def plan_cadence(
-    config: Config, steps_per_epoch: int, step_s: float, earlier_log_every: int | None
-) -> Cadence:
-    """A run that is extended keeps the logging interval that its first length gave it."""
-    trainer = config.trainer
-    total = min(filter(None, (trainer.max_steps, (trainer.epochs or 0) * steps_per_epoch)))
-    if total < (trainer.max_steps or 0):
-        note(
-            f"trainer.epochs={trainer.epochs} ends this run at step {total}, before trainer.max_steps. "
-            "To lift it: trainer.epochs=null"
-        )
-    return Cadence(
-        total_steps=total,
-        log_every=trainer.log_every or earlier_log_every or default_log_interval(total, step_s),
-        eval_every=trainer.eval_every or steps_per_epoch,
-        save_every=config.checkpoint.every_steps,
-        marks=tuple(trainer.profile_steps or ()),
-    )
-
-
-def default_log_interval(total: int, step_s: float) -> int:
-    """A round number that gives a curve of a few hundred points."""
-    longest = max(_LONGEST_FOR_ANY_MODEL, _BRIEF_S / step_s)
-    allowed = [interval for interval in _ROUND_INTERVALS if interval <= longest]
-    return next((interval for interval in allowed if total <= interval * _MOST_POINTS), allowed[-1])
-
-
-def rough_step_seconds(weights: int, batch_size: int) -> float:
-    """On a small CPU: a fixed cost, the optimizer's passes over memory, and the matrix products.
-
-    A count rather than a timing, so that what is decided from it is the same on every try.
+    Args:
+        save_every: Steps between checkpoints, or None.
+        save_every_s: Seconds between checkpoints, or None.
+        stop: Tells of signals.
+        ledger: The clock, which also keeps the time that each phase took.
     """
-    return 150e-6 + weights * 1e-9 + weights * batch_size * 1e-10
+
+    def __init__(
+        self,
+        save_every: int | None = None,
+        save_every_s: float | None = None,
+        stop: Stop | None = None,
+        ledger: TimeLedger | None = None,
+    ) -> None:
+        self.stop, self.ledger = stop or Stop(), ledger or TimeLedger()
+        self._save_every, self._save_every_s = save_every, save_every_s
+        self._steps_a_call = 1.0
+        self._saved_at = self._stepping_s = 0.0
+
+    @contextlib.contextmanager
+    def running(self, progress: Progress) -> Iterator[None]:
+        """Around the loop, where a signal waits for the next save."""
+        self._saved_at, self._stepping_s = self.ledger.clock(), self._seconds_stepping()
+        with self.stop.deferred():
+            yield
+
+    def steps_until_due(self, step: int) -> int | None:
+        return self._save_every and self._save_every - step % self._save_every
+
+    def steps_for_call(self, until_due: int, most: int) -> int:
+        calls = -(-until_due // max(1, int(min(self._steps_a_call, most))))
+        return -(-until_due // calls)  # even calls, rather than full ones and a remnant
+
+    def adapt(self, steps: int) -> None:
+        """Learn the pace from a call that has just run this many steps."""
+        before, self._stepping_s = self._stepping_s, self._seconds_stepping()
+        fitting = _CALL_SECONDS * steps / max(self._stepping_s - before, 1e-6)
+        self._steps_a_call = min(fitting, 8 * max(1, self._steps_a_call))
+
+    def save_due(self, progress: Progress, has_new_best: bool, write_s: float) -> bool:
+        """Whether to save now, given the seconds that the last save took. A yes restarts the interval."""
+        unsaved_s = self.ledger.clock() - self._saved_at
+        is_due = (
+            progress.finished
+            or (self._save_every is not None and progress.step % self._save_every == 0)
+            or (self._save_every_s is not None and unsaved_s >= self._save_every_s)
+            or (has_new_best and unsaved_s >= max(_BEST_WRITTEN_WITHIN_S, write_s / _BEST_WRITING_SHARE))
+        )
+        if is_due:
+            self._saved_at = self.ledger.clock()
+        return is_due
+
+    def prefers_xla(self, step_seconds: Callable[[bool, int], float]) -> bool:
+        """Race both ways. `step_seconds(xla, count)` rehearses up to `count` steps, and gives one's time."""
+        count = max(1, int(_TIMED_S / step_seconds(False, 1)))
+        shares: list[float] = []
+        while len(shares) < _MOST_ROUNDS:
+            without = step_seconds(False, count)
+            shares.append(step_seconds(True, count) / without)
+            share = statistics.median(shares)
+            if share > _XLA_HOPELESS or (
+                len(shares) >= _LEAST_ROUNDS and not _CLOSE_FROM < share < _CLOSE_TO
+            ):
+                break
+        return share < _XLA_WINS
+
+    def _seconds_stepping(self) -> float:
+        seconds = self.ledger.seconds()
+        return seconds["input"] + seconds["compute"]

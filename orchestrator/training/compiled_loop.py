@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from orchestrator.compat.tensorflow import call_with_captures
 from orchestrator.tasks.sums import Tensors
 
 # Trials that differ only in their seed or rates have the same graph, and compiling it can take a third of a
@@ -34,7 +35,7 @@ def compiled_loop(step: Any, capacity: int, uses_xla: bool) -> Callable:
         if len(_remembered) > _MOST_REMEMBERED:
             _remembered.popitem(last=False)
     captured = [step.captured_inputs[place] for place in places]
-    return lambda *arguments: loop._call_flat(tf.nest.flatten(arguments), captured)
+    return lambda *arguments: call_with_captures(loop, arguments, captured)
 
 
 def _trace(step: Any, capacity: int, uses_xla: bool) -> Any:

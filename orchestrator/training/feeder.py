@@ -1,32 +1,32 @@
-"""Gather the next block on another thread while the present one trains."""
+"""Gather the next block of batches on another thread while the present one trains."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self
+from typing import Protocol, Self
 
-from orchestrator.data.batches import Batches
-from orchestrator.data.fields import Batch
-from orchestrator.training.cadence import Cadence
-from orchestrator.training.stepper import Load, Stepper
+from orchestrator.data.batches import Block
+from orchestrator.training.progress import Progress
+from orchestrator.training.stepper import DeviceBlock, Stepper
 
-# Long enough that Python's share vanishes, and short enough for the progress bar and Ctrl-C.
-_CALL_SECONDS = 0.25
-_MOST_STEPS, _MOST_BYTES = 1000, 8 << 20
 _LONGEST_HEAD_START_S = 0.002
 
 
-def block_capacity(example: Batch, cadence: Cadence, steps_per_epoch: int) -> int:
-    by_size = _MOST_BYTES // max(1, sum(values.nbytes for values in example.values()))
-    return max(1, min(_MOST_STEPS, by_size, steps_per_epoch, cadence.log_every, cadence.eval_every))
+class BatchSource(Protocol):
+    def take(self, step: int, most: int) -> Block:
+        """The batches of up to `most` steps from `step` on. They all have one shape."""
 
 
 class Feeder:
-    def __init__(self, batches: Batches, stepper: Stepper, cadence: Cadence) -> None:
-        self._batches, self._stepper, self._cadence = batches, stepper, cadence
+    """`steps_for_call(step, total_steps)` says how many steps a block that starts at `step` should have."""
+
+    def __init__(
+        self, batches: BatchSource, stepper: Stepper, steps_for_call: Callable[[int, int], int]
+    ) -> None:
+        self._batches, self._stepper, self._steps_for_call = batches, stepper, steps_for_call
         self._thread = ThreadPoolExecutor(1, "orchestrator-input")
-        self._ahead: Future[Load] | None = None
-        self._steps_a_call = 1
-        self._head_start_s = 0.0
+        self._ahead: Future[DeviceBlock] | None = None
+        self._taken_at = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
@@ -34,25 +34,20 @@ class Feeder:
     def __exit__(self, *_: object) -> None:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
-    def take(self, step: int) -> Load:
-        """Steps must be taken in order."""
-        load = (self._ahead or self._gather(step)).result()
-        following = step + load.block.count
-        self._ahead = self._gather(following) if following < self._cadence.total_steps else None
-        return load
+    def take(self, progress: Progress) -> DeviceBlock:
+        """The block that starts at the present step. Blocks must be taken in order."""
+        step, total = progress.step, progress.total_steps
+        steps = self._ahead.result() if self._ahead else self._load(step, self._steps_for_call(step, total))
+        before, self._taken_at = self._taken_at, time.monotonic()
+        step, self._ahead = step + steps.block.count, None
+        if step < total:
+            head_start_s = min(_LONGEST_HEAD_START_S, (self._taken_at - before) / 10)
+            self._ahead = self._thread.submit(
+                self._load, step, self._steps_for_call(step, total), head_start_s
+            )
+        return steps
 
-    def adapt(self, steps: int, seconds: float) -> None:
-        fitting = _CALL_SECONDS * steps / max(seconds, 1e-6)
-        self._steps_a_call = max(1, int(min(fitting, self._stepper.capacity, 8 * self._steps_a_call)))
-        self._head_start_s = min(_LONGEST_HEAD_START_S, seconds / 10)
-
-    def _gather(self, step: int) -> Future[Load]:
-        until_due = self._cadence.steps_until_due(step)
-        calls = -(-until_due // self._steps_a_call)
-        count = -(-until_due // calls)  # even calls, rather than full ones and a remnant
-        return self._thread.submit(self._load, step, count)
-
-    def _load(self, step: int, count: int) -> Load:
+    def _load(self, step: int, count: int, head_start_s: float = 0.0) -> DeviceBlock:
         # Gathering holds the GIL, which the training thread needs until it has launched its steps.
-        time.sleep(self._head_start_s)
+        time.sleep(head_start_s)
         return self._stepper.load(self._batches.take(step, count))

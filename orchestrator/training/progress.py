@@ -1,10 +1,8 @@
 """All of a run's state that is not in a variable."""
 
-import dataclasses
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 from orchestrator.errors import RunFailed
 
@@ -22,6 +20,7 @@ class Progress:
     plateau_wait: int = 0
     plateau_scale: float = 1.0
     hook_states: list[dict[str, Any]] = field(default_factory=list)
+    callback_states: dict[str, Any] = field(default_factory=dict)
     stopped_by: str | None = None  # patience, hook or pruning
     examples: int = 0
     tokens: int = 0
@@ -30,6 +29,11 @@ class Progress:
     @property
     def finished(self) -> bool:
         return self.step >= self.total_steps or self.stopped_by is not None
+
+    @property
+    def means(self) -> dict[str, float]:
+        """The loss and the metrics over the open logging window."""
+        return {name: total / weight for name, (total, weight) in self.sums.items() if weight}
 
     def extend_to(self, total_steps: int) -> None:
         self.total_steps, self.stopped_by, self.evaluations_since_best = total_steps, None, 0
@@ -51,27 +55,6 @@ class Progress:
             self.evaluations_since_best += 1
             self.plateau_wait += 1
         return is_best
-
-    def as_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
-
-    @classmethod
-    def from_dict(cls, values: dict[str, Any]) -> Self:
-        return cls(**values)
-
-
-@dataclass(frozen=True)
-class Report:
-    """One evaluation, as a search sees it."""
-
-    step: int
-    total_steps: int
-    scores: dict[str, float]  # by their logged names, like `main_metric`
-    main_metric: str
-    higher_is_better: bool
-
-
-Pruner = Callable[[Report], bool]  # true ends the run
 
 
 class Diverged(RunFailed):

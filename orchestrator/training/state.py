@@ -1,6 +1,7 @@
 """Every variable of a run, matched to a checkpoint's arrays by position within each named object."""
 
 import contextlib
+import dataclasses
 import hashlib
 import itertools
 from collections.abc import Collection, Iterator
@@ -9,15 +10,17 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from tensorflow.python.distribute.distribute_utils import value_container
 
+from orchestrator.checkpoints.file import KINDS, Checkpoint
+from orchestrator.checkpoints.folder import Checkpoints
+from orchestrator.compat.keras import layers_of
+from orchestrator.compat.tensorflow import mirrored_variable_of
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
-from orchestrator.training.checkpoint_file import KINDS, Checkpoint
-from orchestrator.training.progress import Progress
+from orchestrator.training.progress import Diverged, Progress
 
 Stored = list[tuple[str, np.ndarray]]
-_SHOWN_MISFITS = 8
+_SHOWN_MISMATCHES = 8
 
 
 class TrainingState:
@@ -39,15 +42,19 @@ class TrainingState:
     def snapshot(self, progress: Progress) -> Checkpoint:
         arrays = {owner: list(map(_read, variables)) for owner, variables in self.variables.items()}
         names = {owner: list(map(name_of, variables)) for owner, variables in self.variables.items()}
-        return Checkpoint(progress.step, arrays, names, progress.as_dict())
+        return Checkpoint(progress.step, arrays, names, dataclasses.asdict(progress))
 
     def restore(
         self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS, with_seeds: bool = True
     ) -> None:
         """All of these kinds, or nothing. Without seeds, a model may have gained or lost its dropout."""
-        if misfits := self.misfits(checkpoint, kinds, with_seeds):
-            more = [f"and {len(misfits) - _SHOWN_MISFITS} more"] if len(misfits) > _SHOWN_MISFITS else []
-            listed = "".join(f"\n  {line}" for line in misfits[:_SHOWN_MISFITS] + more)
+        if mismatches := self.mismatches(checkpoint, kinds, with_seeds):
+            more = (
+                [f"and {len(mismatches) - _SHOWN_MISMATCHES} more"]
+                if len(mismatches) > _SHOWN_MISMATCHES
+                else []
+            )
+            listed = "".join(f"\n  {line}" for line in mismatches[:_SHOWN_MISMATCHES] + more)
             raise UserError(
                 f"The checkpoint of step {checkpoint.step} does not fit the model, so nothing was loaded:"
                 f"{listed}\n"
@@ -55,18 +62,20 @@ class TrainingState:
             )
         for owner in self.variables:
             if owner.partition("/")[0] in kinds:
-                variables, stored = self.sides(owner, checkpoint, with_seeds)
+                variables, stored = self.counterparts(owner, checkpoint, with_seeds)
                 for variable, (_, array) in zip(variables, stored, strict=True):
                     variable.assign(array)
 
-    def misfits(self, checkpoint: Checkpoint, kinds: Collection[str], with_seeds: bool = True) -> list[str]:
+    def mismatches(
+        self, checkpoint: Checkpoint, kinds: Collection[str], with_seeds: bool = True
+    ) -> list[str]:
         found: list[str] = []
         for owner in dict.fromkeys([*self.variables, *checkpoint.arrays]):
             if owner.partition("/")[0] in kinds:
-                found += _misfits(*self.sides(owner, checkpoint, with_seeds))
+                found += _mismatches(*self.counterparts(owner, checkpoint, with_seeds))
         return found
 
-    def sides(self, owner: str, checkpoint: Checkpoint, with_seeds: bool) -> tuple[list[Any], Stored]:
+    def counterparts(self, owner: str, checkpoint: Checkpoint, with_seeds: bool) -> tuple[list[Any], Stored]:
         """One object's variables here, and its named arrays in the checkpoint."""
         stored = zip(checkpoint.names.get(owner, []), checkpoint.arrays.get(owner, []), strict=True)
         own = self.variables.get(owner, [])
@@ -88,7 +97,7 @@ class TrainingState:
 
     def renew_constants(self) -> bool:
         """Keras's Normalization works on copies of its variables. Returns whether there is such a layer."""
-        layers = [layer for model in self._models for layer in model._flatten_layers()]
+        layers = layers_of(*self._models)
         normalisers = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
         for layer in normalisers:
             layer.finalize_state()
@@ -112,7 +121,30 @@ class TrainingState:
         return digest.hexdigest()
 
 
-def _misfits(variables: list[Any], stored: Stored) -> Iterator[str]:
+@dataclasses.dataclass(frozen=True)
+class Saver:
+    """What the loop saves, and where."""
+
+    state: TrainingState
+    checkpoints: Checkpoints
+
+    def snapshot(self, progress: Progress) -> Checkpoint:
+        """Raises `Diverged` rather than let weights that are not finite replace a good checkpoint."""
+        checkpoint = self.state.snapshot(progress)
+        if not self.state.is_finite(checkpoint):
+            raise Diverged(progress.step, "weights")
+        return checkpoint
+
+    def restore(self) -> Progress | None:
+        """Put back the newest whole checkpoint, and return its progress. None if there is none."""
+        if (checkpoint := self.checkpoints.newest()) is None:
+            return None
+        self.state.restore(checkpoint)
+        self.checkpoints.adopt(checkpoint)
+        return Progress(**checkpoint.progress)
+
+
+def _mismatches(variables: list[Any], stored: Stored) -> Iterator[str]:
     for variable, (_, array) in zip(variables, stored, strict=False):
         dtype = tf.as_dtype(variable.dtype).name
         if (tuple(variable.shape), dtype) != (array.shape, array.dtype.name):
@@ -136,7 +168,7 @@ def _read(variable: Any) -> np.ndarray:
 
 def _plain(variable: Any) -> Any:
     """The TensorFlow variable behind a Keras one, or the mirrored one that a replica's copy belongs to."""
-    return value_container(variable.value if isinstance(variable, keras.Variable) else variable)
+    return mirrored_variable_of(variable.value if isinstance(variable, keras.Variable) else variable)
 
 
 def _held_by(task: Task) -> Iterator[Any]:

@@ -1,138 +1,123 @@
-"""Settle, before the first step, how steps are run: with XLA or without, and in how many micro-batches.
+"""Choose, before the first step, whether steps use XLA and how many micro-batches they take.
 
-It rehearses real steps and then puts every variable back.
+The tuner rehearses real steps, and then puts every variable back.
 """
 
+import contextlib
 import hashlib
-import statistics
-import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from filelock import FileLock
 
-from orchestrator.data.batches import Batches
 from orchestrator.errors import RunFailed
 from orchestrator.files import read_versioned, write_versioned
-from orchestrator.tasks.base import count_weights
 from orchestrator.terminal import note, warn
-from orchestrator.training.cadence import rough_step_seconds
-from orchestrator.training.progress import Progress
+from orchestrator.training.cadence import Cadence
+from orchestrator.training.feeder import BatchSource
+from orchestrator.training.progress import Diverged, Progress
 from orchestrator.training.state import TrainingState
-from orchestrator.training.stepper import Stepper
-from orchestrator.training.stop import Stop
+from orchestrator.training.stepper import Stepper, StepPlan
 
 FORMAT = 1
 # What one XLA compilation must have to gain from, in seconds of training as `rough_step_seconds` counts them.
-_REPAYS_AFTER_S = 3.0
-# XLA's time as a share of the other's. It must win by a margin, which pays for compiling it.
-_WIN, _HOPELESS = 0.95, 3.0
-# A close race gets more rounds, so that noise seldom decides a run's bits.
-_CLOSE_FROM, _CLOSE_TO = 0.7, 1.3
-_TIMED_S, _LEAST_ROUNDS, _MOST_ROUNDS = 0.04, 3, 9
+XLA_REPAYS_AFTER_S = 3.0
+
+
+def rough_step_seconds(weights: int, batch_size: int) -> float:
+    """On a small CPU: a fixed cost, the optimizer's passes over memory, and the matrix products.
+
+    A count rather than a timing, so that what is decided from it is the same on every try.
+    """
+    return 150e-6 + weights * 1e-9 + weights * batch_size * 1e-10
+
+
+def choice_file(folder: Path, step: Any, state: TrainingState, *circumstances: object) -> Path:
+    """Where the choice of XLA is kept for this traced step, under circumstances such as the device."""
+    operations = step.graph.get_operations()
+    counts = Counter(f"{op.type}{[str(output.shape) for output in op.outputs]}" for op in operations)
+    shapes = [tuple(variable.shape) for variable in state.all_variables()]
+    described = sorted(counts.items()), shapes, *circumstances, tf.__version__
+    return folder / f"{hashlib.sha256(repr(described).encode()).hexdigest()[:24]}.json"
 
 
 class Tuner:
-    def __init__(self, stepper: Stepper, state: TrainingState, batches: Batches, stop: Stop) -> None:
-        self._stepper, self._state, self._batches, self._stop = stepper, state, batches, stop
+    """`most_micro_batches` is how finely a batch may be divided when the device's memory runs out."""
+
+    def __init__(
+        self,
+        stepper: Stepper,
+        state: TrainingState,
+        batches: BatchSource,
+        cadence: Cadence,
+        most_micro_batches: int,
+    ) -> None:
+        self._stepper, self._state, self._batches, self._cadence = stepper, state, batches, cadence
+        self._most_micro_batches = most_micro_batches
         self._before = state.snapshot(Progress())
 
-    def fit_memory(self, can_accumulate: bool, jit: bool) -> None:
-        """Make sure that a step runs, with XLA if it is wanted and takes the model."""
-        stepper = self._stepper
-        if jit and stepper.replicas > 1:
-            note("XLA cannot compile a step across replicas, so this run goes without it.")
-        stepper.uses_xla = jit and stepper.replicas == 1
-        while True:
-            try:
-                if not (stepper.uses_xla and self._xla_works(warn)):
-                    self._rehearse(1)
-                return
-            except tf.errors.ResourceExhaustedError:
-                most = self._batches.size // stepper.replicas
-                if not can_accumulate or stepper.micro_batches >= most:
-                    raise RunFailed(
-                        "The device has too little memory for one step.\n"
-                        "Lower trainer.batch_size, or use a smaller model or trainer.precision=mixed_float16."
-                    ) from None
-                stepper.micro_batches = count = min(2 * stepper.micro_batches, most)
-                warn(
-                    f"out of device memory; each batch of {self._batches.size} now runs as "
-                    f"{count} micro-batches (trainer.accumulate={count})."
-                )
-
-    def may_repay_xla(self, steps: int) -> bool:
-        seconds = steps * rough_step_seconds(count_weights(self._stepper.task), self._batches.size)
-        return self._stepper.replicas == 1 and seconds >= _REPAYS_AFTER_S * self._batches.shape_count() ** 2
-
-    def choose_xla(self, choices: Path, device: str, can_accumulate: bool) -> None:
-        """Time both ways, or repeat the choice that was made for this step and device before."""
-        file = choices / f"{self._fingerprint(device)}.json"
-        # Under a lock, so that trials which start together make one choice.
-        with FileLock(file.with_suffix(".lock")):
-            if not file.exists():
-                self.fit_memory(can_accumulate, jit=False)
-                write_versioned(file, FORMAT, {"xla": self._xla_is_quicker()})
-        self.fit_memory(can_accumulate, jit=read_versioned(file, FORMAT)["xla"])
-
-    def _xla_is_quicker(self) -> bool:
-        stepper = self._stepper
-        count = max(1, min(stepper.capacity, int(_TIMED_S / self._rehearse(1))))
-        stepper.uses_xla = True
+    def working_plan(self, plan: StepPlan) -> StepPlan:
+        """`plan`, without XLA if that refuses the step, and with more micro-batches if memory runs out."""
         try:
-            if not self._xla_works(note):
-                return False
+            if not (plan.xla and self._xla_works(plan, warn)):
+                plan = replace(plan, xla=False)
+                self._rehearse(plan, 1)
+            return plan
+        except tf.errors.ResourceExhaustedError:
+            if plan.micro_batches >= self._most_micro_batches:
+                raise RunFailed(
+                    "The device has too little memory for one step.\n"
+                    "Lower the batch size, or use a smaller model or mixed precision (trainer.precision)."
+                ) from None
+        count = min(2 * plan.micro_batches, self._most_micro_batches)
+        warn(f"out of device memory; each batch runs as {count} micro-batches (trainer.accumulate={count}).")
+        return self.working_plan(replace(plan, micro_batches=count))
+
+    def quickest_plan(self, plan: StepPlan, choice: Path) -> StepPlan:
+        """Time `plan` with and without XLA, or repeat what the file `choice` says of an earlier race."""
+        # Under a lock, so that trials which start together make one choice.
+        with FileLock(choice.with_suffix(".lock")):
+            if not choice.exists():
+                plan = self.working_plan(replace(plan, xla=False))
+                write_versioned(choice, FORMAT, {"xla": self._xla_is_quicker(plan)})
+        return self.working_plan(replace(plan, xla=read_versioned(choice, FORMAT)["xla"]))
+
+    def _xla_is_quicker(self, plan: StepPlan) -> bool:
+        try:
+            return self._xla_works(replace(plan, xla=True), note) and self._cadence.prefers_xla(
+                lambda xla, count: self._rehearse(replace(plan, xla=xla), count)
+            )
         except tf.errors.ResourceExhaustedError:
             return False
-        shares: list[float] = []
-        while len(shares) < _MOST_ROUNDS:
-            seconds = {}
-            for stepper.uses_xla in (False, True):
-                seconds[stepper.uses_xla] = self._rehearse(count)
-            shares.append(seconds[True] / seconds[False])
-            share = statistics.median(shares)
-            if share > _HOPELESS or (len(shares) >= _LEAST_ROUNDS and not _CLOSE_FROM < share < _CLOSE_TO):
-                break
-        return share < _WIN
 
-    def _xla_works(self, say: Callable[[str], None]) -> bool:
+    def _xla_works(self, plan: StepPlan, say: Callable[[str], None]) -> bool:
         try:
-            self._rehearse(1)
+            self._rehearse(plan, 1)
         except tf.errors.ResourceExhaustedError:
             raise
         except tf.errors.OpError as error:
             lines = [line for line in error.message.splitlines() if line.strip()]
-            telling = (line for line in lines if "unsupported" in line.lower() or "XLA" in line)
-            cause = next(telling, lines[-1])
+            cause = next(
+                (line for line in lines if "unsupported" in line.lower() or "XLA" in line), lines[-1]
+            )
             say(f"XLA cannot compile this step, so the run goes without it: {cause.strip()[:200]}")
-            self._stepper.uses_xla = False
-        return self._stepper.uses_xla
+            return False
+        return True
 
-    def _rehearse(self, most: int) -> float:
+    def _rehearse(self, plan: StepPlan, most: int) -> float:
         """Returns the seconds that a step took."""
-        stepper = self._stepper
-        load = stepper.load(self._batches.take(0, most))
-        if not stepper.is_compiled(load):
-            stepper.trace(load)
-            self._stop.wait_for(lambda: stepper.compile(load))
-        started = time.perf_counter()
+        stepper, clock = self._stepper.with_plan(plan), self._cadence.ledger.clock
+        steps = stepper.load(self._batches.take(0, min(most, stepper.capacity)))
+        if not stepper.is_compiled(steps):
+            self._cadence.stop.wait_for(stepper.trace(steps))
+        progress, started = Progress(), clock()
         try:
-            done, _ = stepper.run(load, np.zeros(load.block.count), {})
-            seconds = (time.perf_counter() - started) / done
-        except tf.errors.OpError:
+            with contextlib.suppress(Diverged):  # the run itself reports that, at its own step
+                stepper.run(steps, progress)
+            return (clock() - started) / progress.step
+        finally:
             self._state.restore(self._before)
-            raise
-        self._state.restore(self._before)
-        return seconds
-
-    def _fingerprint(self, device: str) -> str:
-        graph = self._stepper.step.graph
-        operations = Counter(
-            f"{op.type}{[str(output.shape) for output in op.outputs]}" for op in graph.get_operations()
-        )
-        shapes = [tuple(variable.shape) for variable in self._state.all_variables()]
-        described = sorted(operations.items()), shapes, self._batches.size, device, tf.__version__
-        return hashlib.sha256(repr(described).encode()).hexdigest()[:24]

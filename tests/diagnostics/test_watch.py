@@ -93,9 +93,8 @@ def test_a_py_function_in_the_step_is_named_even_when_it_is_cheap():
     def negate(x):
         return np.negative(x)
 
-    run_watch = watched(lambda ledger: None)
     step = tf.function(lambda x: tf.numpy_function(negate, [x], tf.float32))
-    run_watch.inspect_step(step.get_concrete_function(tf.ones(1)))
+    run_watch = RunWatch(TimeLedger(), step.get_concrete_function(tf.ones(1)))
 
     assert [(finding.kind, finding.function) for finding in run_watch.findings()] == [
         ("py_function", "negate")
@@ -113,8 +112,7 @@ def test_compiling_is_waste_only_beyond_a_trace_for_each_length_bucket(traces, k
 
 
 def test_an_unused_gpu_is_a_finding():
-    run_watch = watched(lambda ledger: None)
-    run_watch.note_idle_gpus(["RTX 4090"])
+    run_watch = RunWatch(TimeLedger(), idle_gpus=["RTX 4090"])
 
     (finding,) = run_watch.findings()
     assert finding.kind == "idle_gpu"

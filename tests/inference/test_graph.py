@@ -72,7 +72,7 @@ def test_a_predict_that_fails_does_not_stop_training(capsys):
 
 
 def test_a_graph_traced_beside_a_gpu_holds_no_device_and_no_cudnn(monkeypatch):
-    from orchestrator.run import execution
+    from orchestrator.run import execute
     from orchestrator.training.evaluation import trace_scorer
 
     def ops(graph):
@@ -90,8 +90,8 @@ def test_a_graph_traced_beside_a_gpu_holds_no_device_and_no_cudnn(monkeypatch):
                 assert any(op.startswith("CudnnRNN") for op, _ in ops(scorer.measure.graph.as_graph_def()))
                 export_graph(task, scorer, signature, state, folder)
 
-    export_graph = execution.export_graph
-    monkeypatch.setattr(execution, "export_graph", export_beside_a_gpu)
+    export_graph = execute.export_graph
+    monkeypatch.setattr(execute, "export_graph", export_beside_a_gpu)
     run = orchestrator.train(UNUSUAL)
     for name in ("predict", "measure"):
         stored = tf.compat.v1.GraphDef.FromString(

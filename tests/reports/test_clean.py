@@ -5,6 +5,8 @@ import json
 import numpy as np
 import pytest
 
+from orchestrator.checkpoints.file import Checkpoint
+from orchestrator.checkpoints.folder import Checkpoints, load_choice
 from orchestrator.config.compose import compose
 from orchestrator.data import cache
 from orchestrator.data.prepare import prepare
@@ -12,8 +14,6 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, fetch
 from orchestrator.tracking.lookup import get_run
 from orchestrator.tracking.recorder import Recorder
-from orchestrator.training.checkpoint_file import Checkpoint
-from orchestrator.training.checkpoints import Checkpoints, load_choice
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.training.checkpoints import Checkpoints
+from orchestrator.checkpoints.folder import Checkpoints
 from tests.runs import run_ids
 
 

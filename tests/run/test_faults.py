@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import orchestrator
-from orchestrator.training import checkpoint_file
+from orchestrator.checkpoints import file as checkpoint_file
 from tests.runs import SMALL, assert_same_run, curves, run_ids, run_info
 
 QUICK = [*SMALL, "model.hidden=[8]", "checkpoint.every_steps=3", "trainer.log_every=2"]
@@ -61,7 +61,7 @@ def test_kills_in_every_phase_end_in_one_uninterrupted_run(workdir):
             "acquire",
             1,
         ),  # MLflow has the run, and we have no folder
-        ("orchestrator.training.checkpoint_file", "_digest", 2),  # half a checkpoint
+        ("orchestrator.checkpoints.file", "_digest", 2),  # half a checkpoint
         ("orchestrator.training.evaluation:Scorer", "__call__", 1),
         ("orchestrator.tracking.recorder:Recorder", "end", 1),
     ]
@@ -78,7 +78,7 @@ def test_kills_in_every_phase_end_in_one_uninterrupted_run(workdir):
 @pytest.mark.slow
 def test_a_rival_is_told_who_holds_the_run_and_a_signal_does_not_wait_for_a_compilation(workdir, cli):
     process = intercepted(
-        "orchestrator.training.stepper:Stepper", "compile", 1, "open('compiling', 'w'); time.sleep(9999)"
+        "orchestrator.training.stepper:TaskStepper", "_call", 1, "open('compiling', 'w'); time.sleep(9999)"
     )
     try:
         wait_for(workdir / "compiling", process)
@@ -95,7 +95,7 @@ def test_a_rival_is_told_who_holds_the_run_and_a_signal_does_not_wait_for_a_comp
 @pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once(workdir):
     process = intercepted(
-        "orchestrator.training.stepper:Stepper", "run", 6, "open('stuck', 'w'); time.sleep(9999)"
+        "orchestrator.training.stepper:TaskStepper", "run", 6, "open('stuck', 'w'); time.sleep(9999)"
     )
     try:
         wait_for(workdir / "stuck", process)

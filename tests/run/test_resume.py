@@ -96,7 +96,7 @@ def test_a_stop_during_evaluation_changes_nothing_even_for_a_model_that_samples(
 
 def test_a_crash_before_the_index_of_the_last_checkpoint_is_mended(workdir, cli, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("orchestrator.training.checkpoints.write_versioned", lambda *_: 1 / 0)
+        patch.setattr("orchestrator.checkpoints.folder.write_versioned", lambda *_: 1 / 0)
         orchestrator.train([*SMALL, "trainer.max_steps=2"])
     assert orchestrator.train([*SMALL, "trainer.max_steps=2"]).id == run_ids()[-1]
     assert cli("evaluate", "last").returncode == 0
@@ -226,7 +226,7 @@ def test_a_resumed_run_keeps_the_cpu_kernels_that_it_started_with(workdir, cli_p
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused(workdir, stop_early, monkeypatch):
-    from orchestrator.training import checkpoint_file
+    from orchestrator.checkpoints import file as checkpoint_file
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint_file, "FORMAT", checkpoint_file.FORMAT + 1)

@@ -13,7 +13,7 @@ from orchestrator.errors import RunFailed, UserError
 from orchestrator.tracking import mirror, recorder, tags
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
-from orchestrator.training.stepper import Stepper
+from orchestrator.training.stepper import TaskStepper
 from tests.runs import SMALL, assert_same_run, curves, interrupted, run_ids, run_info
 from tests.server import free_port
 
@@ -37,7 +37,7 @@ def test_a_run_finishes_through_an_outage_and_the_next_command_delivers_it(
 ):
     overrides = [*QUICK, f"seed={len(fail)}"]
     reference = orchestrator.train(overrides)
-    run = Stepper.run
+    run = TaskStepper.run
 
     def fail_in_mid_run(self, load, *arguments):
         if load.block.step == 6:
@@ -46,7 +46,7 @@ def test_a_run_finishes_through_an_outage_and_the_next_command_delivers_it(
 
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(Stepper, "run", fail_in_mid_run)
+            patch.setattr(TaskStepper, "run", fail_in_mid_run)
             patch.setattr(mirror, "SEND_EVERY_S", 0.05)
             patch.setattr(mirror, "LONGEST_SILENCE_S", 8)
             result = orchestrator.train([*overrides, f"tracking.uri={server.uri}"])

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 import orchestrator
+from orchestrator.checkpoints.file import read_checkpoint
 from orchestrator.errors import RunFailed, UserError
-from orchestrator.training.checkpoint_file import read_checkpoint
 from tests.runs import SMALL, curve, run_ids, run_info
 
 TINY = [*SMALL, "model.hidden=[8]"]

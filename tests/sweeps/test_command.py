@@ -22,7 +22,7 @@ from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import find_run
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
-from orchestrator.training.progress import Report
+from orchestrator.training.callbacks.pruning import Report
 
 SWEEP = ["-m", "+experiment=digits", "device=cpu", "trainer.epochs=3", "search.parallel=1"]
 

@@ -1,27 +1,30 @@
+import keras
 import pytest
 
 from orchestrator.config.training import ScheduleSettings
-from orchestrator.training.cadence import Cadence, default_log_interval, rough_step_seconds
+from orchestrator.training.callbacks.meter import default_log_interval
+from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Progress
-from orchestrator.training.schedule import lower_on_plateau, rate_factors
+from orchestrator.training.tuning import rough_step_seconds
 
 
 def test_warm_up_rises_and_the_cosine_falls_to_its_floor():
-    factors = rate_factors(
-        ScheduleSettings("cosine", warmup_steps=4, floor=0.1), Progress(total_steps=104), 0, 105
+    schedule = LearningRates(
+        [keras.optimizers.SGD(1.0)], ScheduleSettings("cosine", warmup_steps=4, floor=0.1)
     )
-    assert factors[:5].tolist() == [0.25, 0.5, 0.75, 1, 1]
-    assert factors[[54, 104]].tolist() == pytest.approx([0.55, 0.1])
+    rates = schedule.at(Progress(total_steps=104), 0, 105)[:, 0]
+    assert rates[:5].tolist() == [0.25, 0.5, 0.75, 1, 1]
+    assert rates[[54, 104]].tolist() == pytest.approx([0.55, 0.1])
 
 
 def test_a_plateau_lowers_the_rate_after_its_patience_and_never_below_the_floor():
     settings, progress = ScheduleSettings("plateau", patience=2, factor=0.25, floor=0.1), Progress()
-    scales = []
+    schedule, rates = LearningRates([keras.optimizers.SGD(1.0)], settings), []
     for progress.step, loss in enumerate([3, 2, 2, 2, 1, 1, 1, 1, 1], start=1):
         progress.take_scores({"loss": loss}, "loss", higher_is_better=False)
-        lower_on_plateau(settings, progress)
-        scales.append(rate_factors(settings, progress, progress.step, 1)[0])
-    assert scales == [1, 1, 1, 0.25, 0.25, 0.25, 0.1, 0.1, 0.1]
+        schedule.lower_on_plateau(progress)
+        rates.append(schedule.at(progress, progress.step, 1).item())
+    assert rates == [1, 1, 1, 0.25, 0.25, 0.25, 0.1, 0.1, 0.1]
     assert (progress.best_step, progress.evaluations_since_best) == (5, 4)
 
 
@@ -35,11 +38,7 @@ def test_the_loss_breaks_a_tie_and_nan_is_never_best():
     assert outcomes == [False, True, True, False]
 
 
-def test_a_call_ends_where_anything_is_due():
-    cadence, stops = Cadence(total_steps=25, log_every=10, eval_every=12, save_every=7, marks=(3,)), [0]
-    while stops[-1] < 25:
-        stops.append(stops[-1] + cadence.steps_until_due(stops[-1]))
-    assert stops == [0, 3, 7, 10, 12, 14, 20, 21, 24, 25]
+def test_a_curve_has_a_few_hundred_points():
     assert [default_log_interval(total, step_s=0.01) for total in (5, 5000, 10**7)] == [10, 50, 1000]
 
 

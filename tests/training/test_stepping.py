@@ -11,12 +11,14 @@ from orchestrator.config.compose import compose
 from orchestrator.data.batches import Batches
 from orchestrator.data.prepare import prepare
 from orchestrator.errors import RunFailed
-from orchestrator.run.assembly import build_task, fresh_keras
+from orchestrator.run.build import build_task, fresh_keras
+from orchestrator.training.cadence import Cadence
 from orchestrator.training.evaluation import as_tensors, batch_signature
+from orchestrator.training.learning_rates import LearningRates
+from orchestrator.training.progress import Progress
 from orchestrator.training.state import TrainingState
-from orchestrator.training.stepper import Stepper
-from orchestrator.training.stop import Stop
-from orchestrator.training.tuning import Tuner
+from orchestrator.training.stepper import StepPlan, TaskStepper
+from orchestrator.training.tuning import Tuner, choice_file
 from tests.runs import SMALL
 
 STEPS = 10  # past the short batch
@@ -32,20 +34,19 @@ def assembled(*overrides):
         task = build_task(config, dataset.preprocessor, dataset.splits, as_tensors(example), strategy)
         yield (
             task,
-            Stepper(task, strategy, batch_signature(example, fields), 0, 32, 8),
+            TaskStepper(
+                task, batch_signature(example, fields), LearningRates(task.optimizers.values()), 32, 8
+            ),
             Batches(dataset.splits["train"], fields, 32, 0),
         )
 
 
 def trained(*overrides, most=8, micro_batches=1, xla=False):
     with assembled(*overrides) as (task, stepper, batches):
-        stepper.micro_batches, stepper.uses_xla = micro_batches, xla
-        step, sums = 0, {}
-        while step < STEPS:
-            block = batches.take(step, min(most, STEPS - step))
-            done, sums = stepper.run(stepper.load(block), np.ones(block.count), sums)
-            step += done
-        return np.concatenate([weight.ravel() for weight in task.model.get_weights()]), sums
+        stepper, progress = stepper.with_plan(StepPlan(xla, micro_batches)), Progress()
+        while progress.step < STEPS:
+            stepper.run(stepper.load(batches.take(progress.step, min(most, STEPS - progress.step))), progress)
+        return np.concatenate([weight.ravel() for weight in task.model.get_weights()]), progress.sums
 
 
 @pytest.mark.parametrize(
@@ -106,35 +107,31 @@ def test_micro_batches_add_up_to_the_whole_batch(workdir):
 
 def test_tuning_touches_no_variable_and_repeats_its_choice(workdir, monkeypatch):
     with assembled("model.dropout=0.3", "model.batch_norm=true") as (task, stepper, batches):
-        state = TrainingState(task, stepper.step)
-        variables = [variable for group in state.variables.values() for variable in group]
-        before = [variable.numpy().tobytes() for variable in variables]
-        tuner = Tuner(stepper, state, batches, Stop())
-        assert tuner.may_repay_xla(1_000_000)
-        assert not tuner.may_repay_xla(100)
-        tuner.choose_xla(workdir, "this device", can_accumulate=True)
-        assert [variable.numpy().tobytes() for variable in variables] == before
-        chosen = stepper.uses_xla
-        monkeypatch.setattr(Tuner, "_xla_is_quicker", lambda self: not chosen)
-        tuner.choose_xla(workdir, "this device", can_accumulate=True)
-        assert stepper.uses_xla == chosen
-        tuner.choose_xla(workdir, "another device", can_accumulate=True)
-        assert stepper.uses_xla != chosen
+        step = stepper.trace_step()
+        state = TrainingState(task, step)
+        before = [variable.numpy().tobytes() for variable in state.all_variables()]
+        tuner = Tuner(stepper, state, batches, Cadence(), 32)
+        here, elsewhere = (choice_file(workdir, step, state, device) for device in ("this", "another"))
+        chosen = tuner.quickest_plan(StepPlan(), here).xla
+        assert [variable.numpy().tobytes() for variable in state.all_variables()] == before
+        assert stepper.plan == StepPlan()
+        monkeypatch.setattr(Cadence, "prefers_xla", lambda *_: not chosen)
+        assert tuner.quickest_plan(StepPlan(), here).xla == chosen
+        assert tuner.quickest_plan(StepPlan(), elsewhere).xla != chosen
 
 
 def test_running_out_of_memory_at_the_first_step_falls_back_to_micro_batches(workdir, monkeypatch, capsys):
-    run = Stepper.run
+    run = TaskStepper.run
 
     def on_a_small_device(self, *arguments):
-        if self.micro_batches < 4:
+        if self.plan.micro_batches < 4:
             raise tf.errors.ResourceExhaustedError(None, None, "OOM")
         return run(self, *arguments)
 
-    monkeypatch.setattr(Stepper, "run", on_a_small_device)
+    monkeypatch.setattr(TaskStepper, "run", on_a_small_device)
     with assembled() as (task, stepper, batches):
-        tuner = Tuner(stepper, TrainingState(task, stepper.step), batches, Stop())
-        with pytest.raises(RunFailed, match=r"trainer\.batch_size"):
-            tuner.fit_memory(can_accumulate=False, jit=False)
-        tuner.fit_memory(can_accumulate=True, jit=False)
-    assert stepper.micro_batches == 4
+        state = TrainingState(task, stepper.trace_step())
+        with pytest.raises(RunFailed, match="Lower the batch size"):
+            Tuner(stepper, state, batches, Cadence(), 1).working_plan(StepPlan())
+        assert Tuner(stepper, state, batches, Cadence(), 32).working_plan(StepPlan()).micro_batches == 4
     assert "trainer.accumulate=4" in capsys.readouterr().err

@@ -4,6 +4,8 @@ import functools
 import json
 from pathlib import Path
 
+from orchestrator.checkpoints.file import KINDS
+from orchestrator.checkpoints.folder import load_choice
 from orchestrator.config.schema import Config, from_dict
 from orchestrator.config.targets import TARGET
 from orchestrator.errors import UserError
@@ -11,7 +13,7 @@ from orchestrator.inference.keras_weights import load_keras_file
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.run import stored_config
 from orchestrator.run.data import weights_source
-from orchestrator.run.launch import Launch
+from orchestrator.run.open_run import OpenRun
 from orchestrator.tasks.base import Task
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
@@ -19,40 +21,37 @@ from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.lookup import RunInfo, get_run
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import Store
-from orchestrator.training.checkpoint_file import KINDS
-from orchestrator.training.checkpoints import Checkpoints, load_choice
 from orchestrator.training.progress import Progress
-from orchestrator.training.state import TrainingState, name_of
+from orchestrator.training.state import Saver, TrainingState, name_of
 
 _CALIBRATION = "model/calibration"  # from a cosine to a logit in one task, and to a score in another
 _MOST_RESUMES_KEPT = 500  # a tag holds 8000 characters
 
 
-def starting_point(
-    launch: Launch, task: Task, state: TrainingState, checkpoints: Checkpoints, total_steps: int
-) -> Progress:
-    recorder = launch.recorder
-    if checkpoint := checkpoints.newest():
-        state.restore(checkpoint)
-        checkpoints.adopt(checkpoint)
-        progress = Progress.from_dict(checkpoint.progress)
-        launch.ledger.add(progress.seconds)
+def starting_point(run: OpenRun, task: Task, saver: Saver, total_steps: int) -> Progress:
+    """Set the variables, and return their progress. Raises `UserError` if they do not fit."""
+    if progress := saver.restore():
+        run.cadence.ledger.add(progress.seconds)
         if total_steps != progress.total_steps:
-            _change_length(recorder, progress, total_steps)
-    else:
-        progress = _first_state(launch, task, state, total_steps)
-        if progress.step:  # from here on a fork needs none of its parent's files
-            checkpoints.save(state.snapshot(progress))
-    launch.accept()
-    if launch.earlier:
-        why = "" if checkpoint else ", as it has no checkpoint"
-        note(f"Continuing {recorder.name} from step {progress.step} of {total_steps}{why}.")
-        resumed_at = json.loads(launch.earlier.tags.get(tags.RESUMED_AT, "[]"))
-        recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], progress.step])})
-    if launch.has_new_code:
-        warn(f"your code has changed since {recorder.name} was saved; it goes on with the new code.")
-        recorder.set_tags({tags.CODE_CHANGED: progress.step})
+            _change_length(run.recorder, progress, total_steps)
+        return progress
+    progress = _first_state(run, task, saver.state, total_steps)
+    if progress.step:  # from here on a fork needs none of its parent's files
+        saver.checkpoints.save(saver.snapshot(progress))
     return progress
+
+
+def note_continuation(run: OpenRun, step: int, of_total: str) -> None:
+    """If this command continues an earlier run, say so, and record at which step."""
+    recorder = run.recorder
+    if run.earlier:
+        why = "" if step else ", as it has no checkpoint"
+        note(f"Continuing {recorder.name} from step {step}{of_total}{why}.")
+        resumed_at = json.loads(run.earlier.tags.get(tags.RESUMED_AT, "[]"))
+        recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], step])})
+    if run.has_new_code:
+        warn(f"your code has changed since {recorder.name} was saved; it goes on with the new code.")
+        recorder.set_tags({tags.CODE_CHANGED: step})
 
 
 def _change_length(recorder: Recorder, progress: Progress, total_steps: int) -> None:
@@ -69,8 +68,8 @@ def _change_length(recorder: Recorder, progress: Progress, total_steps: int) -> 
     recorder.set_tags(dict.fromkeys([tags.WEIGHTS_SHA256, tags.STOPPED_EARLY, tags.PRUNED, tags.STEPS]))
 
 
-def _first_state(launch: Launch, task: Task, state: TrainingState, total_steps: int) -> Progress:
-    store, config, run_tags = launch.store, launch.config, launch.run_tags
+def _first_state(run: OpenRun, task: Task, state: TrainingState, total_steps: int) -> Progress:
+    store, config, run_tags = run.store, run.config, run.tags
     if tags.FORKED_FROM in run_tags:
         parent = get_run(store, run_tags[tags.FORKED_FROM])
         return _forked(store, parent, run_tags[tags.FORKED_AT], config, state, total_steps)
@@ -94,14 +93,14 @@ def _forked(
         )
     before = from_dict(stored_config.read_config(fetch_required(store, parent, CONFIG)))
     kinds = ("model", "other")
-    state.restore(checkpoint, kinds, with_seeds=not state.misfits(checkpoint, kinds))
+    state.restore(checkpoint, kinds, with_seeds=not state.mismatches(checkpoint, kinds))
     is_same_optimizer = before.optimizer[TARGET] == config.optimizer[TARGET]
     trains_the_same = before.trainer.freeze == config.trainer.freeze
-    if is_same_optimizer and trains_the_same and not state.misfits(checkpoint, ["optimizer"]):
+    if is_same_optimizer and trains_the_same and not state.mismatches(checkpoint, ["optimizer"]):
         state.restore(checkpoint, ["optimizer"])
     else:
         note("The optimizer or the layers that it trains have changed, so it starts with no state.")
-    inherited = Progress.from_dict(checkpoint.progress)
+    inherited = Progress(**checkpoint.progress)
     return Progress(
         step=checkpoint.step,
         reviewed_step=checkpoint.step,
@@ -115,38 +114,38 @@ def _load_weights(store: Store, source: RunInfo, config: Config, state: Training
     """By position where a model has as many weights as before, and else by name."""
     checkpoint = load_choice(functools.partial(fetch, store, source), "best", kinds=("model",))
     before = stored_config.read_config(fetch_required(store, source, CONFIG))
-    misfits, loaded = [], 0
+    mismatches, loaded = [], 0
     for owner in state.variables:
         if not owner.startswith("model/"):
             continue
         if owner == _CALIBRATION and before["task"][TARGET] != config.task[TARGET]:
             note(f"The calibration of {source.name} belongs to another task, so it is learned anew.")
             continue
-        wanted, offered = state.sides(owner, checkpoint, with_seeds=False)
-        by_name = {name.partition("/")[2]: index for index, (name, _) in enumerate(offered)}
+        wanted, stored = state.counterparts(owner, checkpoint, with_seeds=False)
+        by_name = {name.partition("/")[2]: index for index, (name, _) in enumerate(stored)}
         places = [by_name.get(name_of(variable).partition("/")[2]) for variable in wanted]
-        if len(wanted) == len(offered):
+        if len(wanted) == len(stored):
             places = list(range(len(wanted)))
         for variable, place in zip(wanted, places, strict=True):
             name, shape = name_of(variable), tuple(variable.shape)
             if place is None:
-                misfits.append(f"{name} is not in {source.name}")
-            elif (array := offered[place][1]).shape != shape:
-                misfits.append(f"{name} is {shape}, and was {array.shape}")
+                mismatches.append(f"{name} is not in {source.name}")
+            elif (array := stored[place][1]).shape != shape:
+                mismatches.append(f"{name} is {shape}, and was {array.shape}")
             else:
                 variable.assign(array)
                 loaded += 1
-        left_over = (name for index, (name, _) in enumerate(offered) if index not in places)
-        misfits += [f"{name} has no place here" for name in left_over]
+        left_over = (name for index, (name, _) in enumerate(stored) if index not in places)
+        mismatches += [f"{name} has no place here" for name in left_over]
     if not loaded:
         raise UserError(
-            f"init_from: no weight of {source.name} fits this model ({misfits[0]}).\n"
+            f"init_from: no weight of {source.name} fits this model ({mismatches[0]}).\n"
             "Use the same model, or leave init_from out."
         )
-    _report(f"{source.name} at step {checkpoint.step}", misfits)
+    _report(f"{source.name} at step {checkpoint.step}", mismatches)
 
 
-def _report(source: str, misfits: list[str]) -> None:
+def _report(source: str, mismatches: list[str]) -> None:
     note(f"Starting from the weights of {source}.")
-    if misfits:
-        warn("these did not fit, and are left out:" + "".join(f"\n  {misfit}" for misfit in misfits))
+    if mismatches:
+        warn("these did not fit, and are left out:" + "".join(f"\n  {mismatch}" for mismatch in mismatches))

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
+from orchestrator.checkpoints.folder import load_choice
 from orchestrator.config.compose import ConfigDir, override_stored
 from orchestrator.config.identity import LENGTH_KEYS, differences, essential_values, identify
 from orchestrator.config.schema import Config, as_dict, flatten, from_dict
@@ -14,22 +15,28 @@ from orchestrator.config.user_code import code_root
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.run import stored_config
-from orchestrator.run.launch import after_divergence, launching
-from orchestrator.run.provenance import CODE, command_for, conventions_of, identity_tags, origin_tags
+from orchestrator.run.open_run import open_run, started_command
+from orchestrator.run.provenance import (
+    CODE,
+    after_divergence,
+    command_for,
+    conventions_of,
+    identity_tags,
+    origin_tags,
+)
 from orchestrator.run.result import RunResult
-from orchestrator.run.train import start_or_continue
+from orchestrator.run.train import prepare_like, start_or_continue, train_open_run
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.store import Store
-from orchestrator.training.checkpoints import load_choice
 
 
 def resume(
     store: Store, run: RunInfo, overrides: Sequence[str] = (), config_dir: ConfigDir = None
 ) -> RunResult:
-    with launching() as launch, _stored_code_if_absent(store, run):
+    with started_command() as command, _stored_code_if_absent(store, run):
         before, config = _configs(store, run, overrides, config_dir)
         as_fork = command_for(store, "fork", run.id[:12], *overrides)
         changed = differences(essential_values(before), essential_values(config))
@@ -50,15 +57,15 @@ def resume(
         if run.has_ended and all((now or math.inf) < (old or math.inf) for old, now in changed.values()):
             listed = ", ".join(f"{key}={old}" for key, (old, _) in changed.items())
             raise UserError(f"Run {run.name} has finished with {listed}, and can only be made longer.")
-        dataset = launch.prepare(config, store, run)
+        dataset = prepare_like(run, config, store)
         identity = identify(config, dataset.fingerprint)
         if identity.data != run.tags[tags.DATA_FINGERPRINT]:
             raise UserError(
                 f"The data has changed since {run.name} was trained on it.\n"
                 f"Pass data.path=... for the old data, or go on with the new as another run: {as_fork}"
             )
-        launch.open(store, config, run, None, identity_tags(identity))
-        return launch.execute(dataset)
+        with open_run(command, store, config, identity_tags(identity), run) as reopened:
+            return train_open_run(reopened, dataset)
 
 
 def fork(
@@ -68,7 +75,7 @@ def fork(
     checkpoint: str = "last",
     config_dir: ConfigDir = None,
 ) -> RunResult:
-    with launching() as launch, _stored_code_if_absent(store, run):
+    with started_command() as command, _stored_code_if_absent(store, run):
         not_inherited = ["run_name=null", "notes=null", "resume=auto"]
         _, config = _configs(store, run, [*not_inherited, *overrides], config_dir)
         step = load_choice(functools.partial(fetch, store, run), checkpoint, kinds=()).step
@@ -76,7 +83,7 @@ def fork(
         link = {tags.FORKED_FROM: run.id, tags.FORKED_AT: str(step)}
         arguments = ["fork", run.id, "--checkpoint", str(step), *overrides]
         origin = origin_tags(arguments, conventions_of(run.tags))
-        return start_or_continue(launch, store, config, origin | link, fork_of=run)
+        return start_or_continue(command, store, config, origin | link, fork_of=run)
 
 
 def _configs(

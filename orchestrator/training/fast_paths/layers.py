@@ -1,18 +1,19 @@
-"""Quicker ways to compute what Keras's own layers compute, for a training step on a CPU."""
+"""Quicker recurrent layers and dropout, for a training step on a CPU."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import keras
 import tensorflow as tf
 
-from orchestrator.training import recurrence
+from orchestrator.training.fast_paths import recurrence
 
 
 @contextlib.contextmanager
-def cpu_shortcuts() -> Iterator[None]:
-    """Applies to what is traced inside. The layers themselves are left as they are, and so export as ever."""
+def fast_layers() -> Iterator[None]:
+    """Applies to what is traced inside. The layers are unchanged, so an export has Keras's own code."""
     if tf.config.list_logical_devices("GPU"):
         yield
         return
@@ -29,17 +30,7 @@ def cpu_shortcuts() -> Iterator[None]:
         return stock_dropout(x, rate, seed, rng_alg or "philox", *more, **named)
 
     with (
-        _replaced(keras.layers.RNN, "inner_loop", inner_loop),
-        _replaced(tf.nn.experimental, "stateless_dropout", dropout),
+        mock.patch.object(keras.layers.RNN, "inner_loop", inner_loop),
+        mock.patch.object(tf.nn.experimental, "stateless_dropout", dropout),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, substitute: Any) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, substitute)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

@@ -3,10 +3,12 @@
 import contextlib
 import time
 from collections import deque
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any
 
+from orchestrator.data.batches import Block
 from orchestrator.terminal import duration, is_interactive, note
-from orchestrator.training.meter import means
+from orchestrator.training.callbacks.base import Logs, Periodic
 from orchestrator.training.progress import Progress
 
 _BAR_EVERY_S, _LINE_EVERY_S, _SCORES_EVERY_S = 0.25, 15.0, 1.0
@@ -14,42 +16,40 @@ _BAR_EVERY_S, _LINE_EVERY_S, _SCORES_EVERY_S = 0.25, 15.0, 1.0
 _ESTIMATE_AFTER_S, _ESTIMATE_AFTER_CALLS = 0.5, 20
 
 
-def scores_text(scores: dict[str, float], prefix: str = "") -> str:
-    return "  ".join(f"{prefix}{name} {number_text(value)}" for name, value in scores.items())
+def scores_text(scores: dict[str, float]) -> str:
+    return "  ".join(f"{name} {number_text(value)}" for name, value in scores.items())
 
 
 def number_text(value: float) -> str:
     return f"{value:.4f}" if 0.001 <= abs(value) < 100 or not value else f"{value:.4g}"
 
 
-class Display:
-    def __init__(self, steps_per_epoch: int, main_metric: str, silent: bool) -> None:
-        self._steps_per_epoch, self._main_metric, self._silent = steps_per_epoch, main_metric, silent
-        self._exits = contextlib.ExitStack()
+class Display(Periodic):
+    """`every` is the steps between evaluations, and `main_metric` the logged name of their score."""
+
+    def __init__(self, every: int, steps_per_epoch: int, main_metric: str) -> None:
+        self.every, self._steps_per_epoch, self._main_metric = every, steps_per_epoch, main_metric
         self._live: Any = None
         self._shown_at = time.monotonic()
         self._scores_at = 0.0
         self._recent: deque[tuple[float, int, int]] = deque(maxlen=200)
         self._loss = ""
 
-    def __enter__(self) -> Self:
-        if not self._silent and is_interactive():
+    @contextlib.contextmanager
+    def running(self, progress: Progress) -> Iterator[None]:
+        if is_interactive():
             from rich.console import Console
             from rich.live import Live
 
             console = Console(stderr=True, markup=False, highlight=False)
-            self._live = self._exits.enter_context(Live(console=console, auto_refresh=False, transient=True))
-        return self
+            self._live = Live(console=console, auto_refresh=False, transient=True)
+        with self._live or contextlib.nullcontext():
+            yield
 
-    def __exit__(self, *_: object) -> None:
-        self._exits.close()
-
-    def stepped(self, progress: Progress) -> None:
-        if self._silent:
-            return
+    def after_steps(self, progress: Progress, block: Block) -> None:
         now = time.monotonic()
         self._recent.append((now, progress.step, progress.examples))
-        self._loss = f"loss {number_text(means(progress).get('loss', 0))}"
+        self._loss = f"loss {number_text(progress.means.get('loss', 0))}"
         if now - self._shown_at < (_BAR_EVERY_S if self._live else _LINE_EVERY_S):
             return
         self._shown_at = now
@@ -58,15 +58,15 @@ class Display:
         else:
             note(f"{self._position(progress)}  {self._pace(progress)}")
 
-    def evaluated(self, progress: Progress) -> None:
+    def on_due(self, progress: Progress, logs: Logs) -> None:
         now = time.monotonic()
-        if self._silent or not (progress.finished or now - self._scores_at >= _SCORES_EVERY_S):
+        if not (progress.finished or now - self._scores_at >= _SCORES_EVERY_S):
             return
         is_first = not self._scores_at
         self._scores_at = self._shown_at = now
-        main = {name: value for name, value in progress.scores.items() if name == self._main_metric}
+        main = {name: value for name, value in logs.items() if name == self._main_metric}
         pace = self._loss if self._live else self._pace(progress)
-        note("  ".join(filter(None, [self._position(progress), pace, scores_text(main, "val/")])))
+        note("  ".join(filter(None, [self._position(progress), pace, scores_text(main)])))
         if is_first:
             self._recent.clear()  # this evaluation was compiled, and says nothing of the pace to come
 

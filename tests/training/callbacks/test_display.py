@@ -1,26 +1,26 @@
 from types import SimpleNamespace
 
-from orchestrator.training import display
+from orchestrator.training.callbacks import display
 from orchestrator.training.progress import Progress
 
 
 def test_the_time_left_counts_neither_the_first_calls_nor_the_first_evaluation(monkeypatch, capsys):
     clock = SimpleNamespace(now=100.0)
     monkeypatch.setattr(display, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    shown = display.Display(100, "loss", silent=False)
+    shown = display.Display(100, 100, "val/loss")
 
     def train_to(step, seconds):
         clock.now += seconds
         progress = Progress(step=step, total_steps=1000, examples=step)
-        shown.stepped(progress)
+        shown.after_steps(progress, None)
         return progress
 
     train_to(99, 1)
     progress = train_to(100, 0.1)
     clock.now += 5
-    shown.evaluated(progress)
+    shown.on_due(progress, {})
     train_to(150, 0.5)
-    shown.evaluated(train_to(200, 0.5))
+    shown.on_due(train_to(200, 0.5), {})
 
     first, second = capsys.readouterr().err.splitlines()
     assert "left" not in first

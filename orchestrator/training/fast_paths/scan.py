@@ -30,24 +30,24 @@ def _with_gradient(
 
     last, (outputs, products, *earlier) = _walk(forward, positions, list(first), 2 + len(first))
 
-    def gradient(to_outputs: tf.Tensor, *to_last: tf.Tensor) -> list[tf.Tensor]:
-        to_outputs, *to_states = map(tf.convert_to_tensor, (to_outputs, *to_last))
+    def gradient(d_outputs: tf.Tensor, *d_last: tf.Tensor) -> list[tf.Tensor]:
+        d_outputs, *d_states = map(tf.convert_to_tensor, (d_outputs, *d_last))
         transposed = tf.transpose(kernel)
 
-        def backward(position: tf.Tensor, to_new: States) -> tuple[States, list[tf.Tensor]]:
+        def backward(position: tf.Tensor, d_new: States) -> tuple[States, list[tf.Tensor]]:
             sources = inputs[position], products[position], [states[position] for states in earlier]
             with tf.GradientTape() as tape:
                 tape.watch(sources)
                 new = advance(position, *sources)
-            upstream = [to_new[0] + to_outputs[position], *to_new[1:]]
-            to_input, to_product, to_old = tape.gradient(new, sources, upstream, "zero")
-            to_old[0] += tf.matmul(to_product, transposed)
-            return to_old, [to_input, to_product]
+            upstream = [d_new[0] + d_outputs[position], *d_new[1:]]
+            d_input, d_product, d_old = tape.gradient(new, sources, upstream, "zero")
+            d_old[0] += tf.matmul(d_product, transposed)
+            return d_old, [d_input, d_product]
 
-        to_first, (to_inputs, to_products) = _walk(backward, positions[::-1], to_states, 2)
-        rows = tf.reshape(to_products, [-1, kernel.shape[1]])
-        to_kernel = tf.matmul(tf.reshape(earlier[0], [-1, kernel.shape[0]]), rows, transpose_a=True)
-        return [to_inputs, to_kernel, tf.reduce_sum(rows, axis=0), *to_first]
+        d_first, (d_inputs, d_products) = _walk(backward, positions[::-1], d_states, 2)
+        rows = tf.reshape(d_products, [-1, kernel.shape[1]])
+        d_kernel = tf.matmul(tf.reshape(earlier[0], [-1, kernel.shape[0]]), rows, transpose_a=True)
+        return [d_inputs, d_kernel, tf.reduce_sum(rows, axis=0), *d_first]
 
     return [outputs, *last], gradient
 

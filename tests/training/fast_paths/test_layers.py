@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras.layers import GRU, LSTM, RNN, Bidirectional, GRUCell, SimpleRNN
 
-from orchestrator.training.shortcuts import cpu_shortcuts
+from orchestrator.training.fast_paths.layers import fast_layers
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*mask attached")
 
@@ -48,7 +48,7 @@ def results(layer, way, mask=None, states=0, order=1, jit=False):
 
 def assert_as_keras(layer, **options):
     expected, was_quick = results(layer, contextlib.nullcontext, **options)
-    found, is_quick = results(layer, cpu_shortcuts, **options)
+    found, is_quick = results(layer, fast_layers, **options)
     assert not was_quick
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4)
@@ -94,7 +94,7 @@ def test_other_cells_and_options_keep_keras_s_loop(make):
 def test_an_integer_sequence_is_taken_as_keras_takes_it():
     layer, ids = LSTM(6), tf.constant([[[1], [2], [3]]])
     expected = layer(ids)
-    with cpu_shortcuts():
+    with fast_layers():
         np.testing.assert_allclose(tf.function(layer, autograph=False)(ids), expected, atol=1e-6)
 
 
@@ -104,5 +104,5 @@ def test_dropout_draws_the_mask_that_keras_draws_without_xla(jit):
         return keras.random.dropout(tf.ones([8, 64]), 0.5, seed=3)
 
     expected = dropped()
-    with cpu_shortcuts():
+    with fast_layers():
         np.testing.assert_array_equal(tf.function(dropped, autograph=False, jit_compile=jit)(), expected)

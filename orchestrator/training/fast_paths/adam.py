@@ -1,15 +1,11 @@
-"""What the loop needs from Keras's optimizers: their rate, and a quicker Adam."""
+"""Adam in one kernel."""
 
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-
-def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
-    """None when the optimizer has a Keras schedule of its own."""
-    rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
-    return rate if isinstance(rate, keras.Variable) else None
+from orchestrator.compat.keras import adam_moments
 
 
 def fuse_adam(optimizer: keras.Optimizer) -> None:
@@ -20,15 +16,15 @@ def fuse_adam(optimizer: keras.Optimizer) -> None:
     keras_update = optimizer.update_step
 
     def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
-        if isinstance(gradient, tf.IndexedSlices) or tf.as_dtype(variable.dtype) != tf.float32:
+        moments = adam_moments(optimizer, variable)
+        if not moments or isinstance(gradient, tf.IndexedSlices) or tf.as_dtype(variable.dtype) != tf.float32:
             keras_update(gradient, variable, learning_rate)
             return
-        index = optimizer._get_variable_index(variable)
         step = tf.cast(optimizer.iterations + 1, tf.float32)
         tf.raw_ops.ResourceApplyAdam(
             var=(variable.value if isinstance(variable, keras.Variable) else variable).handle,
-            m=optimizer._momentums[index].value.handle,
-            v=optimizer._velocities[index].value.handle,
+            m=moments[0].handle,
+            v=moments[1].handle,
             beta1_power=tf.pow(float(optimizer.beta_1), step),
             beta2_power=tf.pow(float(optimizer.beta_2), step),
             lr=tf.cast(learning_rate, tf.float32),

@@ -1,8 +1,13 @@
 """Which stored run a command continues, and what to say when there is only a similar one."""
 
+import contextlib
 import json
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from orchestrator.config.identity import Identity, lengthened
+from orchestrator.config.schema import Config
+from orchestrator.run.open_run import Command, OpenRun, open_run
 from orchestrator.run.provenance import command_for, identity_tags
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
@@ -11,7 +16,21 @@ from orchestrator.tracking.recorder import is_ours
 from orchestrator.tracking.store import Store
 
 
-def unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
+@contextlib.contextmanager
+def open_matching_run(
+    command: Command, store: Store, config: Config, identity: Identity, run_tags: Mapping[str, Any]
+) -> Iterator[OpenRun]:
+    """Open the unfinished run of this identity, or else a new one with `run_tags`."""
+    may_continue = config.resume != "never"
+    with contextlib.ExitStack() as stack:
+        # Until the run exists and is locked, the same command in another process has to wait here.
+        with store.lock(f"start-{identity.settings[:16]}") if may_continue else contextlib.nullcontext():
+            earlier = _unfinished_run(store, identity) if may_continue else None
+            run = stack.enter_context(open_run(command, store, config, run_tags, earlier))
+        yield run
+
+
+def _unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
     """The run to continue. If there is none, one line names the newest that resembles it."""
     same_settings = runs_tagged(store, {tags.SETTINGS_HASH: identity.settings})
     alike = [run for run in same_settings if tags.PARENT not in run.tags]

@@ -7,15 +7,15 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from orchestrator.errors import UserError
-from orchestrator.files import read_versioned, write_versioned
-from orchestrator.terminal import warn
-from orchestrator.training.checkpoint_file import (
+from orchestrator.checkpoints.file import (
     Checkpoint,
     DamagedCheckpoint,
     read_checkpoint,
     write_checkpoint,
 )
+from orchestrator.errors import UserError
+from orchestrator.files import read_versioned, write_versioned
+from orchestrator.terminal import warn
 
 FOLDER = "checkpoints"
 INDEX = f"{FOLDER}/index.json"
@@ -32,7 +32,7 @@ class Checkpoints:
 
     def __init__(self, files: Path, keep: int, before_writing: Callable[[], None] = lambda: None) -> None:
         self._files, self._keep, self._before_writing = files, keep, before_writing
-        self.last_write_s = 0.0
+        self.write_s = 0.0  # what the last save took
         self._best_of: dict[int, int | None] = {}
         self._unwritten_best: Checkpoint | None = None
         self._writer = ThreadPoolExecutor(1, "orchestrator-saver")
@@ -117,7 +117,7 @@ class Checkpoints:
         self._write_index(last, kept)
         for step in set(on_disk) - set(kept):
             self.path(step).unlink()
-        self.last_write_s = time.monotonic() - started
+        self.write_s = time.monotonic() - started
 
     def _write_index(self, last: int, kept: list[int]) -> None:
         entries = [{"step": step, "best": self._best_of.get(step)} for step in kept]

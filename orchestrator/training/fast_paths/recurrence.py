@@ -10,25 +10,25 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from orchestrator.training.scan import States, scan
+from orchestrator.training.fast_paths.scan import States, scan
 
 # The new states, from the cell, the input's product, the output's product and the old states.
 Gates = Callable[[Any, tf.Tensor, tf.Tensor, States], States]
 
 
 def _gru(cell: Any, projected: tf.Tensor, recurrent: tf.Tensor, states: States) -> States:
-    given, recalled = tf.split(projected, 3, axis=1), tf.split(recurrent, 3, axis=1)
-    update = cell.recurrent_activation(given[0] + recalled[0])
-    reset = cell.recurrent_activation(given[1] + recalled[1])
-    candidate = cell.activation(given[2] + reset * recalled[2])
-    return [candidate + update * (states[0] - candidate)]
+    from_input, from_state = tf.split(projected, 3, axis=1), tf.split(recurrent, 3, axis=1)
+    update_gate = cell.recurrent_activation(from_input[0] + from_state[0])
+    reset_gate = cell.recurrent_activation(from_input[1] + from_state[1])
+    candidate = cell.activation(from_input[2] + reset_gate * from_state[2])
+    return [candidate + update_gate * (states[0] - candidate)]
 
 
 def _lstm(cell: Any, projected: tf.Tensor, recurrent: tf.Tensor, states: States) -> States:
-    admit, keep, candidate, show = tf.split(projected + recurrent, 4, axis=1)
+    input_gate, forget_gate, candidate, output_gate = tf.split(projected + recurrent, 4, axis=1)
     gate = cell.recurrent_activation
-    carry = gate(keep) * states[1] + gate(admit) * cell.activation(candidate)
-    return [gate(show) * cell.activation(carry), carry]
+    carry = gate(forget_gate) * states[1] + gate(input_gate) * cell.activation(candidate)
+    return [gate(output_gate) * cell.activation(carry), carry]
 
 
 _GATES: dict[type, Gates] = {keras.layers.GRUCell: _gru, keras.layers.LSTMCell: _lstm}

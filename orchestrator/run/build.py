@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import functools
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from orchestrator.compat.keras import layers_of
 from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.config.schema import Config
 from orchestrator.config.targets import TARGET
@@ -21,9 +23,9 @@ from orchestrator.tasks.gradients import trainable_variables
 from orchestrator.tasks.inputs import input_shapes
 from orchestrator.tasks.sums import Tensors
 from orchestrator.terminal import warn
+from orchestrator.training.callbacks.hooks import Hook
 from orchestrator.training.distributed.optimizers import for_replicas
-from orchestrator.training.optimizers import fuse_adam
-from orchestrator.training.validation import Hook
+from orchestrator.training.fast_paths.adam import fuse_adam
 
 
 @contextlib.contextmanager
@@ -59,11 +61,11 @@ def build_task(
         )
     has_own_step = overrides(task, "train_step")
 
-    def make_model(**offers: Any) -> keras.Model:
+    def make_model(**inferred: Any) -> keras.Model:
         sizes = [field.sizes[0] for field in fields.values() if field.kind == "tokens"]
         shapes = input_shapes(example, fields)
-        offers = {"input_shapes": shapes, "vocabulary_size": max(sizes, default=0), **offers}
-        model = _call("model", model_type, _with_objects(config.model), offers)
+        inferred = {"input_shapes": shapes, "vocabulary_size": max(sizes, default=0), **inferred}
+        model = _call("model", model_type, _with_objects(config.model), inferred)
         if not isinstance(model, keras.Layer):
             found = f"{config.model[TARGET]} gave {type(model).__name__}"
             raise UserError(f"model.{TARGET} must give a Keras 3 model, and {found}.")
@@ -97,21 +99,18 @@ def build_hooks(config: Config) -> list[Hook]:
         section = entry if isinstance(entry, dict) else {TARGET: entry}
         found = import_object(section[TARGET])
         arguments = {name: value for name, value in section.items() if name != TARGET}
-        hooks.append(_call("hooks", found, section) if inspect.isclass(found) else _bound(found, arguments))
+        is_class = inspect.isclass(found)
+        hooks.append(_call("hooks", found, section) if is_class else functools.partial(found, **arguments))
     return hooks
 
 
-def _bound(function: Any, arguments: dict[str, Any]) -> Hook:
-    return lambda evaluation: function(evaluation, **arguments)
-
-
 def _call(
-    section: str, target: Any, values: Mapping[str, Any], offers: Mapping[str, Any] | None = None
+    section: str, target: Any, values: Mapping[str, Any], inferred: Mapping[str, Any] | None = None
 ) -> Any:
-    """Call `target` with the config's arguments, and with those of the offers that it names."""
+    """Call `target` with the config's arguments, and with the inferred ones that it names."""
     signature = inspect.signature(target.__init__ if inspect.isclass(target) else target)
     named = signature.parameters
-    arguments = {name: value for name, value in (offers or {}).items() if name in named}
+    arguments = {name: value for name, value in (inferred or {}).items() if name in named}
     arguments |= {
         name: value
         for name, value in values.items()
@@ -120,7 +119,7 @@ def _call(
     try:
         signature.bind(*[None] * inspect.isclass(target), **arguments)
     except TypeError as error:
-        given = f" These are given to it if it names them: {', '.join(offers)}." if offers else ""
+        given = f" These are given to it if it names them: {', '.join(inferred)}." if inferred else ""
         raise UserError(
             f"Cannot build {values[TARGET]}: {error}.\nSet its arguments as {section}.NAME=VALUE.{given}"
         ) from None
@@ -159,14 +158,9 @@ def _check(task: Task, config: Config, has_own_step: bool) -> None:
 def _freeze(task: Task, patterns: Sequence[str]) -> None:
     """A layer goes by its Keras name, and by the attribute that holds it."""
     named = list(task.models.items())
-    for model in task.models.values():
-        for layer in model._flatten_layers() if patterns else ():
-            held = [
-                (name, value)
-                for name, value in vars(layer).items()
-                if isinstance(value, keras.Layer) and name[0] != "_"
-            ]
-            named += [(layer.name, layer), *held]
+    for layer in layers_of(*task.models.values()) if patterns else ():
+        public = ((name, value) for name, value in vars(layer).items() if name[0] != "_")
+        named += [(layer.name, layer), *(pair for pair in public if isinstance(pair[1], keras.Layer))]
     for pattern in patterns:
         layers = [layer for name, layer in named if fnmatch.fnmatchcase(name, pattern)]
         if not layers:

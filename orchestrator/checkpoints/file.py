@@ -13,10 +13,10 @@ import numpy as np
 
 from orchestrator.files import refuse_newer_format, sync_folder, unfinished_name
 
-FORMAT = 1
+FORMAT = 2  # format 1 had no arrays in `progress`
 KINDS = ("model", "optimizer", "other")
 _DIGEST_LENGTH = 64
-_HEADER = "checkpoint.json"
+_HEADER, _ARRAY = "checkpoint.json", "$array"
 
 
 class DamagedCheckpoint(Exception):
@@ -45,14 +45,21 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         "dtypes": dtypes,
         "progress": checkpoint.progress,
     }
+    in_progress: list[np.ndarray] = []
+
+    def reference(array: np.ndarray) -> dict[str, Any]:
+        in_progress.append(np.asarray(array))
+        return {_ARRAY: [len(in_progress) - 1, str(array.dtype)]}
+
+    text = json.dumps(header, default=reference)
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = unfinished_name(path)
     try:
         with unfinished.open("w+b") as file:
             with zipfile.ZipFile(file, "w") as archive:
                 archive.comment = b"0" * _DIGEST_LENGTH
-                archive.writestr(_HEADER, json.dumps(header))
-                for owner, arrays in checkpoint.arrays.items():
+                archive.writestr(_HEADER, text)
+                for owner, arrays in (checkpoint.arrays | {"progress": in_progress}).items():
                     for position, array in enumerate(arrays):
                         with archive.open(f"{owner}/{position}.npy", "w", force_zip64=True) as member:
                             np.lib.format.write_array(member, array, allow_pickle=False)
@@ -76,14 +83,17 @@ def read_checkpoint(path: Path, kinds: Collection[str] = KINDS) -> Checkpoint:
         if _digest(file) != file.read():
             raise DamagedCheckpoint(f"{path.name} does not match its checksum")
         with zipfile.ZipFile(file) as archive:
-            header = json.loads(archive.read(_HEADER))
-            refuse_newer_format(path, header["format"], FORMAT)
 
             def array(owner: str, position: int, dtype: str) -> np.ndarray:
                 with archive.open(f"{owner}/{position}.npy") as member:
                     # The .npy format has no name for bfloat16, and keeps it as plain bytes.
                     return np.lib.format.read_array(member, allow_pickle=False).view(dtype)
 
+            header = json.loads(
+                archive.read(_HEADER),
+                object_hook=lambda part: array("progress", *part[_ARRAY]) if _ARRAY in part else part,
+            )
+            refuse_newer_format(path, header["format"], FORMAT)
             arrays = {
                 owner: [array(owner, position, dtype) for position, dtype in enumerate(dtypes)]
                 for owner, dtypes in header["dtypes"].items()

@@ -1,0 +1,1 @@
+"""The checkpoint format, and the folder that holds a run's checkpoints."""

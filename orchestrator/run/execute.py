@@ -1,0 +1,291 @@
+"""Build the engine's objects from an open run and its data, train, and record how it ended."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.checkpoints.file import read_checkpoint
+from orchestrator.checkpoints.folder import Checkpoints, file_name
+from orchestrator.config.user_code import import_object
+from orchestrator.data.batches import Batches, in_order
+from orchestrator.data.dataset import Dataset
+from orchestrator.data.fields import Batch, Rows
+from orchestrator.data.negatives import with_negatives
+from orchestrator.diagnostics.graph import stateful_random_ops
+from orchestrator.diagnostics.watch import RunWatch
+from orchestrator.errors import RunFailed
+from orchestrator.files import write_atomically
+from orchestrator.inference.graph import export_graph
+from orchestrator.inference.mlflow_model import write_model
+from orchestrator.inference.model_files import GRAPH
+from orchestrator.reports.pictures import draw
+from orchestrator.run import provenance
+from orchestrator.run.build import build_hooks, build_task, fresh_keras
+from orchestrator.run.numerics import Numerics
+from orchestrator.run.open_run import OpenRun
+from orchestrator.run.restore import note_continuation, starting_point
+from orchestrator.run.result import RunResult
+from orchestrator.tasks.base import Task, count_weights, overrides
+from orchestrator.terminal import note, warn
+from orchestrator.tracking import tags
+from orchestrator.training.callbacks.base import Callback
+from orchestrator.training.callbacks.display import Display
+from orchestrator.training.callbacks.hooks import Hook, Hooks
+from orchestrator.training.callbacks.meter import Meter, default_log_interval
+from orchestrator.training.callbacks.profiler import Profiler, SlowdownWatch
+from orchestrator.training.callbacks.pruning import Pruner, Pruning
+from orchestrator.training.callbacks.validation import Validation
+from orchestrator.training.evaluation import (
+    Scored,
+    Scorer,
+    as_tensors,
+    batch_signature,
+    evaluation_batch_size,
+    trace_scorer,
+)
+from orchestrator.training.learning_rates import LearningRates
+from orchestrator.training.loop import Loop
+from orchestrator.training.progress import Diverged, Progress
+from orchestrator.training.state import Saver, TrainingState
+from orchestrator.training.stepper import StepPlan, TaskStepper, block_capacity
+from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
+
+_EXAMPLE_ROWS = 2
+Score = Callable[[Rows], Scored]
+
+
+def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunResult:
+    """Train the run's config to its end, from wherever it has got to."""
+    config, recorder, ledger = run.config, run.recorder, run.cadence.ledger
+    trainer, fields = config.trainer, dataset.preprocessor.fields
+    checkpoints = Checkpoints(recorder.files, config.checkpoint.keep, recorder.sync)
+    with fresh_keras(config), contextlib.closing(checkpoints), _failures_explained(run):
+        with run.checking():
+            splits = with_negatives(dataset.splits, config.data.negatives)
+            transform = import_object(config.data.batch_transform) if config.data.batch_transform else None
+            batches = Batches(splits["train"], fields, trainer.batch_size, config.seed, transform)
+            example = splits["train"].take(np.arange(min(_EXAMPLE_ROWS, len(splits["train"]))))
+            hooks = build_hooks(config)
+            strategy, conventions = run.device.strategy, provenance.conventions_of(run.tags)
+            task = build_task(
+                config, dataset.preprocessor, splits, as_tensors(example), strategy, conventions
+            )
+
+            total_steps, log_every, eval_every = _intervals(run, task, batches)
+            rates = LearningRates(task.optimizers.values(), config.schedule)
+            # A batch transform may give the steps other shapes than evaluation sees.
+            batch = {name: values[0] for name, values in batches.take(0, 1).arrays.items()}
+            capacity = block_capacity(batch, batches.steps_per_epoch, log_every, eval_every)
+            stepper = TaskStepper(
+                task, batch_signature(batch, fields), rates, batches.size, capacity, config.seed, strategy
+            )
+            micro_batches = trainer.accumulate or (run.recorded.micro_batches if run.recorded else 1)
+            stepper = stepper.with_plan(StepPlan(micro_batches=micro_batches))
+            with ledger.phase("compile"):
+                step = stepper.trace_step()
+            saver = Saver(TrainingState(task, step), checkpoints)
+            progress = starting_point(run, task, saver, total_steps)
+            with ledger.phase("compile"):
+                if (progress.step or config.init_from) and saver.state.renew_constants():
+                    step = stepper.trace_step()
+                signature = batch_signature(example, fields)
+                scorer = trace_scorer(task, signature) if overrides(task, "measure") else None
+        note_continuation(run, progress.step, f" of {total_steps}")
+
+        if not (recorder.files / GRAPH).exists():
+            export_graph(task, scorer, signature, saver.state, recorder.files / GRAPH)
+        with ledger.phase("compile"):
+            stepper = stepper.with_plan(_tuned_plan(run, task, stepper, step, saver.state, batches, progress))
+        Numerics.of(run.device, stepper.plan, log_every).record(recorder, run.recorded, progress.step)
+        _announce(run, task, stepper.plan, step, dataset, splits, progress)
+
+        score = functools.partial(_score, run, scorer, saver.state, task, stepper.plan) if scorer else None
+        validate = (lambda: score(splits["validation"]).scores) if score and "validation" in splits else None
+        callbacks = _callbacks(run, task, batches, step, rates, validate, hooks, prune, log_every, eval_every)
+        with ledger.phase("other"):
+            Loop(stepper, batches, run.cadence, saver, callbacks).run(progress)
+            return _finish(run, task, saver.state, progress, dataset, splits, score)
+
+
+def _intervals(run: OpenRun, task: Task, batches: Batches) -> tuple[int, int, int]:
+    """The steps in all, between log points and between evaluations."""
+    trainer = run.config.trainer
+    total = min(filter(None, (trainer.max_steps, (trainer.epochs or 0) * batches.steps_per_epoch)))
+    if total < (trainer.max_steps or 0):
+        note(
+            f"trainer.epochs={trainer.epochs} ends this run at step {total}, before trainer.max_steps. "
+            "To lift it: trainer.epochs=null"
+        )
+    # A run that is extended keeps the logging interval that its first length gave it.
+    log_every = trainer.log_every or (run.recorded and run.recorded.log_every)
+    log_every = log_every or default_log_interval(
+        total, rough_step_seconds(count_weights(task), batches.size)
+    )
+    return total, log_every, trainer.eval_every or batches.steps_per_epoch
+
+
+def _tuned_plan(
+    run: OpenRun,
+    task: Task,
+    stepper: TaskStepper,
+    step: Any,
+    state: TrainingState,
+    batches: Batches,
+    progress: Progress,
+) -> StepPlan:
+    jit, replicas = run.config.trainer.jit, run.device.strategy.num_replicas_in_sync
+    most_micro_batches = 1 if overrides(task, "train_step") else batches.size // replicas
+    tuner = Tuner(stepper, state, batches, run.cadence, most_micro_batches)
+    may_use_xla = task.suits_xla and replicas == 1
+    if jit is True and not may_use_xla:
+        cause = (
+            "it cannot compile a step across replicas"
+            if task.suits_xla
+            else "the task's shapes depend on its data, so every step would compile"
+        )
+        note(f"This run goes without XLA: {cause}.")
+    if jit == "auto" and may_use_xla and not run.recorded:
+        seconds = (progress.total_steps - progress.step) * rough_step_seconds(
+            count_weights(task), batches.size
+        )
+        if seconds >= XLA_REPAYS_AFTER_S * batches.shape_count() ** 2:
+            machine = repr(Numerics.of(run.device, StepPlan(), log_every=0))
+            return tuner.quickest_plan(
+                stepper.plan, choice_file(run.store.home / "tuning", step, state, batches.size, machine)
+            )
+    wants_xla = bool(run.recorded and run.recorded.jit) if jit == "auto" else bool(jit)
+    return tuner.working_plan(StepPlan(wants_xla and may_use_xla, stepper.plan.micro_batches))
+
+
+def _announce(
+    run: OpenRun,
+    task: Task,
+    plan: StepPlan,
+    step: Any,
+    dataset: Dataset,
+    splits: Mapping[str, Rows],
+    progress: Progress,
+) -> None:
+    run.recorder.set_tags(
+        {tags.VALIDATION_FINGERPRINT: dataset.validation_fingerprint, **_score_tags(task, progress)}
+    )
+    if not (overrides(task, "measure") and "validation" in splits):
+        if run.config.trainer.patience:
+            note("There is no validation, so trainer.patience has no effect.")
+        if run.config.schedule.kind == "plateau":
+            note("There is no validation, so schedule=plateau has no effect.")
+    if names := stateful_random_ops(step):
+        warn(
+            f"the step uses stateful random ops ({', '.join(names)}), "
+            "so this run cannot be repeated or resumed bit for bit.\n"
+            "Use tf.random.stateless_* with the step's seed, "
+            "or keras.random with a keras.random.SeedGenerator."
+        )
+    if not run.is_trial:
+        rows = ", ".join(f"{len(rows):,} {name}" for name, rows in splits.items())
+        note(
+            f"Training {run.recorder.name} on {run.device.description}{' with XLA' * plan.xla}: "
+            f"{count_weights(task):,} weights; {rows} rows."
+        )
+
+
+def _callbacks(
+    run: OpenRun,
+    task: Task,
+    batches: Batches,
+    step: Any,
+    rates: LearningRates,
+    validate: Callable[[], dict[str, float]] | None,
+    hooks: list[Hook],
+    prune: Pruner | None,
+    log_every: int,
+    eval_every: int,
+) -> list[Callback]:
+    """In the order that they run. A new callback is registered here."""
+    record, ledger, trainer = run.recorder, run.cadence.ledger, run.config.trainer
+    main_metric, per_epoch = f"val/{task.main_metric}", batches.steps_per_epoch
+    hooks = [task.after_evaluation, *hooks] if overrides(task, "after_evaluation") else hooks
+    callbacks = [
+        SlowdownWatch(RunWatch(ledger, step, run.device.idle_gpus), record.files),
+        validate and Validation(eval_every, task, validate, trainer.patience, rates, record, ledger),
+        hooks and Hooks(eval_every, hooks, task, per_epoch, record, ledger),
+        prune and Pruning(eval_every, prune, main_metric, task.higher_is_better),
+        not run.is_trial and Display(eval_every, per_epoch, main_metric),
+        Meter(log_every, record, ledger, run.device.sample, rates.last, batches.ragged),
+        trainer.profile_steps and Profiler(range(*trainer.profile_steps), record.files / "profile"),
+    ]
+    return [callback for callback in callbacks if isinstance(callback, Callback)]
+
+
+def _score(
+    run: OpenRun, scorer: Scorer, state: TrainingState, task: Task, plan: StepPlan, rows: Rows
+) -> Scored:
+    def batches() -> Iterator[Batch]:
+        for batch in in_order(
+            rows, evaluation_batch_size(task.fields, run.config.trainer.batch_size, plan.micro_batches)
+        ):
+            run.cadence.stop.raise_if_requested()
+            yield batch
+
+    with state.random_state_kept():
+        return scorer(batches())
+
+
+def _finish(
+    run: OpenRun,
+    task: Task,
+    state: TrainingState,
+    progress: Progress,
+    dataset: Dataset,
+    splits: Mapping[str, Rows],
+    score: Score | None,
+) -> RunResult:
+    """Score the best weights and store the model. This is safe to do again, after a kill in the middle."""
+    recorder, ledger = run.recorder, run.cadence.ledger
+    ending = _score_tags(task, progress) | {tags.WEIGHTS_SHA256: state.weights_sha256()}  # of the last step
+    best = recorder.files / file_name(progress.best_step or progress.step)
+    split = next((name for name in ("test", "validation") if name in splits), None)
+    if score and split:
+        with ledger.phase("evaluation"):
+            if progress.best_step not in (None, progress.step):
+                state.restore(read_checkpoint(best, ("model", "other")), ("model", "other"))
+            scored = score(splits[split])
+            for name, content in draw(scored.rows, dataset.preprocessor).items():
+                write_atomically(recorder.files / name, content)
+        if split == "test":
+            recorder.log_metrics(
+                progress.step, {f"test/{name}": value for name, value in scored.scores.items()}
+            )
+    with ledger.phase("saving"):
+        write_model(recorder.files, best, recorder.id)
+    return run.finish(progress, ending)
+
+
+def _score_tags(task: Task, progress: Progress) -> dict[str, Any]:
+    return {
+        tags.MAIN_METRIC: f"val/{task.main_metric}",
+        tags.DIRECTION: "maximize" if task.higher_is_better else "minimize",
+        tags.BEST_STEP: progress.best_step,
+        tags.BEST_SCORE: progress.best_scores.get(task.main_metric),
+    }
+
+
+@contextlib.contextmanager
+def _failures_explained(run: OpenRun) -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.ResourceExhaustedError:
+        raise RunFailed(
+            "The device ran out of memory.\nRun the same command with a higher trainer.accumulate, such as "
+            "trainer.accumulate=2: the run continues from its last checkpoint, with the same effective batch."
+        ) from None
+    except Diverged as error:
+        run.recorder.set_tags({tags.DIVERGED: error.step})
+        advice = "Try a lower optimizer.learning_rate, or optimizer.global_clipnorm=1."
+        if any(run.recorder.files.glob("checkpoints/*.npz")):
+            advice = provenance.after_divergence(run.store, run.recorder.id, run.config)
+        raise RunFailed(f"{error} {run.recorder.name} has failed.\n{advice}") from None

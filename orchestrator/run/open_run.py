@@ -1,0 +1,154 @@
+"""Open a run: take its lock, its record and its device, for as long as it trains."""
+
+import contextlib
+import json
+import shutil
+import threading
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.config.identity import differences
+from orchestrator.config.schema import Config, flatten, from_dict
+from orchestrator.devices.kernels import choose_kernels
+from orchestrator.devices.session import Device, use_device
+from orchestrator.diagnostics.clock import TimeLedger
+from orchestrator.errors import Stopped, UserError
+from orchestrator.inference.model_files import CONFIG, GRAPH
+from orchestrator.run import provenance, stored_config
+from orchestrator.run.numerics import Numerics
+from orchestrator.run.result import RunResult
+from orchestrator.tracking import tags
+from orchestrator.tracking.lookup import RunInfo
+from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.store import Store
+from orchestrator.training.cadence import Cadence
+from orchestrator.training.progress import Progress
+from orchestrator.training.stop import Stop
+
+# A sweep's earlier worker may still be saving when its trial starts again.
+_TRIAL_WAIT_S = 30
+_RENEWED_TAGS = (tags.LENGTH, tags.CODE_HASH)
+
+
+@dataclass(frozen=True)
+class Command:
+    """The signals and the clock of a command. They start before its data is prepared."""
+
+    stop: Stop
+    ledger: TimeLedger
+
+
+@contextlib.contextmanager
+def started_command(stop_event: threading.Event | None = None) -> Iterator[Command]:
+    choose_kernels()  # now, because the user's data code may import TensorFlow
+    ledger = TimeLedger()
+    with Stop(stop_event) as stop, ledger.phase("startup"):
+        yield Command(stop, ledger)
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    store: Store
+    config: Config
+    recorder: Recorder
+    device: Device
+    cadence: Cadence
+    tags: Mapping[str, Any]
+    earlier: RunInfo | None  # the run as it was before this command, if it is being continued
+    recorded: Numerics | None  # what it has been computed with so far
+    is_trial: bool
+
+    @property
+    def has_new_code(self) -> bool:
+        return bool(self.earlier and self.earlier.tags[tags.CODE_HASH] != self.tags[tags.CODE_HASH])
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """A refusal within this leaves no new run behind, and leaves a continued run as it was."""
+        if not (self.recorder.files / CONFIG).exists():
+            self._record_config()
+        try:
+            yield
+        except UserError:
+            if not (self.earlier or self.is_trial):
+                self.recorder.discard_at_end()  # or the corrected command would find it as `last`
+            raise
+        self.recorder.status_on_error = "FAILED"
+        # Before the new hash is on record, or a kill could leave the old graph for good.
+        if self.has_new_code:
+            shutil.rmtree(self.recorder.files / GRAPH, ignore_errors=True)
+        if self.earlier:
+            self.recorder.set_tags({key: self.tags[key] for key in _RENEWED_TAGS})
+            self._record_config()
+
+    def finish(self, progress: Progress, ending: Mapping[str, Any]) -> RunResult:
+        """Record the last times and the tags `ending`, which give the run's score and its weights' hash."""
+        recorder, is_pruned = self.recorder, progress.stopped_by == "pruning"
+        ending = {**ending, tags.STEPS: progress.step, tags.STOPPED_EARLY: progress.stopped_by}
+        recorder.log_metrics(progress.step, self.cadence.ledger.metrics() | self.device.sample())
+        recorder.set_tags(ending | {tags.PRUNED: "true" if is_pruned else None})
+        metrics = {**(self.earlier.metrics if self.earlier else {}), **recorder.metrics}
+        return RunResult.from_record(recorder.id, recorder.name, metrics, ending)
+
+    def _record_config(self) -> None:
+        recorder, config = self.recorder, self.config
+        values = flatten(stored_config.stored_values(config))
+        file = recorder.files / CONFIG
+        if file.exists():
+            before = flatten(stored_config.stored_values(from_dict(stored_config.read_config(file))))
+            changed = {key: new for key, (_, new) in differences(before, values).items() if key != "resume"}
+            texts = {key: new if isinstance(new, str) else json.dumps(new) for key, new in changed.items()}
+            recorder.set_tags({tags.CHANGED_PREFIX + key: text for key, text in texts.items()})
+            if changed.get("run_name"):
+                recorder.name = changed["run_name"]
+                recorder.set_tags({tags.NAME: recorder.name})
+        else:
+            changed = values
+            recorder.log_params(values)
+        if "notes" in changed:
+            recorder.set_tags({tags.DESCRIPTION: provenance.description(config, recorder, self.store)})
+        provenance.store_code(config, recorder.files)
+        if changed:
+            stored_config.write_config(recorder.files, config)
+
+
+@contextlib.contextmanager
+def open_run(
+    command: Command,
+    store: Store,
+    config: Config,
+    run_tags: Mapping[str, Any],
+    earlier: RunInfo | None,
+    trial_name: str | None = None,
+) -> Iterator[OpenRun]:
+    """Reopen `earlier`, or create a run with `run_tags` once it is known that there is a device for it.
+
+    The run ends with the block: FINISHED, KILLED by a signal, or FAILED by an error.
+    """
+    is_trial = trial_name is not None
+    with contextlib.ExitStack() as stack:
+        recorded = None
+        if earlier:
+            run_tags = {**earlier.tags, **{key: run_tags[key] for key in _RENEWED_TAGS}}
+            recorder = stack.enter_context(
+                Recorder.reopen(store, earlier, _TRIAL_WAIT_S * is_trial, is_trial)
+            )
+            if earlier.status in ("FINISHED", "KILLED") and not is_trial:
+                recorder.status_on_error = earlier.status  # until `checking` has passed
+            if recorded := Numerics.read(recorder.files):
+                choose_kernels(recorded.kernels)
+        device = stack.enter_context(use_device(config.device, recorded.threads if recorded else None))
+        if not earlier:
+            name = trial_name or config.run_name
+            recorder = stack.enter_context(Recorder.create(store, config.name, name, run_tags))
+        recorder.set_tags({tags.DEVICE: device.description})
+        saving = config.checkpoint
+        cadence = Cadence(saving.every_steps, saving.every_seconds, command.stop, command.ledger)
+        try:
+            yield OpenRun(store, config, recorder, device, cadence, run_tags, earlier, recorded, is_trial)
+        except Stopped as stop:
+            can_repeat = config.resume == "auto" and tags.FORKED_FROM not in run_tags  # `last` has changed
+            advice = provenance.how_to_continue(store, recorder.id[:12], can_repeat)
+            stop.message = f"Stopped {recorder.name}.\n{advice}"
+            raise

@@ -1,0 +1,49 @@
+"""Each step's learning rates. They are computed on the host, so a schedule needs no state in the graph."""
+
+from collections.abc import Iterable
+
+import keras
+import numpy as np
+
+from orchestrator.compat.keras import rate_variable
+from orchestrator.config.training import ScheduleSettings
+from orchestrator.training.progress import Progress
+
+
+class LearningRates:
+    """Scales the rate of each optimizer, but for one that has a Keras schedule of its own."""
+
+    def __init__(
+        self, optimizers: Iterable[keras.Optimizer], schedule: ScheduleSettings | None = None
+    ) -> None:
+        self.variables = [rate for rate in map(rate_variable, optimizers) if rate is not None]
+        self._schedule = schedule or ScheduleSettings()
+        # Read before a checkpoint overwrites them with rates that the schedule has scaled.
+        self._base_rates = [float(rate.numpy()) for rate in self.variables]
+
+    def at(self, progress: Progress, first_step: int, count: int) -> np.ndarray:
+        """A row for each of `count` steps, with a column for each of `variables`."""
+        return np.outer(self._factors(progress, first_step, count), self._base_rates)
+
+    def last(self, progress: Progress) -> np.ndarray:
+        """The rates of the step that has just run."""
+        return self.at(progress, progress.step - 1, 1)[0]
+
+    def lower_on_plateau(self, progress: Progress) -> None:
+        schedule = self._schedule
+        if schedule.kind != "plateau":
+            return
+        if progress.step <= schedule.warmup_steps:
+            progress.plateau_wait = 0
+        elif progress.plateau_wait >= schedule.patience:
+            progress.plateau_scale = max(progress.plateau_scale * schedule.factor, schedule.floor)
+            progress.plateau_wait = 0
+
+    def _factors(self, progress: Progress, first_step: int, count: int) -> np.ndarray:
+        schedule, steps = self._schedule, np.arange(first_step, first_step + count, dtype=np.float64)
+        factors = np.minimum(1.0, (steps + 1) / max(schedule.warmup_steps, 1)) * progress.plateau_scale
+        if schedule.kind == "cosine":
+            falling_steps = max(progress.total_steps - schedule.warmup_steps, 1)
+            done = np.clip((steps - schedule.warmup_steps) / falling_steps, 0, 1)
+            factors *= schedule.floor + (1 - schedule.floor) * (1 + np.cos(np.pi * done)) / 2
+        return factors
