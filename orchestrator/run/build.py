@@ -100,6 +100,14 @@ def build_hooks(config: Config) -> list[Hook]:
         found = import_object(section[TARGET])
         arguments = {name: value for name, value in section.items() if name != TARGET}
         is_class = inspect.isclass(found)
+        if issubclass(found if is_class else type(found), keras.callbacks.Callback):
+            raise UserError(
+                f"hooks: {section[TARGET]} is a Keras callback, and a hook is a function of one Evaluation.\n"
+                "trainer.patience stops early, schedule=plateau lowers the rate, and checkpoints are always "
+                "on. To keep the callback, pass it to fit in a script: python -m orchestrator run SCRIPT.py"
+            )
+        if not (callable(found) and (not is_class or "__call__" in dir(found))):
+            raise UserError(f"hooks: {section[TARGET]} must be a function, or a class with __call__.")
         hooks.append(_call("hooks", found, section) if is_class else functools.partial(found, **arguments))
     return hooks
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from orchestrator.checkpoints.file import read_checkpoint
 from orchestrator.checkpoints.folder import Checkpoints, file_name
+from orchestrator.config.conventions import FIRST
 from orchestrator.config.user_code import import_object
 from orchestrator.data.batches import Batches, in_order
 from orchestrator.data.dataset import Dataset
@@ -212,7 +213,10 @@ def _callbacks(
     callbacks = [
         SlowdownWatch(RunWatch(ledger, step, run.device.idle_gpus), record.files),
         validate and Validation(eval_every, task, validate, trainer.patience, rates, record, ledger),
-        hooks and Hooks(eval_every, hooks, task, per_epoch, record, ledger),
+        hooks
+        and Hooks(
+            eval_every, hooks, task, per_epoch, record, ledger, rates if task.conventions > FIRST else None
+        ),
         prune and Pruning(eval_every, prune, main_metric, task.higher_is_better),
         not run.is_trial and Display(eval_every, per_epoch, main_metric),
         Meter(log_every, record, ledger, run.device.sample, rates.last, batches.ragged),

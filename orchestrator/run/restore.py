@@ -106,6 +106,9 @@ def _forked(
         reviewed_step=checkpoint.step,
         total_steps=total_steps,
         plateau_scale=inherited.plateau_scale if config.schedule == before.schedule else 1.0,
+        base_rates=inherited.base_rates
+        if (config.hooks, config.optimizer) == (before.hooks, before.optimizer)
+        else [],
         hook_states=inherited.hook_states if config.hooks == before.hooks else [],
     )
 

@@ -19,11 +19,22 @@ class LearningRates:
         self.variables = [rate for rate in map(rate_variable, optimizers) if rate is not None]
         self._schedule = schedule or ScheduleSettings()
         # Read before a checkpoint overwrites them with rates that the schedule has scaled.
-        self._base_rates = [float(rate.numpy()) for rate in self.variables]
+        self._base_rates = self.current()
 
     def at(self, progress: Progress, first_step: int, count: int) -> np.ndarray:
         """A row for each of `count` steps, with a column for each of `variables`."""
-        return np.outer(self._factors(progress, first_step, count), self._base_rates)
+        return np.outer(self._factors(progress, first_step, count), progress.base_rates or self._base_rates)
+
+    def current(self) -> list[float]:
+        """What the variables hold."""
+        return [float(rate.numpy()) for rate in self.variables]
+
+    def adopt_changes(self, before: list[float], progress: Progress) -> None:
+        """Go on from the rates that the user's code has assigned. The schedule scales them from here on."""
+        (factor,) = self._factors(progress, progress.step, 1)
+        if (now := self.current()) != before:
+            rates = zip(progress.base_rates or self._base_rates, before, now, strict=True)
+            progress.base_rates = [base if new == old else new / (factor or 1) for base, old, new in rates]
 
     def last(self, progress: Progress) -> np.ndarray:
         """The rates of the step that has just run."""

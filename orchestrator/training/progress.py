@@ -19,6 +19,7 @@ class Progress:
     evaluations_since_best: int = 0
     plateau_wait: int = 0
     plateau_scale: float = 1.0
+    base_rates: list[float] = field(default_factory=list)  # once a hook has set one
     hook_states: list[dict[str, Any]] = field(default_factory=list)
     callback_states: dict[str, Any] = field(default_factory=dict)
     stopped_by: str | None = None  # patience, hook or pruning

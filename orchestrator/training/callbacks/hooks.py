@@ -1,15 +1,18 @@
 """Call the user's hooks at each evaluation."""
 
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from orchestrator.compat.keras import layers_of, rate_variable
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.evaluation_event import Evaluation
 from orchestrator.training.callbacks.base import Logs, Periodic, Record
+from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Progress
 
 Hook = Callable[[Evaluation], None]
@@ -22,6 +25,7 @@ class Hooks(Periodic):
     steps_per_epoch: int
     record: Record
     ledger: TimeLedger
+    rates: LearningRates | None  # None for a run that started when a hook's rates were not kept
 
     def on_due(self, progress: Progress, logs: Logs) -> None:
         step, states = progress.step, progress.hook_states
@@ -29,7 +33,7 @@ class Hooks(Periodic):
         for index, hook in enumerate(self.hooks):
             epoch = step / self.steps_per_epoch
             event = Evaluation(step, epoch, dict(logs), self.task, states[index], progress.finished)
-            with self.ledger.phase("evaluation"):
+            with self.ledger.phase("evaluation"), self._changes_applied(event, progress):
                 hook(event)
             # As a checkpoint would give it back, so that a hook sees the same with and without a resume.
             states[index] = json.loads(json.dumps(event.state, default=_as_list))
@@ -40,6 +44,36 @@ class Hooks(Periodic):
             if event.stops and not progress.finished:
                 progress.stopped_by = "hook"
             logs |= event.numbers
+
+    @contextlib.contextmanager
+    def _changes_applied(self, event: Evaluation, progress: Progress) -> Iterator[None]:
+        """Apply what a hook does to the models and optimizers, or refuse what the traced step cannot see."""
+        if self.rates is None:
+            yield
+            return
+        rates, settings = self.rates.current(), self._traced_settings()
+        yield
+        now = self._traced_settings()
+        if changed := [name for name in settings if now.get(name) != settings[name]]:
+            raise UserError(
+                f"A hook changed {changed[0]}, which the compiled step cannot see.\n"
+                "A hook may assign variables and the learning rate. For another setting, end the run and "
+                "fork it, as in: fork last trainer.freeze=[]"
+            )
+        self.rates.adopt_changes(rates, progress)
+        event.stops |= any(getattr(model, "stop_training", False) for model in self.task.models.values())
+
+    def _traced_settings(self) -> dict[str, object]:
+        """The Python values that became constants of the step."""
+        layers = layers_of(*self.task.models.values())
+        settings: dict[str, object] = {
+            f"{layer.path or layer.name}.trainable": layer.trainable for layer in layers
+        }
+        for name, optimizer in self.task.optimizers.items():
+            values = vars(getattr(optimizer, "inner_optimizer", optimizer)).items()
+            settings |= {f"{name}.{key}": value for key, value in values if isinstance(value, float | None)}
+            settings[f"the learning rate of {name} to a schedule"] = id(rate_variable(optimizer))
+        return settings
 
 
 def _as_list(value: object) -> object:
