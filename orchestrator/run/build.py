@@ -82,10 +82,12 @@ def build_task(
 
     task.fields, task.conventions = fields, conventions
     with strategy.scope():
-        task.build(TaskSetup(preprocessor, splits, example, make_model, make_optimizer))
+        setup = TaskSetup(preprocessor, splits, example, make_model, make_optimizer)
+        task.build(setup)
         _check(task, config, has_own_step)
         if overrides(task, "measure") and not all(model.built for model in task.models.values()):
             task.measure(example, tf.zeros([2], tf.int32), False)
+        task.settle_scaling(setup)
         _freeze(task, config.trainer.freeze)
         if not has_own_step and (variables := trainable_variables(task.models.values())):
             next(iter(task.optimizers.values())).build(variables)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -174,6 +175,7 @@ def _announce(
     run.recorder.set_tags(
         {tags.VALIDATION_FINGERPRINT: dataset.validation_fingerprint, **_score_tags(task, progress)}
     )
+    run.recorder.set_tags({tags.SCALING: json.dumps(task.scaling())})
     if not (overrides(task, "measure") and "validation" in splits):
         if run.config.trainer.patience:
             note("There is no validation, so trainer.patience has no effect.")

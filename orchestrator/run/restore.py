@@ -79,6 +79,7 @@ def _first_state(run: OpenRun, task: Task, state: TrainingState, total_steps: in
         _report(str(source), load_keras_file(task.model, source))
     elif source:
         _load_weights(store, source, config, state)
+        _compare_scaling(source, task)
     return Progress(total_steps=total_steps)
 
 
@@ -146,6 +147,17 @@ def _load_weights(store: Store, source: RunInfo, config: Config, state: Training
             "Use the same model, or leave init_from out."
         )
     _report(f"{source.name} at step {checkpoint.step}", mismatches)
+
+
+def _compare_scaling(source: RunInfo, task: Task) -> None:
+    before = json.loads(source.tags.get(tags.SCALING, "{}"))
+    for name, now in task.scaling().items():
+        always = "0 to 1" if task.fields[name].kind == "image" else "standardised"  # before runs recorded it
+        if (then := before.get(name, always)) != now:
+            warn(
+                f"{source.name} had {name} as {then}, and this run has it as {now}.\n"
+                "Set task.scale_images, task.scale_numbers or task.standardize to scale as it did."
+            )
 
 
 def _report(source: str, mismatches: list[str]) -> None:

@@ -11,7 +11,7 @@ from orchestrator.config.compose import ConfigDir, override_stored
 from orchestrator.config.identity import LENGTH_KEYS, differences, essential_values, identify
 from orchestrator.config.schema import Config, as_dict, flatten, from_dict
 from orchestrator.config.secrets import holds_hidden
-from orchestrator.config.user_code import code_root
+from orchestrator.config.user_code import code_root, user_module
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.run import stored_config
@@ -106,7 +106,8 @@ def _stored_code_if_absent(store: Store, run: RunInfo) -> Iterator[None]:
     except FileNotFoundError:
         yield
         return
-    if any(file.relative_to(folder).exists() for file in folder.rglob("*.py") if file.name != "__init__.py"):
+    stored = (file.relative_to(folder) for file in folder.rglob("*.py") if file.name != "__init__.py")
+    if any(user_module(".".join(file.with_suffix("").parts)) for file in stored):
         yield
         return
     note(f"The modules of {run.name} are not in this folder, so its stored copy of them is used.")

@@ -11,6 +11,7 @@ OVERRIDES = "orchestrator.overrides"  # a JSON list: the arguments that started 
 FORKED_FROM = "forked_from"
 FORKED_AT = "forked_at_step"
 INITIALISED_FROM = "initialised_from"
+SCALING = "orchestrator.scaling"  # JSON: how the inputs and targets of its weights are scaled
 CONVENTIONS = "orchestrator.conventions"  # see config/conventions.py
 
 # Sweeps

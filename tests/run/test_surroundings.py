@@ -8,10 +8,12 @@ import sys
 import pytest
 
 import orchestrator
+from orchestrator.checkpoints.file import read_checkpoint
 from orchestrator.config.compose import compose
 from orchestrator.errors import Stopped, UserError
 from orchestrator.training.stop import Stop
 from tests.runs import SMALL, run_ids, run_info
+from tests.samples import OVERRIDES, write_samples
 
 
 @pytest.mark.slow
@@ -70,3 +72,22 @@ def test_a_hydra_key_that_would_change_the_run_is_refused(workdir, override):
 def test_a_single_run_says_that_search_keys_do_not_apply(workdir, capsys):
     orchestrator.train([*SMALL, "search.metric=val/loss"])
     assert "warning: training one run, on which search.metric has no effect" in capsys.readouterr().err
+
+
+def test_init_from_another_task_learns_its_calibration_anew(workdir, capsys):
+    write_samples(workdir)
+    scores = ["data.target=price", "data.target_kind=number"]
+    orchestrator.train([*OVERRIDES["pairs"], "trainer.max_steps=1", "run_name=pairs"])
+    result = orchestrator.train([*OVERRIDES["similarity"], *scores, "trainer.max_steps=1", "init_from=pairs"])
+    assert "The calibration of pairs belongs to another task" in capsys.readouterr().err
+    checkpoint = read_checkpoint(
+        next(workdir.glob(f".orchestrator/runs/{result.id}/files/checkpoints/*.npz"))
+    )
+    assert checkpoint.arrays["model/calibration"] == pytest.approx([3.4, -1.7], abs=0.05)
+
+
+def test_init_from_weights_that_took_other_pixels_is_warned_of(workdir, capsys):
+    tiny = [*SMALL, "trainer.max_steps=1", "model.hidden=[4]"]
+    orchestrator.train([*tiny, "run_name=first"])
+    orchestrator.train([*tiny, "init_from=first", "task.scale_images=false"])
+    assert "first had image as 0 to 1, and this run has it as 0 to 255" in capsys.readouterr().err
