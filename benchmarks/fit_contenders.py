@@ -19,7 +19,7 @@ from orchestrator.data.prepare import prepare
 from orchestrator.devices import kernels
 from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 
 PADDED_LENGTH = 22
 

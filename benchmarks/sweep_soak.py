@@ -19,7 +19,7 @@ import psutil
 
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import find_run, runs_tagged
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 
 TRIALS, MIDDLE, LAST_KILL = 200, 130, 60
 COMMAND = [sys.executable, "-m", "orchestrator", "-m", "+experiment=digits", f"seed=range(0,{TRIALS})"]

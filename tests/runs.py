@@ -6,7 +6,7 @@ import sys
 
 import orchestrator
 from orchestrator.tracking.lookup import get_run
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 
 # The real command, which signals itself once it has trained past a step and a checkpoint is on disk.
 _SIGNALS_ITSELF = """

@@ -8,7 +8,7 @@ from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import ModelFiles, files_in_folder, files_of_run, is_model_folder
 from orchestrator.tracking.lookup import NoSuchRun, find_trained_run
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 
 if TYPE_CHECKING:
     from orchestrator.inference.trained_model import TrainedModel

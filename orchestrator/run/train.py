@@ -26,7 +26,7 @@ from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import RunInfo, get_run, runs_tagged
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import Store
 from orchestrator.training.callbacks.pruning import Pruner
 

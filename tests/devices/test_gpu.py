@@ -7,7 +7,7 @@ import pytest
 from orchestrator.devices.discovery import visible_gpus
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 from tests.runs import SMALL, curve, interrupted
 from tests.sweeps.processes import trials_of_last_sweep
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.opening import open_store
+from orchestrator.tracking.session import open_store
 from tests.runs import curve
 
 
