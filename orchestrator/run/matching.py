@@ -12,7 +12,6 @@ from orchestrator.run.provenance import command_for, identity_tags
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import RunInfo, runs_tagged
-from orchestrator.tracking.recorder import is_ours
 from orchestrator.tracking.store import Store
 
 
@@ -35,7 +34,11 @@ def _unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
     same_settings = runs_tagged(store, {tags.SETTINGS_HASH: identity.settings})
     alike = [run for run in same_settings if tags.PARENT not in run.tags]
     for run in alike:
-        if identity_tags(identity).items() <= run.tags.items() and not run.has_ended and is_ours(store, run):
+        if (
+            identity_tags(identity).items() <= run.tags.items()
+            and not run.has_ended
+            and store.is_ours(run.tags)
+        ):
             return run
     if remark := next(filter(None, (_remark(store, run, identity) for run in alike)), None):
         note(f"Starting anew: {remark}")

@@ -13,11 +13,12 @@ from typing import Any
 from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.config.identity import Identity
 from orchestrator.config.schema import Config
-from orchestrator.config.secrets import override_without_secrets, without_secrets
+from orchestrator.config.secrets import override_without_secrets
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import user_modules
 from orchestrator.files import refuse_newer_format, whole_folder
 from orchestrator.inference.model_files import CODE
+from orchestrator.redaction import redact
 from orchestrator.tracking import tags
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import Store
@@ -94,7 +95,7 @@ def description(config: Config, recorder: Recorder, store: Store) -> str:
         ("predict", reference, "INPUT"),
         ("export", reference, "DIR"),
     ]
-    notes = f"Notes:\n\n{verbatim(without_secrets(config.notes)[:4000])}\n" if config.notes else ""
+    notes = f"Notes:\n\n{verbatim(redact(config.notes)[:4000])}\n" if config.notes else ""
     lines = "\n".join(command_for(store, *words) for words in commands)
     return f"{notes}To continue or use this run:\n\n{verbatim(lines)}"
 

@@ -14,6 +14,7 @@ from orchestrator.config.secrets import holds_hidden
 from orchestrator.config.user_code import code_root, user_module
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CONFIG
+from orchestrator.redaction import redact
 from orchestrator.run import stored_config
 from orchestrator.run.open_run import open_run, started_command
 from orchestrator.run.provenance import (
@@ -39,7 +40,7 @@ def resume(
     with started_command() as command, _stored_code_if_absent(store, run):
         before, config = _configs(store, run, overrides, config_dir)
         as_fork = command_for(store, "fork", run.id[:12], *overrides)
-        changed = differences(essential_values(before), essential_values(config))
+        changed = differences(*(redact(essential_values(each)) for each in (before, config)))
         if refused := {key: values for key, values in changed.items() if key not in LENGTH_KEYS}:
             listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in refused.items())
             raise UserError(

@@ -156,11 +156,6 @@ class Recorder:
             self._folder.release()
 
 
-def is_ours(store: Store, run: RunInfo) -> bool:
-    """Whether a file lock here tells if the run is alive."""
-    return store.is_ours(run.tags)
-
-
 def _redacted(values: Mapping[str, Any]) -> dict[str, Any]:
     """Every param and tag passes through here on its way to the journal or to MLflow."""
     cleaned = zip(values.items(), redact(list(values.values())), strict=True)
