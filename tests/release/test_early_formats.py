@@ -7,19 +7,10 @@ predictions that the finished one made, and its export (less the export's copy o
 
 import csv
 import json
-import tarfile
-from pathlib import Path
 
 import pytest
 
-from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.session import open_store
-from tests.runs import curve
-
-
-def unpack(name):
-    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
-        archive.extractall(filter="data")
+from tests.release.project import curves, run_named, unpack
 
 
 @pytest.fixture(params=["formats-1", "formats-2"])
@@ -44,16 +35,13 @@ def test_a_stored_run_and_its_export_list_and_predict_as_they_did(stored, cli):
 
 
 def test_a_stored_unfinished_run_is_continued_by_its_command(stored, cli):
-    store = open_store()
-    finished, unfinished = (find_run(store, name) for name in ("finished", "unfinished"))
-    done = cli(*json.loads(unfinished.tags["orchestrator.overrides"]))
+    done = cli(*json.loads(run_named("unfinished").data.tags["orchestrator.overrides"]))
     step = {"formats-1": 3, "formats-2": 4}[stored]
     assert f"Continuing unfinished from step {step}" in done.stderr
     assert ("kernels was unrecorded" in done.stderr) == (stored == "formats-1")
     # Close rather than equal: this may be another processor.
-    assert dict(curve(unfinished.id, "val/loss")) == pytest.approx(
-        dict(curve(finished.id, "val/loss")), abs=1e-4
-    )
+    continued, finished = (dict(curves(run_named(name))["val/loss"]) for name in ("unfinished", "finished"))
+    assert continued == pytest.approx(finished, abs=1e-4)
 
 
 @pytest.mark.slow
