@@ -11,6 +11,7 @@ from tests.release.project import recorded
 RELEASED = recorded("interface")
 
 
+@pytest.mark.slow
 def test_every_command_and_flag_is_still_there(cli):
     assert not changed_facts(RELEASED["commands"], interface.commands(cli))
 
@@ -23,6 +24,7 @@ def test_every_group_option_is_still_listed(cli):
     assert not RELEASED["group_options"].keys() - set(interface.group_options(cli))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", RELEASED["group_options"])
 def test_a_group_option_gives_the_config_that_it_gave(cli, option):
     changes = RELEASED["group_options"][option]

@@ -31,7 +31,9 @@ def test_stored_runs_are_listed_and_the_killed_one_is_found_to_be_dead(as_releas
     assert as_released("listing")["killed"]["status"] == "KILLED"
 
 
-@pytest.mark.parametrize("run", ["killed", "text", "chatbot", "price", "binary", "exported", SWEEP_NAME])
+@pytest.mark.parametrize(
+    "run", ["killed", "price", "binary", "exported", *map(slow, ["text", "chatbot", SWEEP_NAME])]
+)
 def test_a_stored_model_predicts_and_scores_new_rows_as_it_did(as_released, run):
     as_released(f"predictions {run}")
 
