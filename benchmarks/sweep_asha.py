@@ -12,10 +12,10 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from orchestrator.config.search import SearchSettings
+from orchestrator.config.placement import SearchSettings
 from orchestrator.sweeps.search import open_search
 from orchestrator.sweeps.sweep import SweepResult, start_sweep
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.trials import TrialRecord
 
 TRAINING = ["+experiment=fashion_mnist", "model=mlp", "trainer.epochs=9", "trainer.batch_size=128"]
 GRID = [

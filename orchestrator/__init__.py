@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from orchestrator.lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from orchestrator.inference.loading import load
+    from orchestrator.inference.loader import load
     from orchestrator.run.train import train
     from orchestrator.tasks.base import Task, TaskSetup
     from orchestrator.tasks.evaluation_event import Evaluation
@@ -20,7 +20,7 @@ __getattr__ = lazy_exports(
         "Sum": ".tasks.sums",
         "Task": ".tasks.base",
         "TaskSetup": ".tasks.base",
-        "load": ".inference.loading",
+        "load": ".inference.loader",
         "train": ".run.train",
     },
 )

@@ -1,5 +1,6 @@
 """Messages for people. They go to standard error, which leaves standard output to results."""
 
+import shutil
 import sys
 from collections.abc import Sequence
 
@@ -18,6 +19,10 @@ def warn(message: str) -> None:
 
 def is_interactive() -> bool:
     return sys.stderr.isatty()
+
+
+def terminal_width() -> int:
+    return max(shutil.get_terminal_size((80, 24)).columns, 40)
 
 
 def count(amount: int, one: str, several: str | None = None) -> str:

@@ -5,10 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from orchestrator.cli.arguments import Parser, print_json
-from orchestrator.cli.table_options import terminal_width
 from orchestrator.reports.disk import Item, free, survey
-from orchestrator.reports.tables import Column, text_table
-from orchestrator.terminal import byte_size, note
+from orchestrator.reports.tables import TableColumn, text_table
+from orchestrator.terminal import byte_size, note, terminal_width
 from orchestrator.tracking.session import open_store
 
 _CACHE_KEY = "data.cache_dir="
@@ -52,10 +51,14 @@ def _table(items: Sequence[Item]) -> str:
         sizes[item.kind, bool(item.remove), item.reason] += item.bytes
     rows = sorted(sizes.items())
     columns = [
-        Column("what", [kind for (kind, _, _), _ in rows]),
-        Column("", [reason for (_, _, reason), _ in rows], folds=True),
-        Column("stays", ["" if spare else byte_size(size) for (_, spare, _), size in rows], numeric=True),
-        Column("can go", [byte_size(size) if spare else "" for (_, spare, _), size in rows], numeric=True),
+        TableColumn("what", [kind for (kind, _, _), _ in rows]),
+        TableColumn("", [reason for (_, _, reason), _ in rows], folds=True),
+        TableColumn(
+            "stays", ["" if spare else byte_size(size) for (_, spare, _), size in rows], numeric=True
+        ),
+        TableColumn(
+            "can go", [byte_size(size) if spare else "" for (_, spare, _), size in rows], numeric=True
+        ),
     ]
     return text_table(columns, terminal_width())
 

@@ -16,7 +16,7 @@ _FILES = {
 
 
 def run(arguments: list[str]) -> None:
-    description = "Write a small working project: a model, a batch step, a hook and an experiment."
+    description = "Write a small working project: a model, an augmentation, a hook and an experiment."
     parser = Parser("init", description, has_store=False)
     parser.add_argument(
         "folder", metavar="DIR", help="a new folder, or an existing one; no file in it is replaced"

@@ -1,34 +1,36 @@
 """The entry point: pick the command, and turn errors into a message and an exit status."""
 
 import atexit
+import errno
 import gc
 import importlib
+import io
 import os
 import signal
 import sys
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from orchestrator.cli import streams
 from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean, is_disk_full
 from orchestrator.terminal import note
 
+# Each command's function in this package, its arguments and its purpose. Only the one called is imported.
 COMMANDS = {
-    "resume": ("RUN [overrides]", "continue or extend a run or a sweep"),
-    "fork": ("RUN [overrides]", "start a new run from a checkpoint, under other settings"),
-    "prepare": ("[overrides]", "prepare the data only"),
-    "runs": ("", "list runs and sweeps"),
-    "compare": ("RUN...", "compare runs, or the trials of a sweep"),
-    "ui": ("", "open the MLflow UI"),
-    "clean": ("", "free the disk of caches and old checkpoints"),
-    "predict": ("RUN INPUT", "predict the rows of a file or a folder"),
-    "chat": ("RUN", "talk to a chatbot"),
-    "evaluate": ("RUN [INPUT]", "score a run"),
-    "export": ("RUN DIR", "write a self-contained model folder"),
-    "diagnose": ("RUN|SCRIPT.py", "say what makes training slow"),
-    "doctor": ("", "check the devices, the store and Ray"),
-    "init": ("DIR", "write a small project to start from"),
+    "resume": ("resume.resume", "RUN [overrides]", "continue or extend a run or a sweep"),
+    "fork": ("resume.fork", "RUN [overrides]", "start a new run from a checkpoint, under other settings"),
+    "prepare": ("prepare.run", "[overrides]", "prepare the data only"),
+    "runs": ("tables.list_runs", "", "list runs and sweeps"),
+    "compare": ("tables.compare_runs", "RUN...", "compare runs, or the trials of a sweep"),
+    "ui": ("ui.run", "", "open the MLflow UI"),
+    "clean": ("clean.run", "", "free the disk of caches and old checkpoints"),
+    "predict": ("model.predict", "RUN INPUT", "predict the rows of a file or a folder"),
+    "chat": ("model.chat", "RUN", "talk to a chatbot"),
+    "evaluate": ("model.evaluate", "RUN [INPUT]", "score a run"),
+    "export": ("model.export", "RUN DIR", "write a self-contained model folder"),
+    "diagnose": ("diagnose.run", "RUN|SCRIPT.py", "say what makes training slow"),
+    "doctor": ("doctor.run", "", "check the devices, the store and Ray"),
+    "init": ("init.run", "DIR", "write a small project to start from"),
 }
-# Their work is worth more than their output, so it goes on when nobody reads that.
+# These keep working when their output is closed, as by `| head` or a lost terminal.
 _TRAINING_COMMANDS = ("train", "resume", "fork", "prepare")
 _NOT_COMMANDS = {
     "train": "Training needs none: python -m orchestrator +experiment=NAME",
@@ -38,8 +40,8 @@ _NOT_COMMANDS = {
 
 
 def main() -> NoReturn:
-    streams.use_utf8()
-    # TensorFlow and MLflow import a million lasting objects, which the collector would keep visiting.
+    _use_utf8()
+    # Importing TensorFlow and MLflow makes a million long-lived objects, so collect garbage less often.
     gc.set_threshold(50_000)
     sys.excepthook = _print_traceback
     status = dispatch(sys.argv[1:])
@@ -56,8 +58,9 @@ def dispatch(arguments: list[str]) -> int:
     try:
         command, rest = _split_command(arguments)
         if command in _TRAINING_COMMANDS:
-            streams.outlive_readers()
-        importlib.import_module(f"orchestrator.cli.{command}").run(rest)
+            _outlive_readers()
+        module, function = (COMMANDS[command][0] if command in COMMANDS else "train.run").split(".")
+        getattr(importlib.import_module(f"orchestrator.cli.{module}"), function)(rest)
         sys.stdout.flush()
     except OrchestratorError as error:
         note(f"error: {error}")
@@ -72,7 +75,7 @@ def dispatch(arguments: list[str]) -> int:
         if command in _TRAINING_COMMANDS:
             raise  # the run has failed on a pipe of the user's own
         # The reader has seen enough, as with `| head`. Python would complain again at exit.
-        streams.discard(sys.stdout.fileno())
+        _discard(sys.stdout.fileno())
     except OSError as error:
         if not is_disk_full(error):
             raise
@@ -82,7 +85,7 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _print_traceback(_type: object, error: BaseException, _frames: object) -> None:
-    from orchestrator.diagnostics.tracebacks import from_users_code
+    from orchestrator.diagnostics.stacks import from_users_code
 
     note(from_users_code(error))
 
@@ -98,3 +101,39 @@ def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
             f"{first} is not a command. {did_you_mean(first, COMMANDS)}\nTo train, pass +experiment=NAME."
         )
     return "train", arguments
+
+
+def _use_utf8() -> None:
+    """Make the standard streams carry Korean under any locale."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper) and not (os.name == "nt" and stream.isatty()):
+            keeps_locale = stream.isatty() and stream.encoding.lower() not in ("ascii", "ansi_x3.4-1968")
+            stream.reconfigure(encoding=stream.encoding if keeps_locale else "utf-8", errors="replace")
+
+
+def _outlive_readers() -> None:
+    """Discard what is printed once its pipe or terminal has closed, also by the user's own code."""
+    for name in ("stdout", "stderr"):
+        stream = getattr(sys, name)
+        if stream is not None and stream is getattr(sys, f"__{name}__") and os.name == "posix":
+            stream.flush()
+            file = _ClosableOutput(stream.fileno(), "w", closefd=False)
+            buffering = {"line_buffering": stream.line_buffering, "write_through": stream.write_through}
+            binary = file if stream.write_through else io.BufferedWriter(file)
+            setattr(sys, name, io.TextIOWrapper(binary, stream.encoding, stream.errors, **buffering))
+
+
+def _discard(descriptor: int) -> None:
+    with open(os.devnull, "wb") as nowhere:
+        os.dup2(nowhere.fileno(), descriptor)
+
+
+class _ClosableOutput(io.FileIO):
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError as error:
+            if error.errno not in (errno.EPIPE, errno.EIO):  # EIO is a terminal that has hung up
+                raise
+            _discard(self.fileno())
+            return len(content)

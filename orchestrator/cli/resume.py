@@ -1,11 +1,11 @@
-"""`resume RUN [overrides]`"""
+"""The commands that continue from a checkpoint: `resume` and `fork`."""
 
 from orchestrator.cli.arguments import Parser
-from orchestrator.tracking.lookup import find_run
+from orchestrator.tracking.lookup import find_run, find_trained_run
 from orchestrator.tracking.session import open_store, restore_artifacts
 
 
-def run(arguments: list[str]) -> None:
+def resume(arguments: list[str]) -> None:
     parser = Parser(
         "resume", "Continue a run or a sweep from its stored config. trainer.epochs=N extends it."
     )
@@ -24,3 +24,21 @@ def run(arguments: list[str]) -> None:
         from orchestrator.run.resume import resume
 
         print_closing_lines(resume(store, found, options.overrides, options.config_dir), store.uri)
+
+
+def fork(arguments: list[str]) -> None:
+    parser = Parser(
+        "fork",
+        "Start a new, linked run from a checkpoint, with its optimizer and step, under other settings.",
+    )
+    parser.add_run()
+    parser.add_checkpoint(default="last")
+    parser.add_overrides()
+    options = parser.read(arguments)
+    store = open_store(options.tracking_uri, create=False)
+    parent = find_trained_run(store, options.run)
+    from orchestrator.cli.closing import print_closing_lines
+    from orchestrator.run.resume import fork
+
+    result = fork(store, parent, options.overrides, options.checkpoint, options.config_dir)
+    print_closing_lines(result, store.uri)

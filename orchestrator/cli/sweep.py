@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from orchestrator.cli.table_options import terminal_width
 from orchestrator.config.compose import ConfigDir
 from orchestrator.errors import RunFailed
 from orchestrator.reports import wording
 from orchestrator.run.provenance import command_for
 from orchestrator.sweeps.board import tally, trial_table
-from orchestrator.sweeps.objective import best_trial, ranked
 from orchestrator.sweeps.sweep import SweepResult, resume_sweep, start_sweep
+from orchestrator.sweeps.trials import best_trial, ranked
+from orchestrator.terminal import terminal_width
 from orchestrator.tracking.store import RunInfo, Store
 
 SHOWN_TRIALS = 30

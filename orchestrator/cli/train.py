@@ -51,7 +51,7 @@ def usage() -> str:
     lines = {
         "+experiment=NAME [overrides]": "train, or continue an unfinished run",
         "-m +experiment=NAME key=a,b": "sweep",
-        **{f"{name} {shape}": purpose for name, (shape, purpose) in COMMANDS.items()},
+        **{f"{name} {shape}": purpose for name, (_, shape, purpose) in COMMANDS.items()},
         "COMMAND --help": "list a command's options",
         "--help": "list the config groups and keys",
     }

@@ -6,7 +6,7 @@ import webbrowser
 
 from orchestrator.cli.arguments import Parser
 from orchestrator.errors import RunFailed
-from orchestrator.reports.ui import USUAL_PORT, page_address, serving
+from orchestrator.reports.ui import USUAL_PORT, page_address, running_server
 from orchestrator.terminal import is_interactive, note
 from orchestrator.tracking.lookup import find_run, no_runs
 from orchestrator.tracking.session import open_store
@@ -36,7 +36,7 @@ def run(arguments: list[str]) -> None:
         announce(store.shown_uri)
         return
     note("Starting the MLflow UI. Ctrl-C stops it.")
-    with Stop(), serving(store, options.port) as (address, server):
+    with Stop(), running_server(store, options.port) as (address, server):
         announce(address)
         raise RunFailed(f"The MLflow server ended with status {server.wait()}.")
 

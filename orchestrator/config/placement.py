@@ -1,4 +1,4 @@
-"""Settings under `device.` and `ray.`: where work runs. None of them is part of a run's identity."""
+"""Settings under `device.`, `ray.` and `search.`: where work runs. None is part of a run's identity."""
 
 from dataclasses import dataclass
 
@@ -45,3 +45,24 @@ class DeviceSettings:
 @dataclass
 class RaySettings:
     address: str | None = incidental(None)
+
+
+@dataclass
+class SearchSettings:
+    kind: str = incidental("grid")
+    trials: int | None = incidental(None)
+    parallel: int | None = incidental(None)
+    metric: str | None = incidental(None)
+    direction: str | None = incidental(None)
+    seed: int = incidental(0)
+    grace: int = incidental(1)
+    reduction: int = incidental(4)
+    retries: int = incidental(3)
+    retry_failed: bool = incidental(False)
+
+    def __post_init__(self) -> None:
+        require_choice("search.kind", self.kind, ("grid", "random", "tpe", "asha"))
+        require_choice("search.direction", self.direction or "max", ("min", "max"))
+        lowest = {"trials": 1, "parallel": 1, "seed": 0, "grace": 1, "reduction": 2, "retries": 0}
+        for key, value in lowest.items():
+            require_at_least(f"search.{key}", getattr(self, key), value)

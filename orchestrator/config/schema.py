@@ -14,8 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.config.checks import PATH, incidental, require, require_choice
 from orchestrator.config.data import DataSettings
 from orchestrator.config.hints import key_hint
-from orchestrator.config.placement import DeviceSettings, RaySettings
-from orchestrator.config.search import SearchSettings
+from orchestrator.config.placement import DeviceSettings, RaySettings, SearchSettings
 from orchestrator.config.training import (
     CheckpointSettings,
     ScheduleSettings,

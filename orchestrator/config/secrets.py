@@ -21,10 +21,9 @@ _INNER_PAIR = re.compile(r"""(?<=[{,]) ?(\w+) ?: ?(\$\{.*?\}|'[^']*'|"[^"]*"|[^,
 def without_secrets(value: Any) -> Any:
     """The form in which settings are hashed, so that a renewed token continues the same run.
 
-    Stored runs are found by that hash, so these rules cannot change. A lone string is text to show, and
-    gets the stricter rules of `redact`.
+    Stored runs are found by that hash, so these rules cannot change.
     """
-    return redact(value) if isinstance(value, str) else map_strings(value, _as_hashed)
+    return map_strings(value, _as_hashed)
 
 
 def _as_hashed(text: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.devices import discovery, nvidia
-from orchestrator.devices.system_files import text_of
+from orchestrator.devices.budget import text_of
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}

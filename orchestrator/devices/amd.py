@@ -3,8 +3,8 @@
 import platform
 from pathlib import Path
 
+from orchestrator.devices.budget import numbers_in, text_of
 from orchestrator.devices.gpu import Gpu, Usage
-from orchestrator.devices.system_files import numbers_in, text_of
 
 SYSTEM_CLASSES = Path("/sys/class")
 _BUILT_INTO_CPUS = {"gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1037", "gfx1103"}

@@ -1,16 +1,17 @@
-"""How many cores and how much memory this process may really use."""
+"""The host: how many cores and how much memory this process may use, and how busy they are."""
 
 import math
 import os
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-from orchestrator.devices.system_files import numbers_in, text_of
-
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
+# The system counts time in ticks of 10 ms, so a shorter window gives noise.
+SHORTEST_WINDOW_SECONDS = 0.5
 
 
 def usable_cores() -> int:
@@ -41,3 +42,40 @@ def _cgroup_folders(controller: str) -> Iterator[Path]:
             own = Path(path.lstrip("/"))
             root = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
             yield from (root / folder for folder in (own, *own.parents))
+
+
+class HostLoad:
+    def __init__(self) -> None:
+        self._process = psutil.Process()
+        has_affinity = hasattr(os, "sched_getaffinity")
+        self._cores = os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
+        self._last = self._clocks()
+
+    def sample(self) -> dict[str, float]:
+        """CPU use is since the last sample that had it, in percent of the cores that we may use."""
+        values = {"system/memory_mb": self._process.memory_info().rss / 1e6}
+        if time.monotonic() - self._last[0] >= SHORTEST_WINDOW_SECONDS:
+            before, self._last = self._last, self._clocks()
+            wall, own, everyone = (now - then for now, then in zip(self._last, before, strict=True))
+            percent = 100 / (wall * len(self._cores))
+            values["system/cpu_percent"] = min(100.0, own * percent)
+            values["system/other_cpu_percent"] = min(100.0, max(0.0, (everyone - own) * percent))
+        return values
+
+    def _clocks(self) -> tuple[float, float, float]:
+        cores = (times for core, times in enumerate(psutil.cpu_times(percpu=True)) if core in self._cores)
+        busy = sum(times.user + times.system + getattr(times, "nice", 0) for times in cores)
+        return time.monotonic(), time.process_time(), busy
+
+
+def text_of(path: Path) -> str:
+    """One of the kernel's small text files. One that is absent or hidden reads as empty."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def numbers_in(path: Path) -> list[int]:
+    """Leaves out "max" and "-1", which stand for no limit."""
+    return [int(word) for word in text_of(path).split() if word.isdigit()]

@@ -13,15 +13,15 @@ _SHARES_MAIN_MEMORY = re.compile(r"Tegra|Xavier|Orin|Thor|GB10\b")
 
 
 @dataclass(frozen=True)
-class Driver:
+class NvidiaDriver:
     version: str
     cuda: tuple[int, int]  # the newest CUDA that it runs
 
 
-def driver() -> Driver | None:
+def driver() -> NvidiaDriver | None:
     with suppress(pynvml.NVMLError), _nvml():
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-        return Driver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
+        return NvidiaDriver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
     return None
 
 

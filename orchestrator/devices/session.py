@@ -11,10 +11,9 @@ from orchestrator.cluster.environment import environment
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.devices import amd, claims, discovery, nvidia, runtime
 from orchestrator.devices.advice import why_no_gpu
-from orchestrator.devices.budget import usable_cores
+from orchestrator.devices.budget import HostLoad, usable_cores
 from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.kernels import choose_xla_kernels
-from orchestrator.devices.load import HostLoad
 from orchestrator.devices.quiet import hidden_messages, import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.terminal import byte_size, count, note, warn

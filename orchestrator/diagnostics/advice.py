@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Habit(NamedTuple):
+class SlowPattern(NamedTuple):
     """A well-known way to lose time, recognised in the source of a line that was measured to be slow."""
 
     pattern: str
@@ -17,26 +17,28 @@ class Habit(NamedTuple):
 
 
 HABITS = (
-    Habit(
+    SlowPattern(
         r"\.iterrows\(|\.itertuples\(|\.i?loc\[\w+[\],]",
         "Work on whole columns (frame[columns].to_numpy(), .str methods) in place of iterrows and its kin.",
     ),
-    Habit(r"\.(apply|applymap)\(", "apply calls Python for each row. Work on whole columns.", loops=True),
-    Habit(
+    SlowPattern(
+        r"\.(apply|applymap)\(", "apply calls Python for each row. Work on whole columns.", loops=True
+    ),
+    SlowPattern(
         r"(?i)one_?hot|to_categorical|np\.eye\(|\] *= *1(\.0?)?\s*$|\b1(\.0?)? if .* else 0",
         "Pass integer targets and use a sparse loss, or use tf.one_hot.",
     ),
-    Habit(
+    SlowPattern(
         r"\b(np|numpy|pd|tf)\.(append|concat|concatenate|[vh]stack)\(",
         "If this grows an array, each call copies all of it. Collect the pieces and join them once.",
     ),
-    Habit(
+    SlowPattern(
         r"\bsleep\(|\bopen\(|\.(im)?read\w*\(|\.load\w*\(|\burlopen\(|\brequests\.",
         "Read the data once and keep it in memory or in a cache, or read it ahead of the step in parallel.",
         waits=True,
     ),
-    Habit(r"\bprint\(|\.log_metrics?\(|\bsummary\.", "Log every hundred steps or so, not at each one."),
-    Habit(r"\bgc\.collect\(|\bclear_session\(", "Call this rarely: it visits every Python object."),
+    SlowPattern(r"\bprint\(|\.log_metrics?\(|\bsummary\.", "Log every hundred steps or so, not at each one."),
+    SlowPattern(r"\bgc\.collect\(|\bclear_session\(", "Call this rarely: it visits every Python object."),
 )
 
 PYTHON = "Work on whole arrays with NumPy or TensorFlow operations, or do this once before training."
@@ -66,7 +68,7 @@ FOR_SCRIPTS = {
 }
 
 
-def recognise(texts: Sequence[str]) -> Habit | None:
+def recognise(texts: Sequence[str]) -> SlowPattern | None:
     """The habit in the earliest of `texts` that shows one."""
     matches = (habit for text in texts for habit in HABITS if re.search(habit.pattern, text, re.MULTILINE))
     return next(matches, None)

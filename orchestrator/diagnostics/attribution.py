@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from orchestrator.diagnostics.sampler import Moment, line_that_traces
+from orchestrator.diagnostics.sampler import StackSample, line_that_traces
 from orchestrator.diagnostics.source import as_written, surroundings
 from orchestrator.diagnostics.stacks import Line, Role, Stack, lines_of
 
@@ -35,7 +35,7 @@ class Cost:
         return self.called_often or bool(self.line and surroundings(self.line).loop_starts)
 
 
-def attribute(moments: Mapping[Moment, float]) -> dict[Cost, float]:
+def attribute(moments: Mapping[StackSample, float]) -> dict[Cost, float]:
     costs: defaultdict[Cost, float] = defaultdict(float)
     overlapped: list[tuple[Cost, Cost, float]] = []
     iterating = {line for moment in moments if (line := _dataset_loop(moment.stack))}
@@ -69,7 +69,7 @@ def _dataset_loop(stack: Stack) -> Line | None:
     return None
 
 
-def _own_cost(moment: Moment) -> Cost:
+def _own_cost(moment: StackSample) -> Cost:
     cost = _cost_of(moment.stack)
     if moment.phase is None:
         return cost
@@ -83,7 +83,7 @@ def _own_cost(moment: Moment) -> Cost:
     return Cost(moment.phase, called_often=True)
 
 
-def _helper_cost(moment: Moment, own: Cost) -> Cost | None:
+def _helper_cost(moment: StackSample, own: Cost) -> Cost | None:
     """What another thread did for the watched one, if the watched one could have been waiting for it."""
     is_callback = Role.CALLBACK in moment.helper
     if not (moment.helper and (own.activity == "input" or (own.activity == "compute" and is_callback))):

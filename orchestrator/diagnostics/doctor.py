@@ -21,7 +21,7 @@ from orchestrator.tracking.session import store_at
 from orchestrator.tracking.sqlite import SqliteStore
 from orchestrator.tracking.store import describe
 
-# TF32, which recent GPUs use by default, keeps 10 bits.
+# Allows for TF32, the default on recent GPUs, which keeps only 10 bits of the mantissa.
 LARGEST_ERROR = 5e-3
 
 Status = Literal["ok", "problem"]

@@ -29,7 +29,7 @@ _PHASE_WORDS = {"input": "is waiting for input", "evaluation": "is evaluation", 
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Measurements:
     costs: Mapping[Cost, float]
     traces: Mapping[Line | None, int]
     is_script: bool
@@ -39,7 +39,7 @@ class Evidence:
     folder: Path = field(default_factory=Path.cwd)
 
 
-def find(evidence: Evidence) -> list[Finding]:
+def find(evidence: Measurements) -> list[Finding]:
     """Findings, largest share first."""
     judge = _Judge(evidence)
     findings = [*judge.python(), *judge.eager(), *judge.py_function(), *judge.retracing(), *judge.phases()]
@@ -55,7 +55,7 @@ def shown_path(file: str, folder: Path) -> str:
 
 
 class _Judge:
-    def __init__(self, evidence: Evidence) -> None:
+    def __init__(self, evidence: Measurements) -> None:
         self.evidence = evidence
         self.settings_advice = advice.FOR_SCRIPTS if evidence.is_script else advice.FOR_RUNS
         self.costs = {

@@ -20,13 +20,13 @@ STALL_S = 0.5
 SWITCH_INTERVAL_S = 0.0002
 
 
-class Moment(NamedTuple):
+class StackSample(NamedTuple):
     """What the program was doing. `helper` is another thread that the watched one may be waiting for."""
 
     phase: str | None
     stack: Stack
     helper: Stack = ()
-    # The first stall seen here. One alone shows no habit: it may be a collection, or a suspended process.
+    # The first stall seen here. A single one may be garbage collection, or a suspended process.
     stalled: bool = False
 
 
@@ -40,9 +40,9 @@ class Sampler:
     def __init__(self, interval_s: float, phase: Callable[[], str | None] = lambda: None) -> None:
         self._first_interval_s = interval_s
         self._phase = phase
-        self._seconds: defaultdict[Moment, float] = defaultdict(float)
+        self._seconds: defaultdict[StackSample, float] = defaultdict(float)
         self._traces: Counter[Line | None] = Counter()
-        self._stalled: set[Moment] = set()
+        self._stalled: set[StackSample] = set()
         self._last_trace: FrameType | None = None
         self._running = threading.Lock()  # waiting on a bare lock runs no Python, unlike waiting on an Event
         self._thread = threading.Thread(target=self._keep_sampling, name="stack-sampler", daemon=True)
@@ -66,7 +66,7 @@ class Sampler:
         self._outside.clear()
         self._last_trace = None
 
-    def seconds(self) -> dict[Moment, float]:
+    def seconds(self) -> dict[StackSample, float]:
         return self._seconds.copy()
 
     def traces(self) -> dict[Line | None, int]:
@@ -90,10 +90,10 @@ class Sampler:
             last = now
             interval = min(max(interval, (now - started) / SAMPLES_WANTED), LONGEST_INTERVAL_S)
 
-    def _look(self) -> Moment:
+    def _look(self) -> StackSample:
         phase = self._phase()
         if phase in ("startup", "compile"):
-            return Moment(phase, ())
+            return StackSample(phase, ())
         frames = sys._current_frames()
         # Holding our own frame would make a cycle, and keep every thread's locals until a collection.
         del frames[threading.get_ident()]
@@ -102,10 +102,10 @@ class Sampler:
             self._traces[line_that_traces(stack)] += 1
         self._last_trace = trace
         if stack and isinstance(stack[0], Line):
-            return Moment(phase, stack)
+            return StackSample(phase, stack)
         busy = [reduce_stack(frame)[0] for frame in frames.values() if role_of(frame) is not Role.WAIT]
         helpers = [helper for helper in busy if Role.CALLBACK in helper or lines_of(helper)]
-        return Moment(phase, stack, max(helpers, key=lambda helper: Role.CALLBACK in helper, default=()))
+        return StackSample(phase, stack, max(helpers, key=lambda helper: Role.CALLBACK in helper, default=()))
 
 
 def line_that_traces(stack: Stack) -> Line | None:

@@ -15,10 +15,9 @@ from orchestrator.devices import discovery
 from orchestrator.diagnostics.attribution import attribute
 from orchestrator.diagnostics.clock import PHASES
 from orchestrator.diagnostics.diagnosis import Diagnosis
-from orchestrator.diagnostics.findings import Evidence, find
+from orchestrator.diagnostics.findings import Measurements, find
 from orchestrator.diagnostics.sampler import Sampler
-from orchestrator.diagnostics.stacks import is_users_file
-from orchestrator.diagnostics.tracebacks import from_users_code
+from orchestrator.diagnostics.stacks import from_users_code, is_users_file
 from orchestrator.errors import Stopped
 
 # More often than in a run: here the samples are all there is to count traces and split the time by.
@@ -48,7 +47,7 @@ def diagnose_script(script: Path, arguments: Sequence[str]) -> Outcome:
     for cost, spent in costs.items():
         seconds["input" if cost.awaited else _PHASE_OF.get(cost.activity, cost.activity)] += spent
     idle_gpus = _idle_gpus() if seconds["compute"] else []
-    evidence = Evidence(costs, sampler.traces(), is_script=True, idle_gpus=idle_gpus, folder=folder)
+    evidence = Measurements(costs, sampler.traces(), is_script=True, idle_gpus=idle_gpus, folder=folder)
     return Outcome(Diagnosis(find(evidence), seconds), exit_status, stopped_by)
 
 

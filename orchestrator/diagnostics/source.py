@@ -15,7 +15,7 @@ _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictC
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class SourceContext:
     function: str
     function_start: int
     # First lines of the loops around the line within its function, outermost first.
@@ -56,7 +56,7 @@ def _blocks(source: str) -> list[ast.stmt | ast.expr]:
 
 
 @lru_cache(maxsize=4096)
-def surroundings(line: Line) -> Surroundings:
+def surroundings(line: Line) -> SourceContext:
     lines = linecache.getlines(line.file)
     text = block_text = linecache.getline(line.file, line.number)
     function, function_start = "<module>", 0
@@ -69,4 +69,4 @@ def surroundings(line: Line) -> Surroundings:
             function, function_start, loop_starts = block.name, block.lineno, []
         else:
             loop_starts.append(block.lineno)
-    return Surroundings(function, function_start, tuple(loop_starts), text.strip(), block_text)
+    return SourceContext(function, function_start, tuple(loop_starts), text.strip(), block_text)

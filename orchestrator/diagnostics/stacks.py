@@ -4,12 +4,15 @@ import os
 import re
 import site
 import sysconfig
+import traceback
 from collections.abc import Container
 from enum import StrEnum, auto
 from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
+
+_STYLE = re.compile(r"\x1b\[[0-9;]*m")  # Keras puts bold text in its messages, also for a log file
 
 
 class Role(StrEnum):
@@ -133,3 +136,14 @@ def reduce_stack(
 
 def lines_of(stack: Stack) -> list[Line]:
     return [item for item in stack if isinstance(item, Line)]
+
+
+def from_users_code(error: BaseException) -> str:
+    """The traceback, without the frames that led to the user's code. Other errors keep them all."""
+    frames = error.__traceback__
+    while frames and not is_users_file(frames.tb_frame.f_code.co_filename):
+        frames = frames.tb_next
+    if not frames and not (isinstance(error, SyntaxError) and is_users_file(error.filename or "<>")):
+        frames = error.__traceback__
+    lines = traceback.format_exception(type(error), error, frames)
+    return _STYLE.sub("", "".join(lines)).strip()

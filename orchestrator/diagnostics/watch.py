@@ -8,7 +8,7 @@ from typing import Any, Self
 from orchestrator.diagnostics.attribution import Cost, attribute
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.diagnostics.diagnosis import Diagnosis, Finding, write_diagnosis
-from orchestrator.diagnostics.findings import Evidence, find
+from orchestrator.diagnostics.findings import Measurements, find
 from orchestrator.diagnostics.graph import py_function_lines
 from orchestrator.diagnostics.sampler import Sampler
 
@@ -60,7 +60,7 @@ class RunWatch:
         traces[None] = self._traces if self._traces > HEALTHY_TRACES else 0
         if traces[None]:
             costs[Cost("compile")] *= 1 - HEALTHY_TRACES / self._traces
-        return find(Evidence(costs, traces, False, self._py_functions, self._idle_gpus))
+        return find(Measurements(costs, traces, False, self._py_functions, self._idle_gpus))
 
     def save(self, folder: Path) -> list[Finding]:
         """Write `diagnosis.json` among the run's files in `folder`, and return its findings."""

@@ -41,11 +41,11 @@ def load_keras_file(model: keras.Model, path: Path) -> list[str]:
             for weight, array in zip(own, arrays, strict=True):
                 weight.assign(array)
 
-    misfits, taken = [], set()
+    mismatches, taken = [], set()
     for weight, values in zip(weights, initial, strict=True):
         if _is_unset(weight):
             weight.assign(values)
-            misfits.append(f"{weight.path} {tuple(weight.shape)} has no match in {path.name}")
+            mismatches.append(f"{weight.path} {tuple(weight.shape)} has no match in {path.name}")
         else:
             taken.add(_content(weight.numpy()))
     unused = [
@@ -53,12 +53,12 @@ def load_keras_file(model: keras.Model, path: Path) -> list[str]:
         for layer in stored
         if not any(_content(array) in taken for array in layer.arrays[:1])
     ]
-    if len(misfits) == len(weights):
+    if len(mismatches) == len(weights):
         raise UserError(
-            f"init_from: no weight of {path} fits this model ({'; '.join(misfits[:1] + unused[:1])}).\n"
+            f"init_from: no weight of {path} fits this model ({'; '.join(mismatches[:1] + unused[:1])}).\n"
             "Use the model that wrote the file, or give the layers the same names."
         )
-    return misfits + unused
+    return mismatches + unused
 
 
 def _stored_layers(path: Path) -> list[_StoredLayer]:

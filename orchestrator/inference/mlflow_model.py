@@ -19,9 +19,8 @@ import yaml
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.files import link_or_copy, whole_folder
 from orchestrator.inference.graph import describe_predict
-from orchestrator.inference.label_types import with_typed_labels
 from orchestrator.inference.model_files import DATA, GRAPH, PREPROCESSOR, WEIGHTS, parts_in, write_parts
-from orchestrator.inference.outputs import EMBEDDING, in_user_terms
+from orchestrator.inference.outputs import EMBEDDING, in_user_terms, with_typed_labels
 
 FOLDER = "model"
 # Our dependencies but for those that only training uses. A checkout that is not installed has no metadata.

@@ -1,13 +1,10 @@
 """A task's raw outputs in the user's own terms. The names of the outputs say how."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
+from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.fields import TARGET
-
-if TYPE_CHECKING:
-    from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.preprocessor import Preprocessor
 
 Columns = dict[str, np.ndarray]
 
@@ -17,7 +14,7 @@ EMBEDDING = "embedding"
 MOST_PROBABILITY_COLUMNS = 100
 
 
-def in_user_terms(outputs: Columns, preprocessor: "Preprocessor", embeddings: bool) -> Columns:
+def in_user_terms(outputs: Columns, preprocessor: Preprocessor, embeddings: bool) -> Columns:
     """`prediction` comes first. Outputs named `embedding...` are left out unless asked for."""
     rest = {name: values for name, values in outputs.items() if embeddings or not name.startswith(EMBEDDING)}
     rest = rest or dict(outputs)
@@ -41,7 +38,7 @@ def in_user_terms(outputs: Columns, preprocessor: "Preprocessor", embeddings: bo
     }
 
 
-def _is_like_a_number_target(values: np.ndarray, preprocessor: "Preprocessor") -> bool:
+def _is_like_a_number_target(values: np.ndarray, preprocessor: Preprocessor) -> bool:
     target = preprocessor.fields.get(TARGET)
     return (
         target is not None
@@ -67,3 +64,13 @@ def _as_text(values: np.ndarray) -> np.ndarray:
     return np.frompyfunc(
         lambda cell: cell.decode(errors="replace") if isinstance(cell, bytes) else cell, 1, 1
     )(values)
+
+
+def with_typed_labels(columns: Columns, preprocessor: Preprocessor) -> Columns:
+    """`columns`, with `prediction` as integers where it holds labels and all classes are whole numbers."""
+    target, labels = preprocessor.target_column, columns[PREDICTION]
+    numbers = target.numbers if isinstance(target, ClassTarget) else None
+    are_labels = labels.dtype == object and labels.ndim == 1 and "probability" in columns
+    if not numbers or not are_labels or not numbers.keys() >= set(labels):
+        return columns
+    return columns | {PREDICTION: np.array([numbers[label] for label in labels], np.int64)}

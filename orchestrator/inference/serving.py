@@ -11,9 +11,9 @@ from mlflow.exceptions import MlflowException
 from orchestrator.data.oddities import oddities_by_row
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import UserError
-from orchestrator.inference.label_types import with_typed_labels
-from orchestrator.inference.loading import open_model
+from orchestrator.inference.loader import open_model
 from orchestrator.inference.model_files import PREPROCESSOR, files_in_folder
+from orchestrator.inference.outputs import with_typed_labels
 
 
 class ServedModel:

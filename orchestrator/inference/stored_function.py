@@ -1,4 +1,4 @@
-"""A traced function as a GraphDef with its variables left open, and that GraphDef as a function again.
+"""Store a traced function as a GraphDef without its weights, and make that GraphDef a function again.
 
 Storing one takes milliseconds where `tf.saved_model.save` takes seconds, and it serves every checkpoint.
 """

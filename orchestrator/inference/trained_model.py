@@ -17,10 +17,11 @@ from orchestrator.data.fields import Rows
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.devices.quiet import hidden_messages
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.inference import exporting, scoring
+from orchestrator.inference.export import write_export
 from orchestrator.inference.graph import Graph
 from orchestrator.inference.model_files import CODE, GRAPH, PREPROCESSOR, ModelFiles
 from orchestrator.inference.outputs import EMBEDDING, PREDICTION, Columns, in_user_terms
+from orchestrator.inference.scores import joined, read_settings, score_own_data, score_pieces
 from orchestrator.terminal import note
 
 
@@ -33,10 +34,10 @@ class TrainedModel:
         self.description = f"{files.choice} of {files.name}, from step {self.step:,}"
         self._files = files
         self._preprocessor = Preprocessor.load(files.parts[PREPROCESSOR])
-        self._settings = scoring.read_settings(files, self._preprocessor.fields)
+        self._settings = read_settings(files, self._preprocessor.fields)
         self._graph = Graph(files.parts[GRAPH], files.checkpoint)
         with hidden_messages():
-            tf.zeros(1)  # starts the runtime, which talks
+            tf.zeros(1)  # starts the runtime, which prints messages
 
     def __repr__(self) -> str:
         return f"<TrainedModel: {self.description}>"
@@ -57,7 +58,7 @@ class TrainedModel:
     def predict(self, data: Any, embeddings: bool = False, **options: float) -> Columns:
         """Arrays by name, starting with `prediction`. `options` are the task's, such as `beam`."""
         parts = [self._predict(rows, embeddings, options) for rows in self._encoded(data)]
-        return {name: scoring.joined([part[name] for part in parts]) for name in parts[0]}
+        return {name: joined([part[name] for part in parts]) for name in parts[0]}
 
     def stream(
         self, path: str | os.PathLike[str], embeddings: bool = False, **options: float
@@ -96,15 +97,13 @@ class TrainedModel:
         """Scores on rows that have the target. With none, `val/...` and `test/...` on the run's own data."""
         scorer = self._graph.scorer
         if data is not None:
-            return scoring.score_pieces(scorer, self._encoded(data, with_target=True), self._settings)
+            return score_pieces(scorer, self._encoded(data, with_target=True), self._settings)
         with self._own_code():
-            return scoring.score_own_data(
-                scorer, self._preprocessor, self._settings, self._files.data_fingerprint
-            )
+            return score_own_data(scorer, self._preprocessor, self._settings, self._files.data_fingerprint)
 
     def export(self, folder: str | os.PathLike[str]) -> None:
         """Write a SavedModel with the preprocessing. It is an MLflow model too, and `load` opens it."""
-        exporting.export(self._files, self._graph, Path(folder).expanduser())
+        write_export(self._files, self._graph, Path(folder).expanduser())
 
     def check_options(self, options: dict[str, float]) -> dict[str, float]:
         """All the task's options, with these in place of their defaults."""
@@ -170,7 +169,7 @@ class TrainedModel:
                         f"The task's predict must give {name} for each row, not {np.shape(values)}."
                     )
             parts.append(in_user_terms(outputs, self._preprocessor, embeddings))
-        return {name: scoring.joined([part[name] for part in parts]) for name in parts[0]}
+        return {name: joined([part[name] for part in parts]) for name in parts[0]}
 
     def _own_code(self) -> contextlib.AbstractContextManager[None]:
         """The user's preparation step comes from the run's copy."""

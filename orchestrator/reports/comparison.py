@@ -1,15 +1,15 @@
-"""Compare runs: what differs between them, and who did best."""
+"""Compare runs: what differs between them, who did best, and whether the comparison is fair."""
 
+import itertools
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from orchestrator.errors import UserError
 from orchestrator.reports import wording
-from orchestrator.reports.fairness import warnings_about
 from orchestrator.reports.summary import Summary, is_known_only_at_the_end, number
 from orchestrator.tracking import tags
 from orchestrator.tracking.store import Query, RunInfo, Store
@@ -18,6 +18,8 @@ MEASURES = ("best", "last", "test", "examples_per_s", "seconds")
 # These name or place a run, and change nothing that is compared.
 _LABELS = ("name", "run_name", "notes", "resume", "tracking", "search", "ray")
 _STATE_ORDER = {"finished": 0, "pruned": 1, "running": 2, "stale": 3, "killed": 3}
+OTHERS_CPU = "system/other_cpu_percent"
+BUSY_PERCENT = 20
 
 
 class Spread(NamedTuple):
@@ -180,3 +182,60 @@ def _grouped(
 def _rank(summary: Summary, score: float | None) -> tuple[int, bool, str, float]:
     signed = (score or 0.0) * (-1 if summary.maximize else 1)
     return _STATE_ORDER.get(summary.state, 4), score is None, summary.metric or "", signed
+
+
+def warnings_about(store: Store, summaries: Sequence[Summary]) -> list[str]:
+    warnings = []
+    if sides := _sides(summaries, lambda one: one.data_fingerprint):
+        warnings.append(f"The runs used different data, so their scores do not compare: {sides}.")
+    elif sides := _sides(summaries, lambda one: one.validation_fingerprint):
+        warnings.append(f"The runs were validated on different rows, so scores do not compare: {sides}.")
+    if sides := _sides(summaries, lambda one: one.metric):
+        warnings.append(f"The runs have different main metrics, so none is called best: {sides}.")
+    if crowded := _shared_their_machine(store, summaries):
+        who = "All runs" if len(crowded) == len(summaries) > 1 else _some_names(crowded)
+        warnings.append(
+            f"{who} shared the machine with other work while timed, so throughput and time are only rough."
+        )
+    return warnings
+
+
+def _sides(summaries: Sequence[Summary], value_of: Callable[[Summary], str | None]) -> str:
+    """Who has which value, or nothing when all agree."""
+    sides = defaultdict(list)
+    for summary in summaries:
+        if value := value_of(summary):
+            sides[value].append(summary)
+    if len(sides) < 2:
+        return ""
+    named = [_some_names(side) for side in itertools.islice(sides.values(), 4)]
+    return " against ".join(named) + (" and others" if len(sides) > 4 else "")
+
+
+def _some_names(summaries: Sequence[Summary]) -> str:
+    names = ", ".join(one.short_name for one in summaries[:3])
+    return names + (f" and {len(summaries) - 3:,} more" if len(summaries) > 3 else "")
+
+
+def _shared_their_machine(store: Store, summaries: Sequence[Summary]) -> list[Summary]:
+    crowded = set(_overlapping(summaries))
+    loads = store.curves([one.run for one in summaries if one.run.id not in crowded], OTHERS_CPU)
+    for run_id, load in loads.items():
+        if statistics.median(point.value for point in load) > BUSY_PERCENT:
+            crowded.add(run_id)
+    return [summary for summary in summaries if summary.run.id in crowded]
+
+
+def _overlapping(summaries: Sequence[Summary]) -> Iterable[str]:
+    """Runs that ran at once on one host. A resumed run is left out, since it did not run all the while."""
+    spans = sorted(
+        (one.run.tags[tags.HOST], one.run.start_time, one.run.end_time, one.run.id)
+        for one in summaries
+        if tags.HOST in one.run.tags and one.run.end_time and not one.resumed_at
+    )
+    for _, on_host in itertools.groupby(spans, key=lambda span: span[0]):
+        latest_end, latest = 0.0, ""
+        for _, start, end, run_id in on_host:
+            if start < latest_end:
+                yield from (latest, run_id)
+            latest_end, latest = max((latest_end, latest), (end, run_id))

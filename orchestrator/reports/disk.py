@@ -120,7 +120,7 @@ def _thin(store: Store, run: RunInfo, fork_points: set[int]) -> bool:
             folder.mark_unsettled()
         index = read_versioned(folder.files / INDEX, INDEX_FORMAT)
         kept = [entry for entry in index["kept"] if folder.files / file_name(entry["step"]) not in spare]
-        # The files go first, since on a full disk nothing else makes room for the index.
+        # Delete the files first: on a full disk, that makes the room to rewrite the index.
         for path in spare:
             path.unlink()
         write_versioned(folder.files / INDEX, INDEX_FORMAT, index | {"kept": kept})

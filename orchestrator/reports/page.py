@@ -10,7 +10,7 @@ from orchestrator.reports.comparison import Comparison, compare
 from orchestrator.reports.markup import Content, Markup, tag
 from orchestrator.reports.pictures import NAMES as PICTURE_NAMES
 from orchestrator.reports.summary import Summary
-from orchestrator.reports.tables import Column
+from orchestrator.reports.tables import TableColumn
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import get_run
 from orchestrator.tracking.store import Store
@@ -88,7 +88,7 @@ def _table(comparison: Comparison) -> Content:
     return parts
 
 
-def _alignment(column: Column) -> str | None:
+def _alignment(column: TableColumn) -> str | None:
     return "number" if column.numeric else None
 
 

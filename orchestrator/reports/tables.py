@@ -17,7 +17,7 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 @dataclass(frozen=True)
-class Column:
+class TableColumn:
     heading: str
     cells: Sequence[str]
     numeric: bool = False
@@ -34,11 +34,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(" ", text)
 
 
-def natural_width(columns: Sequence[Column]) -> int:
+def natural_width(columns: Sequence[TableColumn]) -> int:
     return sum(column.width for column in columns) + len(_GAP) * (len(columns) - 1)
 
 
-def text_table(columns: Sequence[Column], width: int) -> str:
+def text_table(columns: Sequence[TableColumn], width: int) -> str:
     widths = [column.width for column in columns]
     folding = [index for index, column in enumerate(columns) if column.folds]
     for _ in range(natural_width(columns) - width):
@@ -74,7 +74,7 @@ def fold(text: str, width: int) -> list[str]:
     return [line.rstrip() for line in lines if line.strip()] or [""]
 
 
-def _padded(text: str, width: int, column: Column) -> str:
+def _padded(text: str, width: int, column: TableColumn) -> str:
     padding = " " * (width - cell_len(text))
     return padding + text if column.numeric else text + padding
 

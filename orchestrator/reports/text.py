@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from orchestrator.reports import wording
 from orchestrator.reports.comparison import MEASURES, Comparison, Group
 from orchestrator.reports.summary import Summary
-from orchestrator.reports.tables import Column, fold, natural_width, printable, text_table
+from orchestrator.reports.tables import TableColumn, fold, natural_width, printable, text_table
 from orchestrator.terminal import count, duration
 
 _RUN = "run"
@@ -14,13 +14,13 @@ _HEADINGS = {"examples_per_s": "examples/s", "seconds": "time"}
 
 def runs_text(summaries: Sequence[Summary], width: int) -> str:
     columns = [
-        Column("id", [one.run.id[:8] for one in summaries]),
-        Column("name", [_name(one) for one in summaries], folds=True),
-        Column("status", [one.state for one in summaries]),
-        Column("score", [wording.score(one.best) for one in summaries], numeric=True),
-        Column("metric", [(one.metric or "").removeprefix("val/") for one in summaries], folds=True),
-        Column("examples/s", [wording.rate(one.examples_per_s) for one in summaries], numeric=True),
-        Column("age", [duration(one.age_s) for one in summaries], numeric=True),
+        TableColumn("id", [one.run.id[:8] for one in summaries]),
+        TableColumn("name", [_name(one) for one in summaries], folds=True),
+        TableColumn("status", [one.state for one in summaries]),
+        TableColumn("score", [wording.score(one.best) for one in summaries], numeric=True),
+        TableColumn("metric", [(one.metric or "").removeprefix("val/") for one in summaries], folds=True),
+        TableColumn("examples/s", [wording.rate(one.examples_per_s) for one in summaries], numeric=True),
+        TableColumn("age", [duration(one.age_s) for one in summaries], numeric=True),
     ]
     return text_table(columns, width)
 
@@ -76,19 +76,19 @@ def _shared_seeds(comparison: Comparison) -> str | None:
     return words if words.endswith("seeds") else f"seeds {words}"
 
 
-def differences(comparison: Comparison, groups: Sequence[Group]) -> list[Column]:
+def differences(comparison: Comparison, groups: Sequence[Group]) -> list[TableColumn]:
     """What tells the rows apart: the name, and each setting, device or metric that differs."""
     columns = {
-        key: Column(label, [wording.setting(key, group.settings[key]) for group in groups])
+        key: TableColumn(label, [wording.setting(key, group.settings[key]) for group in groups])
         for key, label in comparison.labels.items()
     }
     if len({group.device for group in comparison.groups} - {""}) > 1:
-        columns["/device"] = Column("device", [group.device for group in groups])
+        columns["/device"] = TableColumn("device", [group.device for group in groups])
     if len(comparison.metrics) > 1:
-        columns["/metric"] = Column("metric", [group.members[0].metric or "" for group in groups])
+        columns["/metric"] = TableColumn("metric", [group.members[0].metric or "" for group in groups])
     if _shared_seeds(comparison):
         return [column for key, column in columns.items() if key != "seed"]
-    return [Column(_RUN, [_name_and_state(group) for group in groups]), *columns.values()]
+    return [TableColumn(_RUN, [_name_and_state(group) for group in groups]), *columns.values()]
 
 
 def _name_and_state(group: Group) -> str:
@@ -96,9 +96,9 @@ def _name_and_state(group: Group) -> str:
     return group.name if state == "finished" else f"{group.name} {state}"
 
 
-def measures(groups: Sequence[Group]) -> list[Column]:
+def measures(groups: Sequence[Group]) -> list[TableColumn]:
     columns = [
-        Column(_HEADINGS.get(name, name), [_measure(group, name) for group in groups], numeric=True)
+        TableColumn(_HEADINGS.get(name, name), [_measure(group, name) for group in groups], numeric=True)
         for name in MEASURES
     ]
     return [column for column in columns if any(column.cells)]
@@ -113,7 +113,7 @@ def _measure(group: Group, name: str) -> str:
     return wording.rate(spread.mean) if name == "examples_per_s" else wording.score(*spread)
 
 
-def _columns(comparison: Comparison, groups: Sequence[Group], width: int) -> list[Column]:
+def _columns(comparison: Comparison, groups: Sequence[Group], width: int) -> list[TableColumn]:
     """The fullest layout that fits."""
     apart, all_measures = differences(comparison, groups), measures(groups)
     needed = [column for column in all_measures if column.heading != "test"]
@@ -125,10 +125,10 @@ def _columns(comparison: Comparison, groups: Sequence[Group], width: int) -> lis
         rows = [*apart, *all_measures]
         by_run = zip(*(column.cells for column in rows), strict=True)
         headings = [column.heading for column in rows]
-        return [Column(cells[0], cells[1:], folds=True) for cells in (headings, *by_run)]
+        return [TableColumn(cells[0], cells[1:], folds=True) for cells in (headings, *by_run)]
     named = [
         [cell if column.heading == _RUN else f"{column.heading}={cell}" for cell in column.cells]
         for column in apart
     ]
     together = [" ".join(cell for cell in row if not cell.endswith("=-")) for row in zip(*named, strict=True)]
-    return [Column(_RUN, together, folds=True), *needed]
+    return [TableColumn(_RUN, together, folds=True), *needed]

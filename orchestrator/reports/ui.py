@@ -37,7 +37,7 @@ def page_address(server: str, run: RunInfo | None, whole_experiment: bool) -> st
 
 
 @contextlib.contextmanager
-def serving(store: Store, port: int | None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
+def running_server(store: Store, port: int | None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
     """Yields the server's address once it answers, and its process."""
     port = _free_port(port)
     options = ["--host", HOST, "--port", str(port), "--workers", "1"]

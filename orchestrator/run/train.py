@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 from orchestrator.config.compose import compose
 from orchestrator.config.identity import differences, identify
+from orchestrator.config.placement import SearchSettings
 from orchestrator.config.schema import Config
-from orchestrator.config.search import SearchSettings
 from orchestrator.data.dataset import Dataset
 from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import RunFailed

@@ -10,10 +10,9 @@ from rich.live import Live
 from rich.text import Text
 
 from orchestrator.reports import wording
-from orchestrator.reports.tables import Column, natural_width, text_table
-from orchestrator.sweeps.objective import Objective, ranked
+from orchestrator.reports.tables import TableColumn, natural_width, text_table
 from orchestrator.sweeps.space import Space
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.trials import Objective, TrialRecord, ranked
 from orchestrator.terminal import duration, is_interactive, note
 
 _STYLES = {"running": "cyan", "pruned": "dim", "failed": "red"}
@@ -79,19 +78,21 @@ def tally(trials: Sequence[TrialRecord]) -> str:
 
 
 def trial_table(space: Space, trials: Sequence[TrialRecord], objective: Objective | None, width: int) -> str:
-    number = Column("trial", [str(trial.number) for trial in trials], numeric=True)
+    number = TableColumn("trial", [str(trial.number) for trial in trials], numeric=True)
     settings = [
-        Column(label, [space.shown(key, trial.choices.get(key, "")) for trial in trials])
+        TableColumn(label, [space.shown(key, trial.choices.get(key, "")) for trial in trials])
         for key, label in space.labels().items()
     ]
     metric = objective.metric if objective else "score"
     outcome = [
-        Column(metric, [wording.score(trial.score) for trial in trials], numeric=True),
-        Column("steps", [str(trial.steps) for trial in trials], numeric=True),
-        Column("time", [duration(trial.seconds) if trial.seconds else "" for trial in trials], numeric=True),
-        Column("status", [trial.state for trial in trials]),
-        Column("run", [(trial.run_id or "")[:8] for trial in trials]),
+        TableColumn(metric, [wording.score(trial.score) for trial in trials], numeric=True),
+        TableColumn("steps", [str(trial.steps) for trial in trials], numeric=True),
+        TableColumn(
+            "time", [duration(trial.seconds) if trial.seconds else "" for trial in trials], numeric=True
+        ),
+        TableColumn("status", [trial.state for trial in trials]),
+        TableColumn("run", [(trial.run_id or "")[:8] for trial in trials]),
     ]
     if natural_width([number, *settings, *outcome]) > width:
-        settings = [Column("settings", [space.name(trial.choices) for trial in trials], folds=True)]
+        settings = [TableColumn("settings", [space.name(trial.choices) for trial in trials], folds=True)]
     return text_table([number, *settings, *outcome], width)

@@ -11,7 +11,7 @@ from orchestrator.config.placement import DeviceSettings
 from orchestrator.errors import UserError
 from orchestrator.sweeps import job, machines
 from orchestrator.sweeps.placement import Demand, demand_of
-from orchestrator.sweeps.plan import Plan
+from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.sweeps.pool import Pool
 from orchestrator.tracking.store import Store
 
@@ -19,13 +19,13 @@ from orchestrator.tracking.store import Store
 class Capacity:
     """The pool, with what each kind of trial takes of it."""
 
-    def __init__(self, plan: Plan, found: machines.Machines) -> None:
+    def __init__(self, plan: SweepPlan, found: machines.Machines) -> None:
         self._plan, self._machines = plan, found
         self._demands: dict[str, Demand] = {}
         # A cluster's workers have an environment of their own, and need the server's credentials.
         settings = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
         warm_up = functools.partial(job.warm_up, Path.cwd(), settings)
-        # On this machine the pool counts the cores itself, which leaves Ray's to the data's preparation.
+        # Locally, trials reserve no CPUs from Ray, so that tasks that prepare data can still be scheduled.
         self.pool = Pool(found.ray, found.nodes, warm_up, reserve_cpus=not found.local)
         self.slots = max(self.demand(config.device).slots(found.nodes()) for config in plan.checked)
 
@@ -42,7 +42,7 @@ class Capacity:
 
 
 @contextlib.contextmanager
-def open_capacity(plan: Plan, store: Store) -> Iterator[Capacity]:
+def open_capacity(plan: SweepPlan, store: Store) -> Iterator[Capacity]:
     if plan.shared.ray.address:
         opening = machines.cluster(plan.shared, store, plan.modules())
     else:

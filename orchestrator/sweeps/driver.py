@@ -6,17 +6,16 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from orchestrator.config.search import SearchSettings
+from orchestrator.config.placement import SearchSettings
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.reports.summary import is_known_only_at_the_end, number
 from orchestrator.run.result import RunResult
 from orchestrator.sweeps.board import Board
-from orchestrator.sweeps.objective import Objective, choose_objective
-from orchestrator.sweeps.pool import Died, Job, Pool, Started
+from orchestrator.sweeps.pool import Died, Pool, PoolJob, Started
 from orchestrator.sweeps.record import SweepRecord
 from orchestrator.sweeps.search import Search
-from orchestrator.sweeps.trial import TrialRecord
-from orchestrator.sweeps.worker import Asked, Ended, News, Printed
+from orchestrator.sweeps.trials import Objective, TrialRecord, choose_objective
+from orchestrator.sweeps.worker import Asked, Ended, Printed, WorkerEvent
 from orchestrator.terminal import note
 from orchestrator.training.callbacks.pruning import Report
 from orchestrator.training.stop import Stop
@@ -25,7 +24,7 @@ SAVE_SECONDS = 30
 
 
 @dataclass
-class Driver:
+class SweepDriver:
     settings: SearchSettings
     trials: list[TrialRecord]
     planned: int
@@ -34,7 +33,7 @@ class Driver:
     pool: Pool
     record: SweepRecord
     board: Board
-    job_for: Callable[[TrialRecord], Job]
+    job_for: Callable[[TrialRecord], PoolJob]
     on_end: Callable[[TrialRecord], None]
     _deaths: Counter[int] = field(default_factory=Counter)
     _heard_at: dict[int, float] = field(default_factory=dict)
@@ -81,16 +80,16 @@ class Driver:
             self._listen()
 
     def _listen(self) -> None:
-        for job, news in self.pool.news():
-            self._hear(job, news)
+        for job, event in self.pool.events():
+            self._handle_event(job, event)
         self.board.redraw(self.objective)
 
-    def _hear(self, job: Job, news: Started | Died | News) -> None:
+    def _handle_event(self, job: PoolJob, event: Started | Died | WorkerEvent) -> None:
         trial, now = self.trials[job.number], time.monotonic()
-        if not isinstance(news, Started):
+        if not isinstance(event, Started):
             trial.seconds += now - self._heard_at[trial.number]
         self._heard_at[trial.number] = now
-        match news:
+        match event:
             case Started():
                 trial.state, trial.threads = "running", job.demand.threads
                 self.record.save_trial(trial)
@@ -105,7 +104,7 @@ class Driver:
             case Ended(stopped=True) if not self.pool.stopping:
                 self._retry(job, trial, "it was interrupted")
             case Ended(stopped=False):
-                self._end(trial, news)
+                self._end(trial, event)
 
     def _judge(self, trial: TrialRecord, report: Report) -> bool:
         """Whether to prune. A trial that repeats a report, from a checkpoint, gets the same answer."""
@@ -127,7 +126,7 @@ class Driver:
             self.record.save_trial(trial)
         return report.step == trial.pruned_at
 
-    def _retry(self, job: Job, trial: TrialRecord, reason: str) -> None:
+    def _retry(self, job: PoolJob, trial: TrialRecord, reason: str) -> None:
         self._deaths[trial.number] += 1
         deaths = self._deaths[trial.number]
         if deaths > self.settings.retries:

@@ -14,7 +14,7 @@ from orchestrator.devices.session import accept_assignment
 from orchestrator.errors import Stopped
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import Trial, train_trial
-from orchestrator.sweeps.worker import Link
+from orchestrator.sweeps.worker import DriverLink
 from orchestrator.terminal import warn
 from orchestrator.tracking.store import ServerUnavailable
 
@@ -22,7 +22,7 @@ RETRY_EVERY_S = 5.0
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialRequest:
     config: Config
     parent: str
     number: int
@@ -44,14 +44,14 @@ def warm_up(working_folder: Path, variables: Mapping[str, str]) -> None:
     import_mlflow()
 
 
-def run_trial(order: Order, link: Link) -> RunResult:
+def run_trial(request: TrialRequest, link: DriverLink) -> RunResult:
     """Train one trial. While the tracking server is unavailable it waits, until the driver stops it."""
-    trial = Trial(order.parent, str(order.number), order.name, link.stop)
+    trial = Trial(request.parent, str(request.number), request.name, link.stop)
     has_warned = False
     while True:
         try:
-            with code_root(order.code):
-                return train_trial(order.config, order.overrides, trial, link.ask)
+            with code_root(request.code):
+                return train_trial(request.config, request.overrides, trial, link.ask)
         except ServerUnavailable as error:
             if not has_warned:
                 warn(f"{str(error).splitlines()[0]} Trials wait for it; Ctrl-C stops the sweep.")

@@ -43,7 +43,7 @@ def this_machine(devices: Sequence[DeviceSettings], trials: int, parallel: int |
     offered = _usable_gpus(with_gpu) if with_gpu else []
     whole = Node(usable_cores(), len(offered), usable_memory())
     demands = [demand_of(device, [whole], trials, parallel) for device in devices]
-    # Without a count, multi_gpu does with the free cards, as a single run does.
+    # Without a count, multi_gpu takes the cards that are free, as a single run does.
     counts = (device.gpus or (2 if device.kind == "multi_gpu" else 1) for device in with_gpu)
     least = min(len(offered), math.ceil(max(counts, default=0)))
     most = max(math.ceil(demand.gpus * min(trials, demand.slots([whole]))) for demand in demands)
@@ -110,7 +110,7 @@ def _require_server(ray: Any, uri: str) -> None:
         try:
             urllib.request.urlopen(f"{server}/health", timeout=5).close()
         except urllib.error.HTTPError:
-            return None  # a refusal is an answer
+            return None  # even an error status shows that the server can be reached
         except OSError as error:
             return str(error)
         return None

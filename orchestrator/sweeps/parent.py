@@ -11,9 +11,8 @@ from orchestrator.redaction import redact
 from orchestrator.reports.page import comparison_page
 from orchestrator.run.provenance import command_for, origin_tags
 from orchestrator.sweeps.data import SharedData
-from orchestrator.sweeps.objective import Objective, best_trial
-from orchestrator.sweeps.plan import Plan
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.plan import SweepPlan
+from orchestrator.sweeps.trials import Objective, TrialRecord, best_trial
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import find_trained_run, runs_tagged
@@ -24,7 +23,7 @@ from orchestrator.tracking.store import RunInfo, Store, describe
 PAGE = "report.html"
 
 
-def settle_source(data: SharedData, plan: Plan) -> Plan:
+def settle_source(data: SharedData, plan: SweepPlan) -> SweepPlan:
     """Decide which run `init_from=last` or `best` means. A sweep that this command continues has decided."""
     if not plan.relative_source:
         return plan
@@ -38,7 +37,7 @@ def settle_source(data: SharedData, plan: Plan) -> Plan:
     return plan.with_source(source.id)
 
 
-def open_parent(store: Store, plan: Plan, fingerprints: list[str], overrides: Sequence[str]) -> Recorder:
+def open_parent(store: Store, plan: SweepPlan, fingerprints: list[str], overrides: Sequence[str]) -> Recorder:
     """The unfinished sweep that this command started, or else a new one."""
     wanted = identity_tags(plan, fingerprints)
     with store.lock("sweeps"):
@@ -56,7 +55,7 @@ def open_parent(store: Store, plan: Plan, fingerprints: list[str], overrides: Se
         return Recorder.create(store, plan.shared.name, plan.shared.run_name, first_tags, kind="sweep")
 
 
-def _alike(store: Store, plan: Plan) -> list[RunInfo]:
+def _alike(store: Store, plan: SweepPlan) -> list[RunInfo]:
     """The sweeps with these settings, whatever their data and code."""
     return runs_tagged(store, {tags.SWEEP: plan.identity()}) if plan.shared.resume == "auto" else []
 
@@ -65,7 +64,7 @@ def _can_continue(store: Store, run: RunInfo) -> bool:
     return not run.has_ended and store.is_ours(run.tags)
 
 
-def identity_tags(plan: Plan, fingerprints: list[str]) -> dict[str, str]:
+def identity_tags(plan: SweepPlan, fingerprints: list[str]) -> dict[str, str]:
     return {
         tags.SWEEP: plan.identity(),
         tags.DATA_FINGERPRINT: ",".join(fingerprints[:100]),
@@ -74,7 +73,7 @@ def identity_tags(plan: Plan, fingerprints: list[str]) -> dict[str, str]:
     }
 
 
-def describe_parent(store: Store, parent: Recorder, plan: Plan) -> None:
+def describe_parent(store: Store, parent: Recorder, plan: SweepPlan) -> None:
     """Its params are what its trials share, and the values that they choose from."""
     first, *others = (flatten(redact(as_dict(config))) for config in plan.checked)
     shared = {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
@@ -103,7 +102,7 @@ def record_best(parent: Recorder, trials: Sequence[TrialRecord], objective: Obje
 
 
 def mark_failed(store: Store, parent: Recorder, trial: TrialRecord) -> None:
-    """Link a failed trial to its run, and say so there if its worker did not live to."""
+    """DriverLink a failed trial to its run, and say so there if its worker did not live to."""
     for run in runs_tagged(store, {tags.PARENT: parent.id, tags.TRIAL: str(trial.number)})[:1]:
         trial.run_id = run.id
         if run.status in ("RUNNING", "KILLED"):

@@ -10,14 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config import overrides as syntax
-from orchestrator.config.compose import ConfigDir
+from orchestrator.config.compose import PACKAGED_CONF, ConfigDir, compose, groups, override_stored
 from orchestrator.config.identity import differences, essential_values
-from orchestrator.config.schema import Config, flatten, schema_keys
+from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
 from orchestrator.config.secrets import HIDDEN, value_without_secrets, without_secrets
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import user_modules
 from orchestrator.errors import UserError
-from orchestrator.sweeps.configs import Configs
 from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, read_space
 
@@ -28,17 +27,74 @@ _RELATIVE = {"last", "best"}
 _OF_THE_SWEEP = re.compile(r"search(\..*)?|run_name|device\.threads")
 
 
+class TrialConfigs:
+    """Hydra takes a quarter of a second a config, so plain values are set on one that it has composed."""
+
+    def __init__(self, space: Space, config_dir: ConfigDir) -> None:
+        self.space, self.config_dir = space, config_dir
+        self._made: dict[tuple[str, ...], Config] = {}
+        self._composed: dict[tuple[tuple[str, str], ...], Config] = {}
+        self._groups = groups(config_dir)
+        folders = (PACKAGED_CONF, *user_conf_folders(config_dir))
+        files = (file for folder in folders for file in folder.rglob("*.yaml"))
+        self._interpolates = "${" in repr(space) or any(b"${" in file.read_bytes() for file in files)
+        self.first = self._make(next(space.corners()))
+
+    def of(self, choices: Choices) -> Config:
+        # Experiment files may differ in these, and all trials belong to one sweep.
+        first = self.first
+        return dataclasses.replace(
+            self._make(choices),
+            name=first.name,
+            run_name=None,
+            search=first.search,
+            tracking=first.tracking,
+            ray=first.ray,
+        )
+
+    def _make(self, choices: Choices) -> Config:
+        overrides = tuple(self.space.overrides(choices))
+        if overrides not in self._made:
+            try:
+                self._made[overrides] = self._compose(choices)
+            except UserError as error:
+                if not choices or not self._made:
+                    raise
+                raise UserError(f"{error}\nThat is in the trial {self.space.name(choices)}.") from None
+        return self._made[overrides]
+
+    def _compose(self, choices: Choices) -> Config:
+        plain = {key: value for key, value in choices.items() if self._is_plain(key, value)}
+        shape = tuple(sorted((key, "" if key in plain else value) for key, value in choices.items()))
+        if shape not in self._composed:
+            self._composed[shape] = compose(self.space.overrides(choices), self.config_dir)
+            return self._composed[shape]
+        changes = Space((), self.space.axes).overrides(plain)
+        return override_stored(as_dict(self._composed[shape]), changes, self.config_dir)
+
+    def _is_plain(self, key: str, value: str) -> bool:
+        """Whether the value changes nothing in the config but itself."""
+        is_group = key in self._groups or "/" in key or "@" in key
+        return not (self._interpolates or is_group or key.endswith("_target_") or value.startswith("{"))
+
+
+def user_conf_folders(config_dir: ConfigDir) -> list[Path]:
+    """The folder that wins comes last."""
+    folders = [Path("conf"), *([Path(config_dir).expanduser()] if config_dir else [])]
+    return [folder for folder in folders if folder.is_dir() and folder.resolve() != PACKAGED_CONF.resolve()]
+
+
 @dataclass(frozen=True)
-class Plan:
-    configs: Configs
+class SweepPlan:
+    configs: TrialConfigs
     checked: list[Config]
     size: int
     relative_source: str | None  # `last` or `best`, if trials start from that
     source_id: str | None = None  # the run that it meant when the sweep started
 
     @classmethod
-    def of(cls, space: Space, config_dir: ConfigDir) -> "Plan":
-        configs = Configs(space, config_dir)
+    def of(cls, space: Space, config_dir: ConfigDir) -> "SweepPlan":
+        configs = TrialConfigs(space, config_dir)
         settings = configs.first.search
         size = planned_trials(settings, space)
         checked = [configs.of(choices) for choices in configs_to_check(settings, space)]
@@ -47,7 +103,7 @@ class Plan:
             raise UserError("A sweep cannot start from both last and best.\nGive the runs' names or ids.")
         return cls(configs, checked, size, next(iter(relative), None))
 
-    def with_source(self, run_id: str | None) -> "Plan":
+    def with_source(self, run_id: str | None) -> "SweepPlan":
         checked = [_starting_from(run_id, config) for config in self.checked]
         return dataclasses.replace(self, checked=checked, source_id=run_id)
 
@@ -124,7 +180,7 @@ class Plan:
 
 def widened(
     old: Space, overrides: Sequence[str], config_dir: ConfigDir, source_id: str | None = None
-) -> Plan:
+) -> SweepPlan:
     """A stored sweep with more values, more trials or another placement."""
     new = read_space(overrides, config_dir, swept=old.axes)
     joined = {key: old.axes[key].joined(axis) if key in old.axes else axis for key, axis in new.axes.items()}
@@ -139,9 +195,11 @@ def widened(
             f"The secret in {hidden[0]} was not stored with the sweep.\nPass {hidden[0]}=... again."
         )
     if new.fixed:
-        before, after = (Configs(Space(texts, old.axes), config_dir).first for texts in (old.fixed, fixed))
+        before, after = (
+            TrialConfigs(Space(texts, old.axes), config_dir).first for texts in (old.fixed, fixed)
+        )
         _refuse_another_sweep(before, after)
-    plan = Plan.of(Space(fixed, {**old.axes, **joined}), config_dir)
+    plan = SweepPlan.of(Space(fixed, {**old.axes, **joined}), config_dir)
     if plan.relative_source and (source_id is None or _adds_a_relative_source(new)):
         raise UserError(
             f"init_from={plan.relative_source} cannot be added to a sweep that has started.\n"

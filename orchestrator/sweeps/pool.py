@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.errors import RunFailed
 from orchestrator.sweeps.placement import Demand, Node, describe
-from orchestrator.sweeps.worker import Ended, Link, News, Worker
+from orchestrator.sweeps.worker import DriverLink, Ended, Worker, WorkerEvent
 from orchestrator.terminal import note
 
 # A process grows with each model that it builds, and a new worker costs seconds of imports.
@@ -19,10 +19,10 @@ PATIENCE_SECONDS = 20
 
 
 @dataclass(frozen=True)
-class Job:
+class PoolJob:
     number: int
     demand: Demand
-    function: Callable[[Link], Any]
+    function: Callable[[DriverLink], Any]
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _Slot:
     demand: Demand
     actor: Any
     call: Any  # the open call; None when idle
-    job: Job | None = None
+    job: PoolJob | None = None
     answer: Any = None
     first_memory: int | None = None
 
@@ -55,7 +55,7 @@ class Pool:
         self._ray, self._find_nodes, self._warm_up, self._reserve_cpus = ray, nodes, warm_up, reserve_cpus
         self._actor_class = ray.remote(Worker)
         self._slots: list[_Slot] = []
-        self._waiting: dict[Demand, deque[Job]] = defaultdict(deque)
+        self._waiting: dict[Demand, deque[PoolJob]] = defaultdict(deque)
         self._failed_starts = 0
         self._nodes = nodes()
         self._nodes_at = self._active_at = time.monotonic()
@@ -75,7 +75,7 @@ class Pool:
         busy = sum(self._share(slot.demand) for slot in self._slots if slot.job)
         return busy + sum(self._share(demand) * len(jobs) for demand, jobs in self._waiting.items()) < 1
 
-    def submit(self, job: Job, first: bool = False) -> None:
+    def submit(self, job: PoolJob, first: bool = False) -> None:
         jobs = self._waiting[job.demand]
         jobs.insert(0 if first else len(jobs), job)
 
@@ -83,11 +83,11 @@ class Pool:
         for _ in range(min(count, demand.slots(self._nodes))):
             self._add_worker(demand)
 
-    def answer(self, job: Job, answer: Any) -> None:
-        """Answer the question that `news` has just yielded."""
+    def answer(self, job: PoolJob, answer: Any) -> None:
+        """Answer the question that `events` has just yielded."""
         next(slot for slot in self._slots if slot.job is job).answer = answer
 
-    def news(self) -> Iterator[tuple[Job, Started | Died | News]]:
+    def events(self) -> Iterator[tuple[PoolJob, Started | Died | WorkerEvent]]:
         """Start what can start, then wait briefly for what happens."""
         if not self.stopping:
             yield from self._start_jobs()
@@ -105,7 +105,7 @@ class Pool:
         for slot in list(self._slots):
             self._retire(slot)
 
-    def _start_jobs(self) -> Iterator[tuple[Job, Started]]:
+    def _start_jobs(self) -> Iterator[tuple[PoolJob, Started]]:
         for slot in self._slots:
             if slot.call is None and self._waiting[slot.demand]:
                 job = slot.job = self._waiting[slot.demand].popleft()
@@ -123,10 +123,10 @@ class Pool:
                 if sum(self._share(slot.demand) for slot in self._slots) + self._share(demand) <= 1:
                     self._add_worker(demand)
 
-    def _collect(self, slot: _Slot) -> Iterator[tuple[Job, Died | News]]:
+    def _collect(self, slot: _Slot) -> Iterator[tuple[PoolJob, Died | WorkerEvent]]:
         job, call, slot.call, slot.answer = slot.job, slot.call, None, None
         try:
-            news = self._ray.get(call)
+            events = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
             self._retire(slot)
             if job:
@@ -137,7 +137,7 @@ class Pool:
         if job is None:
             self._failed_starts = 0
             return
-        for item in news:
+        for item in events:
             if isinstance(item, Ended):
                 self._release(slot, item)
             yield job, item

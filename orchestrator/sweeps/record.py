@@ -8,9 +8,8 @@ from orchestrator.config.overrides import key_of
 from orchestrator.config.secrets import override_without_secrets, value_without_secrets
 from orchestrator.files import read_versioned, write_atomically, write_versioned
 from orchestrator.redaction import redact
-from orchestrator.sweeps.objective import Objective
-from orchestrator.sweeps.space import Axis, Space
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.space import SearchAxis, Space
+from orchestrator.sweeps.trials import Objective, TrialRecord
 
 FORMAT = 1
 FOLDER = "sweep"  # among the parent run's files
@@ -42,7 +41,7 @@ class SweepRecord:
         axes = {}
         for key, axis in plan["axes"].items():
             bounds = axis["bounds"] and tuple(axis["bounds"])
-            axes[key] = Axis(**axis | {"values": tuple(axis["values"]), "bounds": bounds})
+            axes[key] = SearchAxis(**axis | {"values": tuple(axis["values"]), "bounds": bounds})
         return Space(tuple(plan["fixed"]), axes)
 
     def fingerprints(self) -> list[str]:

@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Protocol
 
-from orchestrator.config.search import SearchSettings
+from orchestrator.config.placement import SearchSettings
 from orchestrator.errors import UserError
 from orchestrator.reports.summary import is_known_only_at_the_end
-from orchestrator.sweeps.objective import Objective
 from orchestrator.sweeps.space import MOST_VALUES, Choices, Space
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.trials import Objective, TrialRecord
 
 DEFAULT_TRIALS = 20
 # ASHA is cheap enough to try all of a grid up to this size.
@@ -17,7 +16,7 @@ LARGEST_ASHA_GRID = 1000
 
 
 class Search(Protocol):
-    # Whether a proposal is better for waiting until a slot is free.
+    # Whether to propose only once a slot is free, so that the latest results inform the proposal.
     learns: bool
 
     def propose(self, number: int) -> Choices | None:
@@ -51,7 +50,7 @@ def open_search(
 ) -> Search:
     if settings.kind == "grid":
         return Grid(space, history)
-    from orchestrator.sweeps.study import Study  # a grid does without Optuna's import time
+    from orchestrator.sweeps.study import Study  # imported here, so that a grid does not wait for Optuna
 
     return Study(settings, space, history, objective)
 

@@ -24,7 +24,7 @@ Choices = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Axis:
+class SearchAxis:
     """A list of values, or an interval when there are `bounds`."""
 
     prefix: str = ""  # the override's `+` or `++`
@@ -34,7 +34,7 @@ class Axis:
     log: bool = False
     integer: bool = False
 
-    def joined(self, newer: "Axis") -> "Axis":
+    def joined(self, newer: "SearchAxis") -> "SearchAxis":
         """Lists add up. An interval replaces what was there, and is replaced."""
         if self.bounds or newer.bounds:
             return newer
@@ -45,7 +45,7 @@ class Axis:
 @dataclass(frozen=True)
 class Space:
     fixed: tuple[str, ...]
-    axes: Mapping[str, Axis]
+    axes: Mapping[str, SearchAxis]
 
     @property
     def size(self) -> int | None:
@@ -106,9 +106,9 @@ def read_space(overrides: Sequence[str], config_dir: ConfigDir, swept: Collectio
     return Space(tuple(fixed), axes)
 
 
-def _axis(key: str, override: Any, config_dir: ConfigDir) -> Axis:
+def _axis(key: str, override: Any, config_dir: ConfigDir) -> SearchAxis:
     if not override.is_sweep_override():
-        return Axis(values=(override.get_value_element_as_str(),))
+        return SearchAxis(values=(override.get_value_element_as_str(),))
     sweep = override.value()
     tags: set[str] = getattr(sweep, "tags", set())
     if override.is_interval_sweep() and tags <= {"log"}:
@@ -122,7 +122,7 @@ def _axis(key: str, override: Any, config_dir: ConfigDir) -> Axis:
             raise UserError(f"{key} is not a config group, so glob() has nothing to match.\nList the values.")
         values = sweep.filter(groups(config_dir)[key])
     elif override.is_range_sweep():
-        # Hydra's decimal steps leave binary dust, as in 0.30000000000000004.
+        # Hydra's decimal steps leave rounding errors, as in 0.30000000000000004.
         numbers = itertools.islice(override.sweep_iterator(), MOST_VALUES + 1)
         values = [str(number if isinstance(number, int) else float(f"{number:.12g}")) for number in numbers]
     else:
@@ -130,10 +130,12 @@ def _axis(key: str, override: Any, config_dir: ConfigDir) -> Axis:
     if not 0 < len(values) <= MOST_VALUES:
         count = f"over {MOST_VALUES:,} values.\nUse interval(low,high)." if values else "no value to try."
         raise UserError(f"{override.input_line.lstrip('+')} gives {count}")
-    return Axis(values=tuple(dict.fromkeys(values)), ordered=override.is_range_sweep() and not sweep.shuffle)
+    return SearchAxis(
+        values=tuple(dict.fromkeys(values)), ordered=override.is_range_sweep() and not sweep.shuffle
+    )
 
 
-def _interval(key: str, sweep: Any, log: bool) -> Axis:
+def _interval(key: str, sweep: Any, log: bool) -> SearchAxis:
     low, high = sweep.start, sweep.end
     integer = isinstance(low, int) or (key in schema_keys() and schema_keys()[key].options == (int,))
     if integer and math.isfinite(high - low):
@@ -142,4 +144,4 @@ def _interval(key: str, sweep: Any, log: bool) -> Axis:
         raise UserError(
             f"{key}: an interval needs a low end under its high end, and above 0 with tag(log, ...)."
         )
-    return Axis(bounds=(low, high), log=log, integer=integer)
+    return SearchAxis(bounds=(low, high), log=log, integer=integer)

@@ -12,12 +12,11 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from orchestrator.config.search import SearchSettings
-from orchestrator.sweeps.objective import Objective
-from orchestrator.sweeps.space import Axis, Choices, Space
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.config.placement import SearchSettings
+from orchestrator.sweeps.space import Choices, SearchAxis, Space
+from orchestrator.sweeps.trials import Objective, TrialRecord
 
-# A sampler may repeat a config. It gets a few more tries, then chance does, then the grid's order.
+# A sampler may repeat a config. Ask it again, then draw at random, then take the grid's next.
 MODEL_TRIES, ALL_TRIES = 3, 30
 
 
@@ -64,7 +63,7 @@ class Study:
         elif trial.state == "finished" and objective and trial.score is not None:
             self._study.tell(asked, objective.gain(trial.score))
         else:
-            # Told as the worst there is, so that TPE keeps away from what diverges.
+            # Reported as the worst possible score, so that TPE keeps away from what diverges.
             self._study.tell(asked, float("-inf"))
 
     def _report(self, trial: TrialRecord, count: int, objective: Objective) -> bool:
@@ -109,7 +108,7 @@ def _pruner(settings: SearchSettings) -> optuna.pruners.BasePruner:
     return optuna.pruners.SuccessiveHalvingPruner(settings.grace, settings.reduction)
 
 
-def _distribution(axis: Axis) -> BaseDistribution:
+def _distribution(axis: SearchAxis) -> BaseDistribution:
     if axis.bounds:
         low, high = axis.bounds
         if axis.integer:
@@ -118,14 +117,14 @@ def _distribution(axis: Axis) -> BaseDistribution:
     return IntDistribution(0, len(axis.values) - 1) if axis.ordered else CategoricalDistribution(axis.values)
 
 
-def _as_text(axis: Axis, parameter: Any) -> str:
+def _as_text(axis: SearchAxis, parameter: Any) -> str:
     if axis.bounds and not axis.integer:
         low, high = axis.bounds
         return str(min(max(float(f"{parameter:.6g}"), low), high))
     return axis.values[parameter] if axis.ordered else str(parameter)
 
 
-def _as_parameter(axis: Axis, text: str) -> Any:
+def _as_parameter(axis: SearchAxis, text: str) -> Any:
     if not axis.bounds:
         if text not in axis.values:
             return None

@@ -13,16 +13,14 @@ from orchestrator.sweeps import job
 from orchestrator.sweeps import parent as parents
 from orchestrator.sweeps.board import Board
 from orchestrator.sweeps.capacity import Capacity, open_capacity
-from orchestrator.sweeps.configs import user_conf_folders
 from orchestrator.sweeps.data import SharedData
-from orchestrator.sweeps.driver import Driver
-from orchestrator.sweeps.objective import Objective
-from orchestrator.sweeps.plan import Plan, widened
-from orchestrator.sweeps.pool import Job
+from orchestrator.sweeps.driver import SweepDriver
+from orchestrator.sweeps.plan import SweepPlan, user_conf_folders, widened
+from orchestrator.sweeps.pool import PoolJob
 from orchestrator.sweeps.record import CODE, CONF, FOLDER, SweepRecord
 from orchestrator.sweeps.search import open_search, planned_trials
 from orchestrator.sweeps.space import Space, space_of_command
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.trials import Objective, TrialRecord
 from orchestrator.terminal import count, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch_required
@@ -43,7 +41,7 @@ class SweepResult:
 
 
 def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> SweepResult:
-    plan = Plan.of(space_of_command(overrides, config_dir), config_dir)
+    plan = SweepPlan.of(space_of_command(overrides, config_dir), config_dir)
     with Stop() as stop, open_capacity(plan, store_at(plan.shared.tracking.uri)) as capacity:
         data = SharedData(open_store(plan.shared.tracking.uri, create=not plan.relative_source))
         plan = parents.settle_source(data, plan)
@@ -72,7 +70,7 @@ def resume_sweep(
 
 @dataclass
 class _Sweep:
-    plan: Plan
+    plan: SweepPlan
     parent: Recorder
     data: SharedData
     capacity: Capacity
@@ -132,7 +130,7 @@ class _Sweep:
         else:
             at_once = min(self.capacity.slots, planned)
             note(f"Sweep {name}: {count(planned, 'trial')} by {settings.kind} search, {at_once} at a time.")
-        driver = Driver(
+        driver = SweepDriver(
             settings=settings,
             trials=trials,
             planned=planned,
@@ -150,12 +148,12 @@ class _Sweep:
         if failed := sum(trial.state == "failed" for trial in trials):
             self.parent.set_tags({tags.ERROR: f"{failed} of {len(trials)} trials failed."})
 
-    def _job(self, trial: TrialRecord) -> Job:
+    def _job(self, trial: TrialRecord) -> PoolJob:
         config, space = self.plan.config_of(trial.choices), self.plan.space
         with contextlib.suppress(ServerUnavailable):  # the trial waits for the server, then prepares its data
             self.data.prepare(config)
         demand = self.capacity.demand(config.device, trial.threads)
-        order = job.Order(
+        order = job.TrialRequest(
             config=replace(
                 config,
                 device=replace(config.device, threads=demand.threads),
@@ -167,7 +165,7 @@ class _Sweep:
             overrides=[*self.plan.overrides_alone(trial.choices), f"device.threads={demand.threads}"],
             code=self.record.folder / CODE,
         )
-        return Job(trial.number, demand, functools.partial(job.run_trial, order))
+        return PoolJob(trial.number, demand, functools.partial(job.run_trial, order))
 
     def _on_end(self, trial: TrialRecord) -> None:
         if trial.state != "failed":

@@ -1,6 +1,6 @@
 """The Ray actor that runs trials, one after another, in one warm process.
 
-A trial runs in a thread, and the driver always has one call open that waits for its news. So progress,
+A trial runs in a thread, and the driver always has one call open that waits for its events. So progress,
 pruning, stopping and the worker's death all arrive the same way.
 """
 
@@ -18,10 +18,10 @@ from typing import Any
 
 import psutil
 
-from orchestrator.diagnostics.tracebacks import from_users_code
+from orchestrator.diagnostics.stacks import from_users_code
 from orchestrator.errors import OrchestratorError, is_disk_full
 
-# How long the driver's wish to stop may go unheard.
+# The longest that a request to stop waits before the worker sees it.
 POLL_SECONDS = 0.5
 _RAYS_OWN = re.compile(r":(job_id|task_\w+|actor_name):")
 
@@ -47,51 +47,51 @@ class Ended:
     memory: int = 0
 
 
-News = Printed | Asked | Ended
+WorkerEvent = Printed | Asked | Ended
 
 
-class Link:
-    """A job's side of the talk with the driver."""
+class DriverLink:
+    """How a job sends events to the driver, and receives its answers and its request to stop."""
 
     def __init__(self) -> None:
         self.stop = threading.Event()
-        self.news: queue.SimpleQueue[News] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[WorkerEvent] = queue.SimpleQueue()
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def ask(self, question: Any) -> Any:
-        self.news.put(Asked(question))
+        self.events.put(Asked(question))
         return self.answers.get()
 
 
 class Worker:
     def __init__(self) -> None:
-        self._link = Link()
+        self._link = DriverLink()
         self._asked = False
-        self._output = _Output()
+        self._output = _CapturedOutput()
 
-    def warm_up(self, prepare: Callable[[], None]) -> list[News]:
-        # Importing makes a million lasting objects, which the collector would keep visiting.
+    def warm_up(self, prepare: Callable[[], None]) -> list[WorkerEvent]:
+        # Importing makes a million long-lived objects, so collect garbage less often.
         gc.set_threshold(50_000)
         prepare()
         gc.freeze()
         return []
 
-    def start(self, job: Callable[[Link], Any]) -> list[News]:
+    def start(self, job: Callable[[DriverLink], Any]) -> list[WorkerEvent]:
         threading.Thread(target=self._run, args=(job,), name="trial", daemon=True).start()
         return self.poll(None, stop=False)
 
-    def poll(self, answer: Any, stop: bool) -> list[News]:
+    def poll(self, answer: Any, stop: bool) -> list[WorkerEvent]:
         if stop:
             self._link.stop.set()
         if self._asked:
             self._link.answers.put(answer)
-        news = []
+        events = []
         with contextlib.suppress(queue.Empty):
-            news.append(self._link.news.get(timeout=POLL_SECONDS))
-        self._asked = any(isinstance(item, Asked) for item in news)
-        return [*self._output.new_lines(), *news]
+            events.append(self._link.events.get(timeout=POLL_SECONDS))
+        self._asked = any(isinstance(item, Asked) for item in events)
+        return [*self._output.new_lines(), *events]
 
-    def _run(self, job: Callable[[Link], Any]) -> None:
+    def _run(self, job: Callable[[DriverLink], Any]) -> None:
         try:
             outcome = {"result": job(self._link)}
         except KeyboardInterrupt:
@@ -101,11 +101,11 @@ class Worker:
         except BaseException as error:
             disk_full = is_disk_full(error)
             outcome = {"error": from_users_code(error), "disk_full": disk_full}
-        gc.collect()  # frees the job's tensors, which the next one needs the room of
-        self._link.news.put(Ended(**outcome, memory=_private_memory()))
+        gc.collect()  # frees the job's tensors before the next job allocates its own
+        self._link.events.put(Ended(**outcome, memory=_private_memory()))
 
 
-class _Output:
+class _CapturedOutput:
     """All that this process prints from now on, native code too."""
 
     def __init__(self) -> None:

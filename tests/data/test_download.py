@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from orchestrator.config.data import DataSettings
-from orchestrator.config.secrets import without_secrets
 from orchestrator.data import builtin
 from orchestrator.data.prepare import prepare
 from orchestrator.data.sources import with_own_downloads
+from orchestrator.redaction import redact
 from tests.data.preparing import counts, numbers_csv, prepared, refusal, write
 
 ALL = {"target": "y", "validation_fraction": 0}
@@ -72,7 +72,7 @@ def test_credentials_are_sent_but_never_stored_or_shown(server, capsys):
     said += [refusal(address, **ALL), capsys.readouterr().err, str(dataset.summary())]
     stored = [bytes(path) + path.read_bytes() for path in Path(".orchestrator").rglob("*") if path.is_file()]
     assert "hunter2" not in "".join(said) and b"hunter2" not in b"".join(stored)
-    assert prepared(without_secrets(address), on_bad_row="skip", **ALL).cached
+    assert prepared(redact(address), on_bad_row="skip", **ALL).cached
 
 
 def test_a_failed_download_says_which_file_to_put_where(server, monkeypatch):

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.diagnostics.attribution import attribute
-from orchestrator.diagnostics.sampler import Moment
+from orchestrator.diagnostics.sampler import StackSample
 from orchestrator.diagnostics.stacks import Line, Role
 
 SOURCE = """\
@@ -34,6 +34,6 @@ def test_a_line_answers_only_for_time_that_changing_it_could_save(tmp_path, stac
     script.write_text(SOURCE, encoding="utf-8")
     items = tuple(item if isinstance(item, Role) else Line(str(script), item) for item in stack)
 
-    (cost,) = attribute({Moment(None, items): 1.0})
+    (cost,) = attribute({StackSample(None, items): 1.0})
 
     assert (cost.activity, cost.line and cost.line.number) == (activity, line)

@@ -21,11 +21,11 @@ def test_what_fits_is_loaded_and_the_rest_is_listed_and_left_alone(tmp_path, nam
     (source.save if name.endswith(".keras") else source.save_weights)(tmp_path / name)
     head = model.get_weights()[2]
 
-    misfits = load_keras_file(model, tmp_path / name)
+    mismatches = load_keras_file(model, tmp_path / name)
 
     assert np.array_equal(model.get_weights()[0], source.get_weights()[0])
     assert np.array_equal(model.get_weights()[2], head)
-    assert [misfit.split("/", 1)[-1] for misfit in misfits] == [
+    assert [mismatch.split("/", 1)[-1] for mismatch in mismatches] == [
         f"wider/kernel (4, 5) has no match in {name}",
         f"wider/bias (5,) has no match in {name}",
         "head (4, 2) (2,) has no place here",

@@ -2,9 +2,8 @@ import pytest
 from rich.cells import cell_len
 
 from orchestrator.sweeps import board
-from orchestrator.sweeps.objective import Objective
 from orchestrator.sweeps.space import read_space
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.trials import Objective, TrialRecord
 
 SPACE = read_space(["data.target=라벨,감정", "optimizer.learning_rate=1e-3,3e-3"], None)
 TRIALS = [

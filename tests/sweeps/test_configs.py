@@ -4,14 +4,13 @@ from orchestrator.config.compose import compose
 from orchestrator.config.schema import Key
 from orchestrator.errors import UserError
 from orchestrator.sweeps import plan as plans
-from orchestrator.sweeps.configs import Configs
-from orchestrator.sweeps.plan import Plan, widened
+from orchestrator.sweeps.plan import SweepPlan, TrialConfigs, widened
 from orchestrator.sweeps.record import SweepRecord
 from orchestrator.sweeps.space import read_space
 
 
 def plan(*overrides):
-    return Plan.of(read_space(["+experiment=digits", *overrides], None), None)
+    return SweepPlan.of(read_space(["+experiment=digits", *overrides], None), None)
 
 
 @pytest.mark.parametrize(
@@ -24,7 +23,7 @@ def plan(*overrides):
 )
 def test_each_config_is_the_one_that_hydra_composes(overrides):
     space = read_space(overrides, None)
-    configs = Configs(space, None)
+    configs = TrialConfigs(space, None)
     for choices in space.corners():
         assert configs.of(choices) == compose(space.overrides(choices))
 
@@ -32,7 +31,7 @@ def test_each_config_is_the_one_that_hydra_composes(overrides):
 def test_an_interpolation_in_the_users_file_follows_the_swept_value(workdir):
     (workdir / "conf/experiment").mkdir(parents=True)
     (workdir / "conf/experiment/mine.yaml").write_text("# @package _global_\ntrainer:\n  epochs: ${seed}\n")
-    checked = Plan.of(read_space(["+experiment=mine", "seed=1,2"], None), None).checked
+    checked = SweepPlan.of(read_space(["+experiment=mine", "seed=1,2"], None), None).checked
     assert [config.trainer.epochs for config in checked] == [1, 2]
 
 

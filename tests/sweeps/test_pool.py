@@ -11,7 +11,7 @@ from orchestrator.cluster.session import connect
 from orchestrator.errors import RunFailed
 from orchestrator.sweeps import pool as pools
 from orchestrator.sweeps.placement import Demand, Node
-from orchestrator.sweeps.pool import Died, Job, Pool
+from orchestrator.sweeps.pool import Died, Pool, PoolJob
 from orchestrator.sweeps.worker import Asked, Ended, Printed
 
 NODES = [Node(2, 2, 10**11)]
@@ -35,10 +35,10 @@ def pool(ray):
 def drain(pool, jobs, answer=lambda job: None):
     """Each job's news, in the order in which the jobs ended."""
     for number, (demand, function) in enumerate(jobs):
-        pool.submit(Job(number, demand, function))
+        pool.submit(PoolJob(number, demand, function))
     heard, ended = {}, {}
     while pool.running or pool.waiting:
-        for job, news in pool.news():
+        for job, news in pool.events():
             heard.setdefault(job.number, []).append(news)
             if isinstance(news, Asked):
                 pool.answer(job, answer(job))

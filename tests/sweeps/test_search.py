@@ -3,12 +3,11 @@ from statistics import mean
 
 import pytest
 
-from orchestrator.config.search import SearchSettings
+from orchestrator.config.placement import SearchSettings
 from orchestrator.errors import UserError
-from orchestrator.sweeps.objective import Objective, choose_objective, ranked
 from orchestrator.sweeps.search import open_search, planned_trials
 from orchestrator.sweeps.space import read_space
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.trials import Objective, TrialRecord, choose_objective, ranked
 
 LOSS = Objective("val/loss", "min")
 LOGGED = ["val/accuracy", "val/loss", "val/mine", "throughput/examples_per_s"]

@@ -9,10 +9,10 @@ import pytest
 
 import orchestrator
 from orchestrator.files import write_atomically
-from orchestrator.sweeps.plan import Plan
+from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.sweeps.record import SweepRecord
 from orchestrator.sweeps.space import space_of_command
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.trials import TrialRecord
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, stamps
 from orchestrator.tracking.lookup import get_run
@@ -91,7 +91,7 @@ def test_a_credential_that_a_store_already_holds_is_not_shown(cli, monkeypatch):
 
 
 def test_a_waiting_trial_gets_its_credentials_back_from_the_command(workdir):
-    plan = Plan.of(space_of_command([*SMALL, f"notes='{ADDRESS}',plain"], None), None)
+    plan = SweepPlan.of(space_of_command([*SMALL, f"notes='{ADDRESS}',plain"], None), None)
     record, choices = SweepRecord(workdir), {"notes": plan.space.axes["notes"].values[0]}
     record.save_plan(plan.space, [])
     record.save_trial(TrialRecord(0, choices))

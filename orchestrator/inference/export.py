@@ -33,7 +33,7 @@ With TensorFlow alone, on arrays that are encoded as {data}/preprocessor describ
 """
 
 
-def export(files: ModelFiles, graph: Graph, folder: Path) -> None:
+def write_export(files: ModelFiles, graph: Graph, folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.samefile(Path.cwd())):
         raise UserError(f"{folder} exists already.\nName a new folder, or remove that one.")
     module = tf.Module()

@@ -1,17 +1,38 @@
-"""The metric that a sweep ranks by, and which way is better."""
+"""What a sweep knows of each trial, and how it ranks them."""
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
-from orchestrator.config.search import SearchSettings
+from orchestrator.config.placement import SearchSettings
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.sweeps.trial import TrialRecord
+from orchestrator.sweeps.space import Choices
 
+State = Literal["waiting", "running", "finished", "pruned", "failed"]
 _LOWER_IS_BETTER = re.compile(r"loss|error|entropy|perplexity|rmse|mse|mae|^time/|memory")
 _HIGHER_IS_BETTER = re.compile(
     r"accuracy|precision|recall|f1|auc|spearman|pearson|r2|bleu|rouge|^throughput/"
 )
+
+
+@dataclass
+class TrialRecord:
+    number: int
+    choices: Choices
+    state: State = "waiting"
+    threads: int | None = None  # kept from its first start, since the count changes the results
+    evaluations: list[tuple[int, float]] = field(default_factory=list)  # (step, score)
+    pruned_at: int | None = None
+    score: float | None = None
+    steps: int = 0
+    seconds: float = 0.0
+    run_id: str | None = None
+    error: str | None = None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("waiting", "running")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,167 @@
+"""The commands that use a trained model: `predict`, `chat`, `evaluate` and `export`."""
+
+import argparse
+import contextlib
+import glob
+import os
+import re
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from orchestrator.cli.arguments import Parser, print_json
+from orchestrator.errors import UserError
+from orchestrator.terminal import count, note
+
+if TYPE_CHECKING:
+    from orchestrator.inference.trained_model import TrainedModel
+_PROGRESS_EVERY_S = 10
+
+
+def _model_parser(command: str, description: str) -> Parser:
+    parser = Parser(command, f"{description} RUN may also be a folder that `export` wrote.")
+    parser.add_run()
+    parser.add_checkpoint()
+    return parser
+
+
+def _add_task_options(parser: Parser) -> None:
+    parser.add_argument("--beam", type=int, metavar="N", help="replies to keep while decoding; 1 is greedy")
+    parser.add_argument("--max-length", type=int, metavar="N", help="the most tokens in a reply")
+    parser.add_argument(
+        "--option",
+        action="append",
+        default=[],
+        metavar="NAME=NUMBER",
+        help="one of your own task's predict_options",
+    )
+
+
+def _task_options(options: argparse.Namespace) -> dict[str, float]:
+    chosen = {name: value for name in ("beam", "max_length") if (value := getattr(options, name)) is not None}
+    for text in options.option:
+        name, _, number = text.partition("=")
+        try:
+            chosen[name] = float(number)
+        except ValueError:
+            raise UserError(f"--option {text} is not possible: it must be NAME=NUMBER.") from None
+    return chosen
+
+
+def _load_model(options: argparse.Namespace) -> "TrainedModel":
+    from orchestrator.inference.loader import load
+
+    model = load(options.run, options.checkpoint, options.tracking_uri)
+    note(f"Using {model.description}.")
+    return model
+
+
+def predict(arguments: list[str]) -> None:
+    parser = _model_parser("predict", "Write the input's columns and a prediction for each row.")
+    parser.add_argument(
+        "input", metavar="INPUT", help="a file, a folder or a glob, in any form that training takes"
+    )
+    parser.add_argument(
+        "--output",
+        "-o",
+        metavar="FILE",
+        help=".csv, .tsv, .jsonl, .json or .parquet; default: CSV on standard output",
+    )
+    parser.add_argument("--embeddings", action="store_true", help="also write each text's vector")
+    _add_task_options(parser)
+    parser.add_json()
+    options = parser.read(arguments)
+    from orchestrator.inference.prediction_files import check_output, print_tables, write_file
+
+    output = Path(options.output).expanduser() if options.output else None
+    if output:
+        if options.json:
+            parser.error("choose one of --json and --output; a FILE that ends in .json gets JSON")
+        check_output(output, options.input)
+    _refuse_a_sentence(options.input)
+    chosen = _task_options(options)
+    model = _load_model(options)
+    rows = 0
+
+    def counted() -> Iterator[Any]:
+        nonlocal rows
+        said_at = time.monotonic()
+        for table in model.stream(options.input, options.embeddings, **chosen):
+            rows += len(table)
+            yield table
+            if output and time.monotonic() - said_at > _PROGRESS_EVERY_S:
+                note(f"{rows:,} rows so far")
+                said_at = time.monotonic()
+
+    if output:
+        write_file(counted(), output)
+        note(f"Wrote {count(rows, 'prediction')} to {output}.")
+    else:
+        print_tables(counted(), options.json)
+
+
+def _refuse_a_sentence(given: str) -> None:
+    has_no_sign_of_a_path = " " in given and not re.search(r"[/\\*]|\.\w+$", given)
+    if has_no_sign_of_a_path and not os.path.exists(given) and not glob.glob(given):
+        raise UserError(
+            f"There is no file or folder {given}.\n"
+            "To predict for a text, put it in a file below its column's name. `chat RUN` talks to a chatbot."
+        )
+
+
+def chat(arguments: list[str]) -> None:
+    parser = _model_parser("chat", "Read a line, write the reply as a line.")
+    _add_task_options(parser)
+    options = parser.read(arguments)
+    chosen = _task_options(options)
+    model = _load_model(options)
+    if not model.can_chat:
+        raise UserError(
+            f"{model.name} does not answer text with text. Use predict, or train +experiment=chatbot."
+        )
+    model.check_options(chosen)
+    for line in _typed_lines() if sys.stdin.isatty() and sys.stdout.isatty() else sys.stdin:
+        # One line out for each line in, whatever the reply holds, so that a program can pair them.
+        question = line.lstrip("\ufeff").strip()
+        reply = model.reply(question, **chosen) if question else ""
+        print(" ".join(reply.splitlines()), flush=True)
+
+
+def _typed_lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` editing and history)
+    note("Type a line. Ctrl-D ends the chat.")
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> ")
+    print()
+
+
+def evaluate(arguments: list[str]) -> None:
+    parser = _model_parser("evaluate", "Score a run on its validation and test rows, or on a file.")
+    parser.add_argument(
+        "input", nargs="?", metavar="INPUT", help="rows with the target, in any form that training takes"
+    )
+    parser.add_json()
+    options = parser.read(arguments)
+    model = _load_model(options)
+    scores = model.evaluate(options.input)
+    if options.json:
+        print_json({"id": model.run_id, "name": model.name, "step": model.step, "metrics": scores})
+        return
+    from orchestrator.training.callbacks.display import number_text
+
+    for name, value in scores.items():
+        print(f"{name:<{max(map(len, scores))}}  {number_text(value)}")
+
+
+def export(arguments: list[str]) -> None:
+    parser = _model_parser(
+        "export", "Write a SavedModel with its preprocessing, which is an MLflow model too."
+    )
+    parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    options = parser.read(arguments)
+    _load_model(options).export(options.folder)
+    note(f"Wrote {options.folder}. Its README.md says how to use it.")

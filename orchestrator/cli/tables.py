@@ -1,0 +1,136 @@
+"""The commands that print a table of runs: `runs` and `compare`."""
+
+import argparse
+import io
+import itertools
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from orchestrator.cli.arguments import Parser, print_json
+from orchestrator.errors import UserError, writing_to
+from orchestrator.files import write_atomically
+from orchestrator.reports.comparison import Comparison, compare
+from orchestrator.reports.selection import Condition, select
+from orchestrator.reports.summary import Summary
+from orchestrator.reports.tables import csv_table, fold
+from orchestrator.reports.text import comparison_text, runs_text
+from orchestrator.terminal import note, terminal_width
+from orchestrator.tracking.lookup import find_run, no_runs
+from orchestrator.tracking.session import open_store
+from orchestrator.tracking.store import Query, Store
+
+TERMINAL_ROWS = 25
+
+
+class TableParser(Parser):
+    """`limit` arrives as a number of rows, or as None for all."""
+
+    def __init__(self, command: str, description: str) -> None:
+        super().__init__(command, description)
+        self.add_json()
+        self.add_argument("--csv", action="store_true", help="print a table for a spreadsheet")
+        self.add_argument(
+            "--limit",
+            type=int,
+            metavar="N",
+            help=f"rows to show, 0 for all; default: {TERMINAL_ROWS} as text",
+        )
+
+    def read(self, arguments: list[str]) -> argparse.Namespace:
+        options = super().read(arguments)
+        if options.json and options.csv:
+            self.error("choose one of --json and --csv")
+        if options.limit is None:
+            options.limit = 0 if options.json or options.csv else TERMINAL_ROWS
+        if options.limit < 0:
+            self.error("--limit takes 0 or more")
+        options.limit = options.limit or None
+        return options
+
+
+def print_csv(rows: Iterable[Mapping[str, Any]]) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(newline="")  # Windows would double the rows' carriage returns
+    sys.stdout.write(csv_table(rows))
+
+
+def list_runs(arguments: list[str]) -> None:
+    parser = TableParser("runs", "List runs and sweeps, newest first.")
+    examples = "such as status=finished, seed=0, 'name=digits*' or 'score>0.9'"
+    parser.add_argument("filters", nargs="*", metavar="FILTER", help=examples)
+    parser.add_argument("--sort", metavar="KEY", help="score, throughput, time, age, a setting or a metric")
+    parser.add_argument("--reverse", action="store_true", help="reverse the order")
+    parser.add_argument(
+        "--trials", action="store_true", help="list trials too, as filters, --sort, --json and --csv do"
+    )
+    options = parser.read(arguments)
+    conditions = [Condition.parse(text) for text in options.filters]
+
+    store = open_store(options.tracking_uri, create=False)
+    experiments = store.experiment_names() if store.exists else {}
+    trials = any((options.trials, conditions, options.sort, options.json, options.csv))
+    found: Iterable[Summary] = (
+        Summary.of(run, experiments.get(run.experiment_id, "")) for run in store.search(Query(trials=trials))
+    )
+    if conditions or options.sort:
+        found = select(list(found), conditions, options.sort)
+    found = iter(list(found)[::-1] if options.reverse else found)
+    shown = list(itertools.islice(found, options.limit))
+
+    if options.json:
+        print_json([_entry(one) for one in shown])
+    elif options.csv:
+        print_csv(_row(one) for one in shown)
+    elif shown:
+        print(runs_text(shown, terminal_width()))
+        if next(found, None):
+            print("... and more. --limit 0 shows all.")
+    else:
+        note("No run matches." if conditions else str(no_runs(store)))
+
+
+def _entry(summary: Summary) -> dict[str, object]:
+    run = summary.run
+    return summary.facts() | {"params": summary.params, "metrics": run.metrics, "tags": run.tags}
+
+
+def _row(summary: Summary) -> dict[str, object]:
+    facts, logged = summary.facts(), {**summary.params, **summary.run.metrics}
+    # `name` is the run's; the setting of that name is the experiment.
+    return facts | {key: value for key, value in logged.items() if key not in facts}
+
+
+def compare_runs(arguments: list[str]) -> None:
+    parser = TableParser("compare", "Compare runs, or the trials of a sweep.")
+    parser.add_argument(
+        "runs", nargs="+", metavar="RUN", help="a run or a sweep: its id or a prefix, its name, last or best"
+    )
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write a page with charts")
+    options = parser.read(arguments)
+    store = open_store(options.tracking_uri, create=False)
+    comparison = compare(store, [find_run(store, reference) for reference in options.runs])
+
+    if options.json:
+        content = comparison.as_dict()
+        print_json(content | {key: content[key][: options.limit] for key in ("runs", "groups")})
+    elif options.csv:
+        print_csv(one.facts() | comparison.settings(one) for one in comparison.runs[: options.limit])
+    else:
+        print(comparison_text(comparison, terminal_width(), options.limit), flush=True)
+    for warning in comparison.warnings:
+        note("\n".join(fold(f"warning: {warning}", terminal_width())))
+    if options.html:
+        _write_page(store, comparison, options.html.expanduser())
+
+
+def _write_page(store: Store, comparison: Comparison, file: Path) -> None:
+    from orchestrator.reports.page import page_of
+
+    page, fix = page_of(store, comparison), "Give --html a file that you can write."
+    with writing_to(file, fix):
+        if file.is_dir():
+            raise UserError(f"Cannot write {file}: it is a folder.\n{fix}")
+        write_atomically(file, page)
+    note(f"Wrote {file}")
