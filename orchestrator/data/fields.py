@@ -8,6 +8,7 @@ import numpy as np
 
 PAD, UNKNOWN, START, END = 0, 1, 2, 3
 TARGET = "target"
+SPLITS = ("train", "validation", "test")
 
 Batch = dict[str, np.ndarray]
 Kind = Literal["numbers", "categories", "image", "tokens", "array", "class", "number"]

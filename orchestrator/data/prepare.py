@@ -12,18 +12,19 @@ from typing import Any
 
 from orchestrator.config.data import DataSettings
 from orchestrator.config.user_code import code_hash, import_object, user_modules
-from orchestrator.data import cache, freshness, indexed, user_source
-from orchestrator.data.building.build import Order, build
+from orchestrator.data.build import indexed
+from orchestrator.data.build.job import Workers
+from orchestrator.data.build.linked_images import images_changed, refuse_if_all_are_gone
+from orchestrator.data.build.passes import Order, build
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset, open_store
-from orchestrator.data.disk import explaining_failures
-from orchestrator.data.fingerprint import digest_of
-from orchestrator.data.linked_images import images_changed, refuse_if_all_are_gone
-from orchestrator.data.locks import holding
-from orchestrator.data.preprocessor import Preprocessor
-from orchestrator.data.side_files import OwnCode, declared_digest
-from orchestrator.data.source_call import SourceCall
-from orchestrator.data.sources import Source, find_source, user_function
-from orchestrator.data.workers import Workers
+from orchestrator.data.sources.fingerprint import digest_of
+from orchestrator.data.sources.function import function_pieces, function_tables
+from orchestrator.data.sources.function_call import SourceCall, describe_reuse, refuse_random, what_is_stale
+from orchestrator.data.sources.side_files import OwnCode, declared_digest
+from orchestrator.data.sources.source import Source, find_source, user_function
+from orchestrator.data.store import cache
+from orchestrator.data.store.cache import explaining_failures, holding
 from orchestrator.devices.import_hook import quiet_imports
 from orchestrator.errors import UserError
 from orchestrator.terminal import note, warn
@@ -56,7 +57,7 @@ def prepare(
         if preprocessor and not (dataset and dataset.preprocessor == preprocessor):
             order = _order(source, preprocessor, cache_dir, started)
             dataset = _stored(order)
-        stale = freshness.what_is_stale(order.folder, source) if dataset else None
+        stale = what_is_stale(order.folder, source) if dataset else None
         if dataset is None or stale:
             old = OwnCode.load(order.folder) if stale else None
             waiting = "Waiting for another process that prepares this data."
@@ -71,12 +72,12 @@ def prepare(
         if is_grandfathered(own.plain_fingerprint):
             dataset = replace(dataset, fingerprint=own.plain_fingerprint)
         elif own.random and not settings.freeze_random:
-            freshness.refuse_random(settings)
+            refuse_random(settings)
     if describe:
         if not dataset.cached:
             note("\n".join([dataset.headline(), *dataset.description()]))
         elif own:
-            freshness.describe_reuse(own, settings)
+            describe_reuse(own, settings)
         for warning in dataset.warnings():
             warn(warning)
     return dataset
@@ -157,7 +158,7 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, Workers(1, None, []) as pool:
         folder = Path(scratch, "sample")
         items = selections["train"].sample()
-        rows = user_source.parts({"train": items}, function)
+        rows = iter([("train", function_pieces(function_tables(items, function), function))])
         build(replace(order, source=source, folder=folder), pool, rows)
         sample = open_store(folder, cached=False)
     assert sample is not None

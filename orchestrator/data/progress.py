@@ -13,8 +13,8 @@ class Progress:
     """Shows nothing for a step that is soon done."""
 
     def __init__(self, title: str, total: int | None, unit: str = "rows") -> None:
-        self._title, self._total, self._unit = title, total, unit
-        self._done = 0
+        self.title, self.total, self._unit = title, total, unit
+        self.done = 0
         self._shown_at = time.monotonic()
         self._bar: Any = None
 
@@ -26,18 +26,18 @@ class Progress:
             self._bar.stop()
 
     def advance(self, amount: int) -> None:
-        self._done += amount
+        self.done += amount
         waited = time.monotonic() - self._shown_at
         if not is_interactive():
             if waited > SECONDS_BETWEEN_LINES:
-                note(f"{self._title}: {self._amounts()}")
+                note(f"{self.title}: {self._amounts()}")
                 self._shown_at = time.monotonic()
         elif waited > SECONDS_BEFORE_BAR:
             self._bar = self._bar or self._start_bar()
-            self._bar.update(self._bar.task_ids[0], completed=self._done, amounts=self._amounts())
+            self._bar.update(self._bar.task_ids[0], completed=self.done, amounts=self._amounts())
 
     def _amounts(self) -> str:
-        amounts = [self._done, self._total] if self._total else [self._done]
+        amounts = [self.done, self.total] if self.total else [self.done]
         if self._unit == "bytes":
             return " of ".join(map(byte_size, amounts))
         return f"{' of '.join(f'{amount:,}' for amount in amounts)} {self._unit}"
@@ -54,6 +54,6 @@ class Progress:
             transient=True,
             redirect_stdout=False,
         )
-        bar.add_task(self._title, total=self._total, completed=self._done, amounts="")
+        bar.add_task(self.title, total=self.total, completed=self.done, amounts="")
         bar.start()
         return bar

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import yaml
 
-from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.files import link_or_copy, whole_folder
 from orchestrator.inference.graph import describe_predict
 from orchestrator.inference.model_files import DATA, GRAPH, PREPROCESSOR, WEIGHTS, parts_in, write_parts

@@ -3,8 +3,8 @@
 import numpy as np
 
 from orchestrator.data.columns.labels import ClassTarget
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import TARGET
-from orchestrator.data.preprocessor import Preprocessor
 
 Columns = dict[str, np.ndarray]
 

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.data.download import is_address
-from orchestrator.data.locate import list_files
+from orchestrator.data.sources.download import is_address
+from orchestrator.data.sources.files import list_files
 from orchestrator.errors import UserError, writing_to
 from orchestrator.files import unfinished_name
 from orchestrator.terminal import count, note

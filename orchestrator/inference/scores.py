@@ -9,10 +9,10 @@ import yaml
 from orchestrator.config.data import DataSettings
 from orchestrator.config.secrets import with_environment
 from orchestrator.data.batches import in_order
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import PAD, Batch, Field, Rows
 from orchestrator.data.negatives import with_negatives
-from orchestrator.data.preprocessor import Preprocessor
-from orchestrator.data.store import ArrayRows
+from orchestrator.data.store.arrays import ArrayRows
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CONFIG, ModelFiles
 from orchestrator.terminal import warn
@@ -46,7 +46,7 @@ def score_own_data(
     scorer: Scorer, preprocessor: Preprocessor, settings: RunSettings, fingerprint: str | None
 ) -> dict[str, float]:
     from orchestrator.data.prepare import prepare
-    from orchestrator.data.sources import with_own_downloads
+    from orchestrator.data.sources.source import with_own_downloads
 
     try:
         dataset = prepare(

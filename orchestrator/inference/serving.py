@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 from mlflow.exceptions import MlflowException
 
-from orchestrator.data.oddities import oddities_by_row
-from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.columns.base import oddities_by_row
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.errors import UserError
 from orchestrator.inference.loader import open_model
 from orchestrator.inference.model_files import PREPROCESSOR, files_in_folder

@@ -11,10 +11,10 @@ import pyarrow as pa
 import tensorflow as tf
 
 from orchestrator.config.user_code import code_root
-from orchestrator.data.arrays import to_arrow
 from orchestrator.data.batches import in_order
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import Rows
-from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.tables.arrays import to_arrow
 from orchestrator.devices.quiet import hidden_messages
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.export import write_export

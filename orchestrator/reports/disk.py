@@ -11,7 +11,7 @@ from pathlib import Path
 
 from orchestrator.checkpoints.file import DamagedCheckpoint, read_checkpoint
 from orchestrator.checkpoints.folder import FOLDER, INDEX, INDEX_FORMAT, file_name
-from orchestrator.data import cache
+from orchestrator.data.store import cache
 from orchestrator.files import UNFINISHED_SUFFIX, read_versioned, remove_unfinished, write_versioned
 from orchestrator.terminal import warn
 from orchestrator.tracking import tags

@@ -23,7 +23,7 @@ from orchestrator.reports.charts import (
 from orchestrator.reports.markup import Markup, tag
 
 if TYPE_CHECKING:
-    from orchestrator.data.preprocessor import Preprocessor
+    from orchestrator.data.columns.preprocessor import Preprocessor
 
 CONFUSION_MATRIX, PREDICTED_AGAINST_TRUE = "confusion_matrix.svg", "predicted_against_true.svg"
 NAMES = (CONFUSION_MATRIX, PREDICTED_AGAINST_TRUE)

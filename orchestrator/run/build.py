@@ -15,8 +15,8 @@ from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.config.schema import Config
 from orchestrator.config.targets import TARGET
 from orchestrator.config.user_code import import_object
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import Rows
-from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.tasks.base import Task, TaskSetup, overrides
 from orchestrator.tasks.gradients import trainable_variables

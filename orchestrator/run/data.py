@@ -3,10 +3,9 @@
 from pathlib import Path
 
 from orchestrator.config.schema import Config
-from orchestrator.data.dataset import Dataset
-from orchestrator.data.drift import measure_drift
+from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.dataset import Dataset, measure_drift
 from orchestrator.data.prepare import prepare
-from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import PREPROCESSOR
 from orchestrator.terminal import listed, note, warn

@@ -12,8 +12,8 @@ from orchestrator.config.compose import compose
 from orchestrator.config.identity import differences, identify
 from orchestrator.config.placement import SearchSettings
 from orchestrator.config.schema import Config
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset
-from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import RunFailed
 from orchestrator.files import whole_folder
 from orchestrator.inference.model_files import PREPROCESSOR

@@ -21,7 +21,7 @@ from orchestrator.tasks.model_graph import ending_of
 from orchestrator.tasks.sums import Measures, Tensors
 
 if TYPE_CHECKING:
-    from orchestrator.data.preprocessor import Preprocessor
+    from orchestrator.data.columns.preprocessor import Preprocessor
 
 
 @dataclass(frozen=True)

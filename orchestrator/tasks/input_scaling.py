@@ -15,7 +15,7 @@ from orchestrator.tasks.units import Units
 from orchestrator.terminal import note
 
 if TYPE_CHECKING:
-    from orchestrator.data.preprocessor import Preprocessor
+    from orchestrator.data.columns.preprocessor import Preprocessor
 
 Choice = bool | Literal["auto"]
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from orchestrator.config.checks import require
 from orchestrator.data.fields import TARGET
-from orchestrator.data.hashing import mixed
+from orchestrator.data.store.arrays import mixed
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import TaskSetup
 from orchestrator.tasks.ranking import recall_at_1

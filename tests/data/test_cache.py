@@ -14,9 +14,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.data import cache, fingerprint
-from orchestrator.data.building import writing
-from orchestrator.data.formats import text
+from orchestrator.data.build import passes
+from orchestrator.data.build import write as writing
+from orchestrator.data.formats import data_file
+from orchestrator.data.sources import fingerprint
+from orchestrator.data.store import cache
 from orchestrator.errors import RunFailed
 from tests.data.preparing import contents, csv_text, numbers_csv, prepared, refusal, store_bytes, write
 
@@ -25,10 +27,10 @@ SETTINGS = {"target": "y", "on_bad_row": "skip"}
 KILL_EVERYWHERE = """
 import itertools, os, signal, sys
 import pyarrow
-from orchestrator.data.formats import text
+from orchestrator.data.formats import data_file
 from tests.data.preparing import prepared, store_bytes
 
-text.BLOCK_BYTES = 4000
+data_file.BLOCK_BYTES = 4000
 pyarrow.array([])
 
 def finishes(cache_dir, deadly_change=None):
@@ -95,8 +97,8 @@ def test_unchanged_files_are_not_hashed_again_but_an_edit_that_keeps_size_and_ti
 
 
 def test_data_that_changes_during_the_build_is_not_stored(monkeypatch):
-    write_store = writing.write
-    monkeypatch.setattr(writing, "write", lambda *given: (write_store(*given), numbers_csv(rows=41))[0])
+    write_store = passes.write_store
+    monkeypatch.setattr(passes, "write_store", lambda *given: (write_store(*given), numbers_csv(rows=41))[0])
     assert "changed while it was being prepared" in refusal(numbers_csv(), target="y")
     assert cache.entries() == []
 
@@ -137,7 +139,7 @@ def test_a_store_too_large_for_the_disk_is_refused_with_its_size(monkeypatch):
 
 
 def test_after_a_full_disk_only_the_missing_and_damaged_pieces_are_done(monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 2000)
     written, write_piece, room = [], writing._write_piece, 3
 
     def write_while_there_is_room(*arguments):

@@ -10,7 +10,7 @@ import pytest
 from orchestrator.data.columns.date_text import read_dates
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.fields import Field
-from orchestrator.data.formats import text
+from orchestrator.data.formats import data_file
 from tests.data.preparing import csv_text, everything, labels, prepared, raw_values, refusal, write
 
 ALL = {"target": "y", "validation_fraction": 0}
@@ -51,7 +51,7 @@ def test_kinds_are_inferred_and_useless_columns_are_left_out_with_a_reason(capsy
 
 
 def test_kinds_do_not_depend_on_how_the_file_is_cut(monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 300)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 300)
     path = table(town=[f"town{index % 50}" for index in range(500)])
     assert prepared(path, **ALL).preprocessor.kinds == {"town": "category"}
 
@@ -75,14 +75,14 @@ def test_statistics_and_categories_come_from_the_training_rows_alone():
 
 
 def test_large_numbers_with_a_small_spread_are_standardised_across_pieces(monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 500)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 500)
     dataset = prepared(table(x=[1e12 + index for index in range(200)]), **ALL)
     numbers = everything(dataset.splits["train"])["numbers"]
     assert (numbers.mean(), numbers.std()) == pytest.approx((0, 1), abs=1e-4)
 
 
 def test_a_column_may_change_type_late_in_the_file(monkeypatch, capsys):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 200)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 200)
     path = table(x=[*range(199), 0.5], grade=[1, 2] * 99 + ["A", "B"], size=[*range(199), "large"])
     dataset = prepared(path, **ALL)
     assert dataset.preprocessor.kinds == {"x": "number", "grade": "category", "size": "number"}

@@ -16,9 +16,8 @@ import pytest
 from PIL import Image
 
 from orchestrator.config.data import DataSettings
-from orchestrator.data import limits
-from orchestrator.data.building import writing
-from orchestrator.data.sources import find_source
+from orchestrator.data.build import write as writing
+from orchestrator.data.sources.source import find_source
 from tests.data.preparing import counts, everything, labels, prepared, refusal, write
 
 ALL = {"validation_fraction": 0}
@@ -67,7 +66,7 @@ def test_split_folders_are_splits_but_a_class_may_be_called_train():
 
 
 def test_an_unreadable_image_stops_the_job_or_is_set_aside(monkeypatch):
-    monkeypatch.setattr(limits, "IMAGE_PIXELS", 10_000)
+    monkeypatch.setattr("orchestrator.data.columns.images.MOST_PIXELS", 10_000)
     picture("photos/a/1.png"), picture("photos/b/1.png"), picture("photos/b/huge.png", size=(101, 100))
     write("photos/a/cut.jpg", picture("whole.jpg", size=(64, 64)).read_bytes()[:-30])
     assert "photos/a/cut.jpg: the image cannot be read" in refusal("photos", **ALL).replace("\\", "/")

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from orchestrator.data.drift import measure_drift
-from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.dataset import measure_drift
 from orchestrator.errors import UserError
 from tests.data.preparing import csv_text, everything, numbers_csv, prepared, write
 from tests.data.test_user_code import module

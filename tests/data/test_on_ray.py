@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.cluster.session import connect
-from orchestrator.data import workers
-from orchestrator.data.formats import text
+from orchestrator.data.build import job
+from orchestrator.data.formats import data_file
 from tests.cluster.nodes import two_nodes
 from tests.data.preparing import csv_text, prepared, refusal, store_bytes, write
 
@@ -23,7 +23,7 @@ SETTINGS = {"target": "y", "transform": "mine.step"}
 
 @pytest.fixture
 def project(workdir, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 20_000)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 20_000)
     write("mine.py", STEP.format(folder=str(workdir)))
     lines = [(index / 3, f"문장 {index % 997} of many", "ab"[index % 2]) for index in range(3000)]
     write("a.csv", csv_text([("x", "t", "y"), *lines]))
@@ -48,8 +48,8 @@ def test_ray_gives_the_bytes_and_the_errors_of_one_process(project, monkeypatch)
 @pytest.mark.slow
 def test_work_that_turns_out_long_moves_to_ray_on_the_way(project, monkeypatch):
     alone = prepared("a.csv", cache_dir="alone", **SETTINGS)
-    monkeypatch.setattr(workers, "SECONDS_WORTH_RAY", 0)
-    monkeypatch.setattr(workers, "usable_cores", lambda: 2)
+    monkeypatch.setattr(job, "SECONDS_WORTH_RAY", 0)
+    monkeypatch.setattr(job, "usable_cores", lambda: 2)
     assert store_bytes(prepared("a.csv", workers=None, **SETTINGS)) == store_bytes(alone)
     assert other_processes()
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 from PIL import Image
 
-from orchestrator.data.preprocessor import Preprocessor
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.errors import UserError
 from tests.data.preparing import csv_text, everything, labels, prepared, write
 

@@ -12,9 +12,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from orchestrator.data.formats import text
-from orchestrator.data.formats.detect import read_file
-from orchestrator.data.pieces import ReadOptions
+from orchestrator.data.formats import data_file
+from orchestrator.data.formats.data_file import DataFile
+from orchestrator.data.formats.registry import read_file
+from orchestrator.data.tables.pieces import ReadOptions
 from tests.data.preparing import contents, csv_text, prepared, write
 
 KOREAN = ["안녕하세요", "오늘", "날씨가", "좋네요", "ㅋㅋ", "밥은", "먹었어?"]
@@ -95,7 +96,7 @@ def test_typed_formats_give_the_store_of_a_clean_parquet_file(form):
 
 def read_cells(path):
     options = ReadOptions(wanted=["first", "last"])
-    [(_, pieces)] = read_file(path, path.name, options, path.parent, {})
+    [(_, pieces)] = read_file(DataFile(path, path.name, options))
     chunks = [chunk for piece in pieces for chunk in piece.chunks()]
     assert not [row for chunk in chunks for row in chunk.rejected]
     rows = [list(row.values()) for chunk in chunks for row in chunk.table.to_pylist()]
@@ -113,7 +114,7 @@ def tables(alphabet):
 def test_quoted_fields_and_their_lines_survive_any_cut_into_blocks(
     monkeypatch, rows, delimiter, quoting, block
 ):
-    monkeypatch.setattr(text, "BLOCK_BYTES", block)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", block)
     rows = [["plain", 'proof of "quoting"', "plain"]] * 3 + rows
     content = csv_text([["first", "middle", "last"], *rows], delimiter=delimiter, quoting=quoting)
     lines = [2 + index + "".join(sum(rows[:index], [])).count("\n") for index in range(len(rows))]  # noqa: RUF017

@@ -4,8 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.data import splits
-from orchestrator.data.formats import text
+from orchestrator.data.build.split import hold_out
+from orchestrator.data.formats import data_file
 from tests.data.preparing import counts, csv_text, labels, numbers_csv, prepared, raw_values, write
 
 SORTED = ["common"] * 160 + ["rare"] * 30 + ["rarest"] * 9 + ["single"]
@@ -28,7 +28,7 @@ def test_each_class_gives_its_share_to_validation_and_keeps_a_training_row():
 def test_the_split_depends_on_its_seed_and_not_on_the_format_or_the_pieces(monkeypatch):
     pq.write_table(pa.table({"x": range(200), "y": SORTED}), "a.parquet", row_group_size=7)
     reference = prepared("a.parquet", target="y")
-    monkeypatch.setattr(text, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 100)
     assert rows(prepared(sorted_file(), target="y"), "validation") == rows(reference, "validation")
     reseeded = prepared("a.parquet", target="y", split_seed=1)
     assert rows(reseeded, "validation") != rows(reference, "validation")
@@ -38,7 +38,7 @@ def test_the_split_depends_on_its_seed_and_not_on_the_format_or_the_pieces(monke
 
 def test_the_split_is_the_same_in_every_release():
     roles = np.zeros(20, np.uint8)
-    splits.hold_out(roles, np.arange(20, dtype=np.uint8) % 2, None, 0.2, seed=0)
+    hold_out(roles, np.arange(20, dtype=np.uint8) % 2, None, 0.2, seed=0)
     assert np.flatnonzero(roles).tolist() == [3, 10, 11, 18]
 
 

@@ -13,8 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.data import limits
-from orchestrator.data.formats import parquet, text
+from orchestrator.data.formats import data_file, parquet
+from orchestrator.data.formats.data_file import DataFile
+from orchestrator.data.tables.names import MOST_COLUMNS
+from orchestrator.data.tables.pieces import MOST_FIELD_BYTES
 from tests.data.preparing import (
     counts,
     csv_text,
@@ -81,7 +83,7 @@ def test_a_missing_target_is_named_by_its_row_in_every_format():
 
 @pytest.mark.parametrize("title", ["Total", "GRAND TOTAL:", "합계", "합 계", "계", "총계(명)", "[소계]"])
 def test_a_row_of_totals_is_named_and_kept(title, monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 60)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 60)
     rows = "".join(f"{index},{'서울' if index % 2 else '부산'},1\n" for index in range(20))
     path = write("a.csv", f"x,city,y\n{rows},{title},20\n")
     dataset = prepared(path, inputs=["x"], target_kind="number", **ALL)
@@ -126,7 +128,7 @@ def test_delimiter_and_encoding_name_what_cannot_be_told():
 
 
 def test_korean_that_starts_late_in_a_file_is_still_recognised(monkeypatch):
-    monkeypatch.setattr(text, "BLOCK_BYTES", 64)
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 64)
     path = write("a.csv", "x,y\n" + "plain,a\n" * 100 + "안녕하세요,b\n", "cp949")
     assert texts(prepared(path, **TEXT))[-1] == "안녕하세요"
 
@@ -229,7 +231,7 @@ def test_a_damaged_tar_archive_is_never_read_in_part_or_with_other_values():
 
 def test_long_repeated_text_in_parquet_is_read_in_chunks_of_bounded_size():
     pq.write_table(pa.table({"x": ["word " * 20_000] * 1000}), path := write("a.parquet", ""))
-    [piece] = parquet.pieces(path, "a.parquet", {})
+    [(_, [piece])] = parquet.read(DataFile(path, "a.parquet"))
     sizes = [chunk.table.get_total_buffer_size() for chunk in piece.chunks()]
     assert sum(sizes) > 100e6 and max(sizes) < 40e6
 
@@ -249,10 +251,10 @@ def test_long_repeated_text_in_parquet_is_read_in_chunks_of_bounded_size():
         (bytes(range(256)) * 9 + bytes(500), "not in a format"),
         (b'{"x": 1, "y": "a"}\n{"x": 2, "y"\n', "line 2: it is not a JSON object"),
         (
-            b"x,y\n1,a\n" + b"w" * (limits.FIELD_BYTES + 9_000_000),
+            b"x,y\n1,a\n" + b"w" * (MOST_FIELD_BYTES + 9_000_000),
             "line 3: the line is longer than the limit",
         ),
-        (b"y" + b",c" * limits.COLUMNS + b"\n", "the limit is 20,000"),
+        (b"y" + b",c" * MOST_COLUMNS + b"\n", "the limit is 20,000"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 import sentencepiece
 
-from orchestrator.data import tokenizer, words
+from orchestrator.data.columns import words
+from orchestrator.data.columns.text import count_words, train_tokenizer
 from orchestrator.data.fields import END, PAD, START, UNKNOWN
 from tests.data.preparing import csv_text, everything, prepared, refusal, texts, write
 
@@ -52,7 +53,7 @@ def test_ids_equal_plain_sentencepiece_however_full_the_word_memory_is(monkeypat
     stems = ["".join(chance.choices("가나다라ab.1_", k=chance.randint(1, 9))) for _ in range(300)]
     stems += ["sixteen-bytes-ab" + ending for ending in ("", "a", "b")] + ["", ""]
     sentences = [" ".join(chance.choices(stems, k=chance.randint(0, 9))) for _ in range(900)]
-    trained = tokenizer.train([tokenizer.count_words(pa.array(sentences[:100], pa.large_string()))], 400)
+    trained = train_tokenizer([count_words(pa.array(sentences[:100], pa.large_string()))], 400)
     plain = sentencepiece.SentencePieceProcessor(model_proto=trained.model)
     decomposed = pa.array([unicodedata.normalize("NFD", text) for text in sentences], pa.large_string())
     for column in (pa.array(sentences, pa.large_string()), decomposed):

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import Field
-from orchestrator.data.preprocessor import Preprocessor
 from orchestrator.errors import UserError
 from tests.data.preparing import counts, everything, labels, numbers_csv, prepared, raw_values, refusal, write
 

@@ -145,7 +145,7 @@ def test_a_mistake_gets_one_message(trained, cli, arguments, message):
 def test_an_exported_folder_stands_alone(trained, cli, tmp_path, monkeypatch):
     import tensorflow as tf
 
-    from orchestrator.data.preprocessor import Preprocessor
+    from orchestrator.data.columns.preprocessor import Preprocessor
 
     trained("chatbot")
     questions = [question for question, _ in PHRASES[:3]]

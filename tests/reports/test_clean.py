@@ -8,8 +8,8 @@ import pytest
 from orchestrator.checkpoints.file import Checkpoint
 from orchestrator.checkpoints.folder import Checkpoints, load_choice
 from orchestrator.config.compose import compose
-from orchestrator.data import cache
 from orchestrator.data.prepare import prepare
+from orchestrator.data.store import cache
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, fetch
 from orchestrator.tracking.lookup import get_run

@@ -8,8 +8,8 @@ from orchestrator.config.conventions import LATEST
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.numeric import NumberTarget, VectorColumn
-from orchestrator.data.preprocessor import Preprocessor
-from orchestrator.data.store import ArrayRows
+from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.store.arrays import ArrayRows
 from orchestrator.tasks.base import TaskSetup
 from orchestrator.tasks.sums import split_measures
 from orchestrator.training.evaluation import as_tensors

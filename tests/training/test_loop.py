@@ -14,7 +14,7 @@ import tensorflow as tf
 from orchestrator.checkpoints.folder import Checkpoints
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.data.batches import Batches
-from orchestrator.data.store import ArrayRows
+from orchestrator.data.store.arrays import ArrayRows
 from orchestrator.devices.session import use_device
 from orchestrator.tasks.base import Task
 from orchestrator.training.cadence import Cadence

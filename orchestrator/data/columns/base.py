@@ -1,21 +1,22 @@
-"""What every kind of column can do, and a column's cells as text."""
+"""What every kind of column can do, and the count of rows that are used but deserve a warning."""
 
-import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from orchestrator.data.arrays import cell_text
 from orchestrator.data.fields import Field
-from orchestrator.data.store import Ragged
+from orchestrator.data.store.arrays import Ragged
+from orchestrator.data.tables.arrays import shown
+from orchestrator.data.tables.pieces import Chunk
+from orchestrator.terminal import count
 
-MISSING_MARKS = (
-    *("", "?", "-", "--", "–", "—", ".", "NA", "na", "N/A", "n/a", "N.A.", "n.a.", "#N/A", "<NA>", "\\N"),
-    *("NaN", "nan", "NAN", "NaT", "null", "NULL", "Null", "None", "none", "#DIV/0!", "#VALUE!"),
-)
+_by_row: ContextVar[dict[int, list[str]] | None] = ContextVar("oddities by row", default=None)
 
 
 @dataclass(frozen=True)
@@ -63,63 +64,44 @@ class Column:
         return self.kind
 
 
-def is_list(kind: pa.DataType) -> bool:
-    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+@dataclass
+class Oddities:
+    """Both dicts go by the words that follow the count, so that they can be stored as JSON."""
+
+    counts: dict[str, int] = field(default_factory=dict)
+    first: dict[str, str] = field(default_factory=dict)
+
+    def note(self, chunk: Chunk, column: str, odd: Mapping[str, np.ndarray]) -> None:
+        for remark, rows in odd.items():
+            if rows.any():
+                sentence, row = f"{column} {remark}", int(rows.argmax())
+                self.counts[sentence] = int(rows.sum())
+                self.first[sentence] = f"{chunk.place(row)}: {shown(chunk.column(column)[row])}"
+
+    def __add__(self, other: "Oddities") -> "Oddities":
+        return Oddities(dict(Counter(self.counts) + Counter(other.counts)), other.first | self.first)
+
+    def sentences(self) -> list[str]:
+        return [
+            f"In {count(rows, 'row')}, {words}. The first is {self.first[words]}"
+            for words, rows in self.counts.items()
+        ]
 
 
-def is_number(kind: pa.DataType) -> bool:
-    return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
-
-
-def as_text(cells: pa.Array) -> pa.Array:
-    """Any cells as text, with nothing for a missing one."""
-    if pa.types.is_floating(cells.type):
-        cells = pc.if_else(pc.is_nan(cells), None, cells)
+@contextmanager
+def oddities_by_row() -> Iterator[dict[int, list[str]]]:
+    """Gathers each row's remarks while one table is encoded, for a caller who cannot see warnings."""
+    found: dict[int, list[str]] = {}
+    token = _by_row.set(found)
     try:
-        if is_list(cells.type):
-            cells = pc.binary_join(cells.cast(pa.large_list(pa.string())), " ")
-        text = cells.cast(pa.large_string())
-        return text.fill_null("") if text.null_count else text
-    except pa.ArrowException:
-        return pa.array(map(cell_text, cells.to_pylist()), pa.large_string())
+        yield found
+    finally:
+        _by_row.reset(token)
 
 
-def text_bytes(text: pa.Array) -> Ragged:
-    """The bytes of a large string array, without a copy."""
-    offsets = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1, 8 * text.offset)
-    data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
-    return Ragged(data[offsets[0] : offsets[-1]], offsets - offsets[0])
-
-
-def trimmed(cells: pa.Array) -> pa.Array:
-    return pc.utf8_trim_whitespace(as_text(cells))
-
-
-def present_text(cells: pa.Array) -> pa.Array:
-    """Trimmed text, with null for the usual marks of a missing number or date."""
-    text = trimmed(cells)
-    missing = pc.is_in(text, _missing_marks())
-    return pc.if_else(missing, None, text) if missing.true_count else text
-
-
-@functools.cache
-def _missing_marks() -> pa.Array:
-    # Made on first use: Arrow imports pandas for its first array, which opening a store need not wait for.
-    return pa.array(MISSING_MARKS, pa.large_string())
-
-
-def flags(truths: pa.Array) -> np.ndarray:
-    return (truths.fill_null(False) if truths.null_count else truths).to_numpy(zero_copy_only=False)
-
-
-def matches(text: pa.Array, pattern: str) -> np.ndarray:
-    return flags(pc.match_substring_regex(text, f"^(?:{pattern})$"))
-
-
-def reasons(rows: np.ndarray, reason: str) -> dict[int, str]:
-    return dict.fromkeys(np.flatnonzero(rows).tolist(), reason)
-
-
-def shown(cell: pa.Scalar) -> str:
-    text = cell_text(cell.as_py())
-    return repr(text if len(text) <= 40 else f"{text[:40]}...")
+def report_rows(column: str, odd: Mapping[str, np.ndarray]) -> None:
+    if (found := _by_row.get()) is not None:
+        for remark, rows in odd.items():
+            for row in np.flatnonzero(rows).tolist():
+                # What follows a semicolon is advice on training.
+                found.setdefault(row, []).append(f"{column} {remark.partition(';')[0]}.")

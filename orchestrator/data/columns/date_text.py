@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.columns.base import flags, matches, present_text
+from orchestrator.data.tables.arrays import flags, matches, present_text
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _TIME = (
@@ -26,7 +26,7 @@ DAY = 86_400
 
 
 @dataclass(frozen=True)
-class Readings:
+class DateReadings:
     """Seconds since 1970, with 01/02/2024 read day first and month first. NaN is where a reading fails."""
 
     day_first: np.ndarray
@@ -43,10 +43,10 @@ def is_date(kind: pa.DataType) -> bool:
     return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
 
 
-def read_dates(cells: pa.Array) -> Readings:
+def read_dates(cells: pa.Array) -> DateReadings:
     if is_date(cells.type):
         micros = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).to_numpy(zero_copy_only=False)
-        return Readings(micros / 1e6, micros / 1e6, flags(cells.is_valid()))
+        return DateReadings(micros / 1e6, micros / 1e6, flags(cells.is_valid()))
     distinct = present_text(cells).fill_null("").dictionary_encode()
     text, rows = pc.ascii_lower(distinct.dictionary), distinct.indices.to_numpy()
     present = flags(pc.not_equal(text, ""))
@@ -56,7 +56,7 @@ def read_dates(cells: pa.Array) -> Readings:
         seconds = _completed(seconds, text, likely, pattern)
     day_first = _completed(seconds, text, likely, _DAY_FIRST)
     month_first = _completed(seconds, text, likely, _MONTH_FIRST)
-    return Readings(day_first[rows], month_first[rows], present[rows])
+    return DateReadings(day_first[rows], month_first[rows], present[rows])
 
 
 def _completed(seconds: np.ndarray, text: pa.Array, likely: np.ndarray, pattern: str) -> np.ndarray:

@@ -7,24 +7,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.arrays import is_tensor, looks_like_images
-from orchestrator.data.columns.base import (
+from orchestrator.data.columns.date_text import is_date, read_dates
+from orchestrator.data.columns.lists import LIST_TEXT, read_lists
+from orchestrator.data.columns.number_text import read_numbers
+from orchestrator.data.formats.data_file import is_image
+from orchestrator.data.store.arrays import row_hashes
+from orchestrator.data.tables.arrays import (
     as_text,
     flags,
     is_list,
     is_number,
+    is_tensor,
+    looks_like_images,
     matches,
     present_text,
     shown,
     text_bytes,
     trimmed,
 )
-from orchestrator.data.columns.date_text import is_date, read_dates
-from orchestrator.data.columns.lists import LIST_TEXT, read_lists
-from orchestrator.data.columns.number_text import read_numbers
-from orchestrator.data.formats.detect import is_image
-from orchestrator.data.hashing import row_hashes
-from orchestrator.data.pieces import Chunk
+from orchestrator.data.tables.pieces import Chunk
 
 # Distinct values are counted up to here, and compared with at most as many rows.
 MOST_DISTINCT = 50_000

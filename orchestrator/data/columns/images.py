@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image, ImageOps
 
-from orchestrator.data import limits
-from orchestrator.data.arrays import is_tensor, tensor_values
-from orchestrator.data.columns.base import Column, Encoded, is_list
+from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.fields import Field
+from orchestrator.data.tables.arrays import is_list, is_tensor, tensor_values
 
+MOST_PIXELS = 150_000_000
 LARGEST_OWN_SIZE = 256
 LARGEST_CHOSEN_SIZE = 128
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
@@ -99,11 +99,11 @@ class ImageColumn(Column):
     def _opened(self, cell: Any) -> Iterator[Image.Image]:
         try:
             with warnings.catch_warnings(action="ignore"), self._open(cell) as image:
-                if image.width * image.height > limits.IMAGE_PIXELS:
+                if image.width * image.height > MOST_PIXELS:
                     raise Image.DecompressionBombError
                 yield image
         except Image.DecompressionBombError:
-            raise _Unreadable(f"it has more pixels than the limit of {limits.IMAGE_PIXELS:,}") from None
+            raise _Unreadable(f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
         except Image.UnidentifiedImageError:
             raise _Unreadable(f"it is none of {', '.join(_FORMATS)}") from None
         except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:

@@ -10,11 +10,11 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.arrays import is_tensor
-from orchestrator.data.columns.base import Column, Encoded, as_text, is_list, reasons, shown
+from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.lists import read_lists
 from orchestrator.data.fields import Field
-from orchestrator.data.names import narrow, tidy
+from orchestrator.data.tables.arrays import as_text, is_list, is_tensor, reasons, shown
+from orchestrator.data.tables.names import narrow, tidy
 from orchestrator.errors import UserError
 
 MOST_CATEGORIES = 1000

@@ -10,20 +10,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.arrays import is_tensor, tensor_values
-from orchestrator.data.columns.base import (
-    Column,
-    Encoded,
+from orchestrator.data.columns.base import Column, Encoded
+from orchestrator.data.columns.number_text import read_numbers
+from orchestrator.data.fields import UNKNOWN, Field
+from orchestrator.data.store.arrays import Ragged, id_type, offsets_of
+from orchestrator.data.tables.arrays import (
     flags,
     is_list,
     is_number,
+    is_tensor,
     matches,
     present_text,
     reasons,
+    tensor_values,
 )
-from orchestrator.data.columns.number_text import read_numbers
-from orchestrator.data.fields import UNKNOWN, Field
-from orchestrator.data.store import Ragged, id_type, offsets_of
 
 _ITEM = r"([+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|nan|NaN)"
 _ITEMS = rf"\s*({_ITEM}([\s,]+{_ITEM})*)?\s*"

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.columns.base import as_text, flags, is_number, matches, present_text, text_bytes
+from orchestrator.data.tables.arrays import as_text, flags, is_number, matches, present_text, text_bytes
 
 # Squares of larger numbers overflow, and no measurement is that large.
 _LARGEST = 1e150
@@ -18,7 +18,7 @@ _GAP = "[ '’\u00a0\u202f\u2009]"
 
 
 @dataclass(frozen=True)
-class Readings:
+class NumberReadings:
     """Each cell read with a decimal point and with a decimal comma. NaN is where a reading fails."""
 
     point: np.ndarray
@@ -43,11 +43,11 @@ class Readings:
         return np.where(np.isnan(first), second, first)
 
 
-def read_numbers(cells: pa.Array) -> Readings:
+def read_numbers(cells: pa.Array) -> NumberReadings:
     if is_number(cells.type) or pa.types.is_boolean(cells.type):
         values = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         finite = _finite(values)
-        return Readings(finite, finite, ~np.isnan(values))
+        return NumberReadings(finite, finite, ~np.isnan(values))
     # Most columns hold nothing but plain numbers, which need no tidying.
     text = cells if pa.types.is_string(cells.type) else as_text(cells)
     plain = _cast(text)
@@ -57,14 +57,14 @@ def read_numbers(cells: pa.Array) -> Readings:
     present = flags(text.is_valid())
     if plain is not None:
         if not (text_bytes(as_text(text)).values == ord(".")).any():
-            return Readings(plain, plain, present)
+            return NumberReadings(plain, plain, present)
         pointed = flags(pc.match_substring(text, "."))
         if not matches(text.take(np.flatnonzero(pointed)[:64]), _WITH_COMMA).all():
-            return Readings(plain, np.where(pointed, np.nan, plain), present)
+            return NumberReadings(plain, np.where(pointed, np.nan, plain), present)
     text = _bare(pc.if_else(matches(text, _WITHOUT_WORDS), text, None))
     point = pc.replace_substring(pc.if_else(matches(text, _WITH_POINT), text, None), ",", "")
     comma = pc.replace_substring(pc.if_else(matches(text, _WITH_COMMA), text, None), ".", "")
-    return Readings(_floats(point), _floats(pc.replace_substring(comma, ",", ".")), present)
+    return NumberReadings(_floats(point), _floats(pc.replace_substring(comma, ",", ".")), present)
 
 
 def _cast(text: pa.Array) -> np.ndarray | None:

@@ -8,8 +8,8 @@ from io import BufferedIOBase
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from orchestrator.data.disk import require_room
-from orchestrator.data.formats.text import open_plain
+from orchestrator.data.formats.data_file import open_plain
+from orchestrator.data.store.cache import require_room
 from orchestrator.errors import UserError
 
 Members = Iterator[tuple[str, int, IO[bytes]]]

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from orchestrator.config.data import DELIMITERS
-from orchestrator.data.formats.header import HEAD_ROWS, Header, find_header, usual_width
+from orchestrator.data.formats.data_file import DataFile, Part, is_utf8
 from orchestrator.data.formats.quoting import Quoting
-from orchestrator.data.formats.text import is_utf8
-from orchestrator.data.names import header_names
-from orchestrator.data.pieces import BadRow, Chunk, Origin, ReadOptions
+from orchestrator.data.tables.names import header_names
+from orchestrator.data.tables.pieces import BadRow, Chunk, Origin, ReadOptions
+from orchestrator.data.tables.spreadsheets import HEAD_ROWS, Header, find_header, usual_width
 
 # The likelier first: a comma also turns up inside the fields of files that use one of the others.
 _CANDIDATES = ("\t", ";", "|", ",")
@@ -92,8 +92,15 @@ class DelimitedPiece:
         return lines[parsed], lines[~parsed]
 
 
-def pieces(blocks: Iterable[bytes], file: str, options: ReadOptions) -> Iterator[DelimitedPiece]:
-    blocks = iter(blocks)
+def recognises(file: DataFile) -> bool:
+    return not re.match(rb"(?i)\s*<(!doctype|html|\?xml)", file.head)
+
+
+def read(file: DataFile) -> Iterator[Part]:
+    yield None, _pieces(file.blocks(), file.name, file.options)
+
+
+def _pieces(blocks: Iterator[bytes], file: str, options: ReadOptions) -> Iterator[DelimitedPiece]:
     first = next(blocks, b"")
     delimiter, header, skipped_lines = _layout(first, file, options)
     names = header_names(header.cells, file, options.wanted)

@@ -7,15 +7,22 @@ from typing import Any
 import pyarrow as pa
 from python_calamine import CalamineError, CalamineWorkbook
 
-from orchestrator.data.arrays import cell_text, cells_to_arrow
-from orchestrator.data.formats.header import HEAD_ROWS, find_header
-from orchestrator.data.names import header_names
-from orchestrator.data.pieces import Chunk, Origin, Piece, ReadOptions, memory_pieces
+from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.tables.arrays import cell_text, cells_to_arrow
+from orchestrator.data.tables.names import header_names
+from orchestrator.data.tables.pieces import Chunk, Origin, memory_pieces
+from orchestrator.data.tables.spreadsheets import HEAD_ROWS, find_header
 from orchestrator.errors import UserError, did_you_mean
 
 
-def pieces(path: Path, file: str, options: ReadOptions) -> Iterator[Piece]:
-    sheets = _read_sheets(path, file, options.sheet)
+def recognises(file: DataFile) -> bool:
+    is_workbook = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}.intersection(file.zip_members())
+    return bool(is_workbook) or file.start.startswith(b"\xd0\xcf\x11\xe0")
+
+
+def read(source: DataFile) -> Iterator[Part]:
+    file, options = source.name, source.options
+    sheets = _read_sheets(source.path, file, options.sheet)
     headers = {
         sheet: find_header([list(map(cell_text, row)) for row in rows[:HEAD_ROWS]], file, options)
         for sheet, rows in sheets.items()
@@ -38,7 +45,7 @@ def pieces(path: Path, file: str, options: ReadOptions) -> Iterator[Piece]:
     ]
     positions = pa.array([index + 1 for index in kept], pa.int64())
     origin = Origin(file, remark=remark.strip(), spreadsheet=True)
-    return memory_pieces(Chunk(pa.table(columns, names), origin, positions))
+    yield None, memory_pieces(Chunk(pa.table(columns, names), origin, positions))
 
 
 def _read_sheets(path: Path, file: str, chosen: str | None) -> dict[str, list[list[Any]]]:

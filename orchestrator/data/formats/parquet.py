@@ -8,8 +8,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.data import names
-from orchestrator.data.pieces import (
+from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.tables import names
+from orchestrator.data.tables.pieces import (
     CHUNK_BYTES,
     CHUNK_ROWS,
     PIECE_BYTES,
@@ -40,19 +41,27 @@ class ParquetPiece(CountedPiece):
             needed = self.columns
             if columns is not None:
                 needed = list(dict.fromkeys(names.require(columns, self.columns, self.origin.file).values()))
-            read = [name for name in needed if name in stored]
+            own = [name for name in needed if name in stored]
             row = self.first_row
-            wanted = [stored[name] for name in read]
+            wanted = [stored[name] for name in own]
             for batch in file.iter_batches(_FIRST_BATCH_ROWS, self.groups, wanted, use_threads=False):
                 # The file's own sizes say little: a long text that repeats is stored once.
                 file.reader.set_batch_size(rows_within(CHUNK_ROWS, CHUNK_BYTES, len(batch), batch.nbytes))
-                cells = {name: batch[stored[name]] for name in read}
+                cells = {name: batch[stored[name]] for name in own}
                 cells |= {name: pa.repeat(value, len(batch)) for name, value in self.partition.items()}
                 yield from numbered(pa.table(cells), self.origin, row).select(columns).slices()
                 row += len(batch)
 
 
-def pieces(path: Path, file: str, partition: dict[str, str]) -> Iterator[ParquetPiece]:
+def recognises(file: DataFile) -> bool:
+    return file.start.startswith(b"PAR1")
+
+
+def read(file: DataFile) -> Iterator[Part]:
+    yield None, _pieces(file.plain_path(), file.name, file.partition)
+
+
+def _pieces(path: Path, file: str, partition: dict[str, str]) -> Iterator[ParquetPiece]:
     with _open(path, file) as parquet:
         metadata, columns = parquet.metadata, names.header_names(parquet.schema_arrow.names, file)
     partition = {name: value for name, value in partition.items() if name not in columns}

@@ -7,7 +7,7 @@ quote never swallows the rows after it.
 import re
 from collections.abc import Iterable, Iterator
 
-from orchestrator.data import limits
+from orchestrator.data.tables.pieces import MOST_FIELD_BYTES
 
 _INSIDE = rb'[^"]*+(?:""[^"]*+)*+'
 
@@ -68,7 +68,7 @@ class Quoting:
             parts.append(block[position:stop])
             if stop == len(block):
                 return b"".join(parts), b""
-            if not last and len(block) - stop < limits.FIELD_BYTES and self._unclosed.match(block, stop):
+            if not last and len(block) - stop < MOST_FIELD_BYTES and self._unclosed.match(block, stop):
                 done = b"".join(parts)
                 start = self._last_record_start(done)
                 return done[:start], done[start:] + block[stop:]

@@ -1,0 +1,117 @@
+"""Learns statistics, categories and the vocabulary, from the training rows alone."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.build.job import Job, with_rows
+from orchestrator.data.build.plan import Plan
+from orchestrator.data.build.split import TRAIN
+from orchestrator.data.columns.base import Column
+from orchestrator.data.columns.numeric import Standardised
+from orchestrator.data.columns.text import TextColumn, Tokenizer, count_words, train_tokenizer
+from orchestrator.data.store.arrays import mixed, offsets_of
+from orchestrator.data.tables.arrays import as_text
+from orchestrator.data.tables.pieces import CountedPiece
+
+VOCABULARY_ROWS = 100_000
+# Of large data, the vocabulary's rows come from the starts of this many pieces, so that little is read twice.
+VOCABULARY_PIECES = 32
+VOCABULARY_CHARACTERS_PER_ROW = 1000
+ROWS_WORTH_RAY = 2_000_000
+
+
+def fit_columns(
+    job: Job, columns: Sequence[Column], plan: Plan, vocabulary: Tokenizer | None
+) -> list[Column]:
+    kept = plan.settled - plan.rescaled
+    measured = [column for column in columns if column.measured and column.name not in kept]
+    calls = [(piece, measured, rows) for piece, rows in _training_rows(job)] if measured else []
+    totals: dict[int, Any] = {}
+    for part in job.run("Measuring", _measure, calls):
+        _add(totals, part)
+    fitted = {id(column): column.fitted(totals[index]) for index, column in enumerate(measured)}
+    for column in measured:
+        if column.name in plan.rescaled and isinstance(column, Standardised):
+            # The earlier run's weights expect as many numbers as they had.
+            fitted[id(column)] = column.scaled_like(fitted[id(column)])
+    texts = [column for column in columns if isinstance(column, TextColumn)]
+    if texts:
+        names = list(dict.fromkeys(column.name for column in texts))
+        vocabulary = vocabulary or _train_vocabulary(job, names)
+        fitted |= {id(column): replace(column, tokenizer=vocabulary) for column in texts}
+    return [fitted.get(id(column), column) for column in columns]
+
+
+def _training_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
+    pieces = ((piece, roles == TRAIN) for piece, roles in job.pieces_with_roles())
+    return [(piece, rows) for piece, rows in pieces if rows.any()]
+
+
+def _measure(piece: CountedPiece, columns: Sequence[Column], training: np.ndarray) -> dict[int, Any]:
+    totals: dict[int, Any] = {}
+    for chunk, rows in with_rows(piece.chunks([column.name for column in columns]), training):
+        if rows.any():
+            chunk = chunk.where(rows)
+            measures = (column.measure(chunk.column(column.name)) for column in columns)
+            _add(totals, dict(enumerate(measures)))
+    return totals
+
+
+def _add(totals: dict[int, Any], part: dict[int, Any]) -> None:
+    for index, value in part.items():
+        if index in totals:
+            totals[index] += value
+        else:
+            totals[index] = value
+
+
+def _train_vocabulary(job: Job, names: Sequence[str]) -> Tokenizer:
+    calls = [(piece, names, rows) for piece, rows in _vocabulary_rows(job)]
+
+    def train() -> Tokenizer:
+        return train_tokenizer([_count_words(*call) for call in calls], job.settings.vocabulary_size)
+
+    if len(job.roles) * len(names) < ROWS_WORTH_RAY:
+        return train()
+    # Tokenising this much will need Ray, which can start meanwhile.
+    with ThreadPoolExecutor(1) as pool:
+        trained = pool.submit(train)
+        job.workers.start()
+        return trained.result()
+
+
+def _vocabulary_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
+    """Pieces, each with the rows to take from it, up to its last such row."""
+    training = _training_rows(job)
+    ordinals = offsets_of(np.array([rows.sum() for _, rows in training]))
+    if len(training) > VOCABULARY_PIECES / 2 and ordinals[-1] > 10 * VOCABULARY_ROWS:
+        spread = np.unique(np.linspace(0, len(training) - 1, VOCABULARY_PIECES).round().astype(int))
+        share = VOCABULARY_ROWS // len(spread)
+        training = [training[index] for index in spread]
+        for _, rows in training:
+            rows &= rows.cumsum() <= share
+    else:
+        fraction = VOCABULARY_ROWS / ordinals[-1]
+        for (_, rows), first, last in zip(training, ordinals, ordinals[1:], strict=False):
+            rows[rows] = mixed(np.arange(first, last)) / 2**64 <= fraction
+    return [(piece, np.trim_zeros(rows, "b")) for piece, rows in training if rows.any()]
+
+
+def _count_words(piece: CountedPiece, names: Sequence[str], rows: np.ndarray) -> pa.Table:
+    texts = []
+    for chunk, taken in with_rows(piece.chunks(names), rows):
+        for name in names:
+            text = as_text(chunk.column(name).take(np.flatnonzero(taken)))
+            # Composed before it is cut, so that both Unicode forms give the same vocabulary.
+            if (pc.max(pc.binary_length(text)).as_py() or 0) > VOCABULARY_CHARACTERS_PER_ROW:
+                text = pc.utf8_slice_codeunits(text, 0, 3 * VOCABULARY_CHARACTERS_PER_ROW)
+                text = pc.utf8_normalize(text, "NFC")
+                text = pc.utf8_slice_codeunits(text, 0, VOCABULARY_CHARACTERS_PER_ROW)
+            texts.append(text)
+    return count_words(pa.concat_arrays(texts))

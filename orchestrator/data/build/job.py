@@ -1,0 +1,190 @@
+"""What the passes of one build share, and its workers: this process while that is quick, and else Ray."""
+
+import importlib
+import json
+import statistics
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.config.data import DataSettings
+from orchestrator.config.user_code import code_root, user_modules, user_root
+from orchestrator.data.progress import Progress
+from orchestrator.data.sources.watch import Seen
+from orchestrator.data.store.arrays import offsets_of
+from orchestrator.data.tables.pieces import BadRow, Chunk, CountedPiece
+from orchestrator.devices.budget import usable_cores
+from orchestrator.errors import OrchestratorError, UserError
+
+Result = TypeVar("Result")
+# Ray takes a few seconds to start. Work that one core finishes in about twice that gains nothing from it.
+SECONDS_WORTH_RAY = 6.0
+SECONDS_OF_IMPORTS = 1.5
+MOST_BYTES_IN_FLIGHT = 160_000_000
+
+
+class Workers(ExitStack):
+    """`count` of 1 stays in this process, and more always uses Ray, as a cluster's `address` does."""
+
+    def __init__(self, count: int | None, address: str | None, user_code: Sequence[str]) -> None:
+        super().__init__()
+        self._count = count or usable_cores()
+        self._address = address
+        self._always = bool(address or (count and count > 1))
+        self._user_code = user_code
+        self._ray: Any = None
+
+    def start_if_asked(self, cache_dir: Path, inputs: Iterable[Path]) -> None:
+        if self._always:
+            self.start()
+        if self._address:
+            from orchestrator.cluster.remote import require_shared_storage
+
+            require_shared_storage(self._ray, [cache_dir], inputs)
+
+    def start(self) -> None:
+        if self._ray is None and (self._count > 1 or self._address):
+            from orchestrator.cluster.session import connect
+
+            modules = user_modules(self._user_code)
+            self._ray = self.enter_context(connect(self._address, cores=self._count, modules=modules))
+            self._task = self._ray.remote(num_cpus=1)(_call)
+            for _ in range(self._count):
+                self._task.remote(_import_passes, (), None)
+
+    def map(
+        self,
+        function: Callable[..., Result],
+        calls: Iterable[tuple[Any, ...]],
+        expected: int,
+        bytes_each: int = 1,
+    ) -> Iterator[Result]:
+        """Results in the order of the calls, of which there are about `expected`."""
+        calls = iter(calls)
+        # Our own work is all CPU, and a busy machine has no cores to spare. The user's may wait on others.
+        clock = time.monotonic if self._user_code else time.thread_time
+        times: list[float] = []
+        while self._ray is None:
+            started = clock()
+            if (arguments := next(calls, None)) is None:
+                return
+            result = function(*arguments)
+            times.append(clock() - started)
+            yield result
+            # The first call also pays for imports, so it counts only for what no import takes.
+            each = statistics.fmean(times[1:]) if len(times) > 1 else times[0] - SECONDS_OF_IMPORTS
+            if each * (expected - len(times)) > SECONDS_WORTH_RAY:
+                self.start()
+        yield from self._map_on_ray(function, calls, MOST_BYTES_IN_FLIGHT // bytes_each)
+
+    def _map_on_ray(
+        self, function: Callable[..., Result], calls: Iterator[tuple[Any, ...]], most: int
+    ) -> Iterator[Result]:
+        # A cluster's workers get the user's modules shipped into their own working folder.
+        root = None if self._address else user_root()
+        window = min(most, max(8, 4 * int(self._ray.cluster_resources().get("CPU", 1))))
+        pending: deque[Any] = deque()
+        try:
+            for arguments in calls:
+                pending.append(self._task.remote(function, arguments, root))
+                if len(pending) >= window:
+                    yield self._result(pending.popleft())
+            while pending:
+                yield self._result(pending.popleft())
+        finally:
+            for task in pending if self._ray.is_initialized() else ():
+                self._ray.cancel(task)
+
+    def _result(self, task: Any) -> Any:
+        try:
+            return self._ray.get(task)
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, OrchestratorError | OSError):
+                raise error.cause from error
+            raise
+
+
+def _import_passes() -> None:
+    """Gets a worker ready while the driver is still busy. Arrow imports pandas on its first array."""
+    importlib.import_module("orchestrator.data.build.passes")
+    pa.array([])
+
+
+def _call(function: Callable[..., Result], arguments: tuple[Any, ...], root: Path | None) -> Result:
+    pa.set_cpu_count(1)
+    with code_root(root or Path.cwd()):
+        return function(*arguments)
+
+
+@dataclass
+class Job:
+    """`roles` has one entry for each row of the pieces: its split, or why it is in none."""
+
+    settings: DataSettings
+    folder: Path
+    workers: Workers
+    pieces: list[CountedPiece] = field(default_factory=list)
+    roles: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
+    drew_validation: bool = False
+    seen_by_step: Seen = field(default_factory=Seen)
+    rows_read: int = 0
+    set_aside: int = 0
+    first_bad_row: str = ""
+    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def work(self) -> Path:
+        return self.folder / "work"
+
+    @property
+    def bad_rows_file(self) -> Path:
+        return self.work / "set-aside"
+
+    def pieces_with_roles(self) -> list[tuple[CountedPiece, np.ndarray]]:
+        starts = offsets_of(np.array([piece.rows for piece in self.pieces]))[1:-1]
+        return list(zip(self.pieces, np.split(self.roles, starts), strict=True))
+
+    def set_pieces(self, pieces: Sequence[CountedPiece], roles: Sequence[int]) -> None:
+        """All rows of a piece start with its role. Empty pieces are left out."""
+        self.pieces = [piece for piece in pieces if piece.rows]
+        self.roles = np.repeat(np.array(roles, np.uint8), [piece.rows for piece in pieces])
+
+    def run(
+        self, title: str, function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]
+    ) -> Iterator[Result]:
+        """Each call starts with its piece."""
+        with Progress(title, sum(call[0].rows for call in calls)) as progress:
+            for call, result in zip(calls, self.workers.map(function, calls, len(calls)), strict=True):
+                progress.advance(call[0].rows)
+                yield result
+
+    def reject(self, rows: Sequence[BadRow]) -> None:
+        if not rows:
+            return
+        self.first_bad_row = self.first_bad_row or str(rows[0])
+        if self.settings.on_bad_row == "stop":
+            raise UserError(
+                f"{self.first_bad_row}\n"
+                "Fix it, or pass data.on_bad_row=skip to set such rows aside in a file."
+            )
+        with self.bad_rows_file.open("a", encoding="utf-8") as file:
+            file.writelines(json.dumps(asdict(row), ensure_ascii=False) + "\n" for row in rows)
+        self.set_aside += len(rows)
+
+
+def with_rows(chunks: Iterable[Chunk], values: np.ndarray) -> Iterator[tuple[Chunk, np.ndarray]]:
+    """Each chunk with its stretch of `values`. Reading stops where they end."""
+    start = 0
+    for chunk in chunks:
+        yield chunk, values[start : start + len(chunk)]
+        start += len(chunk)
+        if start >= len(values):
+            return

@@ -1,0 +1,157 @@
+"""One build of a store, pass by pass. The caller holds the store's lock."""
+
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from orchestrator.config.data import DataSettings
+from orchestrator.data.build.fit import fit_columns
+from orchestrator.data.build.job import Job, Workers
+from orchestrator.data.build.linked_images import link_images
+from orchestrator.data.build.plan import plan_columns
+from orchestrator.data.build.read import read_pieces, run_transform
+from orchestrator.data.build.split import BEYOND_LIMIT, split_rows
+from orchestrator.data.build.write import write_store
+from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.columns.text import Tokenizer
+from orchestrator.data.dataset import SET_ASIDE_FILE, Report
+from orchestrator.data.sources.files import File
+from orchestrator.data.sources.fingerprint import digest_of, file_digest, file_states
+from orchestrator.data.sources.function_call import SourceCall
+from orchestrator.data.sources.layout import Parts
+from orchestrator.data.sources.side_files import OwnCode, SideFiles
+from orchestrator.data.sources.source import Source
+from orchestrator.data.store import cache
+from orchestrator.data.tables.pieces import ReadOptions, StagedPiece
+from orchestrator.errors import UserError
+from orchestrator.files import UNFINISHED_SUFFIX, sync_folder, unfinished_name, write_versioned
+
+
+@dataclass(frozen=True)
+class Order:
+    """What to build, and where."""
+
+    source: Source
+    given: Preprocessor | None
+    recipe: dict[str, Any]
+    folder: Path
+    started: float
+
+
+def build(order: Order, workers: Workers, own: Parts | None = None, call: SourceCall | None = None) -> None:
+    """`own` are the rows of the user's function, and come from `call` unless they are only a sample."""
+    source, given = order.source, order.given
+    settings = source.settings
+    job = Job(settings, order.folder, workers)
+    # A second call of the user's function may give other rows than those of a build that was killed.
+    _clear(job, keep_pieces=own is None)
+    vocabulary = given.tokenizer if given else None
+    if vocabulary is None and (model_file := settings.tokenizer_file()):
+        vocabulary = Tokenizer.read(model_file)
+    options = _read_options(settings)
+    parts = source.parts(options, job.work / "scratch", job.remarks, own)
+    read_pieces(job, parts, sum(size for size, _, _ in source.states), stage_all=own is not None)
+    fingerprint = source.fingerprint if own is None else _staged_fingerprint(job)
+    transform = run_transform(job, settings.transform) if settings.transform else None
+    plan = plan_columns(job, given)
+    target = split_rows(job, plan.target, plan.group, given)
+    images = link_images(job, plan.inputs, source.all_files if own is None else [])
+    if images:
+        fingerprint = digest_of([fingerprint, images.digest])
+    job.remarks += call.remarks() if call else []
+    own_code = _own_code(job, source, call, fingerprint)
+    if settings.transform:
+        # The step's output is not hashed, so what it reads has to tell one run's data from another's.
+        files = own_code.files[settings.transform]
+        if files.paths or files.named or order.recipe["reads"]:
+            fingerprint = digest_of([fingerprint, files.digest, order.recipe["reads"]])
+    columns = fit_columns(job, [*plan.inputs, *filter(None, [target])], plan, vocabulary)
+    target = columns.pop() if target else None
+    preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip")
+    validation = write_store(job, preprocessor, fingerprint)
+    if file_states(source.all_files) != source.states or (images and images.have_changed(job.folder.parent)):
+        cache.discard(job.folder)
+        raise UserError(
+            "The data changed while it was being prepared.\nRun the command again once it is complete."
+        )
+    preprocessor.save(job.folder)
+    if images:
+        images.save(job.folder)
+    if own_code.files:
+        own_code.save(job.folder)
+    _finish(job, order, plan.ignored, fingerprint, validation)
+
+
+def _own_code(job: Job, source: Source, call: SourceCall | None, fingerprint: str) -> OwnCode:
+    rows, is_random = (call.digest(), call.is_random()) if call else (None, False)
+    seen = {call.function: call.seen} if call else {}
+    if step := job.settings.transform:
+        seen[step] = job.seen_by_step
+    files = {name: SideFiles.of(name, seen[name], source.all_files, job.folder.parent) for name in seen}
+    return OwnCode(files, rows, is_random, fingerprint)
+
+
+def _read_options(settings: DataSettings) -> ReadOptions:
+    return ReadOptions(
+        wanted=[*(settings.inputs or ()), *filter(None, [settings.target, settings.group])],
+        target=settings.target,
+        columns=settings.columns,
+        encoding=settings.encoding,
+        delimiter=settings.delimiter,
+        quoted=settings.quoted,
+        sheet=settings.sheet,
+    )
+
+
+def _finish(job: Job, order: Order, ignored: dict[str, str], fingerprint: str, validation: str) -> None:
+    if job.set_aside:
+        job.bad_rows_file.replace(job.folder / SET_ASIDE_FILE)
+    beyond_limit = int((job.roles == BEYOND_LIMIT).sum())
+    if beyond_limit:
+        job.remarks.append(f"data.limit keeps {job.settings.limit:,} rows of each split that the source has.")
+    shutil.rmtree(job.work, ignore_errors=True)
+    seconds = time.monotonic() - order.started
+    remarks = list(dict.fromkeys(job.remarks))
+    report = Report(job.rows_read, job.set_aside, beyond_limit, seconds, ignored, remarks, job.warnings)
+    manifest = {
+        "fingerprint": fingerprint,
+        "validation_fingerprint": digest_of([fingerprint, validation]),
+        "recipe": order.recipe,
+        "report": asdict(report),
+        "sizes": {
+            path.name: path.stat().st_size
+            for path in job.folder.iterdir()
+            if path.is_file() and path.name != SET_ASIDE_FILE
+        },
+    }
+    # The manifest comes last, after all that it vouches for is on the disk.
+    sync_folder(job.folder)
+    write_versioned(job.folder / cache.MANIFEST, cache.FORMAT, manifest)
+
+
+def _staged_fingerprint(job: Job) -> str:
+    """The bytes of a user's function are the rows that it gave."""
+    paths = [piece.path for piece in job.pieces if isinstance(piece, StagedPiece)]
+    digests = [file_digest(File(path, path.name)) for path in paths]
+    return digest_of([np.bincount(job.roles).tolist(), digests])
+
+
+def _clear(job: Job, keep_pieces: bool) -> None:
+    """Remove all that an earlier build left, but for the pieces that it finished."""
+    (job.folder / cache.MANIFEST).unlink(missing_ok=True)
+    job.work.mkdir(parents=True, exist_ok=True)
+    leftovers = [path for path in job.folder.iterdir() if path != job.work or not keep_pieces]
+    leftovers += [job.bad_rows_file, job.work / "scratch", *job.work.rglob(f".*{UNFINISHED_SUFFIX}")]
+    for path in leftovers:
+        with suppress(FileNotFoundError):
+            if path.is_dir():
+                # Renamed first, so that a worker of the killed build cannot present half of it as finished.
+                shutil.rmtree(path.replace(unfinished_name(path)), ignore_errors=True)
+            else:
+                path.unlink()
+    (job.work / "scratch").mkdir(parents=True)

@@ -1,0 +1,262 @@
+"""Reads each row's target and group, and draws the splits. Only the rows' order and the seed decide."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.build.job import Job
+from orchestrator.data.columns.base import Column
+from orchestrator.data.columns.labels import ClassTarget, counted
+from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.fields import SPLITS
+from orchestrator.data.store.arrays import mixed, row_hashes
+from orchestrator.data.tables.arrays import text_bytes, trimmed
+from orchestrator.data.tables.pieces import BadRow, CountedPiece
+from orchestrator.errors import UserError
+from orchestrator.terminal import count, listed
+
+# A row's role: the index of its split, or why it is in none.
+TRAIN, VALIDATION, TEST, SET_ASIDE, BEYOND_LIMIT = range(5)
+MOST_CLASSES = 100_000
+_REGRESSION = "If it is a quantity, use +experiment=regression."
+# Not "none" or "-", which are more often real classes.
+_OFTEN_MEANS_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"}
+
+
+@dataclass
+class _Targets:
+    """Of one piece. `codes` index `labels`, and a group of 0 is none."""
+
+    usable: np.ndarray
+    codes: np.ndarray
+    groups: np.ndarray
+    labels: dict[str, int] = field(default_factory=dict)
+    rejected: list[BadRow] = field(default_factory=list)
+
+
+def split_rows(
+    job: Job, target: Column | None, group: str | None, given: Preprocessor | None
+) -> Column | None:
+    """Settle `job.roles`, and return the target, with its classes if it has any."""
+    settings, roles = job.settings, job.roles
+    labels, codes, groups = _read_targets(job, target, group)
+    classes = None
+    if isinstance(target, ClassTarget):
+        classes = _class_indices(target.with_classes(Counter(filter(None, labels))), labels, codes)
+    if settings.limit:
+        apply_limit(roles, classes, settings.limit, settings.split_seed)
+    if not (roles == TRAIN).any():
+        raise UserError(f"No row is left to train on. {job.first_bad_row}")
+    if settings.validation_fraction and not (roles == VALIDATION).any():
+        job.drew_validation = True
+        hold_out(roles, classes, groups, settings.validation_fraction, settings.split_seed)
+        if not (roles == VALIDATION).any():
+            job.warnings.append("There are no validation rows: no class or group has one to spare.")
+    if groups is not None:
+        for (earlier, later), shared in shared_rows(groups, roles).items():
+            rows = count(shared, f"{SPLITS[later]} row is", f"{SPLITS[later]} rows are")
+            job.warnings.append(f"{rows} of a {group} that is also in {SPLITS[earlier]}.")
+    return _with_classes(job, target, labels, codes, given) if isinstance(target, ClassTarget) else target
+
+
+def _read_targets(
+    job: Job, target: Column | None, group: str | None
+) -> tuple[list[str], np.ndarray, np.ndarray | None]:
+    labels: dict[str, int] = {}
+    codes = np.zeros(len(job.roles) * isinstance(target, ClassTarget), np.int32)
+    groups = np.zeros(len(job.roles) * bool(group), np.uint64)
+    calls = [(piece, target, group) for piece in job.pieces if target or group]
+    start = 0
+    for part in job.run("Reading the targets", _targets, calls):
+        rows = slice(start, start + len(part.usable))
+        start = rows.stop
+        job.reject(part.rejected)
+        job.roles[rows][~part.usable] = SET_ASIDE
+        if target and part.labels:
+            codes[rows] = _codes_among(labels, part.labels)[part.codes]
+            if len(labels) > MOST_CLASSES:
+                raise _too_many_classes(target.name, f"more than {MOST_CLASSES:,}")
+        if group:
+            groups[rows] = part.groups
+    if alone := np.flatnonzero(groups == 0).size:
+        job.warnings.append(
+            f"{count(alone, 'row has', 'rows have')} no {group}. Such a row is a group of its own."
+        )
+        groups[groups == 0] = mixed(np.arange(alone))
+    return list(labels), codes, groups if group else None
+
+
+def _targets(piece: CountedPiece, target: Column | None, group: str | None) -> _Targets:
+    found = _Targets(
+        np.ones(piece.rows, bool),
+        np.zeros(piece.rows * isinstance(target, ClassTarget), np.int32),
+        np.zeros(piece.rows * bool(group), np.uint64),
+    )
+    wanted = list(dict.fromkeys(filter(None, [target.name if target else None, group])))
+    start, unusable = 0, dict[int, str]()
+    for chunk in piece.chunks(wanted):
+        rows = slice(start, start + len(chunk))
+        if target:
+            reasons = target.unusable(chunk.column(target.name))
+            unusable |= {start + row: reason for row, reason in reasons.items()}
+        if isinstance(target, ClassTarget):
+            labels, codes = target.spellings(chunk.column(target.name))
+            found.codes[rows] = _codes_among(found.labels, labels)[codes]
+        if group:
+            found.groups[rows] = _group_hashes(chunk.column(group))
+        start = rows.stop
+    found.usable[list(unusable)] = False
+    # Read again with every column, so that a row is set aside whole.
+    start = 0
+    for chunk in piece.chunks() if unusable else ():
+        for row in np.flatnonzero(~found.usable[start : start + len(chunk)]).tolist():
+            found.rejected.append(chunk.bad_row(row, unusable[start + row]))
+        start += len(chunk)
+    return found
+
+
+def _codes_among(known: dict[str, int], labels: Iterable[str]) -> np.ndarray:
+    """Each label's number in `known`, which gains those that it lacks."""
+    return np.array([known.setdefault(label, len(known)) for label in labels])
+
+
+def _group_hashes(cells: pa.Array) -> np.ndarray:
+    text = text_bytes(pc.utf8_normalize(trimmed(cells), "NFC"))
+    return np.where(np.diff(text.offsets) > 0, row_hashes([text]), 0)
+
+
+def _class_indices(target: ClassTarget, labels: list[str], codes: np.ndarray) -> np.ndarray:
+    # The smallest type, which NumPy sorts in linear time.
+    return target.indices(labels).clip(0).astype(np.min_scalar_type(len(target.values)))[codes]
+
+
+def _with_classes(
+    job: Job, target: ClassTarget, labels: list[str], codes: np.ndarray, given: Preprocessor | None
+) -> ClassTarget:
+    counts = counted(labels, codes[job.roles <= TEST])
+    fitted = target.with_classes(counts)
+    classes, rows = len(fitted.values), counts.total()
+    fractions = (re.fullmatch(r"-?\d*[.,]\d+", label) for label in fitted.values)
+    if classes > max(50, rows / 10) and any(fractions):
+        raise _too_many_classes(target.name, f"{classes:,}")
+    if classes > max(50, rows / 4):
+        size = f"{classes:,} classes in {rows:,} rows"
+        job.warnings.append(f"The target {target.name} has {size}. {_REGRESSION}")
+    job.warnings.extend(_doubtful_classes(fitted, counts))
+    if given and isinstance(given.target_column, ClassTarget):
+        if (given.target_column.indices(fitted.values) >= 0).all():
+            return replace(given.target_column, name=target.name)
+        job.remarks.append(
+            "This data has classes that the earlier run lacks, so its classes are numbered anew."
+        )
+    trained = set(fitted.indices(counted(labels, codes[job.roles == TRAIN])).tolist())
+    if untrained := [label for index, label in enumerate(fitted.values) if index not in trained]:
+        lacking = count(len(untrained), "class has", "classes have")
+        job.warnings.append(f"{lacking} no training rows: {', '.join(untrained[:10])}.")
+    return fitted
+
+
+def _doubtful_classes(target: ClassTarget, counts: Counter[str]) -> Iterator[str]:
+    spellings = target.merged(counts)
+    if merged := [" = ".join(group) for group in spellings if len(group) > 1]:
+        yield (
+            f"Spellings that count as one class: {listed(merged, 5, '; ')}. "
+            "data.fold_case=false keeps letter cases apart."
+        )
+    known = set(target.values)
+    if twins := [label for label in target.values if label[-1] in ".,;" and label[:-1] in known]:
+        yield f"{twins[0]!r} and {twins[0][:-1]!r} are two classes. If they are one, mend the data."
+    for group in spellings:
+        if group[0].casefold() in _OFTEN_MEANS_MISSING:
+            rows = count(sum(counts[label] for label in group), "row")
+            yield (
+                f"{group[0]!r} is a class of {target.name}, in {rows}. "
+                "If it means no label, empty those cells and pass data.on_bad_row=skip."
+            )
+
+
+def _too_many_classes(name: str, amount: str) -> UserError:
+    return UserError(f"The target {name} has {amount} different values, too many for classes.\n{_REGRESSION}")
+
+
+def apply_limit(roles: np.ndarray, classes: np.ndarray | None, limit: int, seed: int) -> None:
+    """Keep each split's first rows. With classes, keep a share of each: files are often sorted by label."""
+    for split in (TRAIN, VALIDATION, TEST):
+        rows = np.flatnonzero(roles == split)
+        if len(rows) > limit:
+            surplus = np.arange(len(rows)) >= limit
+            if classes is not None:
+                keys = mixed(np.arange(len(rows)), ~seed)
+                surplus = _draw(keys, classes[rows], len(rows) - limit, spare_one=False)
+            roles[rows[surplus]] = BEYOND_LIMIT
+
+
+def hold_out(
+    roles: np.ndarray, classes: np.ndarray | None, groups: np.ndarray | None, fraction: float, seed: int
+) -> None:
+    """Move a fraction of each class from training to validation, in whole groups."""
+    training = roles == TRAIN
+    count = int(training.sum())
+    keys = mixed(np.arange(count, dtype=np.uint64) if groups is None else groups[training], seed)
+    strata = np.zeros(count, np.uint8) if classes is None else classes[training]
+    if groups is not None and classes is not None:
+        strata = _one_class_per_group(keys, strata)
+    held = _draw(keys, strata, max(1, round(fraction * count)), spare_one=True)
+    roles[training] = np.where(held, np.uint8(VALIDATION), np.uint8(TRAIN))
+
+
+def _draw(keys: np.ndarray, strata: np.ndarray, wanted: int, spare_one: bool) -> np.ndarray:
+    """About `wanted` rows: those with the lowest keys in each stratum. Rows with one key go together."""
+    drawn = np.zeros(len(keys), bool)
+    seen = taken = 0
+    for rows in _members(strata):
+        own = keys[rows]
+        seen += len(own)
+        # What rounding or a large group adds in one stratum is made up for in the next.
+        quota = min(round(wanted * seen / len(keys)) - taken, len(own))
+        if quota > 0:
+            edge = np.partition(own, quota - 1)[quota - 1]
+            below, up_to = own < edge, own <= edge
+            nearer_below = below.any() and quota - below.sum() < up_to.sum() - quota
+            chosen = below if nearer_below or (spare_one and up_to.all()) else up_to
+            drawn[rows] = chosen
+            taken += int(chosen.sum())
+    return drawn
+
+
+def _members(strata: np.ndarray) -> Iterator[np.ndarray]:
+    """Each stratum's rows. For a few strata, masks cost less than a sort."""
+    sizes = np.bincount(strata)
+    if len(sizes) <= 8:
+        return (strata == stratum for stratum in np.flatnonzero(sizes))
+    return iter(np.split(np.argsort(strata, kind="stable"), np.cumsum(sizes[sizes > 0])[:-1]))
+
+
+def _one_class_per_group(keys: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """A group counts as being of its first row's class."""
+    order = np.argsort(keys)
+    ordered = keys[order]
+    starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
+    del ordered
+    shared = np.empty_like(classes)
+    shared[order] = classes[np.minimum.reduceat(order, starts)].repeat(np.diff(starts, append=len(keys)))
+    return shared
+
+
+def shared_rows(hashes: np.ndarray, roles: np.ndarray) -> dict[tuple[int, int], int]:
+    """For each pair of splits, how many rows of the later one have their hash in the earlier one."""
+    ordered = {}
+    for split in (TRAIN, VALIDATION, TEST):
+        ordered[split] = hashes[roles == split]
+        ordered[split].sort()
+    counts = {}
+    for earlier, later in ((TRAIN, VALIDATION), (TRAIN, TEST), (VALIDATION, TEST)):
+        if len(ordered[earlier]):
+            nearest = ordered[earlier].take(np.searchsorted(ordered[earlier], ordered[later]), mode="clip")
+            counts[earlier, later] = int((nearest == ordered[later]).sum())
+    return {pair: count for pair, count in counts.items() if count}

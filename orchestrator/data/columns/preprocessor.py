@@ -1,0 +1,287 @@
+"""Turns a user's columns into the arrays of a batch, the same way in training and in prediction."""
+
+import dataclasses
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.columns.base import Column, Encoded, Oddities, report_rows
+from orchestrator.data.columns.images import ImageColumn
+from orchestrator.data.columns.labels import CategoryColumn, ClassTarget
+from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
+from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, Parsed, VectorColumn
+from orchestrator.data.columns.text import TextColumn, Tokenizer
+from orchestrator.data.columns.transform import Transform
+from orchestrator.data.fields import TARGET, Field
+from orchestrator.data.sources import raw_input
+from orchestrator.data.store.arrays import ArrayRows, Arrays
+from orchestrator.data.tables.pieces import BadRow, Chunk, Origin, ReadOptions, numbered
+from orchestrator.errors import UserError
+from orchestrator.files import read_versioned, write_atomically, write_versioned
+from orchestrator.terminal import count, warn
+
+FORMAT = 2  # 2 adds a number's and a date's `strays`, and a class target's `typed`
+_SETTINGS_FILE, _TOKENIZER_FILE = "preprocessor.json", "tokenizer.model"
+_COLUMN_TYPES: dict[str, type[Column]] = {
+    column.kind: column
+    for column in (
+        *(NumberColumn, DateColumn, VectorColumn, CategoryColumn, TextColumn, TokensColumn, ImageColumn),
+        *(ArrayColumn, ClassTarget, NumberTarget),
+    )
+}
+
+
+@dataclass(frozen=True)
+class EncodedChunk:
+    """The arrays of the rows that are `kept`. The others are in `rejected`."""
+
+    arrays: Arrays
+    kept: np.ndarray
+    rejected: list[BadRow]
+    oddities: Oddities
+
+
+@dataclass(frozen=True, eq=False)
+class Preprocessor:
+    columns: Sequence[Column]
+    target_column: Column | None
+    reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
+    transform: Transform | None = None
+    skips_bad_rows: bool = False
+
+    @property
+    def inputs(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def kinds(self) -> dict[str, str]:
+        return {column.name: column.kind for column in self.columns}
+
+    @property
+    def raw_kinds(self) -> dict[str, str]:
+        """The columns that `encode` takes, which with a preparation step are those before it."""
+        if self.transform is None:
+            return self.kinds
+        return {name: kind for name, kind in self.transform.kinds.items() if name != self.target}
+
+    @property
+    def target(self) -> str | None:
+        return self.target_column.name if self.target_column else None
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self.target_column.values) if isinstance(self.target_column, ClassTarget) else []
+
+    @property
+    def target_mean(self) -> Any:
+        """A float, or a list of them for a target of several numbers. So is `target_scale`."""
+        return _one_or_all(self.target_column.mean) if isinstance(self.target_column, NumberTarget) else 0.0
+
+    @property
+    def target_scale(self) -> Any:
+        return _one_or_all(self.target_column.scale) if isinstance(self.target_column, NumberTarget) else 1.0
+
+    @property
+    def tokenizer(self) -> Tokenizer | None:
+        texts = (column for column in (*self.columns, self.target_column) if isinstance(column, TextColumn))
+        return next((column.tokenizer for column in texts), None)
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        fields = {}
+        for key, columns in self._columns_by_key.items():
+            parts = [column.field() for column in columns]
+            fields[key] = parts[0]
+            if len(parts) > 1:
+                width = sum(part.shape[0] or 0 for part in parts)
+                sizes = tuple(size for part in parts for size in part.sizes)
+                fields[key] = replace(parts[0], shape=(width,), sizes=sizes)
+        return fields
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for preprocessors that do the same."""
+        settings = json.dumps(self._as_json(), sort_keys=True).encode()
+        return hashlib.sha256(settings + (self.tokenizer.model if self.tokenizer else b"")).hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Preprocessor) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def needed_columns(self, with_target: bool) -> list[str]:
+        return list(dict.fromkeys([*self.inputs, *([self.target] if with_target and self.target else [])]))
+
+    def encode(self, raw: Any, with_target: bool = False) -> ArrayRows:
+        """Rows in memory: a table, a dict of columns, a list of dicts, or the cells of the only input."""
+        only = self._array_input()
+        shape = [length or 0 for length in only.field().shape] if only else []
+        chunk = numbered(raw_input.memory_table(raw, list(self.raw_kinds), shape), Origin("the input"))
+        raw_input.require_columns(chunk, self._raw_columns(with_target), self.needed_columns(with_target))
+        if bad_rows := self._readable(chunk).rejected:
+            raise UserError(f"{bad_rows[0]}\nMend or remove that row.")
+        prepared = self.transformed(chunk)
+        if len(prepared) != len(chunk):
+            raise UserError(
+                f"data.transform turned {len(chunk):,} rows into {len(prepared):,}, "
+                "so they cannot be matched with their results.\n"
+                "Predict from a file, which gives the rows that the step leaves."
+            )
+        encoded = self.encode_chunk(prepared, with_target, strict=self.inputs)
+        if encoded.rejected:
+            raise UserError(f"{encoded.rejected[0]}\nMend or remove that row.")
+        for sentence in encoded.oddities.sentences():
+            warn(sentence)
+        return ArrayRows(encoded.arrays)
+
+    def read(
+        self, path: str | os.PathLike[str], with_target: bool = False
+    ) -> Iterator[tuple[pa.Table, ArrayRows]]:
+        """Stream a file, a folder, a glob or an address: its own columns beside their encoding."""
+        oddities, skipped = Oddities(), list[BadRow]()
+        options = replace(self.reading, wanted=self._raw_columns(with_target), target=self.target)
+        only, origin = self._array_input(), None
+        # The file may be the run's own, so a column whose stray cells are not on record cannot refuse any.
+        strict = [
+            column.name
+            for column in self.columns
+            if not (isinstance(column, Parsed) and column.strays is None and column.marks_missing)
+        ]
+        chunks = raw_input.file_chunks(os.fspath(path), options, only.name if only else None)
+        for chunk in map(self._readable, chunks):
+            if chunk.origin != origin and len(chunk):
+                origin = chunk.origin
+                raw_input.require_columns(chunk, options.wanted, self.needed_columns(with_target))
+            prepared = self.transformed(chunk)
+            encoded = self.encode_chunk(prepared, with_target, strict)
+            skipped += [*chunk.rejected, *encoded.rejected]
+            if skipped and not self.skips_bad_rows:
+                raise UserError(f"{skipped[0]}\nMend or remove that row.")
+            oddities += encoded.oddities
+            if encoded.kept.any():
+                own = chunk if len(prepared) == len(chunk) else prepared
+                yield own.where(encoded.kept).table, ArrayRows(encoded.arrays)
+        for sentence in oddities.sentences():
+            warn(sentence)
+        if skipped:
+            warn(f"Skipped {count(len(skipped), 'bad row')}, as in training. The first is {skipped[0]}")
+
+    def transformed(self, chunk: Chunk) -> Chunk:
+        return self.transform.apply(chunk) if self.transform else chunk
+
+    def encode_chunk(self, chunk: Chunk, with_target: bool, strict: Collection[str] = ()) -> EncodedChunk:
+        """Columns named in `strict` reject a cell that they cannot read. Others count it as missing."""
+        chunk = chunk.select(self.needed_columns(with_target))
+        keys = {key: columns for key, columns in self._columns_by_key.items() if with_target or key != TARGET}
+        arrays: Arrays = {}
+        rejected: dict[int, str] = {}
+        oddities = Oddities()
+        for key, columns in keys.items():
+            parts: list[Encoded] = [column.encode(chunk.column(column.name)) for column in columns]
+            arrays[key] = parts[0].values if len(parts) == 1 else np.hstack([part.fixed for part in parts])
+            for column, part in zip(columns, parts, strict=True):
+                doubtful = part.doubtful if column.name in strict else {}
+                rejected = doubtful | part.rejected | rejected
+                for rows in part.odd.values():
+                    rows[list(doubtful)] = False
+                oddities.note(chunk, column.name, part.odd)
+                report_rows(column.name, part.odd)
+        kept = np.ones(len(chunk), bool)
+        kept[list(rejected)] = False
+        if rejected:
+            arrays = {key: array[kept] for key, array in arrays.items()}
+        bad_rows = [chunk.bad_row(row, rejected[row]) for row in sorted(rejected)]
+        return EncodedChunk(arrays, kept, bad_rows, oddities)
+
+    def decode_text(self, ids: Iterable[Sequence[int]]) -> list[str]:
+        """The text of each row of ids, up to its first END."""
+        if self.tokenizer is None:
+            raise UserError("This run's data has no text columns, so it has no vocabulary.")
+        return self.tokenizer.decode(ids)
+
+    def save(self, folder: Path) -> None:
+        if self.tokenizer:
+            write_atomically(folder / _TOKENIZER_FILE, self.tokenizer.model)
+        write_versioned(folder / _SETTINGS_FILE, FORMAT, self._as_json())
+
+    @classmethod
+    def load(cls, folder: Path) -> "Preprocessor":
+        stored = read_versioned(folder / _SETTINGS_FILE, FORMAT)
+        options = stored["tokenizer"]
+        tokenizer = options and Tokenizer((folder / _TOKENIZER_FILE).read_bytes(), **options)
+
+        def column(values: dict[str, Any]) -> Column:
+            column_type = _COLUMN_TYPES[values.pop("kind")]
+            if column_type is TextColumn:
+                values["tokenizer"] = tokenizer
+            return column_type(**values)
+
+        return cls(
+            [column(values) for values in stored["columns"]],
+            stored["target"] and column(stored["target"]),
+            ReadOptions(**stored["reading"]),
+            stored["transform"] and Transform(**stored["transform"]),
+            stored["skips_bad_rows"],
+        )
+
+    def _readable(self, chunk: Chunk) -> Chunk:
+        """With the rows rejected that the preparation step could not be given as they are."""
+        if not (reasons := self.transform.unreadable(chunk) if self.transform else {}):
+            return chunk
+        bad_rows = [chunk.bad_row(row, reasons[row]) for row in sorted(reasons)]
+        readable = chunk.where(~np.isin(np.arange(len(chunk)), list(reasons)))
+        return replace(readable, rejected=[*chunk.rejected, *bad_rows])
+
+    def _as_json(self) -> dict[str, Any]:
+        def plain(column: Column) -> dict[str, Any]:
+            keys = [field.name for field in dataclasses.fields(column) if field.name != "tokenizer"]
+            return {key: getattr(column, key) for key in ("kind", *keys)}
+
+        return {
+            "columns": [plain(column) for column in self.columns],
+            "target": self.target_column and plain(self.target_column),
+            "tokenizer": self.tokenizer and {"foreign": self.tokenizer.foreign},
+            "reading": dataclasses.asdict(self.reading),
+            "transform": self.transform and dataclasses.asdict(self.transform),
+            "skips_bad_rows": self.skips_bad_rows,
+        }
+
+    @cached_property
+    def _columns_by_key(self) -> dict[str, list[Column]]:
+        """Numbers share one array of a batch, and so do categories. Every other column has its own."""
+        keys: dict[str, list[Column]] = {}
+        seen = Counter[str]()
+        for column in self.columns:
+            key: str = column.field().kind
+            if key == "array":
+                key = column.name + "_array" * (column.name in (TARGET, "numbers", "categories"))
+            elif key == "tokens" or (key == "image" and seen[key]):
+                key = f"{column.kind}_{seen[column.kind]}"
+            seen[column.kind] += 1
+            keys.setdefault(key, []).append(column)
+        return keys | ({TARGET: [self.target_column]} if self.target_column else {})
+
+    def _raw_columns(self, with_target: bool) -> list[str]:
+        """A target that the preparation step makes is not one of them."""
+        if with_target and self.target and (self.transform is None or self.target in self.transform.kinds):
+            return [*self.raw_kinds, self.target]
+        return list(self.raw_kinds)
+
+    def _array_input(self) -> Column | None:
+        """The only input, if it is one that an image folder or an array can give."""
+        only = self.columns[0] if len(self.columns) == 1 and self.transform is None else None
+        return only if isinstance(only, ImageColumn | ArrayColumn | VectorColumn) else None
+
+
+def _one_or_all(values: Sequence[float]) -> float | list[float]:
+    return values[0] if len(values) == 1 else list(values)

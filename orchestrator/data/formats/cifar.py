@@ -1,0 +1,39 @@
+"""The Python batches of CIFAR-10."""
+
+import pickle
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.tables.arrays import examples_table
+from orchestrator.errors import UserError
+
+_CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """CIFAR-10 is published as pickles, and a pickle may run any code that it is allowed to name."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = {"ndarray": np.ndarray, "dtype": np.dtype, "_reconstruct": np.empty(0).__reduce__()[0]}
+        if module.partition(".")[0] != "numpy" or name not in allowed:
+            raise pickle.UnpicklingError(f"it names {module}.{name}")
+        return allowed[name]
+
+
+def recognises(file: DataFile) -> bool:
+    return file.start.startswith(b"\x80") and bool(re.fullmatch(r"data_batch_\d|test_batch", file.path.name))
+
+
+def read(file: DataFile) -> Iterator[Part]:
+    try:
+        with file.path.open("rb") as stream:
+            batch = _ArraysOnly(stream, encoding="latin1").load()
+        images = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
+        labels = np.array(_CIFAR_CLASSES)[batch["labels"]]
+    except (pickle.UnpicklingError, EOFError, LookupError, ValueError, TypeError, AttributeError) as error:
+        raise UserError(f"{file.name} is not a batch of CIFAR-10 ({error}).\nDownload it again.") from None
+    yield file.part(examples_table(images, labels, file.name))

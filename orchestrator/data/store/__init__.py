@@ -1,0 +1,1 @@
+"""The cache of prepared stores, and the memory-mapped arrays in them."""

@@ -1,0 +1,214 @@
+"""The folder of prepared stores: their keys, their locks, their room on the disk, and why one is rebuilt."""
+
+import dataclasses
+import errno
+import hashlib
+import os
+import re
+import shutil
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from orchestrator.config.checks import INCIDENTAL
+from orchestrator.config.data import DataSettings
+from orchestrator.errors import RunFailed, UserError, is_disk_full
+from orchestrator.files import read_versioned, workspace
+from orchestrator.terminal import byte_size, note
+
+FORMAT = 1
+MANIFEST = "store.json"
+KEY_LENGTH = 24
+# These act on batches, after the store.
+_LATER_SETTINGS = ("negatives", "batch_transform")
+_LATER_MODULES = ("batches.py", "negatives.py")
+_RECIPE_PARTS = {
+    "data": "the data",
+    "tokenizer": "the file at data.tokenizer",
+    "user_code": "your code",
+    "reads": "the files at data.reads",
+    "code": "orchestrator's own code",
+    "given": "the preprocessing that the run brings",
+}
+_ADVICE = "Point data.cache_dir at a larger disk, or see what can go with: python -m orchestrator clean"
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A store. One whose build has not finished has no fingerprint."""
+
+    folder: Path
+    bytes: int
+    key: str
+    fingerprint: str | None
+    in_use: bool
+
+
+def cache_folder(cache_dir: str | Path | None) -> Path:
+    return Path(os.path.expanduser(cache_dir)).absolute() if cache_dir else workspace() / "cache"
+
+
+def entries(cache_dir: str | Path | None = None) -> list[Entry]:
+    listed = []
+    for folder in _stores(cache_folder(cache_dir)):
+        with suppress(FileNotFoundError):
+            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            in_use = is_held(build_lock(folder)) or _has_readers(folder)
+            fingerprint = (manifest(folder) or {}).get("fingerprint")
+            listed.append(Entry(folder, size, folder.name, fingerprint, in_use))
+    return listed
+
+
+def remove(entry: Entry) -> bool:
+    """False, with nothing removed, when a process has come to use the store."""
+    try:
+        with FileLock(build_lock(entry.folder), timeout=0):
+            if _has_readers(entry.folder):
+                return False
+            discard(entry.folder)
+    except Timeout:
+        return False
+    return True
+
+
+def discard(folder: Path) -> None:
+    # The manifest goes first: without it, what is left is never taken for a store.
+    (folder / MANIFEST).unlink(missing_ok=True)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def build_lock(folder: Path) -> Path:
+    return folder.parent / "locks" / f"{folder.name}.lock"
+
+
+def mark_in_use(folder: Path, reader: object) -> None:
+    """For as long as `reader` lives. A cache that cannot be written to cannot be cleaned either."""
+    path = build_lock(folder).with_suffix(f".{uuid.uuid4().hex}.reader")
+    lock = FileLock(path, thread_local=False)
+    with suppress(OSError):
+        lock.acquire()
+        weakref.finalize(reader, _release, lock, path)
+
+
+def manifest(folder: Path) -> dict[str, Any] | None:
+    try:
+        return read_versioned(folder / MANIFEST, FORMAT)
+    except (FileNotFoundError, NotADirectoryError, ValueError, UserError):
+        return None
+
+
+def settings_that_count(settings: DataSettings) -> dict[str, Any]:
+    fields = (field for field in dataclasses.fields(settings) if not field.metadata.get(INCIDENTAL))
+    return {
+        field.name: getattr(settings, field.name) for field in fields if field.name not in _LATER_SETTINGS
+    }
+
+
+@cache
+def own_code_hash() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        if path.name not in _LATER_MODULES:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str | None:
+    """How this recipe differs from the nearest stored one for the same source."""
+    differences: list[list[str]] = []
+    for folder in sorted(_stores(cache_dir), key=_modified, reverse=True):
+        old = (manifest(folder) or {}).get("recipe")
+        if old and (old["label"] == recipe["label"] or old["data"] == recipe["data"]):
+            changes = [
+                f"data.{key} ({old['settings'].get(key)} -> {value})"
+                for key, value in recipe["settings"].items()
+                if old["settings"].get(key) != value
+            ]
+            changes += [words for part, words in _RECIPE_PARTS.items() if old.get(part) != recipe[part]]
+            differences.append(changes)
+    nearest = min(differences, key=len, default=None)
+    return None if nearest is None else ", ".join(nearest)
+
+
+def _stores(cache_dir: Path) -> list[Path]:
+    """Only folders that we named: `data.cache_dir` may hold the user's own files too."""
+    folders = sorted(cache_dir.iterdir()) if cache_dir.is_dir() else []
+    return [
+        path for path in folders if re.fullmatch(f"[0-9a-f]{{{KEY_LENGTH}}}", path.name) and path.is_dir()
+    ]
+
+
+def _modified(folder: Path) -> float:
+    try:
+        return folder.stat().st_mtime
+    except FileNotFoundError:
+        return 0
+
+
+def _has_readers(folder: Path) -> bool:
+    for path in build_lock(folder).parent.glob(f"{folder.name}.*.reader"):
+        if is_held(path):
+            return True
+        path.unlink(missing_ok=True)
+    return False
+
+
+def _release(lock: FileLock, path: Path) -> None:
+    with suppress(OSError):
+        lock.release()
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def holding(path: Path, waiting_message: str) -> Iterator[None]:
+    lock = FileLock(path)
+    try:
+        lock.acquire(timeout=2)
+    except Timeout:
+        note(waiting_message)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_held(path: Path) -> bool:
+    try:
+        with FileLock(path, timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def require_room(folder: Path, size: float, what: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise UserError(
+            f"{what} needs about {byte_size(size)}, and {folder} has {byte_size(free)} free.\n{_ADVICE}"
+        )
+
+
+@contextmanager
+def explaining_failures(cache_dir: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_disk_full(error):
+            raise RunFailed(
+                f"The disk that holds {cache_dir} is full.\n{_ADVICE}\n"
+                "The same command then continues from the pieces that are finished."
+            ) from None
+        if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR) and error.filename:
+            path, fix = Path(error.filename), "Check its permissions."
+            if path.is_relative_to(cache_dir) or cache_dir.is_relative_to(path):
+                fix = "Point data.cache_dir at a folder that you can write to."
+            raise UserError(f"Cannot use {error.filename}: {error.strerror}.\n{fix}") from None
+        raise

@@ -1,0 +1,212 @@
+"""Input on its way in: a piece is one worker's task, and it is read as chunks of bounded size."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.tables import names
+from orchestrator.data.tables.arrays import cell_text
+from orchestrator.files import unfinished_name
+
+MOST_FIELD_BYTES = 16_000_000
+CHUNK_ROWS = 8192
+CHUNK_BYTES = 16_000_000
+PIECE_ROWS = 65_536
+PIECE_BYTES = 32_000_000
+_CELL_CHARACTERS = 10_000
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What a reader is told. `wanted` names columns to expect, which helps to find the header."""
+
+    wanted: Sequence[str] = ()
+    target: str | None = None
+    columns: Sequence[str] | None = None
+    encoding: str | None = None
+    delimiter: str | None = None
+    quoted: bool | None = None
+    sheet: str | None = None
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A file as messages name it. In a `sparse` one, such as JSON Lines, rows may leave a column out.
+
+    A `spreadsheet`, which CSV counts as, may be laid out for people to read.
+    """
+
+    file: str
+    unit: str = "row"
+    delimiter: str | None = None
+    sparse: bool = False
+    remark: str = ""
+    spreadsheet: bool = False
+
+    def place(self, position: int | str) -> str:
+        """A position is a line or a row in the file, or else a whole place, such as an image's path."""
+        return position if isinstance(position, str) else f"{self.file}, {self.unit} {position}"
+
+
+@dataclass(frozen=True)
+class BadRow:
+    place: str
+    reason: str
+    content: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.reason}."
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Rows with the line, row number or file name of each, and the rows that could not be read."""
+
+    table: pa.Table
+    origin: Origin
+    positions: pa.Array
+    rejected: Sequence[BadRow] = ()
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def column(self, name: str) -> pa.Array:
+        column = self.table[name]
+        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+    def place(self, row: int) -> str:
+        return self.origin.place(self.positions[row].as_py())
+
+    def bad_row(self, row: int, reason: str) -> BadRow:
+        cells = {
+            name: cell_text(self.table[name][row].as_py())[:_CELL_CHARACTERS]
+            for name in self.table.column_names
+        }
+        return BadRow(self.place(row), reason, json.dumps(cells, ensure_ascii=False))
+
+    def where(self, keep: np.ndarray) -> "Chunk":
+        if keep.all():
+            return self
+        return replace(self, table=self.table.filter(keep), positions=self.positions.filter(keep))
+
+    def select(self, wanted: Sequence[str] | None) -> "Chunk":
+        """These columns, under these very names."""
+        if wanted is None:
+            return self
+        table = self.table
+        if self.origin.sparse:
+            found = names.find(wanted, table.column_names)
+            for name in [name for name in wanted if name not in found]:
+                table = table.append_column(name, pa.nulls(len(self)))
+        found = names.require(wanted, table.column_names, self.origin.file)
+        return replace(self, table=table.select(list(found.values())).rename_columns(list(found)))
+
+    def slices(self) -> Iterator["Chunk"]:
+        step = rows_within(CHUNK_ROWS, CHUNK_BYTES, len(self), self.table.nbytes)
+        for start in range(0, max(len(self), 1), step):
+            rows = slice(start, start + step)
+            yield Chunk(self.table[rows], self.origin, self.positions[rows], () if start else self.rejected)
+
+
+class Piece(Protocol):
+    """Part of a file. It is small enough to send to a worker, and gives the same chunks each time."""
+
+    @property
+    def origin(self) -> Origin: ...
+
+    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]: ...
+
+
+@dataclass(frozen=True)
+class CountedPiece:
+    """Base of the pieces that know their size and are cheap to read again. Others are staged first."""
+
+    origin: Origin
+    rows: int
+    columns: Sequence[str]
+    rejected: Sequence[BadRow] = field(default=(), kw_only=True)
+
+    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class MemoryPiece(CountedPiece):
+    chunk: Chunk
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> "MemoryPiece":
+        return cls(chunk.origin, len(chunk), chunk.table.column_names, chunk, rejected=chunk.rejected)
+
+    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
+        return self.chunk.select(columns).slices()
+
+
+def memory_pieces(chunk: Chunk, most_rows: int = PIECE_ROWS) -> Iterator[MemoryPiece]:
+    step = rows_within(most_rows, PIECE_BYTES, len(chunk), chunk.table.nbytes)
+    if len(chunk) <= step:
+        yield MemoryPiece.of(chunk)
+        return
+    for start in range(0, len(chunk), step):
+        # A copy, because a slice would take the whole table along to a worker.
+        rows = np.arange(start, min(start + step, len(chunk)))
+        table = chunk.table.slice(start, step).take(rows - start)
+        rejected = () if start else chunk.rejected
+        yield MemoryPiece.of(Chunk(table, chunk.origin, chunk.positions.take(rows), rejected))
+
+
+def numbered(table: pa.Table, origin: Origin, first: int = 1) -> Chunk:
+    return Chunk(table, origin, pa.array(np.arange(first, first + len(table))))
+
+
+def rows_within(most_rows: int, most_bytes: int, rows: int, size: int) -> int:
+    return max(1, min(most_rows, most_bytes * rows // max(size, 1)))
+
+
+@dataclass(frozen=True)
+class StagedPiece(CountedPiece):
+    """Parsed rows, kept as Arrow streams in one file so that later passes need not parse them again."""
+
+    path: Path
+    starts: Sequence[int]
+
+    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
+        with pa.memory_map(str(self.path)) as file:
+            for start in self.starts:
+                file.seek(start)
+                table = pa.ipc.open_stream(file).read_all()
+                chunk = Chunk(table.remove_column(0), self.origin, table.column(0).combine_chunks())
+                yield from chunk.select(columns).slices()
+
+
+def stage(chunks: Iterable[Chunk], origin: Origin, path: Path) -> StagedPiece:
+    """Write the chunks to `path`, unless an earlier build did. The receipt at the end marks it whole."""
+    if not path.exists():
+        unfinished = unfinished_name(path)
+        receipt: dict[str, Any] = {"rows": 0, "columns": {}, "starts": [], "rejected": []}
+        with pa.OSFile(str(unfinished), "wb") as file:
+            for chunk in chunks:
+                receipt["rows"] += len(chunk)
+                receipt["columns"] |= dict.fromkeys(chunk.table.column_names)
+                receipt["starts"].append(file.tell())
+                receipt["rejected"] += map(asdict, chunk.rejected)
+                table = chunk.table.add_column(0, "", [chunk.positions])
+                with pa.ipc.new_stream(file, table.schema) as writer:
+                    writer.write_table(table)
+            start = file.tell()
+            file.write(json.dumps(receipt).encode() + start.to_bytes(8))
+            os.fsync(file.fileno())
+        unfinished.replace(path)
+    with path.open("rb") as staged:
+        staged.seek(-8, os.SEEK_END)
+        staged.seek(int.from_bytes(staged.read()))
+        receipt = json.loads(staged.read()[:-8])
+    rejected = [BadRow(**row) for row in receipt["rejected"]]
+    columns = list(receipt["columns"])
+    return StagedPiece(origin, receipt["rows"], columns, path, receipt["starts"], rejected=rejected)
