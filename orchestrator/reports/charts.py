@@ -1,21 +1,21 @@
-"""Axes and marks in SVG.
+"""Axes and their place in a chart. The files in `templates/` turn them into SVG and HTML.
 
 Labels are real text, which the viewer's browser sets in its own fonts. So any script renders, Korean
-too, whatever fonts the training machine has, and a chart takes milliseconds.
+too, whatever fonts the training machine has. Matplotlib would add a second to every run.
 """
 
+import functools
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
+import jinja2
 from rich.cells import cell_len, set_cell_size
 
-from orchestrator.reports.markup import Content, Markup, tag
-
-FONT = 'system-ui, "Apple SD Gothic Neo", "Malgun Gothic", "Noto Sans CJK KR", "NanumGothic", sans-serif'
-INK, FAINT_INK, GRID, BLUE = "#1f2933", "#616e7c", "#e4e7eb", "#2563b8"
-CELL_WIDTH = 6.8  # of one Latin letter, roughly; Hangul takes two
+# XML forbids these even when escaped, and one of them makes a browser refuse the whole picture.
+_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 Point = tuple[float, float]
 
@@ -54,71 +54,54 @@ class Axis:
 
 @dataclass(frozen=True)
 class Chart:
+    """Two axes in a picture of this size. The edges of the plotting area are in pixels from the top left."""
+
     x: Axis
     y: Axis
-    width: int = 520
-    height: int = 280
+    width: int
+    height: int
+    left: int = 68
+    top: int = 10
 
-    def place(self, point: Point) -> Point:
-        left, right, top, bottom = self._edges()
-        return (
-            left + self.x.fraction(point[0]) * (right - left),
-            bottom - self.y.fraction(point[1]) * (bottom - top),
-        )
+    @property
+    def right(self) -> int:
+        return self.width - 16
 
-    def line(self, points: Iterable[Point], *children: Content, **attributes: str | float) -> Markup:
-        path = " ".join(f"{x:.1f},{y:.1f}" for x, y in map(self.place, points))
-        return tag("polyline", children, points=path, fill="none", **attributes)
+    @property
+    def bottom(self) -> int:
+        return self.height - 42
 
-    def dot(self, point: Point, *children: Content, **attributes: str | float) -> Markup:
-        x, y = self.place(point)
-        return tag("circle", children, cx=x, cy=y, **attributes)
+    def x_of(self, value: float) -> float:
+        return self.left + self.x.fraction(value) * (self.right - self.left)
 
-    def draw(self, marks: Content) -> Markup:
-        left, right, top, bottom = self._edges()
-        frame = []
-        for value, name in self.x.ticks:
-            x = left + self.x.fraction(value) * (right - left)
-            frame += [tag("line", x1=x, x2=x, y1=top, y2=bottom, stroke=GRID), label(name, x, bottom + 16)]
-        for value, name in self.y.ticks:
-            y = bottom - self.y.fraction(value) * (bottom - top)
-            frame += [
-                tag("line", x1=left, x2=right, y1=y, y2=y, stroke=GRID),
-                label(name, left - 6, y + 4, "end"),
-            ]
-        frame.append(label(self.x.title, (left + right) / 2, self.height - 6, fill=INK))
-        frame.append(label(self.y.title, 14, (top + bottom) / 2, fill=INK, turn=-90))
-        return picture(self.width, self.height, f"{self.y.title} against {self.x.title}", frame, marks)
+    def y_of(self, value: float) -> float:
+        return self.bottom - self.y.fraction(value) * (self.bottom - self.top)
 
-    def _edges(self) -> tuple[int, int, int, int]:
-        return 68, self.width - 16, 10, self.height - 42
+    def path(self, points: Iterable[Point]) -> str:
+        return " ".join(f"{self.x_of(x):.1f},{self.y_of(y):.1f}" for x, y in points)
 
 
-def picture(width: float, height: float, description: str, *content: Content) -> Markup:
-    return tag(
-        "svg",
-        tag("rect", width="100%", height="100%", fill="white"),
-        content,
-        xmlns="http://www.w3.org/2000/svg",
-        viewBox=f"0 0 {width:.0f} {height:.0f}",
-        width=round(width),
-        height=round(height),
-        font_family=FONT,
-        font_size=12,
-        role="img",
-        aria_label=description,
+def render(template: str, **values: Any) -> str:
+    """Fill `templates/<template>.jinja`. Every value is escaped, so that users' text stays text."""
+    return _templates().get_template(f"{template}.jinja").render(values)
+
+
+@functools.cache
+def _templates() -> jinja2.Environment:
+    return jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
 
 
-def label(
-    text: str, x: float, y: float, anchor: str = "middle", fill: str = FAINT_INK, turn: int = 0
-) -> Markup:
-    transform = f"rotate({turn} {x:.0f} {y:.0f})" if turn else None
-    return tag("text", text, x=x, y=y, text_anchor=anchor, fill=fill, transform=transform)
-
-
-def tooltip(text: str) -> Markup:
-    return tag("title", text)
+def _printable(value: Any) -> Any:
+    if isinstance(value, float):
+        return f"{round(value, 2):g}"
+    return _FORBIDDEN.sub("\ufffd", value) if isinstance(value, str) and _FORBIDDEN.search(value) else value
 
 
 def shorten(text: str, cells: int) -> str:

@@ -1,12 +1,12 @@
 """An exported folder needs what its requirements.txt lists, and not this package."""
 
-import importlib.metadata
 import json
 import os
 import re
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -19,6 +19,7 @@ from tests.inference.test_agreement import assert_same, new_rows
 FOR_TRAINING_ONLY = {
     "chatterbot-corpus": ["chatterbot_corpus"],
     "hydra-core": ["hydra", "omegaconf"],
+    "jinja2": [],  # MLflow imports it too
     "optuna": ["optuna"],
     "ray": ["ray"],
 }
@@ -33,7 +34,8 @@ for folder, rows in json.load(sys.stdin).items():
 
 
 def test_each_dependency_is_listed_for_serving_or_is_for_training_only():
-    required = [text for text in importlib.metadata.requires("orchestrator") if "extra ==" not in text]
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text("utf-8"))["project"]
+    required = project["dependencies"]
     assert {re.match(r"[\w.-]+", text)[0] for text in required} == {*SERVING_LIBRARIES, *FOR_TRAINING_ONLY}
 
 
