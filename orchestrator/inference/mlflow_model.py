@@ -1,21 +1,20 @@
 """Write an MLflow model. It is a few small files beside links to what the run already holds.
 
-MLflow's own `save_model` would load the model in a subprocess to infer its requirements, which takes seconds.
+MLflow's `save_model` would load the model in a subprocess to infer its requirements, which takes seconds.
+So only its `Model` class is used, which writes the `MLmodel` file.
 """
 
 import contextlib
-import datetime
 import functools
 import importlib.metadata
-import json
 import platform
-import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import yaml
 
+from orchestrator.compat.mlflow import import_mlflow
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.files import link_or_copy, whole_folder
 from orchestrator.inference.graph import describe_predict
@@ -44,6 +43,7 @@ SERVING_LIBRARIES = (
     "tensorflow",
 )
 _COLUMN_TYPES = {"f": "float", "i": "long", "u": "long", "b": "boolean"}
+_OPTION_TYPES = {bool: "boolean", int: "long", float: "double"}
 
 
 def write_model(files: Path, best: Path, run_id: str) -> None:
@@ -58,68 +58,60 @@ def write_model(files: Path, best: Path, run_id: str) -> None:
 def write_description(folder: Path, run_id: str, **flavor: str) -> None:
     """`MLmodel` and the environment's files, for a folder whose parts are there."""
     python = platform.python_version()
-    environments = {"conda": "conda.yaml", "virtualenv": "python_env.yaml"}
-    flavor = {
-        "loader_module": "orchestrator.inference.serving",
-        "data": DATA,
-        "python_version": python,
+    model = import_mlflow().models.Model(
+        artifact_path=FOLDER, run_id=run_id, signature=_signature(folder / DATA)
+    )
+    model.add_flavor(
+        "python_function",
+        loader_module="orchestrator.inference.serving",
+        data=DATA,
+        python_version=python,
+        env={"conda": "conda.yaml", "virtualenv": "python_env.yaml"},
         **flavor,
+    )
+    model.save(folder / "MLmodel")
+    # MLflow's writers of these two files are private.
+    pip = ["-r requirements.txt"]
+    conda = {
+        "name": "mlflow-env",
+        "channels": ["conda-forge"],
+        "dependencies": [f"python={python}", "pip", {"pip": pip}],
     }
-    documents = {
-        "MLmodel": {
-            "artifact_path": FOLDER,
-            "flavors": {"python_function": {**flavor, "env": environments}},
-            "mlflow_version": _requirements()["mlflow"],
-            "model_uuid": uuid.uuid4().hex,
-            "run_id": run_id,
-            "signature": _signature(folder / DATA),
-            "utc_time_created": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M:%S.%f"),
-        },
-        "conda.yaml": {
-            "name": "mlflow-env",
-            "channels": ["conda-forge"],
-            "dependencies": [f"python={python}", "pip", {"pip": ["-r requirements.txt"]}],
-        },
-        "python_env.yaml": {
-            "python": python,
-            "build_dependencies": ["pip"],
-            "dependencies": ["-r requirements.txt"],
-        },
-    }
-    for name, document in documents.items():
-        (folder / name).write_text(yaml.safe_dump(document), "utf-8")
+    virtualenv = {"python": python, "build_dependencies": ["pip"], "dependencies": pip}
+    (folder / "conda.yaml").write_text(yaml.safe_dump(conda), "utf-8")
+    (folder / "python_env.yaml").write_text(yaml.safe_dump(virtualenv), "utf-8")
     # This package is left out: an index may hold another of its name.
     pins = "".join(f"{name}=={version}\n" for name, version in _requirements().items())
     (folder / "requirements.txt").write_text(pins, "utf-8")
 
 
-def _signature(data: Path) -> dict[str, str]:
+def _signature(data: Path) -> Any:
+    from mlflow.models import ModelSignature
+    from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
+    from mlflow.types.schema import AnyType
+
     preprocessor = Preprocessor.load(data / PREPROCESSOR)
     zeros, options = describe_predict(data / GRAPH) or ({}, {})
     # MLflow's typed columns refuse what training reads: whole numbers among floats, "NA", 2007 as a category.
     inputs = [
-        {"name": name, "type": "string" if kind == "text" else "any", "required": not preprocessor.transform}
+        ColSpec("string" if kind == "text" else AnyType(), name, required=not preprocessor.transform)
         for name, kind in preprocessor.raw_kinds.items()
     ]
     columns = with_typed_labels(in_user_terms(zeros, preprocessor, embeddings=False), preprocessor)
-    outputs = [{"name": name, **_column_type(values), "required": True} for name, values in columns.items()]
+    outputs = [ColSpec(_column_type(values), name) for name, values in columns.items()]
     defaults = options | ({"embeddings": False} if any(name.startswith(EMBEDDING) for name in zeros) else {})
-    types = {bool: "boolean", int: "long", float: "double"}
-    params = [
-        {"name": name, "type": types[type(value)], "default": value, "shape": None}
-        for name, value in defaults.items()
-    ]
-    return {
-        name: json.dumps(part)
-        for name, part in {"inputs": inputs, "outputs": outputs, "params": params}.items()
-        if part
-    }
+    params = [ParamSpec(name, _OPTION_TYPES[type(value)], value) for name, value in defaults.items()]
+    return ModelSignature(
+        Schema(inputs) if inputs else None, Schema(outputs), ParamSchema(params) if params else None
+    )
 
 
-def _column_type(values: np.ndarray) -> dict[str, Any]:
+def _column_type(values: np.ndarray) -> Any:
+    from mlflow.types.schema import Array
+
     if values.ndim > 1:
-        return {"type": "array", "items": _column_type(values[:, 0])}
-    return {"type": _COLUMN_TYPES.get(values.dtype.kind, "string")}
+        return Array(_column_type(values[:, 0]))
+    return _COLUMN_TYPES.get(values.dtype.kind, "string")
 
 
 @functools.cache
