@@ -5,9 +5,8 @@ import importlib.metadata
 from pathlib import Path
 from typing import NoReturn
 
-from hydra._internal.utils import get_args_parser
-
 from orchestrator.cli.main import COMMANDS
+from orchestrator.compat.hydra import get_args_parser
 from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import compose, groups, hydra_app, sweeper_params
 from orchestrator.errors import UserError

@@ -1,19 +1,19 @@
 """Start a Ray that is private to this process: on loopback, with a token of its own, and nothing spare."""
 
-import functools
+import os
 import secrets
+import shutil
 import socket
-import subprocess
-import sys
+import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import psutil
+from filelock import FileLock, Timeout
 
 from orchestrator.cluster.environment import environment
-from orchestrator.cluster.temp_folder import temp_folder
+from orchestrator.compat.ray import bare_node, forget_token, shut_down_at_once
 
 # Large values go through files, so the object store only carries arguments and small results.
 OBJECT_STORE_BYTES = 256 * 2**20
@@ -27,6 +27,9 @@ ENVIRONMENT = {
     # Closes the agents' standard input when the raylet dies, which is how they know to leave.
     "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
 }
+# A Unix socket's path holds about 104 bytes, and Ray adds about 70 to the folder's.
+LONGEST_ROOT = 20
+_PREFIX, _LOCK, _MARK = "ray", "lock", "private-ray-of-orchestrator"
 
 
 @contextmanager
@@ -37,7 +40,7 @@ def local_ray(ray: Any, cores: int | None, gpus: int) -> Iterator[None]:
         reserved.bind(("127.0.0.1", 0))
         forget_token(ray)
         try:
-            with _bare_node(ray, agent_port=reserved.getsockname()[1]):
+            with bare_node(ray, agent_port=reserved.getsockname()[1]):
                 ray.init(
                     address="local",
                     num_cpus=cores,
@@ -50,81 +53,31 @@ def local_ray(ray: Any, cores: int | None, gpus: int) -> Iterator[None]:
                 )
             yield
         finally:
-            _stop(ray)
+            shut_down_at_once(ray)
             forget_token(ray)
 
 
-def forget_token(ray: Any) -> None:
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
-
-
 @contextmanager
-def _bare_node(ray: Any, agent_port: int) -> Iterator[None]:
-    """Leave out the services that `ray.init` has no switch for.
-
-    The API server asks cloud metadata services where it runs, even with usage statistics and the dashboard
-    off. It, the autoscaler's monitor and the log monitor are also most of Ray's start-up time. A Ray release
-    that renames one of these fails here, and does not start unconfined.
-    """
-    internals = ray._private
-    start_process = internals.services.start_ray_process
-
-    def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
-        later_flags_win = _without_agents(agent_port) if kind == "raylet" else []
-        return start_process([*command, *later_flags_win], kind, **options)
-
-    with ExitStack() as stack:
-
-        def patch(*arguments: Any, **options: Any) -> None:
-            stack.enter_context(mock.patch.object(*arguments, **options))
-
-        patch(internals.services, "start_ray_process", start_without_agents)
-        patch(internals.ray_constants, "ENABLE_RAY_CLUSTER", False)
-        if sys.platform == "linux":
-            # A signal to this process's group must leave Ray up while the trials save. Only Linux still ends
-            # Ray's processes with this one when they are outside the group.
-            in_own_group = functools.partial(internals.services.ConsolePopen, process_group=0)
-            patch(internals.services, "ConsolePopen", in_own_group)
-        # Only finds out, slowly, which agent to start.
-        patch(internals.utils, "get_dashboard_dependency_error")
-        for service in ("start_api_server", "start_monitor", "start_log_monitor"):
-            patch(internals.node.Node, service)
-        patch(internals.node.Node, "_webui_url", "", create=True)
-        yield
+def temp_folder() -> Iterator[Path]:
+    """The folder for Ray's sockets and logs. Making one removes those that killed processes have left."""
+    root = tempfile.gettempdir()
+    is_short = len(root) <= LONGEST_ROOT or os.name != "posix"
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root if is_short else "/tmp"))
+    try:
+        with FileLock(folder / _LOCK):
+            # Marked after it is locked, so that a marked folder with a free lock has no owner.
+            (folder / _MARK).touch()
+            _remove_abandoned(beside=folder)
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def _without_agents(port: int) -> list[str]:
-    """Raylet flags that swap its agents, for metrics and runtime environments, for processes that only wait.
-
-    The agents would take half of the start-up time and never be called. The raylet waits for each agent to
-    report its port, unless it is given one.
-    """
-    wait = subprocess.list2cmdline([sys.executable, "-S", "-c", "open(0).read()"])
-    ports = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
-    return [
-        f"--dashboard_agent_command={wait}",
-        f"--runtime_env_agent_command={wait}",
-        *(f"--{name}_port={port}" for name in ports),
-    ]
-
-
-def _stop(ray: Any) -> None:
-    """Ray would give each of its processes a second to leave. None has anything to save."""
-    node = ray._private.worker._global_node
-    if node is None:
-        return
-    processes = []
-    for _, service in node.live_processes():
-        with suppress(psutil.Error):
-            process = psutil.Process(service.pid)
-            processes += [process, *process.children(recursive=True)]
-    kill_services = node.kill_all_processes
-
-    def kill_everything(**_: Any) -> None:
-        for process in processes:
-            with suppress(psutil.Error):
-                process.kill()
-        kill_services(check_alive=False, wait=True)
-
-    with mock.patch.object(node, "kill_all_processes", kill_everything):
-        ray.shutdown()
+def _remove_abandoned(beside: Path) -> None:
+    user = beside.stat().st_uid
+    for folder in set(beside.parent.glob(f"{_PREFIX}*")) - {beside}:
+        with suppress(Timeout, OSError):
+            if folder.lstat().st_uid == user and (folder / _MARK).exists():
+                with FileLock(folder / _LOCK, timeout=0):
+                    pass  # Windows cannot remove a lock that is held
+                shutil.rmtree(folder)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from orchestrator.cluster.local import forget_token
+from orchestrator.compat.ray import forget_token
 from orchestrator.errors import UserError
 
 CONNECT_SECONDS = 5

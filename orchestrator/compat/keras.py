@@ -94,3 +94,13 @@ def adam_moments(optimizer: keras.Optimizer, variable: Any) -> tuple[tf.Variable
         return None
     index = optimizer._get_variable_index(variable)
     return optimizer._momentums[index].value, optimizer._velocities[index].value
+
+
+def own_variables(layer: keras.Layer) -> list[keras.Variable]:
+    """A layer's variables without those of its sublayers, in the order that Keras saves them."""
+    return layer._trainable_variables + layer._non_trainable_variables
+
+
+def backend_variable(variable: keras.Variable) -> tf.Variable:
+    """The TensorFlow variable inside. The public `value` is a cast copy under mixed precision."""
+    return variable._value

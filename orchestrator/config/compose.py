@@ -7,17 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.hydra import Hydra
-from hydra._internal.utils import create_config_search_path
-from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.config_store import ConfigStore
-from hydra.core.utils import setup_globals
 from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from orchestrator.compat.hydra import Hydra, new_app, user_files
 from orchestrator.config import overrides as syntax
 from orchestrator.config.checks import require
 from orchestrator.config.hydra_keys import check_hydra_keys
@@ -114,16 +110,12 @@ def groups(config_dir: ConfigDir = None) -> dict[str, list[str]]:
 
 
 def hydra_app(config_dir: ConfigDir = None) -> Hydra:
-    """Hydra over our search path. The global instance is left to whoever else uses Hydra here."""
-    setup_globals()
+    """Hydra over our search path, with the settings' defaults."""
     # Plain values rather than the dataclass: `from_dict` checks types, with better messages.
     ConfigStore.instance().store(
         name="orchestrator_defaults", node=as_dict(Config()), provider="orchestrator"
     )
-    search_path = create_config_search_path(str(PACKAGED_CONF))
-    for folder in _user_folders(config_dir):
-        search_path.prepend("user", f"file://{folder}", anchor=SearchPathQuery(provider="main"))
-    return Hydra(task_name="orchestrator", config_loader=ConfigLoaderImpl(search_path))
+    return new_app(PACKAGED_CONF, _user_folders(config_dir))
 
 
 def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
@@ -231,14 +223,12 @@ def _user_file_keys(overrides: Sequence[str], config_dir: ConfigDir) -> set[str]
     """The keys that the user's own files give in this config."""
     if not _user_folders(config_dir):
         return set()
-    loader: Any = hydra_app(config_dir).config_loader
     keys: set[str] = set()
     quoted = [syntax.quoted(text) for text in overrides]
-    for used in loader.compute_defaults_list("config", quoted, RunMode.RUN).defaults:
-        found = loader.repository.load_config(used.config_path)
-        if found.provider == "user" and isinstance(found.config, DictConfig):
-            values: Any = OmegaConf.to_container(found.config)
-            keys |= set(flatten(values, f"{used.package}." if used.package else ""))
+    for package, content in user_files(hydra_app(config_dir), quoted):
+        if isinstance(content, DictConfig):
+            values: Any = OmegaConf.to_container(content)
+            keys |= set(flatten(values, f"{package}." if package else ""))
     return keys
 
 

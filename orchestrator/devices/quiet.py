@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from orchestrator.devices.keras_extras import extras_deferred
+from orchestrator.compat.keras_import import extras_deferred
 from orchestrator.devices.kernels import choose_kernels
 from orchestrator.errors import UserError
 

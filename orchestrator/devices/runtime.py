@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.devices.gpu import Gpu
@@ -12,12 +13,27 @@ from orchestrator.terminal import warn
 CONTEXT_BYTES = 512 * 2**20
 
 
+@dataclass
+class ProcessState:
+    """What was decided for TensorFlow's runtime, and so holds for every run in this process."""
+
+    started_with: list[Gpu] | None = None  # None unless `use_device` started the runtime
+    gpus_hidden: bool = False
+    assigned: list[str] | None = None  # in a sweep's worker, the GPUs that Ray gave it
+    owns_onednn_switch: bool = False  # we set the variable, and the user did not
+    recorded_kernels: str | None = None  # those of the run being resumed
+    is_without_ynnpack: bool = False
+
+
+state = ProcessState()
+
+
 def has_started() -> bool:
     if "tensorflow" not in sys.modules:
         return False
-    from tensorflow.python.eager import context
+    from orchestrator.compat.tensorflow import runtime_has_started
 
-    return bool(context.context()._initialized)
+    return runtime_has_started()
 
 
 def gpu_names(tf: Any) -> list[str]:

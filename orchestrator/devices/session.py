@@ -45,21 +45,9 @@ class Device:
         return values
 
 
-@dataclass
-class _Process:
-    """What holds for every run in this process."""
-
-    started_with: list[Gpu] | None = None
-    gpus_hidden: bool = False
-    assigned: list[str] | None = None
-
-
-_this = _Process()
-
-
 def accept_assignment(gpu_ids: Sequence[str]) -> None:
     """Make this a sweep's worker. Ray has chosen its GPUs, and they are claimed already."""
-    _this.assigned = list(gpu_ids)
+    runtime.state.assigned = list(gpu_ids)
 
 
 @contextmanager
@@ -80,12 +68,18 @@ def use_device(settings: DeviceSettings, threads: int | None = None) -> Iterator
         if in_force and len(names) == 1 and names != ["GPU:0"]:
             stack.enter_context(tf.device(names[0]))
         if settings.deterministic:
-            stack.enter_context(_deterministic_ops(tf))
+            from orchestrator.compat.tensorflow import deterministic_ops
+
+            stack.enter_context(deterministic_ops())
         strategy = _mirrored(tf, tuple(names)) if len(names) > 1 else tf.distribute.get_strategy()
         used_threads = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
         if settings.threads and used_threads != settings.threads:
             warn(f"device.threads is unused: TensorFlow already runs {used_threads}. {_NEW_PROCESS}")
-        idle = [] if cards or _this.assigned is not None else [gpu.name for gpu in discovery.visible_gpus()]
+        idle = (
+            []
+            if cards or runtime.state.assigned is not None
+            else [gpu.name for gpu in discovery.visible_gpus()]
+        )
         yield Device(_description(cards, settings, used_threads), used_threads, strategy, cards, idle)
 
 
@@ -106,13 +100,13 @@ def _start(settings: DeviceSettings, threads: int, stack: ExitStack) -> list[Gpu
             runtime.start(tf, cards, min(settings.gpus or 1, 1), threads, settings.cpu_replicas)
             if not cards:
                 choose_xla_kernels(tf)
-    _this.started_with, _this.gpus_hidden = cards, not settings.may_use_gpu
+    runtime.state.started_with, runtime.state.gpus_hidden = cards, not settings.may_use_gpu
     return cards
 
 
 def _gpus_in_force(tf: Any) -> list[Gpu]:
-    if _this.started_with is not None:
-        return _this.started_with
+    if runtime.state.started_with is not None:
+        return runtime.state.started_with
     physical, visible = tf.config.list_physical_devices("GPU"), tf.config.get_visible_devices("GPU")
     known = discovery.visible_gpus()
     if len(known) != len(physical):
@@ -124,8 +118,8 @@ def _gpus_in_force(tf: Any) -> list[Gpu]:
 def _chosen(gpus: list[Gpu], settings: DeviceSettings) -> Iterator[list[Gpu]]:
     if not gpus or not settings.may_use_gpu:
         yield []
-    elif _this.assigned is not None:
-        yield [gpu for gpu in gpus if gpu.mask_entry in _this.assigned]
+    elif runtime.state.assigned is not None:
+        yield [gpu for gpu in gpus if gpu.mask_entry in runtime.state.assigned]
     else:
         offered = claims.candidates(gpus, settings.select)
         least = most = math.ceil(settings.gpus or 1)
@@ -146,13 +140,13 @@ def _chosen(gpus: list[Gpu], settings: DeviceSettings) -> Iterator[list[Gpu]]:
 
 def _explain_cpu(tf: Any, settings: DeviceSettings) -> None:
     """Refuse the CPU where a GPU was asked for, and say why a GPU that is there goes unused."""
-    if _this.assigned == []:
+    if runtime.state.assigned == []:
         return
     advice = why_no_gpu(tf.sysconfig.get_build_info())
     reason = str(advice)
-    if _this.gpus_hidden and discovery.visible_gpus():
+    if runtime.state.gpus_hidden and discovery.visible_gpus():
         reason = f"TensorFlow has started in this process without its GPUs.\n{_NEW_PROCESS}"
-    if settings.needs_gpu or _this.assigned:
+    if settings.needs_gpu or runtime.state.assigned:
         raise UserError(f"This run needs a GPU. {reason}")
     if advice.has_gpu:
         warn(f"training on the CPU. {reason}")
@@ -170,19 +164,6 @@ def _cpu_names(tf: Any, replicas: int) -> list[str]:
             f"device.cpu_replicas={replicas} cannot apply once TensorFlow has started.\n{_NEW_PROCESS}"
         )
     return [f"CPU:{number}" for number in range(replicas)]
-
-
-@contextmanager
-def _deterministic_ops(tf: Any) -> Iterator[None]:
-    from tensorflow.python.framework import config
-
-    was_on = config.is_op_determinism_enabled()
-    tf.config.experimental.enable_op_determinism()
-    try:
-        yield
-    finally:
-        if not was_on:
-            config.disable_op_determinism()
 
 
 def _description(cards: Sequence[Gpu], settings: DeviceSettings, threads: int) -> str:

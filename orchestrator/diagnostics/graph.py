@@ -37,10 +37,7 @@ def _draws(node: Any) -> bool:
 
 
 def _callback_line(node: Any) -> Line | None:
-    from tensorflow.python.ops import script_ops
+    from orchestrator.compat.tensorflow import python_callback
 
-    # TensorFlow has no public way from the operation to its function, so every step here may come up empty.
-    registered = getattr(getattr(script_ops, "_py_funcs", None), "_funcs", {})
-    function: Any = registered.get(node.attr["token"].s.decode())
-    code = getattr(inspect.unwrap(getattr(function, "_func", function)), "__code__", None)
+    code = getattr(inspect.unwrap(python_callback(node)), "__code__", None)
     return Line(code.co_filename, code.co_firstlineno) if code and is_users_file(code.co_filename) else None

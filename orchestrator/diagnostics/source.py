@@ -2,9 +2,7 @@
 
 import ast
 import linecache
-import sys
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -34,14 +32,10 @@ def as_written(stack: Stack) -> Stack:
 
 @lru_cache(maxsize=4096)
 def _original(line: Line) -> Line | Role:
-    # AutoGraph has no public way to its source maps. Without them a finding only lacks its line.
-    with suppress(AttributeError, KeyError):
-        rewritten = sys.modules["tensorflow.python.autograph.impl.api"]._TRANSPILER._cache._cache
-        for variants in list(rewritten.values()):
-            for variant in variants.values():
-                if (origin := variant.source_map.get(line)) and is_users_file(origin.loc.filename):
-                    return Line(origin.loc.filename, origin.loc.lineno)
-    return Role.FRAMEWORK
+    from orchestrator.compat.tensorflow import autograph_origins
+
+    origins = (Line(*origin) for origin in autograph_origins(*line))
+    return next((origin for origin in origins if is_users_file(origin.file)), Role.FRAMEWORK)
 
 
 @lru_cache(maxsize=64)

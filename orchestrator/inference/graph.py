@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tensorflow.core.framework.graph_pb2 import GraphDef
 
 from orchestrator.checkpoints.file import Checkpoint
+from orchestrator.compat.keras import layers_of
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, whole_folder, write_atomically, write_versioned
@@ -104,7 +104,9 @@ class Graph:
         if name not in self._wirings:
             reason = self._problems.get(name, "Its task has no measure method.")
             raise UserError(f"This run cannot {_USES[name]}. {reason}")
-        return StoredFunction(GraphDef.FromString(self._graphs[name]), self._wirings[name], self._variable)
+        return StoredFunction(
+            tf.compat.v1.GraphDef.FromString(self._graphs[name]), self._wirings[name], self._variable
+        )
 
     def _variable(self, place: Place) -> tf.Variable:
         if place not in self._variables:
@@ -139,7 +141,7 @@ def _named_tensors(outputs: Any, path: tuple[str, ...]) -> Iterator[tuple[str, t
 @contextlib.contextmanager
 def _without_cudnn(task: Task) -> Iterator[bool]:
     """With a GPU in sight Keras traces GRUs and LSTMs as cuDNN ops, which no CPU can run."""
-    layers = [layer for model in task.models.values() for layer in model._flatten_layers()]
+    layers = layers_of(*task.models.values())
     has_gpu = bool(tf.config.list_logical_devices("GPU"))
     before = [(layer, layer.use_cudnn) for layer in layers if has_gpu and getattr(layer, "use_cudnn", False)]
     for layer, _ in before:

@@ -11,6 +11,7 @@ import h5py
 import keras
 import numpy as np
 
+from orchestrator.compat.keras import layers_of, own_variables
 from orchestrator.errors import UserError
 
 
@@ -34,8 +35,8 @@ def load_keras_file(model: keras.Model, path: Path) -> list[str]:
         keras.saving.load_weights(model, path, skip_mismatch=True)
     model.built = was_built
     by_name = {layer.name: layer.arrays for layer in stored}
-    for layer in model._flatten_layers():
-        own, arrays = layer._trainable_variables + layer._non_trainable_variables, by_name.get(layer.name, [])
+    for layer in layers_of(model):
+        own, arrays = own_variables(layer), by_name.get(layer.name, [])
         fits = [tuple(weight.shape) for weight in own] == [array.shape for array in arrays]
         if fits and all(map(_is_unset, own)):
             for weight, array in zip(own, arrays, strict=True):

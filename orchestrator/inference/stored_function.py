@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.core.framework.graph_pb2 import GraphDef
-from tensorflow.python.eager import context
 
+from orchestrator.compat.keras import backend_variable
+from orchestrator.compat.tensorflow import register_function
 from orchestrator.diagnostics.graph import PYTHON_OPS, all_nodes
 
 Place = tuple[str, int]  # a variable's owner and its position there, as in a checkpoint
@@ -20,7 +20,9 @@ class NotStorable(Exception):
     """The function cannot run outside the process that traced it."""
 
 
-def store_function(function: Any, places: Mapping[int, Place]) -> tuple[GraphDef, dict[str, Any]]:
+def store_function(
+    function: Any, places: Mapping[int, Place]
+) -> tuple[tf.compat.v1.GraphDef, dict[str, Any]]:
     """A concrete function's graph, and how to wire it. `places` is keyed by the id of each handle."""
     graph = function.graph.as_graph_def()
     for node in all_nodes(graph):
@@ -73,7 +75,10 @@ class StoredFunction(tf.Module):
     """Call it with the arguments that it was traced with. It can be part of a SavedModel."""
 
     def __init__(
-        self, graph: GraphDef, wiring: Mapping[str, Any], variable_at: Callable[[Place], tf.Variable]
+        self,
+        graph: tf.compat.v1.GraphDef,
+        wiring: Mapping[str, Any],
+        variable_at: Callable[[Place], tf.Variable],
     ) -> None:
         super().__init__()
         _register_functions(graph)
@@ -116,7 +121,7 @@ class StoredFunction(tf.Module):
 
 def handles_of(variable: Any) -> list[tf.Tensor]:
     """One for each replica, of a Keras or a TensorFlow variable."""
-    variable = variable if isinstance(variable, tf.Variable) else variable._value
+    variable = variable if isinstance(variable, tf.Variable) else backend_variable(variable)
     is_distributed = isinstance(variable, tf.distribute.DistributedValues)
     return [copy.handle for copy in (variable.values if is_distributed else [variable])]
 
@@ -130,7 +135,7 @@ def _table_contents(handle: tf.Tensor, placeholder: tf.Tensor) -> tuple[tf.Tenso
     raise NotStorable(f"it uses {placeholder.op.name}, which is neither a variable nor a look-up table")
 
 
-def _register_functions(graph: GraphDef) -> None:
+def _register_functions(graph: tf.compat.v1.GraphDef) -> None:
     """Make the bodies of loops and branches known, under new names: each process numbers its own from 0."""
     suffix = hashlib.sha256(graph.library.SerializeToString(deterministic=True)).hexdigest()[:12]
     names = {
@@ -148,5 +153,4 @@ def _register_functions(graph: GraphDef) -> None:
                 reference.name = names.get(reference.name, reference.name)
     # Importing a graph into a tf.function leaves this out, and the runtime then crashes.
     for function in graph.library.function:
-        if not context.context().has_function(function.signature.name):
-            context.context().add_function_def(function)
+        register_function(function)

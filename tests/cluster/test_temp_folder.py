@@ -3,11 +3,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-from orchestrator.cluster import temp_folder as folders
+from orchestrator.cluster import local as folders
 
 HOLDS_A_FOLDER = """
 import sys, tempfile
-from orchestrator.cluster import temp_folder as folders
+from orchestrator.cluster import local as folders
 tempfile.tempdir, folders.LONGEST_ROOT = sys.argv[1], 1000
 with folders.temp_folder() as folder:
     print(folder, flush=True)

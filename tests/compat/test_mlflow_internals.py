@@ -41,3 +41,8 @@ def test_a_refused_connection_is_an_outage_and_a_wrong_argument_is_not():
         mlflow.MlflowClient(f"http://127.0.0.1:{free_port()}").search_experiments()
     assert compat.is_outage(refused.value)
     assert not compat.is_outage(mlflow.exceptions.MlflowException.invalid_parameter_value("no"))
+
+
+def test_mlflow_tells_a_local_address_from_a_remote_one(tmp_path):
+    assert compat.local_path((tmp_path / "한 글").as_uri()) == tmp_path / "한 글"
+    assert compat.local_path("s3://bucket/runs") is None

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from orchestrator.devices import kernels
+from orchestrator.devices import kernels, runtime
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_the_users_choice_comes_first_then_the_runs_then_onednn(monkeypatch, uni
     monkeypatch.setattr(kernels, "sys", SimpleNamespace(platform="linux", modules={}))
     monkeypatch.setattr(kernels, "platform", SimpleNamespace(machine=lambda: "x86_64"))
     monkeypatch.setattr(kernels, "vector_units", lambda: units)
-    monkeypatch.setattr(kernels, "_this", kernels._Process())
+    monkeypatch.setattr(runtime, "state", runtime.ProcessState())
     for known in (None, recorded, None):  # at the launch, with the run's record, and at the import
         kernels.choose_kernels(known)
     assert environment.get("TF_ENABLE_ONEDNN_OPTS") == switch
@@ -46,9 +46,9 @@ def test_a_new_run_goes_without_ynnpack_only_below_avx512(monkeypatch, units, re
     monkeypatch.delenv("XLA_FLAGS", raising=False)
     monkeypatch.setattr(kernels, "_is_linux_with_avx2", lambda: True)
     monkeypatch.setattr(kernels, "vector_units", lambda: units)
-    monkeypatch.setattr(kernels, "_this", kernels._Process(recorded=recorded))
+    monkeypatch.setattr(runtime, "state", runtime.ProcessState(recorded_kernels=recorded))
     kernels.choose_xla_kernels(mock.Mock(__version__="2.22.0"))
-    assert kernels._this.is_without_ynnpack == is_without
+    assert runtime.state.is_without_ynnpack == is_without
 
 
 _REPORTS_XLAS_KERNELS = """

@@ -36,7 +36,7 @@ def tf(nvml, monkeypatch):
     )
     fake.sysconfig.get_build_info.return_value = {"is_cuda_build": True, "cuda_version": "12.5"}
     monkeypatch.setattr(session, "import_tensorflow", lambda: fake)
-    monkeypatch.setattr(session, "_this", session._Process())
+    monkeypatch.setattr(runtime, "state", runtime.ProcessState())
     monkeypatch.setattr(session, "usable_cores", lambda: 8)
     monkeypatch.setattr(runtime, "has_started", lambda: fake.config.set_visible_devices.called)
     return fake

@@ -1,6 +1,8 @@
 """Put off the libraries that Keras imports for its audio, plotting and scikit-learn extras until their use.
 
-They are a quarter of the time that importing TensorFlow and Keras takes, and a run needs none of them.
+They are a third of the CPU time that importing TensorFlow and Keras takes, and a run needs none of them.
+A module that Keras renames no longer matches, and then imports its libraries as usual.
+This is apart from `keras.py`, which imports Keras.
 """
 
 import builtins
@@ -13,8 +15,8 @@ from typing import Any
 from orchestrator.lazy import lazy_exports
 
 _LIBRARIES = ("scipy", "matplotlib", "sklearn")
-# Keras's modules that do without a library, and what they would have taken from it.
-_USERS = {
+# Keras's modules that tolerate a missing library, and the names that they import from it.
+_OPTIONAL_IMPORTS = {
     "keras.src.utils.audio_dataset_utils": {"signal": "scipy.signal", "wavfile": "scipy.io.wavfile"},
     "keras.src.visualization.plot_image_gallery": {"plt": "matplotlib.pyplot"},
     "keras.src.visualization.plot_bounding_box_gallery": {"patches": "matplotlib.patches"},
@@ -31,7 +33,7 @@ def extras_deferred() -> Iterator[None]:
     def selective_import(name: str, globals: Any = None, *more: Any, **named: Any) -> Any:
         if name.startswith(_LIBRARIES) and globals:
             importer = globals.get("__name__", "")
-            if importer in _USERS or importer.startswith(_WRAPPERS):
+            if importer in _OPTIONAL_IMPORTS or importer.startswith(_WRAPPERS):
                 refused.add(importer)
                 raise ImportError(name)
         return real_import(name, globals, *more, **named)
@@ -41,15 +43,15 @@ def extras_deferred() -> Iterator[None]:
         yield
     finally:
         builtins.__import__ = real_import
-    for importer in refused & _USERS.keys():
+    for importer in refused & _OPTIONAL_IMPORTS.keys():
         vars(sys.modules[importer]).update(
-            {name: _Later(module) for name, module in _USERS[importer].items()}
+            {name: _LazyModule(module) for name, module in _OPTIONAL_IMPORTS[importer].items()}
         )
-    if refused - _USERS.keys():
+    if refused - _OPTIONAL_IMPORTS.keys():
         _defer_wrappers()
 
 
-class _Later:
+class _LazyModule:
     def __init__(self, module: str) -> None:
         self._module = module
 

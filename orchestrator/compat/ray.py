@@ -1,0 +1,88 @@
+"""Ray's private names. `tests/compat/` fails if they change. Callers import Ray, and pass the module in."""
+
+import functools
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+import psutil
+
+
+def forget_token(ray: Any) -> None:
+    """Make Ray read its authentication token again."""
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def bare_node(ray: Any, agent_port: int) -> Iterator[None]:
+    """Leave out the services that `ray.init` has no switch for.
+
+    The API server asks cloud metadata services where it runs, even with usage statistics and the dashboard
+    off. It, the autoscaler's monitor and the log monitor are also most of Ray's start-up time. A Ray release
+    that renames one of these fails here, and does not start unconfined.
+    """
+    internals = ray._private
+    start_process = internals.services.start_ray_process
+
+    def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
+        later_flags_win = _without_agents(agent_port) if kind == "raylet" else []
+        return start_process([*command, *later_flags_win], kind, **options)
+
+    with ExitStack() as stack:
+
+        def patch(*arguments: Any, **options: Any) -> None:
+            stack.enter_context(mock.patch.object(*arguments, **options))
+
+        patch(internals.services, "start_ray_process", start_without_agents)
+        patch(internals.ray_constants, "ENABLE_RAY_CLUSTER", False)
+        if sys.platform == "linux":
+            # A signal to this process's group must leave Ray up while the trials save. Only Linux still ends
+            # Ray's processes with this one when they are outside the group.
+            in_own_group = functools.partial(internals.services.ConsolePopen, process_group=0)
+            patch(internals.services, "ConsolePopen", in_own_group)
+        # This slow check only chooses which agent to start, and none is started.
+        patch(internals.utils, "get_dashboard_dependency_error")
+        for service in ("start_api_server", "start_monitor", "start_log_monitor"):
+            patch(internals.node.Node, service)
+        patch(internals.node.Node, "_webui_url", "", create=True)
+        yield
+
+
+def _without_agents(port: int) -> list[str]:
+    """Raylet flags that swap its agents, for metrics and runtime environments, for processes that only wait.
+
+    The agents would take half of the start-up time and never be called. The raylet waits for each agent to
+    report its port, unless it is given one.
+    """
+    wait = subprocess.list2cmdline([sys.executable, "-S", "-c", "open(0).read()"])
+    ports = ("metrics_agent", "metrics_export", "dashboard_agent_listen", "runtime_env_agent")
+    return [
+        f"--dashboard_agent_command={wait}",
+        f"--runtime_env_agent_command={wait}",
+        *(f"--{name}_port={port}" for name in ports),
+    ]
+
+
+def shut_down_at_once(ray: Any) -> None:
+    """Ray would give each of its processes a second to leave. None has anything to save."""
+    node = ray._private.worker._global_node
+    if node is None:
+        return
+    processes = []
+    for _, service in node.live_processes():
+        with suppress(psutil.Error):
+            process = psutil.Process(service.pid)
+            processes += [process, *process.children(recursive=True)]
+    kill_services = node.kill_all_processes
+
+    def kill_everything(**_: Any) -> None:
+        for process in processes:
+            with suppress(psutil.Error):
+                process.kill()
+        kill_services(check_alive=False, wait=True)
+
+    with mock.patch.object(node, "kill_all_processes", kill_everything):
+        ray.shutdown()
