@@ -16,7 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.compat.hydra import Hydra, new_app, user_files
 from orchestrator.config import overrides as syntax
 from orchestrator.config.checks import require
-from orchestrator.config.hydra_keys import check_hydra_keys
+from orchestrator.config.overrides import check_hydra_keys
 from orchestrator.config.schema import (
     OPEN_SECTIONS,
     Config,

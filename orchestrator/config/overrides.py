@@ -7,6 +7,7 @@ key that holds text is quoted for the user, and other values are quoted when the
 import contextlib
 import functools
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -15,6 +16,7 @@ from hydra.errors import HydraException
 
 from orchestrator.config.schema import OPEN_SECTIONS, schema_keys
 from orchestrator.errors import UserError
+from orchestrator.terminal import warn
 
 _SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle)\(.*\)", re.DOTALL)
 # A quoted string, a bracketed list or an interpolation is one piece, whatever commas it holds.
@@ -22,6 +24,30 @@ _PIECE = re.compile(
     r"""\s*('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\[.*?\]|(?:\$\{.*?\}|[^,])*)\s*(?:,|$)""", re.DOTALL
 )
 _LISTS = (list[str], list[Any])
+# Hydra only composes the config here, so of its own keys only these have anything to act on.
+_USED_HYDRA_KEYS = ("hydra.sweeper.params", "hydra.searchpath", "hydra.help", "hydra.hydra_help")
+_FILES = "A run's files go to the MLflow store, and tracking.uri=FOLDER moves that."
+_LOGGING = "Progress goes to standard error, and the record to MLflow."
+_PLACING = "-m places trials on Ray by itself. See search, search.parallel and ray.address."
+# The run is the same without these.
+_HARMLESS = {
+    "hydra.run": _FILES,
+    "hydra.sweep": _FILES,
+    "hydra.output_subdir": _FILES,
+    "hydra.job.name": "Name the experiment with name=..., and the run with run_name=...",
+    "hydra.job.chdir": "A run stays in the working folder.",
+    "hydra.job.config": _FILES,
+    "hydra.job_logging": _LOGGING,
+    "hydra.hydra_logging": _LOGGING,
+    "hydra.verbose": _LOGGING,
+    "hydra.launcher": _PLACING,
+}
+_FIXES = {
+    "hydra.mode": "Add -m for a sweep, and leave it out for one run.",
+    "hydra.job.env_set": "Set the variables in the shell.",
+    "hydra.callbacks": "Use hooks=[...], which are called at each evaluation.",
+    "hydra.sweeper": "Choose the search with search=random, tpe or asha, and its size with search.trials.",
+}
 
 
 def parse(text: str, multirun: bool = True) -> Override:
@@ -106,3 +132,19 @@ def _parses(text: str) -> bool:
 @functools.cache
 def _parser() -> OverridesParser:
     return OverridesParser.create()
+
+
+def check_hydra_keys(keys: Iterable[str]) -> None:
+    """Warn of each of these keys that Hydra would use and we do not, or refuse it if the run would differ."""
+    for key in sorted(key.replace("/", ".") for key in keys if key.startswith(("hydra.", "hydra/"))):
+        parents = [".".join(key.split(".")[:length]) for length in (3, 2)]
+        if any(parent in _USED_HYDRA_KEYS for parent in parents):
+            continue
+        if harmless := next((parent for parent in parents if parent in _HARMLESS), None):
+            _warn_once(f"{key} has no effect here. {_HARMLESS[harmless]}")
+        else:
+            fix = next((_FIXES[parent] for parent in parents if parent in _FIXES), "Leave it out.")
+            raise UserError(f"{key} is not supported.\n{fix}")
+
+
+_warn_once = functools.cache(warn)  # a sweep composes many configs

@@ -6,11 +6,12 @@ import functools
 import hashlib
 import importlib
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+import sysconfig
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.import_path import module_outside
 from orchestrator.errors import UserError, did_you_mean
 
 _snapshots: list[Path] = []
@@ -20,6 +21,8 @@ _imported: dict[str, tuple[Path, bytes]] = {}
 _outside: set[str] = set()
 # Roots that are on `sys.path` only because they were put there here.
 _added_roots: set[str] = set()
+# Libraries, also when they run from a checkout. `__main__` is whatever started the process.
+_NEVER_THE_USERS = {"__main__", "keras", "tensorflow", *sys.stdlib_module_names}
 
 
 def user_root() -> Path:
@@ -122,7 +125,7 @@ def user_module(module: str) -> Path | None:
     root = user_root()
     if (file := module_file(root, module)) or module_file(root, module.partition(".")[0]):
         return file
-    return module_outside(module, [entry for entry in sys.path if entry not in _added_roots])
+    return _module_outside(module, [entry for entry in sys.path if entry not in _added_roots])
 
 
 def _is_package(module: str, file: Path) -> bool:
@@ -164,3 +167,48 @@ def _imports(file: Path, package: list[str]) -> Iterator[str]:
 
 def _module_name(relative: str) -> str:
     return relative.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
+
+
+def _module_outside(module: str, import_path: Sequence[str]) -> Path | None:
+    """The source of a module, found without importing it. None if it is absent or an installed package's."""
+    top, *rest = module.split(".")
+    if top in _NEVER_THE_USERS:
+        return None
+    for home in _homes(top, import_path):
+        if home.suffix == ".py":
+            candidates = [] if rest else [home]
+        else:
+            stem = home.joinpath(*rest)
+            candidates = [stem / "__init__.py", Path(f"{stem}.py")]
+        if file := next((file for file in candidates if file.is_file()), None):
+            return None if _holds_installed_packages(home.parent) else file
+    return None
+
+
+def _homes(top: str, import_path: Sequence[str]) -> list[Path]:
+    """The file of a top-level module, or the folders of a package."""
+    folders = []
+    for entry in import_path:
+        stem = Path(entry, top).absolute()
+        if (stem / "__init__.py").is_file():
+            return [stem]
+        if (file := Path(f"{stem}.py")).is_file():
+            return [file]
+        if stem.is_dir():
+            folders.append(stem)
+    # An editable install may add a finder, which comes after the path, instead of a folder.
+    for finder in sys.meta_path[sys.meta_path.index(PathFinder) + 1 :]:
+        if spec := hasattr(finder, "find_spec") and finder.find_spec(top, None):
+            places = spec.submodule_search_locations or filter(None, [spec.origin])
+            return [*folders, *map(Path, places)]
+    return folders
+
+
+@functools.cache
+def _holds_installed_packages(folder: Path) -> bool:
+    """The marks of an installer count too, as after `pip install --target`."""
+    return (
+        bool({"site-packages", "dist-packages"} & set(folder.parts))
+        or folder.is_relative_to(sysconfig.get_path("stdlib"))
+        or any(folder.glob("*.dist-info/RECORD"))
+    )

@@ -1,24 +1,37 @@
-"""Write an MLflow model. It is a few small files beside links to what the run already holds.
+"""Write an MLflow model: a run's own, which links to the run's files, or an export, which stands alone.
 
 MLflow's `save_model` would load the model in a subprocess to infer its requirements, which takes seconds.
 So only its `Model` class is used, which writes the `MLmodel` file.
 """
 
 import contextlib
+import dataclasses
 import functools
 import importlib.metadata
 import platform
+import shutil
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 import yaml
 
+from orchestrator.checkpoints.file import write_checkpoint
 from orchestrator.compat.mlflow import import_mlflow
 from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.errors import UserError, writing_to
 from orchestrator.files import link_or_copy, whole_folder
-from orchestrator.inference.graph import describe_predict
-from orchestrator.inference.model_files import DATA, GRAPH, PREPROCESSOR, WEIGHTS, parts_in, write_parts
+from orchestrator.inference.graph import Graph, describe_predict
+from orchestrator.inference.model_files import (
+    DATA,
+    GRAPH,
+    PREPROCESSOR,
+    WEIGHTS,
+    ModelFiles,
+    parts_in,
+    write_parts,
+)
 from orchestrator.inference.outputs import EMBEDDING, in_user_terms, with_typed_labels
 
 FOLDER = "model"
@@ -44,6 +57,24 @@ SERVING_LIBRARIES = (
 )
 _COLUMN_TYPES = {"f": "float", "i": "long", "u": "long", "b": "boolean"}
 _OPTION_TYPES = {bool: "boolean", int: "long", float: "double"}
+_PACKAGE = Path(__file__).parents[1]
+_README = """\
+# {name}
+
+The weights of step {step} of run {run_id}.
+
+With raw input (`pip install -r requirements.txt` is all that the first two need):
+
+    mlflow models serve --env-manager local -m FOLDER
+    mlflow.pyfunc.load_model("FOLDER").predict(rows)
+    orchestrator.load("FOLDER").predict(rows)
+
+With TensorFlow alone, on arrays that are encoded as {data}/preprocessor describes:
+
+    tf.saved_model.load("FOLDER").signatures["serving_default"](**arrays)
+
+{arrays}
+"""
 
 
 def write_model(files: Path, best: Path, run_id: str) -> None:
@@ -122,3 +153,28 @@ def _requirements() -> dict[str, str]:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # as when it is tensorflow-rocm
             versions[name] = importlib.metadata.version(name)
     return versions
+
+
+def write_export(files: ModelFiles, graph: Graph, folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.samefile(Path.cwd())):
+        raise UserError(f"{folder} exists already.\nName a new folder, or remove that one.")
+    module = tf.Module()
+    module.stored = graph.predict
+    specs = {
+        name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in graph.predict.specs()[0].items()
+    }
+    module.serve = tf.function(
+        lambda batch: graph.predict(batch, graph.options), input_signature=[specs], autograph=False
+    )
+    arrays = "\n".join(f"- `{name}`: {spec.dtype.name} {spec.shape}" for name, spec in specs.items())
+    readme = _README.format(
+        name=files.name, step=files.checkpoint.step, run_id=files.run_id, data=DATA, arrays=arrays
+    )
+    with writing_to(folder, "Name another folder."), whole_folder(folder.resolve()) as unfinished:
+        tf.saved_model.save(module, str(unfinished), signatures=module.serve)
+        write_parts(unfinished, files.parts, files.run_id, shutil.copyfile)
+        write_checkpoint(unfinished / DATA / WEIGHTS, dataclasses.replace(files.checkpoint, progress={}))
+        package_copy = unfinished / "code" / _PACKAGE.name
+        shutil.copytree(_PACKAGE, package_copy, ignore=shutil.ignore_patterns("__pycache__"))
+        write_description(unfinished, files.run_id, code="code")
+        (unfinished / "README.md").write_text(readme, "utf-8")

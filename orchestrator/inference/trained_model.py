@@ -17,8 +17,8 @@ from orchestrator.data.fields import Rows
 from orchestrator.data.tables.arrays import to_arrow
 from orchestrator.devices.quiet import hidden_messages
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.inference.export import write_export
 from orchestrator.inference.graph import Graph
+from orchestrator.inference.mlflow_model import write_export
 from orchestrator.inference.model_files import CODE, GRAPH, PREPROCESSOR, ModelFiles
 from orchestrator.inference.outputs import EMBEDDING, PREDICTION, Columns, in_user_terms
 from orchestrator.inference.scores import joined, read_settings, score_own_data, score_pieces

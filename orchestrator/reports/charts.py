@@ -1,7 +1,7 @@
 """Axes and their place in a chart. The files in `templates/` turn them into SVG and HTML.
 
 Labels are real text, which the viewer's browser sets in its own fonts. So any script renders, Korean
-too, whatever fonts the training machine has. Matplotlib would add a second to every run.
+too, whatever fonts the training machine has. Matplotlib would add over a second to every run.
 """
 
 import functools

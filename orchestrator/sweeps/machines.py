@@ -1,11 +1,14 @@
-"""The Ray that a sweep runs on: this machine with its GPUs claimed, or a cluster that has been checked."""
+"""The Ray that a sweep runs on, this machine or a checked cluster, and a pool of workers sized for it."""
 
+import contextlib
+import functools
 import math
+import os
 import urllib.error
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -22,7 +25,10 @@ from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.probe import probe_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.files import workspace
-from orchestrator.sweeps.placement import Node, cluster_nodes, demand_of
+from orchestrator.sweeps import job
+from orchestrator.sweeps.placement import Demand, Node, cluster_nodes, demand_of
+from orchestrator.sweeps.plan import SweepPlan
+from orchestrator.sweeps.pool import Pool
 from orchestrator.terminal import note, warn
 from orchestrator.tracking.store import Store
 
@@ -121,3 +127,45 @@ def _require_server(ray: Any, uri: str) -> None:
                 f"The Ray node {node} cannot reach the tracking server {server}: {reason}\n"
                 "Start the server on an address that all nodes reach, and pass that as tracking.uri."
             )
+
+
+class Capacity:
+    """The pool, with what each kind of trial takes of it."""
+
+    def __init__(self, plan: SweepPlan, found: Machines) -> None:
+        self._plan, self._machines = plan, found
+        self._demands: dict[str, Demand] = {}
+        # A cluster's workers have an environment of their own, and need the server's credentials.
+        settings = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
+        warm_up = functools.partial(job.warm_up, Path.cwd(), settings)
+        # Locally, trials reserve no CPUs from Ray, so that tasks that prepare data can still be scheduled.
+        self.pool = Pool(found.ray, found.nodes, warm_up, reserve_cpus=not found.local)
+        self.slots = max(self.demand(config.device).slots(found.nodes()) for config in plan.checked)
+
+    def demand(self, device: DeviceSettings, earlier_threads: int | None = None) -> Demand:
+        if repr(device) not in self._demands:
+            nodes, parallel = self._machines.nodes(), self._plan.shared.search.parallel
+            self._demands[repr(device)] = demand_of(device, nodes, self._plan.size, parallel)
+        demand = self._demands[repr(device)]
+        if device.threads or earlier_threads in (None, demand.threads):
+            return demand
+        with contextlib.suppress(UserError):  # the machines no longer have that many cores
+            return self.demand(replace(device, threads=earlier_threads))
+        return demand
+
+
+@contextlib.contextmanager
+def open_capacity(plan: SweepPlan, store: Store) -> Iterator[Capacity]:
+    if plan.shared.ray.address:
+        opening = cluster(plan.shared, store, plan.modules())
+    else:
+        devices = list({repr(config.device): config.device for config in plan.checked}.values())
+        opening = this_machine(devices, plan.size, plan.shared.search.parallel)
+    with opening as found:
+        require_storage(found, plan.checked)
+        capacity = Capacity(plan, found)
+        with contextlib.closing(capacity.pool):
+            if found.local:
+                # They import TensorFlow while this process opens the store and prepares the data.
+                capacity.pool.prestart(capacity.demand(plan.shared.device), plan.size)
+            yield capacity

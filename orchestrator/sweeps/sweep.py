@@ -12,9 +12,9 @@ from orchestrator.run.provenance import how_to_continue
 from orchestrator.sweeps import job
 from orchestrator.sweeps import parent as parents
 from orchestrator.sweeps.board import Board
-from orchestrator.sweeps.capacity import Capacity, open_capacity
 from orchestrator.sweeps.data import SharedData
 from orchestrator.sweeps.driver import SweepDriver
+from orchestrator.sweeps.machines import Capacity, open_capacity
 from orchestrator.sweeps.plan import SweepPlan, user_conf_folders, widened
 from orchestrator.sweeps.pool import PoolJob
 from orchestrator.sweeps.record import CODE, CONF, FOLDER, SweepRecord

@@ -7,6 +7,7 @@ import pytest
 import tensorflow as tf
 
 from orchestrator.compat import tensorflow as compat
+from orchestrator.compat.tf_data import last_batch_size
 
 
 def test_the_runtime_has_started_once_an_operation_has_run():
@@ -71,3 +72,8 @@ def test_a_line_that_autograph_generated_leads_to_the_line_as_written():
     frame = next(entry for entry in caught.traceback if "__autograph_generated_file" in str(entry.path))
     origins = compat.autograph_origins(str(frame.path), frame.lineno + 1)
     assert (__file__, failing.__code__.co_firstlineno + 1) in origins
+
+
+def test_a_datasets_batch_size_is_found_behind_later_steps():
+    batched = tf.data.Dataset.range(9).batch(4).prefetch(1)
+    assert (last_batch_size(batched), last_batch_size(batched.unbatch())) == (4, None)

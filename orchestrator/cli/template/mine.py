@@ -23,7 +23,7 @@ class MyModel(keras.Model):
 
 
 def add_noise(batch: dict[str, np.ndarray], rng: np.random.Generator) -> dict[str, np.ndarray]:
-    """A batch step. Draw from `rng` alone, and the run still resumes exactly."""
+    """An augmentation. Draw from `rng` alone, and the run still resumes exactly."""
     if "image" in batch:
         batch["image"] = batch["image"] + rng.normal(0, 16, batch["image"].shape)
     return batch
