@@ -21,6 +21,7 @@ FOR_TRAINING_ONLY = {
     "hydra-core": ["hydra", "omegaconf"],
     "jinja2": [],  # MLflow imports it too
     "optuna": ["optuna"],
+    "pooch": ["pooch"],
     "ray": ["ray"],
 }
 PREDICT = """
