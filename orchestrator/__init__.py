@@ -7,8 +7,7 @@ from orchestrator.lazy import lazy_exports
 if TYPE_CHECKING:
     from orchestrator.inference.loader import load
     from orchestrator.run.train import train
-    from orchestrator.tasks.base import Task, TaskSetup
-    from orchestrator.tasks.evaluation_event import Evaluation
+    from orchestrator.tasks.base import Evaluation, Task, TaskSetup
     from orchestrator.tasks.sums import Sum
 
 __all__ = ["Evaluation", "Sum", "Task", "TaskSetup", "load", "train"]
@@ -16,7 +15,7 @@ __all__ = ["Evaluation", "Sum", "Task", "TaskSetup", "load", "train"]
 __getattr__ = lazy_exports(
     __name__,
     {
-        "Evaluation": ".tasks.evaluation_event",
+        "Evaluation": ".tasks.base",
         "Sum": ".tasks.sums",
         "Task": ".tasks.base",
         "TaskSetup": ".tasks.base",

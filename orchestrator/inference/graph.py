@@ -22,8 +22,8 @@ from orchestrator.inference.stored_function import (
     store_function,
 )
 from orchestrator.tasks.base import Task
+from orchestrator.tasks.model_graph import traced
 from orchestrator.tasks.sums import Tensors
-from orchestrator.tasks.tracing import traced
 from orchestrator.terminal import warn
 from orchestrator.training.evaluation import Scorer, trace_scorer
 from orchestrator.training.state import TrainingState

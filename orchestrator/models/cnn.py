@@ -6,8 +6,7 @@ from typing import Any
 import keras
 
 from orchestrator.errors import UserError
-from orchestrator.models.features import Chain
-from orchestrator.models.mlp import dense_head
+from orchestrator.models.mlp import Chain, dense_head
 
 _LARGEST_MAP = 8
 

@@ -8,7 +8,7 @@ from keras import ops
 
 
 class TiedEmbedding(keras.Layer):
-    """Ids to vectors, and with `reverse` vectors to logits. One table is a third of the optimizer's work."""
+    """Ids to vectors, and with `reverse` vectors to logits. Sharing one table saves optimizer work."""
 
     def __init__(self, vocabulary_size: int, width: int) -> None:
         super().__init__(name="embedding")

@@ -1,10 +1,55 @@
-"""A dense network."""
+"""A dense network over any mix of inputs, and its parts, which the other models use too."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import keras
+from keras import ops
 
-from orchestrator.models.features import Chain, Features
+
+class Features(keras.Layer):
+    """Flattens arrays and averages tokens' embeddings. Two texts add their difference and product."""
+
+    def __init__(self, vocabulary_size: int = 0, width: int = 64) -> None:
+        super().__init__(name="features")
+        self.embedding = (
+            keras.layers.Embedding(vocabulary_size, width, name="embedding") if vocabulary_size else None
+        )
+        self.flatten = keras.layers.Flatten()
+
+    def build(self, _shapes: Any) -> None:
+        if self.embedding is not None:
+            self.embedding.build()
+
+    def call(self, inputs: Any) -> Any:
+        texts, arrays = [], []
+        for values in keras.tree.flatten(inputs):
+            if self.embedding is not None and keras.backend.is_int_dtype(values.dtype):
+                present = ops.cast(values != 0, self.compute_dtype)[..., None]
+                total = ops.sum(self.embedding(values) * present, axis=1)
+                texts.append(total / ops.maximum(ops.sum(present, axis=1), 1))
+            else:
+                arrays.append(self.flatten(ops.cast(values, self.compute_dtype)))
+        if len(texts) == 2:
+            texts += [ops.abs(texts[0] - texts[1]), texts[0] * texts[1]]
+        parts = texts + arrays
+        return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=1)
+
+
+class Chain(keras.Model):
+    """Layers in turn. Unlike `keras.Sequential`, it takes a dict of inputs and text of any length."""
+
+    def __init__(self, layers: list[keras.Layer], name: str) -> None:
+        super().__init__(name=name)
+        self.links = layers
+
+    def build(self, _shapes: Any) -> None:
+        """Each layer builds itself on its first call."""
+
+    def call(self, values: Any) -> Any:
+        for layer in self.links:
+            values = layer(values)
+        return values
 
 
 def mlp(

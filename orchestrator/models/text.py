@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import keras
 
-from orchestrator.models.features import Chain, Features
-from orchestrator.models.mlp import dense_head
+from orchestrator.models.mlp import Chain, Features, dense_head
 
 
 def bag_of_subwords(

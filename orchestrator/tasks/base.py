@@ -1,39 +1,76 @@
 """The protocol between a task and the training loop."""
 
+import dataclasses
+import io
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from orchestrator.config.conventions import FIRST, LATEST
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import TARGET, Field, Rows
 from orchestrator.errors import UserError
-from orchestrator.tasks.evaluation_event import Evaluation
 from orchestrator.tasks.gradients import descend
-from orchestrator.tasks.input_scaling import Choice, choose_input_scaling
-from orchestrator.tasks.inputs import InputScaling, model_inputs
-from orchestrator.tasks.logits import logits_of
-from orchestrator.tasks.model_graph import ending_of
+from orchestrator.tasks.inputs import Choice, InputScaling, choose_input_scaling, model_inputs
+from orchestrator.tasks.model_graph import ending_of, logits_of
 from orchestrator.tasks.sums import Measures, Tensors
 
-if TYPE_CHECKING:
-    from orchestrator.data.columns.preprocessor import Preprocessor
+
+@dataclasses.dataclass
+class Evaluation:
+    """`scores` holds `val/loss` and the like. `state` is the hook's own dict of JSON values: it is kept from
+    call to call and checkpointed. What the hook logs is recorded when it returns."""
+
+    step: int
+    epoch: float
+    scores: dict[str, float]
+    task: "Task"
+    state: dict[str, Any]
+    is_last: bool = False
+    numbers: dict[str, float] = dataclasses.field(default_factory=dict)
+    files: dict[str, bytes] = dataclasses.field(default_factory=dict)
+    stops: bool = False
+
+    def log(self, name: str, value: float) -> None:
+        self.numbers[name] = float(value)
+
+    def log_text(self, name: str, text: str) -> None:
+        """Stored as the artifact `<name>/step-<step>.txt`."""
+        self.files[f"{name}/step-{self.step:09d}.txt"] = text.encode()
+
+    def log_image(self, name: str, image: Any) -> None:
+        """Bytes, or floats from 0 to 1, as [height, width] or [height, width, channels]. Stored as a PNG."""
+        from PIL import Image
+
+        pixels = np.asarray(image)
+        if pixels.dtype.kind == "f":
+            pixels = np.rint(np.clip(pixels, 0, 1) * 255)
+        if pixels.shape[2:] == (1,):
+            pixels = pixels[..., 0]
+        content = io.BytesIO()
+        Image.fromarray(pixels.astype(np.uint8)).save(content, "PNG")
+        self.files[f"{name}/step-{self.step:09d}.png"] = content.getvalue()
+
+    def stop(self) -> None:
+        """Finish the run at this step, as early stopping does."""
+        self.stops = True
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class TaskSetup:
     """What a task builds its models from.
 
-    `make_model(**offers)` builds the config's model. Besides the config's arguments, the model gets those
-    that it names among the offers, `input_shapes` and `vocabulary_size`. `make_optimizer(**changes)` builds
-    the config's optimizer, with some of its arguments changed.
+    `make_model(**inferred)` builds the config's model. Besides the config's arguments, the model gets any of
+    `inferred`, `input_shapes` and `vocabulary_size` that its signature names. `make_optimizer(**changes)`
+    builds the config's optimizer, with some of its arguments changed.
     """
 
-    preprocessor: "Preprocessor"
+    preprocessor: Preprocessor
     splits: Mapping[str, Rows]
     example: Tensors  # a few training rows
     make_model: Callable[..., keras.Model]
@@ -73,10 +110,10 @@ class Task:
 
     def build(self, setup: TaskSetup) -> None:
         """Fill `self.models` and `self.optimizers`. The schedule scales the rate of every optimizer."""
-        offers = {}
+        inferred = {}
         if target := setup.fields.get(TARGET):
-            offers["outputs"] = target.sizes[0] if target.sizes else (target.shape or (1,))[-1]
-        self.models = {"model": setup.make_model(**offers)}
+            inferred["outputs"] = target.sizes[0] if target.sizes else (target.shape or (1,))[-1]
+        self.models = {"model": setup.make_model(**inferred)}
         self.optimizers = {"optimizer": setup.make_optimizer()}
 
     @property
@@ -97,8 +134,8 @@ class Task:
         if self._input_scaling is not None:
             return
         # Nothing is known of how a task with its own `inputs` feeds its models.
-        is_open = self.conventions != FIRST and not overrides(self, "inputs")
-        models = [model for model in self.models.values() if is_open and model.built]
+        can_inspect = self.conventions != FIRST and not overrides(self, "inputs")
+        models = [model for model in self.models.values() if can_inspect and model.built]
         choices = self.scale_images, self.scale_numbers
         self._input_scaling = choose_input_scaling(models, setup.preprocessor, setup.example, *choices)
         target = self.fields.get(TARGET)

@@ -1,21 +1,23 @@
 """Read a classifier's output, and give each loss and metric the form that it needs."""
 
+import re
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import keras
 import tensorflow as tf
 
 from orchestrator.errors import UserError
-from orchestrator.tasks.families import family_of, refusal
-from orchestrator.tasks.keras_objects import keras_name, settings_of
-from orchestrator.tasks.logits import log_odds, logits_of, two_columns
-from orchestrator.tasks.model_graph import Ending
+from orchestrator.tasks.losses import family_of, is_from_keras, keras_name, refusal, settings_of
+from orchestrator.tasks.model_graph import Ending, finite_log, log_odds, logits_of, two_columns
 from orchestrator.terminal import warn
 
 # Losses that pull the output itself towards 0 and 1.
 _DISTANCES = ("scale_free", "distance", "logarithmic")
 _TAKE_THE_OUTPUT = (*_DISTANCES, "hinge", "categorical_hinge", "cosine", "correlation")
 _SHARPNESS = 50.0
+# Under the first conventions, a loss or metric with such a name gets the second of two probabilities.
+_BINARY_NAME = re.compile("binary|auc|precision|recall|positives|negatives|sensitivity|specificity")
 
 
 class ClassOutputs:
@@ -64,7 +66,7 @@ class ClassOutputs:
         if self._is_one_unit:
             return two_columns(log_odds(estimates), self._classes)
         # Estimates may stray below 0. A smooth floor keeps their order.
-        return tf.math.log(tf.maximum(tf.nn.softplus(estimates * _SHARPNESS), 1e-30))
+        return finite_log(tf.nn.softplus(estimates * _SHARPNESS))
 
     def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
         """What `predict` reports for each class."""
@@ -81,7 +83,7 @@ class ClassOutputs:
         """The targets and predictions for a loss or metric. `soft` holds distributions in place of `true`."""
         family, settings = family_of(function), settings_of(function)
         if family == "own":
-            return own_arguments(true, output, soft, self._classes)
+            return _own_arguments(true, output, soft, self._classes)
         one_hot = tf.one_hot(true, self._classes) if soft is None else tf.cast(soft, tf.float32)
         if family in ("label", "one_hot_label"):
             is_sparse = settings.get("sparse_y_true", family == "label")
@@ -102,7 +104,7 @@ class ClassOutputs:
             has_sigmoids = True
         if settings.get("from_logits"):
             return targets, logits
-        # Keras's own activations, from which its cross-entropies take the logits back.
+        # With Keras's own activations, its cross-entropies can recover the logits.
         return targets, keras.ops.sigmoid(logits) if has_sigmoids else keras.ops.softmax(logits)
 
     def _wants_second_class(self, function: Callable) -> bool:
@@ -124,7 +126,45 @@ class ClassOutputs:
             raise refusal(function, f"it has num_classes={counted}, and the data has {self._classes} classes")
 
 
-def own_arguments(
+@dataclass(frozen=True)
+class FirstClassOutputs:
+    """For runs that started under the first conventions: nearly every loss and metric gets a softmax."""
+
+    classes: int
+    is_distribution: bool
+
+    def logits(self, output: tf.Tensor) -> tf.Tensor:
+        return two_columns(logits_of(output, self.is_distribution), self.classes)
+
+    def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
+        return tf.nn.softmax(logits)
+
+    def arguments(
+        self,
+        function: Callable,
+        true: tf.Tensor,
+        logits: tf.Tensor,
+        output: tf.Tensor,
+        soft: tf.Tensor | None = None,
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        if not is_from_keras(function):
+            return _own_arguments(true, output, soft, self.classes)
+        name, settings = keras_name(function).lower(), settings_of(function)
+        from_logits = settings.get("from_logits", False)
+        predicted = logits if from_logits else keras.ops.softmax(logits)
+        if name in ("accuracy", "iou", "meaniou"):
+            return true, tf.argmax(logits, axis=1)
+        if "sparse" in name or "generalized" in name:
+            return true, logits if "generalized" in name else predicted
+        one_hot = tf.one_hot(true, self.classes) if soft is None else soft
+        is_binary = _BINARY_NAME.search(name) and settings.get("class_id") is None
+        if self.classes == 2 and is_binary:
+            margin = logits[:, 1:] - logits[:, :1]
+            return one_hot[:, 1:], margin if from_logits else keras.ops.sigmoid(margin)
+        return one_hot, predicted
+
+
+def _own_arguments(
     true: tf.Tensor, output: tf.Tensor, soft: tf.Tensor | None, classes: int
 ) -> tuple[tf.Tensor, tf.Tensor]:
     """The labels and the model's output, for a loss or metric of the user's own."""

@@ -9,12 +9,10 @@ from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET, Rows
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.tasks.base import Task, TaskSetup
-from orchestrator.tasks.class_outputs import ClassOutputs
-from orchestrator.tasks.first_conventions import FirstClassOutputs
-from orchestrator.tasks.input_scaling import Choice
-from orchestrator.tasks.keras_objects import make_loss, make_metrics, metric_value, row_losses, settings_of
-from orchestrator.tasks.logits import sums_to_one
-from orchestrator.tasks.model_graph import ending_of
+from orchestrator.tasks.class_outputs import ClassOutputs, FirstClassOutputs
+from orchestrator.tasks.inputs import Choice
+from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, row_losses, settings_of
+from orchestrator.tasks.model_graph import ending_of, sums_to_one
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 
 _COUNTED_ROWS = 1_000_000
@@ -68,7 +66,7 @@ class Classification(Task):
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
         output = self.model(self.inputs(batch), training=training)
         logits, true = self._outputs.logits(output), batch[TARGET]
-        # A batch step such as mixup may turn the classes into distributions.
+        # An augmentation such as mixup may turn the classes into distributions.
         soft = true if true.shape.rank == 2 else None
         true = true if soft is None else tf.argmax(soft, axis=1, output_type=tf.int32)
         if self.loss:

@@ -8,15 +8,7 @@ import tensorflow as tf
 
 from orchestrator.compat.keras import expects_summed_gradients, undivided_losses
 from orchestrator.errors import UserError
-from orchestrator.tasks.sums import (
-    Measures,
-    Sum,
-    Tensors,
-    added,
-    row_count,
-    split_measures,
-    with_model_losses,
-)
+from orchestrator.tasks.sums import Measures, Sum, Tensors, row_count, split_measures, with_model_losses
 from orchestrator.terminal import warn
 
 Measure = Callable[[Tensors, tf.Tensor, bool], Measures]
@@ -24,9 +16,8 @@ Measure = Callable[[Tensors, tf.Tensor, bool], Measures]
 
 def trainable_variables(models: Iterable[keras.Model]) -> list[keras.Variable]:
     """Each once, also when models share layers."""
-    return list(
-        {id(variable): variable for model in models for variable in model.trainable_variables}.values()
-    )
+    by_id = {id(variable): variable for model in models for variable in model.trainable_variables}
+    return list(by_id.values())
 
 
 def descend(
@@ -97,7 +88,7 @@ def _accumulate(
             None if gradient is None else gradient * part_sums["loss"].weight for gradient in gradients
         ]
         if index:
-            sums = added(sums, part_sums)
+            sums = tf.nest.map_structure(tf.add, sums, part_sums)
             totals = [None if old is None else old + new for old, new in zip(totals, weighted, strict=True)]
         else:
             sums, totals = part_sums, weighted

@@ -1,4 +1,4 @@
-"""What a model does before its first weights and after its last, read from its traced graph.
+"""Trace a model, and read from its graph what it does before its first weights and after its last.
 
 The graph shows nested, subclassed and hand-written layers alike.
 """
@@ -13,14 +13,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.tasks.logits import KEEP_VALUES
-from orchestrator.tasks.tracing import traced
+from orchestrator.compat.keras_graph import attached_logits
 
 _ANY = (-math.inf, math.inf)
-_KEEP_RANGE = (
-    *KEEP_VALUES,
-    *("ExpandDims", "Transpose", "EnsureShape", "Mean", "Max", "AvgPool", "MaxPool"),
-)
+_KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "StridedSlice")
+_KEEP_RANGE = (*_KEEP_VALUES, "ExpandDims", "Transpose", "EnsureShape", "Mean", "Max", "AvgPool", "MaxPool")
 _LINEAR = ("MatMul", "BatchMatMulV2", "Einsum", "Conv2D", "Conv3D", "BiasAdd", "ReadVariableOp")
 _RANGES = {
     **dict.fromkeys(("Sigmoid", "Softmax"), (0.0, 1.0)),
@@ -35,6 +32,16 @@ _WITH_A_CONSTANT: dict[str, Callable[[float, float], float]] = {
     "Maximum": max,
     "Minimum": min,
 }
+
+
+def traced(function: Callable, *specs: Any) -> Any:
+    """A concrete function. AutoGraph takes seconds to rewrite all that a step calls, so it is used only when
+    the code turns out to branch or loop on a tensor."""
+    try:
+        return tf.function(function, autograph=False).get_concrete_function(*specs)
+    except (tf.errors.OperatorNotAllowedInGraphError, TypeError):
+        pass
+    return tf.function(function).get_concrete_function(*specs)
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ def is_built_in(model: keras.Layer) -> bool:
 
 
 def ending_of(model: keras.Layer, inputs: Any) -> Ending:
-    """Of a built model. Nothing is known of one that gives several tensors, or takes other inputs."""
+    """How a built model ends. Empty if it gives several tensors, or does not take these inputs."""
     if is_built_in(model):
         return Ending(is_linear=True)
     endings = []
@@ -74,7 +81,7 @@ def ending_of(model: keras.Layer, inputs: Any) -> Ending:
     def read(output: Any, _inputs: Any) -> list[tf.Tensor]:
         if tf.is_symbolic_tensor(output):
             width = output.shape[1:].num_elements()
-            operation = _source(output, KEEP_VALUES).type
+            operation = _source(output, _KEEP_VALUES).type
             endings.append(Ending(_is_linear(output), operation, *_range(output), width))
         return []
 
@@ -131,7 +138,7 @@ def _is_linear(tensor: tf.Tensor) -> bool:
     op = _source(tensor)
     if op.type in ("ConcatV2", "Pack"):
         return all(_is_linear(part) for part in op.inputs if part.dtype.is_floating)
-    if op.type in ("AddV2", "Sub"):  # adding a constant is the user's own way to their units
+    if op.type in ("AddV2", "Sub"):  # a model that adds a constant shifts its output to the user's units
         return all(_source(part).type != "Const" for part in op.inputs) and any(map(_is_linear, op.inputs))
     return op.type in _LINEAR
 
@@ -149,3 +156,45 @@ def _range(tensor: tf.Tensor) -> tuple[float, float]:
                 low, high = sorted(_WITH_A_CONSTANT[op.type](end, number) for end in _range(values))
                 return low, high
     return _RANGES.get(op.type, _ANY)
+
+
+def sums_to_one(output: tf.Tensor) -> bool:
+    """Whether an eager output is a distribution over its last axis."""
+    values = np.asarray(output, dtype=np.float32)
+    return bool(values.shape[-1] > 1 and values.min() >= 0 and np.allclose(values.sum(-1), 1, atol=1e-2))
+
+
+def logits_of(output: tf.Tensor, is_distribution: bool) -> tf.Tensor:
+    """Undo a last activation: exactly where the graph shows it, else by the logarithm of a distribution."""
+    before, passed = attached_logits(output), set()
+    if before is None and tf.is_symbolic_tensor(output):
+        op = output.op
+        while op.type in _KEEP_VALUES:
+            passed.add(op.type)
+            op = op.inputs[0].op
+        if op.type in ("Softmax", "Sigmoid"):
+            before = op.inputs[0]
+    output = tf.cast(output, tf.float32)
+    if before is not None and "StridedSlice" not in passed:
+        before = tf.cast(before, tf.float32)
+        is_reshaped = passed & {"Reshape", "Squeeze"}
+        return tf.ensure_shape(tf.reshape(before, tf.shape(output)), output.shape) if is_reshaped else before
+    if is_distribution:
+        return finite_log(output)
+    return output if before is None else log_odds(output)  # one class's probability
+
+
+def two_columns(logits: tf.Tensor, classes: int) -> tf.Tensor:
+    """A logit for each class, also where one unit stands for two classes."""
+    if logits.shape[1:] == (classes,):
+        return logits
+    return tf.pad(tf.reshape(logits, [-1, 1]), [[0, 0], [1, 0]])
+
+
+def log_odds(probabilities: tf.Tensor) -> tf.Tensor:
+    """The inverse of the sigmoid, kept finite."""
+    return finite_log(probabilities) - finite_log(1 - probabilities)
+
+
+def finite_log(probabilities: tf.Tensor) -> tf.Tensor:
+    return tf.math.log(tf.maximum(probabilities, 1e-30))

@@ -1,7 +1,7 @@
 """Decide how a regression model's output becomes a prediction, and in which units the loss works."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import keras
@@ -11,12 +11,9 @@ import tensorflow as tf
 from orchestrator.config.targets import plain_name
 from orchestrator.data.fields import TARGET, Rows
 from orchestrator.errors import UserError
-from orchestrator.tasks.families import FAMILIES, family_of, refusal
-from orchestrator.tasks.input_scaling import Choice
-from orchestrator.tasks.keras_objects import keras_name, settings_of
-from orchestrator.tasks.logits import log_odds, logits_of
-from orchestrator.tasks.model_graph import Ending
-from orchestrator.tasks.units import Units
+from orchestrator.tasks.inputs import Choice, Units
+from orchestrator.tasks.losses import FAMILIES, family_of, keras_name, refusal, settings_of
+from orchestrator.tasks.model_graph import Ending, finite_log, log_odds, logits_of
 from orchestrator.terminal import note, warn
 
 _CHECKED_ROWS, _ROWS_AT_ONCE = 1_000_000, 1024
@@ -29,6 +26,7 @@ _LINK_FOR = {
     "focal": "softmax",
     "poisson": "exponential",
 }
+_RELATIVE_LOSSES = ("percentage", "logarithmic", "poisson")
 _SCORES = ("hinge", "categorical_hinge", "cosine")
 _ACROSS_COLUMNS = ("categorical", "focal", "categorical_hinge", "cosine", "one_hot_label")
 _UNIT_RANGE = ("targets from 0 to 1", lambda values: (values >= 0) & (values <= 1))
@@ -59,12 +57,12 @@ class NumberOutputs:
         return _LINKS[self.reading](output) if self.reading in _LINKS else output
 
     def for_loss(self, loss: Callable, given: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
-        """What a loss in the user's units takes, from the model's untouched output and its prediction."""
+        """The predictions for a loss in the user's units. `given` is the tensor that the model returned."""
         if settings_of(loss).get("from_logits"):
             is_logit = self.reading in _LINKS
             logits = given if is_logit else logits_of(given, is_distribution=False)
             return tf.reshape(tf.cast(logits, tf.float32), [-1, predicted.shape[1]])
-        # Keras's cross-entropies find the logits on the untouched tensor, and then do not saturate.
+        # Keras's cross-entropies avoid saturation by reading the logits, which only `given` carries.
         is_untouched = given.shape[1:] == predicted.shape[1:] and given.dtype == predicted.dtype
         return given if self.reading == "own units" and is_untouched else predicted
 
@@ -75,10 +73,10 @@ class NumberOutputs:
         settings = settings_of(metric)
         if settings.get("from_logits") and self.gives_probabilities:
             is_binary = family_of(metric) == "binary"
-            return true, log_odds(predicted) if is_binary else tf.math.log(tf.maximum(predicted, 1e-30))
+            return true, log_odds(predicted) if is_binary else finite_log(predicted)
         is_correlation = FAMILIES.get(plain_name(keras_name(metric))) == "correlation"
         if is_correlation and true.shape[1] == 1 and settings.get("axis", -1) != 0:
-            return tf.transpose(true), tf.transpose(predicted)  # one number has no correlation
+            return tf.transpose(true), tf.transpose(predicted)  # so it is taken across the rows
         return true, predicted
 
 
@@ -93,14 +91,13 @@ class Targets:
     @functools.cached_property
     def values(self) -> np.ndarray:
         """The distinct values, in order."""
-        parts = [np.unique(self.units.exactly(stored)) for stored in self._stored()]
-        return np.unique(np.concatenate(parts))
-
-    def _stored(self) -> Iterator[np.ndarray]:
+        parts = []
         for rows in self.splits.values():
             chosen = np.arange(0, len(rows), 1 + len(rows) * self.width // (_CHECKED_ROWS + 1))
             for start in range(0, len(chosen), _ROWS_AT_ONCE):
-                yield rows.take(chosen[start : start + _ROWS_AT_ONCE])[TARGET]
+                stored = rows.take(chosen[start : start + _ROWS_AT_ONCE])[TARGET]
+                parts.append(np.unique(self.units.exactly(stored)))
+        return np.unique(np.concatenate(parts))
 
 
 def choose_number_outputs(
@@ -133,11 +130,17 @@ def choose_number_outputs(
         if ending.is_linear and family != "own":
             in_units = family != "scale_free"
             return NumberOutputs("standardised", in_units, exact_targets=in_units or bool(metrics))
-        if family != "own":  # which may read the output in any way
+        if family != "own":  # the user's own loss may give the output another meaning
             _check_reach(ending, targets)
         cause = f"{name} is your own loss" if ending.is_linear else "the model does not end in a linear layer"
         note(f"The target is not standardised, as {cause} (task.standardize).")
     return NumberOutputs("own units", gives_probabilities=ending.is_probability)
+
+
+def first_number_outputs(loss: Callable) -> NumberOutputs:
+    """For runs that started under the first conventions, whose output is always standardised."""
+    is_relative = any(word in type(loss).__name__.lower() for word in _RELATIVE_LOSSES)
+    return NumberOutputs("standardised", loss_in_units=is_relative, exact_targets=False)
 
 
 def _check(function: Callable, targets: Targets, is_loss: bool) -> None:
@@ -146,7 +149,7 @@ def _check(function: Callable, targets: Targets, is_loss: bool) -> None:
         raise refusal(function, "it takes classes", "Use task=classification with data.target_kind=class.")
     if family in _ACROSS_COLUMNS and targets.width == 1 and settings_of(function).get("axis") != 0:
         raise refusal(function, "it compares the numbers of a row, and the target has one")
-    # A relative error that is only reported shows its own trouble, and harms no training.
+    # As a metric, a relative error does not affect training, so any target is allowed.
     if family in _DOMAINS and (is_loss or family not in ("percentage", "logarithmic")):
         wanted, holds = _DOMAINS[family]
         outside = targets.values[~holds(targets.values)]

@@ -8,9 +8,8 @@ from orchestrator.data.fields import TARGET
 from orchestrator.data.store.arrays import mixed
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import TaskSetup
-from orchestrator.tasks.ranking import recall_at_1
 from orchestrator.tasks.sums import Measures, Sum, Tensors
-from orchestrator.tasks.towers import Calibration, TwoTowers, cosines, embedding_outputs
+from orchestrator.tasks.towers import Calibration, TwoTowers, cosines, embedding_outputs, recall_at_1
 
 _LABELS_OF_A_MATCH = ("1", "1.0", "true", "yes")
 _KEY_FACTORS = mixed(np.arange(256)).view(np.int64) | 1
@@ -46,9 +45,9 @@ class Pairs(TwoTowers):
         accuracy = Sum.of((logits > 0) == matches)
         if training:
             # A mean over the matches, however few of the rows they are.
-            picking = tf.reduce_sum(self._picking_losses(first, second, first_keys, second_keys, matches))
-            picking /= tf.maximum(tf.reduce_sum(tf.cast(matches, tf.float32)), 1)
-            return {"loss": Sum.of(losses + picking), "accuracy": accuracy}
+            ranking = tf.reduce_sum(self._contrastive_losses(first, second, first_keys, second_keys, matches))
+            ranking /= tf.maximum(tf.reduce_sum(tf.cast(matches, tf.float32)), 1)
+            return {"loss": Sum.of(losses + ranking), "accuracy": accuracy}
         parts = {"first": first, "second": second, "first_keys": first_keys, "second_keys": second_keys}
         return {
             "loss": Sum.of(losses),
@@ -67,7 +66,7 @@ class Pairs(TwoTowers):
         probabilities = tf.sigmoid(tf.stack([-logits, logits], axis=1))
         return {"probabilities": probabilities} | embedding_outputs(*vectors)
 
-    def _picking_losses(
+    def _contrastive_losses(
         self,
         first: tf.Tensor,
         second: tf.Tensor,
@@ -75,14 +74,14 @@ class Pairs(TwoTowers):
         second_keys: tf.Tensor,
         matches: tf.Tensor,
     ) -> tf.Tensor:
-        """Second texts that the batch shows to match the same first text are no rivals."""
+        """Second texts that the batch shows to match the same first text are not used as negatives."""
         rows = tf.where(matches)[:, 0]
-        askers = tf.gather(first, rows)
+        queries = tf.gather(first, rows)
         same_first = tf.gather(first_keys, rows)[:, None] == tf.gather(first_keys, rows)[None, :]
         same_second = tf.gather(second_keys, rows)[:, None] == second_keys[None, :]
         known = tf.matmul(tf.cast(same_first, tf.float32), tf.cast(same_second, tf.float32)) > 0
-        rivals = tf.where(known, -1e4, tf.matmul(askers, second, transpose_b=True))
-        logits = tf.concat([cosines(askers, tf.gather(second, rows))[:, None], rivals], axis=1)
+        negatives = tf.where(known, -1e4, tf.matmul(queries, second, transpose_b=True))
+        logits = tf.concat([cosines(queries, tf.gather(second, rows))[:, None], negatives], axis=1)
         return -tf.nn.log_softmax(logits / self.temperature)[:, 0]
 
     def _match_index(self, classes: list[str]) -> int:

@@ -9,13 +9,11 @@ from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task, TaskSetup
-from orchestrator.tasks.first_conventions import first_number_outputs
-from orchestrator.tasks.input_scaling import Choice
-from orchestrator.tasks.keras_objects import make_loss, make_metrics, metric_value, row_losses
+from orchestrator.tasks.inputs import Choice, Units
+from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, rmse, row_losses
 from orchestrator.tasks.model_graph import ending_of
-from orchestrator.tasks.number_outputs import Targets, choose_number_outputs
+from orchestrator.tasks.number_outputs import Targets, choose_number_outputs, first_number_outputs
 from orchestrator.tasks.sums import Measures, Sum, Tensors
-from orchestrator.tasks.units import Units
 from orchestrator.terminal import count
 
 
@@ -89,7 +87,7 @@ class Regression(Task):
             name: metric_value(metric, *self._outputs.for_metric(metric, true, predicted))
             for name, metric in self.metrics.items()
         }
-        return means | {"rmse": tf.sqrt(tf.reduce_mean(tf.square(predicted - true)))} | extra
+        return means | {"rmse": rmse(predicted, true)} | extra
 
     def predict(self, batch: Tensors) -> Tensors:
         output = self._columns(self.model(self.inputs(batch), training=False))

@@ -21,15 +21,14 @@ import tensorflow as tf
 from orchestrator.config.checks import require_at_least
 from orchestrator.data.fields import END, PAD, START, TARGET, UNKNOWN
 from orchestrator.errors import UserError
-from orchestrator.tasks.base import Task, TaskSetup
-from orchestrator.tasks.decoding import beam_search
-from orchestrator.tasks.evaluation_event import Evaluation
-from orchestrator.tasks.logits import logits_of, sums_to_one
+from orchestrator.tasks.base import Evaluation, Task, TaskSetup
+from orchestrator.tasks.inputs import text_fields, trimmed
+from orchestrator.tasks.model_graph import logits_of, sums_to_one, traced
 from orchestrator.tasks.sums import Measures, Sum, Tensors
-from orchestrator.tasks.tokens import text_fields, trimmed
-from orchestrator.tasks.tracing import traced
 
 _MEASURED_ROWS = 100_000
+Step = Callable[[tf.Tensor, Any], tuple[tf.Tensor, Any]]
+_NEVER = -1e30
 
 
 class Seq2Seq(Task):
@@ -48,7 +47,7 @@ class Seq2Seq(Task):
                 "A seq2seq task needs a target of text.\nSet data.target, with data.target_kind=text."
             )
         super().build(setup)
-        self.speaker = _Speaker(self.model)
+        self.adapter = _Seq2SeqAdapter(self.model)
         self._check_output(setup)
         train = setup.splits["train"]
         longest = self.max_length or int(train.lengths(TARGET, _spread(len(train), _MEASURED_ROWS)).max()) + 1
@@ -62,11 +61,11 @@ class Seq2Seq(Task):
         answer = trimmed(batch[TARGET])
         given = tf.pad(answer, [[0, 0], [1, 0]], constant_values=START)
         wanted = tf.pad(answer, [[0, 0], [0, 1]])
-        # Each token that is given asks for one: the next, or END after the last.
+        # The label at each position is the next token, or END after the last.
         real = tf.where(given != PAD)
         labels = tf.gather_nd(tf.where(wanted == PAD, END, wanted), real)
-        state = self.speaker.encode(self._source(batch), training)
-        outputs, _ = self.speaker.decode(given, state, training)
+        state = self.adapter.encode(self._source(batch), training)
+        outputs, _ = self.adapter.decode(given, state, training)
         logits = self._logits(outputs, lambda values: tf.gather_nd(values, real))
         loss = Sum.of(_cross_entropy(logits, labels))
         # Perplexity needs a copy, because the model's own penalties are added to `loss`.
@@ -77,11 +76,11 @@ class Seq2Seq(Task):
 
     def predict(self, batch: Tensors, beam: Any = 1, max_length: Any = 1) -> Tensors:
         def step(tokens: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
-            outputs, state = self.speaker.decode(tokens, state, False)
+            outputs, state = self.adapter.decode(tokens, state, False)
             return self._logits(outputs, lambda values: values[:, -1]), state
 
         source = self._source(batch)
-        state = self.speaker.encode(source, False)
+        state = self.adapter.encode(source, False)
         tokens, score = beam_search(step, state, tf.shape(source)[0], beam, max_length)
         return {"tokens": tokens, "log_probability": score}
 
@@ -110,7 +109,7 @@ class Seq2Seq(Task):
     def _check_output(self, setup: TaskSetup) -> None:
         source = self._source(setup.example)
         starts = tf.fill([len(source), 2], START)
-        result = self.speaker.decode(starts, self.speaker.encode(source, False), False)
+        result = self.adapter.decode(starts, self.adapter.encode(source, False), False)
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise UserError("The model's decode must return two things: its outputs and its new state.")
         output = getattr(self.model, "project", tf.identity)(result[0][:, -1])
@@ -123,7 +122,7 @@ class Seq2Seq(Task):
         self.is_distribution = sums_to_one(output)
 
 
-class _Speaker:
+class _Seq2SeqAdapter:
     """A model's `encode` and `decode`. One with only `call` reads its whole reply again for each token."""
 
     def __init__(self, model: keras.Model) -> None:
@@ -171,3 +170,53 @@ def _call(method: Callable, *arguments: Any, training: bool) -> Any:
 
 def _spread(total: int, most: int) -> np.ndarray:
     return np.linspace(0, total - 1, min(total, most)).astype(np.int64)
+
+
+def beam_search(
+    step: Step, state: Any, rows: tf.Tensor, beam: tf.Tensor | int, longest: tf.Tensor | int
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each row's reply, padded and without END, and its log-probability. A beam of one is greedy decoding.
+
+    `step(tokens [n, 1], state)` gives the next logits [n, vocabulary] and the next state. The final beam
+    is ranked by mean log-probability per token, because the total would always favour the shortest reply.
+    """
+    first_slots = tf.range(rows) * beam
+    # An axis that starts empty is a cache, and grows.
+    shapes = tf.nest.map_structure(
+        lambda part: tf.TensorShape([None, *(size or None for size in part.shape[1:])]), state
+    )
+
+    def pick(structure: Any, slots: tf.Tensor) -> Any:
+        return tf.nest.map_structure(lambda part: tf.gather(part, slots), structure)
+
+    def advance(tokens: tf.Tensor, scores: tf.Tensor, ended: tf.Tensor, state: Any) -> tuple:
+        logits, new_state = step(tokens[:, -1:], state)
+        size = tf.shape(logits)[1]
+        ids = tf.range(size)
+        is_word = (ids != PAD) & (ids != UNKNOWN) & (ids != START)
+        gains = tf.where(is_word, tf.nn.log_softmax(logits), _NEVER)
+        gains = tf.where(ended[:, None], tf.where(ids == PAD, 0.0, _NEVER), gains)
+        scores, choices = tf.math.top_k(tf.reshape(scores[:, None] + gains, [rows, beam * size]), beam)
+        parents = tf.reshape(first_slots[:, None] + choices // size, [-1])
+        chosen = tf.reshape(choices % size, [-1])
+        tokens = tf.concat([tf.gather(tokens, parents), chosen[:, None]], axis=1)
+        parts = map(tf.ensure_shape, tf.nest.flatten(pick(new_state, parents)), tf.nest.flatten(shapes))
+        ended = (chosen == END) | (chosen == PAD)
+        return tokens, tf.reshape(scores, [-1]), ended, tf.nest.pack_sequence_as(state, list(parts))
+
+    slots = tf.range(rows * beam)
+    tokens, scores, _, _ = tf.while_loop(
+        lambda tokens, _scores, ended, _state: (tf.shape(tokens)[1] <= longest) & ~tf.reduce_all(ended),
+        advance,
+        (
+            tf.fill([rows * beam, 1], START),
+            tf.where(slots % beam == 0, 0.0, _NEVER),  # a row's copies start alike, so only one counts
+            tf.zeros_like(slots, tf.bool),
+            pick(state, slots // beam),
+        ),
+        (tf.TensorShape([None, None]), tf.TensorShape([None]), tf.TensorShape([None]), shapes),
+    )
+    tokens = tokens[:, 1:]
+    per_token = scores / tf.reduce_sum(tf.cast(tokens != PAD, tf.float32), axis=1)
+    best = first_slots + tf.argmax(tf.reshape(per_token, [rows, beam]), axis=1, output_type=tf.int32)
+    return tf.gather(tf.where(tokens == END, PAD, tokens), best), tf.gather(scores, best)

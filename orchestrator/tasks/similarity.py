@@ -1,14 +1,14 @@
 """Learn how alike two texts are, from graded scores."""
 
-import numpy as np
 import tensorflow as tf
 
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import TaskSetup
-from orchestrator.tasks.ranking import spearman
+from orchestrator.tasks.inputs import Units
+from orchestrator.tasks.losses import rmse
 from orchestrator.tasks.sums import Measures, Sum, Tensors
-from orchestrator.tasks.towers import Calibration, TwoTowers, embedding_outputs
+from orchestrator.tasks.towers import Calibration, TwoTowers, embedding_outputs, spearman
 
 
 class Similarity(TwoTowers):
@@ -25,24 +25,20 @@ class Similarity(TwoTowers):
             )
         # Evenly spread scores, once standardised, run from about -1.7 to 1.7 as cosines run from 0 to 1.
         self.build_towers(setup, Calibration(slope=3.4, offset=-1.7))
-        self.mean = np.float32(setup.preprocessor.target_mean)
-        self.scale = np.float32(setup.preprocessor.target_scale)
+        self._units = Units(setup.preprocessor.target_mean, setup.preprocessor.target_scale)
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
         scores = self.score(*self.embed(batch, training))
         return {
             "loss": Sum.of(tf.square(scores - batch[TARGET])),
-            "predicted": self._in_units(scores),
-            "true": self._in_units(batch[TARGET]),
+            "predicted": self._units.of(scores),
+            "true": self._units.of(batch[TARGET]),
         }
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
-        rmse = tf.sqrt(tf.reduce_mean(tf.square(rows["predicted"] - rows["true"])))
-        return means | {"spearman": spearman(rows["predicted"], rows["true"]), "rmse": rmse}
+        predicted, true = rows["predicted"], rows["true"]
+        return means | {"spearman": spearman(predicted, true), "rmse": rmse(predicted, true)}
 
     def predict(self, batch: Tensors) -> Tensors:
         vectors = self.embed(batch, False)
-        return {"value": self._in_units(self.score(*vectors))} | embedding_outputs(*vectors)
-
-    def _in_units(self, standardised: tf.Tensor) -> tf.Tensor:
-        return standardised * self.scale + self.mean
+        return {"value": self._units.of(self.score(*vectors))} | embedding_outputs(*vectors)

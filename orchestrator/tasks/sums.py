@@ -56,10 +56,3 @@ def with_model_losses(sums: dict[str, Sum], models: Iterable[keras.Model]) -> di
         return sums
     total, weight = sums["loss"]
     return sums | {"loss": Sum(total + sum(penalties) * weight, weight)}
-
-
-def added(first: dict[str, Sum], second: dict[str, Sum]) -> dict[str, Sum]:
-    return {
-        name: Sum(total + second[name].total, weight + second[name].weight)
-        for name, (total, weight) in first.items()
-    }

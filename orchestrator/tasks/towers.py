@@ -1,12 +1,18 @@
-"""What `pairs` and `similarity` share: each of two texts becomes a unit vector, and their cosine a score."""
+"""What `pairs` and `similarity` share: each of two texts becomes a unit vector, and their cosine a score.
+
+The scores over a whole split are TensorFlow ops, so that they are stored with the run.
+"""
 
 import keras
 import tensorflow as tf
+from keras.initializers import Constant
 
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task, TaskSetup
-from orchestrator.tasks.sums import Tensors
-from orchestrator.tasks.tokens import text_fields, trimmed
+from orchestrator.tasks.inputs import text_fields, trimmed
+from orchestrator.tasks.sums import Sum, Tensors
+
+CANDIDATES = 100
 
 
 class Calibration(keras.Model):
@@ -14,10 +20,8 @@ class Calibration(keras.Model):
 
     def __init__(self, slope: float, offset: float) -> None:
         super().__init__(name="calibration", dtype="float32")
-        self.slope = self.add_weight(shape=(), initializer=keras.initializers.Constant(slope), name="slope")
-        self.offset = self.add_weight(
-            shape=(), initializer=keras.initializers.Constant(offset), name="offset"
-        )
+        self.slope = self.add_weight(shape=(), initializer=Constant(slope), name="slope")
+        self.offset = self.add_weight(shape=(), initializer=Constant(offset), name="offset")
         self.built = True
 
     def call(self, cosines: tf.Tensor) -> tf.Tensor:
@@ -63,3 +67,57 @@ def cosines(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
 
 def embedding_outputs(first: tf.Tensor, second: tf.Tensor) -> Tensors:
     return {"cosine": cosines(first, second), "embedding_0": first, "embedding_1": second}
+
+
+def spearman(predicted: tf.Tensor, true: tf.Tensor) -> tf.Tensor:
+    """Equal values share their mean rank. It is 0 where either side is constant."""
+
+    def centred_ranks(values: tf.Tensor) -> tf.Tensor:
+        ordered = tf.sort(values)
+        bounds = [tf.cast(tf.searchsorted(ordered, values, side), tf.float64) for side in ("left", "right")]
+        ranks = bounds[0] + bounds[1]
+        return tf.math.l2_normalize(ranks - tf.reduce_mean(ranks))
+
+    return tf.reduce_sum(centred_ranks(predicted) * centred_ranks(true))
+
+
+def recall_at_1(
+    first: tf.Tensor, second: tf.Tensor, first_keys: tf.Tensor, second_keys: tf.Tensor
+) -> tf.Tensor:
+    """The share of positive pairs whose second text is nearer to the first than 99 other second texts are.
+
+    Keys are hashes of the texts. The distractors are the distinct texts that follow the true one in key
+    order, whatever the order of the rows. A known positive is no distractor, and a tie is a miss.
+    """
+    order = tf.argsort(second_keys, stable=True)
+    first, second, first_keys, second_keys = (
+        tf.gather(part, order) for part in (first, second, first_keys, second_keys)
+    )
+    _, query = tf.unique(first_keys, out_idx=tf.int64)
+    distinct, answer = tf.unique(second_keys, out_idx=tf.int64)
+    count = tf.size(distinct, tf.int64)
+    vectors = tf.gather(second, tf.searchsorted(second_keys, distinct))
+    known = tf.sort(query * count + answer)
+
+    def closeness(candidates: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(first * tf.gather(vectors, candidates), axis=1)
+
+    own = closeness(answer)
+
+    def compare_next(offset: tf.Tensor, distractors: tf.Tensor, is_top: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        candidates = (answer + offset) % count
+        pairs = query * count + candidates
+        is_distractor = tf.searchsorted(known, pairs, "left") == tf.searchsorted(known, pairs, "right")
+        is_distractor &= distractors < CANDIDATES - 1
+        return (
+            offset + 1,
+            distractors + tf.cast(is_distractor, tf.int64),
+            is_top & (~is_distractor | (own > closeness(candidates))),
+        )
+
+    _, _, is_top = tf.while_loop(
+        lambda offset, distractors, _: (offset < count) & tf.reduce_any(distractors < CANDIDATES - 1),
+        compare_next,
+        (tf.constant(1, tf.int64), tf.zeros_like(answer), tf.ones_like(answer, tf.bool)),
+    )
+    return tf.math.divide_no_nan(*Sum.of(is_top))

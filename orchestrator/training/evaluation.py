@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from orchestrator.data.fields import Batch, Field
 from orchestrator.tasks.base import Task
+from orchestrator.tasks.model_graph import traced
 from orchestrator.tasks.sums import Tensors, split_measures, with_model_losses
-from orchestrator.tasks.tracing import traced
 
 _MOST_ROWS, _MOST_VALUES = 1024, 1 << 19
 

@@ -14,8 +14,8 @@ from orchestrator.data.fields import Batch
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.gradients import seed_for_slice, slice_of
+from orchestrator.tasks.model_graph import traced
 from orchestrator.tasks.sums import Tensors, split_measures
-from orchestrator.tasks.tracing import traced
 from orchestrator.training.compiled_loop import compiled_loop
 from orchestrator.training.evaluation import as_tensors
 from orchestrator.training.fast_paths.layers import fast_layers

@@ -9,7 +9,7 @@ from orchestrator.config.conventions import FIRST
 from orchestrator.config.targets import plain_name
 from orchestrator.errors import UserError
 from orchestrator.tasks.classification import Classification
-from orchestrator.tasks.families import FAMILIES, REFUSALS
+from orchestrator.tasks.losses import FAMILIES, REFUSALS
 from orchestrator.tasks.model_graph import ending_of
 from tests.tasks.small_tasks import ROWS, X, build, dense, keras_loss, scores
 

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from orchestrator.data.fields import END, PAD, START, UNKNOWN
-from orchestrator.tasks.decoding import beam_search
+from orchestrator.tasks.seq2seq import beam_search
 
 A, B = 4, 5
 

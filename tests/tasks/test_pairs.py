@@ -5,7 +5,7 @@ from scipy.stats import spearmanr
 
 import orchestrator
 from orchestrator.errors import UserError
-from orchestrator.tasks.ranking import recall_at_1, spearman
+from orchestrator.tasks.towers import recall_at_1, spearman
 from tests.runs import assert_resumes_exactly
 from tests.samples import OVERRIDES, PHRASES, write_csv
 

@@ -9,8 +9,7 @@ from orchestrator.compat.keras import layers_of, rate_variable
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
-from orchestrator.tasks.base import Task
-from orchestrator.tasks.evaluation_event import Evaluation
+from orchestrator.tasks.base import Evaluation, Task
 from orchestrator.training.callbacks.base import Logs, Periodic, Record
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Progress

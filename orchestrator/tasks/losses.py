@@ -1,4 +1,4 @@
-"""Keras's losses and metrics, or the user's own, from the names in a config."""
+"""Losses and metrics from their names in a config, and the targets and predictions that each needs."""
 
 import functools
 import inspect
@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from orchestrator.compat.keras_graph import snake_case
 from orchestrator.config.targets import TARGET, plain_name
 from orchestrator.config.user_code import import_object
 from orchestrator.errors import UserError, did_you_mean
@@ -22,6 +23,43 @@ _SHORT_NAMES = {
     "kld": "KLDivergence",
     "bce": "BinaryCrossentropy",
 }
+_MEMBERS = {
+    # Any numbers. A "scale_free" loss has the same minimum in all units.
+    "scale_free": "MeanSquaredError MeanAbsoluteError",
+    "distance": "Huber LogCosh LogCoshError RootMeanSquaredError R2Score",
+    "percentage": "MeanAbsolutePercentageError",
+    "logarithmic": "MeanSquaredLogarithmicError",
+    "poisson": "Poisson",
+    "correlation": "PearsonCorrelation ConcordanceCorrelation",
+    # Scores, of which only the sign, the order or the direction counts.
+    "hinge": "Hinge SquaredHinge",
+    "categorical_hinge": "CategoricalHinge",
+    "cosine": "CosineSimilarity",
+    # A probability for each column on its own.
+    "binary": "BinaryCrossentropy BinaryFocalCrossentropy BinaryAccuracy BinaryIoU AUC Precision Recall "
+    "TruePositives TrueNegatives FalsePositives FalseNegatives PrecisionAtRecall RecallAtPrecision "
+    "SensitivityAtSpecificity SpecificityAtSensitivity",
+    "overlap": "Dice Tversky",
+    "f_score": "F1Score FBetaScore",
+    # A distribution over the columns. The "sparse" ones take a class's index as the target.
+    "categorical": "CategoricalCrossentropy KLDivergence CategoricalAccuracy TopKCategoricalAccuracy",
+    "focal": "CategoricalFocalCrossentropy",
+    "sparse": "SparseCategoricalCrossentropy CategoricalGeneralizedCrossEntropy SparseCategoricalAccuracy "
+    "SparseTopKCategoricalAccuracy",
+    "sparse_focal": "SparseCategoricalFocalCrossentropy",
+    # The predicted class itself.
+    "label": "Accuracy IoU MeanIoU",
+    "one_hot_label": "OneHotIoU OneHotMeanIoU",
+}
+_UNUSABLE = {
+    "CTC": "it compares sequences",
+    "Circle": "it compares the embeddings of rows with each other",
+    "Mean Sum": "it takes values and weights, not targets and predictions",
+    "Loss Metric MeanMetricWrapper": "it is a base class",
+    "get serialize deserialize": "it is no loss or metric",
+}
+FAMILIES = {plain_name(name): family for family, names in _MEMBERS.items() for name in names.split()}
+REFUSALS = {plain_name(name): reason for names, reason in _UNUSABLE.items() for name in names.split()}
 
 
 def make_loss(choice: Any) -> Callable:
@@ -41,7 +79,7 @@ def make_metrics(choices: list[Any] | None) -> dict[str, Callable]:
         elif isinstance(choice, Mapping) and "name" in choice:
             name = choice["name"]
         else:
-            name = keras.src.utils.naming.to_snake_case(keras_name(metric))
+            name = snake_case(keras_name(metric))
         if name in metrics:
             raise UserError(f"task.metrics has two metrics called {name}. Give one of them a name.")
         metrics[name] = metric
@@ -79,18 +117,22 @@ def metric_value(metric: Callable, true: tf.Tensor, predicted: tf.Tensor) -> tf.
     return tf.reduce_mean(tf.cast(metric(true, predicted), tf.float32))
 
 
-def _make(choice: Any, home: Any) -> Callable:
+def rmse(predicted: tf.Tensor, true: tf.Tensor) -> tf.Tensor:
+    return tf.sqrt(tf.reduce_mean(tf.square(predicted - true)))
+
+
+def _make(choice: Any, module: Any) -> Callable:
     arguments = dict(choice) if isinstance(choice, Mapping) else {TARGET: choice}
     name = arguments.pop(TARGET)
     if "." in name:
         found = import_object(name)
     else:
-        # Classes sort before functions, and so win over them here.
-        known = {plain_name(known): known for known in sorted(dir(home), reverse=True)}
+        # Where a class and a function share a name, the class comes last and wins.
+        known = {plain_name(known): known for known in sorted(dir(module), reverse=True)}
         wanted = plain_name(_SHORT_NAMES.get(name, name))
         if wanted not in known:
-            raise UserError(f"Keras has no {name}. {did_you_mean(name, dir(home))}")
-        found = getattr(home, known[wanted])
+            raise UserError(f"Keras has no {name}. {did_you_mean(name, dir(module))}")
+        found = getattr(module, known[wanted])
     if not inspect.isclass(found):
         if not inspect.isfunction(found):
             return found
@@ -105,3 +147,25 @@ def _make(choice: Any, home: Any) -> Callable:
         ) from None
     made: Any = found(**arguments)
     return made
+
+
+def family_of(function: Callable) -> str:
+    """The family of a loss or metric of Keras, and "own" for any other.
+
+    Raises:
+        UserError: It suits neither classification nor regression.
+    """
+    if not is_from_keras(function):
+        return "own"
+    name = plain_name(keras_name(function))
+    if name not in FAMILIES:
+        reason = REFUSALS.get(name, "what it needs is not known")
+        raise refusal(function, reason, "Call it from a function or a Task of your own.")
+    return FAMILIES[name]
+
+
+def refusal(
+    function: Callable, reason: str, fix: str = "Choose another in task.loss or task.metrics."
+) -> UserError:
+    """The error for a loss or metric that does not suit this task, model or data."""
+    return UserError(f"{keras_name(function)} cannot be used here: {reason}.\n{fix}")
