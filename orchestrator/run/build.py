@@ -21,6 +21,7 @@ from orchestrator.errors import UserError, did_you_mean
 from orchestrator.tasks.base import Task, TaskSetup, overrides
 from orchestrator.tasks.gradients import trainable_variables
 from orchestrator.tasks.inputs import input_shapes
+from orchestrator.tasks.model_methods import use_model_methods
 from orchestrator.tasks.sums import Tensors
 from orchestrator.terminal import warn
 from orchestrator.training.callbacks.hooks import Hook
@@ -89,6 +90,7 @@ def build_task(
             task.measure(example, tf.zeros([2], tf.int32), False)
         task.settle_scaling(setup)
         _freeze(task, config.trainer.freeze)
+        use_model_methods(task, strategy.num_replicas_in_sync, config.trainer.accumulate or 1)
         if not has_own_step and (variables := trainable_variables(task.models.values())):
             next(iter(task.optimizers.values())).build(variables)
     return task

@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -98,6 +98,8 @@ class Task:
     # Whether `inputs` scales these. "auto" leaves it to a model that does so itself.
     scale_images: Choice = "auto"
     scale_numbers: Choice = "auto"
+    # Those of a model's own methods, such as "train_step", that the run goes without.
+    ignore_methods: Sequence[str] = ()
     _input_scaling: InputScaling | None = None
 
     models: dict[str, keras.Model]
@@ -191,8 +193,29 @@ class Task:
         """The task's own hook."""
 
 
+class Supervised(Task):
+    """A task with one model and one loss, which can therefore call a model's own steps as `fit` does."""
+
+    loss: Any
+    always_logged: tuple[str, ...] = ()  # Keras's names for the metrics that need no `task.metrics`
+    metric_variables: Sequence[keras.Variable] = ()
+
+    def fit_targets(self, batch: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
+        """The `y` and the training `sample_weight` that `fit` would be given for this batch."""
+        raise NotImplementedError
+
+    def fit_losses(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+        """Each row's loss, from such a `y` as floats and the model's output."""
+        raise NotImplementedError
+
+    def default_losses(self) -> list[keras.Loss]:
+        """The losses of Keras that equal the task's when `loss` is None."""
+        return []
+
+
 def overrides(task: Task, method: str) -> bool:
-    return getattr(type(task), method) is not getattr(Task, method)
+    """Whether the task's class, or its model, has replaced the default `method`."""
+    return method in vars(task) or getattr(type(task), method) is not getattr(Task, method)
 
 
 def count_weights(task: Task) -> int:

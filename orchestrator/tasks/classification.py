@@ -2,25 +2,34 @@
 
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
 from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET, Rows
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.tasks.base import Task, TaskSetup
+from orchestrator.tasks.base import Supervised, TaskSetup
 from orchestrator.tasks.class_outputs import ClassOutputs, FirstClassOutputs
 from orchestrator.tasks.inputs import Choice
-from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, row_losses, settings_of
+from orchestrator.tasks.losses import (
+    family_of,
+    make_loss,
+    make_metrics,
+    metric_value,
+    row_losses,
+    settings_of,
+)
 from orchestrator.tasks.model_graph import ending_of, sums_to_one
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 
 _COUNTED_ROWS = 1_000_000
 
 
-class Classification(Task):
+class Classification(Supervised):
     main_metric = "accuracy"
     higher_is_better = True
+    always_logged = ("accuracy", "acc", "SparseCategoricalAccuracy", "CategoricalAccuracy")
 
     def __init__(
         self,
@@ -29,7 +38,9 @@ class Classification(Task):
         class_weights: Any = None,
         scale_images: Choice = "auto",
         scale_numbers: Choice = "auto",
+        ignore_methods: list[str] | None = None,
     ) -> None:
+        self.ignore_methods = ignore_methods or self.ignore_methods
         self.scale_images, self.scale_numbers = scale_images, scale_numbers
         self.loss = make_loss(loss) if loss else None
         self.metrics = make_metrics([name for name in metrics or [] if name not in ("accuracy", "acc")])
@@ -52,6 +63,7 @@ class Classification(Task):
                 f"The model gives {found}, and the data has {self.classes} classes.\n"
                 f"End it in {self.classes} units; an argument named outputs receives that number."
             )
+        self._is_one_unit = is_one_unit
         self.settle_scaling(setup)
         self.is_distribution = len(shape) == 2 and sums_to_one(output)
         self._outputs: ClassOutputs | FirstClassOutputs
@@ -69,12 +81,7 @@ class Classification(Task):
         # An augmentation such as mixup may turn the classes into distributions.
         soft = true if true.shape.rank == 2 else None
         true = true if soft is None else tf.argmax(soft, axis=1, output_type=tf.int32)
-        if self.loss:
-            losses = row_losses(self.loss, *self._outputs.arguments(self.loss, true, logits, output, soft))
-        elif soft is None:
-            losses = tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits)
-        else:
-            losses = tf.nn.softmax_cross_entropy_with_logits(tf.cast(soft, tf.float32), logits)
+        losses = self._losses(true, logits, output, soft)
         if training and self.weights is not None:
             losses *= tf.gather(self.weights, true)
         predicted = tf.argmax(logits, axis=1, output_type=true.dtype)
@@ -98,6 +105,41 @@ class Classification(Task):
     def predict(self, batch: Tensors) -> Tensors:
         logits = self._outputs.logits(self.model(self.inputs(batch), training=False))
         return {"probabilities": self._outputs.probabilities(logits)}
+
+    def fit_targets(self, batch: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
+        y = batch[TARGET]
+        true = y if y.shape.rank == 1 else tf.argmax(y, axis=1)
+        takes_labels = not self.loss or family_of(self.loss) in ("sparse", "sparse_focal", "own")
+        if y.shape.rank == 1 and (self._is_one_unit or not takes_labels):
+            y = tf.one_hot(y, self.classes)
+        weights = None if self.weights is None else tf.gather(self.weights, true)
+        return y[:, 1:] if self._is_one_unit else y, weights
+
+    def fit_losses(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+        if self._is_one_unit:
+            y = tf.reshape(y, [-1, 1])
+            y = tf.concat([1 - y, y], axis=1)
+        soft = y if y.shape[1:] == (self.classes,) else None
+        true = tf.cast(tf.reshape(y, [-1]) if soft is None else tf.argmax(soft, axis=1), tf.int32)
+        losses = self._losses(true, self._outputs.logits(output), output, soft)
+        if self.loss and (ignored := settings_of(self.loss).get("ignore_class")) is not None:
+            counted = tf.cast(true != ignored, tf.float32)
+            return tf.math.divide_no_nan(losses * counted, tf.reduce_mean(counted))
+        return losses
+
+    def default_losses(self) -> list[keras.Loss]:
+        if self._is_one_unit:
+            return [keras.losses.BinaryCrossentropy()]
+        return [keras.losses.SparseCategoricalCrossentropy(), keras.losses.CategoricalCrossentropy()]
+
+    def _losses(
+        self, true: tf.Tensor, logits: tf.Tensor, output: tf.Tensor, soft: tf.Tensor | None
+    ) -> tf.Tensor:
+        if self.loss:
+            return row_losses(self.loss, *self._outputs.arguments(self.loss, true, logits, output, soft))
+        if soft is None:
+            return tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits)
+        return tf.nn.softmax_cross_entropy_with_logits(tf.cast(soft, tf.float32), logits)
 
 
 def _weights(choice: Any, classes: list[str], train: Rows) -> np.ndarray | None:

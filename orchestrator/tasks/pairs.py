@@ -22,8 +22,13 @@ class Pairs(TwoTowers):
     main_metric = "recall_at_1"
 
     def __init__(
-        self, shared: bool = True, temperature: float = 0.1, match: str | int | bool | None = None
+        self,
+        shared: bool = True,
+        temperature: float = 0.1,
+        match: str | int | bool | None = None,
+        ignore_methods: list[str] | None = None,
     ) -> None:
+        self.ignore_methods = ignore_methods or self.ignore_methods
         require(temperature > 0, "task.temperature", temperature, "above 0")
         self.shared, self.temperature, self.match = shared, temperature, match
 

@@ -8,19 +8,21 @@ import tensorflow as tf
 from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
-from orchestrator.tasks.base import Task, TaskSetup
+from orchestrator.tasks.base import Supervised, TaskSetup
 from orchestrator.tasks.inputs import Choice, Units
 from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, rmse, row_losses
 from orchestrator.tasks.model_graph import ending_of
+from orchestrator.tasks.model_methods import own_methods
 from orchestrator.tasks.number_outputs import Targets, choose_number_outputs, first_number_outputs
 from orchestrator.tasks.sums import Measures, Sum, Tensors
-from orchestrator.terminal import count
+from orchestrator.terminal import count, note
 
 
-class Regression(Task):
+class Regression(Supervised):
     """Metrics and predictions are in the user's own units, even where the model learns them standardised."""
 
     main_metric = "rmse"
+    always_logged = ("mae", "mean_absolute_error", "MeanAbsoluteError", "RootMeanSquaredError")
 
     def __init__(
         self,
@@ -29,7 +31,9 @@ class Regression(Task):
         standardize: Choice = "auto",
         scale_images: Choice = "auto",
         scale_numbers: Choice = "auto",
+        ignore_methods: list[str] | None = None,
     ) -> None:
+        self.ignore_methods = ignore_methods or self.ignore_methods
         self.standardize, self.scale_images, self.scale_numbers = standardize, scale_images, scale_numbers
         self.loss = make_loss(loss or "mse")
         self.metrics = make_metrics(metrics)
@@ -54,7 +58,11 @@ class Regression(Task):
             return
         ending = ending_of(self.model, self.inputs(setup.example))
         targets = Targets(setup.splits, self._units, self.width)
-        self._outputs = choose_number_outputs(self.loss, self.metrics, ending, targets, self.standardize)
+        standardize = self.standardize
+        if standardize == "auto" and (own := own_methods(self, self.model)):
+            note(f"The target is not standardised, as the model has its own {own[0]} (task.standardize).")
+            standardize = False
+        self._outputs = choose_number_outputs(self.loss, self.metrics, ending, targets, standardize)
         has_own_measure = type(self).measure is not Regression.measure
         if has_own_measure and self.standardize == "auto" and self._outputs.reading != "standardised":
             raise UserError(
@@ -92,6 +100,18 @@ class Regression(Task):
     def predict(self, batch: Tensors) -> Tensors:
         output = self._columns(self.model(self.inputs(batch), training=False))
         return {"value": self._rows(self._outputs.predictions(output, self._units))}
+
+    def fit_targets(self, batch: Tensors) -> tuple[tf.Tensor, None]:
+        target = self._columns(batch[TARGET])
+        return target if self._outputs.reading == "standardised" else self._units.exactly(target), None
+
+    def fit_losses(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+        y, columns = self._columns(y), self._columns(output)
+        if not self._outputs.loss_in_units:
+            return row_losses(self.loss, y, columns)
+        true = self._units.exactly(y) if self._outputs.reading == "standardised" else y
+        predicted = self._outputs.predictions(columns, self._units)
+        return row_losses(self.loss, true, self._outputs.for_loss(self.loss, output, predicted))
 
     def _columns(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(tf.cast(values, tf.float32), [-1, self.width])

@@ -35,7 +35,14 @@ class Seq2Seq(Task):
     main_metric = "perplexity"
     suits_xla = False
 
-    def __init__(self, beam: int = 1, max_length: int | None = None, samples: int = 8) -> None:
+    def __init__(
+        self,
+        beam: int = 1,
+        max_length: int | None = None,
+        samples: int = 8,
+        ignore_methods: list[str] | None = None,
+    ) -> None:
+        self.ignore_methods = ignore_methods or self.ignore_methods
         require_at_least("task.beam", beam, 1)
         require_at_least("task.max_length", max_length, 1)
         self.beam, self.max_length, self.samples = beam, max_length, samples

@@ -14,7 +14,8 @@ from orchestrator.tasks.towers import Calibration, TwoTowers, embedding_outputs,
 class Similarity(TwoTowers):
     main_metric = "spearman"
 
-    def __init__(self, shared: bool = True) -> None:
+    def __init__(self, shared: bool = True, ignore_methods: list[str] | None = None) -> None:
+        self.ignore_methods = ignore_methods or self.ignore_methods
         self.shared = shared
 
     def build(self, setup: TaskSetup) -> None:

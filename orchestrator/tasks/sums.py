@@ -27,6 +27,10 @@ class Sum(NamedTuple):
         return cls(tf.reduce_sum(values * weights), tf.reduce_sum(weights))
 
 
+class WholeLoss(Sum):
+    """A loss that includes the models' regularisation losses already."""
+
+
 def row_count(batch: Tensors) -> tf.Tensor:
     return tf.shape(next(iter(batch.values())))[0]
 
@@ -40,7 +44,7 @@ def split_measures(measures: Measures, batch: Tensors) -> tuple[dict[str, Sum], 
     sums, per_row = {}, {}
     for name, value in measures.items():
         if isinstance(value, Sum):
-            sums[name] = Sum(tf.cast(value.total, tf.float32), tf.cast(value.weight, tf.float32))
+            sums[name] = type(value)(tf.cast(value.total, tf.float32), tf.cast(value.weight, tf.float32))
         elif name == "loss" or tf.convert_to_tensor(value).shape.rank in (0, None):
             rows = tf.cast(row_count(batch), tf.float32)
             sums[name] = Sum(tf.reduce_mean(tf.cast(value, tf.float32)) * rows, rows)
@@ -52,7 +56,7 @@ def split_measures(measures: Measures, batch: Tensors) -> tuple[dict[str, Sum], 
 def with_model_losses(sums: dict[str, Sum], models: Iterable[keras.Model]) -> dict[str, Sum]:
     """Add the regularisation losses of the models' last call to the mean loss, as `fit` does."""
     penalties = [tf.reduce_sum(tf.cast(penalty, tf.float32)) for model in models for penalty in model.losses]
-    if not penalties:
+    if not penalties or isinstance(sums["loss"], WholeLoss):
         return sums
     total, weight = sums["loss"]
     return sums | {"loss": Sum(total + sum(penalties) * weight, weight)}

@@ -2,7 +2,12 @@ import keras
 import pytest
 import tensorflow as tf
 
-from orchestrator.compat.keras_graph import attached_logits, snake_case
+from orchestrator.compat.keras_graph import (
+    attached_logits,
+    compile_arguments,
+    forget_compiled_metrics,
+    snake_case,
+)
 
 
 @pytest.mark.parametrize("activation", [keras.ops.softmax, keras.ops.sigmoid])
@@ -14,3 +19,12 @@ def test_keras_attaches_the_logits_to_its_probabilities(activation):
 
 def test_metrics_keep_the_names_that_they_are_logged_under():
     assert [snake_case(name) for name in ("AUC", "F1Score", "MeanIoU")] == ["auc", "f1_score", "mean_io_u"]
+
+
+def test_what_a_model_was_compiled_with_can_be_read_and_its_metrics_dropped():
+    model, loss = keras.Sequential([keras.layers.Dense(1)]), keras.losses.Huber()
+    assert compile_arguments(model) == {}
+    model.compile(loss=loss, metrics=["mae"])
+    assert compile_arguments(model)["loss"] is loss
+    forget_compiled_metrics(model)
+    assert [metric.name for metric in model.metrics] == ["loss"]
