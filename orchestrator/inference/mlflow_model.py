@@ -45,6 +45,7 @@ SERVING_LIBRARIES = (
     "numpy",
     "nvidia-ml-py",
     "pillow",
+    "pooch",
     "psutil",
     "pyarrow",
     "python-calamine",
