@@ -137,6 +137,11 @@ def _check_task(values: dict[str, Any]) -> None:
         )
         if choice == "auto":
             del values[name]  # the default is no part of a run's identity
+    threshold = values.get("threshold")
+    is_probability = isinstance(threshold, float) and 0 < threshold < 1
+    require(
+        threshold in (None, "auto") or is_probability, "task.threshold", threshold, "auto, or between 0 and 1"
+    )
     weights = values.get("class_weights")
     if isinstance(weights, str) and weights.startswith("{"):
         # Hydra cannot parse Korean keys, so such a mapping arrives as text.

@@ -21,7 +21,7 @@ def in_user_terms(outputs: Columns, preprocessor: Preprocessor, embeddings: bool
     if PREDICTION in rest:
         main = {PREDICTION: rest.pop(PREDICTION)}
     elif "probabilities" in rest and rest["probabilities"].ndim == 2:
-        main = _labels(rest.pop("probabilities"), preprocessor.classes)
+        main = _labels(rest.pop("probabilities"), preprocessor.classes, rest.pop("decision_threshold", None))
     elif "tokens" in rest:
         main = {PREDICTION: np.array(preprocessor.decode_text(rest.pop("tokens")), object)}
     elif "output" in rest and _is_like_a_number_target(rest["output"], preprocessor):
@@ -47,12 +47,14 @@ def _is_like_a_number_target(values: np.ndarray, preprocessor: Preprocessor) -> 
     )
 
 
-def _labels(probabilities: np.ndarray, classes: list[str]) -> Columns:
+def _labels(probabilities: np.ndarray, classes: list[str], threshold: np.ndarray | None) -> Columns:
+    """A `threshold` is the probability from which the second of two classes is chosen."""
     count = probabilities.shape[1]
+    chosen = probabilities.argmax(axis=1) if threshold is None else (probabilities[:, 1] >= threshold) * 1
     labels = classes if len(classes) == count else [str(index) for index in range(count)]
     columns = {
-        PREDICTION: np.array(labels, object)[probabilities.argmax(axis=1)],
-        "probability": probabilities.max(axis=1),
+        PREDICTION: np.array(labels, object)[chosen],
+        "probability": probabilities[np.arange(len(chosen)), chosen],
     }
     if count <= MOST_PROBABILITY_COLUMNS:
         columns |= {f"probability_{label}": probabilities[:, index] for index, label in enumerate(labels)}

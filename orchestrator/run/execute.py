@@ -57,7 +57,7 @@ from orchestrator.training.stepper import StepPlan, TaskStepper, block_capacity
 from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
 
 _EXAMPLE_ROWS = 2
-Score = Callable[[Rows], Scored]
+Score = Callable[..., Scored]
 
 
 def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunResult:
@@ -106,7 +106,11 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
         _announce(run, task, stepper.plan, step, dataset, splits, progress)
 
         score = functools.partial(_score, run, scorer, saver.state, task, stepper.plan) if scorer else None
-        validate = (lambda: score(splits["validation"]).scores) if score and "validation" in splits else None
+        validate = (
+            (lambda: score(splits["validation"], calibrates=True).scores)
+            if score and "validation" in splits
+            else None
+        )
         callbacks = _callbacks(run, task, batches, step, rates, validate, hooks, prune, log_every, eval_every)
         with ledger.phase("other"):
             Loop(stepper, batches, run.cadence, saver, callbacks).run(progress)
@@ -228,7 +232,13 @@ def _callbacks(
 
 
 def _score(
-    run: OpenRun, scorer: Scorer, state: TrainingState, task: Task, plan: StepPlan, rows: Rows
+    run: OpenRun,
+    scorer: Scorer,
+    state: TrainingState,
+    task: Task,
+    plan: StepPlan,
+    rows: Rows,
+    calibrates: bool = False,
 ) -> Scored:
     def batches() -> Iterator[Batch]:
         for batch in in_order(
@@ -238,7 +248,11 @@ def _score(
             yield batch
 
     with state.random_state_kept():
-        return scorer(batches())
+        means, per_row = scorer.measured(batches())
+    if calibrates:
+        task.calibrate(per_row)
+    with state.random_state_kept():
+        return scorer.scored(means, per_row)
 
 
 def _finish(

@@ -84,9 +84,9 @@ class TaskSetup:
 class Task:
     """What is learned. Write `measure` for a loss of your own, or `train_step` for a whole step.
 
-    `build` and `after_evaluation` run eagerly. The other methods are traced into a graph, with the number
-    of rows and the length of text unknown. `seed` is an int32 pair, made from the run's seed and the step,
-    for `tf.random.stateless_*`. Every variable that the step uses is checkpointed.
+    `build`, `calibrate` and `after_evaluation` run eagerly. The other methods are traced into a graph, with
+    the number of rows and the length of text unknown. `seed` is an int32 pair, made from the run's seed and
+    the step, for `tf.random.stateless_*`. Every variable that the step uses is checkpointed.
     """
 
     main_metric = "loss"
@@ -181,6 +181,9 @@ class Task:
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
         """A split's scores, from the means and the per-row tensors that `measure` gave."""
         return means
+
+    def calibrate(self, rows: Mapping[str, np.ndarray]) -> None:
+        """Set the task's variables from the per-row arrays of the validation rows, before `scores`."""
 
     def predict(self, batch: Tensors) -> Tensors:
         """Per-row outputs for a batch that has no target. `inference.outputs` reads them by their names."""

@@ -1,5 +1,6 @@
 """Predict one class for each row."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -22,14 +23,23 @@ from orchestrator.tasks.losses import (
 )
 from orchestrator.tasks.model_graph import ending_of, sums_to_one
 from orchestrator.tasks.sums import Measures, Sum, Tensors
+from orchestrator.tasks.thresholds import (
+    best_threshold,
+    decision_counts,
+    f1_scores,
+    follows_threshold,
+    make_threshold,
+)
 
 _COUNTED_ROWS = 1_000_000
+_CERTAIN_LOGIT = 30.0
 
 
 class Classification(Supervised):
     main_metric = "accuracy"
     higher_is_better = True
     always_logged = ("accuracy", "acc", "SparseCategoricalAccuracy", "CategoricalAccuracy")
+    threshold: float | str | None = None
 
     def __init__(
         self,
@@ -39,7 +49,9 @@ class Classification(Supervised):
         scale_images: Choice = "auto",
         scale_numbers: Choice = "auto",
         ignore_methods: list[str] | None = None,
+        threshold: float | str | None = None,
     ) -> None:
+        self.threshold = self.threshold if threshold is None else threshold
         self.ignore_methods = ignore_methods or self.ignore_methods
         self.scale_images, self.scale_numbers = scale_images, scale_numbers
         self.loss = make_loss(loss) if loss else None
@@ -53,6 +65,13 @@ class Classification(Supervised):
             )
         super().build(setup)
         self.classes = setup.fields[TARGET].sizes[0]
+        if self.threshold is not None:
+            if self.classes != 2:
+                raise UserError(
+                    f"task.threshold decides between two classes, and the data has {self.classes}.\n"
+                    "Leave it out, or use task.class_weights to favour a class."
+                )
+            self._threshold = make_threshold(self.threshold, setup)
         self.weights = _weights(self.class_weights, setup.preprocessor.classes, setup.splits["train"])
         output = self.model(self.inputs(setup.example), training=False)
         shape = tuple(getattr(output, "shape", ()))
@@ -84,7 +103,7 @@ class Classification(Supervised):
         losses = self._losses(true, logits, output, soft)
         if training and self.weights is not None:
             losses *= tf.gather(self.weights, true)
-        predicted = tf.argmax(logits, axis=1, output_type=true.dtype)
+        predicted = self._predicted(logits, true.dtype)
         ignored = settings_of(self.loss).get("ignore_class") if self.loss else None
         measures = {
             "loss": Sum.of(losses, None if ignored is None or self.conventions == FIRST else true != ignored),
@@ -92,19 +111,29 @@ class Classification(Supervised):
             "predicted": predicted,
             "true": true,
         }
+        if self.threshold is not None:
+            measures["second_probability"] = self._outputs.probabilities(logits)[:, 1]
         return measures | ({"logits": logits, "output": output} if self.metrics else {})
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
-        return means | {
-            name: metric_value(
-                metric, *self._outputs.arguments(metric, rows["true"], rows["logits"], rows["output"])
-            )
-            for name, metric in self.metrics.items()
-        }
+        if self.threshold is not None:
+            # Decided again here, as `calibrate` may have moved the threshold since `measure`.
+            predicted, true = rows["second_probability"] >= self._threshold, rows["true"] == 1
+            means = means | f1_scores(*decision_counts(predicted, true))
+            means["accuracy"] = tf.reduce_mean(tf.cast(predicted == true, tf.float32))
+            means["threshold"] = tf.convert_to_tensor(self._threshold)
+        return means | {name: self._metric_value(metric, rows) for name, metric in self.metrics.items()}
+
+    def calibrate(self, rows: Mapping[str, np.ndarray]) -> None:
+        if self.threshold == "auto":
+            self._threshold.assign(best_threshold(rows["second_probability"], rows["true"] == 1))
 
     def predict(self, batch: Tensors) -> Tensors:
         logits = self._outputs.logits(self.model(self.inputs(batch), training=False))
-        return {"probabilities": self._outputs.probabilities(logits)}
+        outputs = {"probabilities": self._outputs.probabilities(logits)}
+        if self.threshold is not None:
+            outputs["decision_threshold"] = tf.ones_like(logits[:, 0]) * self._threshold
+        return outputs
 
     def fit_targets(self, batch: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
         y = batch[TARGET]
@@ -131,6 +160,17 @@ class Classification(Supervised):
         if self._is_one_unit:
             return [keras.losses.BinaryCrossentropy()]
         return [keras.losses.SparseCategoricalCrossentropy(), keras.losses.CategoricalCrossentropy()]
+
+    def _predicted(self, logits: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
+        if self.threshold is None:
+            return tf.argmax(logits, axis=1, output_type=dtype)
+        return tf.cast(self._outputs.probabilities(logits)[:, 1] >= self._threshold, dtype)
+
+    def _metric_value(self, metric: Callable, rows: Tensors) -> tf.Tensor:
+        logits = rows["logits"]
+        if self.threshold is not None and follows_threshold(metric):
+            logits = tf.one_hot(self._predicted(logits, tf.int32), 2, _CERTAIN_LOGIT, -_CERTAIN_LOGIT)
+        return metric_value(metric, *self._outputs.arguments(metric, rows["true"], logits, rows["output"]))
 
     def _losses(
         self, true: tf.Tensor, logits: tf.Tensor, output: tf.Tensor, soft: tf.Tensor | None

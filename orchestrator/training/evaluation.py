@@ -31,6 +31,10 @@ class Scorer:
     finish: Callable
 
     def __call__(self, batches: Iterable[Batch]) -> Scored:
+        return self.scored(*self.measured(batches))
+
+    def measured(self, batches: Iterable[Batch]) -> tuple[dict[str, np.float32], dict[str, np.ndarray]]:
+        """The means and the per-row arrays of all the batches."""
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         parts = defaultdict(list)
         for index, batch in enumerate(batches):
@@ -41,7 +45,9 @@ class Scorer:
             for name, values in measured["rows"].items():
                 parts[name].append(values.numpy())
         means = {name: np.float32(total / weight if weight else 0) for name, (total, weight) in sums.items()}
-        rows = {name: np.concatenate(values) for name, values in parts.items()}
+        return means, {name: np.concatenate(values) for name, values in parts.items()}
+
+    def scored(self, means: dict[str, np.float32], rows: dict[str, np.ndarray]) -> Scored:
         scores = self.finish(as_tensors(means), as_tensors(rows))
         return Scored({name: float(value) for name, value in scores.items()}, rows)
 
