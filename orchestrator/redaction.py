@@ -33,6 +33,7 @@ USER_INFO = re.compile(
     re.VERBOSE,
 )
 _QUERY = re.compile(r"(://[^\s?]{0,2000}\?)[^\s'\")}\]\\]*")
+_FLAG = re.compile(r"""(--([\w-]+)[= ])([^\s'"-][^\s'"]*|'[^']*')""")  # among a script's arguments
 
 
 def text_redactor() -> Callable[[str], str]:
@@ -47,6 +48,15 @@ def text_redactor() -> Callable[[str], str]:
     def redact_text(text: str) -> str:
         for secret in longest_first:
             text = text.replace(secret, f"${{oc.env:{names[secret]}}}")
+        if "--" in text:
+            text = _FLAG.sub(
+                lambda flag: (
+                    f"{flag[1]}{HIDDEN}"
+                    if _is_literal_secret(flag[2].replace("-", "_"), flag[3])
+                    else flag[0]
+                ),
+                text,
+            )
         return _QUERY.sub(rf"\1{HIDDEN}", USER_INFO.sub("", text)) if "://" in text else text
 
     return redact_text

@@ -20,6 +20,7 @@ from orchestrator.terminal import warn
 FOLDER = "checkpoints"
 INDEX = f"{FOLDER}/index.json"
 INDEX_FORMAT = 1
+FITS = "fits"  # in a script's run, `fits/N/` has the checkpoints of call N of `fit`
 
 
 def file_name(step: int) -> str:

@@ -11,6 +11,7 @@ from orchestrator.cli.arguments import Parser, print_json
 from orchestrator.diagnostics.diagnosis import FILE_NAME, Diagnosis, read_diagnosis
 from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.terminal import duration
+from orchestrator.training.stop import Stop
 
 SHORTEST_TO_JUDGE_S = 2.0
 
@@ -57,7 +58,8 @@ def _diagnose_script(script: Path, arguments: list[str], as_json: bool) -> None:
     if not script.is_file():
         raise UserError(f"There is no script at {script}.\nGive the path of a Python file, or a run's name.")
     with _output_for_us_alone() if as_json else nullcontext(sys.stdout) as output:
-        outcome = diagnose_script(script, arguments)
+        with Stop():
+            outcome = diagnose_script(script, [str(script), *arguments])
         with redirect_stdout(_still_usable(output)):
             if as_json:
                 print_json(outcome.diagnosis.as_dict())

@@ -15,6 +15,7 @@ from orchestrator.terminal import note
 
 # Each command's function in this package, its arguments and its purpose. Only the one called is imported.
 COMMANDS = {
+    "run": ("script.run", "[-m] SCRIPT.py [args]", "run a Keras script: tracked, resumable and quicker"),
     "resume": ("resume.resume", "RUN [overrides]", "continue or extend a run or a sweep"),
     "fork": ("resume.fork", "RUN [overrides]", "start a new run from a checkpoint, under other settings"),
     "prepare": ("prepare.run", "[overrides]", "prepare the data only"),
@@ -31,7 +32,7 @@ COMMANDS = {
     "init": ("init.run", "DIR", "write a small project to start from"),
 }
 # These keep working when their output is closed, as by `| head` or a lost terminal.
-_TRAINING_COMMANDS = ("train", "resume", "fork", "prepare")
+_TRAINING_COMMANDS = ("train", "run", "resume", "fork", "prepare")
 _NOT_COMMANDS = {
     "train": "Training needs none: python -m orchestrator +experiment=NAME",
     "sweep": "A sweep needs none: python -m orchestrator -m +experiment=NAME key=a,b",

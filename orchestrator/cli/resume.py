@@ -19,6 +19,10 @@ def resume(arguments: list[str]) -> None:
         from orchestrator.cli import sweep
 
         sweep.resume(store, found, options.overrides, options.config_dir)
+    elif found.script:
+        from orchestrator.cli import script
+
+        script.resume(store, found, options.overrides)
     else:
         from orchestrator.cli.closing import print_closing_lines
         from orchestrator.run.resume import resume

@@ -37,6 +37,8 @@ def run(arguments: list[str]) -> None:
         sweep.run(options.overrides, options.config_dir)
     else:
         config = compose(options.overrides, options.config_dir)
+        if config.script.path:
+            raise UserError(f"To run a script: python -m orchestrator run {config.script.path}")
         if _states_a_sweep(options):
             note("Training one run. Add -m to run the sweep that this config describes.")
         from orchestrator.cli.closing import print_closing_lines

@@ -8,7 +8,9 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend.common import global_state
 from keras.src.losses import loss as loss_module
+from keras.src.random import seed_generator
 
 _this_thread = threading.local()
 
@@ -104,3 +106,23 @@ def own_variables(layer: keras.Layer) -> list[keras.Variable]:
 def backend_variable(variable: keras.Variable) -> tf.Variable:
     """The TensorFlow variable inside. The public `value` is a cast copy under mixed precision."""
     return variable._value
+
+
+# What Keras's own callbacks make for themselves when they need it, such as open files.
+CALLBACK_RESOURCES = {
+    keras.callbacks.Callback: {"_model", "params"},
+    keras.callbacks.CSVLogger: {"writer", "csv_file"},
+    keras.callbacks.TensorBoard: {
+        "_writers",
+        "_summary_module",
+        "_prev_summary_state",
+        "_batch_trace_context",
+    },
+}
+
+
+def global_seed_generator(create: bool = False) -> Any:
+    """The generator behind `keras.random` without a seed. None if nothing has needed it yet."""
+    if create:
+        return seed_generator.global_seed_generator()
+    return global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)

@@ -1,15 +1,19 @@
 """TensorFlow's private names. `tests/compat/` fails if their meaning changes."""
 
 import contextlib
+import functools
+import random
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import tensorflow as tf
 from tensorflow.python.distribute.distribute_utils import value_container
 from tensorflow.python.eager import context
-from tensorflow.python.framework import config
-from tensorflow.python.ops import script_ops
+from tensorflow.python.framework import config, random_seed
+from tensorflow.python.ops import gen_random_ops, script_ops
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.util import _pywrap_util_port
 
 
@@ -66,3 +70,47 @@ def autograph_origins(file: str, line: int) -> Iterator[tuple[str, int]]:
             for variant in variants.values():
                 if origin := variant.source_map.get((file, line)):
                     yield origin.loc.filename, origin.loc.lineno
+
+
+def global_seed() -> int | None:
+    """What `tf.random.set_seed` was last given."""
+    return context.global_seed()
+
+
+def eager_seed_generator() -> random.Random | None:
+    """What seeds each eager random operation, once there is a global seed."""
+    return getattr(context.context(), "_rng", None) if global_seed() is not None else None
+
+
+@contextlib.contextmanager
+def random_ops_replaced(seeds_for: Callable, operations: Mapping[str, Callable]) -> Iterator[None]:
+    """Replace the source of an operation's seeds, and these operations. Each gets the original first."""
+    replaced = [
+        (random_seed, "get_seed", seeds_for),
+        *((gen_random_ops, *pair) for pair in operations.items()),
+    ]
+    with contextlib.ExitStack() as stack:
+        for module, name, substitute in replaced:
+            stack.enter_context(
+                mock.patch.object(module, name, functools.partial(substitute, getattr(module, name)))
+            )
+        yield
+
+
+def dataset_stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
+    """The dataset, and all those that it is made from."""
+    stages = [dataset]
+    for stage in stages:
+        stages += stage._inputs()
+    return stages
+
+
+def dataset_functions(stage: tf.data.Dataset) -> list[Any]:
+    """The traced functions of this stage alone, such as that of a `map`."""
+    return [wrapper.function for wrapper in stage._functions()]
+
+
+def untracked_variable(value: int, name: str) -> tf.Variable:
+    """An int64 variable, made during a trace. A dataset's functions would refuse a `tf.Variable`."""
+    with tf.init_scope():
+        return ResourceVariable(value, dtype=tf.int64, trainable=False, name=name)

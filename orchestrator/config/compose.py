@@ -26,6 +26,7 @@ from orchestrator.config.schema import (
     schema_keys,
     unknown_key,
 )
+from orchestrator.config.script import FIT_CALL, Script, applies_to_scripts
 from orchestrator.config.targets import TARGET, check_targets
 from orchestrator.errors import UserError, did_you_mean
 
@@ -43,6 +44,8 @@ _ONLY_FOR_KINDS = {
 
 
 def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
+    if _names_a_script(overrides):
+        return _with_script_overrides(as_dict(Config()), overrides)
     composed = _compose(overrides, config_dir)
     choices = dict(composed.hydra.runtime.choices)
     with _hydra_errors():
@@ -62,6 +65,10 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
     for section in OPEN_SECTIONS:
         _drop_inherited_arguments(section, values, choices.get(section), keep=typed | in_user_files)
     config = from_dict(values)
+    if config.script != Config().script:
+        raise UserError(
+            "The keys under script. need a script.\nName it: python -m orchestrator run key=value SCRIPT.py"
+        )
     _refuse_unused(config, _ONLY_FOR_KINDS)
     check_targets(config, forced=in_user_files | _added_keys(overrides))
     return config
@@ -70,6 +77,8 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
 def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
     """A run's stored config with overrides on top. A group override replaces that whole section."""
     values = as_dict(from_dict(stored))
+    if values["script"]["path"]:
+        return _with_script_overrides(values, overrides)
     known_groups = groups(config_dir)
     for text in sorted(overrides, key=lambda text: syntax.key_of(text) not in known_groups):
         key = syntax.key_of(text)
@@ -93,6 +102,8 @@ def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir
 
 def sweeper_params(overrides: Sequence[str], config_dir: ConfigDir = None) -> list[str]:
     """The experiment file's `hydra.sweeper.params`, as overrides."""
+    if _names_a_script(overrides):
+        return []
     fixed = [text for text in overrides if not syntax.parse(text).is_sweep_override()]
     with _hydra_errors():
         params = _compose(fixed, config_dir).hydra.sweeper.params or {}
@@ -116,6 +127,32 @@ def hydra_app(config_dir: ConfigDir = None) -> Hydra:
         name="orchestrator_defaults", node=as_dict(Config()), provider="orchestrator"
     )
     return new_app(PACKAGED_CONF, _user_folders(config_dir))
+
+
+def _names_a_script(overrides: Sequence[str]) -> bool:
+    return any(syntax.key_of(text) == "script.path" for text in overrides)
+
+
+def _with_script_overrides(values: dict[str, Any], overrides: Sequence[str]) -> Config:
+    """No file is composed: a `conf/` beside a script may be the script's own."""
+    for text in overrides:
+        key, override = syntax.key_of(text), syntax.parse(text, multirun=False)
+        if not applies_to_scripts(key):
+            raise UserError(
+                f"{key} does not apply to a script, which has its own data, model and training.\n"
+                "Pass an argument with script.args.NAME=VALUE, or set a constant with script.set.NAME=VALUE."
+            )
+        _refuse_sweep(override)
+        _apply(override, f"{key}.kind" if key in ("device", "search") else key, values)
+    config = from_dict(values)
+    _refuse_unused(config, map(syntax.key_of, overrides))
+    if config.script.path != FIT_CALL:
+        Script(config.script).check()
+    elif config.script.args or config.script.set:
+        raise UserError(
+            "script.args and script.set need a script.\nUse them with python -m orchestrator run."
+        )
+    return config
 
 
 def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:

@@ -5,11 +5,13 @@ import json
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 
 from orchestrator.config.checks import INCIDENTAL
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
+from orchestrator.config.script import FIT_CALL, Script
 from orchestrator.config.secrets import without_secrets
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import code_hash, user_modules
@@ -45,8 +47,15 @@ def identify(config: Config, data_fingerprint: str) -> Identity:
         settings=hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest(),
         length=json.dumps([values[key] for key in LENGTH_KEYS]),
         data=data_fingerprint,
-        code=code_hash(user_modules(named_objects(config))),
+        code=code_hash(modules_of(config)),
     )
+
+
+def modules_of(config: Config) -> dict[str, Path]:
+    """The user's files that a run of this config executes."""
+    if config.script.path in (None, FIT_CALL):
+        return user_modules(named_objects(config))
+    return Script(config.script).modules()
 
 
 def _query_parameters(value: Any) -> list[tuple[str, str]]:

@@ -6,8 +6,11 @@ key that holds text is quoted for the user, and other values are quoted when the
 
 import contextlib
 import functools
+import os
 import re
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -52,6 +55,27 @@ _FIXES = {
 
 def parse(text: str, multirun: bool = True) -> Override:
     return _parser().parse_override(quoted(text, multirun))
+
+
+def script_overrides(words: Sequence[str]) -> list[str]:
+    """From `[overrides] SCRIPT.py [args]` to overrides alone. Without a script, nothing changes."""
+    place = next(
+        (index for index, word in enumerate(words) if word.endswith(".py") and "=" not in word), None
+    )
+    if place is None:
+        return list(words)
+    path = os.path.expanduser(words[place])
+    named = {
+        "name": Path(path).stem,
+        "script.path": path if os.path.isabs(path) else os.path.normpath(path),
+        "script.arguments": shlex.join(words[place + 1 :]),
+    }
+    # Doubled backslashes and one more keep `${` as text.
+    texts = {key: re.sub(r"(\\*)\$\{", r"\1\1\\${", value) for key, value in named.items() if value}
+    return [
+        *(f"{key}={QuotedString(text, Quote.single).with_quotes()}" for key, text in texts.items()),
+        *words[:place],
+    ]
 
 
 def key_of(text: str) -> str:

@@ -15,6 +15,7 @@ from orchestrator.config.checks import PATH, incidental, require, require_choice
 from orchestrator.config.data import DataSettings
 from orchestrator.config.hints import key_hint
 from orchestrator.config.placement import DeviceSettings, RaySettings, SearchSettings
+from orchestrator.config.script import ScriptSettings, applies_to_scripts
 from orchestrator.config.training import (
     CheckpointSettings,
     ScheduleSettings,
@@ -36,6 +37,7 @@ class Config:
     resume: str = incidental("auto")
     init_from: str | None = None
     hooks: list[Any] = field(default_factory=list)
+    script: ScriptSettings = field(default_factory=ScriptSettings)
     data: DataSettings = field(default_factory=DataSettings)
     task: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
@@ -96,6 +98,13 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def params_of(config: Config, flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a config's flattened values, those that say something about its run."""
+    if config.script.path:
+        return {key: value for key, value in flat.items() if applies_to_scripts(key) and value != {}}
+    return {key: value for key, value in flat.items() if not key.startswith("script.")}
 
 
 def from_dict(values: Mapping[str, Any]) -> Config:

@@ -15,6 +15,7 @@ from orchestrator.redaction import (
 
 _HASHED_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 _HASHED_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\")}\]]*")
+_HIDDEN_PART = re.compile(rf"(\?|--[\w-]+[= ]){re.escape(HIDDEN)}")
 _INNER_PAIR = re.compile(r"""(?<=[{,]) ?(\w+) ?: ?(\$\{.*?\}|'[^']*'|"[^"]*"|[^,{}[\]]+)""")
 
 
@@ -56,7 +57,7 @@ def _redacted_pair(pair: re.Match[str]) -> str:
 def holds_hidden(value: Any) -> bool:
     if isinstance(value, dict | list):
         return any(map(holds_hidden, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and (value == HIDDEN or f"?{HIDDEN}" in value)
+    return isinstance(value, str) and (value == HIDDEN or bool(_HIDDEN_PART.search(value)))
 
 
 def with_environment(value: Any) -> Any:

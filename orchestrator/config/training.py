@@ -14,6 +14,7 @@ class TrainerSettings:
     patience: int | None = None
     freeze: list[str] = field(default_factory=list)
     precision: str = "float32"
+    fast_paths: bool = True
     accumulate: int | None = incidental(None)
     jit: bool | str = incidental("auto")
     log_every: int | None = incidental(None)

@@ -25,8 +25,12 @@ _added_roots: set[str] = set()
 _NEVER_THE_USERS = {"__main__", "keras", "tensorflow", *sys.stdlib_module_names}
 
 
+def snapshot_root() -> Path | None:
+    return _snapshots[-1] if _snapshots else None
+
+
 def user_root() -> Path:
-    return _snapshots[-1] if _snapshots else Path.cwd()
+    return snapshot_root() or Path.cwd()
 
 
 @contextlib.contextmanager
@@ -116,7 +120,7 @@ def user_modules(dotted_names: Iterable[str]) -> dict[str, Path]:
             if file := user_module(module):
                 relative = module.replace(".", "/") + ("/__init__.py" if _is_package(module, file) else ".py")
                 found[relative] = file
-                pending.extend(_imports(file, package=relative.split("/")[:-1]))
+                pending.extend(imported_names(file, package=relative.split("/")[:-1]))
     return dict(sorted(found.items()))
 
 
@@ -155,7 +159,7 @@ def _parse(source: bytes, filename: str) -> ast.Module:
     return ast.parse(source, filename)
 
 
-def _imports(file: Path, package: list[str]) -> Iterator[str]:
+def imported_names(file: Path, package: list[str]) -> Iterator[str]:
     for node in ast.walk(parsed(file)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

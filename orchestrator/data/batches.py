@@ -23,6 +23,7 @@ class Block:
     step: int
     count: int
     arrays: Batch
+    is_barrier: bool = False  # whether the callbacks must run before anything after it is read
 
     @property
     def rows(self) -> int:

@@ -50,6 +50,24 @@ def accept_assignment(gpu_ids: Sequence[str]) -> None:
     runtime.state.assigned = list(gpu_ids)
 
 
+def assignment() -> list[str] | None:
+    """For a process that a sweep's worker starts."""
+    return runtime.state.assigned
+
+
+@contextmanager
+def reserve_device(settings: DeviceSettings, threads: int | None = None) -> Iterator[Device]:
+    """Like `use_device`, for a script that starts TensorFlow itself. With no setting it sees every GPU."""
+    cards = discovery.visible_gpus() if settings.may_use_gpu else []
+    threads = settings.threads or min(threads or usable_cores(), usable_cores())
+    with ExitStack() as stack:
+        if settings.needs_gpu or not settings.may_use_gpu or runtime.state.assigned is not None:
+            cards = stack.enter_context(_chosen(cards, settings))
+            mask = discovery.mask_for(cards) if cards or not settings.may_use_gpu else {}
+            stack.enter_context(environment({"TF_FORCE_GPU_ALLOW_GROWTH": "true", **mask}))
+        yield Device(_description(cards, settings, threads), threads, None, cards)
+
+
 @contextmanager
 def use_device(settings: DeviceSettings, threads: int | None = None) -> Iterator[Device]:
     """`threads` is the count of a run being resumed, which is kept where the machine allows."""

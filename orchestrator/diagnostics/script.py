@@ -1,15 +1,14 @@
 """Run any Python script, unchanged, under the sampler."""
 
-import runpy
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from types import FrameType
+from types import CodeType, ModuleType
 
 from orchestrator.devices import discovery
 from orchestrator.diagnostics.attribution import attribute
@@ -33,15 +32,30 @@ class Outcome:
     stopped_by: int | None
 
 
-def diagnose_script(script: Path, arguments: Sequence[str]) -> Outcome:
-    """Run `script` in this process as Python itself would. However it ends, there is an outcome."""
+def diagnose_script(
+    script: Path,
+    command_line: Sequence[str],
+    code: CodeType | None = None,
+    phase: Callable[[], str | None] = lambda: None,
+    ended_by: type[BaseException] = SystemExit,
+) -> Outcome:
+    """Run `script` in this process as Python itself would. However it ends, there is an outcome.
+
+    Args:
+        command_line: Its `sys.argv`.
+        code: What to run in place of the file's own source.
+        phase: The ledger's phase while our engine runs, and None at other times.
+        ended_by: An exception by which the caller ends the script early, with status 0.
+    """
     folder = Path.cwd()
     exit_status, stopped_by = 0, None
-    with _as_main_program(script, arguments), Sampler(SAMPLE_EVERY_S) as sampler:
+    with _as_main_program(script, command_line), Sampler(SAMPLE_EVERY_S, phase) as sampler:
         try:
-            exit_status = _run(script.absolute())
+            exit_status = _run(script.absolute(), code)
         except KeyboardInterrupt as interrupt:
             stopped_by = interrupt.exit_status - 128 if isinstance(interrupt, Stopped) else signal.SIGINT
+        except ended_by:
+            pass
     costs = attribute(sampler.seconds())
     seconds = dict.fromkeys(PHASES, 0.0)
     for cost, spent in costs.items():
@@ -52,26 +66,24 @@ def diagnose_script(script: Path, arguments: Sequence[str]) -> Outcome:
 
 
 @contextmanager
-def _as_main_program(script: Path, arguments: Sequence[str]) -> Iterator[None]:
-    def stop(signal_number: int, _: FrameType | None) -> None:
-        raise Stopped(signal_number=signal_number)
-
+def _as_main_program(script: Path, command_line: Sequence[str]) -> Iterator[None]:
     argv, path = sys.argv, sys.path[:]
-    sys.argv = [str(script), *arguments]
+    sys.argv = list(command_line)
     # Python puts the script's folder where it has put ours.
     sys.path[: 0 if sys.flags.safe_path else 1] = [str(script.resolve().parent)]
-    handler = signal.signal(signal.SIGTERM, stop)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
         sys.argv, sys.path[:] = argv, path
 
 
-def _run(script: Path) -> int:
+def _run(script: Path, code: CodeType | None) -> int:
     threads_before = set(threading.enumerate())
     try:
-        runpy.run_path(str(script), run_name="__main__")
+        # It stays in `sys.modules`, where exit handlers and pickles look for the script's classes.
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        main.__file__ = str(script)
+        exec(code or compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(main))
         # Python waits for the script's own threads too. A pool's workers end only when Python does.
         for thread in set(threading.enumerate()) - threads_before:
             if not thread.daemon and _runs_users_code(thread):

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from orchestrator.checkpoints.file import DamagedCheckpoint, read_checkpoint
-from orchestrator.checkpoints.folder import FOLDER, INDEX, INDEX_FORMAT, file_name
+from orchestrator.checkpoints.folder import FITS, FOLDER, INDEX, INDEX_FORMAT, file_name
 from orchestrator.data.store import cache
 from orchestrator.files import UNFINISHED_SUFFIX, read_versioned, remove_unfinished, write_versioned
 from orchestrator.terminal import warn
@@ -75,11 +75,24 @@ def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> Iterator[It
         spare = _size(_spare_checkpoints(folder, fork_points)) if at_rest else 0
         leftovers = _size(_leftovers(folder)) if at_rest else 0
     item = partial(Item, path=folder.path)
+    # A script's last model is among the run's own checkpoints. These served to resume it.
+    fits = _size([folder.files / FITS])
+    if at_rest:
+        yield item(
+            CHECKPOINTS,
+            "of the fit calls of ended scripts",
+            bytes=fits,
+            remove=partial(_drop_fits, store, run),
+        )
+    else:
+        checkpoints, fits = checkpoints + fits, 0
     kept = "best and last of ended runs" if at_rest else "of unfinished runs"
     yield item(CHECKPOINTS, kept, bytes=checkpoints - spare)
     thin = partial(_thin, store, run, fork_points)
     yield item(CHECKPOINTS, "older ones of ended runs", bytes=spare, remove=thin)
-    yield item(OTHER, "models, configs and records", bytes=_size([folder.path]) - checkpoints - leftovers)
+    yield item(
+        OTHER, "models, configs and records", bytes=_size([folder.path]) - checkpoints - leftovers - fits
+    )
     yield item(OTHER, "downloads and half-written files", bytes=leftovers, remove=partial(_tidy, store, run))
 
 
@@ -125,6 +138,16 @@ def _thin(store: Store, run: RunInfo, fork_points: set[int]) -> bool:
             path.unlink()
         write_versioned(folder.files / INDEX, INDEX_FORMAT, index | {"kept": kept})
     return True
+
+
+def _drop_fits(store: Store, run: RunInfo) -> bool:
+    folder = RunFolder(store, run.id)
+    with _if_at_rest(store, run) as at_rest:
+        if at_rest and store.is_ours(run.tags):
+            folder.mark_unsettled()
+        if at_rest:
+            shutil.rmtree(folder.files / FITS, ignore_errors=True)
+        return at_rest
 
 
 def _are_whole(checkpoints: Iterable[Path], run: RunInfo) -> bool:

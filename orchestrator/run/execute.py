@@ -29,7 +29,7 @@ from orchestrator.run import provenance
 from orchestrator.run.build import build_hooks, build_task, fresh_keras
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.open_run import OpenRun
-from orchestrator.run.restore import note_continuation, starting_point
+from orchestrator.run.restore import starting_point
 from orchestrator.run.result import RunResult
 from orchestrator.tasks.base import Task, count_weights, overrides
 from orchestrator.terminal import note, warn
@@ -83,20 +83,27 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
             batch = {name: values[0] for name, values in batches.take(0, 1).arrays.items()}
             capacity = block_capacity(batch, batches.steps_per_epoch, log_every, eval_every)
             stepper = TaskStepper(
-                task, batch_signature(batch, fields), rates, batches.size, capacity, config.seed, strategy
+                task,
+                batch_signature(batch, fields),
+                rates,
+                batches.size,
+                capacity,
+                config.seed,
+                strategy,
+                trainer.fast_paths,
             )
             micro_batches = trainer.accumulate or (run.recorded.micro_batches if run.recorded else 1)
             stepper = stepper.with_plan(StepPlan(micro_batches=micro_batches))
             with ledger.phase("compile"):
                 step = stepper.trace_step()
-            saver = Saver(TrainingState(task, step), checkpoints)
+            saver = Saver(TrainingState.of_task(task, step), checkpoints)
             progress = starting_point(run, task, saver, total_steps)
             with ledger.phase("compile"):
                 if (progress.step or config.init_from) and saver.state.renew_constants():
                     step = stepper.trace_step()
                 signature = batch_signature(example, fields)
                 scorer = trace_scorer(task, signature) if overrides(task, "measure") else None
-        note_continuation(run, progress.step, f" of {total_steps}")
+        run.note_continuation(progress.step, f" of {total_steps}")
 
         if not (recorder.files / GRAPH).exists():
             export_graph(task, scorer, signature, saver.state, recorder.files / GRAPH)

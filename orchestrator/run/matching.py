@@ -53,6 +53,14 @@ def _remark(store: Store, run: RunInfo, identity: Identity) -> str | None:
     reference = run.name if run.params.get("run_name") == "None" else run.id[:12]
     if tags.DIVERGED in run.tags or "train/learning_rate" not in run.metrics:
         return None
+    if run.script:  # only the script itself can tell whether its data is the same
+        command = command_for(store, "resume", reference)
+        is_edited = changed == "code" and not run.has_ended
+        return (
+            f"the code changed since the unfinished run {run.name}. To go on with that: {command}"
+            if is_edited
+            else None
+        )
     if changed:
         would_continue = is_as_long and not run.has_ended
         return f"the {changed} changed since the unfinished run {run.name}." if would_continue else None

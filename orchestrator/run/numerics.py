@@ -38,7 +38,7 @@ class Numerics:
         processor = " ".join([platform.machine(), *vector_units()])
         return cls(
             hardware=", ".join(card.name for card in device.cards) or processor,
-            replicas=device.strategy.num_replicas_in_sync,
+            replicas=device.strategy.num_replicas_in_sync if device.strategy else 1,
             threads=device.threads,
             jit=plan.xla,
             micro_batches=plan.micro_batches,

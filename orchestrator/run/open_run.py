@@ -9,15 +9,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.identity import differences
-from orchestrator.config.schema import Config, flatten, from_dict
+from orchestrator.config.schema import Config, flatten, from_dict, params_of
 from orchestrator.devices.kernels import choose_kernels
-from orchestrator.devices.session import Device, use_device
+from orchestrator.devices.session import Device, reserve_device, use_device
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import Stopped, UserError
 from orchestrator.inference.model_files import CONFIG, GRAPH
 from orchestrator.run import provenance, stored_config
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.result import RunResult
+from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.recorder import Recorder
@@ -28,6 +29,7 @@ from orchestrator.training.stop import Stop
 
 # A sweep's earlier worker may still be saving when its trial starts again.
 _TRIAL_WAIT_S = 30
+_MOST_RESUMES_KEPT = 500  # a tag holds 8000 characters
 _RENEWED_TAGS = (tags.LENGTH, tags.CODE_HASH)
 
 
@@ -82,6 +84,18 @@ class OpenRun:
             self.recorder.set_tags({key: self.tags[key] for key in _RENEWED_TAGS})
             self._record_config()
 
+    def note_continuation(self, step: int, where: str) -> None:
+        """If this command continues an earlier run, say so, and record at which step."""
+        recorder = self.recorder
+        if self.earlier:
+            why = "" if step else ", as it has no checkpoint"
+            note(f"Continuing {recorder.name} from step {step}{where}{why}.")
+            resumed_at = json.loads(self.earlier.tags.get(tags.RESUMED_AT, "[]"))
+            recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], step])})
+        if self.has_new_code:
+            warn(f"your code has changed since {recorder.name} was saved; it goes on with the new code.")
+            recorder.set_tags({tags.CODE_CHANGED: step})
+
     def finish(self, progress: Progress, ending: Mapping[str, Any]) -> RunResult:
         """Record the last times and the tags `ending`, which give the run's score and its weights' hash."""
         recorder, is_pruned = self.recorder, progress.stopped_by == "pruning"
@@ -105,7 +119,7 @@ class OpenRun:
                 recorder.set_tags({tags.NAME: recorder.name})
         else:
             changed = values
-            recorder.log_params(values)
+            recorder.log_params(params_of(config, values))
         if "notes" in changed:
             recorder.set_tags({tags.DESCRIPTION: provenance.description(config, recorder, self.store)})
         provenance.store_code(config, recorder.files)
@@ -138,7 +152,8 @@ def open_run(
                 recorder.status_on_error = earlier.status  # until `checking` has passed
             if recorded := Numerics.read(recorder.files):
                 choose_kernels(recorded.kernels)
-        device = stack.enter_context(use_device(config.device, recorded.threads if recorded else None))
+        take_device = reserve_device if config.script.path else use_device
+        device = stack.enter_context(take_device(config.device, recorded.threads if recorded else None))
         if not earlier:
             name = trial_name or config.run_name
             recorder = stack.enter_context(Recorder.create(store, config.name, name, run_tags))

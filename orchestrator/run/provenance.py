@@ -11,11 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config.conventions import FIRST, LATEST
-from orchestrator.config.identity import Identity
+from orchestrator.config.identity import Identity, modules_of
 from orchestrator.config.schema import Config
 from orchestrator.config.secrets import override_without_secrets
-from orchestrator.config.targets import named_objects
-from orchestrator.config.user_code import user_modules
 from orchestrator.files import refuse_newer_format, whole_folder
 from orchestrator.inference.model_files import CODE
 from orchestrator.redaction import redact
@@ -101,7 +99,7 @@ def description(config: Config, recorder: Recorder, store: Store) -> str:
 
 
 def store_code(config: Config, files: Path) -> None:
-    sources = {relative: file.read_bytes() for relative, file in user_modules(named_objects(config)).items()}
+    sources = {relative: file.read_bytes() for relative, file in modules_of(config).items()}
     stored = {
         file.relative_to(files / CODE).as_posix(): file.read_bytes() for file in (files / CODE).rglob("*.py")
     }

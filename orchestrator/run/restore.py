@@ -25,7 +25,6 @@ from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver, TrainingState, name_of
 
 _CALIBRATION = "model/calibration"  # from a cosine to a logit in one task, and to a score in another
-_MOST_RESUMES_KEPT = 500  # a tag holds 8000 characters
 
 
 def starting_point(run: OpenRun, task: Task, saver: Saver, total_steps: int) -> Progress:
@@ -39,19 +38,6 @@ def starting_point(run: OpenRun, task: Task, saver: Saver, total_steps: int) -> 
     if progress.step:  # from here on a fork needs none of its parent's files
         saver.checkpoints.save(saver.snapshot(progress))
     return progress
-
-
-def note_continuation(run: OpenRun, step: int, of_total: str) -> None:
-    """If this command continues an earlier run, say so, and record at which step."""
-    recorder = run.recorder
-    if run.earlier:
-        why = "" if step else ", as it has no checkpoint"
-        note(f"Continuing {recorder.name} from step {step}{of_total}{why}.")
-        resumed_at = json.loads(run.earlier.tags.get(tags.RESUMED_AT, "[]"))
-        recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], step])})
-    if run.has_new_code:
-        warn(f"your code has changed since {recorder.name} was saved; it goes on with the new code.")
-        recorder.set_tags({tags.CODE_CHANGED: step})
 
 
 def _change_length(recorder: Recorder, progress: Progress, total_steps: int) -> None:

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from orchestrator.checkpoints.folder import load_choice
 from orchestrator.config.compose import ConfigDir, override_stored
@@ -37,16 +39,9 @@ from orchestrator.tracking.store import Store
 def resume(
     store: Store, run: RunInfo, overrides: Sequence[str] = (), config_dir: ConfigDir = None
 ) -> RunResult:
-    with started_command() as command, _stored_code_if_absent(store, run):
-        before, config = _configs(store, run, overrides, config_dir)
+    with started_command() as command, stored_code_if_absent(store, run):
+        config, changed = resumed_config(store, run, overrides, config_dir)
         as_fork = command_for(store, "fork", run.id[:12], *overrides)
-        changed = differences(*(redact(essential_values(each)) for each in (before, config)))
-        if refused := {key: values for key, values in changed.items() if key not in LENGTH_KEYS}:
-            listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in refused.items())
-            raise UserError(
-                f"These changes would make {run.name} another run: {listed}.\n"
-                f"To go on from its checkpoint as a new run: {as_fork}"
-            )
         if tags.DIVERGED in run.tags:
             raise UserError(
                 f"Run {run.name} diverged at step {run.tags[tags.DIVERGED]}, and would do so again.\n"
@@ -76,7 +71,11 @@ def fork(
     checkpoint: str = "last",
     config_dir: ConfigDir = None,
 ) -> RunResult:
-    with started_command() as command, _stored_code_if_absent(store, run):
+    if run.script:
+        raise UserError(
+            f"{run.name} is the run of a script, which has no config to change.\nRun {run.script} again."
+        )
+    with started_command() as command, stored_code_if_absent(store, run):
         not_inherited = ["run_name=null", "notes=null", "resume=auto"]
         _, config = _configs(store, run, [*not_inherited, *overrides], config_dir)
         step = load_choice(functools.partial(fetch, store, run), checkpoint, kinds=()).step
@@ -85,6 +84,24 @@ def fork(
         arguments = ["fork", run.id, "--checkpoint", str(step), *overrides]
         origin = origin_tags(arguments, conventions_of(run.tags))
         return start_or_continue(command, store, config, origin | link, fork_of=run)
+
+
+def resumed_config(
+    store: Store, run: RunInfo, overrides: Sequence[str], config_dir: ConfigDir = None
+) -> tuple[Config, dict[str, tuple[Any, Any]]]:
+    """The run's config with the overrides, and the limits that they change. Other changes are refused."""
+    before, config = _configs(store, run, overrides, config_dir)
+    changed = differences(*(redact(essential_values(each)) for each in (before, config)))
+    if refused := {key: values for key, values in changed.items() if key not in LENGTH_KEYS}:
+        listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in refused.items())
+        as_fork = command_for(store, "fork", run.id[:12], *overrides)
+        fix = (
+            "Run the script anew with them."
+            if run.script
+            else f"To go on from its checkpoint as a new run: {as_fork}"
+        )
+        raise UserError(f"These changes would make {run.name} another run: {listed}.\n{fix}")
+    return config, changed
 
 
 def _configs(
@@ -100,7 +117,7 @@ def _configs(
 
 
 @contextlib.contextmanager
-def _stored_code_if_absent(store: Store, run: RunInfo) -> Iterator[None]:
+def stored_code_if_absent(store: Store, run: RunInfo) -> Iterator[None]:
     """In another folder, the user's modules come from the run's own copy."""
     try:
         folder = fetch(store, run, CODE)
@@ -108,7 +125,9 @@ def _stored_code_if_absent(store: Store, run: RunInfo) -> Iterator[None]:
         yield
         return
     stored = (file.relative_to(folder) for file in folder.rglob("*.py") if file.name != "__init__.py")
-    if any(user_module(".".join(file.with_suffix("").parts)) for file in stored):
+    if (run.script and os.path.isfile(run.script)) or (
+        not run.script and any(user_module(".".join(file.with_suffix("").parts)) for file in stored)
+    ):
         yield
         return
     note(f"The modules of {run.name} are not in this folder, so its stored copy of them is used.")

@@ -38,6 +38,10 @@ class Trial:
     name: str
     stop: threading.Event | None = None
 
+    @property
+    def tags(self) -> dict[str, str]:
+        return {tags.PARENT: self.parent, tags.TRIAL: self.key}
+
 
 def train(overrides: Sequence[str] | str = ()) -> RunResult:
     """Train, or continue, as the command does.
@@ -64,19 +68,33 @@ def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: P
     """One trial of a sweep. A trial that has already ended gives its result again."""
     with started_command(trial.stop) as command:
         store = open_store(config.tracking.uri)
-        membership = {tags.PARENT: trial.parent, tags.TRIAL: trial.key}
-        earlier = next(iter(runs_tagged(store, membership)), None)
-        if earlier and tags.DIVERGED in earlier.tags:
-            raise RunFailed(earlier.tags.get(tags.ERROR, "The run diverged."))
-        if earlier and earlier.has_ended:
-            return RunResult.from_record(earlier.id, earlier.name, earlier.metrics, earlier.tags)
+        if result := ended_trial(store, trial):
+            return result
         dataset = prepare_for(config, store)
-        origin = origin_tags(overrides, conventions_of(get_run(store, trial.parent).tags))
-        run_tags = origin | membership | identity_tags(identify(config, dataset.fingerprint))
-        with open_run(
-            command, store, config, run_tags | _weights_tags(config, store), earlier, trial.name
-        ) as run:
+        with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
             return train_open_run(run, dataset, prune)
+
+
+def ended_trial(store: Store, trial: Trial) -> RunResult | None:
+    """The result of a trial that has finished before. Raises `RunFailed` for one that diverged."""
+    for earlier in runs_tagged(store, trial.tags)[:1]:
+        if tags.DIVERGED in earlier.tags:
+            raise RunFailed(earlier.tags.get(tags.ERROR, "The run diverged."))
+        if earlier.has_ended:
+            return RunResult.from_record(earlier.id, earlier.name, earlier.metrics, earlier.tags)
+    return None
+
+
+def open_trial(
+    command: Command, store: Store, config: Config, overrides: Sequence[str], trial: Trial, fingerprint: str
+) -> contextlib.AbstractContextManager[OpenRun]:
+    origin = origin_tags(overrides, conventions_of(get_run(store, trial.parent).tags))
+    run_tags = (
+        origin | trial.tags | identity_tags(identify(config, fingerprint)) | _weights_tags(config, store)
+    )
+    return open_run(
+        command, store, config, run_tags, next(iter(runs_tagged(store, trial.tags)), None), trial.name
+    )
 
 
 def start_or_continue(

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from orchestrator.config.schema import Config
 from orchestrator.run.data import prepare_for
+from orchestrator.scripts.command import UNSEEN_DATA
 from orchestrator.tracking.store import Store
 
 
@@ -14,6 +15,8 @@ class SharedData:
 
     def prepare(self, config: Config) -> str:
         """Returns the data's fingerprint."""
+        if config.script.path:
+            return UNSEEN_DATA
         settings = repr((config.data, config.init_from))
         if settings not in self._fingerprints:
             self._fingerprints[settings] = prepare_for(config, self.store).fingerprint

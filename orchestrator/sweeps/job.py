@@ -14,6 +14,7 @@ from orchestrator.devices.session import accept_assignment
 from orchestrator.errors import Stopped
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import Trial, train_trial
+from orchestrator.scripts.trial import run_script_trial
 from orchestrator.sweeps.worker import DriverLink
 from orchestrator.terminal import warn
 from orchestrator.tracking.store import ServerUnavailable
@@ -31,7 +32,7 @@ class TrialRequest:
     code: Path
 
 
-def warm_up(working_folder: Path, variables: Mapping[str, str]) -> None:
+def warm_up(working_folder: Path, variables: Mapping[str, str], trains_here: bool) -> None:
     import ray
 
     os.chdir(working_folder)
@@ -40,8 +41,9 @@ def warm_up(working_folder: Path, variables: Mapping[str, str]) -> None:
     if not gpu_ids:
         os.environ.update(NO_GPU_MASK)  # Ray leaves every GPU in sight of a worker that asked for none
     accept_assignment(gpu_ids)
-    import_tensorflow()
-    import_mlflow()
+    if trains_here:  # a script gets a process of its own
+        import_tensorflow()
+        import_mlflow()
 
 
 def run_trial(request: TrialRequest, link: DriverLink) -> RunResult:
@@ -51,7 +53,8 @@ def run_trial(request: TrialRequest, link: DriverLink) -> RunResult:
     while True:
         try:
             with code_root(request.code):
-                return train_trial(request.config, request.overrides, trial, link.ask)
+                train = run_script_trial if request.config.script.path else train_trial
+                return train(request.config, request.overrides, trial, link.ask)
         except ServerUnavailable as error:
             if not has_warned:
                 warn(f"{str(error).splitlines()[0]} Trials wait for it; Ctrl-C stops the sweep.")

@@ -137,7 +137,7 @@ class Capacity:
         self._demands: dict[str, Demand] = {}
         # A cluster's workers have an environment of their own, and need the server's credentials.
         settings = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
-        warm_up = functools.partial(job.warm_up, Path.cwd(), settings)
+        warm_up = functools.partial(job.warm_up, Path.cwd(), settings, not plan.shared.script.path)
         # Locally, trials reserve no CPUs from Ray, so that tasks that prepare data can still be scheduled.
         self.pool = Pool(found.ray, found.nodes, warm_up, reserve_cpus=not found.local)
         self.slots = max(self.demand(config.device).slots(found.nodes()) for config in plan.checked)

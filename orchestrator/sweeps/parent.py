@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Sequence
 
-from orchestrator.config.schema import as_dict, flatten
+from orchestrator.config.schema import as_dict, flatten, params_of
 from orchestrator.config.secrets import value_without_secrets
 from orchestrator.config.user_code import code_hash
 from orchestrator.files import write_atomically
@@ -81,7 +81,7 @@ def describe_parent(store: Store, parent: Recorder, plan: SweepPlan) -> None:
         key: ",".join(value_without_secrets(key, value) for value in axis.values) or f"interval{axis.bounds}"
         for key, axis in plan.space.axes.items()
     }
-    parent.log_params(shared | swept)
+    parent.log_params(params_of(plan.shared, shared) | swept)
     commands = (command_for(store, command, parent.id[:12]) for command in ("compare", "resume"))
     # Indented lines are code in the MLflow UI, so the notes stay plain text.
     lines = [

@@ -11,11 +11,9 @@ from typing import Any
 
 from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import PACKAGED_CONF, ConfigDir, compose, groups, override_stored
-from orchestrator.config.identity import differences, essential_values
+from orchestrator.config.identity import differences, essential_values, modules_of
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
 from orchestrator.config.secrets import HIDDEN, value_without_secrets, without_secrets
-from orchestrator.config.targets import named_objects
-from orchestrator.config.user_code import user_modules
 from orchestrator.errors import UserError
 from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, read_space
@@ -127,7 +125,7 @@ class SweepPlan:
         return self.configs.first
 
     def modules(self) -> dict[str, Path]:
-        return user_modules({name for config in self._samples() for name in named_objects(config)})
+        return dict(sorted(pair for config in self._samples() for pair in modules_of(config).items()))
 
     def identity(self) -> str:
         """A hash of all that makes two commands the same sweep, but for the data and the user's code."""

@@ -17,7 +17,17 @@ from orchestrator.reports import wording
 MOST_VALUES = 100_000
 LONGEST_NAME = 200
 # These describe the sweep as a whole.
-_NOT_SWEPT = ("search", "tracking", "ray", "hydra", "name", "run_name", "resume", "device.select")
+_NOT_SWEPT = (
+    "search",
+    "tracking",
+    "ray",
+    "hydra",
+    "name",
+    "run_name",
+    "resume",
+    "device.select",
+    "script.path",
+)
 
 # One value for each swept key, as it is written after the `=` of an override.
 Choices = dict[str, str]

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from orchestrator.config.compose import ConfigDir
+from orchestrator.config.overrides import script_overrides
 from orchestrator.config.user_code import code_root
 from orchestrator.errors import Stopped, UserError
 from orchestrator.run.provenance import how_to_continue
@@ -20,7 +22,7 @@ from orchestrator.sweeps.pool import PoolJob
 from orchestrator.sweeps.record import CODE, CONF, FOLDER, SweepRecord
 from orchestrator.sweeps.search import open_search, planned_trials
 from orchestrator.sweeps.space import Space, space_of_command
-from orchestrator.sweeps.trials import Objective, TrialRecord
+from orchestrator.sweeps.trials import Objective, TrialRecord, best_trial
 from orchestrator.terminal import count, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch_required
@@ -38,6 +40,27 @@ class SweepResult:
     trials: list[TrialRecord]
     objective: Objective | None
     store: Store
+
+    @property
+    def best(self) -> TrialRecord | None:
+        return best_trial(self.trials, self.objective)
+
+
+def sweep(overrides: Sequence[str] | str) -> SweepResult:
+    """Run a sweep, or continue it, as `-m` does.
+
+    Args:
+        overrides: As on the command line. For a script, its name and arguments come last:
+            `["script.args.lr=1e-3,1e-2", "train.py"]`.
+
+    Returns:
+        The sweep, with its `id`, `name`, `trials` and `best` trial. A trial has `choices`, `state`, `score`,
+        `run_id` and `error`; one that has failed raises nothing.
+
+    Raises:
+        UserError: For a bad config, bad input or a missing device.
+    """
+    return start_sweep(script_overrides(shlex.split(overrides) if isinstance(overrides, str) else overrides))
 
 
 def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> SweepResult:
@@ -102,7 +125,7 @@ class _Sweep:
     def _save_plan(self) -> None:
         plan, record = self.plan, self.record
         record.snapshot(CODE, plan.modules())
-        folders = user_conf_folders(plan.configs.config_dir)
+        folders = [] if plan.shared.script.path else user_conf_folders(plan.configs.config_dir)
         files = ((folder, file) for folder in folders for file in folder.rglob("*.yaml"))
         record.snapshot(CONF, {file.relative_to(folder).as_posix(): file for folder, file in files})
         plan.configs.config_dir = record.config_dir

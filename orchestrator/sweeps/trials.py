@@ -52,11 +52,13 @@ def choose_objective(settings: SearchSettings, main: Objective, logged: Collecti
     """Of the metrics that a trial has logged, the one that the settings name, or else the task's own."""
     name = settings.metric or (main.metric if main.metric in logged else "train/loss")
     metric = next((known for known in (name, f"val/{name}") if known in logged), None)
+    if metric is None and not settings.metric:
+        return main  # a script that logs nothing: its trials are run, and not ranked
     if metric is None:
         raise UserError(f"search.metric={name} is not a metric of these trials. {did_you_mean(name, logged)}")
     if settings.direction:
         return Objective(metric, settings.direction)
-    if metric.partition("/")[2] == main.metric.partition("/")[2]:
+    if metric.rpartition("/")[2] == main.metric.rpartition("/")[2]:
         return Objective(metric, main.direction)
     if _LOWER_IS_BETTER.search(metric):
         return Objective(metric, "min")

@@ -62,6 +62,11 @@ class RunInfo:
         return tags.SWEEP in self.tags
 
     @property
+    def script(self) -> str | None:
+        """The path of the script that it ran, if it is a script's run."""
+        return self.params.get("script.path")
+
+    @property
     def has_ended(self) -> bool:
         """Whether the same command would start anew. A run that failed for another reason may continue."""
         return self.status == "FINISHED" or tags.DIVERGED in self.tags

@@ -40,7 +40,7 @@ class Feeder:
         steps = self._ahead.result() if self._ahead else self._load(step, self._steps_for_call(step, total))
         before, self._taken_at = self._taken_at, time.monotonic()
         step, self._ahead = step + steps.block.count, None
-        if step < total:
+        if step < total and not steps.block.is_barrier:
             head_start_s = min(_LONGEST_HEAD_START_S, (self._taken_at - before) / 10)
             self._ahead = self._thread.submit(
                 self._load, step, self._steps_for_call(step, total), head_start_s

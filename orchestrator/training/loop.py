@@ -46,6 +46,9 @@ class Loop:
         ledger = self.cadence.ledger
         for callback in self.callbacks:
             callback.before_steps(progress)
+        if progress.finished:  # a callback has found that no batch is left
+            self.saver.checkpoints.save(self._snapshot(progress))
+            return
         with ledger.phase("input"):
             steps = feeder.take(progress)
         if not self.stepper.is_compiled(steps):

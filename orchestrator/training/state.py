@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -24,17 +24,30 @@ _SHOWN_MISMATCHES = 8
 
 
 class TrainingState:
-    def __init__(self, task: Task, step: Any) -> None:
-        """`step` is the traced step: tracing may create variables, and shows which ones it uses."""
+    def __init__(
+        self,
+        models: Mapping[str, keras.Model],
+        optimizers: Mapping[str, keras.Optimizer],
+        step: Any = None,
+        holder: object = None,
+    ) -> None:
+        """The variables of these, of the traced `step`, and among the attributes of `holder`."""
         # `variables` rather than `weights`: dropout's seed state is only in the former.
         self.variables: dict[str, list[Any]] = {
-            **{f"model/{name}": list(model.variables) for name, model in task.models.items()},
-            **{f"optimizer/{name}": list(optimizer.variables) for name, optimizer in task.optimizers.items()},
+            **{f"model/{name}": list(model.variables) for name, model in models.items()},
+            **{f"optimizer/{name}": list(optimizer.variables) for name, optimizer in optimizers.items()},
         }
         owned = {id(_plain(variable)) for variables in self.variables.values() for variable in variables}
-        loose = {id(variable): variable for variable in (*_held_by(task), *_captured_by(step))}
+        loose = {
+            id(variable): variable for variable in (*_held_by(holder), *(_captured_by(step) if step else ()))
+        }
         self.variables["other"] = [variable for key, variable in loose.items() if key not in owned]
-        self._models = list(task.models.values())
+        self._models, self.optimizers = list(models.values()), list(optimizers.values())
+
+    @classmethod
+    def of_task(cls, task: Task, step: Any) -> Self:
+        """`step` is the traced step: tracing may create variables, and shows which ones it uses."""
+        return cls(task.models, task.optimizers, step, task)
 
     def all_variables(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.variables.values())
@@ -48,6 +61,16 @@ class TrainingState:
         self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS, with_seeds: bool = True
     ) -> None:
         """All of these kinds, or nothing. Without seeds, a model may have gained or lost its dropout."""
+        self.refuse_mismatches(checkpoint, kinds, with_seeds)
+        for owner in self.variables:
+            if owner.partition("/")[0] in kinds:
+                variables, stored = self.counterparts(owner, checkpoint, with_seeds)
+                for variable, (_, array) in zip(variables, stored, strict=True):
+                    variable.assign(array)
+
+    def refuse_mismatches(
+        self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS, with_seeds: bool = True
+    ) -> None:
         if mismatches := self.mismatches(checkpoint, kinds, with_seeds):
             more = (
                 [f"and {len(mismatches) - _SHOWN_MISMATCHES} more"]
@@ -60,11 +83,6 @@ class TrainingState:
                 f"{listed}\n"
                 "Undo the change to the model, or start a run from the weights that fit with init_from=RUN."
             )
-        for owner in self.variables:
-            if owner.partition("/")[0] in kinds:
-                variables, stored = self.counterparts(owner, checkpoint, with_seeds)
-                for variable, (_, array) in zip(variables, stored, strict=True):
-                    variable.assign(array)
 
     def mismatches(
         self, checkpoint: Checkpoint, kinds: Collection[str], with_seeds: bool = True
@@ -127,11 +145,12 @@ class Saver:
 
     state: TrainingState
     checkpoints: Checkpoints
+    requires_finite: bool = True
 
     def snapshot(self, progress: Progress) -> Checkpoint:
         """Raises `Diverged` rather than let weights that are not finite replace a good checkpoint."""
         checkpoint = self.state.snapshot(progress)
-        if not self.state.is_finite(checkpoint):
+        if self.requires_finite and not self.state.is_finite(checkpoint):
             raise Diverged(progress.step, "weights")
         return checkpoint
 
@@ -171,8 +190,8 @@ def _plain(variable: Any) -> Any:
     return mirrored_variable_of(variable.value if isinstance(variable, keras.Variable) else variable)
 
 
-def _held_by(task: Task) -> Iterator[Any]:
-    for value in tf.nest.flatten(list(vars(task).values())):
+def _held_by(holder: object) -> Iterator[Any]:
+    for value in tf.nest.flatten(list(getattr(holder, "__dict__", {}).values())):
         if isinstance(value, tf.Variable | keras.Variable):
             yield _plain(value)
         elif isinstance(value, tf.random.Generator | keras.random.SeedGenerator):

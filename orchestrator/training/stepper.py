@@ -1,5 +1,6 @@
 """Run many optimizer steps in one call, with no Python between them."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable, Mapping
@@ -97,10 +98,12 @@ class TaskStepper:
         capacity: int,
         seed: int = 0,
         strategy: Any = None,
+        fast_paths: bool = True,
     ) -> None:
         self.capacity, self.plan = capacity, StepPlan()
         self._task, self._signature, self._rates, self._batch_size = task, dict(signature), rates, batch_size
         self._strategy = strategy or tf.distribute.get_strategy()
+        self._fast_paths = fast_layers if fast_paths else contextlib.nullcontext
         self._replicas: int = self._strategy.num_replicas_in_sync
         self._seed = np.uint32(seed).astype(np.int32)
         self._steps: dict[tuple, Any] = {}
@@ -195,7 +198,7 @@ class TaskStepper:
         if division not in self._steps:
             self._task.micro_batches = micro_batches
             specs = tf.TensorSpec([2], tf.int32), tf.TensorSpec([len(self._rates.variables)], tf.float32)
-            with fast_layers():
+            with self._fast_paths():
                 self._steps[division] = traced(step, self._signature, *specs)
         return self._steps[division]
 

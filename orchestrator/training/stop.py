@@ -50,6 +50,12 @@ class Stop:
         if self.requested:
             raise Stopped(signal_number=self._signal or signal.SIGTERM)
 
+    def forget_interrupt(self) -> bool:
+        """For a script that has caught the KeyboardInterrupt of a Ctrl-C. Returns whether there was one."""
+        was_interrupted = self._signal == signal.SIGINT
+        self._signal = None if was_interrupted else self._signal
+        return was_interrupted
+
     @contextlib.contextmanager
     def deferred(self) -> Iterator[None]:
         """Within this, a first signal only sets `requested`."""

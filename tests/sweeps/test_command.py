@@ -65,7 +65,7 @@ def _made_up_trials(monkeypatch, workdir):
         stopped_by = "pruning" if pruned else None
         return RunResult(f"run{seed}", "", scores, step, "val/accuracy", True, step, 0.0, "", stopped_by)
 
-    monkeypatch.setattr(job, "warm_up", lambda folder, _: os.chdir(folder))
+    monkeypatch.setattr(job, "warm_up", lambda folder, *_: os.chdir(folder))
     monkeypatch.setattr(job, "run_trial", run_trial)
 
 

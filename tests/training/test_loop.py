@@ -46,7 +46,7 @@ def train(folder, *callbacks):
     layers = [keras.Input([3]), keras.layers.Dense(8), keras.layers.Dropout(0.3), keras.layers.Dense(1)]
     task.models, task.optimizers = {"model": keras.Sequential(layers)}, {"adam": keras.optimizers.Adam()}
     stepper = TaskStepper(task, batch_signature(arrays, {}), LearningRates(task.optimizers.values()), 8, 50)
-    saver = Saver(TrainingState(task, stepper.trace_step()), Checkpoints(folder, keep=2))
+    saver = Saver(TrainingState.of_task(task, stepper.trace_step()), Checkpoints(folder, keep=2))
     progress = saver.restore() or Progress(total_steps=25)
     first_step, batches = progress.step, Batches(ArrayRows(arrays), {}, size=8, seed=0)
     Loop(stepper, batches, Cadence(save_every=6), saver, [KeepsLosses(4), *callbacks]).run(progress)

@@ -108,7 +108,7 @@ def test_micro_batches_add_up_to_the_whole_batch(workdir):
 def test_tuning_touches_no_variable_and_repeats_its_choice(workdir, monkeypatch):
     with assembled("model.dropout=0.3", "model.batch_norm=true") as (task, stepper, batches):
         step = stepper.trace_step()
-        state = TrainingState(task, step)
+        state = TrainingState.of_task(task, step)
         before = [variable.numpy().tobytes() for variable in state.all_variables()]
         tuner = Tuner(stepper, state, batches, Cadence(), 32)
         here, elsewhere = (choice_file(workdir, step, state, device) for device in ("this", "another"))
@@ -130,7 +130,7 @@ def test_running_out_of_memory_at_the_first_step_falls_back_to_micro_batches(wor
 
     monkeypatch.setattr(TaskStepper, "run", on_a_small_device)
     with assembled() as (task, stepper, batches):
-        state = TrainingState(task, stepper.trace_step())
+        state = TrainingState.of_task(task, stepper.trace_step())
         with pytest.raises(RunFailed, match="Lower the batch size"):
             Tuner(stepper, state, batches, Cadence(), 1).working_plan(StepPlan())
         assert Tuner(stepper, state, batches, Cadence(), 32).working_plan(StepPlan()).micro_batches == 4

@@ -1,0 +1,119 @@
+"""The private parts of Keras's `fit` that `scripts/` reuses, so that epochs and data mean what they do there.
+
+`tests/compat/` and the comparisons with `fit` in `tests/scripts/` fail if their meaning changes.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras.src.trainers import data_adapters
+from keras.src.trainers.data_adapters import array_slicing
+from keras.src.trainers.epoch_iterator import EpochIterator
+from keras.src.utils.python_utils import is_default, pythonify_logs
+
+__all__ = ["is_default", "pythonify_logs"]
+
+
+def data_adapter(x: Any, y: Any, sample_weight: Any, **arguments: Any) -> Any:
+    """Checks the data as `fit` does, with its errors and warnings. `fit` itself takes the result as `x`."""
+    return data_adapters.get_data_adapter(x, y, sample_weight, **arguments)
+
+
+def arrays_of(adapter: Any) -> Any:
+    """The nest `(x, y, sample_weight)` with class weights applied, or None for other kinds of data."""
+    return adapter._inputs if isinstance(adapter, data_adapters.ArrayDataAdapter) else None
+
+
+def dataset_of(adapter: Any) -> Any:
+    return adapter.get_tf_dataset() if isinstance(adapter, data_adapters.TFDatasetAdapter) else None
+
+
+def is_made_in_python(adapter: Any) -> bool:
+    return isinstance(adapter, data_adapters.PyDatasetAdapter | data_adapters.GeneratorDataAdapter)
+
+
+def as_fit_converts(array: Any) -> Any:
+    """A DataFrame, a Series or a tensor, with the type and the shape that `fit` gives it."""
+    return array_slicing.convert_to_sliceable(array, target_backend="tensorflow")
+
+
+def has_workers(adapter: Any) -> bool:
+    return getattr(adapter, "enqueuer", None) is not None
+
+
+def drop_workers(adapter: Any) -> None:
+    if has_workers(adapter):
+        adapter.enqueuer.stop()
+        adapter.enqueuer = None
+
+
+@contextlib.contextmanager
+def without_workers(adapter: Any) -> Iterator[None]:
+    """Only between epochs."""
+    enqueuer, adapter.enqueuer = getattr(adapter, "enqueuer", None), None
+    try:
+        yield
+    finally:
+        adapter.enqueuer = enqueuer
+
+
+class EpochReader:
+    """Divides the passes that `open_pass()` gives into epochs, by `fit`'s own rules."""
+
+    def __init__(self, adapter: Any, steps: int | None, open_pass: Callable[[], Iterator[Any]]) -> None:
+        self._epochs = EpochIterator(adapter, steps_per_epoch=steps)
+        self._epochs._get_iterator = open_pass
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        return self._epochs.num_batches
+
+    def restart(self) -> None:
+        self._epochs.reset()
+
+    def epoch(self) -> Iterator[Any]:
+        with self._epochs.catch_stop_iteration():
+            for _, _, items in self._epochs._enumerate_iterator():
+                yield next(items)
+
+    def close(self) -> None:
+        self._epochs._current_iterator = None
+
+
+def epoch_logs(model: keras.Model, last_logs: Any) -> dict[str, Any]:
+    """The metrics' results, or the last step's logs if those are not the metrics."""
+    return dict(model._get_metrics_result_or_logs(last_logs))
+
+
+def validates_after(model: keras.Model, epoch: int, validation_freq: Any) -> bool:
+    return bool(model._should_eval(epoch, validation_freq))
+
+
+def has_strategy(model: keras.Model) -> bool:
+    return getattr(model, "_distribute_strategy", None) is not None
+
+
+def end_batch(callbacks: keras.callbacks.CallbackList, batch: int, logs: Any) -> None:
+    """At once. Keras may call these hooks on another thread, which a checkpoint could not wait for."""
+    callbacks._on_train_batch_end(batch, logs)
+
+
+def split_off_validation(arrays: Any, fraction: float) -> tuple[Any, Any]:
+    """As `fit` does, but NumPy's arrays are sliced without being cast to float32 first."""
+    leaves = [leaf for leaf in keras.tree.flatten(arrays) if leaf is not None]
+    rows = len(leaves[0]) if all(isinstance(leaf, np.ndarray) for leaf in leaves) else 0
+    cut = int(rows * (1.0 - fraction))
+    if not 0 < cut < rows:
+        return array_slicing.train_validation_split(arrays, fraction)
+
+    def part(span: slice) -> Any:
+        return keras.tree.map_structure(lambda leaf: None if leaf is None else leaf[span], arrays)
+
+    return part(slice(cut)), part(slice(cut, None))
+
+
+def is_profiling(tensorboard: keras.callbacks.TensorBoard) -> bool:
+    return bool(getattr(tensorboard, "_should_trace", True))

@@ -1,0 +1,1 @@
+"""Run a user's script unchanged, and turn its `fit` calls into the engine's objects."""

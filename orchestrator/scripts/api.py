@@ -1,0 +1,73 @@
+"""`orchestrator.fit`: one call of `fit` as a run of its own, for notebooks and programs."""
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from typing import Any
+
+from orchestrator.config.compose import compose
+from orchestrator.config.identity import identify
+from orchestrator.config.script import FIT_CALL
+from orchestrator.devices.quiet import import_tensorflow
+from orchestrator.errors import UserError
+from orchestrator.run.matching import open_matching_run
+from orchestrator.run.open_run import started_command
+from orchestrator.run.provenance import identity_tags, origin_tags
+from orchestrator.scripts.command import UNSEEN_DATA, finish, set_aside_if_different
+from orchestrator.scripts.seeds import hashed
+from orchestrator.scripts.session import NotTheSameRun, ScriptRun, current_run
+from orchestrator.terminal import note
+from orchestrator.tracking.session import open_store
+
+
+def fit(model: Any, *arguments: Any, overrides: Sequence[str] | str = (), **named: Any) -> Any:
+    """`model.fit`, tracked and quicker. After an interruption, the same call continues where it was.
+
+    Args:
+        model: A compiled Keras model.
+        *arguments, **named: Those of `model.fit`.
+        overrides: Settings as for the command `run`, such as `["name=churn", "checkpoint.every_seconds=60"]`.
+
+    Returns:
+        Keras's `History`. Its attribute `run` has what `orchestrator.train` returns.
+
+    Raises:
+        UserError: For a bad setting.
+    """
+    words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
+    if current_run():
+        if words:
+            raise UserError(
+                "This script has a run already.\nGive the overrides to the command instead of to fit."
+            )
+        return model.fit(*arguments, **named)
+    config = compose([f"script.path={FIT_CALL}", "name=fit", *words])
+    import_tensorflow()
+    from orchestrator.scripts import fit as engine
+    from orchestrator.scripts.fit_call import FitCall
+
+    call = FitCall(*arguments, **named)
+    # Enough to keep a notebook's different models apart. The first batch and the step are compared later.
+    shapes = (
+        [type(layer).__name__ for layer in model.layers],
+        type(model).__name__,
+        call.epochs,
+        call.batch_size,
+    )
+    identity = dataclasses.replace(identify(config, UNSEEN_DATA), code=str(hashed(shapes)))
+    with started_command() as command:
+        store = open_store(config.tracking.uri)
+        while True:
+            try:
+                with open_matching_run(
+                    command, store, config, identity, origin_tags(words) | identity_tags(identity)
+                ) as run:
+                    script = ScriptRun(run, is_seeded=False)
+                    with run.checking():
+                        note(f"Training {run.recorder.name}.")
+                    with script.active(), set_aside_if_different(run):
+                        history = engine.fit(script, type(model).fit, model, call)
+                    history.run = finish(script)
+                    return history
+            except NotTheSameRun as difference:
+                note(f"Starting anew: {difference}.")

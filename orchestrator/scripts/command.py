@@ -1,0 +1,119 @@
+"""`run SCRIPT.py`: open the script's run, execute the script in this process, and record how it ended."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from orchestrator.config.identity import identify
+from orchestrator.config.schema import Config
+from orchestrator.config.script import Script
+from orchestrator.diagnostics.diagnosis import write_diagnosis
+from orchestrator.diagnostics.script import diagnose_script
+from orchestrator.errors import RunFailed, Stopped
+from orchestrator.redaction import redact
+from orchestrator.run.matching import open_matching_run
+from orchestrator.run.open_run import OpenRun, open_run, started_command
+from orchestrator.run.provenance import identity_tags, origin_tags
+from orchestrator.run.result import RunResult
+from orchestrator.run.resume import resumed_config, stored_code_if_absent
+from orchestrator.scripts import patches
+from orchestrator.scripts.session import NotTheSameRun, Pruned, ScriptRun
+from orchestrator.terminal import note, warn
+from orchestrator.tracking import tags
+from orchestrator.tracking.session import open_store
+from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.training.progress import Progress
+
+# A script reads its own data, which is compared at each call of `fit` instead.
+UNSEEN_DATA, _OTHER_DATA = "script", "script, with other data or another model"
+
+
+class ScriptFailed(RunFailed):
+    """The command ends with the script's own status."""
+
+    def __init__(self, name: str, exit_status: int) -> None:
+        super().__init__(f"{name} ended with status {exit_status}.")
+        self.exit_status = exit_status
+
+
+def run_script(config: Config, overrides: Sequence[str]) -> RunResult:
+    """Continue the unfinished run of this script, code and settings, or else start a new one.
+
+    Raises:
+        NotTheSameRun: The unfinished run turned out to differ. It is set aside, so start again.
+        ScriptFailed: The script ended with another status than 0.
+    """
+    with started_command() as command:
+        store, identity = open_store(config.tracking.uri), identify(config, UNSEEN_DATA)
+        with open_matching_run(
+            command, store, config, identity, origin_tags(overrides) | identity_tags(identity)
+        ) as run:
+            return execute_script(ScriptRun(run))
+
+
+def resume_script(store: Store, earlier: RunInfo, overrides: Sequence[str]) -> RunResult:
+    """Run the script again with its stored settings, even if its code, data or model have changed."""
+    with started_command() as command, stored_code_if_absent(store, earlier):
+        config, _ = resumed_config(store, earlier, overrides)
+        if earlier.has_ended:
+            note(f"Run {earlier.name} has finished.")
+            return RunResult.from_record(earlier.id, earlier.name, earlier.metrics, earlier.tags)
+        with open_run(command, store, config, identity_tags(identify(config, UNSEEN_DATA)), earlier) as run:
+            return execute_script(ScriptRun(run, must_continue=True))
+
+
+def execute_script(script: ScriptRun) -> RunResult:
+    run, stop = script.run, script.run.cadence.stop
+    with run.checking():
+        source = Script(run.config.script)
+    run.recorder.log_params(
+        {f"script.set.{name}": value for name, value in redact(source.constants()).items()}
+    )
+    if not run.is_trial:
+        again = "again, to continue" if run.earlier else "as"
+        note(f"Running {source.path} {again} {run.recorder.name}, on {run.device.description}.")
+    code = compile(source.syntax_tree(), source.file.absolute(), "exec", dont_inherit=True)
+    command_line, ledger = source.command_line(), run.cadence.ledger
+    patches.install(script)
+    script.seeds.apply()
+    with script.active(), set_aside_if_different(run):
+        phase = lambda: ledger.current if script.is_in_fit and ledger.current != "startup" else None  # noqa: E731
+        outcome = diagnose_script(source.file, command_line, code, phase, ended_by=Pruned)
+    write_diagnosis(run.recorder.files, outcome.diagnosis)
+    if outcome.stopped_by:
+        raise Stopped(signal_number=outcome.stopped_by)
+    if stop.forget_interrupt():
+        script.not_exact("the script caught a Ctrl-C and went on")
+    stop.raise_if_requested()  # whatever the script made of another signal, its results are not whole
+    for finding in outcome.diagnosis.findings:
+        warn(finding.message)
+    if outcome.exit_status:
+        raise ScriptFailed(str(source.path), outcome.exit_status)
+    if not script.fits:
+        note(
+            f"{source.path} did not call fit, so it is tracked, but after a kill it would start from the top."
+        )
+    return finish(script)
+
+
+@contextlib.contextmanager
+def set_aside_if_different(run: OpenRun) -> Iterator[None]:
+    """Leave the run as it was for `resume`, but no longer for the same command."""
+    try:
+        yield
+    except NotTheSameRun as difference:
+        run.recorder.set_tags({tags.DATA_FINGERPRINT: _OTHER_DATA})
+        run.recorder.status_on_error = "KILLED"
+        raise NotTheSameRun(f"{difference} since the unfinished run {run.recorder.name}") from None
+
+
+def finish(script: ScriptRun) -> RunResult:
+    run, weights = script.run, None
+    if script.fits and not script.has_noted_continuation:
+        run.note_continuation(script.step, ", after its last call of fit")
+    if script.trained:
+        from orchestrator.scripts.final_model import store_final_model
+
+        with run.cadence.ledger.phase("saving"):
+            weights = store_final_model(run, script.trained, script.step)
+    progress = Progress(step=script.step, stopped_by="pruning" if script.is_pruned else None)
+    return run.finish(progress, script.score_tags() | {tags.WEIGHTS_SHA256: weights or ""})

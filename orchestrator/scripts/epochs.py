@@ -1,0 +1,179 @@
+"""`fit`'s epochs as a callback of the engine: Keras's hooks, validation, and their state."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+
+from orchestrator.compat import keras_fit
+from orchestrator.data.batches import Block
+from orchestrator.diagnostics.clock import TimeLedger
+from orchestrator.scripts.keras_callbacks import KerasCallbacks
+from orchestrator.scripts.random_ops import RandomCounters
+from orchestrator.scripts.session import ScriptRun
+from orchestrator.scripts.stepper import ModelStepper
+from orchestrator.scripts.stream import EpochBlock, Position, Stream
+from orchestrator.terminal import listed
+from orchestrator.training.callbacks.base import Callback, Logs
+from orchestrator.training.feeder import Feeder
+from orchestrator.training.progress import Progress
+
+STATE = "fit"
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """What `fit` does with its validation data. `stepper_for` gives a stepper once there is a batch."""
+
+    model: keras.Model
+    stream: Stream
+    callbacks: KerasCallbacks
+    stepper_for: Callable[[Stream], ModelStepper]
+    frequency: Any
+    ledger: TimeLedger
+
+    def evaluate(self) -> dict[str, Any]:
+        model, stream, progress, logs = self.model, self.stream, Progress(total_steps=1 << 62), {}
+        has_hooks, hooks = bool(self.callbacks.with_test_batch_hooks), self.callbacks.all
+        model.stop_evaluating = False
+        hooks.on_test_begin()
+        model.reset_metrics()
+        stream.begin_epoch(one_at_a_time=has_hooks)
+        if stream.next_item is not None:
+            stepper, is_over = self.stepper_for(stream), False
+            with Feeder(stream, stepper, lambda *_: stepper.capacity) as feeder:
+                while not is_over:
+                    if has_hooks:
+                        hooks.on_test_batch_begin(progress.step)
+                    steps = feeder.take(progress)
+                    if not stepper.is_compiled(steps):
+                        with self.ledger.phase("compile"):
+                            stepper.trace(steps)()
+                    stepper.run(steps, progress)
+                    is_over, logs = stream.is_over_at(steps.block), stepper.logs
+                    if has_hooks:
+                        hooks.on_test_batch_end(progress.step - 1, logs)
+                        is_over |= model.stop_evaluating
+        logs = keras_fit.pythonify_logs(keras_fit.epoch_logs(model, logs))
+        hooks.on_test_end(logs)
+        return dict(logs)
+
+
+@dataclass
+class Epochs(Callback):
+    """The first epoch has begun when this is made, because its first batch was needed to trace the step."""
+
+    script: ScriptRun
+    model: keras.Model
+    callbacks: KerasCallbacks
+    stream: Stream
+    stepper: ModelStepper
+    counters: RandomCounters
+    evaluator: Evaluator | None
+    epoch: int
+    last_epoch: int
+    logs: dict[str, Any] | None = None  # of the last epoch that has ended
+    _position: Position = field(default_factory=Position)
+    _is_in_epoch: bool = True
+    _is_in_batch: bool = False
+    _is_over: bool = False
+    _stored_graphs: dict[str, int] = field(default_factory=dict)
+
+    def before_steps(self, progress: Progress) -> None:
+        while not (self._is_in_epoch or progress.finished):
+            self.epoch += 1
+            begin_epoch(self.model, self.callbacks, self.stream, self.epoch)
+            self._position, self._is_in_epoch = Position(), True
+            if self.stream.next_item is None:  # the data ran out just where the last epoch ended
+                self._end_epoch(progress)
+        if self.callbacks.with_train_batch_hooks and not (self._is_in_batch or progress.finished):
+            self.callbacks.all.on_train_batch_begin(self._position.batches)
+            self._is_in_batch = True
+
+    def after_steps(self, progress: Progress, block: Block) -> None:
+        assert isinstance(block, EpochBlock)
+        self._position, self._is_in_batch, self.script.step = block.position, False, progress.step
+        self._is_over = self.stream.is_over_at(block)
+        hooks = self.callbacks.all if self.callbacks.with_train_batch_hooks else self.callbacks.progress_bars
+        if hooks.callbacks:
+            keras_fit.end_batch(hooks, block.position.batches - 1, self.stepper.logs)
+        self._is_over |= bool(self.model.stop_training)
+
+    def is_due(self, progress: Progress) -> bool:
+        return self._is_over
+
+    def on_due(self, progress: Progress, logs: Logs) -> None:
+        logs["epoch"] = self.epoch
+        self._end_epoch(progress)
+        traced = self.stepper.graph_digests.items()
+        if any(self._stored_graphs.get(name, digest) != digest for name, digest in traced):
+            self.script.not_exact("the model's step computes something else for a short batch")
+
+    def before_saving(self, progress: Progress) -> None:
+        callbacks = self.callbacks.state()
+        progress.callback_states[STATE] = {
+            "epoch": self.epoch,
+            "is_in_epoch": self._is_in_epoch,
+            "is_in_batch": self._is_in_batch,
+            "logs": self.logs and keras.tree.map_structure(_plain, self.logs),
+            "stream": self.stream.state(self._position),
+            "validation": self.evaluator and self.evaluator.stream.state(),
+            "callbacks": callbacks,
+            "counters": self.counters.state(),
+            "graphs": self._stored_graphs | self.stepper.graph_digests,
+            "random": self.script.seeds.state(),
+            "script": self.script.state(),
+        }
+        if lost := callbacks["objects"]["lost"]:
+            self.script.say_once(
+                f"warning: a checkpoint cannot hold {_listed(lost)}, so a resume would not be exact."
+            )
+
+    def restore(self, progress: Progress, restore_variables: Callable[[], None]) -> None:
+        """Go to where a checkpoint was saved, and say if that cannot be done exactly."""
+        state, script = progress.callback_states[STATE], self.script
+        if self.evaluator and state["validation"] and not self.evaluator.stream.restore(state["validation"]):
+            script.not_exact("the validation data gave other batches than before")
+        if not self.stream.restore(state["stream"]):
+            script.not_exact("the training data gave other batches than before")
+        # After the data, whose random layers may be the model's own.
+        restore_variables()
+        self.counters.restore(state["counters"])
+        if lost := self.callbacks.restore(state["callbacks"]):
+            script.not_exact(f"{_listed(lost)} could not be restored")
+        # A source that was being read ahead had drawn more by the time of the save than it has now.
+        was_reading_ahead = state["is_in_epoch"] and not self.callbacks.with_train_batch_hooks
+        if not (self.stream.source.draws_from_globals and was_reading_ahead):
+            script.seeds.restore(state["random"])
+        script.restore(state["script"], progress)
+        self.epoch, self.logs, self._stored_graphs = state["epoch"], state["logs"], state["graphs"]
+        self._is_in_epoch, self._is_in_batch = state["is_in_epoch"], state["is_in_batch"]
+        self._position = Position(state["stream"]["lengths"][-1], state["stream"]["digest"])
+        if self._is_in_epoch:
+            self.callbacks.progress_bars.on_epoch_begin(self.epoch)
+
+    def _end_epoch(self, progress: Progress) -> None:
+        logs, evaluator = keras_fit.epoch_logs(self.model, self.stepper.logs), self.evaluator
+        with self.script.run.cadence.ledger.phase("evaluation"):
+            if evaluator and keras_fit.validates_after(self.model, self.epoch, evaluator.frequency):
+                logs |= {f"val_{name}": value for name, value in evaluator.evaluate().items()}
+        self.callbacks.all.on_epoch_end(self.epoch, logs)
+        self.logs, self._is_in_epoch, self._is_over = logs, False, False
+        if self.model.stop_training or self.epoch == self.last_epoch:
+            progress.total_steps = progress.step
+
+
+def begin_epoch(model: keras.Model, callbacks: KerasCallbacks, stream: Stream, epoch: int) -> None:
+    model.reset_metrics()
+    callbacks.all.on_epoch_begin(epoch)
+    # `fit` looks at `stop_training` after each batch.
+    stream.begin_epoch(one_at_a_time=bool(callbacks.with_train_batch_hooks or model.stop_training))
+
+
+def _plain(value: Any) -> Any:
+    return value.numpy() if hasattr(value, "numpy") else value
+
+
+def _listed(paths: Sequence[str]) -> str:
+    return listed([path.removesuffix(":").replace("__main__.", "") for path in paths], 3)

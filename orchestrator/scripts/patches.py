@@ -1,0 +1,63 @@
+"""Wait for the script to import TensorFlow and Keras in its own way, and then put the engine behind `fit`."""
+
+import argparse
+import functools
+import json
+import sys
+from typing import Any
+
+import wrapt
+
+from orchestrator.redaction import redact
+from orchestrator.scripts.seeds import undisturbed
+from orchestrator.scripts.session import ScriptRun, current_run
+
+
+def install(script: ScriptRun) -> None:
+    """For the rest of this process. This leaves starting TensorFlow to the script."""
+    wrapt.register_post_import_hook(functools.partial(_prepare_tensorflow, script), "tensorflow")
+    wrapt.register_post_import_hook(_replace_fit, "keras")
+    _log_parsed_arguments(script)
+
+
+def _prepare_tensorflow(script: ScriptRun, tf: Any) -> None:
+    tf.config.threading.set_intra_op_parallelism_threads(script.run.device.threads)
+    # With more than one thread, the order in which AddN sums varies, and with it the bits.
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+    tf.random.set_seed(script.seeds.for_tensorflow)
+    if script.run.config.device.deterministic:
+        tf.config.experimental.enable_op_determinism()
+    with undisturbed():
+        from orchestrator.scripts.pipelines import make_repeatable
+    make_repeatable(script.seeds)
+
+
+def _replace_fit(keras: Any) -> None:
+    keras_fit = keras.Model.fit
+
+    @functools.wraps(keras_fit)
+    def fit(model: Any, *arguments: Any, **named: Any) -> Any:
+        if (script := current_run()) is None:
+            return keras_fit(model, *arguments, **named)
+        with undisturbed():
+            from orchestrator.scripts import fit as engine
+            from orchestrator.scripts.fit_call import FitCall
+        return engine.fit(script, keras_fit, model, FitCall(*arguments, **named))
+
+    keras.Model.fit = fit
+
+
+def _log_parsed_arguments(script: ScriptRun) -> None:
+    """Defaults too, which the command line does not show."""
+    parse = argparse.ArgumentParser.parse_known_args
+
+    @functools.wraps(parse)
+    def parse_and_log(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+        parsed, rest = parse(parser, args, namespace)
+        if current_run() is script and (args is None or list(args) == sys.argv[1:]):
+            values = {name: value for name, value in vars(parsed).items() if not callable(value)}
+            values = redact(json.loads(json.dumps(values, default=str)))
+            script.run.recorder.log_params({f"script.args.{name}": value for name, value in values.items()})
+        return parsed, rest
+
+    argparse.ArgumentParser.parse_known_args = parse_and_log  # type: ignore[method-assign,assignment]

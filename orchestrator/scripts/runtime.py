@@ -1,0 +1,106 @@
+"""Check and record what a script's steps are computed with: its device, its seeds, and XLA."""
+
+import math
+from dataclasses import dataclass, replace
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.compat.keras import layers_of
+from orchestrator.compat.tensorflow import global_seed
+from orchestrator.data.batches import Block
+from orchestrator.devices.budget import usable_cores
+from orchestrator.devices.kernels import choose_xla_kernels
+from orchestrator.diagnostics.graph import all_nodes
+from orchestrator.errors import UserError
+from orchestrator.run.numerics import Numerics
+from orchestrator.scripts.fit_call import FitCall
+from orchestrator.scripts.fit_record import FitRecord
+from orchestrator.scripts.session import ScriptRun
+from orchestrator.scripts.stepper import ModelStepper
+from orchestrator.scripts.stream import Stream
+from orchestrator.training.state import TrainingState
+from orchestrator.training.stepper import StepPlan
+from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
+
+_GUESSED_STEPS = 100  # in an epoch of unknown length
+# A rehearsal would repeat what these do, or XLA would leave it out.
+_SIDE_EFFECTS = ("PyFunc", "Print", "Summary", "Assert", "CheckNumerics")
+
+
+def check_runtime(script: ScriptRun) -> None:
+    """The script has started TensorFlow in its own way, which shows only at its first `fit`."""
+    config, gpus = script.run.config, tf.config.list_logical_devices("GPU")
+    if config.device.needs_gpu and not gpus:
+        raise UserError(
+            "This run needs a GPU, and TensorFlow has none.\npython -m orchestrator doctor says why."
+        )
+    if script.is_seeded and config.seed and global_seed() != script.seeds.for_tensorflow:
+        script.say_once(
+            f"warning: the script sets its own seed, so seed={config.seed} changes only how fit "
+            "shuffles arrays.\nTo vary the script's seed, use script.set.NAME or script.args.NAME."
+        )
+    if script.run.earlier and tf.config.threading.get_inter_op_parallelism_threads() != 1:
+        script.not_exact("TensorFlow was started with several inter-op threads, which may add in any order")
+    if not gpus and script.fits == 1:
+        choose_xla_kernels(tf)
+
+
+def choose_plan(
+    script: ScriptRun,
+    model: keras.Model,
+    call: FitCall,
+    stepper: ModelStepper,
+    state: TrainingState,
+    stream: Stream,
+    earlier: FitRecord | None,
+) -> StepPlan:
+    """XLA as before a resume, as `trainer.jit` or the script asks, or else if it wins a race."""
+    run, trainer = script.run, script.run.config.trainer
+    threads = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
+    machine = replace(Numerics.of(run.device, StepPlan(), log_every=0), threads=threads)
+    xla = trainer.jit
+    if xla == "auto" and earlier:
+        xla = earlier.xla
+    elif xla == "auto" and (stepper.has_run or model.jit_compile or not trainer.fast_paths):
+        xla = stepper.plan.xla if stepper.has_run else model.jit_compile
+    elif xla == "auto" and not _may_repay_xla(model, call, stepper, stream):
+        xla = False
+    plan = StepPlan(xla=xla is True)
+    if xla and not (xla is True and (model.jit_compile or stepper.has_run)):
+        tuner = Tuner(stepper, state, _SameBatch(stream.peek()), run.cadence, most_micro_batches=1)
+        choice = choice_file(run.store.home / "tuning", stepper.traced_step(), state, repr(machine))
+        plan = tuner.quickest_plan(plan, choice) if xla == "auto" else tuner.working_plan(plan)
+    if earlier and earlier.xla != plan.xla:
+        script.not_exact(f"jit was {earlier.xla} and is {plan.xla}")
+    if not script.has_recorded_numerics:
+        recorded = run.recorded and replace(run.recorded, jit=plan.xla)
+        replace(machine, jit=plan.xla).record(run.recorder, recorded, script.step + bool(earlier))
+        script.has_recorded_numerics = True
+    return plan
+
+
+def _may_repay_xla(model: keras.Model, call: FitCall, stepper: ModelStepper, stream: Stream) -> bool:
+    operations = {node.op for node in all_nodes(stepper.traced_step().graph.as_graph_def())}
+    batch = stream.peek()
+    steps = (call.epochs - call.initial_epoch) * (stream.steps_per_epoch or _GUESSED_STEPS)
+    weights = sum(math.prod(weight.shape) for weight in model.weights)
+    return (
+        steps * rough_step_seconds(weights, len(np.atleast_1d(batch[0]))) >= XLA_REPAYS_AFTER_S
+        and all(layer.supports_jit for layer in layers_of(model))
+        and not any(array.dtype.kind in "OSU" for array in batch)
+        and not any(effect in operation for operation in operations for effect in _SIDE_EFFECTS)
+    )
+
+
+@dataclass(frozen=True)
+class _SameBatch:
+    """For rehearsals, which must take nothing from the script's data."""
+
+    batch: list[np.ndarray]
+
+    def take(self, step: int, most: int) -> Block:
+        return Block(
+            step, most, {str(place): np.stack([array] * most) for place, array in enumerate(self.batch)}
+        )

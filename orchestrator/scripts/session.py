@@ -1,0 +1,175 @@
+"""What one script's run keeps from one call of `fit` to the next, and what the script logs itself."""
+
+import contextlib
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from orchestrator.errors import UserError
+from orchestrator.run.open_run import OpenRun
+from orchestrator.scripts.seeds import Seeds
+from orchestrator.terminal import note
+from orchestrator.tracking import tags
+from orchestrator.training.callbacks.pruning import Pruner, Report
+from orchestrator.training.progress import Progress
+
+_active: list["ScriptRun"] = []
+
+
+class Pruned(BaseException):
+    """Ends a script that its sweep has given up on. No `except Exception` of the script's catches it."""
+
+
+class NotTheSameRun(BaseException):
+    """The run that is being continued had other data or another model. The message says which."""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model that `fit` was called on, with its first batch of inputs where the engine saw that."""
+
+    model: Any
+    inputs: Any = None
+
+
+class ScriptRun:
+    """A script's run counts its steps over all its calls of `fit`.
+
+    Args:
+        prune: Is told of each score, in a sweep.
+        must_continue: Whether to go on with a warning, rather than start anew, when data or model differ.
+        is_seeded: Whether the code before each `fit` repeats its random numbers, as it does under `run`.
+    """
+
+    def __init__(
+        self, run: OpenRun, prune: Pruner | None = None, must_continue: bool = False, is_seeded: bool = True
+    ) -> None:
+        self.run, self.seeds = run, Seeds(run.config.seed)
+        self.must_continue, self.is_seeded = must_continue, is_seeded
+        self.fits = self.step = self.examples = 0
+        self.trained: Trained | None = None
+        self.is_in_fit = self.is_pruned = self.has_noted_continuation = self.has_recorded_numerics = False
+        self._prune, self._process = prune, os.getpid()
+        self._main_metric: str | None = None
+        self._best: tuple[float, int] | None = None
+        self._logged_at: dict[str, int] = {}
+        self._restored_seconds: dict[str, float] = {}
+        self._said: set[str] = set()
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[None]:
+        _active.append(self)
+        try:
+            yield
+        finally:
+            _active.pop()
+
+    def begin_fit(self, model: Any) -> None:
+        self.fits += 1
+        if self.run.cadence.stop.forget_interrupt():
+            self.not_exact("the script caught a Ctrl-C and went on")
+        if self.trained and self.trained.model is not model:
+            self._best = None  # the run's score is that of its last model
+            if self._prune and not self.run.config.search.metric:
+                self.say_once(
+                    "warning: this script trains several models, and the sweep ranks by their best epoch.\n"
+                    "To rank by their mean, call orchestrator.log(mean_loss=...) and set search.metric."
+                )
+        self.trained = Trained(model)
+
+    def log_epoch(self, logs: Mapping[str, float]) -> None:
+        """Keras's values of an epoch that has just ended."""
+        scores = {
+            f"val/{name[4:]}" if name.startswith("val_") else f"train/{name}": value
+            for name, value in logs.items()
+        }
+        self.run.recorder.log_metrics(self.step, scores)
+        if not math.isfinite(scores.get("train/loss", 0)):
+            self.say_once(
+                f"warning: the loss is not finite in call {self.fits} of fit. It goes on, as in Keras."
+            )
+        losses = sorted(
+            (name for name in scores if name.endswith("loss")), key=lambda name: (name[0] != "v", len(name))
+        )
+        if losses and (self._main_metric is None or (losses[0][0], self._main_metric[0]) == ("v", "t")):
+            self._main_metric, self._best = losses[0], None
+        score = scores.get(self._main_metric or "", math.nan)
+        if math.isfinite(score) and (self._best is None or score < self._best[0]):
+            self._best = score, self.step
+            self.run.recorder.set_tags(self.score_tags())
+        self._report(self.step, scores)
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """At the optimizer's step, or one past a name's last point, since MLflow keeps one value a step."""
+        step = max(self.step, *(self._logged_at.get(name, -1) + 1 for name in values))
+        self._logged_at |= dict.fromkeys(values, step)
+        self.run.recorder.log_metrics(step, values)
+        self._report(step, values)
+
+    def score_tags(self) -> dict[str, Any]:
+        score, step = self._best or (None, None)
+        main = {tags.MAIN_METRIC: self._main_metric or "train/loss", tags.DIRECTION: "minimize"}
+        return main | {tags.BEST_SCORE: score, tags.BEST_STEP: step}
+
+    def not_exact(self, why: str) -> None:
+        if self.say_once(f"warning: {self.run.recorder.name} goes on, but is no longer bit-exact: {why}."):
+            self.run.recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {self.step}: {why}"})
+
+    def say_once(self, message: str) -> bool:
+        is_new = message not in self._said
+        if is_new:
+            self._said.add(message)
+            note(message)
+        return is_new
+
+    def state(self) -> dict[str, Any]:
+        return {"main_metric": self._main_metric, "best": self._best, "logged_at": self._logged_at}
+
+    def restore(self, state: Mapping[str, Any], progress: Progress) -> None:
+        self._main_metric, self._logged_at = state["main_metric"], dict(state["logged_at"])
+        self._best, self.step = state["best"] and tuple(state["best"]), progress.step
+        # Each checkpoint has the time of all calls up to it.
+        earlier, self._restored_seconds = self._restored_seconds, progress.seconds
+        self.run.cadence.ledger.add(
+            {phase: spent - earlier.get(phase, 0) for phase, spent in progress.seconds.items()}
+        )
+
+    def _report(self, step: int, scores: Mapping[str, float]) -> None:
+        """Only the score that the sweep ranks by, which not every epoch or log has."""
+        main = self._main_metric or "train/loss"
+        wanted = self.run.config.search.metric or self._main_metric
+        is_ranked = bool({wanted, f"val/{wanted}"} & scores.keys())
+        if (
+            self._prune
+            and is_ranked
+            and self._prune(Report(step, 0, dict(scores), main, higher_is_better=False))
+        ):
+            self.is_pruned = True
+            raise Pruned
+
+
+def current_run() -> ScriptRun | None:
+    """None in a process that the script has forked, which must not write the run."""
+    return _active[-1] if _active and _active[-1]._process == os.getpid() else None
+
+
+def log(**values: float) -> None:
+    """Record the script's own numbers with its run, as in `orchestrator.log(test_accuracy=0.93)`.
+
+    Under plain Python there is no run, and this does nothing.
+
+    Raises:
+        UserError: A value is not one number.
+    """
+    numbers = {}
+    for name, value in values.items():
+        try:
+            numbers[name] = float(value)
+        except (TypeError, ValueError):
+            raise UserError(
+                f"orchestrator.log takes numbers, and {name} is a {type(value).__name__}."
+            ) from None
+    if numbers and (script := current_run()):
+        script.log(numbers)

@@ -1,0 +1,206 @@
+"""Run a model's own `train_step` or `test_step` on many batches in one call."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.data.batches import Block
+from orchestrator.scripts.digests import graph_digest
+from orchestrator.scripts.random_ops import RandomCounters
+from orchestrator.scripts.seeds import Seeds
+from orchestrator.scripts.sources import Source
+from orchestrator.scripts.stream import Stream
+from orchestrator.tasks.model_graph import traced
+from orchestrator.training.fast_paths.adam import fuse_adam
+from orchestrator.training.fast_paths.layers import fast_layers
+from orchestrator.training.progress import Progress
+from orchestrator.training.stepper import DeviceBlock, StepPlan, block_capacity
+
+Shapes = tuple[tuple[int | None, ...], ...]
+
+
+def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
+    """The compiled one, and those that the model holds itself, as a GAN does."""
+    return {name: value for name, value in vars(model).items() if isinstance(value, keras.Optimizer)}
+
+
+class ModelStepper:
+    """As in `fit`, the step is traced for the first batch's exact shapes, and left open where others differ.
+
+    Args:
+        step: `model.train_step` or `model.test_step`.
+        first_batch: Its arrays, flattened.
+        uses_fast_paths: Whether Adam, dropout and recurrent layers may take our quicker forms.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        step: Callable[[Any], Any],
+        source: Source,
+        first_batch: Sequence[np.ndarray],
+        counters: RandomCounters,
+        uses_fast_paths: bool,
+    ) -> None:
+        self.capacity, self.plan = (
+            block_capacity({str(place): part for place, part in enumerate(first_batch)}),
+            StepPlan(),
+        )
+        self.has_run = False  # in a call of `fit`, after which its plan is settled
+        self.logs: Any = {}  # of the last step
+        self.graph_digests: dict[str, int] = {}
+        self._model, self._step, self._pack = model, step, source.packer()
+        self._counters, self._uses_fast_paths = counters, uses_fast_paths
+        self._first_shapes: Shapes = tuple(part.shape for part in first_batch)
+        self._dtypes = [
+            tf.string if part.dtype.kind in "OSU" else tf.as_dtype(part.dtype) for part in first_batch
+        ]
+        self._steps: dict[Shapes, Any] = {}
+        self._loops: dict[tuple[Shapes, bool], Any] = {}
+        self._compiled: set[tuple] = set()
+
+    def with_plan(self, plan: StepPlan) -> Self:
+        other = copy.copy(self)
+        other.plan = plan
+        return other
+
+    def traced_step(self, shapes: Shapes | None = None) -> Any:
+        """For the first batch's shapes, unless others are given. Tracing builds the model."""
+        shapes = shapes or self._first_shapes
+        if shapes not in self._steps:
+            name = f"{self._step.__name__}{shapes}"
+
+            def step(*tensors: tf.Tensor) -> Any:
+                with self._counters.tracing(name):
+                    return self._step(self._pack(tensors))
+
+            with self._fast_paths() if self._uses_fast_paths else contextlib.nullcontext():
+                self._steps[shapes] = traced(step, *map(tf.TensorSpec, shapes, self._dtypes))
+            self.graph_digests[name] = graph_digest(self._steps[shapes])
+        return self._steps[shapes]
+
+    def load(self, block: Block) -> DeviceBlock:
+        # Other shapes would not repay their compilation, unless the script itself asks for XLA.
+        uses_xla = self.plan.xla and (self._shapes(block) == self._first_shapes or self._model.jit_compile)
+        return DeviceBlock.of(block, uses_xla, self.capacity)
+
+    def is_compiled(self, steps: DeviceBlock) -> bool:
+        return (self._shapes(steps.block), steps.shape) in self._compiled
+
+    def trace(self, steps: DeviceBlock) -> Callable[[], None]:
+        loop = self._loop(steps)
+
+        def run_no_step() -> None:
+            loop(tf.constant(0), *steps.tensors.values())
+            self._compiled.add((self._shapes(steps.block), steps.shape))
+
+        return run_no_step
+
+    def run(self, steps: DeviceBlock, progress: Progress) -> None:
+        self.logs = self._loop(steps)(
+            tf.convert_to_tensor(np.int32(steps.block.count)), *steps.tensors.values()
+        )
+        progress.step += steps.block.count
+
+    def _shapes(self, block: Block) -> Shapes:
+        return tuple(
+            tuple(
+                size if size == first else None for size, first in zip(values.shape[1:], shape, strict=True)
+            )
+            for values, shape in zip(block.arrays.values(), self._first_shapes, strict=True)
+        )
+
+    def _loop(self, steps: DeviceBlock) -> Any:
+        shapes = self._shapes(steps.block)
+        if (shapes, steps.uses_xla) not in self._loops:
+            specs = [
+                tf.TensorSpec([None, *shape], dtype)
+                for shape, dtype in zip(shapes, self._dtypes, strict=True)
+            ]
+            loop = tf.function(
+                _repeated(self.traced_step(shapes)), autograph=False, jit_compile=steps.uses_xla
+            )
+            self._loops[shapes, steps.uses_xla] = loop.get_concrete_function(
+                tf.TensorSpec([], tf.int32), *specs
+            )
+        return self._loops[shapes, steps.uses_xla]
+
+    @contextlib.contextmanager
+    def _fast_paths(self) -> Iterator[None]:
+        """Only while a step is traced, so that the script gets its optimizer back as Keras made it."""
+        optimizers = [getattr(each, "inner_optimizer", each) for each in optimizers_of(self._model).values()]
+        optimizers = [each for each in optimizers if "update_step" not in vars(each)]
+        for optimizer in optimizers:
+            fuse_adam(optimizer)
+        try:
+            with fast_layers():
+                yield
+        finally:
+            for optimizer in optimizers:
+                vars(optimizer).pop("update_step", None)
+
+
+class Steppers:
+    """A compiled model's steppers. They outlast a call of `fit`, so that the next need not trace again."""
+
+    def __init__(self, model: keras.Model, counters: RandomCounters, uses_fast_paths: bool) -> None:
+        self.counters, self._model, self._uses_fast_paths = counters, model, uses_fast_paths
+        self._made: dict[str, ModelStepper] = {}
+
+    @classmethod
+    def of(cls, model: keras.Model, seeds: Seeds, call_number: int, uses_fast_paths: bool) -> "Steppers":
+        """They are kept on Keras's own training function, and so dropped when Keras drops that."""
+        model.make_train_function()
+        kept = vars(model.train_function).setdefault("steppers", {})
+        if uses_fast_paths not in kept:
+            kept[uses_fast_paths] = cls(model, RandomCounters(seeds, lambda: call_number), uses_fast_paths)
+        return kept[uses_fast_paths]
+
+    def for_training(self, stream: Stream) -> ModelStepper:
+        return self._stepper(self._model.train_step, stream, self._uses_fast_paths)
+
+    def for_validation(self, stream: Stream) -> ModelStepper:
+        stepper = self._stepper(self._model.test_step, stream, uses_fast_paths=False)
+        stepper.plan = StepPlan(xla=bool(self._model.jit_compile))
+        return stepper
+
+    def _stepper(self, step: Callable[[Any], Any], stream: Stream, uses_fast_paths: bool) -> ModelStepper:
+        batch = stream.peek()
+        shapes = [(part.shape if stream.source.is_cheap else part.ndim, part.dtype) for part in batch]
+        key = repr((step.__name__, stream.source.structure, shapes))
+        if key not in self._made:
+            self._made[key] = ModelStepper(
+                self._model, step, stream.source, batch, self.counters, uses_fast_paths
+            )
+        return self._made[key]
+
+
+def _repeated(step: Any) -> Callable:
+    """`loop(count, *block)` gives the logs of the last step."""
+    logs = step.structured_outputs
+    outputs = [tf.convert_to_tensor(0.0) if each is None else each for each in tf.nest.flatten(logs)]
+
+    def loop(count: tf.Tensor, *block: tf.Tensor) -> Any:
+        def advance(index: tf.Tensor, _: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
+            results = tf.nest.flatten(step(*(values[index] for values in block)))
+            return index + 1, [tf.constant(float("nan")) if each is None else each for each in results]
+
+        zeros = [
+            tf.zeros([size or 0 for size in each.shape] if each.shape.rank else [], each.dtype)
+            for each in outputs
+        ]
+        _, last = tf.while_loop(
+            lambda index, _: index < count,
+            advance,
+            (0, zeros),
+            shape_invariants=(tf.TensorShape([]), [each.shape for each in outputs]),
+            parallel_iterations=1,
+        )
+        return tf.nest.pack_sequence_as(logs, last)
+
+    return loop

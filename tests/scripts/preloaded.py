@@ -1,0 +1,17 @@
+"""The slow imports of `launch.py`'s processes. None of them starts TensorFlow's runtime or a thread."""
+
+import gc
+import importlib
+
+from orchestrator.compat.mlflow import import_mlflow
+from orchestrator.devices.kernels import choose_kernels
+
+choose_kernels()
+import_mlflow()
+for name in (
+    *("tensorflow", "keras", "sklearn.datasets", "sklearn.model_selection", "pandas"),
+    *("mlflow.store.tracking.sqlalchemy_store", "orchestrator.scripts.command", "orchestrator.scripts.fit"),
+    "orchestrator.scripts.final_model",
+):
+    importlib.import_module(name)
+gc.freeze()

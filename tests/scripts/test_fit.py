@@ -1,0 +1,186 @@
+"""`orchestrator.fit` against Keras's own `fit`, and against itself across an interruption."""
+
+import warnings
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import tensorflow as tf
+
+import orchestrator
+from orchestrator.training.loop import Loop
+from tests.runs import curve, run_info
+
+X = np.random.default_rng(0).normal(size=(44, 3))
+Y = (X.sum(axis=1) > 0).astype("float32")
+PAIRS = tf.data.Dataset.from_tensor_slices((X.astype("float32"), Y))
+
+
+def model_with(optimizer="adam", dtype=None, **options):
+    keras.utils.set_random_seed(0)
+    hidden = [keras.layers.Dense(4, dtype=dtype), keras.layers.Dropout(0.2)]
+    model = keras.Sequential([keras.Input([3]), *hidden, keras.layers.Dense(1, "sigmoid")])
+    model.compile(optimizer() if callable(optimizer) else optimizer, "binary_crossentropy", **options)
+    return model
+
+
+def everything(model, history):
+    variables = [*model.variables, *model.optimizer.variables]
+    return [each.numpy().tobytes() for each in variables], history.history, history.epoch, history.params
+
+
+class Hooks(keras.callbacks.Callback):
+    """Notes every call, and stops in the middle of the second epoch."""
+
+    def __init__(self):
+        self.calls = []
+        for name in (name for name in dir(keras.callbacks.Callback) if name.startswith(("on_t", "on_e"))):
+            setattr(self, name, lambda *given, name=name, logs=None: self.note(name, *given, logs))
+
+    def note(self, name, *given):
+        self.calls.append((name, *(each for each in given if each is not None)))
+        if name == "on_train_batch_end" and len(self.calls) > 30:
+            self.model.stop_training = True
+
+
+def generator():
+    for start in range(0, 40, 4):
+        yield X[start : start + 4], Y[start : start + 4]
+
+
+CALLS = {
+    "a DataFrame and a Series": lambda: {"x": pd.DataFrame(X), "y": pd.Series(Y), "validation_split": 0.25},
+    "steps that do not divide the arrays": lambda: {"x": X, "y": Y, "batch_size": 8, "steps_per_epoch": 4},
+    "a dataset that runs out at an epoch's end": lambda: {
+        "x": PAIRS.batch(11).filter(lambda *_: True),
+        "steps_per_epoch": 2,
+        "epochs": 4,
+    },
+    "a shuffled dataset and class weights": lambda: {
+        "x": PAIRS.shuffle(44, seed=1).batch(8),
+        "class_weight": {1: 3},
+    },
+    "a generator, from a later epoch": lambda: {"x": generator(), "steps_per_epoch": 3, "initial_epoch": 1},
+    "weighted validation at chosen epochs": lambda: {
+        "x": X,
+        "y": Y,
+        "validation_data": (X, Y, Y + 1),
+        "validation_freq": [1, 3],
+        "validation_steps": 2,
+        "validation_batch_size": 5,
+    },
+}
+
+
+def assert_same_as_keras(make_model, make_call):
+    ours, theirs = make_model(), make_model()
+    usual = {"epochs": 3, "shuffle": False, "verbose": 0}
+    with warnings.catch_warnings(action="ignore"):
+        history = orchestrator.fit(ours, **usual | make_call(), overrides=["trainer.fast_paths=false"])
+        assert everything(ours, history) == everything(theirs, theirs.fit(**usual | make_call()))
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_it_gives_the_bits_and_the_history_of_fit(name, workdir):
+    assert_same_as_keras(model_with, CALLS[name])
+
+
+def test_mixed_precision_gives_the_bits_of_fit(workdir):
+    def scaled():
+        return keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam())
+
+    assert_same_as_keras(lambda: model_with(scaled, "mixed_float16"), lambda: {"x": X, "y": Y})
+
+
+def test_callbacks_get_the_calls_and_the_logs_that_fit_gives_them(workdir, capsys):
+    made = []
+
+    def call():
+        made.append(Hooks())
+        return {"x": X, "y": Y, "batch_size": 8, "validation_data": (X, Y), "callbacks": made[-1:]}
+
+    assert_same_as_keras(model_with, call)
+    assert made[0].calls == made[1].calls
+    assert "Hooks gets every batch" in capsys.readouterr().err
+
+
+def test_the_fast_paths_learn_the_same_and_leave_the_optimizer_as_it_was(workdir):
+    ours, theirs = model_with(), model_with()
+    orchestrator.fit(ours, X, Y, epochs=3, shuffle=False, verbose=0)
+    theirs.fit(X, Y, epochs=3, shuffle=False, verbose=0)
+    np.testing.assert_allclose(ours.get_weights()[0], theirs.get_weights()[0], atol=1e-6)
+    assert ours.get_weights()[0].tobytes() != theirs.get_weights()[0].tobytes()
+    assert "update_step" not in vars(ours.optimizer)
+
+
+def test_a_call_that_the_engine_cannot_take_is_tracked_in_keras_with_the_reason(workdir, capsys):
+    history = orchestrator.fit(model_with(run_eagerly=True), X, Y, epochs=2, verbose=0)
+    assert "in Keras's own loop, because the model runs eagerly" in capsys.readouterr().err
+    assert curve(history.run.id, "train/loss") == list(zip([2, 4], history.history["loss"], strict=True))
+
+
+@pytest.fixture
+def interrupt(monkeypatch):
+    def interrupted(*arguments, **named):
+        advance = Loop._advance
+
+        def advance_or_leave(loop, feeder, progress):
+            if progress.step >= 14:
+                raise KeyboardInterrupt
+            advance(loop, feeder, progress)
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Loop, "_advance", advance_or_leave)
+            orchestrator.fit(*arguments, **named)
+
+    return interrupted
+
+
+OPTIONS = {"batch_size": 8, "epochs": 4, "verbose": 0, "overrides": ["checkpoint.every_steps=7"]}
+
+
+def test_the_same_call_continues_and_a_log_that_is_appended_to_has_each_epoch_once(workdir, interrupt):
+    def logger(name):
+        (workdir / name).exists() or (workdir / name).write_text("earlier\n")
+        return [keras.callbacks.CSVLogger(name, append=True)]
+
+    interrupt(model_with(), X, Y, callbacks=logger("resumed.csv"), **OPTIONS)
+    resumed, whole = model_with(), model_with()
+    history = orchestrator.fit(resumed, X, Y, callbacks=logger("resumed.csv"), **OPTIONS)
+    assert run_info(history.run.id).tags["resumed_at_steps"] == "[14]"
+    reference = orchestrator.fit(whole, X, Y, callbacks=logger("whole.csv"), **OPTIONS)
+    assert everything(resumed, history) == everything(whole, reference)
+    assert (workdir / "resumed.csv").read_bytes() == (workdir / "whole.csv").read_bytes()
+
+
+def test_state_that_no_checkpoint_can_hold_is_named_and_the_run_is_not_called_exact(
+    workdir, interrupt, capsys
+):
+    class Tabulates(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs):
+            self.table = pd.DataFrame([logs])
+
+    interrupt(model_with(), X, Y, callbacks=[Tabulates()], **OPTIONS)
+    assert "a checkpoint cannot hold Tabulates#1.table" in capsys.readouterr().err
+    history = orchestrator.fit(model_with(), X, Y, callbacks=[Tabulates()], **OPTIONS)
+    assert "Tabulates#1.table could not be restored" in run_info(history.run.id).tags["not_bit_exact"]
+
+
+def test_batches_that_differ_only_in_a_later_epoch_are_noticed(workdir, interrupt):
+    def batches(shift):
+        for number in range(99):
+            yield X[:8] + shift * (number > 11), Y[:8]
+
+    options = OPTIONS | {"batch_size": None, "steps_per_epoch": 6, "shuffle": False}
+    interrupt(model_with(), batches(0), **options)
+    history = orchestrator.fit(model_with(), batches(1), **options)
+    assert "the training data gave other batches" in run_info(history.run.id).tags["not_bit_exact"]
+
+
+def test_another_loss_is_another_run(workdir, interrupt, capsys):
+    interrupt(model_with(), X, Y, **OPTIONS)
+    model = model_with()
+    model.compile("adam", "mse")
+    assert orchestrator.fit(model, X, Y, **OPTIONS).run.name == "fit-2"
+    assert "Starting anew: the model, loss or optimizer of call 1 of fit changed" in capsys.readouterr().err

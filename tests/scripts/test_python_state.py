@@ -1,0 +1,73 @@
+"""State that callbacks keep in Python comes back from a checkpoint file, in place and with no pickle."""
+
+import collections
+import random
+from dataclasses import dataclass
+
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.checkpoints.file import Checkpoint, read_checkpoint, write_checkpoint
+from orchestrator.scripts.python_state import PythonState
+
+CALLS = 0
+
+
+@dataclass
+class Best:
+    epoch: int
+    weights: list
+
+
+class Tracker:
+    def __init__(self, shared):
+        self.shared, self.recent, self.fixed = shared, collections.deque(maxlen=2), np.zeros(5_000_000)
+        self.generators = np.random.default_rng(0), random.Random(0)
+        self.variable, self.counts = tf.Variable(1.0), collections.Counter()
+
+    def update(self, epoch):
+        global CALLS
+        CALLS += 1
+        self.shared["loss"].append(np.float32(epoch / 3))
+        self.recent.append((epoch, self.generators[0].random(), self.generators[1].random()))
+        self.variable.assign_add(1.0)
+        self.counts["가", epoch] += 1
+        self.best = Best(epoch, [np.full(2, epoch), tf.constant(["글"])])
+
+
+def started():
+    global CALLS
+    CALLS, losses, total = 0, [], 0
+
+    def add(amount):
+        nonlocal total
+        total += amount
+        return total
+
+    tracker = Tracker({"loss": losses})
+    return tracker, add, losses, PythonState({"tracker": tracker, "add": add})
+
+
+def test_attributes_closures_globals_and_generators_are_restored_in_place(tmp_path):
+    def outcome():
+        tracker.update(3)
+        return repr([CALLS, losses, tracker.recent, tracker.counts, tracker.variable.numpy(), add(1)])
+
+    tracker, add, losses, state = started()
+    tracker.update(1), tracker.update(2), add(5)
+    write_checkpoint(tmp_path / "saved.npz", Checkpoint(0, {}, {}, state.changes()))
+    expected = outcome()
+    assert (tmp_path / "saved.npz").stat().st_size < 100_000  # what has not changed is not stored
+
+    tracker, add, losses, state = started()
+    assert state.restore(read_checkpoint(tmp_path / "saved.npz").progress) == []
+    assert (tracker.best.epoch, tracker.best.weights[1].numpy()[0].decode()) == (2, "글")
+    assert outcome() == expected
+
+
+def test_what_has_changed_here_but_had_not_there_is_undone():
+    tracker, _, losses, state = started()
+    nothing = state.changes()
+    losses.append(1.0)
+    assert state.restore(nothing) == []
+    assert tracker.shared == {"loss": []}
