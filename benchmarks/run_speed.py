@@ -39,7 +39,7 @@ def compare(name: str, data: Path, rounds: int) -> None:
     (python_s, python_loss), (our_s, our_loss) = turns[-1]
     print(
         f"{name:<12} {statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f}); last epoch: "
-        f"{python_s:.2f} s and loss {python_loss:.3f} under Python, {our_s:.2f} s and {our_loss:.3f} under run",
+        f"{python_s:.2f} s and loss {python_loss:.3f} under Python, {our_s:.2f} s and {our_loss:.3f}",
         flush=True,
     )
 

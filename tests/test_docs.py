@@ -76,7 +76,7 @@ def test_the_commands_of_a_page_run(page, workdir, cli, monkeypatch):
             typed = "안녕"
             if words[0] == "echo" and "|" in words:
                 typed, arguments = words[1], our_arguments(words[words.index("|") + 1 :])
-            if arguments is None:
+            if arguments is None or arguments[:1] == ["run"]:  # a script needs a process of its own
                 python = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}'
                 done = subprocess.run(
                     ["bash", "-ec", f"{python}\n{shlex.join(words)}"],
@@ -103,7 +103,9 @@ def test_commands_that_cannot_run_here_use_real_keys(page):
     for line in shown:
         if re.match(r"(\$ )?(python -m )?orchestrator ", line):
             keys = {key_of(word) for word in commands(line)[0] if "=" in word and word[0] != "-"}
-            assert all(key in known or key.partition(".")[0] in OPEN_SECTIONS for key in keys), line
+            assert all(key in known or key.partition(".")[0] in (*OPEN_SECTIONS, "script") for key in keys), (
+                line
+            )
 
 
 @each_page
