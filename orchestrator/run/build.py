@@ -78,14 +78,16 @@ def build_task(
             fuse_adam(optimizer)
         if config.trainer.precision == "mixed_float16" and not has_own_step:
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
-        sums_first = strategy.num_replicas_in_sync > 1 and conventions > FIRST
-        return for_replicas(optimizer) if sums_first else optimizer
+        return optimizer
 
     task.fields, task.conventions = fields, conventions
     with strategy.scope():
         setup = TaskSetup(preprocessor, splits, example, make_model, make_optimizer)
         task.build(setup)
-        _check(task, config, has_own_step)
+        _check(task, config, has_own_step, strategy.num_replicas_in_sync)
+        if strategy.num_replicas_in_sync > 1 and conventions > FIRST:
+            for optimizer in task.optimizers.values():  # also those that the task has made itself
+                for_replicas(optimizer)
         if overrides(task, "measure") and not all(model.built for model in task.models.values()):
             task.measure(example, tf.zeros([2], tf.int32), False)
         task.settle_scaling(setup)
@@ -150,7 +152,7 @@ def _with_objects(section: Mapping[str, Any]) -> dict[str, Any]:
     return {name: built(value) for name, value in section.items()}
 
 
-def _check(task: Task, config: Config, has_own_step: bool) -> None:
+def _check(task: Task, config: Config, has_own_step: bool, replicas: int) -> None:
     name = type(task).__name__
     if not getattr(task, "models", None) or not getattr(task, "optimizers", None):
         raise UserError(f"{name}.build must set self.models and self.optimizers, each a dict by name.")
@@ -159,6 +161,12 @@ def _check(task: Task, config: Config, has_own_step: bool) -> None:
     if has_own_step and (config.trainer.accumulate or 1) > 1:
         raise UserError(
             f"trainer.accumulate cannot divide the train_step of {name}.\nLower trainer.batch_size instead."
+        )
+    if has_own_step and replicas > 1:
+        warn(
+            f"{name} has its own train_step, and the gradients of its {replicas} replicas are summed.\n"
+            f"A loss from tf.reduce_mean then has {replicas} times one device's gradient. "
+            "Use a keras.Loss, or tf.nn.compute_average_loss."
         )
     if has_own_step and config.trainer.precision == "mixed_float16":
         warn(
