@@ -9,6 +9,7 @@ _STOPPED_BY = {
     "patience": ", when the score stopped improving (trainer.patience)",
     "hook": ", when a hook stopped it",
     "pruning": ", when it was pruned",
+    "time": ", when its time was up (trainer.max_minutes)",
 }
 
 
@@ -18,7 +19,8 @@ def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
     print(f"Finished {result.name} ({result.id[:12]}) after {result.steps:,} steps{why}.")
     if result.best_score is not None:
         print(f"  best  {result.main_metric} {number_text(result.best_score)} at step {result.best_step:,}")
-    for label, prefix in (("last", "train/" if result.best_score is None else "val/"), ("test", "test/")):
+    is_validated = result.best_score is not None and any(name.startswith("val/") for name in result.metrics)
+    for label, prefix in (("last", "val/" if is_validated else "train/"), ("test", "test/")):
         scores = {
             name: value
             for name, value in result.metrics.items()

@@ -9,7 +9,7 @@ from orchestrator.run.provenance import command_for
 from orchestrator.sweeps.board import tally, trial_table
 from orchestrator.sweeps.sweep import SweepResult, resume_sweep, start_sweep
 from orchestrator.sweeps.trials import best_trial, ranked
-from orchestrator.terminal import terminal_width
+from orchestrator.terminal import count, terminal_width
 from orchestrator.tracking.store import RunInfo, Store
 
 SHOWN_TRIALS = 30
@@ -29,6 +29,9 @@ def _report(sweep: SweepResult) -> None:
     if (best := best_trial(sweep.trials, sweep.objective)) and sweep.objective:
         score = wording.score(best.score)
         print(f"  best  {sweep.objective.metric} {score} with {sweep.space.name(best.choices)}")
+    if sweep.left:
+        more = command_for(sweep.store, "resume", sweep.name)
+        print(f"search.max_minutes left no time for {count(sweep.left, 'trial')}. To go on: {more}")
     print(f"Compare the trials: {command_for(sweep.store, 'compare', sweep.name)}", flush=True)
     if failed := sum(trial.state == "failed" for trial in sweep.trials):
         again = command_for(sweep.store, "resume", sweep.name, "search.retry_failed=true")
@@ -37,7 +40,7 @@ def _report(sweep: SweepResult) -> None:
 
 def _print_ranking(sweep: SweepResult) -> None:
     """The best trials, and the failed ones, which rank last."""
-    order = ranked(sweep.trials, sweep.objective)
+    order = ranked((trial for trial in sweep.trials if trial.ended), sweep.objective)
     failed = [trial for trial in order[SHOWN_TRIALS:] if trial.state == "failed"]
     shown = order[:SHOWN_TRIALS] + failed[:SHOWN_TRIALS]
     print(trial_table(sweep.space, shown, sweep.objective, terminal_width()))

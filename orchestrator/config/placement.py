@@ -52,6 +52,7 @@ class SearchSettings:
     kind: str = incidental("grid")
     trials: int | None = incidental(None)
     parallel: int | None = incidental(None)
+    max_minutes: float | None = incidental(None)
     metric: str | None = incidental(None)
     direction: str | None = incidental(None)
     seed: int = incidental(0)
@@ -63,6 +64,12 @@ class SearchSettings:
     def __post_init__(self) -> None:
         require_choice("search.kind", self.kind, ("grid", "random", "tpe", "asha"))
         require_choice("search.direction", self.direction or "max", ("min", "max"))
+        require(
+            self.max_minutes is None or self.max_minutes > 0,
+            "search.max_minutes",
+            self.max_minutes,
+            "above 0",
+        )
         lowest = {"trials": 1, "parallel": 1, "seed": 0, "grace": 1, "reduction": 2, "retries": 0}
         for key, value in lowest.items():
             require_at_least(f"search.{key}", getattr(self, key), value)

@@ -12,6 +12,9 @@ class TrainerSettings:
     batch_size: int = 32
     eval_every: int | None = None
     patience: int | None = None
+    monitor: str | None = None
+    direction: str | None = None
+    max_minutes: float | None = incidental(None)
     freeze: list[str] = field(default_factory=list)
     precision: str = "float32"
     fast_paths: bool = True
@@ -23,6 +26,15 @@ class TrainerSettings:
     def __post_init__(self) -> None:
         for key in ("epochs", "max_steps", "batch_size", "eval_every", "patience", "accumulate", "log_every"):
             require_at_least(f"trainer.{key}", getattr(self, key), 1)
+        require_choice("trainer.direction", self.direction or "max", ("min", "max"))
+        is_of_training = not (self.monitor or "").startswith(("test/", "time/", "throughput/", "system/"))
+        require(is_of_training, "trainer.monitor", self.monitor, "a val/ or train/ metric, or one of a hook")
+        require(
+            self.max_minutes is None or self.max_minutes > 0,
+            "trainer.max_minutes",
+            self.max_minutes,
+            "above 0",
+        )
         has_an_end = bool(self.epochs or self.max_steps)
         require(has_an_end, "trainer.epochs", "null", "set unless trainer.max_steps is")
         fits_batch = (self.accumulate or 1) <= self.batch_size

@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from orchestrator.checkpoints.file import read_checkpoint
 from orchestrator.checkpoints.folder import Checkpoints, file_name
-from orchestrator.config.conventions import FIRST
 from orchestrator.config.user_code import import_object
 from orchestrator.data.batches import Batches, in_order
 from orchestrator.data.dataset import Dataset
@@ -27,6 +26,7 @@ from orchestrator.inference.model_files import GRAPH
 from orchestrator.reports.pictures import draw
 from orchestrator.run import provenance
 from orchestrator.run.build import build_hooks, build_task, fresh_keras
+from orchestrator.run.monitor import evaluation_callbacks, run_objective, score_tags
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.open_run import OpenRun
 from orchestrator.run.restore import starting_point
@@ -36,11 +36,9 @@ from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.training.callbacks.base import Callback
 from orchestrator.training.callbacks.display import Display
-from orchestrator.training.callbacks.hooks import Hook, Hooks
 from orchestrator.training.callbacks.meter import Meter, default_log_interval
 from orchestrator.training.callbacks.profiler import Profiler, SlowdownWatch
 from orchestrator.training.callbacks.pruning import Pruner, Pruning
-from orchestrator.training.callbacks.validation import Validation
 from orchestrator.training.evaluation import (
     Scored,
     Scorer,
@@ -51,6 +49,7 @@ from orchestrator.training.evaluation import (
 )
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.loop import Loop
+from orchestrator.training.objective import Objective
 from orchestrator.training.progress import Diverged, Progress
 from orchestrator.training.state import Saver, TrainingState
 from orchestrator.training.stepper import StepPlan, TaskStepper, block_capacity
@@ -76,6 +75,7 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
             task = build_task(
                 config, dataset.preprocessor, splits, as_tensors(example), strategy, conventions
             )
+            hooks = [task.after_evaluation, *hooks] if overrides(task, "after_evaluation") else hooks
 
             total_steps, log_every, eval_every = _intervals(run, task, batches)
             rates = LearningRates(task.optimizers.values(), config.schedule)
@@ -103,6 +103,8 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
                     step = stepper.trace_step()
                 signature = batch_signature(example, fields)
                 scorer = trace_scorer(task, signature) if overrides(task, "measure") else None
+            scores = [f"val/{name}" for name in scorer.names] if scorer and "validation" in splits else []
+            objective = run_objective(trainer, task, scores, bool(hooks))
         run.note_continuation(progress.step, f" of {total_steps}")
 
         if not (recorder.files / GRAPH).exists():
@@ -110,18 +112,18 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
         with ledger.phase("compile"):
             stepper = stepper.with_plan(_tuned_plan(run, task, stepper, step, saver.state, batches, progress))
         Numerics.of(run.device, stepper.plan, log_every).record(recorder, run.recorded, progress.step)
-        _announce(run, task, stepper.plan, step, dataset, splits, progress)
+        run.recorder.set_tags(score_tags(objective, progress))
+        _announce(run, task, stepper.plan, step, dataset, splits)
 
         score = functools.partial(_score, run, scorer, saver.state, task, stepper.plan) if scorer else None
-        validate = (
-            (lambda: score(splits["validation"], calibrates=True).scores)
-            if score and "validation" in splits
-            else None
+        validate = (lambda: score(splits["validation"], calibrates=True).scores) if score and scores else None
+        evaluation = evaluation_callbacks(
+            run, task, batches, rates, validate, scores, hooks, objective, eval_every
         )
-        callbacks = _callbacks(run, task, batches, step, rates, validate, hooks, prune, log_every, eval_every)
+        callbacks = _callbacks(run, batches, step, rates, evaluation, objective, prune, log_every, eval_every)
         with ledger.phase("other"):
             Loop(stepper, batches, run.cadence, saver, callbacks).run(progress)
-            return _finish(run, task, saver.state, progress, dataset, splits, score)
+            return _finish(run, objective, saver.state, progress, dataset, splits, score)
 
 
 def _intervals(run: OpenRun, task: Task, batches: Batches) -> tuple[int, int, int]:
@@ -133,12 +135,15 @@ def _intervals(run: OpenRun, task: Task, batches: Batches) -> tuple[int, int, in
             f"trainer.epochs={trainer.epochs} ends this run at step {total}, before trainer.max_steps. "
             "To lift it: trainer.epochs=null"
         )
+    eval_every = trainer.eval_every or batches.steps_per_epoch
+    if (trainer.monitor or "").startswith("train/") and not trainer.log_every:
+        return total, eval_every, eval_every  # so that the metric is the mean since the last evaluation
     # A run that is extended keeps the logging interval that its first length gave it.
     log_every = trainer.log_every or (run.recorded and run.recorded.log_every)
     log_every = log_every or default_log_interval(
         total, rough_step_seconds(count_weights(task), batches.size)
     )
-    return total, log_every, trainer.eval_every or batches.steps_per_epoch
+    return total, log_every, eval_every
 
 
 def _tuned_plan(
@@ -181,13 +186,10 @@ def _announce(
     step: Any,
     dataset: Dataset,
     splits: Mapping[str, Rows],
-    progress: Progress,
 ) -> None:
-    run.recorder.set_tags(
-        {tags.VALIDATION_FINGERPRINT: dataset.validation_fingerprint, **_score_tags(task, progress)}
-    )
+    run.recorder.set_tags({tags.VALIDATION_FINGERPRINT: dataset.validation_fingerprint})
     run.recorder.set_tags({tags.SCALING: json.dumps(task.scaling())})
-    if not (overrides(task, "measure") and "validation" in splits):
+    if not (run.config.trainer.monitor or (overrides(task, "measure") and "validation" in splits)):
         if run.config.trainer.patience:
             note("There is no validation, so trainer.patience has no effect.")
         if run.config.schedule.kind == "plateau":
@@ -209,29 +211,22 @@ def _announce(
 
 def _callbacks(
     run: OpenRun,
-    task: Task,
     batches: Batches,
     step: Any,
     rates: LearningRates,
-    validate: Callable[[], dict[str, float]] | None,
-    hooks: list[Hook],
+    evaluation: list[Any],
+    objective: Objective,
     prune: Pruner | None,
     log_every: int,
     eval_every: int,
 ) -> list[Callback]:
     """In the order that they run. A new callback is registered here."""
     record, ledger, trainer = run.recorder, run.cadence.ledger, run.config.trainer
-    main_metric, per_epoch = f"val/{task.main_metric}", batches.steps_per_epoch
-    hooks = [task.after_evaluation, *hooks] if overrides(task, "after_evaluation") else hooks
     callbacks = [
         SlowdownWatch(RunWatch(ledger, step, run.device.idle_gpus), record.files),
-        validate and Validation(eval_every, task, validate, trainer.patience, rates, record, ledger),
-        hooks
-        and Hooks(
-            eval_every, hooks, task, per_epoch, record, ledger, rates if task.conventions > FIRST else None
-        ),
-        prune and Pruning(eval_every, prune, main_metric, task.higher_is_better),
-        not run.is_trial and Display(eval_every, per_epoch, main_metric),
+        *evaluation,
+        prune and Pruning(eval_every, prune, objective.metric, objective.higher_is_better),
+        not run.is_trial and Display(eval_every, batches.steps_per_epoch, objective.metric),
         Meter(log_every, record, ledger, run.device.sample, rates.last, batches.ragged),
         trainer.profile_steps and Profiler(range(*trainer.profile_steps), record.files / "profile"),
     ]
@@ -264,7 +259,7 @@ def _score(
 
 def _finish(
     run: OpenRun,
-    task: Task,
+    objective: Objective,
     state: TrainingState,
     progress: Progress,
     dataset: Dataset,
@@ -273,7 +268,9 @@ def _finish(
 ) -> RunResult:
     """Score the best weights and store the model. This is safe to do again, after a kill in the middle."""
     recorder, ledger = run.recorder, run.cadence.ledger
-    ending = _score_tags(task, progress) | {tags.WEIGHTS_SHA256: state.weights_sha256()}  # of the last step
+    ending = score_tags(objective, progress) | {
+        tags.WEIGHTS_SHA256: state.weights_sha256()
+    }  # of the last step
     best = recorder.files / file_name(progress.best_step or progress.step)
     split = next((name for name in ("test", "validation") if name in splits), None)
     if score and split:
@@ -290,15 +287,6 @@ def _finish(
     with ledger.phase("saving"):
         write_model(recorder.files, best, recorder.id)
     return run.finish(progress, ending)
-
-
-def _score_tags(task: Task, progress: Progress) -> dict[str, Any]:
-    return {
-        tags.MAIN_METRIC: f"val/{task.main_metric}",
-        tags.DIRECTION: "maximize" if task.higher_is_better else "minimize",
-        tags.BEST_STEP: progress.best_step,
-        tags.BEST_SCORE: progress.best_scores.get(task.main_metric),
-    }
 
 
 @contextlib.contextmanager

@@ -23,7 +23,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import Store
-from orchestrator.training.cadence import Cadence
+from orchestrator.training.cadence import Cadence, TimeBudget
 from orchestrator.training.progress import Progress
 from orchestrator.training.stop import Stop
 
@@ -39,14 +39,17 @@ class Command:
 
     stop: Stop
     ledger: TimeLedger
+    time_up: threading.Event | None = None  # set when its sweep's time is spent
 
 
 @contextlib.contextmanager
-def started_command(stop_event: threading.Event | None = None) -> Iterator[Command]:
+def started_command(
+    stop_event: threading.Event | None = None, time_up: threading.Event | None = None
+) -> Iterator[Command]:
     choose_kernels()  # now, because the user's data code may import TensorFlow
     ledger = TimeLedger()
     with Stop(stop_event) as stop, ledger.phase("startup"):
-        yield Command(stop, ledger)
+        yield Command(stop, ledger, time_up)
 
 
 @dataclass(frozen=True)
@@ -158,8 +161,8 @@ def open_run(
             name = trial_name or config.run_name
             recorder = stack.enter_context(Recorder.create(store, config.name, name, run_tags))
         recorder.set_tags({tags.DEVICE: device.description})
-        saving = config.checkpoint
-        cadence = Cadence(saving.every_steps, saving.every_seconds, command.stop, command.ledger)
+        saving, budget = config.checkpoint, TimeBudget(config.trainer.max_minutes, command.time_up)
+        cadence = Cadence(saving.every_steps, saving.every_seconds, command.stop, command.ledger, budget)
         try:
             yield OpenRun(store, config, recorder, device, cadence, run_tags, earlier, recorded, is_trial)
         except Stopped as stop:

@@ -25,6 +25,7 @@ from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver, TrainingState, name_of
 
 _CALIBRATION = "model/calibration"  # from a cosine to a logit in one task, and to a score in another
+_ENDING_TAGS = (tags.WEIGHTS_SHA256, tags.STOPPED_EARLY, tags.PRUNED, tags.STEPS)
 
 
 def starting_point(run: OpenRun, task: Task, saver: Saver, total_steps: int) -> Progress:
@@ -33,6 +34,9 @@ def starting_point(run: OpenRun, task: Task, saver: Saver, total_steps: int) -> 
         run.cadence.ledger.add(progress.seconds)
         if total_steps != progress.total_steps:
             _change_length(run.recorder, progress, total_steps)
+        elif progress.stopped_by == "time" and not run.cadence.is_out_of_time():
+            progress.stopped_by = None
+            run.recorder.set_tags(dict.fromkeys(_ENDING_TAGS))
         return progress
     progress = _first_state(run, task, saver.state, total_steps)
     if progress.step:  # from here on a fork needs none of its parent's files
@@ -51,7 +55,7 @@ def _change_length(recorder: Recorder, progress: Progress, total_steps: int) -> 
         "again, and the test split is scored at the new end."
     )
     progress.extend_to(total_steps)
-    recorder.set_tags(dict.fromkeys([tags.WEIGHTS_SHA256, tags.STOPPED_EARLY, tags.PRUNED, tags.STEPS]))
+    recorder.set_tags(dict.fromkeys(_ENDING_TAGS))
 
 
 def _first_state(run: OpenRun, task: Task, state: TrainingState, total_steps: int) -> Progress:

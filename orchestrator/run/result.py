@@ -18,7 +18,7 @@ class RunResult:
     best_step: int | None
     best_score: float | None
     weights_sha256: str
-    stopped_by: str | None  # patience, hook or pruning
+    stopped_by: str | None  # patience, hook, pruning or time
 
     @classmethod
     def from_record(

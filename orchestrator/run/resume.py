@@ -47,10 +47,17 @@ def resume(
                 f"Run {run.name} diverged at step {run.tags[tags.DIVERGED]}, and would do so again.\n"
                 f"{after_divergence(store, run.id, config)}"
             )
-        if run.has_ended and not changed:
+        was_cut_short = run.tags.get(tags.STOPPED_EARLY) == "time"
+        if run.has_ended and (changed or was_cut_short):
+            _require_time_left(store, run, config)
+        if run.has_ended and not changed and not was_cut_short:
             note(f"Run {run.name} has finished. To extend it, add trainer.epochs=N.")
             return RunResult.from_record(run.id, run.name, run.metrics, run.tags)
-        if run.has_ended and all((now or math.inf) < (old or math.inf) for old, now in changed.values()):
+        if (
+            run.has_ended
+            and changed
+            and all((now or math.inf) < (old or math.inf) for old, now in changed.values())
+        ):
             listed = ", ".join(f"{key}={old}" for key, (old, _) in changed.items())
             raise UserError(f"Run {run.name} has finished with {listed}, and can only be made longer.")
         dataset = prepare_like(run, config, store)
@@ -62,6 +69,16 @@ def resume(
             )
         with open_run(command, store, config, identity_tags(identity), run) as reopened:
             return train_open_run(reopened, dataset)
+
+
+def _require_time_left(store: Store, run: RunInfo, config: Config) -> None:
+    minutes, spent = config.trainer.max_minutes, run.metrics.get("time/total_s", 0) / 60
+    if minutes and minutes <= spent:
+        more = command_for(store, "resume", run.id[:12], f"trainer.max_minutes={math.ceil(2 * spent)}")
+        raise UserError(
+            f"Run {run.name} has taken {spent:.3g} minutes of its trainer.max_minutes={minutes:g}.\n"
+            f"To give it more: {more}"
+        )
 
 
 def fork(

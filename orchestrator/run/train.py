@@ -37,6 +37,7 @@ class Trial:
     key: str  # the same whenever the sweep runs this trial
     name: str
     stop: threading.Event | None = None
+    time_up: threading.Event | None = None
 
     @property
     def tags(self) -> dict[str, str]:
@@ -66,7 +67,7 @@ def train_config(config: Config, overrides: Sequence[str]) -> RunResult:
 
 def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: Pruner) -> RunResult:
     """One trial of a sweep. A trial that has already ended gives its result again."""
-    with started_command(trial.stop) as command:
+    with started_command(trial.stop, trial.time_up) as command:
         store = open_store(config.tracking.uri)
         if result := ended_trial(store, trial):
             return result
@@ -134,8 +135,9 @@ def train_open_run(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) 
 def _point_out_search_keys(config: Config) -> None:
     changed = differences(dataclasses.asdict(SearchSettings()), dataclasses.asdict(config.search))
     if keys := ", ".join(f"search.{name}" for name in changed):
-        best = " Its best checkpoint is chosen by the task's own score." * ("metric" in changed)
-        warn(f"training one run, on which {keys} has no effect.{best}\nAdd -m to run a sweep.")
+        best = " trainer.monitor chooses a run's best checkpoint." * ("metric" in changed)
+        time = " trainer.max_minutes limits a run's time." * ("max_minutes" in changed)
+        warn(f"training one run, on which {keys} has no effect.{best}{time}\nAdd -m to run a sweep.")
 
 
 def _weights_tags(config: Config, store: Store) -> dict[str, str]:

@@ -35,6 +35,7 @@ class SweepDriver:
     board: Board
     job_for: Callable[[TrialRecord], PoolJob]
     on_end: Callable[[TrialRecord], None]
+    is_out_of_time: Callable[[], bool] = lambda: False
     _deaths: Counter[int] = field(default_factory=Counter)
     _heard_at: dict[int, float] = field(default_factory=dict)
 
@@ -52,7 +53,9 @@ class SweepDriver:
 
     def _propose(self, stop: Stop) -> bool:
         """Add the trials that are due. Returns whether any work is left."""
-        while len(self.trials) < self.planned and not stop.requested:
+        if self._must_wind_down():
+            self.pool.wind_down()
+        while len(self.trials) < self.planned and not (stop.requested or self.pool.time_up):
             if self.search.learns and not self.pool.has_room:
                 break
             choices = self.search.propose(len(self.trials))
@@ -64,6 +67,11 @@ class SweepDriver:
             self.record.save_trial(trial)
             self._submit(trial)
         return bool(self.pool.running or self.pool.waiting)
+
+    def _must_wind_down(self) -> bool:
+        """However short the time, each command trains one trial, so that it ends with a model."""
+        has_one = any(self.trials[number].state not in ("failed", "waiting") for number in self._heard_at)
+        return self.pool.time_up or (has_one and self.is_out_of_time())
 
     def _submit(self, trial: TrialRecord) -> None:
         try:
@@ -157,7 +165,7 @@ class SweepDriver:
 
     def _objective(self, source: Report | RunResult, logged: Mapping[str, float]) -> Objective:
         if self.objective is None:
-            main = Objective(source.main_metric, "max" if source.higher_is_better else "min")
+            main = Objective.of(source.main_metric, source.higher_is_better)
             self.objective = choose_objective(self.settings, main, logged)
             self.record.save_objective(self.objective)
         return self.objective

@@ -48,13 +48,20 @@ def warm_up(working_folder: Path, variables: Mapping[str, str], trains_here: boo
 
 def run_trial(request: TrialRequest, link: DriverLink) -> RunResult:
     """Train one trial. While the tracking server is unavailable it waits, until the driver stops it."""
-    trial = Trial(request.parent, str(request.number), request.name, link.stop)
+    trial = Trial(request.parent, str(request.number), request.name, link.stop, link.time_up)
     has_warned = False
     while True:
         try:
             with code_root(request.code):
-                train = run_script_trial if request.config.script.path else train_trial
-                return train(request.config, request.overrides, trial, link.ask)
+                if request.config.script.path:
+                    # A script has a score only where it reports one, so that is where its time ends.
+                    return run_script_trial(
+                        request.config,
+                        request.overrides,
+                        trial,
+                        lambda report: link.ask(report) or link.time_up.is_set(),
+                    )
+                return train_trial(request.config, request.overrides, trial, link.ask)
         except ServerUnavailable as error:
             if not has_warned:
                 warn(f"{str(error).splitlines()[0]} Trials wait for it; Ctrl-C stops the sweep.")

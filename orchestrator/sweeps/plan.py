@@ -19,7 +19,13 @@ from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, read_space
 
 # The search settings that may change while a sweep goes on.
-_ADJUSTABLE = ("search.trials", "search.parallel", "search.retries", "search.retry_failed")
+_ADJUSTABLE = (
+    "search.trials",
+    "search.parallel",
+    "search.max_minutes",
+    "search.retries",
+    "search.retry_failed",
+)
 # As `init_from`, these would mean another run with each trial.
 _RELATIVE = {"last", "best"}
 _OF_THE_SWEEP = re.compile(r"search(\..*)?|run_name|device\.threads")

@@ -51,7 +51,7 @@ class Pool:
     def __init__(
         self, ray: Any, nodes: Callable[[], Sequence[Node]], warm_up: Callable[[], None], reserve_cpus: bool
     ) -> None:
-        self.stopping = False
+        self.stopping = self.time_up = False
         self._ray, self._find_nodes, self._warm_up, self._reserve_cpus = ray, nodes, warm_up, reserve_cpus
         self._actor_class = ray.remote(Worker)
         self._slots: list[_Slot] = []
@@ -78,6 +78,11 @@ class Pool:
     def submit(self, job: PoolJob, first: bool = False) -> None:
         jobs = self._waiting[job.demand]
         jobs.insert(0 if first else len(jobs), job)
+
+    def wind_down(self) -> None:
+        """Drop the jobs that wait, and ask those that run to finish with what they have."""
+        self.time_up = True
+        self._waiting.clear()
 
     def prestart(self, demand: Demand, count: int) -> None:
         for _ in range(min(count, demand.slots(self._nodes))):
@@ -142,7 +147,7 @@ class Pool:
                 self._release(slot, item)
             yield job, item
         if slot.job:
-            slot.call = slot.actor.poll.remote(slot.answer, self.stopping)
+            slot.call = slot.actor.poll.remote(slot.answer, self.stopping, self.time_up)
 
     def _release(self, slot: _Slot, end: Ended) -> None:
         slot.job = None

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from orchestrator.config.compose import ConfigDir
 from orchestrator.config.overrides import script_overrides
 from orchestrator.config.user_code import code_root
+from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import Stopped, UserError
 from orchestrator.run.provenance import how_to_continue
 from orchestrator.sweeps import job
@@ -29,6 +30,7 @@ from orchestrator.tracking.artifacts import fetch_required
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store, store_at
 from orchestrator.tracking.store import RunInfo, ServerUnavailable, Store, describe
+from orchestrator.training.cadence import TimeBudget
 from orchestrator.training.stop import Stop
 
 
@@ -40,6 +42,7 @@ class SweepResult:
     trials: list[TrialRecord]
     objective: Objective | None
     store: Store
+    left: int = 0  # trials that search.max_minutes left no time for
 
     @property
     def best(self) -> TrialRecord | None:
@@ -64,19 +67,20 @@ def sweep(overrides: Sequence[str] | str) -> SweepResult:
 
 
 def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> SweepResult:
+    ledger = TimeLedger()
     plan = SweepPlan.of(space_of_command(overrides, config_dir), config_dir)
     with Stop() as stop, open_capacity(plan, store_at(plan.shared.tracking.uri)) as capacity:
         data = SharedData(open_store(plan.shared.tracking.uri, create=not plan.relative_source))
         plan = parents.settle_source(data, plan)
         fingerprints = data.prepare_all(plan.checked)
         parent = parents.open_parent(data.store, plan, fingerprints, overrides)
-        return _Sweep(plan, parent, data, capacity, fingerprints).run(stop)
+        return _Sweep(plan, parent, data, capacity, fingerprints, ledger).run(stop)
 
 
 def resume_sweep(
     store: Store, run: RunInfo, overrides: Sequence[str], config_dir: ConfigDir = None
 ) -> SweepResult:
-    stored = SweepRecord(fetch_required(store, run, FOLDER))
+    ledger, stored = TimeLedger(), SweepRecord(fetch_required(store, run, FOLDER))
     with code_root(stored.folder / CODE):
         source_id = run.tags.get(tags.INITIALISED_FROM)
         plan = widened(stored.space(), overrides, stored.config_dir or config_dir, source_id)
@@ -88,7 +92,7 @@ def resume_sweep(
                     f"The data has changed since the sweep {run.name} started.\n"
                     "Put it back, pass its new place as data.path, or start a new sweep with -m."
                 )
-            return _Sweep(plan, Recorder.reopen(store, run), data, capacity, fingerprints).run(stop)
+            return _Sweep(plan, Recorder.reopen(store, run), data, capacity, fingerprints, ledger).run(stop)
 
 
 @dataclass
@@ -98,6 +102,7 @@ class _Sweep:
     data: SharedData
     capacity: Capacity
     fingerprints: list[str]
+    ledger: TimeLedger  # runs from the command's start
     trials: list[TrialRecord] = field(default_factory=list)
 
     @property
@@ -110,12 +115,14 @@ class _Sweep:
                 self._save_plan()
                 with code_root(self.record.folder / CODE):
                     self._load_trials()
-                    self._drive(stop)
+                    left = self._drive(stop)
                 parents.store_page(self.data.store, self.parent)
         except Stopped as stopped:
             raise Stopped(self._how_to_continue(), stopped.exit_status - 128) from None
         parent, objective = self.parent, self.record.objective()
-        return SweepResult(parent.id, parent.name, self.plan.space, self.trials, objective, self.data.store)
+        return SweepResult(
+            parent.id, parent.name, self.plan.space, self.trials, objective, self.data.store, left
+        )
 
     def _how_to_continue(self) -> str:
         done = count(sum(trial.ended for trial in self.trials), "trial")
@@ -143,7 +150,8 @@ class _Sweep:
             if not trial.ended:
                 trial.choices = self.plan.with_secrets(trial.choices)
 
-    def _drive(self, stop: Stop) -> None:
+    def _drive(self, stop: Stop) -> int:
+        """Returns how many of the planned trials have not ended."""
         settings, space, trials = self.plan.shared.search, self.plan.space, self.trials
         name, objective = self.parent.name, self.record.objective()
         planned = planned_trials(settings, space, trials)
@@ -164,12 +172,15 @@ class _Sweep:
             board=Board(space, trials, planned),
             job_for=self._job,
             on_end=self._on_end,
+            is_out_of_time=functools.partial(TimeBudget(settings.max_minutes).is_spent, self.ledger),
         )
         with contextlib.closing(driver.pool):
             driver.run(stop)
         parents.record_best(self.parent, trials, driver.objective)
         if failed := sum(trial.state == "failed" for trial in trials):
             self.parent.set_tags({tags.ERROR: f"{failed} of {len(trials)} trials failed."})
+        self.parent.set_tags({tags.STOPPED_EARLY: "time" if driver.pool.time_up else None})
+        return driver.planned - sum(trial.ended for trial in trials)
 
     def _job(self, trial: TrialRecord) -> PoolJob:
         config, space = self.plan.config_of(trial.choices), self.plan.space

@@ -1,6 +1,5 @@
 """What a sweep knows of each trial, and how it ranks them."""
 
-import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,12 +7,10 @@ from typing import Literal
 from orchestrator.config.placement import SearchSettings
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.sweeps.space import Choices
+from orchestrator.training.objective import Objective as Objective
+from orchestrator.training.objective import directed
 
 State = Literal["waiting", "running", "finished", "pruned", "failed"]
-_LOWER_IS_BETTER = re.compile(r"loss|error|entropy|perplexity|rmse|mse|mae|^time/|memory")
-_HIGHER_IS_BETTER = re.compile(
-    r"accuracy|precision|recall|f1|auc|spearman|pearson|r2|bleu|rouge|^throughput/"
-)
 
 
 @dataclass
@@ -35,39 +32,15 @@ class TrialRecord:
         return self.state not in ("waiting", "running")
 
 
-@dataclass(frozen=True)
-class Objective:
-    metric: str
-    direction: str
-
-    def gain(self, score: float) -> float:
-        """The score, signed so that more is better."""
-        return score if self.direction == "max" else -score
-
-    def best(self, scores: Iterable[float]) -> float:
-        return max(scores, key=self.gain)
-
-
 def choose_objective(settings: SearchSettings, main: Objective, logged: Collection[str]) -> Objective:
-    """Of the metrics that a trial has logged, the one that the settings name, or else the task's own."""
+    """Of the metrics that a trial has logged, the one that the settings name, or else the trial's own."""
     name = settings.metric or (main.metric if main.metric in logged else "train/loss")
     metric = next((known for known in (name, f"val/{name}") if known in logged), None)
     if metric is None and not settings.metric:
         return main  # a script that logs nothing: its trials are run, and not ranked
     if metric is None:
         raise UserError(f"search.metric={name} is not a metric of these trials. {did_you_mean(name, logged)}")
-    if settings.direction:
-        return Objective(metric, settings.direction)
-    if metric.rpartition("/")[2] == main.metric.rpartition("/")[2]:
-        return Objective(metric, main.direction)
-    if _LOWER_IS_BETTER.search(metric):
-        return Objective(metric, "min")
-    if _HIGHER_IS_BETTER.search(metric):
-        return Objective(metric, "max")
-    raise UserError(
-        f"The name {metric} does not tell whether higher or lower is better.\n"
-        "Add search.direction=max or search.direction=min."
-    )
+    return directed(metric, settings.direction, main, "search.direction")
 
 
 def ranked(trials: Iterable[TrialRecord], objective: Objective | None) -> list[TrialRecord]:

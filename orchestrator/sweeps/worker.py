@@ -51,10 +51,11 @@ WorkerEvent = Printed | Asked | Ended
 
 
 class DriverLink:
-    """How a job sends events to the driver, and receives its answers and its request to stop."""
+    """How a job sends events to the driver, and receives its answers and its requests to end."""
 
     def __init__(self) -> None:
         self.stop = threading.Event()
+        self.time_up = threading.Event()  # asks the job to score what it has, and finish
         self.events: queue.SimpleQueue[WorkerEvent] = queue.SimpleQueue()
         self.answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
@@ -80,7 +81,9 @@ class Worker:
         threading.Thread(target=self._run, args=(job,), name="trial", daemon=True).start()
         return self.poll(None, stop=False)
 
-    def poll(self, answer: Any, stop: bool) -> list[WorkerEvent]:
+    def poll(self, answer: Any, stop: bool, time_up: bool = False) -> list[WorkerEvent]:
+        if time_up:
+            self._link.time_up.set()
         if stop:
             self._link.stop.set()
         if self._asked:

@@ -2,7 +2,9 @@
 
 import contextlib
 import statistics
+import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.training.progress import Progress
@@ -20,6 +22,19 @@ _CLOSE_FROM, _CLOSE_TO = 0.7, 1.3
 _TIMED_S, _LEAST_ROUNDS, _MOST_ROUNDS = 0.04, 3, 9
 
 
+@dataclass(frozen=True)
+class TimeBudget:
+    """The minutes that a run or a sweep may take by its ledger. `revoked` is how a sweep ends a trial's."""
+
+    minutes: float | None = None
+    revoked: threading.Event | None = None
+
+    def is_spent(self, ledger: TimeLedger) -> bool:
+        if self.revoked and self.revoked.is_set():
+            return True
+        return self.minutes is not None and sum(ledger.seconds().values()) >= 60 * self.minutes
+
+
 class Cadence:
     """Decides how many steps a call runs, when to save, when to stop, and whether XLA is the quicker.
 
@@ -28,6 +43,7 @@ class Cadence:
         save_every_s: Seconds between checkpoints, or None.
         stop: Tells of signals.
         ledger: The clock, which also keeps the time that each phase took.
+        budget: Ends the run when its time is up.
     """
 
     def __init__(
@@ -36,9 +52,11 @@ class Cadence:
         save_every_s: float | None = None,
         stop: Stop | None = None,
         ledger: TimeLedger | None = None,
+        budget: TimeBudget | None = None,
     ) -> None:
         self.stop, self.ledger = stop or Stop(), ledger or TimeLedger()
         self._save_every, self._save_every_s = save_every, save_every_s
+        self._budget = budget or TimeBudget()
         self._steps_a_call = 1.0
         self._saved_at = self._stepping_s = 0.0
 
@@ -48,6 +66,9 @@ class Cadence:
         self._saved_at, self._stepping_s = self.ledger.clock(), self._seconds_stepping()
         with self.stop.deferred():
             yield
+
+    def is_out_of_time(self) -> bool:
+        return self._budget.is_spent(self.ledger)
 
     def steps_until_due(self, step: int) -> int | None:
         return self._save_every and self._save_every - step % self._save_every

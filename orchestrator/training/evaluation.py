@@ -30,6 +30,11 @@ class Scorer:
     measure: Callable
     finish: Callable
 
+    @property
+    def names(self) -> list[str]:
+        """The scores that a traced scorer gives."""
+        return list(self.finish.structured_outputs)  # type: ignore[attr-defined]
+
     def __call__(self, batches: Iterable[Batch]) -> Scored:
         return self.scored(*self.measured(batches))
 

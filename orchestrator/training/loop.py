@@ -40,6 +40,9 @@ class Loop:
                 with self._saving_if_stopped(progress):
                     self.cadence.stop.raise_if_requested()
                 self._advance(feeder, progress)
+                # Before the actions, so that they score and save this step as the last.
+                if not progress.finished and self.cadence.is_out_of_time():
+                    progress.stopped_by = "time"
                 self._run_due_actions(progress)
 
     def _advance(self, feeder: Feeder, progress: Progress) -> None:

@@ -22,7 +22,7 @@ class Progress:
     base_rates: list[float] = field(default_factory=list)  # once a hook has set one
     hook_states: list[dict[str, Any]] = field(default_factory=list)
     callback_states: dict[str, Any] = field(default_factory=dict)
-    stopped_by: str | None = None  # patience, hook or pruning
+    stopped_by: str | None = None  # patience, hook, pruning or time
     examples: int = 0
     tokens: int = 0
     seconds: dict[str, float] = field(default_factory=dict)

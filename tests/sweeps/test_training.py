@@ -71,3 +71,17 @@ def test_replicated_trials_of_different_shapes_share_a_worker(cli):
     done = cli("-m", *TINY, "device.cpu_replicas=2", "model.hidden=[8],[4,4]", "search.parallel=1")
     assert done.returncode == 0, done.stderr
     assert all("2 replicas" in run.tags[tags.DEVICE] for run in trials_of_last_sweep()[1])
+
+
+@pytest.mark.slow
+def test_a_sweep_out_of_time_ranks_its_running_trial_by_the_monitor_and_resumes_with_the_next(cli):
+    endless = [*TINY, "trainer.epochs=1000000", "trainer.monitor=loss", "trainer.jit=false"]
+    done = cli("-m", *endless, "seed=0,1", "search.parallel=1", "search.max_minutes=1e-6")
+    assert done.returncode == 0, done.stderr
+    assert "no time for 1 trial" in done.stdout
+    parent, (trial,) = trials_of_last_sweep()
+    assert (parent.status, trial.status, trial.tags[tags.STOPPED_EARLY]) == ("FINISHED", "FINISHED", "time")
+    assert (parent.tags[tags.MAIN_METRIC], parent.tags[tags.DIRECTION]) == ("val/loss", "minimize")
+    assert parent.tags[tags.BEST_SCORE] == trial.tags[tags.BEST_SCORE]
+    assert cli("resume", parent.id).returncode == 0
+    assert [run.status for run in trials_of_last_sweep()[1]] == ["FINISHED"] * 2
