@@ -1,5 +1,6 @@
 """The files that make up a trained model, and a folder that holds them apart from the run."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable
@@ -34,6 +35,11 @@ class ModelFiles:
 
 def files_of_run(store: Store, run: RunInfo, choice: str) -> ModelFiles:
     fetch = functools.partial(artifacts.fetch, store, run)
+    if run.script and not _has_graph(fetch):
+        raise UserError(
+            f"{run.name} has no model to load. A script's run stores one when it finishes, "
+            "if its last model takes arrays of numbers.\nElse use the model that the script itself saves."
+        )
     checkpoint = load_choice(fetch, choice, _KINDS)
     parts = {}
     for part in PARTS:
@@ -48,6 +54,12 @@ def files_of_run(store: Store, run: RunInfo, choice: str) -> ModelFiles:
         choice = "last"  # the run has no validation score
     words = "the checkpoint" if choice.isdecimal() else f"the {choice} checkpoint"
     return ModelFiles(run.id, run.name, parts, checkpoint, words, run.tags.get(tags.DATA_FINGERPRINT))
+
+
+def _has_graph(fetch: Callable[[str], Path]) -> bool:
+    with contextlib.suppress(FileNotFoundError):
+        return bool(fetch(GRAPH))
+    return False
 
 
 def is_model_folder(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shlex
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from orchestrator.run.matching import open_matching_run
 from orchestrator.run.open_run import started_command
 from orchestrator.run.provenance import identity_tags, origin_tags
 from orchestrator.scripts.command import UNSEEN_DATA, finish, set_aside_if_different
+from orchestrator.scripts.patches import replace_fit
 from orchestrator.scripts.seeds import hashed
 from orchestrator.scripts.session import NotTheSameRun, ScriptRun, current_run
 from orchestrator.terminal import note
@@ -43,18 +45,10 @@ def fit(model: Any, *arguments: Any, overrides: Sequence[str] | str = (), **name
         return model.fit(*arguments, **named)
     config = compose([f"script.path={FIT_CALL}", "name=fit", *words])
     import_tensorflow()
-    from orchestrator.scripts import fit as engine
-    from orchestrator.scripts.fit_call import FitCall
-
-    call = FitCall(*arguments, **named)
-    # Enough to keep a notebook's different models apart. The first batch and the step are compared later.
-    shapes = (
-        [type(layer).__name__ for layer in model.layers],
-        type(model).__name__,
-        call.epochs,
-        call.batch_size,
-    )
-    identity = dataclasses.replace(identify(config, UNSEEN_DATA), code=str(hashed(shapes)))
+    replace_fit(sys.modules["keras"])
+    # Enough to keep a notebook's different models apart. The data and the step are compared later.
+    outline = type(model).__name__, [type(layer).__name__ for layer in model.layers], named.get("epochs")
+    identity = dataclasses.replace(identify(config, UNSEEN_DATA), code=str(hashed(outline)))
     with started_command() as command:
         store = open_store(config.tracking.uri)
         while True:
@@ -66,8 +60,8 @@ def fit(model: Any, *arguments: Any, overrides: Sequence[str] | str = (), **name
                     with run.checking():
                         note(f"Training {run.recorder.name}.")
                     with script.active(), set_aside_if_different(run):
-                        history = engine.fit(script, type(model).fit, model, call)
-                    history.run = finish(script)
+                        history = model.fit(*arguments, **named)
+                    model.history.run = finish(script)
                     return history
             except NotTheSameRun as difference:
                 note(f"Starting anew: {difference}.")

@@ -133,10 +133,11 @@ class Epochs(Callback):
     def restore(self, progress: Progress, restore_variables: Callable[[], None]) -> None:
         """Go to where a checkpoint was saved, and say if that cannot be done exactly."""
         state, script = progress.callback_states[STATE], self.script
-        if self.evaluator and state["validation"] and not self.evaluator.stream.restore(state["validation"]):
-            script.not_exact("the validation data gave other batches than before")
         if not self.stream.restore(state["stream"]):
             script.not_exact("the training data gave other batches than before")
+        after_reading = script.seeds.state()
+        if self.evaluator and state["validation"] and not self.evaluator.stream.restore(state["validation"]):
+            script.not_exact("the validation data gave other batches than before")
         # After the data, whose random layers may be the model's own.
         restore_variables()
         self.counters.restore(state["counters"])
@@ -144,8 +145,8 @@ class Epochs(Callback):
             script.not_exact(f"{_listed(lost)} could not be restored")
         # A source that was being read ahead had drawn more by the time of the save than it has now.
         was_reading_ahead = state["is_in_epoch"] and not self.callbacks.with_train_batch_hooks
-        if not (self.stream.source.draws_from_globals and was_reading_ahead):
-            script.seeds.restore(state["random"])
+        keeps_reading = self.stream.source.draws_from_globals and was_reading_ahead
+        script.seeds.restore(after_reading | {"keras": None} if keeps_reading else state["random"])
         script.restore(state["script"], progress)
         self.epoch, self.logs, self._stored_graphs = state["epoch"], state["logs"], state["graphs"]
         self._is_in_epoch, self._is_in_batch = state["is_in_epoch"], state["is_in_batch"]

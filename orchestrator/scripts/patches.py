@@ -16,7 +16,7 @@ from orchestrator.scripts.session import ScriptRun, current_run
 def install(script: ScriptRun) -> None:
     """For the rest of this process. This leaves starting TensorFlow to the script."""
     wrapt.register_post_import_hook(functools.partial(_prepare_tensorflow, script), "tensorflow")
-    wrapt.register_post_import_hook(_replace_fit, "keras")
+    wrapt.register_post_import_hook(replace_fit, "keras")
     _log_parsed_arguments(script)
 
 
@@ -32,7 +32,9 @@ def _prepare_tensorflow(script: ScriptRun, tf: Any) -> None:
     make_repeatable(script.seeds)
 
 
-def _replace_fit(keras: Any) -> None:
+@functools.cache
+def replace_fit(keras: Any) -> None:
+    """Outside a run of ours, `fit` stays Keras's own."""
     keras_fit = keras.Model.fit
 
     @functools.wraps(keras_fit)

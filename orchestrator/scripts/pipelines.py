@@ -23,6 +23,7 @@ _LARGEST_STATE = (
 _JUMP = 1 << 24
 # The random state of pipelines that were left in the middle, as it was before they were read.
 _unsettled: dict[int, tuple[tf.Variable, np.ndarray]] = {}
+_counters_in_use: list[RandomCounters] = []  # a traced function does not keep its variables alive
 _plain_iter = tf.data.Dataset.__iter__
 
 
@@ -106,6 +107,8 @@ def make_repeatable(seeds: Seeds) -> None:
                 return plain_map(dataset, map_func, calls, in_order, *more, **named)
 
         result = mapped(num_parallel_calls)
+        if counters.state():
+            _counters_in_use.append(counters)
         if num_parallel_calls is None or not any(map(_draws_random_numbers, dataset_functions(result))):
             return result
         _say_once("A random map of tf.data runs on one thread, so that it can be repeated after a resume.")

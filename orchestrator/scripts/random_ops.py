@@ -55,7 +55,7 @@ class RandomCounters:
             unseeded.add(pair)
             return pair
 
-        def operation(name: str, original: Callable, *arguments: Any, **named: Any) -> tf.Tensor:
+        def operation(name: str, original: Callable, /, *arguments: Any, **named: Any) -> tf.Tensor:
             pair = named.get("seed", 0), named.get("seed2", 0)
             if tf.executing_eagerly() or (only_unseeded and pair not in unseeded):
                 return original(*arguments, **named)

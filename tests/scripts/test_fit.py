@@ -1,5 +1,6 @@
 """`orchestrator.fit` against Keras's own `fit`, and against itself across an interruption."""
 
+import tracemalloc
 import warnings
 
 import keras
@@ -14,7 +15,10 @@ from tests.runs import curve, run_info
 
 X = np.random.default_rng(0).normal(size=(44, 3))
 Y = (X.sum(axis=1) > 0).astype("float32")
-PAIRS = tf.data.Dataset.from_tensor_slices((X.astype("float32"), Y))
+
+
+def pairs():
+    return tf.data.Dataset.from_tensor_slices((X.astype("float32"), Y))
 
 
 def model_with(optimizer="adam", dtype=None, **options):
@@ -53,12 +57,12 @@ CALLS = {
     "a DataFrame and a Series": lambda: {"x": pd.DataFrame(X), "y": pd.Series(Y), "validation_split": 0.25},
     "steps that do not divide the arrays": lambda: {"x": X, "y": Y, "batch_size": 8, "steps_per_epoch": 4},
     "a dataset that runs out at an epoch's end": lambda: {
-        "x": PAIRS.batch(11).filter(lambda *_: True),
+        "x": pairs().batch(11).filter(lambda *_: True),
         "steps_per_epoch": 2,
         "epochs": 4,
     },
     "a shuffled dataset and class weights": lambda: {
-        "x": PAIRS.shuffle(44, seed=1).batch(8),
+        "x": pairs().shuffle(44, seed=1).batch(8),
         "class_weight": {1: 3},
     },
     "a generator, from a later epoch": lambda: {"x": generator(), "steps_per_epoch": 3, "initial_epoch": 1},
@@ -184,3 +188,41 @@ def test_another_loss_is_another_run(workdir, interrupt, capsys):
     model.compile("adam", "mse")
     assert orchestrator.fit(model, X, Y, **OPTIONS).run.name == "fit-2"
     assert "Starting anew: the model, loss or optimizer of call 1 of fit changed" in capsys.readouterr().err
+
+
+def test_generators_that_share_numpys_global_state_resume_exactly(workdir, interrupt):
+    def drawn():
+        while True:
+            rows = np.random.randint(44, size=8)
+            yield X[rows], Y[rows]
+
+    def call():
+        sampling = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: np.random.rand())
+        lengths = {"steps_per_epoch": 6, "validation_steps": 2, "batch_size": None, "shuffle": False}
+        return OPTIONS | lengths | {"x": drawn(), "validation_data": drawn(), "callbacks": [sampling]}
+
+    interrupt(model_with(), **call())
+    outcomes = []
+    for _ in ("resumed", "whole"):
+        model = model_with()
+        history = orchestrator.fit(model, **call())
+        outcomes.append((everything(model, history), np.random.rand()))
+        assert "not_bit_exact" not in run_info(history.run.id).tags
+    assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.slow
+def test_a_models_own_fit_is_called_and_its_arrays_are_not_copied_whole(workdir):
+    class Fixed(keras.Sequential):
+        def fit(self, x, rounds):
+            return super().fit(x, x[:, 0], epochs=rounds, validation_split=0.1, verbose=0)
+
+    model, x = Fixed([keras.layers.Dense(1)]), np.zeros((20_000, 2000))
+    model.compile("sgd", "mse")
+    tracemalloc.start()
+    try:
+        history = orchestrator.fit(model, x, rounds=1)
+        assert tracemalloc.get_traced_memory()[1] < x.nbytes / 3  # a float32 copy would take half
+    finally:
+        tracemalloc.stop()
+    assert history.run.steps == 563
