@@ -23,6 +23,7 @@ FOR_TRAINING_ONLY = {
     "optuna": ["optuna"],
     "pooch": ["pooch"],
     "ray": ["ray"],
+    "wrapt": [],  # TensorFlow imports it too
 }
 PREDICT = """
 import importlib.util, json, sys

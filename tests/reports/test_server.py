@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.reports.page import comparison_page
-from orchestrator.reports.ui import serving
+from orchestrator.reports.ui import running_server
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import Query
 
@@ -12,7 +12,7 @@ def test_reading_the_database_directly_gives_what_a_real_server_gives(cli, store
     deleted = add_run("deleted")
     store.client.delete_run(deleted)
 
-    with serving(store, None) as (address, _):
+    with running_server(store, None) as (address, _):
         server = open_store(address)
         for query in (
             {},

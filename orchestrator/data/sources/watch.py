@@ -105,7 +105,7 @@ def _is_a_librarys_own_business() -> bool:
         if frame.f_code.co_filename.startswith(("<frozen importlib", _METADATA)):
             return True
         frame = frame.f_back
-    is_imported = frame and frame.f_globals.get("__name__") != "__main__"
+    is_imported = frame and frame.f_back and frame.f_back.f_code.co_filename.startswith("<frozen importlib")
     file = frame.f_code.co_filename if is_imported else ""
     return file.startswith(_NO_DATA_FOLDERS) or any(word in file for word in _NO_DATA_WORDS)
 
