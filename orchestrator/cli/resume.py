@@ -1,6 +1,7 @@
 """The commands that continue from a checkpoint: `resume` and `fork`."""
 
 from orchestrator.cli.arguments import Parser
+from orchestrator.inference.fold_runs import has_folds
 from orchestrator.tracking.lookup import find_run, find_trained_run
 from orchestrator.tracking.session import open_store, restore_artifacts
 
@@ -19,6 +20,10 @@ def resume(arguments: list[str]) -> None:
         from orchestrator.cli import sweep
 
         sweep.resume(store, found, options.overrides, options.config_dir)
+    elif has_folds(found):
+        from orchestrator.cli import folds
+
+        folds.resume(store, found, options.overrides, options.config_dir)
     elif found.script:
         from orchestrator.cli import script
 

@@ -42,9 +42,15 @@ def run(arguments: list[str]) -> None:
         if _states_a_sweep(options):
             note("Training one run. Add -m to run the sweep that this config describes.")
         from orchestrator.cli.closing import print_closing_lines
+        from orchestrator.run.folds import trains_all_folds
         from orchestrator.run.train import train_config
 
         where = ["--config-dir", options.config_dir] if options.config_dir else []
+        if trains_all_folds(config):
+            from orchestrator.cli import folds
+
+            folds.run(config, [*where, *options.overrides])
+            return
         print_closing_lines(train_config(config, [*where, *options.overrides]), config.tracking.uri)
 
 

@@ -50,6 +50,9 @@ class DataSettings:
     validation_fraction: float = 0.1
     group: str | None = None
     split_seed: int = 0
+    split_by: str | None = None
+    folds: int | None = None
+    fold: int | None = None
 
     negatives: int = 0
     batch_transform: str | None = None
@@ -65,6 +68,12 @@ class DataSettings:
         require_at_least("data.image_size", self.image_size, 1)
         require_at_least("data.max_tokens", self.max_tokens, 1)
         require_at_least("data.split_seed", self.split_seed, 0)
+        require_at_least("data.folds", self.folds, 2)
+        is_a_fold = self.fold is None or 0 <= self.fold < (self.folds or 0)
+        require(is_a_fold, "data.fold", self.fold, "at least 0 and under data.folds")
+        if self.split_by is not None:
+            is_alone = self.folds is None and self.group is None
+            require(is_alone, "data.split_by", self.split_by, "used without data.folds and data.group")
         require_at_least("data.vocabulary_size", self.vocabulary_size, 300)
         require(self.inputs != [], "data.inputs", self.inputs, "a list of at least one column")
         has_own_code = bool(self.transform or "." in (self.source or ""))

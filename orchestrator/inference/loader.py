@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.errors import UserError
+from orchestrator.inference.fold_runs import folds_of, has_folds
 from orchestrator.inference.model_files import ModelFiles, files_in_folder, files_of_run, is_model_folder
 from orchestrator.tracking.lookup import NoSuchRun, find_trained_run
 from orchestrator.tracking.session import open_store
+from orchestrator.tracking.store import RunInfo, Store
 
 if TYPE_CHECKING:
     from orchestrator.inference.trained_model import TrainedModel
@@ -20,36 +22,46 @@ def load(
     """A run's model, ready for raw input. It needs neither the training data nor the model's source.
 
     `run` is a run's id or a prefix of it, its name, `last`, `best`, or a folder that `export` wrote.
-    `checkpoint` is `best`, `last` or a step.
+    `checkpoint` is `best`, `last` or a step. A run with `data.folds` gives the average of its folds.
     """
-    return open_model(_find(run, str(checkpoint), tracking_uri))
-
-
-def open_model(files: ModelFiles) -> "TrainedModel":
-    # Left alone TensorFlow takes all of a card's memory, and the run may still be training there.
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    import_tensorflow()
-    from orchestrator.inference.trained_model import TrainedModel
-
-    return TrainedModel(files)
-
-
-def _find(run: str | os.PathLike[str], checkpoint: str, tracking_uri: str | None) -> ModelFiles:
     folder = Path(os.path.expanduser(run))
     if is_model_folder(folder) and run not in ("last", "best"):
         if checkpoint != "best":
             raise UserError(
                 f"{run} holds one set of weights. To use another checkpoint, name the run itself."
             )
-        return files_in_folder(folder)
+        return open_model(files_in_folder(folder))
+    store, found = _find(run, tracking_uri)
+    if not has_folds(found):
+        return open_model(files_of_run(store, found, str(checkpoint)))
+    folds = [files_of_run(store, fold, str(checkpoint)) for fold in folds_of(store, found)]
+    _start_tensorflow()
+    from orchestrator.inference.ensemble import Ensemble
+
+    return Ensemble(found.id, found.name, folds)
+
+
+def open_model(files: ModelFiles) -> "TrainedModel":
+    _start_tensorflow()
+    from orchestrator.inference.trained_model import TrainedModel
+
+    return TrainedModel(files)
+
+
+def _start_tensorflow() -> None:
+    # Left alone TensorFlow takes all of a card's memory, and the run may still be training there.
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    import_tensorflow()
+
+
+def _find(run: str | os.PathLike[str], tracking_uri: str | None) -> tuple[Store, RunInfo]:
     not_exported = UserError(f"{run} is not a folder that `export` wrote.\nName such a folder, or a run.")
     if isinstance(run, os.PathLike):
         raise not_exported
     store = open_store(tracking_uri, create=False)
     try:
-        found = find_trained_run(store, run)
+        return store, find_trained_run(store, run)
     except NoSuchRun:
         if os.path.isdir(run) or run.startswith((".", "/", "~")):
             raise not_exported from None
         raise
-    return files_of_run(store, found, checkpoint)

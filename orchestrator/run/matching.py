@@ -24,12 +24,12 @@ def open_matching_run(
     with contextlib.ExitStack() as stack:
         # Until the run exists and is locked, the same command in another process has to wait here.
         with store.lock(f"start-{identity.settings[:16]}") if may_continue else contextlib.nullcontext():
-            earlier = _unfinished_run(store, identity) if may_continue else None
+            earlier = unfinished_run(store, identity) if may_continue else None
             run = stack.enter_context(open_run(command, store, config, run_tags, earlier))
         yield run
 
 
-def _unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
+def unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
     """The run to continue. If there is none, one line names the newest that resembles it."""
     same_settings = runs_tagged(store, {tags.SETTINGS_HASH: identity.settings})
     alike = [run for run in same_settings if tags.PARENT not in run.tags]

@@ -25,6 +25,7 @@ class RunResult:
         cls, run_id: str, name: str, metrics: Mapping[str, float], run_tags: Mapping[str, Any]
     ) -> Self:
         is_scored = run_tags.get(tags.BEST_STEP) is not None
+        has_score = run_tags.get(tags.BEST_SCORE) is not None  # the mean of folds has no step
         return cls(
             id=run_id,
             name=name,
@@ -33,7 +34,7 @@ class RunResult:
             main_metric=run_tags[tags.MAIN_METRIC],
             higher_is_better=run_tags[tags.DIRECTION] == "maximize",
             best_step=int(run_tags[tags.BEST_STEP]) if is_scored else None,
-            best_score=float(run_tags[tags.BEST_SCORE]) if is_scored else None,
+            best_score=float(run_tags[tags.BEST_SCORE]) if has_score else None,
             weights_sha256=run_tags[tags.WEIGHTS_SHA256],
             stopped_by=run_tags.get(tags.STOPPED_EARLY),
         )

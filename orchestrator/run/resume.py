@@ -15,9 +15,11 @@ from orchestrator.config.schema import Config, as_dict, flatten, from_dict
 from orchestrator.config.secrets import holds_hidden
 from orchestrator.config.user_code import code_root, user_module
 from orchestrator.errors import UserError
+from orchestrator.inference.fold_runs import has_folds
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.redaction import redact
 from orchestrator.run import stored_config
+from orchestrator.run.folds import trains_all_folds
 from orchestrator.run.open_run import open_run, started_command
 from orchestrator.run.provenance import (
     CODE,
@@ -88,6 +90,10 @@ def fork(
     checkpoint: str = "last",
     config_dir: ConfigDir = None,
 ) -> RunResult:
+    if has_folds(run):
+        raise UserError(
+            f"{run.name} has folds, and no checkpoint of its own.\nFork one, such as {run.name}-fold-0."
+        )
     if run.script:
         raise UserError(
             f"{run.name} is the run of a script, which has no config to change.\nRun {run.script} again."
@@ -95,6 +101,11 @@ def fork(
     with started_command() as command, stored_code_if_absent(store, run):
         not_inherited = ["run_name=null", "notes=null", "resume=auto"]
         _, config = _configs(store, run, [*not_inherited, *overrides], config_dir)
+        if trains_all_folds(config):
+            raise UserError(
+                f"{run.name} has trained on the rows that the folds would validate on.\n"
+                "Train a new run with data.folds."
+            )
         step = load_choice(functools.partial(fetch, store, run), checkpoint, kinds=()).step
         note(f"Forking {run.name} from its checkpoint of step {step}.")
         link = {tags.FORKED_FROM: run.id, tags.FORKED_AT: str(step)}
@@ -113,8 +124,8 @@ def resumed_config(
         listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in refused.items())
         as_fork = command_for(store, "fork", run.id[:12], *overrides)
         fix = (
-            "Run the script anew with them."
-            if run.script
+            f"Run the {'script' if run.script else 'folds'} anew with them."
+            if run.script or has_folds(run)
             else f"To go on from its checkpoint as a new run: {as_fork}"
         )
         raise UserError(f"These changes would make {run.name} another run: {listed}.\n{fix}")

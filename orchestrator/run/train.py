@@ -17,15 +17,17 @@ from orchestrator.data.dataset import Dataset
 from orchestrator.errors import RunFailed
 from orchestrator.files import whole_folder
 from orchestrator.inference.model_files import PREPROCESSOR
+from orchestrator.run import folds
 from orchestrator.run.data import prepare_for, weights_source
 from orchestrator.run.matching import open_matching_run
 from orchestrator.run.open_run import Command, OpenRun, open_run, started_command
 from orchestrator.run.provenance import conventions_of, identity_tags, origin_tags
 from orchestrator.run.result import RunResult
-from orchestrator.terminal import warn
+from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import RunInfo, get_run, runs_tagged
+from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import Store
 from orchestrator.training.callbacks.pruning import Pruner
@@ -45,7 +47,7 @@ class Trial:
 
 
 def train(overrides: Sequence[str] | str = ()) -> RunResult:
-    """Train, or continue, as the command does.
+    """Train, or continue, as the command does. The folds of `data.folds` train in turn, in this process.
 
     Args:
         overrides: As on the command line, such as `["+experiment=digits", "trainer.epochs=2"]`.
@@ -60,13 +62,19 @@ def train(overrides: Sequence[str] | str = ()) -> RunResult:
 
 def train_config(config: Config, overrides: Sequence[str]) -> RunResult:
     """`overrides` are those that gave the config, for the record."""
-    _point_out_search_keys(config)
+    point_out_search_keys(config)
+    if folds.trains_all_folds(config):
+        store = open_store(config.tracking.uri)
+        with folds.open_matching_parent(store, config, overrides) as parent:
+            return _train_folds_in_turn(store, config, overrides, parent)
     with started_command() as command:
         return start_or_continue(command, open_store(config.tracking.uri), config, origin_tags(overrides))
 
 
-def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: Pruner) -> RunResult:
+def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: Pruner | None) -> RunResult:
     """One trial of a sweep. A trial that has already ended gives its result again."""
+    if folds.trains_all_folds(config):
+        return _train_folded_trial(config, overrides, trial)
     with started_command(trial.stop, trial.time_up) as command:
         store = open_store(config.tracking.uri)
         if result := ended_trial(store, trial):
@@ -89,13 +97,40 @@ def ended_trial(store: Store, trial: Trial) -> RunResult | None:
 def open_trial(
     command: Command, store: Store, config: Config, overrides: Sequence[str], trial: Trial, fingerprint: str
 ) -> contextlib.AbstractContextManager[OpenRun]:
+    run_tags, earlier = _trial_record(store, config, overrides, trial, fingerprint)
+    return open_run(command, store, config, run_tags, earlier, trial.name)
+
+
+def _trial_record(
+    store: Store, config: Config, overrides: Sequence[str], trial: Trial, fingerprint: str
+) -> tuple[dict, RunInfo | None]:
+    """The tags of the trial's run, and that run if it has started before."""
     origin = origin_tags(overrides, conventions_of(get_run(store, trial.parent).tags))
-    run_tags = (
-        origin | trial.tags | identity_tags(identify(config, fingerprint)) | _weights_tags(config, store)
-    )
-    return open_run(
-        command, store, config, run_tags, next(iter(runs_tagged(store, trial.tags)), None), trial.name
-    )
+    run_tags = origin | trial.tags | identity_tags(identify(config, fingerprint))
+    return run_tags | _weights_tags(config, store), next(iter(runs_tagged(store, trial.tags)), None)
+
+
+def _train_folded_trial(config: Config, overrides: Sequence[str], trial: Trial) -> RunResult:
+    store = open_store(config.tracking.uri)
+    if result := ended_trial(store, trial):
+        return result
+    run_tags, earlier = _trial_record(store, config, overrides, trial, folds.prepare_folds(config, store))
+    with folds.open_parent(store, config, run_tags, earlier, trial.name) as parent:
+        return _train_folds_in_turn(store, config, overrides, parent, trial.stop)
+
+
+def _train_folds_in_turn(
+    store: Store,
+    config: Config,
+    overrides: Sequence[str],
+    parent: Recorder,
+    stop: threading.Event | None = None,
+) -> RunResult:
+    for number, fold in enumerate(folds.fold_configs(config)):
+        trial = Trial(parent.id, str(number), folds.fold_name(parent, number), stop)
+        note(f"Training {trial.name}.")
+        train_trial(fold, [*overrides, f"data.fold={number}"], trial, None)
+    return folds.finish_parent(store, parent)
 
 
 def start_or_continue(
@@ -132,9 +167,10 @@ def train_open_run(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) 
     return execute(run, dataset, prune)
 
 
-def _point_out_search_keys(config: Config) -> None:
+def point_out_search_keys(config: Config, used: Sequence[str] = ()) -> None:
+    """Warn of the keys under `search.` that are set, and not among those that the command has `used`."""
     changed = differences(dataclasses.asdict(SearchSettings()), dataclasses.asdict(config.search))
-    if keys := ", ".join(f"search.{name}" for name in changed):
+    if keys := ", ".join(f"search.{name}" for name in changed if name not in used):
         best = " trainer.monitor chooses a run's best checkpoint." * ("metric" in changed)
         time = " trainer.max_minutes limits a run's time." * ("max_minutes" in changed)
         warn(f"training one run, on which {keys} has no effect.{best}{time}\nAdd -m to run a sweep.")

@@ -21,7 +21,10 @@ MOST_REMEMBERED_LINES = 1000
 
 
 class Board:
-    def __init__(self, space: Space, trials: Sequence[TrialRecord], planned: int) -> None:
+    def __init__(
+        self, space: Space, trials: Sequence[TrialRecord], planned: int, noun: str = "trial"
+    ) -> None:
+        self._noun = noun
         self._space, self._trials, self._planned = space, trials, planned
         self._live: Live | None = None
         self._drawn_at = 0.0
@@ -44,7 +47,7 @@ class Board:
         room = max(4, console.height - 5)
         rows = [*running, *ended][:room]
         lines = trial_table(self._space, rows, objective, console.width).splitlines()[:room]
-        count = f"{len(ended)} of {self._planned} trials done: {tally(self._trials)}"
+        count = f"{len(ended)} of {self._planned} {self._noun}s done: {tally(self._trials)}"
         text = Text("\n".join([*lines, count]))
         for state, style in _STYLES.items():
             text.highlight_words([state], style)
@@ -52,7 +55,8 @@ class Board:
         self._drawn_at = time.monotonic()
 
     def say(self, trial: TrialRecord, message: str) -> None:
-        note(f"Trial {trial.number} ({self._space.name(trial.choices)}) {message}")
+        settings = f" ({self._space.name(trial.choices)})" if self._noun == "trial" else ""
+        note(f"{self._noun.capitalize()} {trial.number}{settings} {message}")
 
     def relay(self, trial: TrialRecord, line: str) -> None:
         """A line that a trial printed. A warning that every trial gives is shown once."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from orchestrator.config.schema import Config
 from orchestrator.run.data import prepare_for
+from orchestrator.run.folds import prepare_folds, trains_all_folds
 from orchestrator.scripts.command import UNSEEN_DATA
 from orchestrator.tracking.store import Store
 
@@ -19,7 +20,11 @@ class SharedData:
             return UNSEEN_DATA
         settings = repr((config.data, config.init_from))
         if settings not in self._fingerprints:
-            self._fingerprints[settings] = prepare_for(config, self.store).fingerprint
+            self._fingerprints[settings] = (
+                prepare_folds(config, self.store)
+                if trains_all_folds(config)
+                else prepare_for(config, self.store).fingerprint
+            )
         return self._fingerprints[settings]
 
     def prepare_all(self, configs: Iterable[Config]) -> list[str]:

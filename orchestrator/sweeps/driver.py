@@ -36,6 +36,7 @@ class SweepDriver:
     job_for: Callable[[TrialRecord], PoolJob]
     on_end: Callable[[TrialRecord], None]
     is_out_of_time: Callable[[], bool] = lambda: False
+    refused: set[int] = field(default_factory=set)  # the trials that failed for a mistake of the user's
     _deaths: Counter[int] = field(default_factory=Counter)
     _heard_at: dict[int, float] = field(default_factory=dict)
 
@@ -147,6 +148,7 @@ class SweepDriver:
     def _end(self, trial: TrialRecord, end: Ended) -> None:
         if end.error:
             trial.state, trial.score, trial.error = "failed", None, end.error
+            self.refused |= {trial.number} if end.refused else set()
         else:
             self._take_outcome(trial, end.result)
         self.on_end(trial)

@@ -48,7 +48,9 @@ def warm_up(working_folder: Path, variables: Mapping[str, str], trains_here: boo
 
 def run_trial(request: TrialRequest, link: DriverLink) -> RunResult:
     """Train one trial. While the tracking server is unavailable it waits, until the driver stops it."""
-    trial = Trial(request.parent, str(request.number), request.name, link.stop, link.time_up)
+    # A fold that was cut short would spoil the mean and the average of the others.
+    time_up = None if request.config.data.folds else link.time_up
+    trial = Trial(request.parent, str(request.number), request.name, link.stop, time_up)
     has_warned = False
     while True:
         try:

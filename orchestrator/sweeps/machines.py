@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from orchestrator.cluster.environment import environment
@@ -27,10 +27,26 @@ from orchestrator.errors import UserError
 from orchestrator.files import workspace
 from orchestrator.sweeps import job
 from orchestrator.sweeps.placement import Demand, Node, cluster_nodes, demand_of
-from orchestrator.sweeps.plan import SweepPlan
-from orchestrator.sweeps.pool import Pool
+from orchestrator.sweeps.pool import Pool, PoolJob
 from orchestrator.terminal import note, warn
 from orchestrator.tracking.store import Store
+
+
+class Workload(Protocol):
+    """The runs to find room for: a sweep's trials, or a cross-validation's folds."""
+
+    @property
+    def shared(self) -> Config:
+        """For the settings that are the same in all."""
+
+    @property
+    def checked(self) -> list[Config]:
+        """Enough of their configs to show every device and data set."""
+
+    @property
+    def size(self) -> int: ...
+
+    def modules(self) -> dict[str, Path]: ...
 
 
 @dataclass(frozen=True)
@@ -132,7 +148,7 @@ def _require_server(ray: Any, uri: str) -> None:
 class Capacity:
     """The pool, with what each kind of trial takes of it."""
 
-    def __init__(self, plan: SweepPlan, found: Machines) -> None:
+    def __init__(self, plan: Workload, found: Machines) -> None:
         self._plan, self._machines = plan, found
         self._demands: dict[str, Demand] = {}
         # A cluster's workers have an environment of their own, and need the server's credentials.
@@ -141,6 +157,21 @@ class Capacity:
         # Locally, trials reserve no CPUs from Ray, so that tasks that prepare data can still be scheduled.
         self.pool = Pool(found.ray, found.nodes, warm_up, reserve_cpus=not found.local)
         self.slots = max(self.demand(config.device).slots(found.nodes()) for config in plan.checked)
+
+    def place(self, request: job.TrialRequest, store: Store, earlier_threads: int | None) -> PoolJob:
+        """The request, with its share of the cores and the store's whole address."""
+        config = request.config
+        demand = self.demand(config.device, earlier_threads)
+        placed = replace(
+            request,
+            config=replace(
+                config,
+                device=replace(config.device, threads=demand.threads),
+                tracking=replace(config.tracking, uri=store.uri),
+            ),
+            overrides=[*request.overrides, f"device.threads={demand.threads}"],
+        )
+        return PoolJob(request.number, demand, functools.partial(job.run_trial, placed))
 
     def demand(self, device: DeviceSettings, earlier_threads: int | None = None) -> Demand:
         if repr(device) not in self._demands:
@@ -155,7 +186,7 @@ class Capacity:
 
 
 @contextlib.contextmanager
-def open_capacity(plan: SweepPlan, store: Store) -> Iterator[Capacity]:
+def open_capacity(plan: Workload, store: Store) -> Iterator[Capacity]:
     if plan.shared.ray.address:
         opening = cluster(plan.shared, store, plan.modules())
     else:

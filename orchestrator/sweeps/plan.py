@@ -15,6 +15,7 @@ from orchestrator.config.identity import differences, essential_values, modules_
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
 from orchestrator.config.secrets import HIDDEN, value_without_secrets, without_secrets
 from orchestrator.errors import UserError
+from orchestrator.run.folds import trains_all_folds
 from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, read_space
 
@@ -102,6 +103,11 @@ class SweepPlan:
         settings = configs.first.search
         size = planned_trials(settings, space)
         checked = [configs.of(choices) for choices in configs_to_check(settings, space)]
+        if settings.kind == "asha" and any(map(trains_all_folds, checked)):
+            raise UserError(
+                "search=asha prunes at evaluations, and the mean of data.folds is known only at the end.\n"
+                "Use search=tpe, random or grid."
+            )
         relative = {config.init_from for config in checked} & _RELATIVE
         if len(relative) > 1:
             raise UserError("A sweep cannot start from both last and best.\nGive the runs' names or ids.")

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from orchestrator.config.compose import ConfigDir
 from orchestrator.config.overrides import script_overrides
@@ -186,20 +186,11 @@ class _Sweep:
         config, space = self.plan.config_of(trial.choices), self.plan.space
         with contextlib.suppress(ServerUnavailable):  # the trial waits for the server, then prepares its data
             self.data.prepare(config)
-        demand = self.capacity.demand(config.device, trial.threads)
-        order = job.TrialRequest(
-            config=replace(
-                config,
-                device=replace(config.device, threads=demand.threads),
-                tracking=replace(config.tracking, uri=self.data.store.uri),
-            ),
-            parent=self.parent.id,
-            number=trial.number,
-            name=space.name(trial.choices),
-            overrides=[*self.plan.overrides_alone(trial.choices), f"device.threads={demand.threads}"],
-            code=self.record.folder / CODE,
+        name, overrides = space.name(trial.choices), self.plan.overrides_alone(trial.choices)
+        request = job.TrialRequest(
+            config, self.parent.id, trial.number, name, overrides, self.record.folder / CODE
         )
-        return PoolJob(trial.number, demand, functools.partial(job.run_trial, order))
+        return self.capacity.place(request, self.data.store, trial.threads)
 
     def _on_end(self, trial: TrialRecord) -> None:
         if trial.state != "failed":

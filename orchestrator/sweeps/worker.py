@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from orchestrator.diagnostics.stacks import from_users_code
-from orchestrator.errors import OrchestratorError, is_disk_full
+from orchestrator.errors import OrchestratorError, UserError, is_disk_full
 
 # The longest that a request to stop waits before the worker sees it.
 POLL_SECONDS = 0.5
@@ -42,6 +42,7 @@ class Asked:
 class Ended:
     result: Any = None
     error: str | None = None
+    refused: bool = False  # the error is a `UserError`
     stopped: bool = False
     disk_full: bool = False
     memory: int = 0
@@ -95,12 +96,13 @@ class Worker:
         return [*self._output.new_lines(), *events]
 
     def _run(self, job: Callable[[DriverLink], Any]) -> None:
+        outcome: dict[str, Any]
         try:
             outcome = {"result": job(self._link)}
         except KeyboardInterrupt:
             outcome = {"stopped": True}
         except OrchestratorError as error:
-            outcome = {"error": str(error)}
+            outcome = {"error": str(error), "refused": isinstance(error, UserError)}
         except BaseException as error:
             disk_full = is_disk_full(error)
             outcome = {"error": from_users_code(error), "disk_full": disk_full}

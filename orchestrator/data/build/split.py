@@ -9,7 +9,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.data.build.folds import rows_of_fold
 from orchestrator.data.build.job import Job
+from orchestrator.data.build.latest import latest_rows
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.labels import ClassTarget, counted
 from orchestrator.data.columns.preprocessor import Preprocessor
@@ -45,14 +47,23 @@ def split_rows(
     """Settle `job.roles`, and return the target, with its classes if it has any."""
     settings, roles = job.settings, job.roles
     labels, codes, groups = _read_targets(job, target, group)
-    classes = None
+    classes, class_names = None, list[str]()
     if isinstance(target, ClassTarget):
-        classes = _class_indices(target.with_classes(Counter(filter(None, labels))), labels, codes)
+        found = target.with_classes(Counter(filter(None, labels)))
+        classes, class_names = _class_indices(found, labels, codes), list(found.values)
     if settings.limit:
         apply_limit(roles, classes, settings.limit, settings.split_seed)
     if not (roles == TRAIN).any():
         raise UserError(f"No row is left to train on. {job.first_bad_row}")
-    if settings.validation_fraction and not (roles == VALIDATION).any():
+    if settings.folds:
+        _require_rows_to_divide(job, "data.folds")
+        name = target.name if target else None
+        roles[rows_of_fold(job, roles == TRAIN, name, class_names, classes, groups)] = VALIDATION
+    elif settings.split_by and settings.validation_fraction:
+        _require_rows_to_divide(job, "data.split_by")
+        latest, undated = latest_rows(job, roles == TRAIN)
+        roles[latest], roles[undated] = VALIDATION, SET_ASIDE
+    elif settings.validation_fraction and not (roles == VALIDATION).any():
         job.drew_validation = True
         hold_out(roles, classes, groups, settings.validation_fraction, settings.split_seed)
         if not (roles == VALIDATION).any():
@@ -62,6 +73,14 @@ def split_rows(
             rows = count(shared, f"{SPLITS[later]} row is", f"{SPLITS[later]} rows are")
             job.warnings.append(f"{rows} of a {group} that is also in {SPLITS[earlier]}.")
     return _with_classes(job, target, labels, codes, given) if isinstance(target, ClassTarget) else target
+
+
+def _require_rows_to_divide(job: Job, key: str) -> None:
+    if (job.roles == VALIDATION).any():
+        raise UserError(
+            f"{key} chooses the validation rows, and this data has its own.\n"
+            "Name only the training rows in data.path. data.test_path may name the others."
+        )
 
 
 def _read_targets(

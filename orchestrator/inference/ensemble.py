@@ -1,0 +1,90 @@
+"""The models of a cross-validation: each on the rows that it held out, and their average on new rows."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.data.batches import in_order
+from orchestrator.data.fields import Rows
+from orchestrator.errors import UserError
+from orchestrator.inference.model_files import ModelFiles
+from orchestrator.inference.outputs import EMBEDDING, Columns, in_user_terms
+from orchestrator.inference.scores import joined
+from orchestrator.inference.trained_model import TrainedModel
+from orchestrator.terminal import note
+
+
+class FoldModel(TrainedModel):
+    def with_predictions(self, table: pa.Table, rows: Rows) -> pa.Table:
+        """`table`, with the predictions for `rows`, which are encoded already."""
+        for name, values in self._predict(rows, False, {}).items():
+            table = table.append_column(name, pa.array(values if values.ndim == 1 else values.tolist()))
+        return table
+
+    def outputs(self, rows: Rows, options: dict[str, float]) -> Columns:
+        """The task's own outputs, without embeddings."""
+        function, options = self._graph.predict, self.check_options(options)
+        types = {name: spec.dtype.as_numpy_dtype for name, spec in function.specs()[0].items()}
+        parts = [
+            function({name: batch[name].astype(kind, copy=False) for name, kind in types.items()}, options)
+            for batch in in_order(rows, self._settings.batch_size)
+        ]
+        names = [name for name in parts[0] if not name.startswith(EMBEDDING)]
+        return {name: joined([part[name].numpy() for part in parts]) for name in names}
+
+
+class Ensemble(TrainedModel):
+    """Averages the folds' probabilities or numbers. Each fold encodes the rows with its own preprocessor."""
+
+    def __init__(self, run_id: str, name: str, folds: Sequence[ModelFiles]) -> None:
+        super().__init__(folds[0])
+        self.folds = [FoldModel(files) for files in folds]
+        self.run_id, self.name, self.step = run_id, name, sum(fold.step for fold in self.folds)
+        self.description = f"the {len(folds)} folds of {name}"
+
+    def evaluate(self, data: Any = None) -> dict[str, float]:
+        """The mean of the folds' scores, as the run has logged it."""
+        scores = [fold.evaluate(data) for fold in self.folds]
+        note("Each score is the mean of the folds' own, and not that of their averaged prediction.")
+        return {name: float(np.mean([each[name] for each in scores])) for name in scores[0]}
+
+    def export(self, folder: str | os.PathLike[str]) -> None:
+        raise self._needs_one_model("an export holds one model")
+
+    def _encoded(self, data: Any, with_target: bool = False) -> Iterable[Any]:
+        return zip(*(fold._encoded(data, with_target) for fold in self.folds), strict=True)
+
+    def _read(
+        self, path: str | os.PathLike[str], with_target: bool = False
+    ) -> Iterator[tuple[pa.Table, Any]]:
+        for pieces in zip(*(fold._read(path, with_target) for fold in self.folds), strict=True):
+            yield pieces[0][0], [rows for _, rows in pieces]
+
+    def _predict(self, rows: Any, embeddings: bool, options: dict[str, float]) -> Columns:
+        """`rows` has the same rows as each fold encodes them."""
+        if embeddings:
+            raise self._needs_one_model("their embeddings cannot be averaged")
+        outputs = [fold.outputs(own, options) for fold, own in zip(self.folds, rows, strict=True)]
+        if "output" not in outputs[0]:
+            return in_user_terms(self._mean(outputs), self._preprocessor, False)
+        # Such a number is standardised, and each fold has another scale.
+        pairs = zip(self.folds, outputs, strict=True)
+        return self._mean([in_user_terms(own, fold._preprocessor, False) for fold, own in pairs])
+
+    def _mean(self, outputs: list[Columns]) -> Columns:
+        if not outputs[0] or any(values.dtype.kind != "f" for values in outputs[0].values()):
+            raise self._needs_one_model("only probabilities and numbers can be averaged")
+        return {
+            name: np.mean([each[name] for each in outputs], axis=0, dtype=np.float64).astype(values.dtype)
+            for name, values in outputs[0].items()
+        }
+
+    def _needs_one_model(self, reason: str) -> UserError:
+        first = self.folds[0]
+        return UserError(
+            f"{self.name} has {len(self.folds)} folds, and {reason}.\n"
+            f"Name one of them, such as {first.run_id[:12]} ({first.name}), or train without data.folds."
+        )

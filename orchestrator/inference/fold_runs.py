@@ -1,0 +1,32 @@
+"""Find the runs of a cross-validation. This imports no TensorFlow."""
+
+from orchestrator.errors import UserError
+from orchestrator.tracking import tags
+from orchestrator.tracking.lookup import RunInfo, runs_tagged
+from orchestrator.tracking.store import Store
+
+HELD_OUT = "held-out.parquet"  # among a fold's files: its predictions for its validation rows
+OUT_OF_FOLD = "out-of-fold.csv"  # among the parent's: those of all folds
+
+
+def has_folds(run: RunInfo) -> bool:
+    """Whether it is the parent of a cross-validation."""
+    folds, fold = (run.params.get(key, "None") for key in ("data.folds", "data.fold"))
+    return folds != "None" and fold == "None" and not run.is_sweep
+
+
+def folds_of(store: Store, parent: RunInfo) -> list[RunInfo]:
+    """A parent's folds, in order.
+
+    Raises:
+        UserError: Unless all of them have finished.
+    """
+    wanted = int(parent.params["data.folds"])
+    finished = [run for run in runs_tagged(store, {tags.PARENT: parent.id}) if run.status == "FINISHED"]
+    folds = {int(run.tags[tags.TRIAL]): run for run in reversed(finished)}
+    if len(folds) < wanted:
+        raise UserError(
+            f"Only {len(folds)} of the {wanted} folds of {parent.name} have finished.\n"
+            "Resume it, or name one of its folds."
+        )
+    return [folds[number] for number in range(wanted)]
