@@ -16,7 +16,7 @@ from orchestrator.config.compose import compose
 from orchestrator.config.user_code import import_object
 from orchestrator.data.fields import END, START, TARGET
 from orchestrator.data.prepare import prepare
-from orchestrator.devices import kernels
+from orchestrator.devices import runtime
 from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.tracking.lookup import find_run
 from orchestrator.tracking.session import open_store
@@ -35,8 +35,8 @@ class Fit:
         one_hot_loop: bool = False,
         our_kernels: bool = False,
     ) -> None:
-        with mock.patch.object(kernels, "_is_linux_with_avx2", return_value=our_kernels):
-            kernels.choose_xla_kernels(import_tensorflow())
+        with mock.patch.object(runtime, "_is_linux_with_avx2", return_value=our_kernels):
+            runtime.choose_xla_kernels(import_tensorflow())
         import keras
 
         config = compose(overrides)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.devices.kernels import choose_kernels
+from orchestrator.devices.runtime import choose_kernels
 
 choose_kernels()  # before a test module imports TensorFlow, so that runs here and in new processes agree
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"

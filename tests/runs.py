@@ -5,7 +5,6 @@ import subprocess
 import sys
 
 import orchestrator
-from orchestrator.tracking.lookup import get_run
 from orchestrator.tracking.session import open_store
 
 # The real command, which signals itself once it has trained past a step and a checkpoint is on disk.
@@ -40,7 +39,7 @@ def interrupted(arguments, at_step, by=signal.SIGKILL):
 
 
 def run_info(run_id, uri=None):
-    return get_run(open_store(uri), run_id)
+    return open_store(uri).get_run(run_id)
 
 
 def curve(run_id, key, uri=None):

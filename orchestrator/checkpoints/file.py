@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from orchestrator.files import refuse_newer_format, sync_folder, unfinished_name
+from orchestrator.files import refuse_newer_format, sync_folder, whole_file
 
 FORMAT = 2  # format 1 had no arrays in `progress`
 KINDS = ("model", "optimizer", "other")
@@ -52,25 +52,19 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         return {_ARRAY: [len(in_progress) - 1, str(array.dtype)]}
 
     text = json.dumps(header, default=reference)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = unfinished_name(path)
-    try:
-        with unfinished.open("w+b") as file:
-            with zipfile.ZipFile(file, "w") as archive:
-                archive.comment = b"0" * _DIGEST_LENGTH
-                archive.writestr(_HEADER, text)
-                for owner, arrays in (checkpoint.arrays | {"progress": in_progress}).items():
-                    for position, array in enumerate(arrays):
-                        with archive.open(f"{owner}/{position}.npy", "w", force_zip64=True) as member:
-                            np.lib.format.write_array(member, array, allow_pickle=False)
-            digest = _digest(file)
-            file.write(digest)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(path)
-        sync_folder(path.parent)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    with whole_file(path) as unfinished, unfinished.open("w+b") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.comment = b"0" * _DIGEST_LENGTH
+            archive.writestr(_HEADER, text)
+            for owner, arrays in (checkpoint.arrays | {"progress": in_progress}).items():
+                for position, array in enumerate(arrays):
+                    with archive.open(f"{owner}/{position}.npy", "w", force_zip64=True) as member:
+                        np.lib.format.write_array(member, array, allow_pickle=False)
+        digest = _digest(file)
+        file.write(digest)
+        file.flush()
+        os.fsync(file.fileno())
+    sync_folder(path.parent)
 
 
 def read_checkpoint(path: Path, kinds: Collection[str] = KINDS) -> Checkpoint:

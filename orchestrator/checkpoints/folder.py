@@ -7,12 +7,7 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from orchestrator.checkpoints.file import (
-    Checkpoint,
-    DamagedCheckpoint,
-    read_checkpoint,
-    write_checkpoint,
-)
+from orchestrator.checkpoints.file import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.terminal import warn
@@ -29,7 +24,7 @@ def file_name(step: int) -> str:
 
 
 class Checkpoints:
-    """Keeps the newest `keep`, and the best that any of those refers to. One save at a time is in memory."""
+    """Keeps the newest `keep` checkpoints, and those that they name as best. One save runs at a time."""
 
     def __init__(self, files: Path, keep: int, before_writing: Callable[[], None] = lambda: None) -> None:
         self._files, self._keep, self._before_writing = files, keep, before_writing
@@ -51,14 +46,14 @@ class Checkpoints:
         return self._files / file_name(step)
 
     def adopt(self, checkpoint: Checkpoint) -> None:
-        """Go on from this one. A kill may have come between writing it and writing the index."""
+        """Continue from this checkpoint. A kill may have come between writing it and writing the index."""
         self._best_of[checkpoint.step] = checkpoint.progress["best_step"]
         self._write_index(
             checkpoint.step, [step for step in self._steps_on_disk() if step <= checkpoint.step]
         )
 
     def newest(self) -> Checkpoint | None:
-        """The newest that is whole, and whose best is too. Going back only repeats steps."""
+        """The newest undamaged checkpoint whose best is undamaged too. An older one only repeats steps."""
         without_best = None
         for step in reversed(self._steps_on_disk()):
             try:
@@ -111,7 +106,7 @@ class Checkpoints:
             self._best_of[checkpoint.step] = checkpoint.progress["best_step"]
         last = pending[-1].step
         on_disk = self._steps_on_disk()
-        # Any beyond the last are left from before a fall-back.
+        # Later steps are on disk only if this run fell back to an older checkpoint.
         newest = [step for step in on_disk if step <= last][-self._keep :]
         wanted = {*newest, *(self._best_of.get(step) for step in newest)}
         kept = [step for step in on_disk if step in wanted]

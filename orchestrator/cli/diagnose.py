@@ -4,11 +4,12 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import TextIO
 
 from orchestrator.cli.arguments import Parser, print_json
-from orchestrator.diagnostics.diagnosis import FILE_NAME, Diagnosis, read_diagnosis
+from orchestrator.diagnostics.findings import FILE_NAME, Diagnosis, read_diagnosis
 from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.terminal import duration
 from orchestrator.training.stop import Stop
@@ -47,7 +48,7 @@ def _diagnose_run(reference: str, tracking_uri: str | None, as_json: bool) -> No
             f"Run {found.name} has no diagnosis yet.\nA run writes its first after ten seconds of training."
         ) from None
     if as_json:
-        print_json({"id": found.id, "name": found.name, **diagnosis.as_dict()})
+        print_json({"id": found.id, "name": found.name, **asdict(diagnosis)})
     else:
         _print_report(diagnosis, found.name)
 
@@ -62,7 +63,7 @@ def _diagnose_script(script: Path, arguments: list[str], as_json: bool) -> None:
             outcome = diagnose_script(script, [str(script), *arguments])
         with redirect_stdout(_still_usable(output)):
             if as_json:
-                print_json(outcome.diagnosis.as_dict())
+                print_json(asdict(outcome.diagnosis))
             else:
                 print()
                 _print_report(outcome.diagnosis, script.name)

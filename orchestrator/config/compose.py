@@ -188,7 +188,7 @@ def _added_keys(overrides: Sequence[str]) -> set[str]:
 
 
 def _refuse_unused(config: Config, keys: Iterable[str]) -> None:
-    """Never for stored values, which may be the defaults of an earlier release."""
+    """Refuse keys that the chosen kind ignores. Pass no stored keys: they may hold older defaults."""
     for key in sorted(_ONLY_FOR_KINDS.keys() & set(keys)):
         section, name = key.split(".")
         settings, kinds = getattr(config, section), _ONLY_FOR_KINDS[key]

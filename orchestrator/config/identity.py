@@ -12,9 +12,9 @@ from urllib.parse import parse_qsl
 from orchestrator.config.checks import INCIDENTAL
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
 from orchestrator.config.script import FIT_CALL, Script
-from orchestrator.config.secrets import without_secrets
 from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import code_hash, user_modules
+from orchestrator.redaction import without_secrets
 
 LENGTH_KEYS = ("trainer.epochs", "trainer.max_steps")
 _QUERY = re.compile(r"://[^\s?]*\?([^\s#\"]*)")

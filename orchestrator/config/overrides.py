@@ -153,11 +153,6 @@ def _parses(text: str) -> bool:
     return True
 
 
-@functools.cache
-def _parser() -> OverridesParser:
-    return OverridesParser.create()
-
-
 def check_hydra_keys(keys: Iterable[str]) -> None:
     """Warn of each of these keys that Hydra would use and we do not, or refuse it if the run would differ."""
     for key in sorted(key.replace("/", ".") for key in keys if key.startswith(("hydra.", "hydra/"))):
@@ -171,4 +166,5 @@ def check_hydra_keys(keys: Iterable[str]) -> None:
             raise UserError(f"{key} is not supported.\n{fix}")
 
 
+_parser = functools.cache(OverridesParser.create)
 _warn_once = functools.cache(warn)  # a sweep composes many configs

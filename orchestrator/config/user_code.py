@@ -17,7 +17,7 @@ from orchestrator.errors import UserError, did_you_mean
 _snapshots: list[Path] = []
 # Each imported user's module, with its file and the source that it was imported from.
 _imported: dict[str, tuple[Path, bytes]] = {}
-# Those of them that were found outside the root.
+# Names of the imported modules that lie outside `user_root()`.
 _outside: set[str] = set()
 # Roots that are on `sys.path` only because they were put there here.
 _added_roots: set[str] = set()
@@ -72,7 +72,7 @@ def import_object(dotted_name: str) -> Any:
 
 
 def _prepare_import(sources: dict[str, tuple[Path, bytes]]) -> None:
-    """Make the import see these sources, also where others were imported by the same names before."""
+    """Make the next import load these sources, even if modules of the same names were loaded before."""
     root = str(user_root())
     if root not in sys.path:
         _added_roots.add(root)
@@ -180,11 +180,10 @@ def _module_outside(module: str, import_path: Sequence[str]) -> Path | None:
         return None
     for home in _homes(top, import_path):
         if home.suffix == ".py":
-            candidates = [] if rest else [home]
+            file = home if not rest and home.is_file() else None
         else:
-            stem = home.joinpath(*rest)
-            candidates = [stem / "__init__.py", Path(f"{stem}.py")]
-        if file := next((file for file in candidates if file.is_file()), None):
+            file = module_file(home, ".".join(rest))
+        if file:
             return None if _holds_installed_packages(home.parent) else file
     return None
 
@@ -210,7 +209,7 @@ def _homes(top: str, import_path: Sequence[str]) -> list[Path]:
 
 @functools.cache
 def _holds_installed_packages(folder: Path) -> bool:
-    """The marks of an installer count too, as after `pip install --target`."""
+    """A folder with `.dist-info` records counts too, as after `pip install --target`."""
     return (
         bool({"site-packages", "dist-packages"} & set(folder.parts))
         or folder.is_relative_to(sysconfig.get_path("stdlib"))

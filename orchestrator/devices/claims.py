@@ -46,11 +46,13 @@ def candidates(gpus: Sequence[Gpu], select: str | None) -> list[Gpu]:
 
 @contextmanager
 def claim(gpus: Sequence[Gpu], *, least: int, most: int, share: float = 1.0) -> Iterator[list[Gpu]]:
-    """Hold `share` of up to `most` free GPUs. Ones that others hold are shared only to make up `least`."""
+    """Claim `share` of up to `most` free GPUs. Busy ones are added only if fewer than `least` are free."""
     percent = round(share * WHOLE)
     with ExitStack() as held:
         try:
-            _make_folder()
+            with suppress(FileExistsError):
+                CLAIMS.mkdir()
+                CLAIMS.chmod(0o777)  # all users of a machine share its GPUs
             with FileLock(CLAIMS / "choosing.lock", timeout=10, mode=0o666):
                 chosen = _choose(gpus, _claimed_percent(), percent, least, most)
                 for gpu in chosen:
@@ -84,12 +86,6 @@ def _claimed_percent() -> Counter[str]:
         else:
             path.unlink(missing_ok=True)
     return claimed
-
-
-def _make_folder() -> None:
-    with suppress(FileExistsError):
-        CLAIMS.mkdir()
-        CLAIMS.chmod(0o777)  # all users of a machine share its GPUs
 
 
 def _file_name(gpu: Gpu) -> str:

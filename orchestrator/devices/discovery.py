@@ -70,11 +70,7 @@ def has_plug_in() -> bool:
 
 
 def is_installed(package: str) -> bool:
-    try:
-        importlib.metadata.distribution(package)
-    except importlib.metadata.PackageNotFoundError:
-        return False
-    return True
+    return any(importlib.metadata.distributions(name=package))
 
 
 def _masked(cards: list[Gpu], mask: str | None) -> list[Gpu]:
@@ -92,7 +88,7 @@ def _masked(cards: list[Gpu], mask: str | None) -> list[Gpu]:
         if earlier := next((gpu for gpu in kept if gpu.identity == matches[0].identity), None):
             # CUDA refuses a mask that names a card twice, unless once by index and once by UUID.
             return [] if (_index_in(entry) is None) == (_index_in(earlier.mask_entry) is None) else kept
-        # The user's own entry goes on into narrower masks, which therefore never leave theirs.
+        # Keep the entry as the user wrote it, so that any mask we build from it stays within theirs.
         kept.append(replace(matches[0], index=len(kept), mask_entry=entry))
     return kept
 

@@ -3,12 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Backend = Literal["CUDA", "ROCm", "plug-in"]
-
 
 @dataclass(frozen=True)
 class Gpu:
-    backend: Backend
+    backend: Literal["CUDA", "ROCm", "plug-in"]
     index: int  # among the GPUs within the user's mask
     name: str
     identity: str  # the same in every process on the machine, whatever its mask

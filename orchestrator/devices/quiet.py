@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from orchestrator.compat.keras_import import extras_deferred
-from orchestrator.devices.kernels import choose_kernels
+from orchestrator.devices.runtime import choose_kernels
 from orchestrator.errors import UserError
 
 

@@ -1,16 +1,26 @@
-"""Start TensorFlow's runtime. Its devices and threads are then fixed for the life of the process."""
+"""Start TensorFlow's runtime. Its devices, threads and CPU kernels are then fixed for the whole process."""
 
+import os
+import platform
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from orchestrator.cluster.environment import environment
 from orchestrator.devices.gpu import Gpu
 from orchestrator.terminal import warn
 
 # What a process takes on a card outside TensorFlow's allocator: its CUDA context and the kernels.
 CONTEXT_BYTES = 512 * 2**20
+# The choice of CPU kernels changes a run's bits, so a run records it in these words.
+ONEDNN, EIGEN, WITHOUT_YNNPACK = "oneDNN", "Eigen", " without YNNPACK"
+_SWITCH = "TF_ENABLE_ONEDNN_OPTS"
+# XLA aborts the process on a flag that it does not know, so each release of TensorFlow has to be tried.
+_NO_YNNPACK_FLAGS = {"2.22": "--xla_cpu_experimental_ynn_fusion_type="}
 
 
 @dataclass
@@ -77,3 +87,49 @@ def _limit_memory(tf: Any, device: Any, gpu: Gpu, share: float) -> None:
         warn(f"the memory of {gpu} is not known, so device.gpus={share} does not cap it.")
     with suppress(ValueError):  # the user has configured this device
         tf.config.experimental.set_memory_growth(device, True)
+
+
+def choose_kernels(recorded: str | None = None) -> None:
+    """Use the kernels that a resumed run recorded, or else oneDNN's, unless the user has set the switch.
+
+    TensorFlow reads this when it is imported. Left alone, it uses oneDNN only on the newest processors.
+    """
+    state.recorded_kernels = recorded = recorded or state.recorded_kernels
+    if "tensorflow" in sys.modules or (_SWITCH in os.environ and not state.owns_onednn_switch):
+        return
+    state.owns_onednn_switch = True
+    if recorded and recorded.startswith((ONEDNN, EIGEN)):
+        os.environ[_SWITCH] = "1" if recorded.startswith(ONEDNN) else "0"
+    elif recorded is None and _is_linux_with_avx2():
+        os.environ[_SWITCH] = "1"
+    else:  # TensorFlow decides, as it did for a run that recorded none
+        os.environ.pop(_SWITCH, None)
+
+
+def choose_xla_kernels(tf: Any) -> None:
+    """Call as the runtime starts. It turns YNNPACK off without AVX-512, where it slows small batches."""
+    flags = _NO_YNNPACK_FLAGS.get(".".join(tf.__version__.split(".")[:2]))
+    is_quicker = _is_linux_with_avx2() and not {"AVX512F", "X86_V4"} & set(vector_units())
+    recorded = state.recorded_kernels
+    is_wanted = recorded.endswith(WITHOUT_YNNPACK) if recorded else is_quicker
+    if flags and is_wanted and "XLA_FLAGS" not in os.environ:
+        # XLA reads its flags at its first compilation. No other program should inherit them.
+        with environment({"XLA_FLAGS": flags}):
+            tf.function(tf.negative, autograph=False, jit_compile=True)(tf.zeros(1))
+        state.is_without_ynnpack = True
+
+
+def kernels_in_use() -> str:
+    from orchestrator.compat.tensorflow import uses_onednn
+
+    library = ONEDNN if uses_onednn() else EIGEN
+    return library + WITHOUT_YNNPACK * state.is_without_ynnpack
+
+
+def vector_units() -> list[str]:
+    return list(np.show_config(mode="dicts")["SIMD Extensions"].get("found", []))
+
+
+def _is_linux_with_avx2() -> bool:
+    has_avx2 = bool({"AVX2", "X86_V3"} & set(vector_units()))  # NumPy 2.4 names levels instead
+    return (sys.platform, platform.machine()) == ("linux", "x86_64") and has_avx2

@@ -13,7 +13,6 @@ from orchestrator.devices import amd, claims, discovery, nvidia, runtime
 from orchestrator.devices.advice import why_no_gpu
 from orchestrator.devices.budget import HostLoad, usable_cores
 from orchestrator.devices.gpu import Gpu
-from orchestrator.devices.kernels import choose_xla_kernels
 from orchestrator.devices.quiet import hidden_messages, import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.terminal import byte_size, count, note, warn
@@ -30,10 +29,6 @@ class Device:
     idle_gpus: list[str] = field(default_factory=list)
     _load: HostLoad = field(default_factory=HostLoad, repr=False)
 
-    @property
-    def gpus(self) -> int:
-        return len(self.cards)
-
     def sample(self) -> dict[str, float]:
         """The use of the CPU since the last sample, this process's memory, and its cards' load."""
         values = self._load.sample()
@@ -48,11 +43,6 @@ class Device:
 def accept_assignment(gpu_ids: Sequence[str]) -> None:
     """Make this a sweep's worker. Ray has chosen its GPUs, and they are claimed already."""
     runtime.state.assigned = list(gpu_ids)
-
-
-def assignment() -> list[str] | None:
-    """For a process that a sweep's worker starts."""
-    return runtime.state.assigned
 
 
 @contextmanager
@@ -117,7 +107,7 @@ def _start(settings: DeviceSettings, threads: int, stack: ExitStack) -> list[Gpu
         with hidden_messages():
             runtime.start(tf, cards, min(settings.gpus or 1, 1), threads, settings.cpu_replicas)
             if not cards:
-                choose_xla_kernels(tf)
+                runtime.choose_xla_kernels(tf)
     runtime.state.started_with, runtime.state.gpus_hidden = cards, not settings.may_use_gpu
     return cards
 
@@ -172,7 +162,7 @@ def _explain_cpu(tf: Any, settings: DeviceSettings) -> None:
 
 @functools.cache
 def _mirrored(tf: Any, names: tuple[str, ...]) -> Any:
-    """One for the process: a second would number its collectives as the first did, and they would clash."""
+    """Cached, because a second strategy would reuse the first one's collective keys and clash with it."""
     return tf.distribute.MirroredStrategy(list(names))
 
 

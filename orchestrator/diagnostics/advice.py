@@ -16,7 +16,7 @@ class SlowPattern(NamedTuple):
     waits: bool = False
 
 
-HABITS = (
+PATTERNS = (
     SlowPattern(
         r"\.iterrows\(|\.itertuples\(|\.i?loc\[\w+[\],]",
         "Work on whole columns (frame[columns].to_numpy(), .str methods) in place of iterrows and its kin.",
@@ -69,6 +69,6 @@ FOR_SCRIPTS = {
 
 
 def recognise(texts: Sequence[str]) -> SlowPattern | None:
-    """The habit in the earliest of `texts` that shows one."""
-    matches = (habit for text in texts for habit in HABITS if re.search(habit.pattern, text, re.MULTILINE))
+    """The slow pattern in the earliest of `texts` that shows one."""
+    matches = (slow for text in texts for slow in PATTERNS if re.search(slow.pattern, text, re.MULTILINE))
     return next(matches, None)

@@ -1,4 +1,4 @@
-"""Decide what each sampled moment was spent on, and which of the user's lines answers for it."""
+"""Decide what each sampled moment was spent on, and which of the user's lines caused it."""
 
 import re
 from collections import defaultdict

@@ -94,10 +94,8 @@ def check_store(uri: str | None) -> Check:
             if not store.exists:
                 return Check("tracking", "ok", f"{store.shown_uri} will be created by the first run")
         store.client.search_experiments(max_results=1)
-    except UserError as error:
-        return _problem("tracking", error)
     except Exception as error:
-        return Check("tracking", "problem", describe(error), "Pass another tracking.uri.")
+        return _problem("tracking", error, "Pass another tracking.uri.")
     return Check("tracking", "ok", f"{store.shown_uri} answers")
 
 
@@ -107,11 +105,8 @@ def check_ray(address: str | None) -> Check:
         with connect(address, cores=1) as ray:
             on_every_node(ray, usable_cores)  # also shows that each node has this package
             nodes, held = len(live_nodes(ray)), ray.cluster_resources()
-    except UserError as error:
-        return _problem("ray", error)
     except Exception as error:
-        fix = "Reinstall Ray, and check that /tmp and /dev/shm have room."
-        return Check("ray", "problem", describe(error), fix)
+        return _problem("ray", error, "Reinstall Ray, and check that /tmp and /dev/shm have room.")
     if address:
         size = f"{nodes} nodes, {held.get('CPU', 0):.0f} cores and {held.get('GPU', 0):.0f} GPUs"
         return Check("ray", "ok", f"{ray.__version__} at {address}: {size}")
@@ -140,6 +135,8 @@ def _crash_fix(probe: Probe) -> str:
     return "Run: pip install --force-reinstall tensorflow"
 
 
-def _problem(topic: str, error: UserError) -> Check:
+def _problem(topic: str, error: Exception, fallback_fix: str) -> Check:
+    if not isinstance(error, UserError):
+        return Check(topic, "problem", describe(error), fallback_fix)
     cause, _, fix = str(error).partition("\n")
     return Check(topic, "problem", cause, fix or None)

@@ -2,15 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from orchestrator.diagnostics import advice
 from orchestrator.diagnostics.attribution import Cost
-from orchestrator.diagnostics.diagnosis import Finding
 from orchestrator.diagnostics.source import surroundings
 from orchestrator.diagnostics.stacks import Line
+from orchestrator.files import read_versioned, write_versioned
 
+FILE_NAME = "diagnosis.json"
+FORMAT = 1
 # A finding needs both this share of the time and these seconds. Some input, evaluation and saving is healthy.
 THRESHOLDS = {
     "python": (0.2, 1.0),
@@ -26,6 +28,25 @@ THRESHOLDS = {
 HEALTHY_TRACES_PER_LINE = 5
 
 _PHASE_WORDS = {"input": "is waiting for input", "evaluation": "is evaluation", "saving": "is saving"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    # What was measured, and on a second line what to do.
+    message: str
+    # Of the time that is left after start-up and the first compilation.
+    share: float
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    findings: list[Finding]
+    # Wall time by phase, adding up to the whole.
+    seconds: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -49,9 +70,13 @@ def find(evidence: Measurements) -> list[Finding]:
     return sorted(findings, key=lambda finding: -finding.share)
 
 
-def shown_path(file: str, folder: Path) -> str:
-    path = Path(file)
-    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else file
+def write_diagnosis(folder: Path, diagnosis: Diagnosis) -> None:
+    write_versioned(folder / FILE_NAME, FORMAT, asdict(diagnosis))
+
+
+def read_diagnosis(path: Path) -> Diagnosis:
+    content = read_versioned(path, FORMAT)
+    return Diagnosis([Finding(**finding) for finding in content["findings"]], content["seconds"])
 
 
 class _Judge:
@@ -109,13 +134,13 @@ class _Judge:
         if line is None:
             return None
         around = surroundings(line)
-        habit = advice.recognise([around.text, around.function, around.block_text])
-        repeats = any(cost.repeats for cost in costs) or (habit is not None and habit.loops)
+        slow = advice.recognise([around.text, around.function, around.block_text])
+        repeats = any(cost.repeats for cost in costs) or (slow is not None and slow.loops)
         if not self._matters("python" if repeats else "one_call", costs):
             return None
-        remedy = (habit.advice if habit else advice.PYTHON) if repeats else advice.ONE_CALL
+        remedy = (slow.advice if slow else advice.PYTHON) if repeats else advice.ONE_CALL
         awaited = any(cost.awaited for cost in costs)
-        if awaited and ((habit and habit.waits) or not (habit or around.loop_starts)):
+        if awaited and ((slow and slow.waits) or not (slow or around.loop_starts)):
             return self._finding("input", costs, "is waiting for input from", remedy, preposition="")
         return self._finding("python", costs, what, remedy, preposition="")
 
@@ -148,18 +173,20 @@ class _Judge:
         if line is None:
             return ""
         function = surroundings(line).function
-        place = f"{preposition} {shown_path(line.file, self.evidence.folder)}:{line.number}"
+        place = f"{preposition} {self._shown_path(line)}:{line.number}"
         return place if function == "<module>" else f"{place} ({function})"
 
     def _placed(self, kind: str, message: str, share: float, line: Line | None) -> Finding:
-        if line is None:
-            return Finding(kind, message, round(share, 4))
-        file = shown_path(line.file, self.evidence.folder)
-        return Finding(kind, message, round(share, 4), file, line.number, surroundings(line).function)
+        place = (self._shown_path(line), line.number, surroundings(line).function) if line else ()
+        return Finding(kind, message, round(share, 4), *place)
+
+    def _shown_path(self, line: Line) -> str:
+        path, folder = Path(line.file), self.evidence.folder
+        return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else line.file
 
 
 def _block_of(cost: Cost) -> object:
-    """Lines that are mended together: a function that is called often, else a loop, else the line alone."""
+    """The code that one finding covers: a function that is called often, else a loop, else the line."""
     assert cost.line is not None
     around = surroundings(cost.line)
     if cost.called_often:

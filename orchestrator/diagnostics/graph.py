@@ -11,7 +11,7 @@ PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 
 def stateful_random_ops(concrete_function: Any) -> list[str]:
     """The random operations whose state no checkpoint holds, by type: `RandomUniform`, for example."""
-    # These are the ones that take their seeds as attributes. The others take a seed or a state as an input.
+    # Stateful ones have their seeds as attributes. Stateless ones take a seed or a state as an input.
     return sorted({node.op for node in _nodes(concrete_function) if "seed2" in node.attr and _draws(node)})
 
 

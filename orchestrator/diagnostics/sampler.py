@@ -4,6 +4,7 @@ import random
 import sys
 import threading
 import time
+import traceback
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from types import FrameType
@@ -49,10 +50,7 @@ class Sampler:
 
     def __enter__(self) -> Self:
         self._watched = threading.get_ident()
-        self._outside: set[FrameType] = set()
-        frame: FrameType | None = sys._getframe()
-        while frame := frame and frame.f_back:
-            self._outside.add(frame)
+        self._outside = {frame for frame, _ in traceback.walk_stack(sys._getframe(1))}
         self._usual_switch_interval = sys.getswitchinterval()
         sys.setswitchinterval(min(SWITCH_INTERVAL_S, self._usual_switch_interval))
         self._running.acquire()

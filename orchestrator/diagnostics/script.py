@@ -13,8 +13,7 @@ from types import CodeType, ModuleType
 from orchestrator.devices import discovery
 from orchestrator.diagnostics.attribution import attribute
 from orchestrator.diagnostics.clock import PHASES
-from orchestrator.diagnostics.diagnosis import Diagnosis
-from orchestrator.diagnostics.findings import Measurements, find
+from orchestrator.diagnostics.findings import Diagnosis, Measurements, find
 from orchestrator.diagnostics.sampler import Sampler
 from orchestrator.diagnostics.stacks import from_users_code, is_users_file
 from orchestrator.errors import Stopped

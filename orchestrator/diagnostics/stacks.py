@@ -73,7 +73,6 @@ _RULES = (
     (Role.ELEMENT, r"tensorflow/.*", "_slice_helper(_var)?|_SliceHelperVar|constant|__bool__"),
     (Role.FRAMEWORK, r"/(tensorflow|keras|tf_keras)/.*", ".*"),
 )
-_roles: dict[tuple[str, str], Role | None] = {}
 
 
 @cache
@@ -99,6 +98,7 @@ def _rules_for(file: str) -> list[tuple[Role, str]]:
     return [(role, names) for role, files, names in _RULES if re.search(f"(?:{files})$", path)]
 
 
+@cache
 def _role_of(file: str, function: str) -> Role | None:
     if is_users_file(file) or GENERATED in file:
         return None
@@ -107,12 +107,7 @@ def _role_of(file: str, function: str) -> Role | None:
 
 def role_of(frame: FrameType) -> Role | None:
     """None for the user's own code."""
-    code = frame.f_code
-    key = code.co_filename, code.co_name
-    try:
-        return _roles[key]
-    except KeyError:
-        return _roles.setdefault(key, _role_of(*key))
+    return _role_of(frame.f_code.co_filename, frame.f_code.co_name)
 
 
 def reduce_stack(

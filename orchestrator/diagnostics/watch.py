@@ -7,8 +7,7 @@ from typing import Any, Self
 
 from orchestrator.diagnostics.attribution import Cost, attribute
 from orchestrator.diagnostics.clock import TimeLedger
-from orchestrator.diagnostics.diagnosis import Diagnosis, Finding, write_diagnosis
-from orchestrator.diagnostics.findings import Measurements, find
+from orchestrator.diagnostics.findings import Diagnosis, Finding, Measurements, find, write_diagnosis
 from orchestrator.diagnostics.graph import py_function_lines
 from orchestrator.diagnostics.sampler import Sampler
 

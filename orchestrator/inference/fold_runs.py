@@ -2,8 +2,8 @@
 
 from orchestrator.errors import UserError
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import RunInfo, runs_tagged
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.lookup import runs_tagged
+from orchestrator.tracking.store import RunInfo, Store
 
 HELD_OUT = "held-out.parquet"  # among a fold's files: its predictions for its validation rows
 OUT_OF_FOLD = "out-of-fold.csv"  # among the parent's: those of all folds

@@ -12,8 +12,7 @@ from orchestrator.checkpoints.folder import load_choice
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.tracking import artifacts, tags
-from orchestrator.tracking.lookup import RunInfo
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import RunInfo, Store
 
 FORMAT = 1
 DATA = "data"  # within a model's folder, as MLflow lays it out

@@ -7,7 +7,6 @@ import numpy as np
 import yaml
 
 from orchestrator.config.data import DataSettings
-from orchestrator.config.secrets import with_environment
 from orchestrator.data.batches import in_order
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import PAD, Batch, Field, Rows
@@ -15,6 +14,7 @@ from orchestrator.data.negatives import with_negatives
 from orchestrator.data.store.arrays import ArrayRows
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CONFIG, ModelFiles
+from orchestrator.redaction import with_environment
 from orchestrator.terminal import warn
 from orchestrator.training.evaluation import Scorer, evaluation_batch_size
 

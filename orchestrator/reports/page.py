@@ -10,7 +10,6 @@ from orchestrator.reports.comparison import Comparison, compare
 from orchestrator.reports.pictures import NAMES as PICTURE_NAMES
 from orchestrator.reports.summary import Summary
 from orchestrator.tracking.artifacts import fetch
-from orchestrator.tracking.lookup import get_run
 from orchestrator.tracking.store import Store
 
 MOST_ROWS = 200
@@ -18,7 +17,7 @@ MOST_ROWS = 200
 
 def comparison_page(store: Store, run_ids: Sequence[str]) -> str:
     """The page for these runs. A sweep stands for its trials."""
-    return page_of(store, compare(store, [get_run(store, run_id) for run_id in run_ids]))
+    return page_of(store, compare(store, [store.get_run(run_id) for run_id in run_ids]))
 
 
 def page_of(store: Store, comparison: Comparison) -> str:

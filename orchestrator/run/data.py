@@ -11,8 +11,8 @@ from orchestrator.inference.model_files import PREPROCESSOR
 from orchestrator.terminal import listed, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch_required
-from orchestrator.tracking.lookup import RunInfo, find_trained_run, runs_tagged
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.lookup import find_trained_run, runs_tagged
+from orchestrator.tracking.store import RunInfo, Store
 
 _KERAS_FILES = (".keras", ".h5")
 

@@ -26,10 +26,9 @@ from orchestrator.run.result import RunResult
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
-from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import settle_runs
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import RunInfo, Store
 
 SPREAD_SUFFIX = "_std"
 _NOT_AVERAGED = ("time/", "system/", "train/learning_rate")

@@ -11,8 +11,8 @@ from orchestrator.run.open_run import Command, OpenRun, open_run
 from orchestrator.run.provenance import command_for, identity_tags
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import RunInfo, runs_tagged
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.lookup import runs_tagged
+from orchestrator.tracking.store import RunInfo, Store
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from orchestrator.devices.kernels import kernels_in_use, vector_units
+from orchestrator.devices.runtime import kernels_in_use, vector_units
 from orchestrator.devices.session import Device
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.run.provenance import library_versions

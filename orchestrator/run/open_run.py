@@ -10,7 +10,7 @@ from typing import Any
 
 from orchestrator.config.identity import differences
 from orchestrator.config.schema import Config, flatten, from_dict, params_of
-from orchestrator.devices.kernels import choose_kernels
+from orchestrator.devices.runtime import choose_kernels
 from orchestrator.devices.session import Device, reserve_device, use_device
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import Stopped, UserError
@@ -20,9 +20,8 @@ from orchestrator.run.numerics import Numerics
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import RunInfo
 from orchestrator.tracking.recorder import Recorder
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.training.cadence import Cadence, TimeBudget
 from orchestrator.training.progress import Progress
 from orchestrator.training.stop import Stop
@@ -77,7 +76,7 @@ class OpenRun:
             yield
         except UserError:
             if not (self.earlier or self.is_trial):
-                self.recorder.discard_at_end()  # or the corrected command would find it as `last`
+                self.recorder.delete_at_end = True  # or the corrected command would find it as `last`
             raise
         self.recorder.status_on_error = "FAILED"
         # Before the new hash is on record, or a kill could leave the old graph for good.

@@ -13,10 +13,9 @@ from typing import Any
 from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.config.identity import Identity, modules_of
 from orchestrator.config.schema import Config
-from orchestrator.config.secrets import override_without_secrets
 from orchestrator.files import refuse_newer_format, whole_folder
 from orchestrator.inference.model_files import CODE
-from orchestrator.redaction import redact
+from orchestrator.redaction import override_without_secrets, redact
 from orchestrator.tracking import tags
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import Store

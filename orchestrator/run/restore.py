@@ -18,9 +18,8 @@ from orchestrator.tasks.base import Task
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
-from orchestrator.tracking.lookup import RunInfo, get_run
 from orchestrator.tracking.recorder import Recorder
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver, TrainingState, name_of
 
@@ -61,10 +60,10 @@ def _change_length(recorder: Recorder, progress: Progress, total_steps: int) -> 
 def _first_state(run: OpenRun, task: Task, state: TrainingState, total_steps: int) -> Progress:
     store, config, run_tags = run.store, run.config, run.tags
     if tags.FORKED_FROM in run_tags:
-        parent = get_run(store, run_tags[tags.FORKED_FROM])
+        parent = store.get_run(run_tags[tags.FORKED_FROM])
         return _forked(store, parent, run_tags[tags.FORKED_AT], config, state, total_steps)
     source_id = run_tags.get(tags.INITIALISED_FROM)
-    source = get_run(store, source_id) if source_id else weights_source(config, store)
+    source = store.get_run(source_id) if source_id else weights_source(config, store)
     if isinstance(source, Path):
         _report(str(source), load_keras_file(task.model, source))
     elif source:

@@ -12,12 +12,11 @@ from orchestrator.checkpoints.folder import load_choice
 from orchestrator.config.compose import ConfigDir, override_stored
 from orchestrator.config.identity import LENGTH_KEYS, differences, essential_values, identify
 from orchestrator.config.schema import Config, as_dict, flatten, from_dict
-from orchestrator.config.secrets import holds_hidden
 from orchestrator.config.user_code import code_root, user_module
 from orchestrator.errors import UserError
 from orchestrator.inference.fold_runs import has_folds
 from orchestrator.inference.model_files import CONFIG
-from orchestrator.redaction import redact
+from orchestrator.redaction import holds_hidden, redact
 from orchestrator.run import stored_config
 from orchestrator.run.folds import trains_all_folds
 from orchestrator.run.open_run import open_run, started_command
@@ -34,8 +33,7 @@ from orchestrator.run.train import prepare_like, start_or_continue, train_open_r
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
-from orchestrator.tracking.lookup import RunInfo
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import RunInfo, Store
 
 
 def resume(

@@ -7,10 +7,9 @@ from typing import Any
 import yaml
 
 from orchestrator.config.schema import Config, as_dict
-from orchestrator.config.secrets import with_environment
 from orchestrator.files import refuse_newer_format, write_atomically
 from orchestrator.inference.model_files import CONFIG
-from orchestrator.redaction import redact
+from orchestrator.redaction import redact, with_environment
 
 FORMAT = 1
 

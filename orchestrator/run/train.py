@@ -26,10 +26,10 @@ from orchestrator.run.result import RunResult
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
-from orchestrator.tracking.lookup import RunInfo, get_run, runs_tagged
+from orchestrator.tracking.lookup import runs_tagged
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import Store
+from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.training.callbacks.pruning import Pruner
 
 
@@ -105,7 +105,7 @@ def _trial_record(
     store: Store, config: Config, overrides: Sequence[str], trial: Trial, fingerprint: str
 ) -> tuple[dict, RunInfo | None]:
     """The tags of the trial's run, and that run if it has started before."""
-    origin = origin_tags(overrides, conventions_of(get_run(store, trial.parent).tags))
+    origin = origin_tags(overrides, conventions_of(store.get_run(trial.parent).tags))
     run_tags = origin | trial.tags | identity_tags(identify(config, fingerprint))
     return run_tags | _weights_tags(config, store), next(iter(runs_tagged(store, trial.tags)), None)
 

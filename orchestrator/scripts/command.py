@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from orchestrator.config.identity import identify
 from orchestrator.config.schema import Config
 from orchestrator.config.script import Script
-from orchestrator.diagnostics.diagnosis import write_diagnosis
+from orchestrator.diagnostics.findings import write_diagnosis
 from orchestrator.diagnostics.script import diagnose_script
 from orchestrator.errors import RunFailed, Stopped
 from orchestrator.redaction import redact

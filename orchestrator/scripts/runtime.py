@@ -11,7 +11,7 @@ from orchestrator.compat.keras import layers_of
 from orchestrator.compat.tensorflow import global_seed
 from orchestrator.data.batches import Block
 from orchestrator.devices.budget import usable_cores
-from orchestrator.devices.kernels import choose_xla_kernels
+from orchestrator.devices.runtime import choose_xla_kernels
 from orchestrator.diagnostics.graph import all_nodes
 from orchestrator.errors import UserError
 from orchestrator.run.numerics import Numerics

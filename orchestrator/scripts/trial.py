@@ -14,7 +14,8 @@ from pathlib import Path
 from orchestrator.config.schema import Config
 from orchestrator.config.script import Script
 from orchestrator.config.user_code import code_root, user_root
-from orchestrator.devices.session import accept_assignment, assignment
+from orchestrator.devices import runtime
+from orchestrator.devices.session import accept_assignment
 from orchestrator.errors import OrchestratorError, RunFailed, Stopped
 from orchestrator.files import link_or_copy, workspace
 from orchestrator.run.open_run import started_command
@@ -44,7 +45,8 @@ def run_script_trial(config: Config, overrides: Sequence[str], trial: Trial, pru
         ) as process,
     ):
         theirs.close()
-        ours.send((config, overrides, Trial(trial.parent, trial.key, trial.name), user_root(), assignment()))
+        gpus = runtime.state.assigned
+        ours.send((config, overrides, Trial(trial.parent, trial.key, trial.name), user_root(), gpus))
         is_stopping = False
         while True:
             if trial.stop and trial.stop.is_set() and not is_stopping:

@@ -4,10 +4,9 @@ import textwrap
 from collections.abc import Sequence
 
 from orchestrator.config.schema import as_dict, flatten, params_of
-from orchestrator.config.secrets import value_without_secrets
 from orchestrator.config.user_code import code_hash
 from orchestrator.files import write_atomically
-from orchestrator.redaction import redact
+from orchestrator.redaction import redact, value_without_secrets
 from orchestrator.reports.page import comparison_page
 from orchestrator.run.provenance import command_for, origin_tags
 from orchestrator.sweeps.data import SharedData

@@ -13,8 +13,8 @@ from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import PACKAGED_CONF, ConfigDir, compose, groups, override_stored
 from orchestrator.config.identity import differences, essential_values, modules_of
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
-from orchestrator.config.secrets import HIDDEN, value_without_secrets, without_secrets
 from orchestrator.errors import UserError
+from orchestrator.redaction import HIDDEN, value_without_secrets, without_secrets
 from orchestrator.run.folds import trains_all_folds
 from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, read_space

@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from orchestrator.config.overrides import key_of
-from orchestrator.config.secrets import override_without_secrets, value_without_secrets
 from orchestrator.files import read_versioned, write_atomically, write_versioned
-from orchestrator.redaction import redact
+from orchestrator.redaction import override_without_secrets, redact, value_without_secrets
 from orchestrator.sweeps.space import SearchAxis, Space
 from orchestrator.sweeps.trials import Objective, TrialRecord
 

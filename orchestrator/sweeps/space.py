@@ -10,8 +10,8 @@ from typing import Any
 from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import ConfigDir, groups, sweeper_params
 from orchestrator.config.schema import schema_keys
-from orchestrator.config.secrets import value_without_secrets
 from orchestrator.errors import UserError
+from orchestrator.redaction import value_without_secrets
 from orchestrator.reports import wording
 
 MOST_VALUES = 100_000

@@ -111,7 +111,7 @@ class Delivery:
             return self._offset, self._ending
 
     def _checked_artifacts(self) -> Artifacts:
-        """Files that MLflow has lost count as unsent. A server is asked once, and a folder each time."""
+        """Mark files that MLflow has lost as unsent. A server is checked once, a local folder each time."""
         artifacts = self._artifacts or Artifacts(self._store, self.check_owner().info.artifact_uri)
         if self._files and (artifacts.folder or not self._artifacts):
             present = set(artifacts.names())
@@ -140,7 +140,7 @@ class Delivery:
             yield Path(kept), linked
 
     def _unsent(self, files: dict[str, Stamp]) -> list[str]:
-        """Oldest first, so that an index never arrives before what it names."""
+        """Oldest first, so that the checkpoint index never arrives before a checkpoint that it lists."""
         changed = (name for name in files if self._files.get(name) != files[name])
         return sorted(changed, key=lambda name: (files[name][1], not name.endswith(".npz")))
 
@@ -203,7 +203,7 @@ class Delivery:
             except FileNotFoundError:
                 return  # an old checkpoint made way for a newer one, which the next round sends
             self._files[name] = files[name]
-        # Removals come last, so that an index never outlives what it names.
+        # Removals come last, so that the index in MLflow never lists a checkpoint that is gone.
         for name in self._files.keys() - files.keys():
             try:
                 artifacts.remove(name)

@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from orchestrator.files import refuse_newer_format
 
@@ -30,12 +30,6 @@ class Journal:
         self._file.truncate(self._size)
         if not self._size:
             self.append(format=FORMAT)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def append(self, **entry: Any) -> None:
         line = json.dumps({"time": round(time.time() * 1000), **entry}).encode() + b"\n"

@@ -9,17 +9,11 @@ from collections.abc import Mapping
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
-from orchestrator.tracking.store import Query, Store
-from orchestrator.tracking.store import RunInfo as RunInfo
+from orchestrator.tracking.store import Query, RunInfo, Store
 
 
 class NoSuchRun(UserError):
     """The store has no run of that name."""
-
-
-def get_run(store: Store, run_id: str) -> RunInfo:
-    """A run by its whole id."""
-    return store.get_run(run_id)
 
 
 def runs_tagged(store: Store, wanted: Mapping[str, str]) -> list[RunInfo]:

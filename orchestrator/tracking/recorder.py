@@ -35,8 +35,8 @@ class Recorder:
         self.id, self.name, self.files = folder.run_id, name, folder.files
         self.metrics: dict[str, float] = {}  # the last value of each that this process logged
         self.status_on_error = "FAILED"
+        self.delete_at_end = False  # for a run that was refused before it trained; MLflow can restore it
         self._store, self._folder = store, folder
-        self._is_discarded = False
         try:
             self._journal = Journal(folder.journal)
             self._journal.append(status="RUNNING")
@@ -103,14 +103,10 @@ class Recorder:
             with contextlib.suppress(OSError):
                 self.set_tags({tags.ERROR: describe(error)})
         self.end(self.status_on_error if error else "FINISHED")
-        if self._is_discarded and not self._folder.is_unsettled:
+        if self.delete_at_end and not self._folder.is_unsettled:
             with self._store.errors():
                 self._store.client.delete_run(self.id)
             shutil.rmtree(self._folder.path, ignore_errors=True)
-
-    def discard_at_end(self) -> None:
-        """For a run that was refused before it trained. MLflow keeps it among its deleted runs."""
-        self._is_discarded = True
 
     def log_metrics(self, step: int, values: Mapping[str, float]) -> None:
         """Of the values logged for one name and step, MLflow gets the first."""

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -36,7 +37,7 @@ def open_store(uri: str | None = None, create: bool = True) -> Store:
 
 
 def settle_runs(store: Store) -> None:
-    """Deliver what the runs that no process holds have left, and mark those that died as KILLED."""
+    """For each run that no process is writing, deliver its unsent records. Mark it KILLED if it died."""
     for marker in sorted(store.unsettled.glob("*")):
         try:
             _settle(store, RunFolder(store, marker.name))
@@ -60,14 +61,13 @@ def restore_artifacts(store: Store, run: RunInfo) -> None:
 
 
 def _settle(store: Store, folder: RunFolder) -> None:
-    """If no process holds the run, deliver what is left, and mark it KILLED unless it had ended."""
     with folder.if_free() as free:
         if not free or not folder.is_unsettled:
             return
         try:
             delivery = Delivery(store, folder)
             name = delivery.check_owner().data.tags.get(tags.NAME)
-            with Journal(folder.journal) as journal:
+            with closing(Journal(folder.journal)) as journal:
                 died = journal.end_if_open("KILLED")
             delivery.send()
             if died:
@@ -91,7 +91,7 @@ def _database_of(uri: str) -> Path | None:
     literal = _database_at(Path(re.sub("^(sqlite:///|file:)", "", uri)), is_file)
     path = _path_of(uri)
     database = path and _database_at(path, is_file)
-    # A store whose path only looks like an address still opens.
+    # An existing store whose path holds signs such as % or ? still opens under that literal path.
     if literal != database and os.path.isfile(literal) and not (database and os.path.isfile(database)):
         warn(f"{uri} is taken as the path of {literal}. Move that store away to use it as an address.")
         return literal

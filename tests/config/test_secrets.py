@@ -2,13 +2,13 @@ import json
 
 import pytest
 
-from orchestrator.config.secrets import (
+from orchestrator.redaction import (
     holds_hidden,
     override_without_secrets,
+    redact,
     with_environment,
     without_secrets,
 )
-from orchestrator.redaction import redact
 
 
 def test_credentials_are_hidden_and_the_rest_is_kept(monkeypatch):

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from orchestrator.devices import kernels, runtime
+from orchestrator.devices import runtime
 
 
 @pytest.mark.parametrize(
@@ -18,18 +18,18 @@ from orchestrator.devices import kernels, runtime
         (["AVX"], None, None, None),
         (["X86_V3"], None, "Eigen without YNNPACK", "0"),
         (["X86_V3"], "0", None, "0"),
-        (["X86_V3"], "0", kernels.ONEDNN, "0"),
+        (["X86_V3"], "0", runtime.ONEDNN, "0"),
     ],
 )
 def test_the_users_choice_comes_first_then_the_runs_then_onednn(monkeypatch, units, users, recorded, switch):
     environment = {"TF_ENABLE_ONEDNN_OPTS": users} if users else {}
-    monkeypatch.setattr(kernels, "os", SimpleNamespace(environ=environment))
-    monkeypatch.setattr(kernels, "sys", SimpleNamespace(platform="linux", modules={}))
-    monkeypatch.setattr(kernels, "platform", SimpleNamespace(machine=lambda: "x86_64"))
-    monkeypatch.setattr(kernels, "vector_units", lambda: units)
+    monkeypatch.setattr(runtime, "os", SimpleNamespace(environ=environment))
+    monkeypatch.setattr(runtime, "sys", SimpleNamespace(platform="linux", modules={}))
+    monkeypatch.setattr(runtime, "platform", SimpleNamespace(machine=lambda: "x86_64"))
+    monkeypatch.setattr(runtime, "vector_units", lambda: units)
     monkeypatch.setattr(runtime, "state", runtime.ProcessState())
     for known in (None, recorded, None):  # at the launch, with the run's record, and at the import
-        kernels.choose_kernels(known)
+        runtime.choose_kernels(known)
     assert environment.get("TF_ENABLE_ONEDNN_OPTS") == switch
 
 
@@ -44,30 +44,30 @@ def test_the_users_choice_comes_first_then_the_runs_then_onednn(monkeypatch, uni
 )
 def test_a_new_run_goes_without_ynnpack_only_below_avx512(monkeypatch, units, recorded, is_without):
     monkeypatch.delenv("XLA_FLAGS", raising=False)
-    monkeypatch.setattr(kernels, "_is_linux_with_avx2", lambda: True)
-    monkeypatch.setattr(kernels, "vector_units", lambda: units)
+    monkeypatch.setattr(runtime, "_is_linux_with_avx2", lambda: True)
+    monkeypatch.setattr(runtime, "vector_units", lambda: units)
     monkeypatch.setattr(runtime, "state", runtime.ProcessState(recorded_kernels=recorded))
-    kernels.choose_xla_kernels(mock.Mock(__version__="2.22.0"))
+    runtime.choose_xla_kernels(mock.Mock(__version__="2.22.0"))
     assert runtime.state.is_without_ynnpack == is_without
 
 
 _REPORTS_XLAS_KERNELS = """
 import os, sys
 from orchestrator.config.placement import DeviceSettings
-from orchestrator.devices import kernels
+from orchestrator.devices import runtime
 from orchestrator.devices.session import use_device
-kernels.choose_kernels(sys.argv[1])
+runtime.choose_kernels(sys.argv[1])
 with use_device(DeviceSettings("cpu")):
     import tensorflow as tf
     product = tf.function(lambda left, right: left @ right, autograph=False, jit_compile=True)
     matrices = tf.ones([32, 512]), tf.ones([512, 512])
     compiled = product.experimental_get_compiler_ir(*matrices)("optimized_hlo")
-print(kernels.kernels_in_use(), "ynn_fusion" in compiled, "XLA_FLAGS" in os.environ, sep=",")
+print(runtime.kernels_in_use(), "ynn_fusion" in compiled, "XLA_FLAGS" in os.environ, sep=",")
 """
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not kernels._is_linux_with_avx2(), reason="the kernels are TensorFlow's own choice here")
+@pytest.mark.skipif(not runtime._is_linux_with_avx2(), reason="the kernels are TensorFlow's own choice here")
 @pytest.mark.parametrize(("recorded", "uses_ynnpack"), [("oneDNN without YNNPACK", False), ("Eigen", True)])
 def test_the_kernels_on_record_are_those_that_really_run(recorded, uses_ynnpack):
     unset = {name: value for name, value in os.environ.items() if not name.startswith(("TF_", "XLA_"))}

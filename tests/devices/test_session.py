@@ -44,7 +44,7 @@ def tf(nvml, monkeypatch):
 
 def test_auto_takes_the_card_with_most_free_memory_says_so_and_logs_its_use(tf, capsys):
     with use_device(DeviceSettings()) as device:
-        assert (tf.mask, device.description, device.gpus) == ("GPU-1abc-def", "GPU 1 (RTX 4090)", 1)
+        assert (tf.mask, device.description, len(device.cards)) == ("GPU-1abc-def", "GPU 1 (RTX 4090)", 1)
         assert device.sample()["system/gpu_0_percent"] == 71
         assert device.sample()["system/gpu_0_memory_mb"] == 2000
     assert "Chose GPU 1 (RTX 4090) with 22.0 GB free of 3 GPUs" in capsys.readouterr().err
@@ -53,7 +53,7 @@ def test_auto_takes_the_card_with_most_free_memory_says_so_and_logs_its_use(tf, 
 
 def test_a_cpu_run_sees_no_gpu_and_lists_the_idle_ones(tf):
     with use_device(DeviceSettings("cpu")) as device:
-        assert (tf.mask, device.gpus, len(device.idle_gpus)) == ("-1", 0, 3)
+        assert (tf.mask, len(device.cards), len(device.idle_gpus)) == ("-1", 0, 3)
     with (
         pytest.raises(UserError, match="started in this process without its GPUs"),
         use_device(DeviceSettings("gpu")),

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from orchestrator.diagnostics import findings, watch
 from orchestrator.diagnostics.clock import TimeLedger
-from orchestrator.diagnostics.diagnosis import read_diagnosis
+from orchestrator.diagnostics.findings import read_diagnosis
 from orchestrator.diagnostics.watch import RunWatch
 
 STEP = tf.function(lambda x: x @ x)

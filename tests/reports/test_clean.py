@@ -12,7 +12,6 @@ from orchestrator.data.prepare import prepare
 from orchestrator.data.store import cache
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, fetch
-from orchestrator.tracking.lookup import get_run
 from orchestrator.tracking.recorder import Recorder
 
 
@@ -38,7 +37,7 @@ def record(store):
 
 def steps(store, recorder):
     """Of the checkpoints that the run has, which must be the same in its folder and in MLflow."""
-    folders = recorder.files, Artifacts(store, get_run(store, recorder.id).artifact_uri).folder
+    folders = recorder.files, Artifacts(store, store.get_run(recorder.id).artifact_uri).folder
     ours, mlflows = (sorted(int(path.stem[5:]) for path in one.glob("checkpoints/*.npz")) for one in folders)
     for folder in folders:
         index = json.loads((folder / "checkpoints/index.json").read_bytes())
@@ -55,7 +54,7 @@ def test_an_ended_run_keeps_its_best_and_last_checkpoints_and_others_keep_all(cl
     assert report["freed_bytes"] == report["spare_bytes"] == 2 * size
     assert steps(store, finished) == [2, 4]
     assert steps(store, killed) == steps(store, failed) == steps(store, live) == [1, 2, 3, 4]
-    run = get_run(store, finished.id)
+    run = store.get_run(finished.id)
     assert run.status == "FINISHED"
     assert load_choice(lambda name: fetch(store, run, name), "best").step == 2
     assert "nothing to free" in cli("clean").stdout
@@ -79,7 +78,7 @@ def test_a_run_that_is_resumed_while_the_question_waits_is_left_alone(cli, store
 
     class ResumesThenAgrees(io.StringIO):
         def readline(self):
-            reopened.append(Recorder.reopen(store, get_run(store, finished.id)))
+            reopened.append(Recorder.reopen(store, store.get_run(finished.id)))
             return "y\n"
 
     monkeypatch.setattr("sys.stdin", ResumesThenAgrees())

@@ -4,7 +4,7 @@ import gc
 import importlib
 
 from orchestrator.compat.mlflow import import_mlflow
-from orchestrator.devices.kernels import choose_kernels
+from orchestrator.devices.runtime import choose_kernels
 
 choose_kernels()
 import_mlflow()

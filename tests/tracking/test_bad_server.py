@@ -13,7 +13,6 @@ import pytest
 from orchestrator.files import write_atomically
 from orchestrator.tracking import mirror
 from orchestrator.tracking.artifacts import Artifacts, fetch
-from orchestrator.tracking.lookup import get_run
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import Query
@@ -36,7 +35,7 @@ def wait_until(condition):
 
 
 def on_server(store, recorder):
-    return sorted(Artifacts(store, get_run(store, recorder.id).artifact_uri).names())
+    return sorted(Artifacts(store, store.get_run(recorder.id).artifact_uri).names())
 
 
 def save(recorder, step):
@@ -62,11 +61,11 @@ def test_a_slow_upload_holds_up_no_metric_and_arrives_in_order(store, proxy, mon
         try:
             assert held.wait(60)
             save(recorder, 2)
-            wait_until(lambda: get_run(store, recorder.id).metrics.get("loss") == 2)
-            assert get_run(store, recorder.id).status == "RUNNING"
+            wait_until(lambda: store.get_run(recorder.id).metrics.get("loss") == 2)
+            assert store.get_run(recorder.id).status == "RUNNING"
         finally:
             release.set()
-    assert get_run(store, recorder.id).status == "FINISHED"
+    assert store.get_run(recorder.id).status == "FINISHED"
     present, logged = set(), set()
     for method, path, body, _ in proxy.passed:
         name = path.rpartition("/")[2]
@@ -87,7 +86,7 @@ def test_a_run_finishes_though_deletes_are_refused(store, proxy, capsys, status)
         for step in (1, 2, 3):
             save(recorder, step)
             assert recorder.flush()
-    assert get_run(store, recorder.id).status == "FINISHED"
+    assert store.get_run(recorder.id).status == "FINISHED"
     assert on_server(store, recorder) == ["1.npz", "2.npz", "3.npz", "index.json"]
     assert capsys.readouterr().err.count("refuses to delete") == (status != 500)
     assert not list(store.unsettled.iterdir())
@@ -109,9 +108,9 @@ def test_commands_work_when_every_other_request_is_throttled(store, proxy, cli, 
         save(recorder, 1)
     done = cli("runs", f"name={recorder.name}", "--json", f"tracking.uri={proxy.uri}")
     assert [run["metrics"] for run in json.loads(done.stdout)] == [{"loss": 1}]
-    assert get_run(store, recorder.id).status == "FINISHED"
+    assert store.get_run(recorder.id).status == "FINISHED"
     (recorder.files / "1.npz").unlink()
-    assert fetch(store, get_run(store, recorder.id), "1.npz").read_text() == "weights"
+    assert fetch(store, store.get_run(recorder.id), "1.npz").read_text() == "weights"
 
 
 def test_a_run_whose_creation_arrived_but_seemed_to_fail_is_not_created_twice(store, proxy):

@@ -9,7 +9,7 @@ from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
-from orchestrator.tracking.lookup import find_run, find_trained_run, get_run
+from orchestrator.tracking.lookup import find_run, find_trained_run
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.session import open_store
@@ -29,12 +29,12 @@ def test_a_step_logged_again_after_a_restart_is_delivered_once(store):
         recorder.log_metrics(1, {"loss": 1.0})
         recorder.log_metrics(2, {"loss": 0.5})
         raise KeyboardInterrupt
-    assert get_run(store, recorder.id).status == "KILLED"
-    with Recorder.reopen(store, get_run(store, recorder.id)) as again:
+    assert store.get_run(recorder.id).status == "KILLED"
+    with Recorder.reopen(store, store.get_run(recorder.id)) as again:
         again.log_metrics(2, {"loss": 0.5})
         again.log_metrics(3, {"loss": 0.25})
     assert curve(store, recorder.id) == [(1, 1.0), (2, 0.5), (3, 0.25)]
-    assert get_run(store, recorder.id).status == "FINISHED"
+    assert store.get_run(recorder.id).status == "FINISHED"
 
 
 def test_a_send_that_arrived_but_seemed_to_fail_is_not_repeated(store, monkeypatch):
@@ -68,16 +68,16 @@ os._exit(9)
     with RunFolder(store, run.id).journal.open("a") as journal:
         journal.write('{"time": 1, "step": 8, "metr')
     open_store()
-    assert get_run(store, run.id).status == "KILLED"
+    assert store.get_run(run.id).status == "KILLED"
     assert curve(store, run.id) == [(7, 0.5)]
 
 
 def test_a_live_run_is_left_alone_and_has_one_writer(store):
     with Recorder.create(store, "x", None, {}) as recorder:
         open_store()
-        assert get_run(store, recorder.id).status == "RUNNING"
+        assert store.get_run(recorder.id).status == "RUNNING"
         with pytest.raises(UserError, match=r"x-1 is being trained by process \d+"):
-            Recorder.reopen(store, get_run(store, recorder.id))
+            Recorder.reopen(store, store.get_run(recorder.id))
 
 
 def test_odd_names_and_long_values_arrive_and_never_merge(store):
@@ -96,7 +96,7 @@ def test_odd_names_and_long_values_arrive_and_never_merge(store):
     with Recorder.create(store, "x", "이름 'q' " * 99, {}) as recorder:
         recorder.log_metrics(1, {name: index for index, name in enumerate(names)} | {"nan": math.nan})
         recorder.log_params(dict.fromkeys(names, "v" * 9000) | {f"p{index}": index for index in range(150)})
-    run = get_run(store, recorder.id)
+    run = store.get_run(recorder.id)
     assert math.isnan(run.metrics.pop("nan"))
     assert sorted(run.metrics.values()) == list(range(len(names)))
     assert len(run.params) == len(names) + 150
@@ -107,7 +107,7 @@ def test_a_deleted_experiments_name_does_not_stop_a_run(store, capsys):
     store.client.delete_experiment(store.experiment_id("x"))
     with Recorder.create(store, "x", None, {}) as recorder:
         pass
-    assert store.client.get_experiment(get_run(store, recorder.id).experiment_id).name == "x-2"
+    assert store.client.get_experiment(store.get_run(recorder.id).experiment_id).name == "x-2"
     assert "deleted" in capsys.readouterr().err
 
 
@@ -138,7 +138,7 @@ def test_a_moved_or_copied_store_follows_its_folder(tmp_path, monkeypatch, reloc
     with Recorder.create(store, "x", None, {}) as other:
         write_atomically(other.files / "third.txt", "3")
     shutil.rmtree(new / ".orchestrator/runs")
-    assert fetch(store, get_run(store, recorder.id), "first.txt").is_relative_to(new)
+    assert fetch(store, store.get_run(recorder.id), "first.txt").is_relative_to(new)
     assert [entry.path for entry in store.client.list_artifacts(other.id)] == ["third.txt"]
     assert sorted(old.rglob("*")) == before
 

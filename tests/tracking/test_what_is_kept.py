@@ -15,7 +15,6 @@ from orchestrator.sweeps.space import space_of_command
 from orchestrator.sweeps.trials import TrialRecord
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, stamps
-from orchestrator.tracking.lookup import get_run
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
 from tests.runs import SMALL
@@ -38,7 +37,7 @@ def test_resume_puts_back_deleted_artifacts(cli, workdir, extension):
     run_id, store = orchestrator.train(SMALL).id, open_store()
     shutil.rmtree("mlruns")
     assert cli("resume", "last", *extension).returncode == 0
-    names = set(Artifacts(store, get_run(store, run_id).artifact_uri).names())
+    names = set(Artifacts(store, store.get_run(run_id).artifact_uri).names())
     assert names == set(stamps(workdir / ".orchestrator/runs" / run_id / "files"))
     assert {name.partition("/")[0] for name in names} >= {"graph", "preprocessor", "numerics.json"}
 
@@ -48,7 +47,7 @@ def test_a_reopened_run_restores_either_copy_of_its_files_from_the_other(workdir
     store = open_store()
     with Recorder.create(store, "x", None, {}) as recorder:
         write_atomically(recorder.files / "a.txt", "a")
-    run = get_run(store, recorder.id)
+    run = store.get_run(recorder.id)
     copies = {"artifacts": Path(run.artifact_uri), "files": recorder.files}
     shutil.rmtree(copies[lost])
     with Recorder.reopen(store, run):
@@ -60,7 +59,7 @@ def test_an_infinite_metric_is_read_as_infinite(cli):
     store, logged = open_store(), {"up": math.inf, "down": -math.inf, "large": 1.5e308}
     with Recorder.create(store, "x", None, {}) as recorder:
         recorder.log_metrics(1, logged)
-    run = get_run(store, recorder.id)
+    run = store.get_run(recorder.id)
     assert run.metrics == logged
     assert store.curves([run], "down")[run.id][0].value == -math.inf
     assert json.loads(cli("runs", "--json").stdout)[0]["metrics"] == logged | {"up": None, "down": None}
@@ -76,10 +75,10 @@ def test_no_credential_is_recorded_or_printed_but_files_stay_as_they_are(cli, mo
         recorder.set_tags({"c": text, tags.MAIN_METRIC: "val/accuracy"})
         raise ValueError(text)
     assert not leaks(cli("runs", "--json").stdout, cli("resume", text).stderr)
-    assert get_run(store, recorder.id).tags[tags.MAIN_METRIC] == "val/accuracy"
+    assert store.get_run(recorder.id).tags[tags.MAIN_METRIC] == "val/accuracy"
     with Recorder.create(store, "x", None, {}) as recorder:
         write_atomically(recorder.files / "code/mine.py", text)
-    assert Path(get_run(store, recorder.id).artifact_uri, "code/mine.py").read_text() == text
+    assert Path(store.get_run(recorder.id).artifact_uri, "code/mine.py").read_text() == text
 
 
 def test_a_credential_that_a_store_already_holds_is_not_shown(cli, monkeypatch):

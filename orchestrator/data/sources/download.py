@@ -7,12 +7,12 @@ import sys
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from orchestrator.config.secrets import HIDDEN
 from orchestrator.data.progress import Progress
 from orchestrator.data.sources.files import File
 from orchestrator.data.store.cache import holding, require_room
 from orchestrator.errors import UserError
 from orchestrator.files import UNFINISHED_SUFFIX
+from orchestrator.redaction import HIDDEN
 
 TIMEOUT_SECONDS = (10, 60)
 _USER_INFO = re.compile(r"(?<=://)[^/]*@")
