@@ -231,7 +231,7 @@ def test_a_checkpoint_of_a_newer_format_is_refused(workdir, stop_early, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(checkpoint_file, "FORMAT", checkpoint_file.FORMAT + 1)
         run_id = stop_early(QUICK)
-    with pytest.raises(UserError, match="format version 2"):
+    with pytest.raises(UserError, match=f"format version {checkpoint_file.FORMAT + 1}"):
         orchestrator.train(QUICK)
     assert (
         json.loads(next(workdir.glob(f"mlruns/*/{run_id}/artifacts/checkpoints/index.json")).read_text())[
