@@ -8,7 +8,7 @@ from typing import NoReturn
 from orchestrator.cli.main import COMMANDS
 from orchestrator.compat.hydra import get_args_parser
 from orchestrator.config import overrides as syntax
-from orchestrator.config.compose import compose, groups, hydra_app, sweeper_params
+from orchestrator.config.compose import compose, groups, hydra_app, sweeper_params, with_model_defaults
 from orchestrator.errors import UserError
 from orchestrator.terminal import note
 
@@ -90,7 +90,8 @@ def _inspect(parser: argparse.ArgumentParser, options: argparse.Namespace) -> No
             note(f"This is the config that the sweep starts from, without {' '.join(swept)}.")
     compose(options.overrides, options.config_dir)  # for our messages in place of Hydra's tracebacks
     app = hydra_app(options.config_dir)
-    options.overrides = [syntax.quoted(text) for text in options.overrides]
+    overrides = with_model_defaults(options.overrides, options.config_dir)
+    options.overrides = [syntax.quoted(text) for text in overrides]
     if options.help:
         print(usage(), end="\n\n")
         app.app_help("config", parser, options)

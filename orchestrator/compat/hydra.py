@@ -11,7 +11,7 @@ from hydra.core.config_search_path import SearchPathQuery
 from hydra.core.utils import setup_globals
 from hydra.types import RunMode
 
-__all__ = ["Hydra", "get_args_parser", "new_app", "user_files"]
+__all__ = ["Hydra", "get_args_parser", "group_choices", "new_app", "user_files"]
 
 
 def new_app(packaged: Path, user_folders: Iterable[Path]) -> Hydra:
@@ -21,6 +21,12 @@ def new_app(packaged: Path, user_folders: Iterable[Path]) -> Hydra:
     for folder in user_folders:
         search_path.prepend("user", f"file://{folder}", anchor=SearchPathQuery(provider="main"))
     return Hydra(task_name="orchestrator", config_loader=ConfigLoaderImpl(search_path))
+
+
+def group_choices(app: Hydra, overrides: list[str]) -> dict[str, Any]:
+    """The option that this config takes from each group."""
+    loader: Any = app.config_loader
+    return dict(loader.compute_defaults_list("config", overrides, RunMode.RUN).overrides.known_choices)
 
 
 def user_files(app: Hydra, overrides: list[str]) -> Iterator[tuple[str, Any]]:

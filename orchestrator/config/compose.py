@@ -13,9 +13,10 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from orchestrator.compat.hydra import Hydra, new_app, user_files
+from orchestrator.compat.hydra import Hydra, group_choices, new_app, user_files
 from orchestrator.config import overrides as syntax
 from orchestrator.config.checks import require
+from orchestrator.config.model_defaults import model_overrides
 from orchestrator.config.overrides import check_hydra_keys
 from orchestrator.config.schema import (
     OPEN_SECTIONS,
@@ -155,13 +156,22 @@ def _with_script_overrides(values: dict[str, Any], overrides: Sequence[str]) -> 
     return config
 
 
+def with_model_defaults(overrides: Sequence[str], config_dir: ConfigDir = None) -> list[str]:
+    """The overrides, after those that the chosen model brings."""
+    typed = {syntax.key_of(text) for text in overrides}
+    if "model" not in typed and not _user_folders(config_dir):
+        return list(overrides)  # no experiment of ours chooses such a model
+    choices = group_choices(hydra_app(config_dir), [syntax.quoted(text) for text in overrides])
+    return [*model_overrides(choices, lambda: typed | _user_file_keys(overrides, config_dir)), *overrides]
+
+
 def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
     for text in overrides:
         override = syntax.parse(text, multirun=False)
         _refuse_sweep(override)
         _check_key(text, config_dir)
     with _hydra_errors(config_dir):
-        quoted = [syntax.quoted(text) for text in overrides]
+        quoted = [syntax.quoted(text) for text in with_model_defaults(overrides, config_dir)]
         return hydra_app(config_dir).compose_config("config", quoted, RunMode.RUN, from_shell=False)
 
 

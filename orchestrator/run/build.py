@@ -23,6 +23,7 @@ from orchestrator.tasks.gradients import trainable_variables
 from orchestrator.tasks.inputs import input_shapes
 from orchestrator.tasks.model_methods import use_model_methods
 from orchestrator.tasks.sums import Tensors
+from orchestrator.tasks.table_inputs import adapt_models, one_hot_spans
 from orchestrator.terminal import warn
 from orchestrator.training.callbacks.hooks import Hook
 from orchestrator.training.distributed.optimizers import for_replicas
@@ -66,6 +67,7 @@ def build_task(
         sizes = [field.sizes[0] for field in fields.values() if field.kind == "tokens"]
         shapes = input_shapes(example, fields)
         inferred = {"input_shapes": shapes, "vocabulary_size": max(sizes, default=0), **inferred}
+        inferred.setdefault("one_hot_spans", one_hot_spans(fields))
         model = _call("model", model_type, _with_objects(config.model), inferred)
         if not isinstance(model, keras.Layer):
             found = f"{config.model[TARGET]} gave {type(model).__name__}"
@@ -91,6 +93,7 @@ def build_task(
         if overrides(task, "measure") and not all(model.built for model in task.models.values()):
             task.measure(example, tf.zeros([2], tf.int32), False)
         task.settle_scaling(setup)
+        adapt_models(task, splits["train"])
         _freeze(task, config.trainer.freeze)
         use_model_methods(task, strategy.num_replicas_in_sync, config.trainer.accumulate or 1)
         if not has_own_step and (variables := trainable_variables(task.models.values())):

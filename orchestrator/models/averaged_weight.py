@@ -1,0 +1,35 @@
+"""A weight that is trained as it is, and predicts with its moving average."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+# The average spans about the last eighth of the steps so far, and at most about this many.
+_SHARE, _MOST_STEPS = 8, 100
+
+
+class AveragedWeight(keras.Layer):
+    """While the learning rate is high, the average is both better and steadier than the weight.
+
+    So an early checkpoint is a good one too, and few validation rows mislead less. Keras's `use_ema` would
+    keep the average in the optimizer, where validation and prediction do not see it.
+    """
+
+    def __init__(self, shape: tuple[int, ...], initializer: Any, name: str) -> None:
+        super().__init__(name=name, dtype="float32")
+        untrained = {"trainable": False, "autocast": False, "aggregation": "only_first_replica"}
+        self.value = self.add_weight(shape, initializer, autocast=False, name=name)
+        self.average = self.add_weight(shape, "zeros", name=f"{name}_average", **untrained)
+        self.count = self.add_weight((), "zeros", name=f"{name}_count", **untrained)
+        self.average.assign(self.value)
+        self.built = True
+
+    def read(self, training: bool, dtype: str = "float32") -> Any:
+        """In training the weight itself, which also moves the average. Otherwise the average."""
+        if not training:
+            return ops.cast(self.average, dtype)
+        rate = ops.maximum(_SHARE / (self.count + _SHARE), 1 / _MOST_STEPS)
+        self.average.assign(self.average + rate * (self.value - self.average))
+        self.count.assign(self.count + 1)
+        return ops.cast(self.value, dtype)
