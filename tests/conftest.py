@@ -1,9 +1,11 @@
+import logging
 import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import absl.logging
 import pytest
 
 from orchestrator.devices.runtime import choose_kernels
@@ -12,6 +14,8 @@ choose_kernels()  # before a test module imports TensorFlow, so that runs here a
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR"] = os.environ["MLFLOW_HTTP_REQUEST_BACKOFF_JITTER"] = "0"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
+# When logging is configured anew, absl closes its stream, which would otherwise be pytest's capture file.
+absl.logging.get_absl_handler().python_handler.setStream(sys.__stderr__)
 pytest.register_assert_rewrite("tests.runs")
 
 
@@ -33,7 +37,10 @@ def cli(workdir, capsys):
         output = capsys.readouterr()
         return subprocess.CompletedProcess(arguments, status, output.out, output.err)
 
-    return run
+    level, handlers = logging.root.level, logging.root.handlers[:]
+    yield run
+    logging.root.setLevel(level)  # Hydra's help sends all logging to this test's output
+    logging.root.handlers[:] = handlers
 
 
 @pytest.fixture
