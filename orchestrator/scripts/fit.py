@@ -20,7 +20,7 @@ from orchestrator.scripts.fit_record import FitRecord
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.scripts.runtime import check_runtime, choose_plan
 from orchestrator.scripts.session import ScriptRun, Trained
-from orchestrator.scripts.sources import Source, Unsupported, open_source
+from orchestrator.scripts.sources import FitSource, Unsupported, open_source
 from orchestrator.scripts.stepper import Steppers, optimizers_of
 from orchestrator.scripts.stream import Stream
 from orchestrator.terminal import note
@@ -81,7 +81,11 @@ def fit(
 
 
 def _fit_in_engine(
-    script: ScriptRun, model: keras.Model, call: FitCall, source: Source, validation_source: Source | None
+    script: ScriptRun,
+    model: keras.Model,
+    call: FitCall,
+    source: FitSource,
+    validation_source: FitSource | None,
 ) -> keras.callbacks.History:
     run, ledger = script.run, script.run.cadence.ledger
     folder = run.recorder.files / FITS / str(script.fits)

@@ -9,7 +9,7 @@ from orchestrator.files import read_versioned, write_versioned
 from orchestrator.scripts.digests import digest_of, graph_digest
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.scripts.session import NotTheSameRun, ScriptRun
-from orchestrator.scripts.sources import Source
+from orchestrator.scripts.sources import FitSource
 from orchestrator.scripts.stream import Stream
 from orchestrator.terminal import warn
 from orchestrator.training.state import TrainingState
@@ -38,7 +38,7 @@ class FitRecord:
 
     @classmethod
     def of(
-        cls, call: FitCall, stream: Stream, validation: Source | None, state: TrainingState, step: Any
+        cls, call: FitCall, stream: Stream, validation: FitSource | None, state: TrainingState, step: Any
     ) -> Self:
         lengths = (
             call.epochs,

@@ -12,7 +12,7 @@ from orchestrator.run.open_run import OpenRun
 from orchestrator.scripts.seeds import Seeds
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
-from orchestrator.training.callbacks.pruning import Pruner, Report
+from orchestrator.training.callbacks.pruning import Pruner, PruningReport
 from orchestrator.training.progress import Progress
 
 _active: list["ScriptRun"] = []
@@ -144,7 +144,7 @@ class ScriptRun:
         if (
             self._prune
             and is_ranked
-            and self._prune(Report(step, 0, dict(scores), main, higher_is_better=False))
+            and self._prune(PruningReport(step, 0, dict(scores), main, higher_is_better=False))
         ):
             self.is_pruned = True
             raise Pruned

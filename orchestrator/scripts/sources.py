@@ -23,7 +23,7 @@ class Unsupported(Exception):
     """The engine cannot take this call of `fit`. The message says why."""
 
 
-class Source:
+class FitSource:
     """Gives passes over the data. An item of a pass stands for one batch, as a flat list of arrays."""
 
     adapter: Any  # Keras's own, which knows the length and calls a PyDataset's hooks
@@ -77,7 +77,7 @@ class Source:
         """Called when `fit` ends."""
 
 
-def open_source(adapter: Any, shuffle: Any, shuffle_seed: Sequence[int]) -> Source:
+def open_source(adapter: Any, shuffle: Any, shuffle_seed: Sequence[int]) -> FitSource:
     """Raises `Unsupported` for other kinds of data."""
     if (arrays := keras_fit.arrays_of(adapter)) is not None:
         return ArraySource(adapter, arrays, shuffle_seed if shuffle and shuffle != "batch" else None)
@@ -88,7 +88,7 @@ def open_source(adapter: Any, shuffle: Any, shuffle_seed: Sequence[int]) -> Sour
     raise Unsupported("its data comes from another library's loader")
 
 
-class ArraySource(Source):
+class ArraySource(FitSource):
     """Gathers rows from the script's own arrays. An item is a range of its pass's order."""
 
     is_cheap = True
@@ -138,7 +138,7 @@ def _as_numpy(array: Any) -> Any:
     return np.asarray(converted)
 
 
-class DatasetSource(Source):
+class DatasetSource(FitSource):
     def __init__(self, adapter: Any, dataset: Any) -> None:
         if not isinstance(dataset, tf.data.Dataset):
             raise Unsupported("its dataset is distributed")
@@ -179,7 +179,7 @@ class DatasetSource(Source):
             self._pipeline.settle()
 
 
-class PythonSource(Source):
+class PythonSource(FitSource):
     """A `PyDataset` or a generator."""
 
     draws_from_globals = True

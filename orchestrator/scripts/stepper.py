@@ -13,7 +13,7 @@ from orchestrator.data.batches import Block
 from orchestrator.scripts.digests import graph_digest
 from orchestrator.scripts.random_ops import RandomCounters
 from orchestrator.scripts.seeds import Seeds
-from orchestrator.scripts.sources import Source
+from orchestrator.scripts.sources import FitSource
 from orchestrator.scripts.stream import Stream
 from orchestrator.tasks.model_graph import traced
 from orchestrator.training.fast_paths.adam import fuse_adam
@@ -42,7 +42,7 @@ class ModelStepper:
         self,
         model: keras.Model,
         step: Callable[[Any], Any],
-        source: Source,
+        source: FitSource,
         first_batch: Sequence[np.ndarray],
         counters: RandomCounters,
         uses_fast_paths: bool,

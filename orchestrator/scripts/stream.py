@@ -12,7 +12,7 @@ from orchestrator.compat.keras_fit import EpochReader
 from orchestrator.data.batches import Block
 from orchestrator.scripts.digests import digest_of
 from orchestrator.scripts.seeds import Seeds
-from orchestrator.scripts.sources import Source
+from orchestrator.scripts.sources import FitSource
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Stream:
         restarts: Whether each epoch starts a new pass, as validation does, even if the last was cut short.
     """
 
-    def __init__(self, source: Source, steps: int | None, seeds: Seeds, restarts: bool = False) -> None:
+    def __init__(self, source: FitSource, steps: int | None, seeds: Seeds, restarts: bool = False) -> None:
         self.source, self._seeds, self._restarts = source, seeds, restarts
         self._reader = EpochReader(source.adapter, steps, self._open_pass)
         self._has_whole_passes = steps in (None, source.adapter.num_batches)

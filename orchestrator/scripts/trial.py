@@ -26,7 +26,7 @@ from orchestrator.scripts.private_folder import PrivateFolder
 from orchestrator.scripts.session import NotTheSameRun, ScriptRun
 from orchestrator.terminal import count, listed, note, warn
 from orchestrator.tracking.session import open_store
-from orchestrator.training.callbacks.pruning import Pruner, Report
+from orchestrator.training.callbacks.pruning import Pruner, PruningReport
 
 OUTPUTS = "outputs"  # among the run's files
 
@@ -58,7 +58,7 @@ def run_script_trial(config: Config, overrides: Sequence[str], trial: Trial, pru
                 message = ours.recv() if ours.poll() else None
             except (EOFError, OSError):
                 message = None
-            if isinstance(message, Report):
+            if isinstance(message, PruningReport):
                 ours.send(prune(message))
             elif isinstance(message, RunResult):
                 return message
@@ -73,7 +73,7 @@ def _serve(worker: Connection) -> RunResult:
     if gpus is not None:
         accept_assignment(gpus)
 
-    def ask(report: Report) -> bool:
+    def ask(report: PruningReport) -> bool:
         worker.send(report)
         return bool(worker.recv())
 

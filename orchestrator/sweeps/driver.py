@@ -17,7 +17,7 @@ from orchestrator.sweeps.search import Search
 from orchestrator.sweeps.trials import Objective, TrialRecord, choose_objective
 from orchestrator.sweeps.worker import Asked, Ended, Printed, WorkerEvent
 from orchestrator.terminal import note
-from orchestrator.training.callbacks.pruning import Report
+from orchestrator.training.callbacks.pruning import PruningReport
 from orchestrator.training.stop import Stop
 
 SAVE_SECONDS = 30
@@ -115,7 +115,7 @@ class SweepDriver:
             case Ended(stopped=False):
                 self._end(trial, event)
 
-    def _judge(self, trial: TrialRecord, report: Report) -> bool:
+    def _judge(self, trial: TrialRecord, report: PruningReport) -> bool:
         """Whether to prune. A trial that repeats a report, from a checkpoint, gets the same answer."""
         if trial.evaluations and report.step <= trial.evaluations[-1][0]:
             return report.step == trial.pruned_at
@@ -165,7 +165,7 @@ class SweepDriver:
         if trial.score is None:
             self.board.say(trial, f"has no {objective.metric}, so it is not ranked. See search.metric.")
 
-    def _objective(self, source: Report | RunResult, logged: Mapping[str, float]) -> Objective:
+    def _objective(self, source: PruningReport | RunResult, logged: Mapping[str, float]) -> Objective:
         if self.objective is None:
             main = Objective.of(source.main_metric, source.higher_is_better)
             self.objective = choose_objective(self.settings, main, logged)

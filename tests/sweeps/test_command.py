@@ -22,7 +22,7 @@ from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import find_run
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
-from orchestrator.training.callbacks.pruning import Report
+from orchestrator.training.callbacks.pruning import PruningReport
 
 SWEEP = ["-m", "+experiment=digits", "device=cpu", "trainer.epochs=3", "search.parallel=1"]
 
@@ -52,7 +52,7 @@ def _made_up_trials(monkeypatch, workdir):
                 print(import_object(order.config.hooks[0])())
         for step in range(1, order.config.trainer.epochs + 1):
             scores = {"val/accuracy": 0.5 + step / 100 - seed / 1000, "val/loss": 1 - seed / 100}
-            if pruned := link.ask(Report(step, 3, scores, "val/accuracy", True)):
+            if pruned := link.ask(PruningReport(step, 3, scores, "val/accuracy", True)):
                 break
             if happens.startswith("die"):
                 os._exit(1)

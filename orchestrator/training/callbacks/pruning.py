@@ -8,7 +8,7 @@ from orchestrator.training.progress import Progress
 
 
 @dataclass(frozen=True)
-class Report:
+class PruningReport:
     """One evaluation, as a search sees it."""
 
     step: int
@@ -18,7 +18,7 @@ class Report:
     higher_is_better: bool
 
 
-Pruner = Callable[[Report], bool]  # true ends the run
+Pruner = Callable[[PruningReport], bool]  # true ends the run
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Pruning(Periodic):
     higher_is_better: bool
 
     def on_due(self, progress: Progress, logs: Logs) -> None:
-        report = Report(
+        report = PruningReport(
             progress.step, progress.total_steps, dict(logs), self.main_metric, self.higher_is_better
         )
         if self.prune(report) and not progress.finished:
