@@ -27,6 +27,7 @@ class DataSettings:
     encoding: str | None = None
     delimiter: str | None = None
     quoted: bool | None = None
+    comment: str | None = None
     decimal: str | None = None
     day_first: bool | None = None
     sheet: str | None = None
@@ -84,9 +85,11 @@ class DataSettings:
         if self.decimal is not None:
             require_choice("data.decimal", self.decimal, ("point", "comma"))
         if self.delimiter is not None:
-            holds = self.delimiter in DELIMITERS or (len(self.delimiter) == 1 and self.delimiter.isascii())
-            allowed = f"one character or one of {', '.join(DELIMITERS)}"
+            holds = re.fullmatch(r"[^\r\n]+", self.delimiter) is not None
+            allowed = f"the characters between fields, or one of {', '.join(DELIMITERS)}, space"
             require(holds, "data.delimiter", self.delimiter, allowed)
+        if self.comment is not None:
+            require(bool(self.comment.strip()), "data.comment", self.comment, "a mark such as #, or none")
         if self.checksum is not None:
             holds = _CHECKSUM.fullmatch(self.checksum) is not None
             require(holds, "data.checksum", self.checksum, "a SHA-256 digest in hexadecimal, or md5:DIGEST")

@@ -36,6 +36,8 @@ class Report:
     ignored: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    layout: str = ""
+    left_out: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ class Dataset:
             "columns": self.preprocessor.kinds,
             "target": self.preprocessor.target,
             "ignored": report.ignored,
+            "layout": report.layout,
+            "left_out": report.left_out,
             "rows_read": report.rows_read,
             "set_aside": report.set_aside,
             "set_aside_file": str(self.folder / SET_ASIDE_FILE) if report.set_aside else None,
@@ -74,6 +78,16 @@ class Dataset:
         speed = f"{duration(report.seconds)}, {report.rows_read / report.seconds:,.0f} rows/s"
         return f"Rows: {rows} ({'from the cache; ' * self.cached}prepared in {speed})"
 
+    def outline(self) -> list[str]:
+        """The description in short: the splits, the layout, the classes, and what is not used."""
+        report, classes = self.report, self.preprocessor.classes
+        lines = {
+            "Layout": report.layout,
+            "Classes": listed(classes, 10),
+            "Left out": listed([*report.left_out, *report.ignored], 5),
+        }
+        return [self.headline(), *(f"{title}: {text}" for title, text in lines.items() if text)]
+
     def description(self) -> list[str]:
         """Each column with its kind, and what else the user should know about how the data was read."""
         preprocessor = self.preprocessor
@@ -87,7 +101,10 @@ class Dataset:
             named = f": {listed(classes, 10)}" if classes else ""
             kinds.append((target.name, f"target, {target.describe()}{named}"))
         width = max(cell_len(name) for name, _ in kinds)
-        return [f"  {set_cell_size(name, width)}  {kind}" for name, kind in kinds] + self.report.remarks
+        layout = [f"Layout: {self.report.layout}"] * bool(self.report.layout)
+        return (
+            layout + [f"  {set_cell_size(name, width)}  {kind}" for name, kind in kinds] + self.report.remarks
+        )
 
     def warnings(self) -> list[str]:
         aside = count(self.report.set_aside, "bad row was", "bad rows were")
@@ -104,6 +121,18 @@ def array_files(folder: Path, position: int) -> tuple[Path, Path]:
     return folder / f"{position}.values", folder / f"{position}.offsets"
 
 
+def mapped_arrays(folder: Path, preprocessor: Preprocessor, scattered: bool = True) -> Arrays:
+    arrays: Arrays = {}
+    for position, (name, spec) in enumerate(preprocessor.fields.items()):
+        values, offsets = array_files(folder, position)
+        shape = tuple(size for size in spec.shape if size is not None)
+        array = map_array(values, stored_type(spec), shape, scattered=scattered)
+        arrays[name] = (
+            Ragged(array, map_array(offsets, "int64", scattered=scattered)) if spec.ragged else array
+        )
+    return arrays
+
+
 def open_store(folder: Path, cached: bool) -> Dataset | None:
     """None unless the store is whole."""
     manifest = cache.manifest(folder)
@@ -114,14 +143,7 @@ def open_store(folder: Path, cached: bool) -> Dataset | None:
             return None
         preprocessor = Preprocessor.load(folder)
         scattered = sum(manifest["sizes"].values()) > usable_memory() / 2
-        arrays: Arrays = {}
-        for position, (name, spec) in enumerate(preprocessor.fields.items()):
-            values, offsets = array_files(folder, position)
-            shape = tuple(size for size in spec.shape if size is not None)
-            array = map_array(values, stored_type(spec), shape, scattered=scattered)
-            arrays[name] = (
-                Ragged(array, map_array(offsets, "int64", scattered=scattered)) if spec.ragged else array
-            )
+        arrays = mapped_arrays(folder, preprocessor, scattered)
         indexes = {split: map_array(folder / f"{split}.rows", "int64") for split in SPLITS}
     except FileNotFoundError:
         return None

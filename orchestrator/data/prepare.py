@@ -14,6 +14,7 @@ from orchestrator.config.data import DataSettings
 from orchestrator.config.user_code import code_hash, import_object, user_modules
 from orchestrator.data.build import indexed
 from orchestrator.data.build.job import Workers
+from orchestrator.data.build.labels import require_two_classes
 from orchestrator.data.build.linked_images import images_changed, refuse_if_all_are_gone
 from orchestrator.data.build.passes import Order, build
 from orchestrator.data.columns.preprocessor import Preprocessor
@@ -74,9 +75,8 @@ def prepare(
         elif own.random and not settings.freeze_random:
             refuse_random(settings)
     if describe:
-        if not dataset.cached:
-            note("\n".join([dataset.headline(), *dataset.description()]))
-        elif own:
+        note("\n".join(dataset.outline() if dataset.cached else [dataset.headline(), *dataset.description()]))
+        if dataset.cached and own:
             describe_reuse(own, settings)
         for warning in dataset.warnings():
             warn(warning)
@@ -90,6 +90,7 @@ def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started:
         raise UserError(f"There is no file data.tokenizer={tokenizer}.\nName a SentencePiece .model file.")
     recipe = {
         "data": source.fingerprint,
+        "names": source.names_digest,
         "settings": cache.settings_that_count(settings),
         "tokenizer": tokenizer and hashlib.sha256(tokenizer.read_bytes()).hexdigest(),
         "user_code": [
@@ -163,6 +164,7 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
         sample = open_store(folder, cached=False)
     assert sample is not None
     preprocessor = indexed.with_all_classes(sample.preprocessor, sources["train"])
+    require_two_classes(preprocessor.target, preprocessor.classes, preprocessor.reading)
     lengths = {split: len(rows) for split, rows in sources.items()}
     fingerprint = digest_of([sample.fingerprint, lengths])
     validation = selections["validation"].index.data if "validation" in selections else b""

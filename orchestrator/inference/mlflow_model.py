@@ -37,9 +37,10 @@ from orchestrator.inference.outputs import EMBEDDING, in_user_terms, with_typed_
 FOLDER = "model"
 # Our dependencies but for those that only training uses. A checkout that is not installed has no metadata.
 SERVING_LIBRARIES = (
-    "charset-normalizer",
+    "chardet",
     "filelock",
     "h5py",
+    "ijson",
     "keras",
     "mlflow",
     "numpy",

@@ -1,16 +1,22 @@
 """A config's data, prepared as its run needs it. This imports no TensorFlow."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from orchestrator.config.identity import identify
 from orchestrator.config.schema import Config
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset, measure_drift
 from orchestrator.data.prepare import prepare
+from orchestrator.data.tables.pieces import LATEST_RULES, ReadOptions
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import PREPROCESSOR
 from orchestrator.terminal import listed, note, warn
 from orchestrator.tracking import tags
-from orchestrator.tracking.artifacts import fetch_required
+from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.lookup import find_trained_run, runs_tagged
 from orchestrator.tracking.store import RunInfo, Store
 
@@ -30,17 +36,41 @@ def prepare_for(config: Config, store: Store, stored: Path | None = None) -> Dat
             for run in runs_tagged(store, {tags.DATA_FINGERPRINT: fingerprint})
         )
 
-    dataset = prepare(
-        config.data,
-        ray_address=config.ray.address,
-        preprocessor=Preprocessor.load(folder) if folder else None,
-        is_grandfathered=is_grandfathered,
+    prepared = partial(
+        prepare, config.data, ray_address=config.ray.address, is_grandfathered=is_grandfathered
     )
+    given = Preprocessor.load(folder) if folder else None
+    if given and not stored:
+        # Only the weights' inputs are kept. The files are read as any new run reads them.
+        given = replace(given, reading=ReadOptions())
+    try:
+        dataset = prepared(preprocessor=given)
+    except UserError:
+        if stored or (continued := _as_an_unfinished_run_read_it(config, store, prepared)) is None:
+            raise
+        return continued
     if folder:
         _report_scaling(config, store, dataset, source if isinstance(source, RunInfo) else None)
     elif config.data.refit_scaling:
         warn("data.refit_scaling has no effect here: only init_from=RUN and fork keep a run's scaling.")
     return dataset
+
+
+def _as_an_unfinished_run_read_it(
+    config: Config, store: Store, prepared: Callable[..., Dataset]
+) -> Dataset | None:
+    """Data that a new run refuses is still that of a run which started under earlier rules."""
+    for run in runs_tagged(store, {tags.SETTINGS_HASH: identify(config, "").settings}):
+        whole = store.get_run(run.tags[tags.PARENT]) if tags.PARENT in run.tags else run
+        if config.resume == "never" or whole.has_ended:
+            continue
+        with suppress(FileNotFoundError, UserError):
+            own = Preprocessor.load(fetch(store, run, PREPROCESSOR))
+            if own.reading.rules < LATEST_RULES:
+                dataset = prepared(preprocessor=own)
+                if dataset.fingerprint == run.tags.get(tags.DATA_FINGERPRINT):
+                    return dataset
+    return None
 
 
 def _report_scaling(config: Config, store: Store, dataset: Dataset, source: RunInfo | None) -> None:

@@ -58,7 +58,7 @@ def test_kinds_do_not_depend_on_how_the_file_is_cut(monkeypatch):
 
 def test_inputs_and_kinds_override_what_is_inferred():
     path = table(user_id=list(range(30)), floor=[1, 2, 3] * 10, noise=[0.5, 1.5] * 15)
-    assert prepared(path, inputs=["USER ID"], **ALL).preprocessor.kinds == {"user_id": "number"}
+    assert prepared(path, inputs=["USER ID"], **ALL).preprocessor.kinds == {"user_id": "category"}
     dataset = prepared(path, kinds=["floor:category", "noise:ignore"], **ALL)
     assert dataset.preprocessor.fields["categories"] == Field("categories", (1,), "int32", (4,))
     assert dataset.preprocessor.inputs == ["floor"]
@@ -83,7 +83,7 @@ def test_large_numbers_with_a_small_spread_are_standardised_across_pieces(monkey
 
 def test_a_column_may_change_type_late_in_the_file(monkeypatch, capsys):
     monkeypatch.setattr(data_file, "BLOCK_BYTES", 200)
-    path = table(x=[*range(199), 0.5], grade=[1, 2] * 99 + ["A", "B"], size=[*range(199), "large"])
+    path = table(x=[*range(199), 0.5], grade=[1, 2] * 99 + ["A", "B"], size=[*range(0, 398, 2), "large"])
     dataset = prepared(path, **ALL)
     assert dataset.preprocessor.kinds == {"x": "number", "grade": "category", "size": "number"}
     assert raw_values(dataset)[-2:] == pytest.approx([198, 0.5], abs=1e-3)

@@ -54,7 +54,13 @@ def test_a_photo_is_turned_as_its_camera_says():
     image, exif = Image.fromarray(np.array([[0, 0], [255, 255]], np.uint8)), Image.Exif()
     exif[0x0112] = 3
     image.save(write("photos/a/1.png", b""), exif=exif)
-    assert everything(prepared("photos", **ALL).splits["train"])["image"].ravel().tolist() == [255, 255, 0, 0]
+    image.save(write("photos/b/1.png", b""))
+    assert everything(prepared("photos", **ALL).splits["train"])["image"][0].ravel().tolist() == [
+        255,
+        255,
+        0,
+        0,
+    ]
 
 
 def test_split_folders_are_splits_but_a_class_may_be_called_train():

@@ -72,9 +72,11 @@ def test_a_preprocessor_of_the_first_format_reads_its_own_file_and_keeps_labels_
 
 def test_a_kept_scaling_is_measured_and_can_be_fitted_anew():
     sizes, colours = np.arange(40.0), ["red", "blue"] * 20
-    first = prepared(table(x=["", *sizes[1:]], same=sizes, colour=colours), **ALL)
+    first = prepared(
+        table(x=["", *sizes[1:]], same=sizes / 2, colour=colours), inputs=["x", "same", "colour"], **ALL
+    )
     assert not any(drift.is_far for drift in measure_drift(first))
-    path = table("new.csv", x=sizes * 1000, same=sizes, colour=["red"] * 40)
+    path = table("new.csv", x=sizes * 1000, same=sizes / 2, colour=["red"] * 40)
     kept = prepared(path, preprocessor=first.preprocessor, **ALL)
     [far] = [drift for drift in measure_drift(kept) if drift.is_far]
     assert (far.name, far.median) == ("x", pytest.approx(19_500))

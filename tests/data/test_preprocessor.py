@@ -61,7 +61,7 @@ def test_prediction_never_drops_a_row_or_a_column_in_silence(dataset, capsys):
         read('{"other": 1}\n')
     with pytest.raises(UserError, match="line 2: the target y is 'z', which is not one of the run's classes"):
         read("x,c,t,y\n1,u,hi,z\n", with_target=True)
-    with pytest.raises(UserError, match="line 1: x is 'oops', which is no number"):
+    with pytest.raises(UserError, match="item 1: x is 'oops', which is no number"):
         read('{"x": "oops", "c": "u"}\n')
     assert "lacks t" in capsys.readouterr().err
 
@@ -76,7 +76,7 @@ def test_a_run_that_skipped_bad_rows_skips_them_in_prediction_and_says_so(capsys
 def test_an_image_may_come_as_a_path_bytes_an_array_or_a_folder():
     image = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 6, 3), dtype=np.uint8))
     image.save(path := write("photos/a/1.png", b""))
-    dataset = prepared("photos", image_size=4, validation_fraction=0)
+    dataset = prepared("photos", image_size=4, target_kind="none", validation_fraction=0)
     expected, encode = {"image": everything(dataset.splits["train"])["image"]}, dataset.preprocessor.encode
     pixels = np.asarray(image)
     for raw in (path, [str(path)], [path.read_bytes()], [image], pixels, pixels[None] / 255):
@@ -96,9 +96,9 @@ def test_a_given_preprocessor_finds_its_store_or_builds_the_same_one(dataset):
 
 
 def test_a_given_preprocessor_is_not_fitted_again_on_new_data(dataset):
-    path = write("b.csv", "x,c,t,y\n900,v,new words,b\n901,v,more words,b\n")
+    path = write("b.csv", "x,c,t,y\n900,v,new words,b\n901,v,more words,a\n")
     again = prepared(path, preprocessor=dataset.preprocessor, **ALL)
-    assert again.preprocessor == dataset.preprocessor and labels(again) == ["b", "b"]
+    assert again.preprocessor == dataset.preprocessor and labels(again) == ["b", "a"]
 
 
 def test_other_columns_and_classes_still_get_the_given_vocabulary(dataset):

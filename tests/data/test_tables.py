@@ -122,7 +122,7 @@ def test_a_table_of_one_column_keeps_its_commas():
 
 def test_delimiter_and_encoding_name_what_cannot_be_told():
     path = write("a.csv", "x~y\nпривет большой мир~a\nкак твои дела~b\n", "cp1251")
-    assert "data.encoding=" in refusal(path, **TEXT)
+    assert "is read as cp1251" in prepared(path, delimiter="~", **TEXT).warnings()[0]
     assert texts(prepared(path, encoding="cp1251", delimiter="~", **TEXT))[0] == "привет большой мир"
     assert "Correct data.encoding" in refusal(path, encoding="utf-16", **TEXT)
 

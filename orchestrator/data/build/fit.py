@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.build.job import Job, with_rows
+from orchestrator.data.build.job import TRAIN, Job, with_rows
 from orchestrator.data.build.plan import Plan
-from orchestrator.data.build.split import TRAIN
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.numeric import Standardised
 from orchestrator.data.columns.text import TextColumn, Tokenizer, count_words, train_tokenizer
@@ -58,7 +57,7 @@ def _measure(piece: CountedPiece, columns: Sequence[Column], training: np.ndarra
     for chunk, rows in with_rows(piece.chunks([column.name for column in columns]), training):
         if rows.any():
             chunk = chunk.where(rows)
-            measures = (column.measure(chunk.column(column.name)) for column in columns)
+            measures = (column.measure(column.cells(chunk)) for column in columns)
             _add(totals, dict(enumerate(measures)))
     return totals
 

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.config.data import DataSettings
-from orchestrator.data.build.split import TRAIN, VALIDATION, hold_out
+from orchestrator.data.build.job import TRAIN, VALIDATION
+from orchestrator.data.build.split import hold_out
 from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import SPLITS, Batch, Rows

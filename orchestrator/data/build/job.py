@@ -19,11 +19,13 @@ from orchestrator.config.user_code import code_root, user_modules, user_root
 from orchestrator.data.progress import Progress
 from orchestrator.data.sources.watch import Seen
 from orchestrator.data.store.arrays import offsets_of
-from orchestrator.data.tables.pieces import BadRow, Chunk, CountedPiece
+from orchestrator.data.tables.pieces import BadRow, Chunk, CountedPiece, Findings, ReadOptions
 from orchestrator.devices.budget import usable_cores
 from orchestrator.errors import OrchestratorError, UserError
 
 Result = TypeVar("Result")
+# A row's role: the index of its split, or why it is in none.
+TRAIN, VALIDATION, TEST, SET_ASIDE, BEYOND_LIMIT = range(5)
 # Ray takes a few seconds to start. Work that one core finishes in about twice that gains nothing from it.
 SECONDS_WORTH_RAY = 6.0
 SECONDS_OF_IMPORTS = 1.5
@@ -130,6 +132,7 @@ class Job:
     settings: DataSettings
     folder: Path
     workers: Workers
+    options: ReadOptions
     pieces: list[CountedPiece] = field(default_factory=list)
     roles: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
     drew_validation: bool = False
@@ -137,8 +140,15 @@ class Job:
     rows_read: int = 0
     set_aside: int = 0
     first_bad_row: str = ""
-    remarks: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+
+    @property
+    def remarks(self) -> list[str]:
+        return self.findings.remarks
+
+    @property
+    def warnings(self) -> list[str]:
+        return self.findings.warnings
 
     @property
     def work(self) -> Path:

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.build.job import Job, with_rows
-from orchestrator.data.build.split import TEST
+from orchestrator.data.build.job import TEST, Job, with_rows
 from orchestrator.data.columns.base import Column
-from orchestrator.data.columns.images import ImageColumn, local_path, paths_in
+from orchestrator.data.columns.images import ImageColumn, paths_in
 from orchestrator.data.sources.files import File
 from orchestrator.data.sources.fingerprint import digest_of, fingerprint
 from orchestrator.data.store import cache
+from orchestrator.data.tables.image_paths import local_path, located
 from orchestrator.data.tables.pieces import CountedPiece
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
@@ -78,7 +78,7 @@ def link_images(job: Job, inputs: Sequence[Column], fingerprinted: Sequence[File
     # The fingerprint already covers an image folder, and an archive that was unpacked here.
     covered, unpacked = {str(file.path) for file in fingerprinted}, f"{job.work}{os.sep}"
     paths = {
-        path: None
+        path.removeprefix(os.getcwd() + os.sep): None
         for part in job.run("Listing the images", _paths, calls)
         for path in part
         if (local := local_path(path)) not in covered and not local.startswith(unpacked)
@@ -90,5 +90,5 @@ def _paths(piece: CountedPiece, names: Sequence[str], used: np.ndarray) -> list[
     paths = []
     for chunk, rows in with_rows(piece.chunks(names), used):
         for name in names:
-            paths += paths_in(chunk.where(rows).column(name))
+            paths += paths_in(located(chunk.where(rows), name))
     return paths

@@ -3,7 +3,7 @@
 import shutil
 import time
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +11,12 @@ import numpy as np
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.build.fit import fit_columns
-from orchestrator.data.build.job import Job, Workers
+from orchestrator.data.build.job import BEYOND_LIMIT, Job, Workers
+from orchestrator.data.build.leaks import row_warnings
 from orchestrator.data.build.linked_images import link_images
 from orchestrator.data.build.plan import plan_columns
 from orchestrator.data.build.read import read_pieces, run_transform
-from orchestrator.data.build.split import BEYOND_LIMIT, split_rows
+from orchestrator.data.build.split import split_rows
 from orchestrator.data.build.write import write_store
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.text import Tokenizer
@@ -23,13 +24,15 @@ from orchestrator.data.dataset import SET_ASIDE_FILE, Report
 from orchestrator.data.sources.files import File
 from orchestrator.data.sources.fingerprint import digest_of, file_digest, file_states
 from orchestrator.data.sources.function_call import SourceCall
-from orchestrator.data.sources.layout import Parts
+from orchestrator.data.sources.layouts.listing import Parts
 from orchestrator.data.sources.side_files import OwnCode, SideFiles
 from orchestrator.data.sources.source import Source
 from orchestrator.data.store import cache
 from orchestrator.data.tables.pieces import ReadOptions, StagedPiece
 from orchestrator.errors import UserError
 from orchestrator.files import UNFINISHED_SUFFIX, sync_folder, unfinished_name, write_versioned
+
+_MOST_LEFT_OUT = 100
 
 
 @dataclass(frozen=True)
@@ -47,23 +50,22 @@ def build(order: Order, workers: Workers, own: Parts | None = None, call: Source
     """`own` are the rows of the user's function, and come from `call` unless they are only a sample."""
     source, given = order.source, order.given
     settings = source.settings
-    job = Job(settings, order.folder, workers)
+    job = Job(settings, order.folder, workers, _read_options(settings, given))
     # A second call of the user's function may give other rows than those of a build that was killed.
     _clear(job, keep_pieces=own is None)
     vocabulary = given.tokenizer if given else None
     if vocabulary is None and (model_file := settings.tokenizer_file()):
         vocabulary = Tokenizer.read(model_file)
-    options = _read_options(settings)
-    parts = source.parts(options, job.work / "scratch", job.remarks, own)
+    parts = source.parts(job.options, job.work / "scratch", job.findings, own)
     read_pieces(job, parts, sum(size for size, _, _ in source.states), stage_all=own is not None)
     fingerprint = source.fingerprint if own is None else _staged_fingerprint(job)
     transform = run_transform(job, settings.transform) if settings.transform else None
     plan = plan_columns(job, given)
-    target = split_rows(job, plan.target, plan.group, given)
+    target = split_rows(job, plan.target, plan.group, given, is_sample=own is not None and call is None)
     images = link_images(job, plan.inputs, source.all_files if own is None else [])
     if images:
         fingerprint = digest_of([fingerprint, images.digest])
-    job.remarks += call.remarks() if call else []
+    job.remarks.extend(call.remarks() if call else [])
     own_code = _own_code(job, source, call, fingerprint)
     if settings.transform:
         # The step's output is not hashed, so what it reads has to tell one run's data from another's.
@@ -72,8 +74,10 @@ def build(order: Order, workers: Workers, own: Parts | None = None, call: Source
             fingerprint = digest_of([fingerprint, files.digest, order.recipe["reads"]])
     columns = fit_columns(job, [*plan.inputs, *filter(None, [target])], plan, vocabulary)
     target = columns.pop() if target else None
+    options = replace(job.options, guesses=job.findings.guesses)
     preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip")
     validation = write_store(job, preprocessor, fingerprint)
+    job.warnings.extend(row_warnings(job.folder, preprocessor))
     if file_states(source.all_files) != source.states or (images and images.have_changed(job.folder.parent)):
         cache.discard(job.folder)
         raise UserError(
@@ -96,7 +100,9 @@ def _own_code(job: Job, source: Source, call: SourceCall | None, fingerprint: st
     return OwnCode(files, rows, is_random, fingerprint)
 
 
-def _read_options(settings: DataSettings) -> ReadOptions:
+def _read_options(settings: DataSettings, given: Preprocessor | None) -> ReadOptions:
+    """An earlier run keeps its rules, and the encodings that it guessed."""
+    earlier = given.reading if given else ReadOptions()
     return ReadOptions(
         wanted=[*(settings.inputs or ()), *filter(None, [settings.target, settings.group])],
         target=settings.target,
@@ -105,6 +111,10 @@ def _read_options(settings: DataSettings) -> ReadOptions:
         delimiter=settings.delimiter,
         quoted=settings.quoted,
         sheet=settings.sheet,
+        comment=settings.comment,
+        keeps_structs=bool(settings.transform),
+        guesses=earlier.guesses,
+        rules=earlier.rules,
     )
 
 
@@ -117,7 +127,14 @@ def _finish(job: Job, order: Order, ignored: dict[str, str], fingerprint: str, v
     shutil.rmtree(job.work, ignore_errors=True)
     seconds = time.monotonic() - order.started
     remarks = list(dict.fromkeys(job.remarks))
-    report = Report(job.rows_read, job.set_aside, beyond_limit, seconds, ignored, remarks, job.warnings)
+    layout, left_out = ". ".join(job.findings.layouts), job.findings.left_out[:_MOST_LEFT_OUT]
+    if job.options.has_first_rules:
+        remarks.append(
+            "The data is read by the rules that this run started with. A new run may read it otherwise."
+        )
+    report = Report(
+        job.rows_read, job.set_aside, beyond_limit, seconds, ignored, remarks, job.warnings, layout, left_out
+    )
     manifest = {
         "fingerprint": fingerprint,
         "validation_fingerprint": digest_of([fingerprint, validation]),

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.data.build.job import Job
+from orchestrator.data.build.labels import drop_unlabelled_test, with_class_names
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.evidence import Evidence, gather
 from orchestrator.data.columns.images import ImageColumn
-from orchestrator.data.columns.kinds import TOKENS_NAME, Planner
+from orchestrator.data.columns.kinds import COUNTS_ROWS, TOKENS_NAME, Planner
 from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.lists import id_spelling
 from orchestrator.data.columns.numeric import NumberTarget, Standardised
@@ -59,10 +60,13 @@ def survey(job: Job, columns: Sequence[str]) -> dict[str, Evidence]:
 
 def plan_columns(job: Job, given: Preprocessor | None) -> Plan:
     settings, present = job.settings, column_names(job)
+    _require_class_folders(job, present)
     label = _own_names(job, [settings.target])[0] if settings.target else _usual_target(job, present)
     target = None if settings.target_kind == "none" else label
     group = _own_names(job, [settings.group])[0] if settings.group else None
     _require_target(job, target, present)
+    if target and not job.options.has_first_rules:
+        drop_unlabelled_test(job, target)
     chosen = settings.inputs or _earlier_inputs(given, target, present)
     kinds = _told_kinds(job, chosen, [name for name in present if name not in (label, group)], label)
     ignored = {name: _TOLD for name, kind in kinds.items() if kind == "ignore"}
@@ -71,13 +75,18 @@ def plan_columns(job: Job, given: Preprocessor | None) -> Plan:
     surveyed = [name for name, kind in kinds.items() if kind not in _KINDS_WITHOUT_SURVEY]
     if target and settings.target_kind == "number":
         surveyed.append(target)
-    planner = Planner(survey(job, surveyed), settings)
+    planner = Planner(survey(job, surveyed), settings, job.options.has_first_rules)
     if not chosen:
         ignored |= {
             name: why
             for name, kind in kinds.items()
             if kind is None and (why := planner.reason_to_ignore(name))
         }
+    counters = [name for name, why in ignored.items() if why == COUNTS_ROWS]
+    if len(ignored) == len(kinds) and len(counters) == 1:
+        # As in a curve over the years.
+        del ignored[counters[0]]
+        job.warnings.append(f"The only input, {counters[0]}, counts the rows.")
     _report_ignored(job, ignored, len(kinds))
 
     earlier = {names.folded(column.name): column for column in given.columns} if given else {}
@@ -98,7 +107,7 @@ def plan_columns(job: Job, given: Preprocessor | None) -> Plan:
         if kind is None and (remark := planner.remark(name)):
             job.warnings.append(remark)
         inputs.append(planner.column(name, kind or planner.kind(name)))
-    target_column = _target_column(planner, target) if target else None
+    target_column = _target_column(job, planner, target) if target else None
     scaled = given.target_column if given else None
     if isinstance(scaled, NumberTarget) and isinstance(target_column, NumberTarget) and scaled.name == target:
         target_column = scaled
@@ -187,10 +196,23 @@ def _still_fits(column: Column, kind: str | None, image_size: int | None) -> boo
 def _usual_target(job: Job, present: Sequence[str]) -> str | None:
     if list(present) in ([IMAGE, LABEL], ["x", LABEL]):
         return LABEL
+    if (declared := job.pieces[0].origin.target) in present:
+        return declared
     from_arrays = user_function(job.settings) or job.pieces[0].origin.file.endswith(".npz")
     if from_arrays and job.settings.target_kind != "none":
         return next((name for name in ("target", LABEL, "labels", "y") if name in present), None)
     return None
+
+
+def _require_class_folders(job: Job, present: Sequence[str]) -> None:
+    settings, origin = job.settings, job.pieces[0].origin
+    if origin.target not in (None, *present) and settings.target_kind != "none" and not settings.transform:
+        raise UserError(
+            f"The files in {origin.file} lie in no class folders, and no table gives their "
+            "labels. Folders such as train and test are splits.\n"
+            "Put each class in a folder of its own, as in train/cat and train/dog, or put a table of file "
+            "names and labels beside them."
+        )
 
 
 def _require_target(job: Job, target: str | None, present: Sequence[str]) -> None:
@@ -213,13 +235,14 @@ def _require_everywhere(job: Job, wanted: Sequence[str]) -> None:
             names.require(wanted, columns, origin.file, advice)
 
 
-def _target_column(planner: Planner, name: str) -> Column:
+def _target_column(job: Job, planner: Planner, name: str) -> Column:
     settings = planner.settings
     if settings.target_kind == "number":
         return planner.number_target(name)
     if settings.target_kind == "text":
         return TextColumn(name, settings.max_tokens, is_target=True)
-    return ClassTarget(name, fold_case=settings.fold_case, typed=True)
+    target = ClassTarget(name, fold_case=settings.fold_case, typed=True)
+    return target if job.options.has_first_rules or settings.transform else with_class_names(job, target)
 
 
 def _survey(piece: CountedPiece, columns: Sequence[str]) -> dict[str, Evidence]:

@@ -15,7 +15,7 @@ from orchestrator.data.columns.transform import Transform
 from orchestrator.data.fields import SPLITS
 from orchestrator.data.formats.data_file import BLOCK_BYTES
 from orchestrator.data.progress import Progress
-from orchestrator.data.sources.layout import Parts
+from orchestrator.data.sources.layouts.listing import Parts
 from orchestrator.data.sources.side_files import SideFiles
 from orchestrator.data.sources.watch import Seen, watching
 from orchestrator.data.store.cache import require_room
@@ -29,7 +29,7 @@ from orchestrator.data.tables.pieces import (
     memory_pieces,
     stage,
 )
-from orchestrator.data.tables.spreadsheets import find_totals, totals_warnings
+from orchestrator.data.tables.totals import find_totals, totals_warnings
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 
@@ -80,16 +80,16 @@ def read_pieces(job: Job, parts: Parts, source_bytes: int, *, stage_all: bool) -
     in_order = [pieces[index] for index in range(len(splits))]
     job.set_pieces(in_order, [SPLITS.index(split) for split in splits])
     job.rows_read = len(job.roles) + job.set_aside
-    job.remarks += filter(None, (piece.origin.remark for piece in in_order))
+    job.remarks.extend(filter(None, (piece.origin.remark for piece in in_order)))
     if not rows["train"]:
         file = in_order[0].origin.file if in_order else "The data"
         raise UserError(f"{file} has no rows to train on. {job.first_bad_row}".strip())
-    job.warnings += totals_warnings(_rows_of_totals(job.pieces))
+    job.warnings.extend(totals_warnings(_rows_of_totals(job.pieces)))
 
 
 def run_transform(job: Job, function: str) -> Transform:
     columns = column_names(job)
-    planner = Planner(survey(job, columns), job.settings)
+    planner = Planner(survey(job, columns), job.settings, first_rules=True)
     numbers = {
         name: ["float64" if evidence.counts["fractions"] else "int64", planner.decimal(name)]
         for name, evidence in planner.evidence.items()

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.data.build.folds import rows_of_fold
-from orchestrator.data.build.job import Job
+from orchestrator.data.build.job import BEYOND_LIMIT, SET_ASIDE, TEST, TRAIN, VALIDATION, Job
+from orchestrator.data.build.labels import require_learnable, without_stray_punctuation
 from orchestrator.data.build.latest import latest_rows
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.labels import ClassTarget, counted
@@ -22,8 +23,6 @@ from orchestrator.data.tables.pieces import BadRow, CountedPiece
 from orchestrator.errors import UserError
 from orchestrator.terminal import count, listed
 
-# A row's role: the index of its split, or why it is in none.
-TRAIN, VALIDATION, TEST, SET_ASIDE, BEYOND_LIMIT = range(5)
 MOST_CLASSES = 100_000
 _REGRESSION = "If it is a quantity, use +experiment=regression."
 # Not "none" or "-", which are more often real classes.
@@ -42,13 +41,18 @@ class _Targets:
 
 
 def split_rows(
-    job: Job, target: Column | None, group: str | None, given: Preprocessor | None
+    job: Job, target: Column | None, group: str | None, given: Preprocessor | None, is_sample: bool
 ) -> Column | None:
-    """Settle `job.roles`, and return the target, with its classes if it has any."""
+    """Settle `job.roles`, and return the target, with its classes if it has any.
+
+    A sample of the rows, which may lack classes, is not checked for them.
+    """
     settings, roles = job.settings, job.roles
     labels, codes, groups = _read_targets(job, target, group)
     classes, class_names = None, list[str]()
     if isinstance(target, ClassTarget):
+        if not job.options.has_first_rules:
+            target, labels = without_stray_punctuation(job, target, labels, codes)
         found = target.with_classes(Counter(filter(None, labels)))
         classes, class_names = _class_indices(found, labels, codes), list(found.values)
     if settings.limit:
@@ -72,7 +76,14 @@ def split_rows(
         for (earlier, later), shared in shared_rows(groups, roles).items():
             rows = count(shared, f"{SPLITS[later]} row is", f"{SPLITS[later]} rows are")
             job.warnings.append(f"{rows} of a {group} that is also in {SPLITS[earlier]}.")
-    return _with_classes(job, target, labels, codes, given) if isinstance(target, ClassTarget) else target
+    if not isinstance(target, ClassTarget):
+        return target
+    fitted = _with_classes(job, target, labels, codes, given)
+    if not is_sample and not job.options.has_first_rules:
+        require_learnable(
+            job, target, {split: counted(labels, codes[roles == role]) for role, split in enumerate(SPLITS)}
+        )
+    return fitted
 
 
 def _require_rows_to_divide(job: Job, key: str) -> None:
@@ -169,7 +180,7 @@ def _with_classes(
     job.warnings.extend(_doubtful_classes(fitted, counts))
     if given and isinstance(given.target_column, ClassTarget):
         if (given.target_column.indices(fitted.values) >= 0).all():
-            return replace(given.target_column, name=target.name)
+            return replace(given.target_column, name=target.name, aliases=target.aliases)
         job.remarks.append(
             "This data has classes that the earlier run lacks, so its classes are numbered anew."
         )

@@ -13,8 +13,8 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from orchestrator.data.build.job import Job, with_rows
-from orchestrator.data.build.split import TEST, TRAIN, VALIDATION, shared_rows
+from orchestrator.data.build.job import TEST, TRAIN, VALIDATION, Job, with_rows
+from orchestrator.data.build.split import shared_rows
 from orchestrator.data.columns.base import Oddities
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import array_files, stored_type
@@ -54,7 +54,7 @@ def write_store(job: Job, preprocessor: Preprocessor, fingerprint: str) -> str:
     for receipt in job.run("Encoding", _encode, calls):
         job.reject([BadRow(**row) for row in receipt["rejected"]])
         oddities += Oddities(**receipt["oddities"])
-    job.warnings += oddities.sentences()
+    job.warnings.extend(oddities.sentences())
 
     folders = [call[3] for call in calls]
     roles = np.concatenate([np.fromfile(folder / "roles", np.uint8) for folder in folders])

@@ -44,6 +44,10 @@ class Column:
     kind: ClassVar[str]
     measured: ClassVar[bool] = False
 
+    def cells(self, chunk: Chunk) -> pa.Array:
+        """What `measure` and `encode` are given."""
+        return chunk.column(self.name)
+
     def measure(self, cells: pa.Array) -> Any:
         raise NotImplementedError
 

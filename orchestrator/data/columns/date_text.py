@@ -1,5 +1,7 @@
 """Dates and times as people write them."""
 
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +26,29 @@ _MONTH_FIRST = r"(?P<month>\d\d?)[-/](?P<day>\d\d?)[-/]" + _YEAR
 _DATE_LIKE = r"([a-z]+[.,]? ){0,2}\d+\D+\d.*"
 DAY = 86_400
 
+_CENTURY = r"((?:19|20)\d\d)"
+_MONTH_NAME = rf"((?:{'|'.join(_MONTHS)})[a-z]*)"
+# Forms that are dates only where a whole column has them. Each pattern is rewritten as a full date.
+FORMS = {
+    "compact": {
+        _CENTURY + r"(\d\d)(\d\d)(?:\.0)?": r"\1-\2-\3",
+        _CENTURY + r"(\d\d)(\d\d)[t _]?(\d\d):?(\d\d)z?": r"\1-\2-\3 \4:\5",
+        _CENTURY + r"(\d\d)(\d\d)[t _]?(\d\d):?(\d\d):?(\d\d)z?": r"\1-\2-\3 \4:\5:\6",
+    },
+    "month": {
+        _CENTURY + r"(?:[-/m]|년 ?|\. )(\d\d?)[월.]?": r"\1-\2-1",
+        _CENTURY + r"\.?(\d\d)\.?": r"\1-\2-1",
+        r"(\d\d?)[-/]" + _CENTURY: r"\2-\1-1",
+        _MONTH_NAME + r"\.?,?[- ]" + _CENTURY: r"1 \1 \2",
+        _CENTURY + "[- ]" + _MONTH_NAME: r"1 \2 \1",
+    },
+    "time": {
+        r"((?:오전|오후)? ?\d\d?:\d\d[\d:.]* ?(?:[ap]m)?)": r"1970-1-1 \1",
+        r"((?:오전|오후)? ?\d\d?)시 ?(\d\d)분": r"1970-1-1 \1:\2",
+        r"((?:오전|오후)? ?\d\d?)시 ?(\d)분": r"1970-1-1 \1:0\2",
+    },
+}
+
 
 @dataclass(frozen=True)
 class DateReadings:
@@ -43,13 +68,25 @@ def is_date(kind: pa.DataType) -> bool:
     return pa.types.is_timestamp(kind) or pa.types.is_date(kind)
 
 
-def read_dates(cells: pa.Array) -> DateReadings:
+def forms_in(texts: Sequence[str]) -> list[str]:
+    """The `FORMS` that any of a few cells has. Arrow would compile the patterns anew for each chunk."""
+    return [
+        form
+        for form, patterns in FORMS.items()
+        if any(map(re.compile("|".join(patterns), re.IGNORECASE).fullmatch, texts))
+    ]
+
+
+def read_dates(cells: pa.Array, form: str | None = None) -> DateReadings:
+    """`form` is one of `FORMS` that the cells may have too."""
     if is_date(cells.type):
         micros = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).to_numpy(zero_copy_only=False)
         return DateReadings(micros / 1e6, micros / 1e6, flags(cells.is_valid()))
     distinct = present_text(cells).fill_null("").dictionary_encode()
     text, rows = pc.ascii_lower(distinct.dictionary), distinct.indices.to_numpy()
     present = flags(pc.not_equal(text, ""))
+    for pattern, full_date in FORMS.get(form or "", {}).items():
+        text = pc.replace_substring_regex(text, f"^{pattern}$", full_date)
     likely = matches(text, _DATE_LIKE)
     seconds = np.full(len(text), np.nan)
     for pattern in (_YEAR_FIRST, _DAY_NAME, _NAME_DAY, _DOTTED):

@@ -1,5 +1,6 @@
 """What a column's cells look like, counted so that the evidence of all pieces adds up."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.columns.date_text import is_date, read_dates
+from orchestrator.data.columns.date_text import forms_in, is_date, read_dates
 from orchestrator.data.columns.lists import LIST_TEXT, read_lists
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.formats.data_file import is_image
@@ -32,6 +33,11 @@ MOST_DISTINCT = 50_000
 MOST_STRAYS = 200
 # Scripts that are written without spaces. Two of their characters make about one word.
 _UNSPACED_WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]{2}"
+# No number starts with a 0 that another digit follows, as the parts of a telephone number do.
+_BARE_ITEM = r"([+-]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][+-]?\d+)?|nan|NaN)"
+_BARE_LIST = rf"{_BARE_ITEM}([\s,]+{_BARE_ITEM})+"
+# A rare form is looked for in all cells only if one of the first has it.
+_FEW_CELLS = 16
 _NUMBER_WITH_UNIT = r"[+-]?\d[\d.,]* ?[\p{L}°℃㎡/]{1,5}"
 
 
@@ -40,6 +46,7 @@ class Evidence:
     """`counts` has rows by what they hold, and `first` the place and value of the first such row.
 
     `distinct` are hashes of the values, and `shapes` those of lists and arrays. `hints` come from the source.
+    `lengths` are those of the cells that are numbers with only spaces or commas between them.
     `strays` has, for `number` and `date`, the cells that are none: one more than `MOST_STRAYS` at most.
     """
 
@@ -49,6 +56,7 @@ class Evidence:
     shapes: Counter[tuple[int, ...]] = field(default_factory=Counter)
     hints: dict[str, str] = field(default_factory=dict)
     strays: dict[str, list[str]] = field(default_factory=dict)
+    lengths: Counter[int] = field(default_factory=Counter)
 
     def __add__(self, other: "Evidence") -> "Evidence":
         return Evidence(
@@ -61,12 +69,31 @@ class Evidence:
                 kind: sorted({*self.strays.get(kind, ()), *other.strays.get(kind, ())})[: MOST_STRAYS + 1]
                 for kind in self.strays | other.strays
             },
+            self.lengths + other.lengths,
         )
 
     @property
     def variety(self) -> float:
         """1 when no value repeats, however the rows are cut into pieces."""
         return len(self.distinct) / min(max(self.counts["present"], 1), MOST_DISTINCT)
+
+    @property
+    def counts_rows(self) -> bool:
+        """Whether whole numbers go up or down in ones. Rows may have been removed, or tables joined."""
+        counts, steps = self.counts, self.counts["steps"]
+        if (
+            counts["fractions"]
+            or counts["numbers"] < 0.9 * counts["rows"]
+            or len(self.distinct) < 10
+            or not steps
+        ):
+            return False
+        ones = max(counts["ones up"], counts["ones down"])
+        never_turns = steps in (counts["rises"], counts["falls"])
+        # Hours and days go up in ones too, but start again soon.
+        return (never_turns and ones >= steps / 2) or (
+            ones >= 0.9 * steps and len(self.distinct) > 400 and self.variety > 0.1
+        )
 
     def share(self, what: str) -> float:
         """Among the cells that hold anything."""
@@ -80,6 +107,8 @@ def gather(chunk: Chunk, name: str) -> Evidence:
         hints={key.decode(): metadata[key].decode() for key in (b"kind", b"white") if key in metadata}
     )
     evidence.counts["rows"] = len(cells)
+    if declared := chunk.origin.kinds.get(name) or ("category" if name in chunk.origin.class_names else None):
+        evidence.hints["kind" if declared == "image" else "declared"] = declared
 
     def count(what: str, rows: np.ndarray, remember: bool = False) -> None:
         evidence.counts[what] += int(rows.sum())
@@ -115,6 +144,15 @@ def gather(chunk: Chunk, name: str) -> Evidence:
     count("fractions", numeric & (values != np.trunc(values)))
     count("other", present & ~numeric, remember=True)
     keep_strays("number", present & ~numeric)
+    if numeric.any():
+        steps = np.diff(values[numeric])
+        evidence.counts.update(steps=len(steps), rises=int((steps > 0).sum()), falls=int((steps < 0).sum()))
+        evidence.counts.update({"ones up": int((steps == 1).sum()), "ones down": int((steps == -1).sum())})
+    few = as_text(plain.take(np.flatnonzero(present)[:_FEW_CELLS])).to_pylist()
+    for form in forms_in(few):
+        is_date_so = ~np.isnan(read_dates(plain, form).values(day_first=False))
+        count(f"{form} dates", is_date_so)
+        keep_strays(f"{form} date", present & ~is_date_so)
     if typed:
         evidence.hints["dtype"] = str(cells.type)
         return evidence
@@ -138,6 +176,9 @@ def gather(chunk: Chunk, name: str) -> Evidence:
         count("unsure date", day_first & month_first & (dates.day_first != dates.month_first), remember=True)
         count("units", matches(plain, _NUMBER_WITH_UNIT), remember=True)
         _gather_lists(plain.filter(matches(plain, LIST_TEXT)), evidence)
+        if any(re.match(_BARE_LIST, cell[:100]) for cell in few):
+            lists, _ = read_lists(plain.filter(matches(plain, _BARE_LIST)))
+            evidence.lengths.update(np.diff(lists.offsets).tolist())
         text = pc.utf8_slice_codeunits(plain.drop_null(), 0, 200)
         spaces = pc.sum(pc.count_substring_regex(text, f" +|{_UNSPACED_WORD}")).as_py()
         evidence.counts["words"] = len(text) + spaces

@@ -2,10 +2,9 @@
 
 import io
 import math
-import os
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -16,7 +15,10 @@ from PIL import Image, ImageOps
 
 from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.fields import Field
+from orchestrator.data.formats.data_file import LFS_POINTER
 from orchestrator.data.tables.arrays import is_list, is_tensor, tensor_values
+from orchestrator.data.tables.image_paths import local_path, located
+from orchestrator.data.tables.pieces import Chunk
 
 MOST_PIXELS = 150_000_000
 LARGEST_OWN_SIZE = 256
@@ -33,26 +35,56 @@ class _Unreadable(Exception):
 
 
 @dataclass(frozen=True)
+class _Survey:
+    """`extremes` has the least and the greatest value of each sort of image that has more than 8 bits."""
+
+    shapes: Counter[Shape]
+    extremes: dict[str, tuple[float, float]]
+
+    def __add__(self, other: "_Survey") -> "_Survey":
+        extremes = self.extremes | other.extremes
+        for sort in self.extremes.keys() & other.extremes.keys():
+            values = (*self.extremes[sort], *other.extremes[sort])
+            extremes[sort] = min(values), max(values)
+        return _Survey(self.shapes + other.shapes, extremes)
+
+
+@dataclass(frozen=True)
 class ImageColumn(Column):
-    """`size` is the side that the user asked for, and `white` the brightest value of an array."""
+    """`size` is the side that the user asked for, and `white` the brightest value of an array.
+
+    `ranges` has the values that become 0 and 255, for the sorts of image whose training rows do not fill
+    the usual range. It is None in runs of the first rules, which cut float files off at 255.
+    """
 
     size: int | None = None
     white: float = 255
     shape: Sequence[int] = ()
+    ranges: Mapping[str, Sequence[float]] | None = None
 
     kind = "image"
     measured = True
 
-    def measure(self, cells: pa.Array) -> Counter[Shape]:
+    def cells(self, chunk: Chunk) -> pa.Array:
+        return located(chunk, self.name)
+
+    def measure(self, cells: pa.Array) -> _Survey:
         if is_tensor(cells):
-            return Counter({_shape_of(cells.type.shape): len(cells)})
-        shapes = Counter[Shape]()
+            return _Survey(
+                Counter({_shape_of(cells.type.shape): len(cells)}), _extremes(tensor_values(cells), "arrays")
+            )
+        shapes, deep = Counter[Shape](), _Survey(Counter(), {})
         for cell in cells.to_pylist():
             with suppress(_Unreadable), self._opened(cell) as image:
+                if isinstance(cell, list):
+                    deep += _Survey(Counter(), _extremes(np.asarray(cell), "arrays"))
+                elif image.mode.startswith(("I", "F")):
+                    deep += _Survey(Counter(), _extremes(np.asarray(image), "files"))
                 shapes[image.height, image.width, 1 if image.mode in _GREY_MODES else 3] += 1
-        return shapes
+        return _Survey(shapes, deep.extremes)
 
-    def fitted(self, total: Counter[Shape]) -> Self:
+    def fitted(self, survey: _Survey) -> Self:
+        total = survey.shapes
         shapes = list(total) or [(1, 1, 1)]
         sizes = {shape[:2] for shape in shapes}
         if self.size:
@@ -62,7 +94,10 @@ class ImageColumn(Column):
         else:
             sides = np.repeat([min(shape[:2]) for shape in total], list(total.values()))
             height = width = min(int(np.median(sides)), LARGEST_CHOSEN_SIZE)
-        return replace(self, shape=[height, width, max(shape[2] for shape in shapes)])
+        ranges = {
+            sort: found for sort, ends in sorted(survey.extremes.items()) if (found := _range(sort, *ends))
+        }
+        return replace(self, shape=[height, width, max(shape[2] for shape in shapes)], ranges=ranges)
 
     def field(self) -> Field:
         return Field("image", tuple(self.shape), "uint8")
@@ -83,12 +118,18 @@ class ImageColumn(Column):
     def describe(self) -> str:
         height, width, channels = self.shape
         colours = "grey" if channels == 1 else "colour"
-        return f"image, {width}x{height} {colours} (data.image_size sets the size)"
+        ranges = "".join(
+            f", {sort} scaled from {low:g} to {high:g}" for sort, (low, high) in (self.ranges or {}).items()
+        )
+        return f"image, {width}x{height} {colours}{ranges} (data.image_size sets the size)"
 
     def _fits(self, shape: Sequence[int]) -> bool:
         return list(shape) == [math.prod(self.shape)] or _shape_of(shape) == tuple(self.shape)
 
-    def _as_bytes(self, values: np.ndarray) -> np.ndarray:
+    def _as_bytes(self, values: np.ndarray, held_in: str = "arrays") -> np.ndarray:
+        if found := (self.ranges or {}).get(_sort(values, held_in)):
+            scaled = (values.astype(np.float64) - found[0]) * (255 / (found[1] - found[0]))
+            return np.nan_to_num(scaled).round().clip(0, 255).astype(np.uint8)
         if values.dtype == np.uint8 and self.white == 255:
             return values
         from_0_to_1 = values.dtype.kind == "f" and self.white == 255 and values.max(initial=0) <= 1
@@ -105,6 +146,8 @@ class ImageColumn(Column):
         except Image.DecompressionBombError:
             raise _Unreadable(f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
         except Image.UnidentifiedImageError:
+            if _is_lfs_pointer(_content(cell)):
+                raise _Unreadable("it is a Git LFS pointer: run git lfs pull in its repository") from None
             raise _Unreadable(f"it is none of {', '.join(_FORMATS)}") from None
         except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:
             raise _Unreadable(error) from None
@@ -129,7 +172,10 @@ class ImageColumn(Column):
         # A JPEG decodes many times quicker at a fraction of its size.
         image.draft(None, (2 * max(height, width),) * 2)
         image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I"):
+        is_integer = image.mode.startswith("I")
+        if self.ranges is not None and (image.mode == "F" or (is_integer and "integer files" in self.ranges)):
+            image = Image.fromarray(self._as_bytes(np.asarray(image), "files"))
+        elif is_integer:
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -144,9 +190,36 @@ def paths_in(cells: pa.Array) -> list[str]:
     return [content for content in map(_content, cells.to_pylist()) if isinstance(content, str)]
 
 
-def local_path(cell: str) -> str:
-    """File names are taken to be UTF-8, whatever the locale says."""
-    return os.path.expanduser(os.fsdecode(cell.encode()))
+def _sort(values: np.ndarray, held_in: str) -> str:
+    """Nothing for bytes and truth values, which need no scaling."""
+    if values.dtype.kind not in "iuf" or values.dtype == np.uint8:
+        return ""
+    return f"{'float' if values.dtype.kind == 'f' else 'integer'} {held_in}"
+
+
+def _extremes(values: np.ndarray, held_in: str) -> dict[str, tuple[float, float]]:
+    if not (sort := _sort(values, held_in)) or not (finite := values[np.isfinite(values)]).size:
+        return {}
+    return {sort: (float(finite.min()), float(finite.max()))}
+
+
+def _range(sort: str, low: float, high: float) -> list[float] | None:
+    """None where the usual range serves: 16 bits for integer files, and 0 to 1 or to 255 for arrays."""
+    if low < 0:
+        return [low, high if high > low else 0]
+    if sort.startswith("integer"):
+        white = 2 ** max(8, int(high).bit_length()) - 1
+        return None if white == (255 if sort.endswith("arrays") else 65_535) else [0, white]
+    if sort.endswith("arrays") and (high <= 1 or 32 <= high <= 255):
+        return None
+    return [0, 1 if high <= 1 else 255 if 32 <= high <= 255 else high]
+
+
+def _is_lfs_pointer(content: Any) -> bool:
+    if not isinstance(content, str):
+        return False
+    with open(local_path(content), "rb") as file:
+        return file.read(len(LFS_POINTER)) == LFS_POINTER
 
 
 def _content(cell: Any) -> Any:

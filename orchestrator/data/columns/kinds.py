@@ -9,28 +9,41 @@ from functools import cached_property
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.columns.base import Column
+from orchestrator.data.columns.date_text import FORMS
 from orchestrator.data.columns.evidence import MOST_STRAYS, Evidence
 from orchestrator.data.columns.images import ImageColumn
-from orchestrator.data.columns.labels import CategoryColumn
+from orchestrator.data.columns.labels import MOST_CATEGORIES, MOST_CODES, CategoryColumn
 from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
 from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, VectorColumn
 from orchestrator.data.columns.text import TextColumn
+from orchestrator.data.tables.header import ROW_NAMES
 from orchestrator.errors import UserError
 
 # With no more distinct values than this, a column is a set of categories, however few rows it has.
 FEW_VALUES = 20
+COUNTS_ROWS = "it counts the rows"
 _IDENTIFIER_NAME = re.compile(
     r"(?i:(^|[\W_])(id|uuid|key|no|number)\.?$|^(index|unnamed.*|__index.*)$)|[a-z](Id|ID)$|번호$"
 )
+_ENTITY = (
+    "user|item|movie|product|customer|member|seller|store|shop|song|book"
+    "|사용자|유저|아이템|상품|고객|회원|영화"
+)
+_ENTITY_NAME = re.compile(rf"(?i)({_ENTITY})[\W_]?(id|idx|no|number|key|code|번호|코드|아이디)?")
+_CODE_NAME = re.compile(r"(?i:(^|[\W_])(id|code|zip|(zip|post)code)$)|[a-z](Id|ID|Code)$|(번호|코드|아이디)$")
 TOKENS_NAME = re.compile(r"(?i)token|(^|[\W_])ids$")
 
 
 @dataclass(frozen=True)
 class Planner:
-    """Decides over all columns together: one column's 1,5 tells what another's 1,234 means."""
+    """Decides over all columns together: one column's 1,5 tells what another's 1,234 means.
+
+    With `first_rules`, numbers are never dates, codes or vectors. A preparation step is given them so.
+    """
 
     evidence: Mapping[str, Evidence]
     settings: DataSettings
+    first_rules: bool = False
 
     def reason_to_ignore(self, name: str) -> str | None:
         """Why a model is better off without a column that the user did not ask for."""
@@ -39,10 +52,19 @@ class Planner:
             return "it is empty"
         if len(evidence.distinct) == 1 and evidence.counts["present"] == evidence.counts["rows"] > 1:
             return "it is the same in every row"
+        if name == ROW_NAMES:
+            return "it names the rows"
+        if "declared" in evidence.hints and kind == "text":
+            return None
         varied = len(evidence.distinct) > FEW_VALUES
         whole = kind in ("category", "text") or (kind == "number" and not evidence.counts["fractions"])
-        if whole and varied and _IDENTIFIER_NAME.search(name) and evidence.variety > 0.25:
+        # A user who comes up only a few times is still something to learn about.
+        is_entity = _ENTITY_NAME.fullmatch(name) and not self.first_rules
+        is_named_so = is_entity or _IDENTIFIER_NAME.search(name)
+        if whole and varied and is_named_so and evidence.variety > (0.9 if is_entity else 0.25):
             return "it looks like an identifier"
+        if self._counts_rows(name):
+            return COUNTS_ROWS
         if kind == "text" and evidence.share("words") < 1.2:
             return "it looks like an identifier"
         sparse = evidence.counts["present"] < evidence.counts["rows"] / 2
@@ -52,24 +74,35 @@ class Planner:
             return f"it does not look like {self.settings.input_kind}"
         return None
 
+    def _counts_rows(self, name: str) -> bool:
+        return not self.first_rules and self.evidence[name].counts_rows and self.kind(name) != "date"
+
     def kind(self, name: str) -> str:
         evidence = self.evidence[name]
         if "kind" in evidence.hints:
             return evidence.hints["kind"]
+        if "declared" in evidence.hints and not self.first_rules:
+            return evidence.hints["declared"].removeprefix("sparse ")
         varied = len(evidence.distinct) > FEW_VALUES
         # A few stray cells do not turn a column of many different numbers or dates into categories.
         enough = 0.9 if varied else 1
         if evidence.share("lists") >= 0.9 and evidence.shapes:
             one_length = len(evidence.shapes) == 1 and not TOKENS_NAME.search(name)
             return "vector" if one_length or evidence.counts["fractions"] else "tokens"
+        if (form := self._date_form(name)) and self._has_only_dates(name, form, enough):
+            return "date"
         codes = evidence.counts["padded"] and not evidence.counts["fractions"]
         if evidence.share("numbers") >= enough and not codes:
-            return "number"
+            return "category" if self._holds_codes(name) else "number"
         if evidence.share("dates") >= enough:
             return "date"
         distinct, words = evidence.variety, evidence.share("words")
         if self.settings.input_kind == "text" and words >= 2:
             return "text"
+        if self._bare_length(name) and not TOKENS_NAME.search(name):
+            return "vector"
+        if self._holds_codes(name) and words < 1.2 and distinct <= 0.9:
+            return "category"
         if (varied and distinct > (0.1 if words >= 4 else 0.5)) or (words >= 3 and distinct > 0.8):
             return "text"
         return "category"
@@ -95,7 +128,8 @@ class Planner:
         if kind == "text":
             return TextColumn(name, settings.max_tokens)
         if kind == "category":
-            return CategoryColumn(name, fold_case=settings.fold_case)
+            most = MOST_CODES if _is_named_as_codes(name) else MOST_CATEGORIES
+            return CategoryColumn(name, fold_case=settings.fold_case, most=most)
         if kind == "tokens":
             return TokensColumn(name, settings.max_tokens)
         evidence = self.evidence[name]
@@ -104,23 +138,30 @@ class Planner:
         shape = max(sorted(evidence.shapes), key=evidence.shapes.__getitem__, default=())
         if kind == "array":
             return ArrayColumn(name, shape, _array_type(evidence))
+        if kind == "vector" and evidence.hints.get("declared") == "sparse vector":
+            return VectorColumn(name, length=max(evidence.shapes)[0], sparse=True)
+        if kind == "vector" and evidence.lengths.total() > evidence.counts["lists"]:
+            return VectorColumn(name, length=max(sorted(evidence.lengths), key=evidence.lengths.__getitem__))
+        form = self._date_form(name) if kind == "date" else None
         held = {"number": "numbers", "date": "dates", "vector": "lists"}[kind]
-        if not evidence.counts[held]:
+        if not evidence.counts[held] and not form:
             raise UserError(
                 f"The column {name} holds no {held}, so it cannot be a {kind}.\nCorrect data.kinds."
             )
         if kind == "vector":
             return VectorColumn(name, length=math.prod(shape))
-        strays = evidence.strays.get(kind, [])
+        strays = evidence.strays.get(f"{form} date" if form else kind, [])
         known = strays if len(strays) <= MOST_STRAYS else None
         if kind == "date":
-            return DateColumn(name, strays=known, day_first=self._day_first(name))
+            return DateColumn(name, strays=known, day_first=self._day_first(name), form=form)
         return NumberColumn(name, strays=known, decimal=self.decimal(name))
 
     def number_target(self, name: str) -> NumberTarget:
         shapes = self.evidence[name].shapes
         if shapes:
             return NumberTarget(name, length=math.prod(max(sorted(shapes), key=shapes.__getitem__)))
+        if self.evidence[name].share("other") > 0.5 and (length := self._bare_length(name)):
+            return NumberTarget(name, length=length)
         if self.evidence[name].share("other") > 0.5:
             raise UserError(
                 f"{self.evidence[name].first['other']}, and most of the target is no number either.\n"
@@ -140,6 +181,35 @@ class Planner:
                     "Name the decimal mark: data.decimal=point or data.decimal=comma."
                 )
         return "point"
+
+    def _date_form(self, name: str) -> str | None:
+        """The one of `FORMS` that makes dates of the most cells, if those are more than without it."""
+        counts = self.evidence[name].counts
+        form = max(FORMS, key=lambda form: counts[f"{form} dates"])
+        return form if counts[f"{form} dates"] > counts["dates"] and not self.first_rules else None
+
+    def _has_only_dates(self, name: str, form: str, enough: float) -> bool:
+        """A single number that is no date shows that the others are dates by chance."""
+        evidence = self.evidence[name]
+        dates = evidence.counts[f"{form} dates"]
+        if evidence.share("numbers") > 0.5 and (
+            dates < evidence.counts["numbers"] or _is_named_as_codes(name)
+        ):
+            return False
+        return evidence.share(f"{form} dates") >= enough
+
+    def _holds_codes(self, name: str) -> bool:
+        return (
+            not self.first_rules and not self.evidence[name].counts["fractions"] and _is_named_as_codes(name)
+        )
+
+    def _bare_length(self, name: str) -> int | None:
+        """That of nearly all cells, if they are numbers with spaces or commas between them."""
+        evidence = self.evidence[name]
+        for length, cells in evidence.lengths.items():
+            if cells >= 0.9 * evidence.counts["present"] and not self.first_rules:
+                return length
+        return None
 
     def _day_first(self, name: str) -> bool:
         if self.settings.day_first is not None:
@@ -167,6 +237,10 @@ class Planner:
             )
             for held in ("numbers", "dates")
         }
+
+
+def _is_named_as_codes(name: str) -> bool:
+    return bool(_ENTITY_NAME.fullmatch(name) or _CODE_NAME.search(name))
 
 
 def _array_type(evidence: Evidence) -> str:

@@ -1,23 +1,27 @@
 """Columns of labels: categories, and a target's classes."""
 
+import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.lists import read_lists
 from orchestrator.data.fields import Field
-from orchestrator.data.tables.arrays import as_text, is_list, is_tensor, reasons, shown
+from orchestrator.data.tables.arrays import as_text, is_list, is_number, is_tensor, reasons, shown
 from orchestrator.data.tables.names import narrow, tidy
 from orchestrator.errors import UserError
 
 MOST_CATEGORIES = 1000
+# Users and items are many, and each matters. Beyond this a one-hot batch grows too large.
+MOST_CODES = 10_000
 
 
 def spellings(cells: pa.Array) -> tuple[list[str], np.ndarray]:
@@ -63,6 +67,8 @@ class Labels(Column):
 
 @dataclass(frozen=True)
 class CategoryColumn(Labels):
+    most: int = MOST_CATEGORIES
+
     kind = "category"
     measured = True
 
@@ -70,7 +76,7 @@ class CategoryColumn(Labels):
         return counted(*spellings(cells))
 
     def fitted(self, total: Counter[str]) -> Self:
-        commonest = [group[0] for group in self.merged(total)[:MOST_CATEGORIES]]
+        commonest = [group[0] for group in self.merged(total)[: self.most]]
         return replace(self, values=sorted(commonest, key=self.identity))
 
     def field(self) -> Field:
@@ -81,8 +87,8 @@ class CategoryColumn(Labels):
         ids = self.indices(labels) + 1
         unseen = (ids == 0) & np.array([bool(label) for label in labels], bool)
         why = "has a value that no training row has"
-        if len(self.values) == MOST_CATEGORIES:
-            why = f"is none of its {MOST_CATEGORIES:,} commonest values"
+        if len(self.values) == self.most:
+            why = f"is none of its {self.most:,} commonest values"
         return Encoded(ids[rows, None], odd={f"{why}, and counts as missing": unseen[rows]})
 
     def describe(self) -> str:
@@ -91,9 +97,13 @@ class CategoryColumn(Labels):
 
 @dataclass(frozen=True)
 class ClassTarget(Labels):
-    """`typed` says that a server gives whole-number labels as numbers. In format 1 all are text."""
+    """`typed` says that a server gives whole-number labels as numbers. In format 1 all are text.
+
+    `aliases` has the class that other labels stand for, such as a ClassLabel's numbers. "" is no class.
+    """
 
     typed: bool = False
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     kind = "class"
 
@@ -104,10 +114,18 @@ class ClassTarget(Labels):
         return {label: int(label) for label in self.values} if self.typed and are_whole else None
 
     def spellings(self, cells: pa.Array) -> tuple[list[str], np.ndarray]:
-        return spellings(self._indices_of_rows(cells) if is_tensor(cells) or is_list(cells.type) else cells)
+        labels, rows = spellings(
+            self._one_label_a_row(cells) if is_tensor(cells) or is_list(cells.type) else cells
+        )
+        return [
+            self.aliases.get(self.identity(label), label) for label in labels
+        ] if self.aliases else labels, rows
 
     def with_classes(self, counts: Counter[str]) -> Self:
         classes = [group[0] for group in self.merged(counts)]
+        numbered = [name for code, name in self.aliases.items() if code.isdecimal()]
+        if set(classes) <= set(numbered):
+            return replace(self, values=[name for name in numbered if name in counts])
         numeric = all(re.fullmatch(r"[+-]?\d+(\.\d+)?", label) for label in classes)
         return replace(self, values=sorted(sorted(classes), key=float if numeric else self.identity))
 
@@ -129,8 +147,12 @@ class ClassTarget(Labels):
     def describe(self) -> str:
         return f"{len(self.values):,} classes"
 
-    def _indices_of_rows(self, cells: pa.Array) -> pa.Array:
-        """Keras's labels come as [rows, 1], or one-hot."""
+    def _one_label_a_row(self, cells: pa.Array) -> pa.Array:
+        """Labels may come in lists of one, as Keras's [rows, 1] do, or one-hot."""
+        if is_list(cells.type) and not is_list(cells.type.value_type):
+            lengths = pc.list_value_length(cells).fill_null(0).to_numpy()
+            if lengths.max(initial=0) <= 1 and not (lengths.all() and _holds_numbers(cells)):
+                return cells.flatten().take(pa.array(lengths.cumsum() - 1, mask=lengths == 0))
         lists, unreadable = read_lists(cells)
         widths = np.unique(np.diff(lists.offsets))
         if len(widths) == 1 and not unreadable.any():
@@ -145,3 +167,7 @@ class ClassTarget(Labels):
             f"The target {self.name} holds several values a row, and is not one-hot.\n"
             "Give each row one class, or pass data.target_kind=number to learn the values."
         )
+
+
+def _holds_numbers(lists: pa.Array) -> bool:
+    return is_number(lists.type.value_type) or not read_lists(lists)[1].any()

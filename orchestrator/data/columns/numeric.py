@@ -121,11 +121,12 @@ class DateColumn(Parsed):
     """The moment, and its place in the year, the week and the day as a sine and a cosine each."""
 
     day_first: bool = False
+    form: str | None = None
 
     kind = "date"
 
     def read(self, cells: pa.Array) -> Encoded:
-        readings = read_dates(cells)
+        readings = read_dates(cells, self.form)
         seconds = readings.values(self.day_first)[:, None]
         angles = 2 * np.pi * (seconds / (DAY * np.array([365.2425, 7, 1])) % 1)
         unreadable = readings.present & np.isnan(seconds[:, 0])
@@ -140,16 +141,30 @@ class DateColumn(Parsed):
         # Dates from one season would have their small differences blown up.
         return replace(column, scale=[max(column.scale[0], 1.0), *[1.0] * 6])
 
+    def describe(self) -> str:
+        return super().describe().replace(self.kind, "time of day" if self.form == "time" else self.kind)
+
 
 @dataclass(frozen=True)
 class VectorColumn(Standardised):
+    """A `sparse` one ends with its last value that is not 0, so its rows may have any length."""
+
     length: int = 1
+    sparse: bool = False
 
     kind = "vector"
 
     def read(self, cells: pa.Array) -> Encoded:
         lists, unreadable = read_lists(cells)
         lengths = np.diff(lists.offsets)
+        if self.sparse:
+            places = np.arange(len(lists.values)) - lists.offsets[:-1].repeat(lengths)
+            rows, known = np.arange(len(cells)).repeat(lengths), places < self.length
+            values = np.zeros((len(cells), self.length))
+            values[rows[known], places[known]] = np.where(np.isinf(lists.values), np.nan, lists.values)[known]
+            beyond = np.isin(np.arange(len(cells)), rows[~known & (lists.values != 0)])
+            odd = {"has features beyond those of the training data, which are not used": beyond}
+            return Encoded(values, reasons(unreadable, f"{self.name} is not a list of numbers"), odd)
         fits = lengths == self.length
         values = np.full((len(cells), self.length), np.nan)
         values[fits] = lists.values[fits.repeat(lengths)].reshape(-1, self.length)

@@ -24,12 +24,16 @@ from orchestrator.data.columns.transform import Transform
 from orchestrator.data.fields import TARGET, Field
 from orchestrator.data.sources import raw_input
 from orchestrator.data.store.arrays import ArrayRows, Arrays
-from orchestrator.data.tables.pieces import BadRow, Chunk, Origin, ReadOptions, numbered
+from orchestrator.data.tables.pieces import FIRST_RULES, BadRow, Chunk, Origin, ReadOptions, numbered
+from orchestrator.data.tables.typed import flat_table
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_atomically, write_versioned
 from orchestrator.terminal import count, warn
 
-FORMAT = 2  # 2 adds a number's and a date's `strays`, and a class target's `typed`
+# 2 adds a number's and a date's `strays`, and a class target's `typed`. 3 adds the reading's `rules` and
+# `guesses`, a date's `form`, an image's `ranges`, a vector's `sparse`, a category's `most`
+# and a target's `aliases`.
+FORMAT = 3
 _SETTINGS_FILE, _TOKENIZER_FILE = "preprocessor.json", "tokenizer.model"
 _COLUMN_TYPES: dict[str, type[Column]] = {
     column.kind: column
@@ -126,7 +130,11 @@ class Preprocessor:
         """Rows in memory: a table, a dict of columns, a list of dicts, or the cells of the only input."""
         only = self._array_input()
         shape = [length or 0 for length in only.field().shape] if only else []
-        chunk = numbered(raw_input.memory_table(raw, list(self.raw_kinds), shape), Origin("the input"))
+        table = raw_input.memory_table(raw, list(self.raw_kinds), shape)
+        chunk = numbered(
+            flat_table(table, replace(self.reading, wanted=self._raw_columns(with_target))),
+            Origin("the input"),
+        )
         raw_input.require_columns(chunk, self._raw_columns(with_target), self.needed_columns(with_target))
         if bad_rows := self._readable(chunk).rejected:
             raise UserError(f"{bad_rows[0]}\nMend or remove that row.")
@@ -187,7 +195,7 @@ class Preprocessor:
         rejected: dict[int, str] = {}
         oddities = Oddities()
         for key, columns in keys.items():
-            parts: list[Encoded] = [column.encode(chunk.column(column.name)) for column in columns]
+            parts: list[Encoded] = [column.encode(column.cells(chunk)) for column in columns]
             arrays[key] = parts[0].values if len(parts) == 1 else np.hstack([part.fixed for part in parts])
             for column, part in zip(columns, parts, strict=True):
                 doubtful = part.doubtful if column.name in strict else {}
@@ -229,7 +237,7 @@ class Preprocessor:
         return cls(
             [column(values) for values in stored["columns"]],
             stored["target"] and column(stored["target"]),
-            ReadOptions(**stored["reading"]),
+            ReadOptions(**{"rules": FIRST_RULES, **stored["reading"]}),
             stored["transform"] and Transform(**stored["transform"]),
             stored["skips_bad_rows"],
         )

@@ -8,7 +8,7 @@ from io import BufferedIOBase
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from orchestrator.data.formats.data_file import open_plain
+from orchestrator.data.formats.data_file import DataFile, open_plain
 from orchestrator.data.store.cache import require_room
 from orchestrator.errors import UserError
 
@@ -16,8 +16,10 @@ Members = Iterator[tuple[str, int, IO[bytes]]]
 """The name, size and content of each plain file."""
 
 
-def unpack(path: Path, file: str, folder: Path) -> None:
+def unpack(packed: DataFile, folder: Path) -> None:
     """Only plain files are taken, and only into `folder`."""
+    with open_plain(packed.path, packed.name) as stream:
+        path, file = packed.path if stream.seekable() else packed.plain_path(), packed.name
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with open_plain(path, file) as stream:

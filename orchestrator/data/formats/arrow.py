@@ -1,19 +1,55 @@
-"""Arrow IPC files, also known as Feather."""
+"""Arrow IPC: files, also known as Feather, and streams, as Hugging Face's `save_to_disk` writes them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
 from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.tables.pieces import (
+    CHUNK_BYTES,
+    PIECE_ROWS,
+    ParsedPiece,
+    Piece,
+    batched,
+    memory_pieces,
+    numbered,
+)
+from orchestrator.data.tables.typed import class_names_in, flat_table
 from orchestrator.errors import UserError
+
+_STREAM_START = b"\xff\xff\xff\xff"
 
 
 def recognises(file: DataFile) -> bool:
-    return file.start.startswith(b"ARROW1")
+    return file.start.startswith((b"ARROW1", _STREAM_START))
 
 
 def read(file: DataFile) -> Iterator[Part]:
+    yield None, _pieces(file)
+
+
+def _pieces(file: DataFile) -> Iterator[Piece]:
+    is_stream = file.start.startswith(_STREAM_START)
     try:
-        yield file.part(pa.ipc.open_file(pa.memory_map(str(file.plain_path()))).read_all())
-    except pa.ArrowException as error:
+        reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(
+            pa.memory_map(str(file.plain_path()))
+        )
+        described = class_names_in((reader.schema.metadata or {}).get(b"huggingface"))
+        origin = file.origin(class_names=described or file.declared.get("class_names", {}))
+        if not is_stream:
+            yield from memory_pieces(numbered(flat_table(reader.read_all(), file.options, file.name), origin))
+            return
+        row = 1
+        for batches in _filling_pieces(reader):
+            table = flat_table(pa.Table.from_batches(batches).combine_chunks(), file.options, file.name)
+            yield ParsedPiece(numbered(table, origin, row))
+            row += len(table)
+    except (pa.ArrowException, OSError) as error:
+        if getattr(error, "errno", None):
+            raise
         raise UserError(f"{file.name} is a damaged Arrow file ({error}).\nCopy or write it again.") from None
+
+
+def _filling_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
+    """A stream's own batches are small: Hugging Face writes 1,000 rows at a time."""
+    return batched(batches, lambda batch: max(batch.nbytes, len(batch) * CHUNK_BYTES // PIECE_ROWS))

@@ -11,14 +11,19 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from orchestrator.config.data import DELIMITERS
-from orchestrator.data.formats.data_file import DataFile, Part, is_utf8
+from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.formats.encodings import is_utf8
 from orchestrator.data.formats.quoting import Quoting
+from orchestrator.data.tables.header import HEAD_ROWS, Header, find_header, usual_width
 from orchestrator.data.tables.names import header_names
 from orchestrator.data.tables.pieces import BadRow, Chunk, Origin, ReadOptions
-from orchestrator.data.tables.spreadsheets import HEAD_ROWS, Header, find_header, usual_width
 
 # The likelier first: a comma also turns up inside the fields of files that use one of the others.
 _CANDIDATES = ("\t", ";", "|", ",")
+# Tried only where those do not give the columns that are asked for.
+_RARER_CANDIDATES = ("::", "space")
+# Stands in for a delimiter that is not one byte long, as Arrow's parser needs.
+_STAND_IN = "\x1e"
 _NO_DELIMITER = "\x1f"
 _UNDECODABLE = "\U0010fffd"
 
@@ -30,6 +35,7 @@ class DelimitedPiece:
     first_line: int
     names: Sequence[str]
     quoted: bool
+    comment: str | None = None
 
     def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
         damaged = not is_utf8(self.data)
@@ -39,9 +45,14 @@ class DelimitedPiece:
         table, malformed = self._parse(data)
         lines, malformed_lines = self._line_numbers(table, malformed)
         rejected = [
-            (line, f"expected {len(self.names)} fields, found {row.actual_columns}", row.text)
+            (
+                line,
+                f"expected {len(self.names)} fields, found {row.actual_columns}",
+                row.text.replace(_STAND_IN, "\t"),
+            )
             for row, line in zip(malformed, malformed_lines, strict=True)
             if row.text.strip(f' \t"{self.origin.delimiter}')
+            and not (self.comment and row.text.startswith(self.comment))
         ]
         chunk = Chunk(table, self.origin, pa.array(lines))
         faults = {"the header is repeated here": _all_cells(table, lambda name, cells: pc.equal(cells, name))}
@@ -50,12 +61,20 @@ class DelimitedPiece:
                 table, lambda _, cells: pc.invert(pc.match_substring(cells, _UNDECODABLE))
             )
         keep = ~_all_cells(table, lambda _, cells: pc.equal(pc.ascii_trim_whitespace(cells), ""))
+        if self.comment:
+            keep &= ~self._are_comments(lines)
         for reason, faulty in faults.items():
             for row in np.flatnonzero(faulty & keep).tolist():
                 rejected.append((lines[row], reason, chunk.bad_row(row, reason).content))
             keep &= ~faulty
         bad_rows = [BadRow(self.origin.place(line), reason, text) for line, reason, text in sorted(rejected)]
         yield replace(chunk.where(keep), rejected=bad_rows).select(columns)
+
+    def _are_comments(self, lines: np.ndarray) -> np.ndarray:
+        """Of the records that start at these lines. The text decides, as a quoted cell is no comment."""
+        assert self.comment
+        texts, mark = self.data.split(b"\n"), self.comment.encode()
+        return np.array([texts[line - self.first_line].startswith(mark) for line in lines.tolist()], bool)
 
     def _parse(self, data: bytes) -> tuple[pa.Table, list[pa.csv.InvalidRow]]:
         malformed: list[pa.csv.InvalidRow] = []
@@ -97,39 +116,92 @@ def recognises(file: DataFile) -> bool:
 
 
 def read(file: DataFile) -> Iterator[Part]:
-    yield None, _pieces(file.blocks(), file.name, file.options)
+    yield None, _pieces(file)
 
 
-def _pieces(blocks: Iterator[bytes], file: str, options: ReadOptions) -> Iterator[DelimitedPiece]:
+def _pieces(file: DataFile) -> Iterator[DelimitedPiece]:
+    blocks, options = file.blocks(), file.options
     first = next(blocks, b"")
-    delimiter, header, skipped_lines = _layout(first, file, options)
-    names = header_names(header.cells, file, options.wanted)
-    origin = Origin(file, "line", delimiter, remark=header.remark(file), spreadsheet=True)
+    separator, header, skipped_lines = _dialect(first, file.name, options)
+    header.require_names(file.name)
+    names = header_names(header.cells, file.name, options.wanted)
     body = first.split(b"\n", skipped_lines)[-1]
+    comment, remark = _comment(body, separator, header, options), header.remark(file.name)
+    if comment or header.comment:
+        remark += (
+            f" {file.name}: lines that start with {comment or header.comment!r} are comments (data.comment)."
+        )
+    delimiter = _one_byte(separator)
+    origin = file.origin("line", delimiter=delimiter, remark=remark.strip(), spreadsheet=True)
     line = skipped_lines + 1
     # A blank line stands in for an empty body, so that a file with only a header still has its columns.
-    blocks = itertools.chain([body or b"\n"], blocks)
+    blocks = (_with_one_byte(block, separator, options) for block in itertools.chain([body or b"\n"], blocks))
+    if comment and separator == "space":
+        comment = comment.replace(" ", _STAND_IN)
     for data, quoted in Quoting(delimiter, options.quoted).records(blocks, len(names)):
-        yield DelimitedPiece(origin, data, line, names, quoted)
+        yield DelimitedPiece(origin, data, line, names, quoted, comment)
         line += data.count(b"\n")
 
 
-def _layout(block: bytes, file: str, options: ReadOptions) -> tuple[str, Header, int]:
-    """The delimiter under which the first rows look most like a table, its header, and the lines up to it."""
+def _comment(body: bytes, separator: str, header: Header, options: ReadOptions) -> str | None:
+    """What the comment lines among the rows start with. Text may start with #, so a space must follow."""
+    if options.comment or options.has_first_rules:
+        return None if options.comment == "none" else options.comment
+    if header.comment:
+        return f"{header.comment} "
+    if len(header.cells) > 1 and (body.startswith(b"# ") or b"\n# " in body):
+        # With no comment above the header, such lines are comments only if none of them could be a row.
+        lines = _with_one_byte(b"".join(re.findall(rb"(?m)^# .*\n", body)), separator, options).splitlines()
+        widths = {line.count(_one_byte(separator).encode()) + 1 for line in lines}
+        if separator == "space" or (max(widths) < len(header.cells) and b'"' not in body):
+            return "# "
+    return None
+
+
+def _one_byte(separator: str) -> str:
+    return separator if len(separator.encode()) == 1 else _STAND_IN
+
+
+def _with_one_byte(block: bytes, separator: str, options: ReadOptions) -> bytes:
+    """With a longer separator replaced, but for within quoted fields."""
+    if _one_byte(separator) == separator:
+        return block
+    pattern = re.escape(separator.encode())
+    if separator == "space":
+        # The look-behind keeps a long run of spaces from being tried at each of its positions.
+        block, pattern = re.sub(rb"(?m)^[ \t]+|(?<![ \t])[ \t]+$", b"", block), rb"[ \t]+"
+    edge = rb"[ \t]" if separator == "space" else pattern
+    parts = [block]
+    if options.quoted is not False and b'"' in block:
+        parts = re.split(rb'(?m)((?:^|(?<=%s))"(?:[^"\n]|"")*+"(?=%s|$))' % (edge, edge), block)
+    parts[::2] = [re.sub(pattern, _STAND_IN.encode(), part) for part in parts[::2]]
+    return b"".join(parts)
+
+
+def _dialect(block: bytes, file: str, options: ReadOptions) -> tuple[str, Header, int]:
+    """The separator under which the first rows look most like a table, its header, and the lines up to it."""
     end = max(block.rfind(b"\n", 0, 200_000), block.find(b"\n", block.find(b"\n") + 1)) + 1
-    head = block[: end or None].decode(errors="replace")
-    given = DELIMITERS.get(options.delimiter or "", options.delimiter)
-    layouts = []
-    for delimiter in (given,) if given and given in head else _CANDIDATES:
-        rows, ends = _split_rows(head, delimiter, options.quoted is not False)
+    head = block[: end or None]
+
+    def tried(separator: str) -> tuple[tuple[float, ...], str, Header, int]:
+        text = _with_one_byte(head, separator, options).decode(errors="replace")
+        rows, ends = _split_rows(text, _one_byte(separator), options.quoted is not False)
         header = find_header(rows, file, options)
         body = [row for row in rows[header.end :] if "".join(row).strip()]
         width = len(header.cells)
         regular = sum(len(row) == width for row in body) / len(body) if body else 1
         score = (header.hits, width > 1, round(regular, 1), usual_width(rows) == width, -header.titles)
-        layouts.append((score, delimiter, header, ends[header.end]))
-    _, delimiter, header, lines = max(layouts, key=lambda layout: layout[0])
-    return delimiter if len(header.cells) > 1 else _NO_DELIMITER, header, lines
+        return score, separator, header, ends[header.end]
+
+    given = DELIMITERS.get(options.delimiter or "", options.delimiter)
+    is_given = given and (given == "space" or given.encode() in head)
+    best = max(map(tried, [given] if given and is_given else _CANDIDATES), key=lambda dialect: dialect[0])
+    if not is_given and not options.has_first_rules and best[2].hits < len(set(options.wanted)):
+        for rarer in map(tried, _RARER_CANDIDATES):
+            is_regular = rarer[0][2] >= 0.9
+            best = rarer if is_regular and rarer[2].hits > best[2].hits else best
+    _, separator, header, lines = best
+    return separator if len(header.cells) > 1 else _NO_DELIMITER, header, lines
 
 
 def _split_rows(head: str, delimiter: str, quoted: bool) -> tuple[list[list[str]], list[int]]:

@@ -9,9 +9,9 @@ from python_calamine import CalamineError, CalamineWorkbook
 
 from orchestrator.data.formats.data_file import DataFile, Part
 from orchestrator.data.tables.arrays import cell_text, cells_to_arrow
+from orchestrator.data.tables.header import HEAD_ROWS, find_header
 from orchestrator.data.tables.names import header_names
-from orchestrator.data.tables.pieces import Chunk, Origin, memory_pieces
-from orchestrator.data.tables.spreadsheets import HEAD_ROWS, find_header
+from orchestrator.data.tables.pieces import Chunk, memory_pieces
 from orchestrator.errors import UserError, did_you_mean
 
 
@@ -29,6 +29,7 @@ def read(source: DataFile) -> Iterator[Part]:
     }
     sheet = max(headers, key=lambda sheet: (headers[sheet].hits, len(headers[sheet].cells) > 1))
     header, rows = headers[sheet], sheets[sheet]
+    header.require_names(file)
     remark = header.remark(file)
     if len(sheets) > 1:
         remark += f" {file}: read the sheet {sheet}, one of {len(sheets)}; data.sheet chooses another."
@@ -44,7 +45,7 @@ def read(source: DataFile) -> Iterator[Part]:
         for column in range(len(names))
     ]
     positions = pa.array([index + 1 for index in kept], pa.int64())
-    origin = Origin(file, remark=remark.strip(), spreadsheet=True)
+    origin = source.origin(remark=remark.strip(), spreadsheet=True)
     yield None, memory_pieces(Chunk(pa.table(columns, names), origin, positions))
 
 

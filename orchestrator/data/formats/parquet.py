@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -17,10 +17,10 @@ from orchestrator.data.tables.pieces import (
     PIECE_ROWS,
     Chunk,
     CountedPiece,
-    Origin,
     numbered,
     rows_within,
 )
+from orchestrator.data.tables.typed import cells_at, class_names_in, flat_columns, without_impossible_dates
 from orchestrator.errors import UserError
 
 _FIRST_BATCH_ROWS = 64
@@ -28,26 +28,32 @@ _FIRST_BATCH_ROWS = 64
 
 @dataclass(frozen=True)
 class ParquetPiece(CountedPiece):
-    """`partition` holds the columns that folder names such as `year=2024` give."""
+    """`partition` holds the columns that folder names such as `year=2024` give.
+
+    `fields` has the path of field names to each stored column.
+    """
 
     path: Path
+    fields: dict[str, tuple[str, ...]]
+    keeps_impossible_dates: bool
     groups: Sequence[int]
     first_row: int
     partition: dict[str, str]
 
     def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
         with _open(self.path, self.origin.file) as file:
-            stored = dict(zip(self.columns, file.schema_arrow.names, strict=False))
             needed = self.columns
             if columns is not None:
                 needed = list(dict.fromkeys(names.require(columns, self.columns, self.origin.file).values()))
-            own = [name for name in needed if name in stored]
+            own = [name for name in needed if name in self.fields]
             row = self.first_row
-            wanted = [stored[name] for name in own]
+            wanted = list(dict.fromkeys(self.fields[name][0] for name in own))
             for batch in file.iter_batches(_FIRST_BATCH_ROWS, self.groups, wanted, use_threads=False):
                 # The file's own sizes say little: a long text that repeats is stored once.
                 file.reader.set_batch_size(rows_within(CHUNK_ROWS, CHUNK_BYTES, len(batch), batch.nbytes))
-                cells = {name: batch[stored[name]] for name in own}
+                cells = {name: cells_at(batch, self.fields[name]) for name in own}
+                if not self.keeps_impossible_dates:
+                    cells = {name: without_impossible_dates(column) for name, column in cells.items()}
                 cells |= {name: pa.repeat(value, len(batch)) for name, value in self.partition.items()}
                 yield from numbered(pa.table(cells), self.origin, row).select(columns).slices()
                 row += len(batch)
@@ -58,20 +64,27 @@ def recognises(file: DataFile) -> bool:
 
 
 def read(file: DataFile) -> Iterator[Part]:
-    yield None, _pieces(file.plain_path(), file.name, file.partition)
+    yield None, _pieces(file)
 
 
-def _pieces(path: Path, file: str, partition: dict[str, str]) -> Iterator[ParquetPiece]:
-    with _open(path, file) as parquet:
-        metadata, columns = parquet.metadata, names.header_names(parquet.schema_arrow.names, file)
-    partition = {name: value for name, value in partition.items() if name not in columns}
+def _pieces(file: DataFile) -> Iterator[ParquetPiece]:
+    path = file.plain_path()
+    with _open(path, file.name) as parquet:
+        metadata, schema = parquet.metadata, parquet.schema_arrow
+    paths = flat_columns(schema, file.options)
+    fields = dict(zip(names.header_names(list(map(".".join, paths)), file.name), paths, strict=True))
+    partition = {name: value for name, value in file.partition.items() if name not in fields}
+    origin = file.origin(class_names=class_names_in((schema.metadata or {}).get(b"huggingface")))
+    whole_file = ParquetPiece(
+        origin, 0, [*fields, *partition], path, fields, file.options.has_first_rules, (), 1, partition
+    )
     groups, rows, size, first_row = [], 0, 0, 1
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)
         groups.append(index)
         rows, size = rows + group.num_rows, size + group.total_byte_size
         if rows >= PIECE_ROWS or size >= PIECE_BYTES or index == metadata.num_row_groups - 1:
-            yield ParquetPiece(Origin(file), rows, [*columns, *partition], path, groups, first_row, partition)
+            yield replace(whole_file, rows=rows, groups=groups, first_row=first_row)
             groups, rows, size, first_row = [], 0, 0, first_row + rows
 
 

@@ -2,13 +2,25 @@
 
 from collections.abc import Iterator
 
-from orchestrator.data.formats import arrow, cifar, delimited, excel, idx, json, npz, parquet
+from orchestrator.data.formats import (
+    arff,
+    arrow,
+    cifar,
+    delimited,
+    excel,
+    idx,
+    json_document,
+    json_lines,
+    libsvm,
+    npz,
+    parquet,
+)
 from orchestrator.data.formats.data_file import DataFile, Part, is_image
 from orchestrator.errors import UserError
 
 # The first that recognises a file reads it. Binary formats come first, as the others decode the file.
 BINARY_FORMATS = (parquet, arrow, excel, npz, idx, cifar)
-TEXT_FORMATS = (json, delimited)
+TEXT_FORMATS = (json_lines, json_document, arff, libsvm, delimited)
 
 
 def is_archive(file: DataFile) -> bool:

@@ -11,10 +11,12 @@ from pathlib import Path
 from orchestrator.errors import UserError, did_you_mean
 
 _HIDDEN = re.compile(r"\..*|__MACOSX|__pycache__")
-_STRAY_FILE = re.compile(
-    r"(?i)~\$.*|_(SUCCESS|metadata|common_metadata|committed.*|started.*)|thumbs\.db|desktop\.ini"
-    r"|(readme|licen[cs]e)(\.txt|\.rst|\.html)?|batches\.meta|.*\.(md|crc|py|ipynb|pdf|sha256|md5)"
+_SYSTEM_FILE = re.compile(
+    r"(?i)~\$.*|_(SUCCESS|metadata|common_metadata|committed.*|started.*)|thumbs\.db|desktop\.ini|batches\.meta|.*\.crc"
 )
+# These are no part of the fingerprint. A layout leaves out further descriptions, which are.
+_STRAY_FILE = re.compile(r"(?i)(readme|licen[cs]e)(\.txt|\.rst|\.html)?|.*\.(md|py|ipynb|pdf|sha256|md5)")
+NO_DATA = "descriptions and the like"
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +34,8 @@ class File:
             raise UserError(f"The name of {self.name} is not valid UTF-8.\nRename it.") from None
 
 
-def list_files(location: str, name: str | None = None) -> list[File]:
+def list_files(location: str, name: str | None = None, strays: list[File] | None = None) -> list[File]:
+    """`name` stands for the location in messages. READMEs and the like are added to `strays`."""
     if not location:
         raise UserError("The data's path is empty.\nName a file, a folder, a glob or an address.")
     path = Path(os.path.expanduser(location))
@@ -50,10 +53,14 @@ def list_files(location: str, name: str | None = None) -> list[File]:
         )
     else:
         root, paths = _matches(path, location)
-    if not paths:
-        raise UserError(f"{name or location} holds no data files.")
     depth = len(root.parts)
-    return [File(file.absolute(), _shown(file), tuple(map(_readable, file.parts[depth:]))) for file in paths]
+    files, strays = list[File](), [] if strays is None else strays
+    for path in paths:
+        file = File(path.absolute(), _shown(path), tuple(map(_readable, path.parts[depth:])))
+        (strays if _STRAY_FILE.fullmatch(path.name) else files).append(file)
+    if not files:
+        raise UserError(f"{name or location} holds no data files.")
+    return files
 
 
 def _matches(pattern: Path, location: str) -> tuple[Path, list[Path]]:
@@ -79,7 +86,7 @@ def _data_files(path: Path, above: frozenset[Path]) -> Iterator[Path]:
     if _HIDDEN.fullmatch(path.name):
         return
     if path.is_file():
-        if not _STRAY_FILE.fullmatch(path.name):
+        if not _SYSTEM_FILE.fullmatch(path.name):
             yield path
     elif path.is_dir():
         yield from _walk(path, above)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.data.sources.files import File
-from orchestrator.data.sources.layout import split_in
+from orchestrator.data.tables.split_names import split_in
 from orchestrator.devices.budget import usable_cores
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
@@ -45,7 +45,9 @@ def fingerprint(files: Sequence[File], cache_dir: Path) -> str:
         shares = [files[start : start + step] for start in range(0, len(files), step)]
         hashed = pool.map(lambda share: list(map(file_digest, share)), shares)
         digests = [digest for share in hashed for digest in share]
-    meanings = [[*file.parts[:-1], split_in(file.parts[-1])] for file in files if len(files) > 1]
+    meanings = [
+        [*file.parts[:-1], split_in(file.parts[-1], first_rules=True)] for file in files if len(files) > 1
+    ]
     result = digest_of([digests, meanings])
     if not recent or sum(size for size, _, _ in states) > _QUICK_TO_HASH_BYTES:
         with suppress(OSError):

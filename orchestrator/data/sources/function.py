@@ -11,7 +11,6 @@ import pyarrow as pa
 
 from orchestrator.compat.tf_data import last_batch_size
 from orchestrator.config.user_code import import_object
-from orchestrator.data.sources.layout import SPLIT_WORDS
 from orchestrator.data.tables.arrays import (
     IMAGE,
     LABEL,
@@ -32,6 +31,7 @@ from orchestrator.data.tables.pieces import (
     numbered,
     rows_within,
 )
+from orchestrator.data.tables.split_names import SPLIT_WORDS
 from orchestrator.errors import UserError
 
 # What tf.data.Dataset.cardinality() gives for a data set that repeats for ever.

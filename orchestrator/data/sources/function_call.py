@@ -18,7 +18,7 @@ from orchestrator.data.sources.function import (
     is_stream,
     rows_left_out,
 )
-from orchestrator.data.sources.layout import Parts
+from orchestrator.data.sources.layouts.listing import Parts
 from orchestrator.data.sources.side_files import OwnCode
 from orchestrator.data.sources.source import Source, user_function
 from orchestrator.data.sources.watch import Seen, watching

@@ -12,11 +12,12 @@ import pyarrow as pa
 
 from orchestrator.data.sources.download import fetched, is_address
 from orchestrator.data.sources.files import list_files
-from orchestrator.data.sources.layout import read_files
+from orchestrator.data.sources.layouts.listing import Listing
+from orchestrator.data.sources.layouts.registry import read_files
 from orchestrator.data.tables import names
 from orchestrator.data.tables.arrays import IMAGE, LABEL, by_column, is_table, table_of
-from orchestrator.data.tables.pieces import Chunk, ReadOptions
-from orchestrator.data.tables.spreadsheets import find_totals, totals_warnings
+from orchestrator.data.tables.pieces import Chunk, Findings, ReadOptions
+from orchestrator.data.tables.totals import find_totals, totals_warnings
 from orchestrator.errors import UserError
 from orchestrator.terminal import listed, warn
 
@@ -52,10 +53,10 @@ def _is_one_row(raw: Any, row_shape: Sequence[int]) -> bool:
 
 def file_chunks(location: str, options: ReadOptions, array_input: str | None) -> Iterator[Chunk]:
     """`array_input` is the name of the run's only input, where that is an image or an array."""
-    remarks, rows_of_totals = list[str](), list[str]()
+    findings, rows_of_totals = Findings(), list[str]()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         files = [fetched(location, Path(scratch))] if is_address(location) else list_files(location)
-        for _, pieces in read_files(files, None, options, Path(scratch), remarks):
+        for _, pieces in read_files(Listing(files, None, options, Path(scratch), findings)):
             first = last = None
             for chunk in (chunk for piece in pieces for chunk in piece.chunks()):
                 if chunk.origin.spreadsheet and len(chunk):
@@ -63,7 +64,7 @@ def file_chunks(location: str, options: ReadOptions, array_input: str | None) ->
                 yield from _renamed(chunk, array_input, options.target).slices()
             if first and last:
                 rows_of_totals += find_totals(first, last)
-    for remark in remarks + totals_warnings(rows_of_totals):
+    for remark in findings.remarks + findings.warnings + totals_warnings(rows_of_totals):
         warn(remark)
 
 

@@ -9,11 +9,12 @@ from typing import Any
 from orchestrator.config.data import DataSettings
 from orchestrator.data.sources.builtin import PACKAGED, builtin_files
 from orchestrator.data.sources.download import copies_of, fetched, is_address, public, require_checksum
-from orchestrator.data.sources.files import File, list_files
+from orchestrator.data.sources.files import NO_DATA, File, list_files
 from orchestrator.data.sources.fingerprint import digest_of, file_states, fingerprint
-from orchestrator.data.sources.layout import Parts, read_files
+from orchestrator.data.sources.layouts.listing import Listing, Parts
+from orchestrator.data.sources.layouts.registry import read_files
 from orchestrator.data.store.cache import cache_folder
-from orchestrator.data.tables.pieces import ReadOptions, memory_pieces
+from orchestrator.data.tables.pieces import Findings, ReadOptions, memory_pieces
 from orchestrator.errors import UserError
 
 
@@ -26,6 +27,7 @@ class Source:
     fingerprint: str
     label: str
     states: list[tuple[int, int, int]]
+    strays: list[File]
 
     @property
     def local_path(self) -> str | None:
@@ -37,21 +39,40 @@ class Source:
     def all_files(self) -> list[File]:
         return [file for files in self.files.values() for file in files]
 
-    def parts(self, options: ReadOptions, scratch: Path, remarks: list[str], own: Parts | None) -> Parts:
+    @property
+    def names_digest(self) -> str:
+        """A hash of the names that a layout reads and the fingerprint leaves out, for the store's key.
+
+        The fingerprint cannot take them in: stored runs are found by it. A lone table's folder counts if
+        images are looked for beside it.
+        """
+        settings = self.settings
+        has_images = "image" in (settings.input_kind, *settings.kind_by_column().values())
+        return digest_of(
+            [
+                [file.parts for file in files]
+                if len(files) > 1
+                else has_images and os.path.dirname(files[0].name)
+                for files in self.files.values()
+            ]
+        )
+
+    def parts(self, options: ReadOptions, scratch: Path, findings: Findings, own: Parts | None) -> Parts:
         """Pieces with their split. `own` come from the user's function, and replace the training files."""
+        findings.leave_out([file.name for file in self.strays], NO_DATA)
         for role in dict.fromkeys(["train", *self.files]):
             if role == "train" and own is not None:
                 parts = own
             elif role == "train" and self.settings.path is None and self.settings.source in PACKAGED:
-                chunks = PACKAGED[self.settings.source](self.files[role], remarks)
+                chunks = PACKAGED[self.settings.source](self.files[role], findings.remarks)
                 parts = iter([(split, memory_pieces(chunk)) for split, chunk in chunks.items()])
             else:
-                parts = read_files(self.files[role], role, options, scratch, remarks)
+                parts = read_files(Listing(self.files[role], role, options, scratch, findings))
             for split, pieces in parts:
                 if split == role or split not in self.files:
                     yield split, pieces
                 else:
-                    remarks.append(
+                    findings.remarks.append(
                         f"data.{split}_path replaces the {split} rows that come with the training data."
                     )
 
@@ -63,7 +84,7 @@ def user_function(settings: DataSettings) -> str | None:
 def find_source(settings: DataSettings, cache_dir: Path) -> Source:
     downloads = cache_dir / "downloads"
     locations = {"train": settings.path, "validation": settings.validation_path, "test": settings.test_path}
-    files = {}
+    files, strays = {}, list[File]()
     if settings.path is None and not user_function(settings):
         if settings.source is None:
             raise UserError(
@@ -73,7 +94,7 @@ def find_source(settings: DataSettings, cache_dir: Path) -> Source:
     for role, location in locations.items():
         if location is not None:
             checksum = settings.checksum if role == "train" else None
-            files[role] = _files_at(location, checksum, downloads)
+            files[role] = _files_at(location, checksum, downloads, strays)
     if settings.checksum and settings.path is None:
         raise UserError(
             "data.checksum is that of the file at data.path, which is not set.\nSet both or neither."
@@ -81,7 +102,7 @@ def find_source(settings: DataSettings, cache_dir: Path) -> Source:
     label = [user_function(settings), public(settings.path)] if settings.path else settings.source
     states = file_states([file for members in files.values() for file in members])
     digests = {role: fingerprint(members, cache_dir) for role, members in files.items()}
-    return Source(settings, files, digest_of(digests), digest_of(label), states)
+    return Source(settings, files, digest_of(digests), digest_of(label), states, strays)
 
 
 def with_own_downloads(settings: DataSettings, wanted: str | None) -> DataSettings:
@@ -103,10 +124,10 @@ def with_own_downloads(settings: DataSettings, wanted: str | None) -> DataSettin
     return settings
 
 
-def _files_at(location: str, checksum: str | None, downloads: Path) -> list[File]:
+def _files_at(location: str, checksum: str | None, downloads: Path, strays: list[File]) -> list[File]:
     if is_address(location):
         return [fetched(location, downloads, checksum)]
-    files = list_files(location)
+    files = list_files(location, strays=strays)
     if checksum and len(files) > 1:
         raise UserError(
             f"data.checksum is that of one file, and {location} holds {len(files):,}.\n"

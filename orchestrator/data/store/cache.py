@@ -31,6 +31,7 @@ _LATER_SETTINGS = ("negatives", "batch_transform")
 _LATER_MODULES = ("batches.py", "negatives.py")
 _RECIPE_PARTS = {
     "data": "the data",
+    "names": "the names of the files",
     "tokenizer": "the file at data.tokenizer",
     "user_code": "your code",
     "reads": "the files at data.reads",
@@ -129,9 +130,10 @@ def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str | None:
             changes = [
                 f"data.{key} ({old['settings'].get(key)} -> {value})"
                 for key, value in recipe["settings"].items()
-                if old["settings"].get(key) != value
+                if old["settings"].get(key, value) != value
             ]
-            changes += [words for part, words in _RECIPE_PARTS.items() if old.get(part) != recipe[part]]
+            parts = [part for part in _RECIPE_PARTS if old.get(part) != recipe[part]]
+            changes += [_RECIPE_PARTS[part] for part in parts if part != "names" or "data" not in parts]
             differences.append(changes)
     nearest = min(differences, key=len, default=None)
     return None if nearest is None else ", ".join(nearest)

@@ -74,6 +74,14 @@ def cell_text(cell: Any) -> str:
     return str(cell)
 
 
+def scalar_text(cell: pa.Scalar) -> str:
+    """Empty for a value that Python cannot hold, such as a date after the year 9999."""
+    try:
+        return cell_text(cell.as_py())
+    except (OverflowError, ValueError, KeyError, pa.ArrowException):
+        return ""
+
+
 def is_tensor(column: pa.Array) -> bool:
     return isinstance(column.type, pa.FixedShapeTensorType)
 
@@ -140,7 +148,7 @@ def as_text(cells: pa.Array) -> pa.Array:
         text = cells.cast(pa.large_string())
         return text.fill_null("") if text.null_count else text
     except pa.ArrowException:
-        return pa.array(map(cell_text, cells.to_pylist()), pa.large_string())
+        return pa.array(map(scalar_text, cells), pa.large_string())
 
 
 def text_bytes(text: pa.Array) -> Ragged:
@@ -180,5 +188,5 @@ def reasons(rows: np.ndarray, reason: str) -> dict[int, str]:
 
 
 def shown(cell: pa.Scalar) -> str:
-    text = cell_text(cell.as_py())
+    text = scalar_text(cell)
     return repr(text if len(text) <= 40 else f"{text[:40]}...")

@@ -2,18 +2,21 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.tables import names
-from orchestrator.data.tables.arrays import cell_text
+from orchestrator.data.tables.arrays import scalar_text
 from orchestrator.files import unfinished_name
 
+# A change to what a file means raises the version. Runs keep the version that they started with.
+FIRST_RULES, LATEST_RULES = 1, 2
 MOST_FIELD_BYTES = 16_000_000
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 16_000_000
@@ -21,10 +24,19 @@ PIECE_ROWS = 65_536
 PIECE_BYTES = 32_000_000
 _CELL_CHARACTERS = 10_000
 
+Item = TypeVar("Item")
+
 
 @dataclass(frozen=True)
 class ReadOptions:
-    """What a reader is told. `wanted` names columns to expect, which helps to find the header."""
+    """What a reader is told. A run stores it, and so keeps its reading in resume and in prediction.
+
+    Attributes:
+        wanted: Columns to expect, which helps to find the header.
+        keeps_structs: Leaves nested fields together, for a preparation step that takes them apart itself.
+        guesses: The encodings that were guessed, by a hash of the sample that each was guessed from.
+        rules: The version of the rules for layouts, headers, encodings and nested fields.
+    """
 
     wanted: Sequence[str] = ()
     target: str | None = None
@@ -33,13 +45,53 @@ class ReadOptions:
     delimiter: str | None = None
     quoted: bool | None = None
     sheet: str | None = None
+    comment: str | None = None
+    keeps_structs: bool = False
+    guesses: Mapping[str, str] = field(default_factory=dict)
+    rules: int = LATEST_RULES
+
+    @property
+    def has_first_rules(self) -> bool:
+        return self.rules == FIRST_RULES
+
+
+@dataclass
+class Findings:
+    """What the readers understood, for the user to check."""
+
+    layouts: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    guesses: dict[str, str] = field(default_factory=dict)
+
+    def leave_out(self, files: Sequence[str], why: str) -> None:
+        if files:
+            self.left_out += files
+            more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
+            self.remarks.append(f"Left out, as {why}: {', '.join(files[:3])}{more}.")
+
+
+@dataclass(frozen=True)
+class ImageFolders:
+    """Where the images that a table names may lie: beside it in `folder`, or anywhere below `root`.
+
+    Of two images with one name, that of the table's `split` is meant. `token` is new for each reading, so
+    that a listing of `root` is never reused by a later one.
+    """
+
+    folder: str
+    root: str
+    split: str | None
+    token: str = field(default_factory=lambda: uuid.uuid4().hex, compare=False)
 
 
 @dataclass(frozen=True)
 class Origin:
     """A file as messages name it. In a `sparse` one, such as JSON Lines, rows may leave a column out.
 
-    A `spreadsheet`, which CSV counts as, may be laid out for people to read.
+    A `spreadsheet`, which CSV counts as, may be laid out for people to read. `kinds` and `class_names` are
+    what the file itself declares about its columns, and `target` is the column that it has for labels.
     """
 
     file: str
@@ -48,6 +100,10 @@ class Origin:
     sparse: bool = False
     remark: str = ""
     spreadsheet: bool = False
+    kinds: Mapping[str, str] = field(default_factory=dict, hash=False)
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)
+    target: str | None = None
+    images: ImageFolders | None = None
 
     def place(self, position: int | str) -> str:
         """A position is a line or a row in the file, or else a whole place, such as an image's path."""
@@ -85,8 +141,7 @@ class Chunk:
 
     def bad_row(self, row: int, reason: str) -> BadRow:
         cells = {
-            name: cell_text(self.table[name][row].as_py())[:_CELL_CHARACTERS]
-            for name in self.table.column_names
+            name: scalar_text(self.table[name][row])[:_CELL_CHARACTERS] for name in self.table.column_names
         }
         return BadRow(self.place(row), reason, json.dumps(cells, ensure_ascii=False))
 
@@ -121,6 +176,20 @@ class Piece(Protocol):
     def origin(self) -> Origin: ...
 
     def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]: ...
+
+
+@dataclass(frozen=True)
+class ParsedPiece:
+    """Rows that a reader has just parsed from a stream. They are staged, and so do not pile up in memory."""
+
+    chunk: Chunk
+
+    @property
+    def origin(self) -> Origin:
+        return self.chunk.origin
+
+    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
+        return self.chunk.select(columns).slices()
 
 
 @dataclass(frozen=True)
@@ -163,6 +232,19 @@ def memory_pieces(chunk: Chunk, most_rows: int = PIECE_ROWS) -> Iterator[MemoryP
 
 def numbered(table: pa.Table, origin: Origin, first: int = 1) -> Chunk:
     return Chunk(table, origin, pa.array(np.arange(first, first + len(table))))
+
+
+def batched(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    """Runs of items that each fill a chunk, by their number or by their `size` in bytes."""
+    batch, total = list[Item](), 0
+    for item in items:
+        batch.append(item)
+        total += size(item)
+        if len(batch) == CHUNK_ROWS or total >= CHUNK_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def rows_within(most_rows: int, most_bytes: int, rows: int, size: int) -> int:

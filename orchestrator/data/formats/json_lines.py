@@ -1,19 +1,23 @@
-"""JSON Lines, and a JSON array of objects."""
+"""JSON Lines: one object a line."""
 
+import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.json
 
-from orchestrator.data.formats.data_file import DataFile, Part, is_utf8
+from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.formats.encodings import is_utf8
 from orchestrator.data.tables.arrays import by_column, cells_to_arrow
 from orchestrator.data.tables.names import header_names
-from orchestrator.data.tables.pieces import BadRow, Chunk, Origin, Piece, memory_pieces, numbered
-from orchestrator.errors import UserError
+from orchestrator.data.tables.pieces import MOST_FIELD_BYTES, BadRow, Chunk, Origin, Piece, numbered
+
+# JSON below a comment or in a Markdown fence is still JSON, and gets the messages for it.
+STRAY_LINES = rb"(?:\s*+(?://|```).*+)*+\s*+"
 
 
 @dataclass(frozen=True)
@@ -50,41 +54,54 @@ class JsonPiece:
             if not data.strip():
                 continue
             try:
-                records.append(_record(json.loads(data.decode())))
+                records.append(flat_record(json.loads(data.decode())))
                 lines.append(line)
             except (ValueError, RecursionError) as error:
                 reason = f"it is not a JSON object ({getattr(error, 'msg', error)})"
                 rejected.append(BadRow(self.origin.place(line), reason, data.decode(errors="replace")))
-        return Chunk(_table(records, self.origin.file), self.origin, pa.array(lines, pa.int64()), rejected)
+        return Chunk(
+            records_table(records, self.origin.file), self.origin, pa.array(lines, pa.int64()), rejected
+        )
 
 
 def recognises(file: DataFile) -> bool:
-    return re.match(rb'\s*(\{\s*["}]|\[\s*\{)', file.head) is not None
+    if not re.match(STRAY_LINES + rb'\{\s*["}]', file.head):
+        return False
+    if file.options.has_first_rules:
+        return True
+    lines = _first_lines(file)
+    if len(lines) < 2:
+        return bool({".jsonl", ".ndjson"} & set(file.path.suffixes))
+    # The first line may be a bad row, or open a document with one object a line.
+    is_whole = [line.startswith(b"{") and line.endswith(b"}") for line in lines]
+    return is_whole[0] or (is_whole[1] and not lines[0].endswith((b"[", b"{")))
+
+
+def _first_lines(file: DataFile) -> list[bytes]:
+    """Up to two that are not blank, from as much of the text as a row may fill."""
+    text = file.head
+    if text.strip().count(b"\n") < 2:
+        text = b""
+        for data in file.text():
+            text += data.replace(b"\r", b"\n")
+            if len(text) > MOST_FIELD_BYTES:
+                break
+    return [match[0].strip() for match in itertools.islice(re.finditer(rb"\S.*", text), 2)]
 
 
 def read(file: DataFile) -> Iterator[Part]:
-    is_array = re.match(rb"\s*\[", file.head)
-    yield None, (_array_pieces if is_array else _line_pieces)(file.blocks(), file.name)
+    yield None, _pieces(file)
 
 
-def _line_pieces(blocks: Iterable[bytes], file: str) -> Iterator[Piece]:
-    line = 1
-    for block in blocks:
-        yield JsonPiece(Origin(file, "line", sparse=True), block, line)
+def _pieces(file: DataFile) -> Iterator[Piece]:
+    line, origin = 1, file.origin("line", sparse=True)
+    for block in file.blocks():
+        yield JsonPiece(origin, block, line)
         line += block.count(b"\n")
 
 
-def _array_pieces(blocks: Iterable[bytes], file: str) -> Iterator[Piece]:
-    try:
-        records = [_record(item) for item in json.loads(b"".join(blocks))]
-    except (ValueError, RecursionError) as error:
-        raise UserError(
-            f"{file} is not a JSON array of objects: {error}.\nMend it, or save it as JSON Lines."
-        ) from None
-    yield from memory_pieces(numbered(_table(records, file), Origin(file, "item", sparse=True)))
-
-
-def _record(item: Any) -> dict[str, Any]:
+def flat_record(item: Any) -> dict[str, Any]:
+    """With nested fields under dotted names. Raises `ValueError` for anything but an object."""
     if not isinstance(item, dict):
         raise ValueError(f"found {type(item).__name__}")
     # Half of a surrogate pair is valid JSON, and no valid text: this raises a ValueError for it.
@@ -92,13 +109,13 @@ def _record(item: Any) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in item.items():
         if isinstance(value, dict):
-            flat |= {f"{name}.{inner}": cell for inner, cell in _record(value).items()}
+            flat |= {f"{name}.{inner}": cell for inner, cell in flat_record(value).items()}
         else:
             flat[name] = value
     return flat
 
 
-def _table(records: Sequence[dict[str, Any]], file: str) -> pa.Table:
+def records_table(records: Sequence[dict[str, Any]], file: str) -> pa.Table:
     columns = by_column(records)
     return pa.table(list(map(cells_to_arrow, columns.values())), header_names(list(columns), file))
 

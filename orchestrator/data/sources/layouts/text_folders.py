@@ -1,0 +1,114 @@
+"""One text a file, in one folder for each class, as the IMDB reviews and the 20 Newsgroups are published."""
+
+from collections.abc import Iterator, Sequence
+
+import pyarrow as pa
+
+from orchestrator.data.formats import arff, json_lines, libsvm
+from orchestrator.data.formats.data_file import open_plain
+from orchestrator.data.formats.encodings import declared_encoding, encoding_of, is_utf8
+from orchestrator.data.formats.registry import BINARY_FORMATS, is_archive
+from orchestrator.data.sources.files import File
+from orchestrator.data.sources.layouts.class_folders import ClassFolders
+from orchestrator.data.sources.layouts.listing import Listing, Parts, folder_of, has_header
+from orchestrator.data.tables.arrays import LABEL
+from orchestrator.data.tables.names import folded
+from orchestrator.data.tables.pieces import (
+    MOST_FIELD_BYTES,
+    BadRow,
+    Chunk,
+    Origin,
+    ParsedPiece,
+    Piece,
+    batched,
+)
+from orchestrator.errors import UserError
+
+TEXT = "text"
+
+
+def recognises(listing: Listing) -> bool:
+    texts, options = _texts(listing), listing.options
+    if 2 * len(texts) <= len(listing.files) or not texts[0].parts or options.columns:
+        return False
+    if not set(map(folded, options.wanted)) <= {TEXT, LABEL} or (
+        listing.role and not any(file.parts[1:] for file in texts)
+    ):
+        return False
+    starts = [listing.opened(file) for file in texts[:: max(1, len(texts) // 5)]]
+    if any(is_archive(file) or any(known.recognises(file) for known in BINARY_FORMATS) for file in starts):
+        return False
+    if all(
+        json_lines.recognises(file) or libsvm.recognises(file) or arff.recognises(file) for file in starts
+    ):
+        return False
+    if options.wanted:
+        return not all(has_header(file, options.wanted) for file in starts)
+    # The parts of a table all start with its header.
+    first_lines = {file.head.lstrip().partition(b"\n")[0] for file in starts}
+    return len(first_lines) > 1 or all(b"\n" not in file.head.strip() for file in starts)
+
+
+def read(listing: Listing) -> Parts:
+    texts = _texts(listing)
+    folders = ClassFolders.of(texts)
+    if folders.are_several and listing.role:
+        # Lists of addresses and the like lie beside the class folders.
+        labelled = {folders.splits[folder] for folder, name in folders.classes.items() if name}
+        texts = [
+            file
+            for file in texts
+            if folders.class_of(file) or folders.splits[file.parts[:-1]] not in {None, *labelled}
+        ]
+    kept = set(texts)
+    listing.leave_out([file for file in listing.files if file not in kept], "no text in a class folder")
+    splits = folders.by_split(listing, texts)
+    listing.understood("texts in class folders" if folders.are_several else "texts", splits)
+    for split, members in splits.items():
+        yield split, _pieces(members, folders, listing)
+
+
+def _texts(listing: Listing) -> list[File]:
+    return [
+        file
+        for file in listing.others
+        if file.path.suffix.lower() in ("", ".txt", ".text", ".eml") or file.path.suffix[1:].isdecimal()
+    ]
+
+
+def _pieces(files: Sequence[File], folders: ClassFolders, listing: Listing) -> Iterator[Piece]:
+    origin = Origin(folder_of(files), kinds={TEXT: "text"}, target=LABEL)
+    has_labels = listing.role is None or any(map(folders.class_of, files))
+    for batch in batched(((file, _content(file)) for file in files), lambda read: len(read[1])):
+        # One short text is too little to tell an encoding by, so those that need a guess share one.
+        unknown = b"\n".join(
+            content for _, content in batch if not is_utf8(content) and not declared_encoding(content)
+        )
+        shared = unknown and encoding_of(
+            unknown, f"Some text in {origin.file}", listing.options, listing.findings
+        )
+        rows, rejected = [], []
+        for file, content in batch:
+            encoding = declared_encoding(content) or ("utf-8" if is_utf8(content) else shared or "utf-8")
+            try:
+                rows.append(
+                    (file.name, content.decode(encoding).removeprefix("\ufeff"), folders.class_of(file))
+                )
+            except UnicodeError:
+                rejected.append(BadRow(file.name, f"it holds bytes that {encoding} does not allow"))
+        places, texts, labels = (pa.array([row[at] for row in rows], pa.string()) for at in range(3))
+        table = pa.table({TEXT: texts, LABEL: labels} if has_labels else {TEXT: texts})
+        yield ParsedPiece(
+            Chunk(table if listing.role else table.add_column(0, "file", places), origin, places, rejected)
+        )
+
+
+def _content(file: File) -> bytes:
+    with open_plain(file.path, file.name) as stream:
+        content = stream.read(MOST_FIELD_BYTES + 1)
+    if len(content) > MOST_FIELD_BYTES:
+        raise UserError(
+            f"{file.name} is longer than the limit of {MOST_FIELD_BYTES:,} bytes for one text.\n"
+            "Cut it into parts. If it is a table, name its columns with data.inputs and data.target."
+        )
+    return content
