@@ -149,4 +149,4 @@ def _is_data(cells: Sequence[str], body: Sequence[Sequence[str]], wanted: set[st
 
 
 def _filled(row: Sequence[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
+    return sum(map(bool, map(str.strip, row)))
