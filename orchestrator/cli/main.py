@@ -45,13 +45,16 @@ def main() -> NoReturn:
     # Importing TensorFlow and MLflow makes a million long-lived objects, so collect garbage less often.
     gc.set_threshold(50_000)
     sys.excepthook = _print_traceback
+    our_main = sys.modules["__main__"]
     status = dispatch(sys.argv[1:])
     if status > 128:
         # A thread may still be compiling or gathering, and Python would wait for it or crash under it.
         atexit._run_exitfuncs()
         sys.stdout.flush()
         os._exit(status)
-    gc.freeze()
+    # Python then skips seconds of collecting, but that is also what closes the files that a script left open.
+    if sys.modules["__main__"] is our_main:
+        gc.freeze()
     sys.exit(status)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -114,3 +115,21 @@ def untracked_variable(value: int, name: str) -> tf.Variable:
     """An int64 variable, made during a trace. A dataset's functions would refuse a `tf.Variable`."""
     with tf.init_scope():
         return ResourceVariable(value, dtype=tf.int64, trainable=False, name=name)
+
+
+@functools.cache
+def allow_nested_functions() -> None:
+    """With one inter-op thread, a `tf.function` inside a `tf.py_function` would wait for ever.
+
+    On that thread it now runs eagerly.
+    """
+    probe = tf.function(lambda: tf.py_function(threading.get_ident, [], tf.int64), autograph=False)
+    pool_thread, traced_call = int(probe()), type(probe).__call__
+
+    def call(function: Any, *arguments: Any, **named: Any) -> Any:
+        if threading.get_ident() == pool_thread and tf.executing_eagerly():
+            return function.python_function(*arguments, **named)
+        return traced_call(function, *arguments, **named)
+
+    if pool_thread != threading.get_ident() and tf.config.threading.get_inter_op_parallelism_threads() == 1:
+        type(probe).__call__ = call

@@ -1,5 +1,7 @@
 """Run any Python script, unchanged, under the sampler."""
 
+import gc
+import io
 import signal
 import sys
 import threading
@@ -74,6 +76,15 @@ def _as_main_program(script: Path, command_line: Sequence[str]) -> Iterator[None
         yield
     finally:
         sys.argv, sys.path[:] = argv, path
+        _flush_open_files()
+
+
+def _flush_open_files() -> None:
+    """The script's unclosed files: TensorFlow's references to its globals can outlive Python's clean-up."""
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter):
+            with suppress(OSError, ValueError):
+                each.flush()
 
 
 def _run(script: Path, code: CodeType | None) -> int:

@@ -233,10 +233,11 @@ class _EpochLog(keras.callbacks.Callback):
         self._script = script
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        scalars = {name: np.asarray(value) for name, value in logs.items() if not keras.tree.is_nested(value)}
         numbers = {
             name: float(value)
-            for name, value in logs.items()
-            if np.ndim(value) == 0 and not isinstance(value, str | bytes | None)
+            for name, value in scalars.items()
+            if not value.ndim and value.dtype.kind in "biuf"
         }
         for optimizer in list(optimizers_of(self.model).values())[-1:]:
             numbers.setdefault("learning_rate", float(optimizer.learning_rate))

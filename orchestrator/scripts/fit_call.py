@@ -12,6 +12,7 @@ from orchestrator.compat import keras_fit
 
 # The engine does the work of these itself, and would pass over a model's own version.
 _REPLACED_METHODS = ("make_train_function", "make_test_function", "evaluate")
+_COUNTS = ("epochs", "initial_epoch", "batch_size", "steps_per_epoch", "validation_steps")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class FitCall:
     validation_steps: int | None = None
     validation_batch_size: int | None = None
     validation_freq: Any = 1
+
+    def __post_init__(self) -> None:
+        for name in _COUNTS:  # which may be tensors, as from `Dataset.cardinality`
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, int(getattr(self, name)))
 
     def obstacle(self, model: keras.Model) -> str | None:
         """Why only Keras's own `fit` can run this call, as far as that shows before its data is opened."""

@@ -47,7 +47,7 @@ class FitRecord:
             call.validation_steps,
             call.validation_freq,
         )
-        rates = [str(optimizer.get_config().get("learning_rate")) for optimizer in state.optimizers]
+        rates = [float(optimizer.learning_rate) for optimizer in state.optimizers]
         return cls(
             data=stream.source.fingerprint(stream.next_item),
             validation=validation.fingerprint(None) if validation else None,

@@ -43,7 +43,7 @@ class KerasCallbacks:
             for each in given
             if isinstance(each, keras.callbacks.CSVLogger) and "://" not in each.filename
         ]
-        self._saved_models: dict[str, str] = {}  # the last file of `save` and of `save_weights`
+        self._saved_models: dict[str, str] = {}  # each callback's last file of each way of saving
         self._state: PythonState | None = None
 
     @property
@@ -64,7 +64,8 @@ class KerasCallbacks:
 
             def save_and_note(model: keras.Model, filepath: Any, *arguments: Any, **named: Any) -> Any:
                 if model is self._model and isinstance(filepath, str | os.PathLike):
-                    self._saved_models[method] = os.fspath(filepath)
+                    path = os.fspath(filepath)
+                    self._saved_models[f"{method} {self._writer_of(path)}"] = path
                 return save(model, filepath, *arguments, **named)
 
             return mock.patch.object(type(self._model), method, save_and_note)
@@ -83,8 +84,8 @@ class KerasCallbacks:
             "trainable": [layer.trainable for layer in layers_of(self._model)],
             "logs": [_content(logger.filename) for logger in self._loggers],
             "saved": {
-                method: [path, self._writer_of(path), _content(path)]
-                for method, path in self._saved_models.items()
+                key: [path, self._writer_of(path), _content(path)]
+                for key, path in self._saved_models.items()
                 if os.path.isfile(path)
             },
         }
@@ -104,10 +105,10 @@ class KerasCallbacks:
             logger.csv_file.truncate()
             logger.csv_file.buffer.write(content.tobytes())
             logger.csv_file.flush()
-        for method, (path, writer, content) in state["saved"].items():
+        for key, (path, writer, content) in state["saved"].items():
             # A temporary folder has another name each time that the script starts.
             path = path if writer is None else os.fspath(self._stateful[writer].filepath)
-            self._saved_models[method] = path
+            self._saved_models[key] = path
             if not (os.path.isfile(path) and np.array_equal(_content(path), content)):
                 write_atomically(Path(path), content.tobytes())
         return lost

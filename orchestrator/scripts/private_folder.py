@@ -2,12 +2,16 @@
 
 The view has the working folder's whole path below its root, and links for everything else at each level, so
 `data/rows.csv` and `../rows.csv` are found. Just before a write, the links on its path are replaced.
+So are the links to folders in a folder that is listed, because `os.walk` and `rglob` would pass them by.
 """
 
+import contextlib
+import fcntl
 import hashlib
 import os
 import shutil
 import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,7 +37,7 @@ class PrivateFolder:
         self.working_folder = self.inside(Path.cwd())
         self._originals: dict[Path, int] = {}  # the times of the files that links lead to
         self._locks: dict[str, FileLock] = {}
-        self._is_busy = False
+        self._thread = threading.local()
 
     def inside(self, path: Path) -> Path:
         return self._root.joinpath(*Path(os.path.abspath(path)).parts[1:])
@@ -59,6 +63,7 @@ class PrivateFolder:
                     folders.append(entry)
         os.chdir(self.working_folder)
         sys.addaudithook(self._audit)
+        wrapt.wrap_function_wrapper(os.path, "realpath", self._resolve_inside)
         wrapt.register_post_import_hook(self._watch_h5py, "h5py")
         wrapt.register_post_import_hook(self._watch_keras, "keras")
 
@@ -67,18 +72,10 @@ class PrivateFolder:
         place = Path(os.path.abspath(path))
         if self._is_busy or not place.is_relative_to(self._root):
             return
-        self._is_busy = True
-        try:
+        with self._changing():
             for part in reversed([place, *place.parents][: len(place.relative_to(self._root).parts)]):
                 if part.is_symlink():
-                    original = part.resolve()
-                    part.unlink()
-                    if original.is_dir():
-                        _link_entries(original, part)
-                    elif keeps_content and original.exists():
-                        shutil.copyfile(original, part)
-        finally:
-            self._is_busy = False
+                    _replace_link(part, keeps_content)
 
     def changed_originals(self) -> list[Path]:
         """Files outside the view that have changed since it was entered."""
@@ -88,19 +85,59 @@ class PrivateFolder:
             if file.exists() and file.stat().st_mtime_ns != time and not file.name.startswith("mlflow.db")
         ]
 
-    def written(self) -> Iterator[tuple[Path, Path]]:
+    def written(self) -> list[tuple[Path, Path]]:
         """The trial's own files, each with a relative path to keep it under."""
-        for parent, folders, names in os.walk(self._root):
-            folders[:] = [name for name in folders if name not in _OURS]
-            for file in (Path(parent, name) for name in names):
-                if not file.is_symlink():
-                    is_near = file.is_relative_to(self.working_folder)
-                    yield (
-                        file,
-                        file.relative_to(self.working_folder)
-                        if is_near
-                        else "elsewhere" / file.relative_to(self._root),
-                    )
+        files = []
+        with self._changing():
+            for parent, folders, names in os.walk(self._root):
+                folders[:] = [name for name in folders if name not in _OURS]
+                files += [Path(parent, name) for name in names if not Path(parent, name).is_symlink()]
+        return [
+            (file, file.relative_to(self.working_folder))
+            if file.is_relative_to(self.working_folder)
+            else (file, "elsewhere" / file.relative_to(self._root))
+            for file in files
+        ]
+
+    @property
+    def _is_busy(self) -> bool:
+        return getattr(self._thread, "is_busy", False)
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """One thread or forked worker at a time, and unseen by our own hooks."""
+        lock = os.open(self._root, os.O_RDONLY)
+        self._thread.is_busy = True
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        finally:
+            self._thread.is_busy = False
+            fcntl.flock(lock, fcntl.LOCK_UN)  # a worker that was forked meanwhile has the descriptor too
+            os.close(lock)
+
+    def _show_subfolders(self, path: str) -> None:
+        if self._is_busy or not Path(os.path.abspath(path)).is_relative_to(self._root):
+            return
+        with self._changing(), contextlib.suppress(OSError):  # the listing itself reports those
+            if Path(path).resolve().is_relative_to(self._root.resolve()):
+                for entry in list(os.scandir(path)):
+                    if entry.is_symlink() and entry.is_dir() and self._is_ours(Path(entry)):
+                        _replace_link(Path(entry), keeps_content=False)
+
+    def _is_ours(self, link: Path) -> bool:
+        """A link that the user or the script has made stays one."""
+        original = link.readlink()
+        return original.is_absolute() and original.name == link.name and not original.is_symlink()
+
+    def _resolve_inside(self, realpath: Any, _instance: None, arguments: tuple, named: dict) -> Any:
+        """`Path.resolve` would otherwise follow a link out of the view, and a write would too."""
+        real = realpath(*arguments, **named)
+        if self._is_busy or not arguments or isinstance(real, bytes) or Path(real).is_relative_to(self._root):
+            return real
+        place = self.inside(Path(real))
+        is_in_view = Path(os.path.abspath(arguments[0])).is_relative_to(self._root)
+        return str(place) if is_in_view and place.exists() == os.path.exists(real) else real
 
     def _audit(self, event: str, arguments: tuple) -> None:
         if (
@@ -109,7 +146,9 @@ class PrivateFolder:
             and (arguments[2] or 0) & _WRITE_FLAGS
         ):
             self.own(os.fsdecode(arguments[0]), keeps_content=not arguments[2] & os.O_TRUNC)
-        elif event == "shutil.rmtree":
+        elif event == "os.scandir" and not isinstance(arguments[0], int):
+            self._show_subfolders(os.fsdecode(arguments[0] or "."))
+        elif event in ("shutil.rmtree", "os.chdir") and not isinstance(arguments[0], int):
             self.own(os.path.join(os.fsdecode(arguments[0]), "file"))
         for path, folder in _CHANGES.get(event, ()):
             if arguments[folder] in (None, -1):  # only its folder changes: the entry itself may stay a link
@@ -149,6 +188,18 @@ class PrivateFolder:
                 f"Another trial is saving its model to {path} too.\n"
                 "Save under a relative path, which each trial has to itself, or pass search.parallel=1."
             ) from None
+
+
+def _replace_link(link: Path, keeps_content: bool) -> None:
+    """The replacement is made first, since other threads may be reading through the link."""
+    original, new = link.resolve(), link.with_name(f".{os.getpid()}.new")
+    if original.is_dir():
+        _link_entries(original, new)
+    elif keeps_content and original.exists():
+        shutil.copyfile(original, new)
+    link.unlink()
+    if new.exists():
+        new.rename(link)
 
 
 def _link_entries(original: Path, folder: Path) -> None:

@@ -5,9 +5,12 @@ without a pickle. Every mutable object that can be reached at the start gets a p
 `callbacks[0].losses`. A script that runs again has the same paths, so they can be filled in place.
 """
 
+import argparse
 import collections
 import copy
 import functools
+import io
+import os
 import pathlib
 import random
 import sys
@@ -21,6 +24,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.compat.keras import CALLBACK_RESOURCES
+from orchestrator.compat.tensorflow import dataset_stages
 from orchestrator.diagnostics.stacks import is_users_file
 from orchestrator.scripts.digests import digest_of
 
@@ -29,6 +33,7 @@ _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, coll
 _KERAS_OBJECTS = (keras.Layer, keras.Optimizer, keras.Metric)
 # A larger array is compared by a sample, and no copy of it is kept.
 _LARGE_BYTES = 16 << 20
+_SAMPLED_ROWS = 1000
 _ABSENT = object()
 
 
@@ -66,6 +71,7 @@ class PythonState:
                 self._objects[path], self._paths[id(value)] = value, path
                 watched.append(path)
                 pending.extend(_children(path, value))
+        self._moving = [path for path in watched if _moves_unseen(self._objects[path])]
         contents = {path: self._content(path) for path in watched}
         self._digests = {path: digest_of(content, _LARGE_BYTES) for path, content in contents.items()}
         self._first = {
@@ -74,7 +80,7 @@ class PythonState:
 
     def changes(self) -> dict[str, Any]:
         """`contents` holds copies of what has changed, by path. `lost` names what it cannot hold."""
-        contents, lost = {}, []
+        contents, lost = {}, list(self._moving)
         for path, digest in self._digests.items():
             content = self._content(path)
             if digest_of(content, _LARGE_BYTES) != digest:
@@ -107,8 +113,11 @@ class PythonState:
             return ["items", self._encoded_anew(value)]
         if (attributes := _attributes(value)) is not None:
             return ["attributes", {name: self._encoded(each) for name, each in attributes.items()}]
-        # Of a library's object, such as a DataFrame, only growth can be seen.
-        return ["opaque", len(value) if hasattr(type(value), "__len__") and _is_sized(value) else None]
+        if _is_written_file(value):
+            if not value.closed:
+                value.flush()
+            return ["file", self._encoded(pathlib.Path(value.name).read_bytes())]
+        return ["opaque", _outline(value)]
 
     def _fill(self, target: Any, content: Any) -> None:
         kind, stored = content
@@ -125,6 +134,10 @@ class PythonState:
             target.cell_contents = value
         elif kind == "variable":
             target.assign(value)
+        elif kind == "file":
+            target.seek(0)
+            target.truncate()
+            getattr(target, "buffer", target).write(value)
         elif kind == "generator":
             _set_generator_state(target, value)
         elif isinstance(target, np.ndarray):
@@ -248,7 +261,7 @@ def _attributes(value: Any) -> dict[str, Any] | None:
     """None for an object whose attributes are its library's own business."""
     if isinstance(value, _KERAS_OBJECTS):
         return {name: each for name, each in vars(value).items() if name[0] != "_" and type(each) in _SCALARS}
-    kinds = keras.callbacks.Callback | keras.utils.PyDataset | types.SimpleNamespace
+    kinds = keras.callbacks.Callback | keras.utils.PyDataset | types.SimpleNamespace | argparse.Namespace
     if hasattr(value, "__dict__") and (isinstance(value, kinds) or _is_users_class(type(value))):
         ignored = [names for kind, names in CALLBACK_RESOURCES.items() if isinstance(value, kind)]
         return {
@@ -300,8 +313,30 @@ def _cell_contents(cell: types.CellType) -> Any:
         return _ABSENT
 
 
-def _is_sized(value: Any) -> bool:
-    return not isinstance(value, tf.data.Dataset | tf.Tensor)
+def _is_written_file(value: Any) -> bool:
+    """One that the script began anew. Others may be appending to a file that it appends to."""
+    return (
+        isinstance(value, io.TextIOWrapper | io.BufferedWriter)
+        and "w" in str(getattr(value, "mode", ""))
+        and isinstance(getattr(value, "name", None), str | os.PathLike)
+        and os.path.isfile(value.name)
+    )
+
+
+def _moves_unseen(value: Any) -> bool:
+    """Whether using it changes a position that cannot be read."""
+    if isinstance(value, tf.data.Dataset):
+        return any("Shuffle" in type(stage).__name__ for stage in dataset_stages(value))
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+
+
+def _outline(value: Any) -> Any:
+    """What shows a change in a library's object: a sample of a DataFrame's rows, or else its length."""
+    if not hasattr(type(value), "__len__") or isinstance(value, tf.data.Dataset | tf.Tensor):
+        return None
+    if hasattr(type(value), "iloc"):
+        return [len(value), digest_of(value.iloc[:: len(value) // _SAMPLED_ROWS + 1].to_numpy())]
+    return len(value)
 
 
 def _is_large(content: list[Any]) -> bool:

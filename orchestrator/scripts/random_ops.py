@@ -57,7 +57,9 @@ class RandomCounters:
 
         def operation(name: str, original: Callable, /, *arguments: Any, **named: Any) -> tf.Tensor:
             pair = named.get("seed", 0), named.get("seed2", 0)
-            if tf.executing_eagerly() or (only_unseeded and pair not in unseeded):
+            # `tf.vectorized_map`, whose scope this is, cannot convert a change of a variable.
+            is_vectorized = "loop_body" in tf.get_current_name_scope()
+            if tf.executing_eagerly() or is_vectorized or (only_unseeded and pair not in unseeded):
                 return original(*arguments, **named)
             uses[pair] += 1
             counter = self._counter(f"{function}/{pair[0]}/{pair[1]}/{uses[pair]}")

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.compat.keras import layers_of
-from orchestrator.compat.tensorflow import global_seed
+from orchestrator.compat.tensorflow import allow_nested_functions, global_seed
 from orchestrator.data.batches import Block
 from orchestrator.devices.budget import usable_cores
 from orchestrator.devices.runtime import choose_xla_kernels
@@ -45,6 +45,7 @@ def check_runtime(script: ScriptRun) -> None:
         script.not_exact("TensorFlow was started with several inter-op threads, which may add in any order")
     if not gpus and script.fits == 1:
         choose_xla_kernels(tf)
+    allow_nested_functions()
 
 
 def choose_plan(

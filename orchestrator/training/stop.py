@@ -28,6 +28,7 @@ class Stop:
         self._signal: int | None = None
         self._signalled_at = 0.0
         self._is_deferred = False
+        self._process = os.getpid()
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -82,6 +83,10 @@ class Stop:
         outcome.result()
 
     def _handle(self, number: int, _frame: object) -> None:
+        if os.getpid() != self._process:  # a forked worker of the user's, which has nothing to save
+            self.__exit__()
+            signal.raise_signal(number)
+            return
         if self._signal is None:
             self._signal, self._signalled_at = number, time.monotonic()
             if not self._is_deferred:

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import orchestrator
+from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.training.loop import Loop
 from tests.runs import curve, run_info
 
@@ -64,6 +65,14 @@ CALLS = {
     "a shuffled dataset and class weights": lambda: {
         "x": pairs().shuffle(44, seed=1).batch(8),
         "class_weight": {1: 3},
+    },
+    "steps as a tensor": lambda: {"x": pairs().batch(4), "steps_per_epoch": pairs().batch(4).cardinality()},
+    "a callback that logs a report": lambda: {
+        "x": X,
+        "y": Y,
+        "callbacks": keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda _, logs: logs.update(report={"a": 1})
+        ),
     },
     "a generator, from a later epoch": lambda: {"x": generator(), "steps_per_epoch": 3, "initial_epoch": 1},
     "weighted validation at chosen epochs": lambda: {
@@ -226,3 +235,28 @@ def test_a_models_own_fit_is_called_and_its_arrays_are_not_copied_whole(workdir)
     finally:
         tracemalloc.stop()
     assert history.run.steps == 563
+
+
+def test_a_schedule_needs_no_config(workdir):
+    class Halving(keras.optimizers.schedules.LearningRateSchedule):
+        def __call__(self, step):
+            return 0.1 * 0.5 ** tf.cast(step, "float32")
+
+    model = model_with(lambda: keras.optimizers.SGD(Halving()))
+    orchestrator.fit(model, X, Y, epochs=2, verbose=0)
+    assert float(model.optimizer.learning_rate) == pytest.approx(0.1 / 16)
+
+
+def test_the_file_of_each_model_checkpoint_is_put_back(workdir):
+    model = model_with()
+    savers = [keras.callbacks.ModelCheckpoint(f"{n}.weights.h5", save_weights_only=True) for n in "ab"]
+    callbacks = KerasCallbacks(model, savers, keras.callbacks.Callback(), verbose=0, epochs=1, steps=1)
+    callbacks.all.on_train_begin()
+    callbacks.watch([])
+    with callbacks.noting_saves():
+        callbacks.all.on_epoch_end(0, {})
+    saved, state = {file: file.read_bytes() for file in workdir.glob("*.h5")}, callbacks.state()
+    for file in saved:
+        file.write_text("a later fold's")
+    callbacks.restore(state)
+    assert [file.read_bytes() == content for file, content in saved.items()] == [True, True]

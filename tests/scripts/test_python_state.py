@@ -1,10 +1,13 @@
 """State that callbacks keep in Python comes back from a checkpoint file, in place and with no pickle."""
 
+import argparse
 import collections
+import itertools
 import random
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from orchestrator.checkpoints.file import Checkpoint, read_checkpoint, write_checkpoint
@@ -71,3 +74,28 @@ def test_what_has_changed_here_but_had_not_there_is_undone():
     losses.append(1.0)
     assert state.restore(nothing) == []
     assert tracker.shared == {"loss": []}
+
+
+def test_a_namespace_and_a_file_being_written_are_restored(tmp_path):
+    def started():
+        roots = {"log": (tmp_path / "log").open("w"), "args": argparse.Namespace(best=0)}
+        return *roots.values(), PythonState(roots)
+
+    log, args, state = started()
+    args.best = log.write("첫째\n")
+    changes = state.changes()
+    log.write("after the checkpoint\n")
+    log.close()
+    log, args, state = started()
+    assert state.restore(changes) == []
+    log.write("둘째\n")
+    log.close()
+    assert ((tmp_path / "log").read_text(), args.best) == ("첫째\n둘째\n", 3)
+
+
+def test_iterators_shuffled_datasets_and_changed_dataframes_are_named_as_lost():
+    rows, frame = tf.data.Dataset.range(9), pd.DataFrame({"id": [1, 2]})
+    roots = {"count": itertools.count(), "rows": rows, "shuffled": rows.shuffle(9).batch(2), "frame": frame}
+    state = PythonState(roots | {"unchanged": frame.copy()})
+    frame["id"] += 1
+    assert state.changes()["lost"] == ["count", "shuffled", "frame"]

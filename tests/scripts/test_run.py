@@ -175,3 +175,21 @@ def test_a_sweep_from_python_prunes_a_scripts_poor_trials_by_its_own_log(workdir
     assert {trial.state for trial in result.trials} == {"finished", "pruned"}
     least = min(float(trial.choices["script.set.GAP"]) for trial in result.trials)
     assert result.best.score == pytest.approx(least + 1 / 9)
+
+
+@pytest.mark.slow
+def test_python_functions_and_vectorized_maps_run_and_an_unclosed_file_is_written(workdir, cli_process):
+    (workdir / "odd.py").write_text("""
+import keras, tensorflow as tf
+inner = tf.function(lambda p: tf.reduce_mean(tf.matmul(p, p, transpose_b=True)) + tf.reduce_mean(tf.sin(p)))
+def metric(_, p): return tf.reshape(tf.py_function(lambda p: inner(p), [p], tf.float32), [])
+noisy = lambda x: (tf.vectorized_map(lambda row: row + tf.random.uniform([]), x), x[:, 0])
+model = keras.Sequential([keras.Input([3]), keras.layers.Dense(1)])
+model.compile("sgd", "mse", metrics=[metric])
+history = model.fit(tf.data.Dataset.from_tensors(tf.ones([4, 3])).map(noisy))
+out = open("out.txt", "w")
+out.write(" ".join(history.history))
+""")
+    done = cli_process("run", "odd.py")
+    assert done.returncode == 0, done.stderr
+    assert (workdir / "out.txt").read_text() == "loss metric"
