@@ -16,6 +16,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.compat.hydra import Hydra, group_choices, new_app, user_files
 from orchestrator.config import overrides as syntax
 from orchestrator.config.checks import require
+from orchestrator.config.data import SEVERAL, TARGET_KINDS
 from orchestrator.config.model_defaults import model_overrides
 from orchestrator.config.overrides import check_hydra_keys
 from orchestrator.config.schema import (
@@ -35,6 +36,8 @@ _PACKAGE = Path(__file__).parents[1]
 # A wheel holds conf/ inside the package, and a checkout beside it.
 PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 ConfigDir = str | Path | None
+# The choices of the ordinary experiments, which give way to those that a kind of target needs.
+_ORDINARY = {"task": ("classification", "regression"), "model": ("mlp", "deep_mlp", "cnn", "bag_of_subwords")}
 _ONLY_FOR_KINDS = {
     "schedule.floor": ("cosine", "plateau"),
     "schedule.factor": ("plateau",),
@@ -62,6 +65,8 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
     typed = {syntax.key_of(text) for text in overrides}
     in_user_files = _user_file_keys(overrides, config_dir)
     check_hydra_keys(typed | in_user_files)
+    if needed := _needed_by_target(values, choices, typed | in_user_files):
+        return compose([*needed, *overrides], config_dir)
     in_user_files = {".".join(key.split(".")[:2]) for key in in_user_files}
     for section in OPEN_SECTIONS:
         _drop_inherited_arguments(section, values, choices.get(section), keep=typed | in_user_files)
@@ -173,6 +178,20 @@ def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
     with _hydra_errors(config_dir):
         quoted = [syntax.quoted(text) for text in with_model_defaults(overrides, config_dir)]
         return hydra_app(config_dir).compose_config("config", quoted, RunMode.RUN, from_shell=False)
+
+
+def _needed_by_target(values: dict[str, Any], choices: dict[str, str], chosen: set[str]) -> list[str]:
+    """Overrides for the task, the model and so on that follow from the target, but for the `chosen` keys."""
+    kind = from_dict({"data": values.get("data")}).data.kind_of_target
+    needed = {
+        syntax.key_of(text): text for text in (["task=several"] if kind == SEVERAL else TARGET_KINDS[kind])
+    }
+    return [
+        text
+        for key, text in needed.items()
+        if not {key, f"{key}.{TARGET}"} & chosen
+        and (key not in _ORDINARY or choices.get(key) in _ORDINARY[key])
+    ]
 
 
 def _apply(override: Any, key: str, values: dict[str, Any]) -> None:

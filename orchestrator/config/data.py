@@ -5,17 +5,27 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from orchestrator.config.checks import incidental, path_field, require, require_at_least, require_choice
 
 COLUMN_KINDS = ("number", "category", "date", "text", "vector", "tokens", "image", "array", "ignore")
+# What each kind of target sets in an ordinary experiment, unless the user has chosen otherwise.
+TARGET_KINDS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("class", "number", "text", "none"), ()),
+    "labels": ("task=labels",),
+    "tags": ("task=tags", "model=tagger", "data.max_tokens=1024"),
+    "mask": ("task=mask", "model=unet", "data.input_kind=image"),
+    "array": ("task=array",),
+}
+SEVERAL = "several"
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 _CHECKSUM = re.compile(r"(?i)(sha256:)?[0-9a-f]{64}|md5:[0-9a-f]{32}")
 
 
 @dataclass
 class DataSettings:
-    source: str | None = None
+    source: str | dict[str, Any] | None = None
     language: str = "english"
     path: str | None = path_field()
     validation_path: str | None = path_field()
@@ -39,8 +49,9 @@ class DataSettings:
     inputs: list[str] | None = None
     input_kind: str | None = None
     kinds: list[str] | None = None
-    target: str | None = None
+    target: str | list[str] | None = None
     target_kind: str = "class"
+    weight: str | None = None
     fold_case: bool = True
     image_size: int | None = None
     vocabulary_size: int | None = None
@@ -62,7 +73,9 @@ class DataSettings:
     def __post_init__(self) -> None:
         fraction = self.validation_fraction
         require(0 <= fraction < 1, "data.validation_fraction", fraction, "at least 0 and under 1")
-        require_choice("data.target_kind", self.target_kind, ("class", "number", "text", "none"))
+        require_choice("data.target_kind", self.target_kind, TARGET_KINDS)
+        self._check_target()
+        self._check_source()
         require_choice("data.on_bad_row", self.on_bad_row, ("stop", "skip"))
         require_at_least("data.negatives", self.negatives, 0)
         require_at_least("data.limit", self.limit, 1)
@@ -77,7 +90,7 @@ class DataSettings:
             require(is_alone, "data.split_by", self.split_by, "used without data.folds and data.group")
         require_at_least("data.vocabulary_size", self.vocabulary_size, 300)
         require(self.inputs != [], "data.inputs", self.inputs, "a list of at least one column")
-        has_own_code = bool(self.transform or "." in (self.source or ""))
+        has_own_code = bool(self.transform or self.source_function)
         needs_code = "left out where there is no data.source or data.transform of your own"
         require(self.reads is None or has_own_code, "data.reads", self.reads, needs_code)
         if self.input_kind is not None:
@@ -99,6 +112,44 @@ class DataSettings:
             require(":" in entry, "data.kinds", self.kinds, "a list of COLUMN:KIND, such as [zip:category]")
         for kind in self.kind_by_column().values():
             require_choice("data.kinds", kind, COLUMN_KINDS)
+
+    @property
+    def targets(self) -> list[str]:
+        """The columns that `target` names."""
+        return self.target if isinstance(self.target, list) else list(filter(None, [self.target]))
+
+    @property
+    def kind_of_target(self) -> str:
+        """`target_kind`, or "several" for a list of classes and numbers."""
+        return SEVERAL if self.targets[1:] and self.target_kind in ("class", "number") else self.target_kind
+
+    @property
+    def source_function(self) -> str | None:
+        """The dotted name of the user's own source, if there is one."""
+        name = self.source["_target_"] if isinstance(self.source, dict) else self.source
+        return name if name and "." in name else None
+
+    @property
+    def source_arguments(self) -> dict[str, Any]:
+        given = self.source if isinstance(self.source, dict) else {}
+        return {name: value for name, value in given.items() if name != "_target_"}
+
+    def _check_target(self) -> None:
+        if isinstance(self.target, list):
+            names = self.target
+            require(0 < len(names) == len(set(names)), "data.target", names, "a column, or different ones")
+            self.target = names if names[1:] else names[0]
+
+    def _check_source(self) -> None:
+        source, form = (
+            self.source,
+            "a name, or a function with its arguments, as {_target_:mine.load,size:24}",
+        )
+        if isinstance(source, dict):
+            require("." in str(source.get("_target_")), "data.source", source, form)
+            self.source = source if source.keys() - {"_target_"} else source["_target_"]
+        elif source:
+            require(source[0] != "{", "data.source", source, f"{form}, with any other text in quotes")
 
     def tokenizer_file(self) -> Path | None:
         return Path(os.path.expanduser(self.tokenizer)) if self.tokenizer else None

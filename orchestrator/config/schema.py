@@ -70,6 +70,11 @@ class Key:
         members = typing.get_args(self.type) if type(self.type) is type(int | None) else (self.type,)
         return tuple(member for member in members if member is not type(None))
 
+    @property
+    def container(self) -> Any:
+        """The type of list or mapping that a key takes besides text, or None."""
+        return next(filter(typing.get_origin, self.options), None) if str in self.options else None
+
 
 @functools.cache
 def schema_keys() -> dict[str, Key]:
@@ -146,7 +151,10 @@ def _converted(name: str, value: Any) -> Any:
         return int(value)  # 1e4 steps
     if type(value) in key.options or (value is None and key.default is None) or name in OPEN_SECTIONS:
         return value
-    holder = dataclasses.make_dataclass("Holder", [("value", key.type)])
+    wanted = key.type
+    if key.container:  # OmegaConf has no unions of containers
+        wanted = key.container if isinstance(value, typing.get_origin(key.container)) else str
+    holder = dataclasses.make_dataclass("Holder", [("value", wanted)])
     try:
         return OmegaConf.to_container(OmegaConf.merge(holder, {"value": value}))["value"]  # type: ignore[index, call-overload]
     except (OmegaConfBaseException, TypeError):

@@ -142,15 +142,20 @@ def _check_task(values: dict[str, Any]) -> None:
     require(
         threshold in (None, "auto") or is_probability, "task.threshold", threshold, "auto, or between 0 and 1"
     )
-    weights = values.get("class_weights")
+    _check_weights(values, "class_weights", "balanced, a list of weights, or {label:weight}", "balanced")
+    _check_weights(values, "loss_weights", "a list of weights, or {target:weight}")
+
+
+def _check_weights(values: dict[str, Any], name: str, allowed: str, word: str | None = None) -> None:
+    weights = values.get(name)
     if isinstance(weights, str) and weights.startswith("{"):
         # Hydra cannot parse Korean keys, so such a mapping arrives as text.
         with contextlib.suppress(yaml.YAMLError):  # it stays text, which is refused below
-            weights = values["class_weights"] = yaml.safe_load(weights.replace(":", ": "))
-    if weights not in (None, "balanced"):
+            weights = values[name] = yaml.safe_load(weights.replace(":", ": "))
+    if weights not in (None, word):
         numbers = list(weights.values()) if isinstance(weights, dict) else weights
         valid = isinstance(numbers, list) and all(type(n) in (int, float) and n >= 0 for n in numbers)
-        require(valid, "task.class_weights", weights, "balanced, a list of weights, or {label:weight}")
+        require(valid, f"task.{name}", weights, allowed)
 
 
 def _name_in(key: str, choice: Any) -> str:

@@ -57,7 +57,7 @@ class Dataset:
             "classes": self.preprocessor.classes,
             "cached": self.cached,
             "columns": self.preprocessor.kinds,
-            "target": self.preprocessor.target,
+            "target": targets if (targets := self.preprocessor.targets)[1:] else self.preprocessor.target,
             "ignored": report.ignored,
             "layout": report.layout,
             "left_out": report.left_out,
@@ -99,7 +99,9 @@ class Dataset:
         if target := preprocessor.target_column:
             classes = preprocessor.classes
             named = f": {listed(classes, 10)}" if classes else ""
-            kinds.append((target.name, f"target, {target.describe()}{named}"))
+            kinds.append((listed(target.sources, 3), f"target, {target.describe()}{named}"))
+        if weight := preprocessor.weight_column:
+            kinds.append((weight.name, weight.describe()))
         width = max(cell_len(name) for name, _ in kinds)
         layout = [f"Layout: {self.report.layout}"] * bool(self.report.layout)
         return (

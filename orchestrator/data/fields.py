@@ -1,5 +1,6 @@
 """The shape of prepared data: what a batch holds, and how rows are read."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -7,11 +8,24 @@ from typing import Literal, Protocol
 import numpy as np
 
 PAD, UNKNOWN, START, END = 0, 1, 2, 3
-TARGET = "target"
+TARGET, WEIGHT = "target", "sample_weight"
 SPLITS = ("train", "validation", "test")
 
 Batch = dict[str, np.ndarray]
-Kind = Literal["numbers", "categories", "image", "tokens", "array", "class", "number"]
+Kind = Literal[
+    "numbers",
+    "categories",
+    "image",
+    "tokens",
+    "array",
+    "class",
+    "number",
+    "several",
+    "labels",
+    "tags",
+    "mask",
+    "weight",
+]
 
 
 @dataclass(frozen=True)
@@ -27,6 +41,11 @@ class Field:
     | array      | a user's own array, unchanged                 |                           |
     | class      | int32 [], the target's index                  | the number of classes     |
     | number     | float32 [] or [n], the standardised target    |                           |
+    | several    | float32 [n]: class or number; NaN is missing  | classes; 0 for a number   |
+    | labels     | uint8 [n], 1 for each label of the row        | the number of labels      |
+    | tags       | int32 [None]: tag + 1 at a word's start, or 0 | the number of tags        |
+    | mask       | uint8 [height, width], each pixel's class     | the number of classes     |
+    | weight     | float32 [], the row's sample weight           |                           |
     """
 
     kind: Kind
@@ -37,6 +56,16 @@ class Field:
     @property
     def ragged(self) -> bool:
         return self.shape == (None,)
+
+    @property
+    def outputs(self) -> int:
+        """For a target: the units of a model's last layer."""
+        return sum(size or 1 for size in self.sizes) or math.prod(filter(None, self.shape))
+
+
+def input_fields(fields: Mapping[str, Field]) -> dict[str, Field]:
+    """Those that prediction has too: all but the target and the weight."""
+    return {name: field for name, field in fields.items() if name != TARGET and field.kind != "weight"}
 
 
 class Rows(Protocol):

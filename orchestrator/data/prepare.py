@@ -125,7 +125,7 @@ def _build(order: Order, pool: Workers, stale: str | None) -> Dataset:
     settings, cache_dir = order.source.settings, order.folder.parent
     call = None
     if function := user_function(settings):
-        call = SourceCall(function, order.source.local_path)
+        call = SourceCall(function, order.source)
         if call.is_read_as_needed:
             with quiet_imports():
                 return _read_as_needed(order, function, call.splits)

@@ -8,12 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.batches import in_order
+from orchestrator.data.columns.target import Columns
 from orchestrator.data.fields import Rows
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import ModelFiles
-from orchestrator.inference.outputs import EMBEDDING, Columns, in_user_terms
+from orchestrator.inference.outputs import EMBEDDING, in_user_terms
 from orchestrator.inference.scores import joined
-from orchestrator.inference.trained_model import TrainedModel
+from orchestrator.inference.trained_model import TrainedModel, arrow_column
 from orchestrator.terminal import note
 
 
@@ -21,7 +22,7 @@ class FoldModel(TrainedModel):
     def with_predictions(self, table: pa.Table, rows: Rows) -> pa.Table:
         """`table`, with the predictions for `rows`, which are encoded already."""
         for name, values in self._predict(rows, False, {}).items():
-            table = table.append_column(name, pa.array(values if values.ndim == 1 else values.tolist()))
+            table = table.append_column(name, arrow_column(values))
         return table
 
     def outputs(self, rows: Rows, options: dict[str, float]) -> Columns:

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from orchestrator.checkpoints.file import Checkpoint
 from orchestrator.compat.keras import layers_of
-from orchestrator.data.fields import TARGET
+from orchestrator.data.fields import input_fields
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, whole_folder, write_atomically, write_versioned
 from orchestrator.inference.stored_function import (
@@ -119,7 +119,7 @@ def _trace_predict(task: Task, signature: dict[str, tf.TensorSpec]) -> Any:
     def predict(batch: Tensors, options: Tensors) -> Tensors:
         return dict(_named_tensors(task.predict(batch, **options), ()))
 
-    inputs = {name: spec for name, spec in signature.items() if name != TARGET and name in task.fields}
+    inputs = {name: spec for name, spec in signature.items() if name in input_fields(task.fields)}
     options = {
         name: tf.TensorSpec([], tf.int32 if isinstance(default, int) else tf.float32)
         for name, default in task.predict_options.items()

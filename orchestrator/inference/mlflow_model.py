@@ -32,7 +32,7 @@ from orchestrator.inference.model_files import (
     parts_in,
     write_parts,
 )
-from orchestrator.inference.outputs import EMBEDDING, in_user_terms, with_typed_labels
+from orchestrator.inference.outputs import EMBEDDING, holds_label_lists, in_user_terms, with_typed_labels
 
 FOLDER = "model"
 # Our dependencies but for those that only training uses. A checkout that is not installed has no metadata.
@@ -142,6 +142,8 @@ def _signature(data: Path) -> Any:
 def _column_type(values: np.ndarray) -> Any:
     from mlflow.types.schema import Array
 
+    if holds_label_lists(values):
+        return Array("string")
     if values.ndim > 1:
         return Array(_column_type(values[:, 0]))
     return _COLUMN_TYPES.get(values.dtype.kind, "string")

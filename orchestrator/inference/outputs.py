@@ -4,24 +4,25 @@ import numpy as np
 
 from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.columns.target import PREDICTION, Columns, Target, class_columns
 from orchestrator.data.fields import TARGET
 
-Columns = dict[str, np.ndarray]
-
-PREDICTION = "prediction"
 EMBEDDING = "embedding"
-# Above this many classes, a column for each would bury the answer.
-MOST_PROBABILITY_COLUMNS = 100
 
 
 def in_user_terms(outputs: Columns, preprocessor: Preprocessor, embeddings: bool) -> Columns:
     """`prediction` comes first. Outputs named `embedding...` are left out unless asked for."""
     rest = {name: values for name, values in outputs.items() if embeddings or not name.startswith(EMBEDDING)}
     rest = rest or dict(outputs)
+    target = preprocessor.target_column
     if PREDICTION in rest:
         main = {PREDICTION: rest.pop(PREDICTION)}
+    elif isinstance(target, Target) and (own := target.predictions(rest)):
+        main = own
     elif "probabilities" in rest and rest["probabilities"].ndim == 2:
-        main = _labels(rest.pop("probabilities"), preprocessor.classes, rest.pop("decision_threshold", None))
+        main = class_columns(
+            rest.pop("probabilities"), preprocessor.classes, rest.pop("decision_threshold", None)
+        )
     elif "tokens" in rest:
         main = {PREDICTION: np.array(preprocessor.decode_text(rest.pop("tokens")), object)}
     elif "output" in rest and _is_like_a_number_target(rest["output"], preprocessor):
@@ -47,18 +48,9 @@ def _is_like_a_number_target(values: np.ndarray, preprocessor: Preprocessor) -> 
     )
 
 
-def _labels(probabilities: np.ndarray, classes: list[str], threshold: np.ndarray | None) -> Columns:
-    """A `threshold` is the probability from which the second of two classes is chosen."""
-    count = probabilities.shape[1]
-    chosen = probabilities.argmax(axis=1) if threshold is None else (probabilities[:, 1] >= threshold) * 1
-    labels = classes if len(classes) == count else [str(index) for index in range(count)]
-    columns = {
-        PREDICTION: np.array(labels, object)[chosen],
-        "probability": probabilities[np.arange(len(chosen)), chosen],
-    }
-    if count <= MOST_PROBABILITY_COLUMNS:
-        columns |= {f"probability_{label}": probabilities[:, index] for index, label in enumerate(labels)}
-    return columns
+def holds_label_lists(values: np.ndarray) -> bool:
+    """Whether each cell is a list of labels, of its own length."""
+    return values.ndim == 1 and len(values) > 0 and isinstance(values[0], list)
 
 
 def _as_text(values: np.ndarray) -> np.ndarray:
@@ -70,7 +62,10 @@ def _as_text(values: np.ndarray) -> np.ndarray:
 
 def with_typed_labels(columns: Columns, preprocessor: Preprocessor) -> Columns:
     """`columns`, with `prediction` as integers where it holds labels and all classes are whole numbers."""
-    target, labels = preprocessor.target_column, columns[PREDICTION]
+    target = preprocessor.target_column
+    if isinstance(target, Target):
+        return target.typed(columns)
+    labels = columns[PREDICTION]
     numbers = target.numbers if isinstance(target, ClassTarget) else None
     are_labels = labels.dtype == object and labels.ndim == 1 and "probability" in columns
     if not numbers or not are_labels or not numbers.keys() >= set(labels):

@@ -23,9 +23,10 @@ class ServedModel:
         self._preprocessor = Preprocessor.load(files.parts[PREPROCESSOR])
         kinds = self._preprocessor.raw_kinds
         self._images = [name for name, kind in kinds.items() if kind == "image"]
+        self._takes_words = "words" in kinds.values()
 
     def predict(self, rows: pd.DataFrame, params: dict[str, Any] | None = None) -> pd.DataFrame:
-        if len(rows) == 1 and all(map(_is_list_of_texts, rows.iloc[0])):
+        if len(rows) == 1 and all(map(self._is_column, rows.iloc[0])):
             # MLflow takes columns that are all text for one row of lists.
             rows = pd.DataFrame(rows.iloc[0].to_dict())
         try:
@@ -40,9 +41,10 @@ class ServedModel:
             answer.setdefault("warning", [" ".join(remarks.get(row, ())) for row in range(len(rows))])
         return pd.DataFrame(answer)
 
-
-def _is_list_of_texts(cell: Any) -> bool:
-    return isinstance(cell, list) and bool(cell) and isinstance(cell[0], str)
+    def _is_column(self, cell: Any) -> bool:
+        """For a tagger, a list of single words is one sentence."""
+        are_texts = isinstance(cell, list) and bool(cell) and isinstance(cell[0], str)
+        return are_texts and not (self._takes_words and all(len(str(text).split()) < 2 for text in cell))
 
 
 def _image(cell: Any) -> Any:

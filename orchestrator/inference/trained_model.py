@@ -13,6 +13,7 @@ import tensorflow as tf
 from orchestrator.config.user_code import code_root
 from orchestrator.data.batches import in_order
 from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.columns.target import PREDICTION, Columns
 from orchestrator.data.fields import Rows
 from orchestrator.data.tables.arrays import to_arrow
 from orchestrator.devices.quiet import hidden_messages
@@ -20,7 +21,7 @@ from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.graph import Graph
 from orchestrator.inference.mlflow_model import write_export
 from orchestrator.inference.model_files import CODE, GRAPH, PREPROCESSOR, ModelFiles
-from orchestrator.inference.outputs import EMBEDDING, PREDICTION, Columns, in_user_terms
+from orchestrator.inference.outputs import EMBEDDING, holds_label_lists, in_user_terms
 from orchestrator.inference.scores import joined, read_settings, score_own_data, score_pieces
 from orchestrator.terminal import note
 
@@ -72,7 +73,7 @@ class TrainedModel:
                 if not index:
                     note(f"The input has a column {name} of its own, which is written as {free}.")
             for name, values in columns.items():
-                table = table.append_column(name, _arrow_column(values))
+                table = table.append_column(name, arrow_column(values))
             yield table
 
     def reply(self, text: str, **options: float) -> str:
@@ -177,12 +178,15 @@ class TrainedModel:
         return code_root(code) if code else contextlib.nullcontext()
 
 
-def _arrow_column(values: np.ndarray) -> pa.Array:
+def arrow_column(values: np.ndarray) -> pa.Array:
+    """One column of predictions, with a list in each cell where a row has several values."""
+    if holds_label_lists(values):  # typed, as all the lists of a piece may be empty
+        return pa.array(values, pa.list_(pa.string()))
     if values.ndim == 1:
         return to_arrow(values)
     rows, width, *inner = values.shape
     return pa.ListArray.from_arrays(
-        np.arange(rows + 1) * width, _arrow_column(values.reshape(rows * width, *inner))
+        np.arange(rows + 1) * width, arrow_column(values.reshape(rows * width, *inner))
     )
 
 

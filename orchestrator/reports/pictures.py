@@ -1,7 +1,9 @@
-"""The picture that suits a run's task: a confusion matrix, or predicted against true values."""
+"""The picture that suits a run's target, such as a confusion matrix."""
 
+import functools
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -14,42 +16,125 @@ if TYPE_CHECKING:
     from orchestrator.data.columns.preprocessor import Preprocessor
 
 CONFUSION_MATRIX, PREDICTED_AGAINST_TRUE = "confusion_matrix.svg", "predicted_against_true.svg"
-NAMES = (CONFUSION_MATRIX, PREDICTED_AGAINST_TRUE)
+LABEL_SCORES, OUTPUTS = "label_scores.svg", "outputs.svg"
+NAMES = (CONFUSION_MATRIX, PREDICTED_AGAINST_TRUE, LABEL_SCORES, OUTPUTS)
+MOST_PANELS = 12
 MOST_CLASSES = 30
 MOST_POINTS = 1500
 LETTER_WIDTH = 6.8  # of one Latin letter in pixels, roughly; Hangul takes two
+_SIZE = re.compile(r'viewBox="0 0 (\d+) (\d+)"')
+
+PerRow = Mapping[str, np.ndarray]
 
 
-def draw(rows: Mapping[str, np.ndarray], preprocessor: "Preprocessor") -> dict[str, str]:
+def draw(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
     """Files by name, from each row's `predicted` and `true`. Numbers are in the user's units."""
     target = preprocessor.fields.get(TARGET)
-    if target is None or "predicted" not in rows or "true" not in rows:
+    if target is None or target.kind not in _BY_KIND:
         return {}
-    if np.shape(rows["predicted"]) != np.shape(rows["true"]) or not np.size(rows["true"]):
-        return {}
+    needed, picture = _BY_KIND[target.kind]
+    # A task of the user's own may give other arrays, or none.
+    shapes = {np.shape(rows.get(name, ())) for name in needed}
+    return picture(rows, preprocessor) if len(shapes) == 1 and math.prod(shapes.pop()) else {}
+
+
+def _of_classes(rows: PerRow, preprocessor: "Preprocessor", unit: str = "rows") -> dict[str, str]:
     predicted, true = np.ravel(rows["predicted"]), np.ravel(rows["true"])
-    if target.kind == "class" and _are_class_ids(np.stack([predicted, true]), len(preprocessor.classes)):
-        return {CONFUSION_MATRIX: confusion_matrix(predicted, true, preprocessor.classes)}
-    if target.kind == "number":
-        return {PREDICTED_AGAINST_TRUE: predicted_against_true(predicted, true, preprocessor.target)}
-    return {}
+    if not _are_class_ids(np.stack([predicted, true]), len(preprocessor.classes)):
+        return {}
+    return {CONFUSION_MATRIX: confusion_matrix(predicted, true, preprocessor.classes, unit)}
+
+
+def _of_numbers(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
+    predicted, true = np.ravel(rows["predicted"]), np.ravel(rows["true"])
+    return {PREDICTED_AGAINST_TRUE: predicted_against_true(predicted, true, preprocessor.target)}
+
+
+def _of_masks(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
+    counts = rows["confusion"].sum(axis=0)
+    if counts.shape != (len(preprocessor.classes),) * 2 or not counts.any():
+        return {}
+    true, predicted = np.nonzero(counts)
+    return {
+        CONFUSION_MATRIX: confusion_matrix(
+            predicted, true, preprocessor.classes, "pixels", counts[true, predicted]
+        )
+    }
+
+
+def _of_labels(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
+    """A bar for the F1 of each of the commonest labels."""
+    predicted, true, labels = rows["predicted"], rows["true"], preprocessor.classes
+    if true.shape[1:] != (len(labels),) or not true.dtype == predicted.dtype == bool:
+        return {}
+    sizes = true.sum(axis=0)
+    scores = 2 * (predicted & true).sum(axis=0) / np.maximum(predicted.sum(axis=0) + sizes, 1)
+    shown = np.argsort(-sizes, kind="stable")[:MOST_CLASSES].tolist()
+    bars = [(shorten(labels[index], 28), scores[index], sizes[index]) for index in shown]
+    which = (
+        "each label" if len(shown) == len(labels) else f"the {len(shown)} commonest of {len(labels):,} labels"
+    )
+    width = LETTER_WIDTH * max(cell_len(bar[0]) for bar in bars)
+    return {LABEL_SCORES: render(LABEL_SCORES, title=f"F1 of {which}", bars=bars, label_width=width)}
+
+
+def _of_several(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
+    """The picture of each target, one below the other."""
+    parts = getattr(preprocessor.target_column, "parts", ())
+    panels, top = [], 0
+    for index, part in enumerate(parts[:MOST_PANELS] if rows["true"].shape[1:] == (len(parts),) else ()):
+        present = ~np.isnan(rows["true"][:, index])
+        predicted, true = rows["predicted"][present, index], rows["true"][present, index]
+        if present.any():
+            if part.classes:
+                picture = confusion_matrix(predicted, true, part.classes)
+            else:
+                picture = predicted_against_true(predicted, true, part.name)
+            width, height = map(int, _SIZE.findall(picture)[0])
+            panels.append({"name": part.name, "picture": picture, "top": top, "width": width})
+            top += height + 32
+    return {OUTPUTS: render(OUTPUTS, panels=panels, height=top)} if panels else {}
+
+
+_PAIRS = ("predicted", "true")
+# For each kind of target, the arrays that its picture needs, and what draws it.
+_BY_KIND: dict[str, tuple[tuple[str, ...], Callable[[PerRow, "Preprocessor"], dict[str, str]]]] = {
+    "class": (_PAIRS, _of_classes),
+    "number": (_PAIRS, _of_numbers),
+    "several": (_PAIRS, _of_several),
+    "labels": (_PAIRS, _of_labels),
+    "tags": (_PAIRS, functools.partial(_of_classes, unit="words")),
+    "mask": (("confusion",), _of_masks),
+    "array": (_PAIRS, _of_numbers),
+}
 
 
 def _are_class_ids(values: np.ndarray, classes: int) -> bool:
     return values.dtype.kind in "iub" and 0 <= values.min() <= values.max() < classes
 
 
-def confusion_matrix(predicted: np.ndarray, true: np.ndarray, classes: Sequence[str]) -> str:
+def confusion_matrix(
+    predicted: np.ndarray,
+    true: np.ndarray,
+    classes: Sequence[str],
+    unit: str = "rows",
+    times: np.ndarray | None = None,
+) -> str:
+    """`times` says how often each pair occurs, if more than once."""
+    times = np.ones(len(true), np.int64) if times is None else times
     predicted, true = predicted.astype(np.int64), true.astype(np.int64)
     wrong = predicted != true
-    mistakes = np.bincount(np.concatenate([true[wrong], predicted[wrong]]), minlength=len(classes))
+    mistakes = np.bincount(
+        np.concatenate([true[wrong], predicted[wrong]]), np.tile(times[wrong], 2), minlength=len(classes)
+    )
     shown = np.sort(np.argsort(-mistakes, kind="stable")[:MOST_CLASSES])
     # Classes that are not shown share one last row and column, so that the table stays small.
     position = np.full(len(classes), len(shown))
     position[shown] = np.arange(len(shown))
     side = len(shown) + 1
-    counts = np.bincount(position[true] * side + position[predicted], minlength=side**2).reshape(side, side)
-    title = f"{1 - wrong.mean():.1%} right, of {len(true):,} rows"
+    counts = np.bincount(position[true] * side + position[predicted], times, side**2)
+    counts = counts.astype(np.int64).reshape(side, side)
+    title = f"{1 - times[wrong].sum() / times.sum():.1%} right, of {times.sum():,} {unit}"
     if len(shown) < len(classes):
         title += f". The {len(shown)} most confused of {len(classes):,} classes"
     return _draw_matrix(counts[:-1, :-1], counts.sum(axis=1), [str(classes[index]) for index in shown], title)

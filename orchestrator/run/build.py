@@ -62,6 +62,12 @@ def build_task(
             f"task.{TARGET} must be a subclass of orchestrator.Task, and {config.task[TARGET]} is not."
         )
     has_own_step = overrides(task, "train_step")
+    if preprocessor.weight_column and not _applies_weights(type(task)):
+        raise UserError(
+            f"The task {type(task).__name__} does not apply data.weight.\nLeave that out. "
+            "In a task of your own, use self.weighted(losses, batch), "
+            "and set applies_weights = True in its class."
+        )
 
     def make_model(**inferred: Any) -> keras.Model:
         sizes = [field.sizes[0] for field in fields.values() if field.kind == "tokens"]
@@ -153,6 +159,13 @@ def _with_objects(section: Mapping[str, Any]) -> dict[str, Any]:
         return [built(item) for item in value] if isinstance(value, list) else value
 
     return {name: built(value) for name, value in section.items()}
+
+
+def _applies_weights(task_type: type) -> bool:
+    """A class with a loss of its own does not inherit the promise to weigh it."""
+    deciding = {"applies_weights", "measure", "train_step"}
+    owner = next(each for each in task_type.__mro__ if deciding & vars(each).keys())
+    return bool(vars(owner).get("applies_weights"))
 
 
 def _check(task: Task, config: Config, has_own_step: bool, replicas: int) -> None:

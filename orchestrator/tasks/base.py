@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.data.fields import TARGET, Field, Rows
+from orchestrator.data.fields import TARGET, WEIGHT, Field, Rows
 from orchestrator.errors import UserError
 from orchestrator.tasks.gradients import descend
 from orchestrator.tasks.inputs import Choice, InputScaling, choose_input_scaling, model_inputs
@@ -100,6 +100,8 @@ class Task:
     scale_numbers: Choice = "auto"
     # Those of a model's own methods, such as "train_step", that the run goes without.
     ignore_methods: Sequence[str] = ()
+    # Whether the `measure` or `train_step` of this very class uses `weighted`, as `data.weight` needs.
+    applies_weights = False
     _input_scaling: InputScaling | None = None
 
     models: dict[str, keras.Model]
@@ -114,7 +116,7 @@ class Task:
         """Fill `self.models` and `self.optimizers`. The schedule scales the rate of every optimizer."""
         inferred = {}
         if target := setup.fields.get(TARGET):
-            inferred["outputs"] = target.sizes[0] if target.sizes else (target.shape or (1,))[-1]
+            inferred["outputs"] = target.outputs
         self.models = {"model": setup.make_model(**inferred)}
         self.optimizers = {"optimizer": setup.make_optimizer()}
 
@@ -126,6 +128,16 @@ class Task:
     def inputs(self, batch: Tensors) -> Any:
         """The batch as a model takes it: one tensor, or a dict when there are several."""
         return model_inputs(batch, self.fields, self._input_scaling)
+
+    def sample_weights(self, batch: Tensors) -> tf.Tensor | None:
+        """Each row's `data.weight`, or None if the run has none."""
+        return batch[WEIGHT] if WEIGHT in self.fields and self.fields[WEIGHT].kind == "weight" else None
+
+    def weighted(self, losses: tf.Tensor, batch: Tensors) -> tf.Tensor:
+        """`losses`, whose first axis is the rows, times each row's `data.weight`."""
+        if (weights := self.sample_weights(batch)) is None:
+            return losses
+        return losses * tf.reshape(tf.cast(weights, losses.dtype), [-1] + [1] * (losses.shape.rank - 1))
 
     def settle_scaling(self, setup: TaskSetup) -> None:
         """Choose how `inputs` scales, from what the built models do. A second call does nothing.

@@ -37,7 +37,7 @@ _CERTAIN_LOGIT = 30.0
 
 class Classification(Supervised):
     main_metric = "accuracy"
-    higher_is_better = True
+    higher_is_better = applies_weights = True
     always_logged = ("accuracy", "acc", "SparseCategoricalAccuracy", "CategoricalAccuracy")
     threshold: float | str | None = None
 
@@ -100,7 +100,7 @@ class Classification(Supervised):
         # An augmentation such as mixup may turn the classes into distributions.
         soft = true if true.shape.rank == 2 else None
         true = true if soft is None else tf.argmax(soft, axis=1, output_type=tf.int32)
-        losses = self._losses(true, logits, output, soft)
+        losses = self.weighted(self._losses(true, logits, output, soft), batch)
         if training and self.weights is not None:
             losses *= tf.gather(self.weights, true)
         predicted = self._predicted(logits, true.dtype)
@@ -141,7 +141,11 @@ class Classification(Supervised):
         takes_labels = not self.loss or family_of(self.loss) in ("sparse", "sparse_focal", "own")
         if y.shape.rank == 1 and (self._is_one_unit or not takes_labels):
             y = tf.one_hot(y, self.classes)
-        weights = None if self.weights is None else tf.gather(self.weights, true)
+        weights = (
+            self.sample_weights(batch)
+            if self.weights is None
+            else self.weighted(tf.gather(self.weights, true), batch)
+        )
         return y[:, 1:] if self._is_one_unit else y, weights
 
     def fit_losses(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.data.fields import PAD, TARGET, Field
+from orchestrator.data.fields import PAD, Field, input_fields
 from orchestrator.errors import UserError
 from orchestrator.tasks.model_graph import before_weights, is_built_in
 from orchestrator.tasks.sums import Tensors
@@ -55,9 +55,7 @@ def model_inputs(batch: Tensors, fields: Mapping[str, Field], scaling: InputScal
     """One tensor, or a dict of several. Numbers and one-hot categories are joined as `features`."""
     scaling = scaling or InputScaling()
     inputs, features = {}, []
-    for name, field in fields.items():
-        if name == TARGET:
-            continue
+    for name, field in input_fields(fields).items():
         values = batch[name]
         if field.kind == "image":
             pixels = tf.cast(values, tf.float32)
@@ -83,12 +81,12 @@ def input_shapes(example: Tensors, fields: Mapping[str, Field]) -> Any:
     inputs = model_inputs(example, fields)
     if isinstance(inputs, dict):
         return {name: shape_of(values, name) for name, values in inputs.items()}
-    return shape_of(inputs, next(name for name in fields if name != TARGET))
+    return shape_of(inputs, next(iter(input_fields(fields))))
 
 
 def text_fields(fields: Mapping[str, Field], count: int, task: str) -> list[str]:
     """The names of the inputs, which must be this many texts."""
-    inputs = {name: field.kind for name, field in fields.items() if name != TARGET}
+    inputs = {name: field.kind for name, field in input_fields(fields).items()}
     if list(inputs.values()) != ["tokens"] * count:
         wanted, example = ("one text column", "[question]") if count == 1 else ("two text columns", "[a,b]")
         raise UserError(

@@ -72,14 +72,14 @@ def is_built_in(model: keras.Layer) -> bool:
     return type(model).__module__.startswith("orchestrator.models.")
 
 
-def ending_of(model: keras.Layer, inputs: Any) -> Ending:
-    """How a built model ends. Empty if it gives several tensors, or does not take these inputs."""
+def ending_of(model: keras.Layer, inputs: Any, pick: Callable[[Any], Any] = lambda output: output) -> Ending:
+    """How a built model ends. Empty if it does not take these inputs, or `pick` leaves several tensors."""
     if is_built_in(model):
         return Ending(is_linear=True)
     endings = []
 
     def read(output: Any, _inputs: Any) -> list[tf.Tensor]:
-        if tf.is_symbolic_tensor(output):
+        if tf.is_symbolic_tensor(output := pick(output)):
             width = output.shape[1:].num_elements()
             operation = _source(output, _KEEP_VALUES).type
             endings.append(Ending(_is_linear(output), operation, *_range(output), width))

@@ -98,19 +98,19 @@ class _ModelSteps:
         if training:
             return measures
         model, own, x, y = self._model, self._own, self._task.inputs(batch), self._task.fit_targets(batch)[0]
-        output, logs = model(x, training=False), {}
+        output, logs, weights = model(x, training=False), {}, self._task.sample_weights(batch)
         self._reset_metrics()
         if "compute_loss" in own:
             takes_training = "training" in inspect.signature(model.compute_loss).parameters
             logs["loss"] = model.compute_loss(
-                x, y, output, None, **({"training": False} if takes_training else {})
+                x, y, output, weights, **({"training": False} if takes_training else {})
             )
         if "test_step" in own:
             self._reset_metrics()
-            logs |= model.test_step((x, y))
+            logs |= model.test_step((x, y, *([] if weights is None else [weights])))
         # Metrics that only an own train_step updates would read 0 here.
         elif "compute_metrics" in own or "train_step" not in own:
-            found = model.compute_metrics(x, y, output, None)
+            found = model.compute_metrics(x, y, output, weights)
             logs |= {name: value for name, value in found.items() if name != "loss"}
         if "loss" in logs:
             rows = tf.cast(row_count(batch), tf.float32)

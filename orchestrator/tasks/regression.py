@@ -22,6 +22,7 @@ class Regression(Supervised):
     """Metrics and predictions are in the user's own units, even where the model learns them standardised."""
 
     main_metric = "rmse"
+    applies_weights = True
     always_logged = ("mae", "mean_absolute_error", "MeanAbsoluteError", "RootMeanSquaredError")
 
     def __init__(
@@ -83,7 +84,7 @@ class Regression(Supervised):
         if self._outputs.loss_in_units:
             target, output = true, self._outputs.for_loss(self.loss, given, predicted)
         return {
-            "loss": Sum.of(row_losses(self.loss, target, output)),
+            "loss": Sum.of(self.weighted(row_losses(self.loss, target, output), batch)),
             "mae": Sum.of(tf.abs(predicted - true)),
             "predicted": self._rows(predicted),
             "true": self._rows(true),
@@ -101,9 +102,10 @@ class Regression(Supervised):
         output = self._columns(self.model(self.inputs(batch), training=False))
         return {"value": self._rows(self._outputs.predictions(output, self._units))}
 
-    def fit_targets(self, batch: Tensors) -> tuple[tf.Tensor, None]:
+    def fit_targets(self, batch: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
         target = self._columns(batch[TARGET])
-        return target if self._outputs.reading == "standardised" else self._units.exactly(target), None
+        y = target if self._outputs.reading == "standardised" else self._units.exactly(target)
+        return y, self.sample_weights(batch)
 
     def fit_losses(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
         y, columns = self._columns(y), self._columns(output)

@@ -22,5 +22,4 @@ def served(model, rows):
 
 
 def picture(workdir, name):
-    (file,) = workdir.rglob(name)
-    return file.read_text("utf-8")
+    return next(workdir.rglob(name)).read_text("utf-8")

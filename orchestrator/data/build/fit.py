@@ -1,5 +1,6 @@
 """Learns statistics, categories and the vocabulary, from the training rows alone."""
 
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,10 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.build.job import TRAIN, Job, with_rows
+from orchestrator.data.build.job import TEST, TRAIN, Job, with_rows
 from orchestrator.data.build.plan import Plan
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.numeric import Standardised
+from orchestrator.data.columns.target import Target
 from orchestrator.data.columns.text import TextColumn, Tokenizer, count_words, train_tokenizer
 from orchestrator.data.store.arrays import mixed, offsets_of
 from orchestrator.data.tables.arrays import as_text
@@ -41,10 +43,32 @@ def fit_columns(
             fitted[id(column)] = column.scaled_like(fitted[id(column)])
     texts = [column for column in columns if isinstance(column, TextColumn)]
     if texts:
-        names = list(dict.fromkeys(column.name for column in texts))
-        vocabulary = vocabulary or _train_vocabulary(job, names)
+        distinct = list({column.name: column for column in texts}.values())
+        vocabulary = vocabulary or _train_vocabulary(job, distinct)
         fitted |= {id(column): replace(column, tokenizer=vocabulary) for column in texts}
     return [fitted.get(id(column), column) for column in columns]
+
+
+def with_labels(job: Job, target: Target) -> Target:
+    """The target with the labels of all splits, so that no score leaves out a label that training lacks."""
+    calls = [(piece, target, roles <= TEST) for piece, roles in job.pieces_with_roles()]
+    total = Counter[Any]()
+    for counts in job.run("Finding the labels", _count_labels, calls):
+        total.update(counts)
+    labelled = target.with_labels(total)
+    if target.classes and labelled.classes != target.classes:
+        job.remarks.append(
+            "This data has labels that the earlier run lacks, so its labels are numbered anew."
+        )
+    return labelled
+
+
+def _count_labels(piece: CountedPiece, target: Target, used: np.ndarray) -> Counter[Any]:
+    counts = Counter[Any]()
+    for chunk, rows in with_rows(piece.chunks(target.sources), used):
+        if rows.any():
+            counts.update(target.count_labels(chunk.where(rows)))
+    return counts
 
 
 def _training_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
@@ -54,7 +78,9 @@ def _training_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
 
 def _measure(piece: CountedPiece, columns: Sequence[Column], training: np.ndarray) -> dict[int, Any]:
     totals: dict[int, Any] = {}
-    for chunk, rows in with_rows(piece.chunks([column.name for column in columns]), training):
+    for chunk, rows in with_rows(
+        piece.chunks([name for column in columns for name in column.sources]), training
+    ):
         if rows.any():
             chunk = chunk.where(rows)
             measures = (column.measure(column.cells(chunk)) for column in columns)
@@ -70,13 +96,13 @@ def _add(totals: dict[int, Any], part: dict[int, Any]) -> None:
             totals[index] = value
 
 
-def _train_vocabulary(job: Job, names: Sequence[str]) -> Tokenizer:
-    calls = [(piece, names, rows) for piece, rows in _vocabulary_rows(job)]
+def _train_vocabulary(job: Job, columns: Sequence[Column]) -> Tokenizer:
+    calls = [(piece, columns, rows) for piece, rows in _vocabulary_rows(job)]
 
     def train() -> Tokenizer:
         return train_tokenizer([_count_words(*call) for call in calls], job.settings.vocabulary_size)
 
-    if len(job.roles) * len(names) < ROWS_WORTH_RAY:
+    if len(job.roles) * len(columns) < ROWS_WORTH_RAY:
         return train()
     # Tokenising this much will need Ray, which can start meanwhile.
     with ThreadPoolExecutor(1) as pool:
@@ -102,11 +128,11 @@ def _vocabulary_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
     return [(piece, np.trim_zeros(rows, "b")) for piece, rows in training if rows.any()]
 
 
-def _count_words(piece: CountedPiece, names: Sequence[str], rows: np.ndarray) -> pa.Table:
+def _count_words(piece: CountedPiece, columns: Sequence[Column], rows: np.ndarray) -> pa.Table:
     texts = []
-    for chunk, taken in with_rows(piece.chunks(names), rows):
-        for name in names:
-            text = as_text(chunk.column(name).take(np.flatnonzero(taken)))
+    for chunk, taken in with_rows(piece.chunks([column.name for column in columns]), rows):
+        for column in columns:
+            text = as_text(column.cells(chunk).take(np.flatnonzero(taken)))
             # Composed before it is cut, so that both Unicode forms give the same vocabulary.
             if (pc.max(pc.binary_length(text)).as_py() or 0) > VOCABULARY_CHARACTERS_PER_ROW:
                 text = pc.utf8_slice_codeunits(text, 0, 3 * VOCABULARY_CHARACTERS_PER_ROW)

@@ -26,7 +26,7 @@ _PLACEHOLDER = re.compile(
 _NO_NUMBER = re.compile(r"(?i)|-1(\.0*)?|[?-]|n/?a|nan|none|null")
 
 
-def drop_unlabelled_test(job: Job, target: str) -> None:
+def drop_unlabelled_test(job: Job, targets: Sequence[str]) -> None:
     """Leave out each test file that lacks the target, or has one placeholder for it in every row."""
     pieces = [(piece, int(roles[0])) for piece, roles in job.pieces_with_roles()]
     files: dict[Origin, list[CountedPiece]] = {}
@@ -34,9 +34,11 @@ def drop_unlabelled_test(job: Job, target: str) -> None:
         if role == TEST:
             files.setdefault(piece.origin, []).append(piece)
     training = [piece for piece, role in pieces if role == TRAIN]
-    unlabelled = {
-        origin: why for origin, own in files.items() if (why := _why_unlabelled(job, own, training, target))
+    whys = {
+        origin: [_why_unlabelled(job, own, training, name) for name in targets]
+        for origin, own in files.items()
     }
+    unlabelled = {origin: why[0] for origin, why in whys.items() if all(why)}
     for origin, why in unlabelled.items():
         job.findings.left_out.append(origin.file)
         job.rows_read -= sum(piece.rows for piece in files[origin])

@@ -12,7 +12,7 @@ import numpy as np
 
 from orchestrator.data.build.job import TEST, Job, with_rows
 from orchestrator.data.columns.base import Column
-from orchestrator.data.columns.images import ImageColumn, paths_in
+from orchestrator.data.columns.images import paths_in
 from orchestrator.data.sources.files import File
 from orchestrator.data.sources.fingerprint import digest_of, fingerprint
 from orchestrator.data.store import cache
@@ -70,8 +70,8 @@ def _linked_by(store: Path) -> LinkedImages | None:
         return None  # the store links none, or is damaged
 
 
-def link_images(job: Job, inputs: Sequence[Column], fingerprinted: Sequence[File]) -> LinkedImages | None:
-    names = [column.name for column in inputs if isinstance(column, ImageColumn)]
+def link_images(job: Job, columns: Sequence[Column], fingerprinted: Sequence[File]) -> LinkedImages | None:
+    names = [column.name for column in columns if column.names_files]
     if not names:
         return None
     calls = [(piece, names, roles <= TEST) for piece, roles in job.pieces_with_roles()]

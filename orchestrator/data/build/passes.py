@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.data import DataSettings
-from orchestrator.data.build.fit import fit_columns
+from orchestrator.data.build.fit import fit_columns, with_labels
 from orchestrator.data.build.job import BEYOND_LIMIT, Job, Workers
 from orchestrator.data.build.leaks import row_warnings
 from orchestrator.data.build.linked_images import link_images
@@ -19,6 +19,7 @@ from orchestrator.data.build.read import read_pieces, run_transform
 from orchestrator.data.build.split import split_rows
 from orchestrator.data.build.write import write_store
 from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.columns.target import Target
 from orchestrator.data.columns.text import Tokenizer
 from orchestrator.data.dataset import SET_ASIDE_FILE, Report
 from orchestrator.data.sources.files import File
@@ -62,7 +63,9 @@ def build(order: Order, workers: Workers, own: Parts | None = None, call: Source
     transform = run_transform(job, settings.transform) if settings.transform else None
     plan = plan_columns(job, given)
     target = split_rows(job, plan.target, plan.group, given, is_sample=own is not None and call is None)
-    images = link_images(job, plan.inputs, source.all_files if own is None else [])
+    target = with_labels(job, target) if isinstance(target, Target) else target
+    columns = [*plan.inputs, *filter(None, [target, plan.weight])]
+    images = link_images(job, columns, source.all_files if own is None else [])
     if images:
         fingerprint = digest_of([fingerprint, images.digest])
     job.remarks.extend(call.remarks() if call else [])
@@ -72,10 +75,12 @@ def build(order: Order, workers: Workers, own: Parts | None = None, call: Source
         files = own_code.files[settings.transform]
         if files.paths or files.named or order.recipe["reads"]:
             fingerprint = digest_of([fingerprint, files.digest, order.recipe["reads"]])
-    columns = fit_columns(job, [*plan.inputs, *filter(None, [target])], plan, vocabulary)
+    columns = fit_columns(job, columns, plan, vocabulary)
+    weight = columns.pop() if plan.weight else None
     target = columns.pop() if target else None
+    target = target.aligned_with(columns) if isinstance(target, Target) else target
     options = replace(job.options, guesses=job.findings.guesses)
-    preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip")
+    preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip", weight)
     validation = write_store(job, preprocessor, fingerprint)
     job.warnings.extend(row_warnings(job.folder, preprocessor))
     if file_states(source.all_files) != source.states or (images and images.have_changed(job.folder.parent)):
@@ -104,8 +109,13 @@ def _read_options(settings: DataSettings, given: Preprocessor | None) -> ReadOpt
     """An earlier run keeps its rules, and the encodings that it guessed."""
     earlier = given.reading if given else ReadOptions()
     return ReadOptions(
-        wanted=[*(settings.inputs or ()), *filter(None, [settings.target, settings.group])],
-        target=settings.target,
+        wanted=[
+            *(settings.inputs or ()),
+            *settings.targets,
+            *filter(None, [settings.weight, settings.group]),
+        ],
+        target=next(iter(settings.targets), None),
+        target_kind=settings.target_kind,
         columns=settings.columns,
         encoding=settings.encoding,
         delimiter=settings.delimiter,

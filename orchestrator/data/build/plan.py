@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from orchestrator.config.data import SEVERAL
 from orchestrator.data.build.job import Job
 from orchestrator.data.build.labels import drop_unlabelled_test, with_class_names
 from orchestrator.data.columns.base import Column
@@ -13,7 +14,10 @@ from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.lists import id_spelling
 from orchestrator.data.columns.numeric import NumberTarget, Standardised
 from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.columns.target import Target
+from orchestrator.data.columns.target_types import TARGET_TYPES
 from orchestrator.data.columns.text import TextColumn
+from orchestrator.data.columns.weight import WeightColumn
 from orchestrator.data.sources.source import user_function
 from orchestrator.data.tables import names
 from orchestrator.data.tables.arrays import IMAGE, LABEL
@@ -37,6 +41,7 @@ class Plan:
     ignored: dict[str, str]
     settled: set[str]
     rescaled: set[str]
+    weight: Column | None = None
 
 
 def column_names(job: Job) -> list[str]:
@@ -61,20 +66,33 @@ def survey(job: Job, columns: Sequence[str]) -> dict[str, Evidence]:
 def plan_columns(job: Job, given: Preprocessor | None) -> Plan:
     settings, present = job.settings, column_names(job)
     _require_class_folders(job, present)
-    label = _own_names(job, [settings.target])[0] if settings.target else _usual_target(job, present)
-    target = None if settings.target_kind == "none" else label
+    labels = _own_names(job, settings.targets) or list(filter(None, [_usual_target(job, present)]))
+    targets = [] if settings.target_kind == "none" else labels
+    target, target_type = next(iter(targets), None), TARGET_TYPES.get(settings.kind_of_target)
+    weight = _own_names(job, [settings.weight])[0] if settings.weight else None
     group = _own_names(job, [settings.group])[0] if settings.group else None
     _require_target(job, target, present)
+    if targets[1:] and not (target_type and target_type.takes_several_columns):
+        raise UserError(
+            f"A target of the kind {settings.target_kind} is one column.\nName one in data.target."
+        )
     if target and not job.options.has_first_rules:
-        drop_unlabelled_test(job, target)
+        drop_unlabelled_test(job, targets)
     chosen = settings.inputs or _earlier_inputs(given, target, present)
-    kinds = _told_kinds(job, chosen, [name for name in present if name not in (label, group)], label)
+    kinds = _told_kinds(
+        job, chosen, [name for name in present if name not in (*labels, group, weight)], labels
+    )
+    if target_type:
+        offered, kinds = kinds, target_type.input_kinds(targets, kinds)
+        if unused := [name for name in offered if name not in kinds]:
+            job.remarks.append(f"Not used for a target of this kind: {listed(unused, 10)}.")
     ignored = {name: _TOLD for name, kind in kinds.items() if kind == "ignore"}
     possible = [name for name in kinds if name not in ignored]
-    _require_everywhere(job, [*possible, *filter(None, [target, group])])
+    _require_everywhere(job, [*possible, *targets, *filter(None, [group, weight])])
     surveyed = [name for name, kind in kinds.items() if kind not in _KINDS_WITHOUT_SURVEY]
-    if target and settings.target_kind == "number":
-        surveyed.append(target)
+    if settings.target_kind == "number" or (target_type and target_type.needs_survey):
+        surveyed += targets
+    surveyed = list(dict.fromkeys([*surveyed, *filter(None, [weight])]))
     planner = Planner(survey(job, surveyed), settings, job.options.has_first_rules)
     if not chosen:
         ignored |= {
@@ -107,8 +125,15 @@ def plan_columns(job: Job, given: Preprocessor | None) -> Plan:
         if kind is None and (remark := planner.remark(name)):
             job.warnings.append(remark)
         inputs.append(planner.column(name, kind or planner.kind(name)))
-    target_column = _target_column(job, planner, target) if target else None
     scaled = given.target_column if given else None
+    target_column: Column | None
+    if target_type:
+        target_column = _kept_or(target_type.planned(targets, inputs, planner), scaled)
+        inputs = target_column.input_columns(inputs)
+        if target_column is scaled and scaled.measured and not settings.refit_scaling:
+            settled.add(scaled.name)
+    else:
+        target_column = _target_column(job, planner, target) if target else None
     if isinstance(scaled, NumberTarget) and isinstance(target_column, NumberTarget) and scaled.name == target:
         target_column = scaled
         settled.add(scaled.name)
@@ -117,7 +142,13 @@ def plan_columns(job: Job, given: Preprocessor | None) -> Plan:
         rescaled = settled & {
             column.name for column in (*inputs, target_column) if isinstance(column, Standardised)
         }
-    return Plan(inputs, target_column, group, ignored, settled, rescaled)
+    weight_column = WeightColumn(weight, planner.decimal(weight)) if weight else None
+    return Plan(inputs, target_column, group, ignored, settled, rescaled, weight_column)
+
+
+def _kept_or(planned: Target, earlier: Column | None) -> Target:
+    """An earlier run's weights expect its labels and its scaling."""
+    return earlier if isinstance(earlier, Target) and planned.is_like(earlier) else planned
 
 
 def _holds_ids(job: Job, name: str) -> bool:
@@ -158,17 +189,24 @@ def _earlier_inputs(given: Preprocessor | None, target: str | None, present: Seq
 
 
 def _told_kinds(
-    job: Job, chosen: Sequence[str], others: Sequence[str], label: str | None
+    job: Job, chosen: Sequence[str], others: Sequence[str], labels: Sequence[str]
 ) -> dict[str, str | None]:
     """Each possible input, with its kind where the settings give one."""
     settings = job.settings
     told = settings.kind_by_column()
     kinds = dict(zip(_own_names(job, list(told)), told.values(), strict=True))
     candidates = _own_names(job, chosen) if chosen else others
-    if label in kinds:
-        raise UserError(f"data.kinds names the target {label}.\nSet its kind with data.target_kind.")
-    if label in candidates and settings.target_kind in ("class", "number"):
-        raise UserError(f"{label} is both the target and one of data.inputs.\nLeave it out of data.inputs.")
+    target_type = TARGET_TYPES.get(settings.kind_of_target)
+    may_be_input = target_type.may_be_input if target_type else settings.target_kind in ("text", "none")
+    for label in labels:
+        if settings.kind_of_target == SEVERAL:
+            kinds.pop(label, None)  # each of several targets has its kind there
+        if label in kinds and not (target_type and may_be_input):
+            raise UserError(f"data.kinds names the target {label}.\nSet its kind with data.target_kind.")
+        if label in candidates and not may_be_input:
+            raise UserError(
+                f"{label} is both the target and one of data.inputs.\nLeave it out of data.inputs."
+            )
     if unused := [name for name, kind in kinds.items() if name not in candidates and kind != "ignore"]:
         job.warnings.append(f"data.kinds names {unused[0]}, which is not one of the inputs.")
     # Of several columns that the user did not choose, only those that look like data.input_kind are taken.

@@ -18,7 +18,7 @@ from orchestrator.data.build.split import shared_rows
 from orchestrator.data.columns.base import Oddities
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import array_files, stored_type
-from orchestrator.data.fields import SPLITS, TARGET
+from orchestrator.data.fields import SPLITS, input_fields
 from orchestrator.data.sources.fingerprint import digest_of
 from orchestrator.data.store.arrays import Ragged, map_array, row_hashes
 from orchestrator.data.store.cache import require_room
@@ -115,7 +115,7 @@ def _write_piece(piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndar
             files[name].write(data)
             sums[name] = zlib.crc32(data, sums.get(name, 0))
 
-        chunks = piece.chunks(preprocessor.needed_columns(with_target=True))
+        chunks = piece.chunks(preprocessor.stored_columns)
         for chunk, chunk_roles in with_rows(chunks, roles):
             used = chunk_roles <= TEST
             if not used.any():
@@ -129,7 +129,7 @@ def _write_piece(piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndar
                 if isinstance(array, Ragged):
                     append(lengths.name, np.diff(array.offsets))
             append("roles", chunk_roles[used][encoded.kept])
-            append("hashes", row_hashes(array for name, array in encoded.arrays.items() if name != TARGET))
+            append("hashes", row_hashes(encoded.arrays[name] for name in input_fields(preprocessor.fields)))
     receipt = {"rejected": list(map(asdict, rejected)), "oddities": asdict(oddities), "sums": sums}
     (folder / _RECEIPT).write_text(json.dumps(receipt), encoding="utf-8")
 

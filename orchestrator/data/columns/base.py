@@ -43,6 +43,17 @@ class Column:
 
     kind: ClassVar[str]
     measured: ClassVar[bool] = False
+    names_files: ClassVar[bool] = False  # whether its cells may be paths, whose files are data too
+
+    @property
+    def sources(self) -> list[str]:
+        """The data's columns that it stands for."""
+        return [self.name]
+
+    @property
+    def classes(self) -> list[str]:
+        """For a target: its labels, if it has one set of them."""
+        return []
 
     def cells(self, chunk: Chunk) -> pa.Array:
         """What `measure` and `encode` are given."""

@@ -30,8 +30,8 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")
 Shape = tuple[int, int, int]
 
 
-class _Unreadable(Exception):
-    pass
+class Unreadable(Exception):
+    """Says why a cell gives no image."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class ImageColumn(Column):
     ranges: Mapping[str, Sequence[float]] | None = None
 
     kind = "image"
-    measured = True
+    measured = names_files = True
 
     def cells(self, chunk: Chunk) -> pa.Array:
         return located(chunk, self.name)
@@ -75,7 +75,7 @@ class ImageColumn(Column):
             )
         shapes, deep = Counter[Shape](), _Survey(Counter(), {})
         for cell in cells.to_pylist():
-            with suppress(_Unreadable), self._opened(cell) as image:
+            with suppress(Unreadable), self.opened(cell) as image:
                 if isinstance(cell, list):
                     deep += _Survey(Counter(), _extremes(np.asarray(cell), "arrays"))
                 elif image.mode.startswith(("I", "F")):
@@ -109,9 +109,9 @@ class ImageColumn(Column):
         pixels, rejected = np.zeros((len(cells), *self.shape), np.uint8), {}
         for row, cell in enumerate(given):
             try:
-                with self._opened(cell) as image:
+                with self.opened(cell) as image:
                     pixels[row] = np.asarray(self._fitted_image(image)).reshape(self.shape)
-            except _Unreadable as error:
+            except Unreadable as error:
                 rejected[row] = f"the image cannot be read ({error})"
         return Encoded(pixels, rejected)
 
@@ -137,20 +137,20 @@ class ImageColumn(Column):
         return np.nan_to_num(values * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
     @contextmanager
-    def _opened(self, cell: Any) -> Iterator[Image.Image]:
+    def opened(self, cell: Any) -> Iterator[Image.Image]:
         try:
             with warnings.catch_warnings(action="ignore"), self._open(cell) as image:
                 if image.width * image.height > MOST_PIXELS:
                     raise Image.DecompressionBombError
                 yield image
         except Image.DecompressionBombError:
-            raise _Unreadable(f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
+            raise Unreadable(f"it has more pixels than the limit of {MOST_PIXELS:,}") from None
         except Image.UnidentifiedImageError:
             if _is_lfs_pointer(_content(cell)):
-                raise _Unreadable("it is a Git LFS pointer: run git lfs pull in its repository") from None
-            raise _Unreadable(f"it is none of {', '.join(_FORMATS)}") from None
+                raise Unreadable("it is a Git LFS pointer: run git lfs pull in its repository") from None
+            raise Unreadable(f"it is none of {', '.join(_FORMATS)}") from None
         except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:
-            raise _Unreadable(error) from None
+            raise Unreadable(error) from None
 
     def _open(self, cell: Any) -> Image.Image:
         cell = _content(cell)

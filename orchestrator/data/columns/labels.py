@@ -107,6 +107,10 @@ class ClassTarget(Labels):
 
     kind = "class"
 
+    @property
+    def classes(self) -> list[str]:
+        return list(self.values)
+
     @cached_property
     def numbers(self) -> dict[str, int] | None:
         """Each label's number, if a server gives numbers. Labels such as 007 stay text."""

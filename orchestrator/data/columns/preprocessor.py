@@ -19,11 +19,15 @@ from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.labels import CategoryColumn, ClassTarget
 from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
 from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, Parsed, VectorColumn
+from orchestrator.data.columns.tags import WordsColumn
+from orchestrator.data.columns.target_types import TARGET_TYPES
 from orchestrator.data.columns.text import TextColumn, Tokenizer
 from orchestrator.data.columns.transform import Transform
-from orchestrator.data.fields import TARGET, Field
+from orchestrator.data.columns.weight import WeightColumn
+from orchestrator.data.fields import TARGET, WEIGHT, Field, input_fields
 from orchestrator.data.sources import raw_input
 from orchestrator.data.store.arrays import ArrayRows, Arrays
+from orchestrator.data.tables import names
 from orchestrator.data.tables.pieces import FIRST_RULES, BadRow, Chunk, Origin, ReadOptions, numbered
 from orchestrator.data.tables.typed import flat_table
 from orchestrator.errors import UserError
@@ -32,16 +36,14 @@ from orchestrator.terminal import count, warn
 
 # 2 adds a number's and a date's `strays`, and a class target's `typed`. 3 adds the reading's `rules` and
 # `guesses`, a date's `form`, an image's `ranges`, a vector's `sparse`, a category's `most`
-# and a target's `aliases`.
+# a target's `aliases`, the `weight` and the `TARGET_TYPES`.
 FORMAT = 3
 _SETTINGS_FILE, _TOKENIZER_FILE = "preprocessor.json", "tokenizer.model"
-_COLUMN_TYPES: dict[str, type[Column]] = {
-    column.kind: column
-    for column in (
-        *(NumberColumn, DateColumn, VectorColumn, CategoryColumn, TextColumn, TokensColumn, ImageColumn),
-        *(ArrayColumn, ClassTarget, NumberTarget),
-    )
-}
+_COLUMNS: tuple[type[Column], ...] = (
+    *(NumberColumn, DateColumn, VectorColumn, CategoryColumn, TextColumn, TokensColumn, ImageColumn),
+    *(ArrayColumn, WordsColumn, WeightColumn, ClassTarget, NumberTarget),
+)
+_COLUMN_TYPES = {column.kind: column for column in (*_COLUMNS, *TARGET_TYPES.values())}
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,7 @@ class Preprocessor:
     reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     transform: Transform | None = None
     skips_bad_rows: bool = False
+    weight_column: Column | None = None
 
     @property
     def inputs(self) -> list[str]:
@@ -75,7 +78,8 @@ class Preprocessor:
         """The columns that `encode` takes, which with a preparation step are those before it."""
         if self.transform is None:
             return self.kinds
-        return {name: kind for name, kind in self.transform.kinds.items() if name != self.target}
+        others = {*self.targets, *self._weights} - set(self.inputs)
+        return {name: kind for name, kind in self.transform.kinds.items() if name not in others}
 
     @property
     def target(self) -> str | None:
@@ -83,7 +87,12 @@ class Preprocessor:
 
     @property
     def classes(self) -> list[str]:
-        return list(self.target_column.values) if isinstance(self.target_column, ClassTarget) else []
+        return self.target_column.classes if self.target_column else []
+
+    @property
+    def targets(self) -> list[str]:
+        """All the columns of the target. `target` is the first."""
+        return self.target_column.sources if self.target_column else []
 
     @property
     def target_mean(self) -> Any:
@@ -124,7 +133,12 @@ class Preprocessor:
         return hash(self.digest)
 
     def needed_columns(self, with_target: bool) -> list[str]:
-        return list(dict.fromkeys([*self.inputs, *([self.target] if with_target and self.target else [])]))
+        return list(dict.fromkeys([*self.inputs, *(self.targets if with_target else [])]))
+
+    @property
+    def stored_columns(self) -> list[str]:
+        """All that training reads: the inputs, the target and the weight."""
+        return list(dict.fromkeys([*self.needed_columns(with_target=True), *self._weights]))
 
     def encode(self, raw: Any, with_target: bool = False) -> ArrayRows:
         """Rows in memory: a table, a dict of columns, a list of dicts, or the cells of the only input."""
@@ -189,11 +203,22 @@ class Preprocessor:
 
     def encode_chunk(self, chunk: Chunk, with_target: bool, strict: Collection[str] = ()) -> EncodedChunk:
         """Columns named in `strict` reject a cell that they cannot read. Others count it as missing."""
-        chunk = chunk.select(self.needed_columns(with_target))
-        keys = {key: columns for key, columns in self._columns_by_key.items() if with_target or key != TARGET}
+        oddities, wanted = Oddities(), self.needed_columns(with_target)
+        if with_target and self._weights and not names.find(self._weights, chunk.table.column_names):
+            # Only in rows to evaluate: training requires the column.
+            chunk = replace(
+                chunk, table=chunk.table.append_column(self._weights[0], pa.repeat(1, len(chunk)))
+            )
+            oddities.note(
+                chunk, self._weights[0], {"is not there, and counts as 1": np.ones(len(chunk), bool)}
+            )
+        chunk = chunk.select(self.stored_columns if with_target else wanted)
+        keys = {
+            key: self._columns_by_key[key]
+            for key in (self.fields if with_target else input_fields(self.fields))
+        }
         arrays: Arrays = {}
         rejected: dict[int, str] = {}
-        oddities = Oddities()
         for key, columns in keys.items():
             parts: list[Encoded] = [column.encode(column.cells(chunk)) for column in columns]
             arrays[key] = parts[0].values if len(parts) == 1 else np.hstack([part.fixed for part in parts])
@@ -230,7 +255,7 @@ class Preprocessor:
 
         def column(values: dict[str, Any]) -> Column:
             column_type = _COLUMN_TYPES[values.pop("kind")]
-            if column_type is TextColumn:
+            if hasattr(column_type, "tokenizer"):
                 values["tokenizer"] = tokenizer
             return column_type(**values)
 
@@ -240,6 +265,7 @@ class Preprocessor:
             ReadOptions(**{"rules": FIRST_RULES, **stored["reading"]}),
             stored["transform"] and Transform(**stored["transform"]),
             stored["skips_bad_rows"],
+            stored.get("weight") and column(stored["weight"]),
         )
 
     def _readable(self, chunk: Chunk) -> Chunk:
@@ -258,6 +284,7 @@ class Preprocessor:
         return {
             "columns": [plain(column) for column in self.columns],
             "target": self.target_column and plain(self.target_column),
+            "weight": self.weight_column and plain(self.weight_column),
             "tokenizer": self.tokenizer and {"foreign": self.tokenizer.foreign},
             "reading": dataclasses.asdict(self.reading),
             "transform": self.transform and dataclasses.asdict(self.transform),
@@ -272,18 +299,23 @@ class Preprocessor:
         for column in self.columns:
             key: str = column.field().kind
             if key == "array":
-                key = column.name + "_array" * (column.name in (TARGET, "numbers", "categories"))
+                taken = (TARGET, "numbers", "categories", *[WEIGHT] * len(self._weights))
+                key = column.name + "_array" * (column.name in taken)
             elif key == "tokens" or (key == "image" and seen[key]):
                 key = f"{column.kind}_{seen[column.kind]}"
             seen[column.kind] += 1
             keys.setdefault(key, []).append(column)
-        return keys | ({TARGET: [self.target_column]} if self.target_column else {})
+        others = {TARGET: self.target_column, WEIGHT: self.weight_column}
+        return keys | {key: [column] for key, column in others.items() if column}
+
+    @property
+    def _weights(self) -> list[str]:
+        return self.weight_column.sources if self.weight_column else []
 
     def _raw_columns(self, with_target: bool) -> list[str]:
         """A target that the preparation step makes is not one of them."""
-        if with_target and self.target and (self.transform is None or self.target in self.transform.kinds):
-            return [*self.raw_kinds, self.target]
-        return list(self.raw_kinds)
+        given = (name for name in self.targets if self.transform is None or name in self.transform.kinds)
+        return [*self.raw_kinds, *(given if with_target else ())]
 
     def _array_input(self) -> Column | None:
         """The only input, if it is one that an image folder or an array can give."""

@@ -77,6 +77,14 @@ class Tokenizer:
         return texts
 
     @cached_property
+    def word_starts(self) -> np.ndarray:
+        """For each id, whether it is the first subword of a word."""
+        processor = _processor(self.model)
+        return np.array(
+            [at >= 0 and processor.id_to_piece(at).startswith("▁") for at in self._pieces.tolist()]
+        )
+
+    @cached_property
     def _pieces(self) -> np.ndarray:
         """The model's own number for each of our ids, and -1 for a special id that it lacks."""
         processor = _processor(self.model)

@@ -6,6 +6,7 @@ from orchestrator.data.formats import (
     arff,
     arrow,
     cifar,
+    conll,
     delimited,
     excel,
     idx,
@@ -20,7 +21,7 @@ from orchestrator.errors import UserError
 
 # The first that recognises a file reads it. Binary formats come first, as the others decode the file.
 BINARY_FORMATS = (parquet, arrow, excel, npz, idx, cifar)
-TEXT_FORMATS = (json_lines, json_document, arff, libsvm, delimited)
+TEXT_FORMATS = (json_lines, json_document, conll, arff, libsvm, delimited)
 
 
 def is_archive(file: DataFile) -> bool:

@@ -39,19 +39,28 @@ _ENDLESS = -1
 _KERAS_SPLITS = {2: ("train", "test"), 3: ("train", "validation", "test")}
 
 
-def call_source(name: str, path: str | None) -> dict[str, Any]:
-    """What the function returns for each split. It is given `data.path`, where that is set."""
+def call_source(name: str, path: str | None, named: Mapping[str, Any]) -> dict[str, Any]:
+    """What the function returns for each split. It gets `data.path` if that is set, and `named`."""
     source = import_object(name)
     if callable(source):
         arguments = [path] if path else []
         try:
-            inspect.signature(source).bind(*arguments)
+            inspect.signature(source).bind(*arguments, **named)
         except TypeError as error:
+            if named:
+                given = ", ".join(["data.path"] * bool(path) + list(named))
+                raise UserError(
+                    f"data.source={name} cannot be called with {given}: {error}.\n"
+                    f"It takes {inspect.signature(source)}."
+                ) from None
             raise UserError(
                 f"data.source={name} cannot be called with {'one' if path else 'no'} argument: {error}.\n"
-                "It must take data.path where that is set, and nothing otherwise."
+                "It must take data.path where that is set. "
+                f"Give other arguments as in data.source={{_target_:{name},NAME:VALUE}}."
             ) from None
-        source = source(*arguments)
+        source = source(*arguments, **copy.deepcopy(dict(named)))
+    elif named:
+        raise UserError(f"data.source={name} is no function, so it takes no arguments.\nGive only its name.")
     if isinstance(source, Mapping) and "train" in source and all(key in SPLIT_WORDS for key in source):
         return {SPLIT_WORDS[key]: rows for key, rows in source.items() if rows is not None}
     nested = isinstance(source, tuple) and all(isinstance(part, tuple) for part in source)

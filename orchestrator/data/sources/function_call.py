@@ -32,13 +32,13 @@ _DECLARE = "Name the files that it reads with data.reads=[FILE,FOLDER], or none 
 
 
 class SourceCall:
-    """Calls `function`, with `path` where that is set. `splits` holds what it returned."""
+    """Calls `function`, with the source's path and arguments. `splits` holds what it returned."""
 
-    def __init__(self, function: str, path: str | None) -> None:
+    def __init__(self, function: str, source: Source) -> None:
         self.function, self.seen = function, Seen()
         self._hashes: dict[str, np.ndarray] = {}
         with watching(function, self.seen):
-            self.splits = call_source(function, path)
+            self.splits = call_source(function, source.local_path, source.settings.source_arguments)
             self.is_read_as_needed = all(map(is_read_as_needed, self.splits.values()))
 
     def parts(self) -> Parts:
@@ -118,10 +118,10 @@ def what_is_stale(store: Path, source: Source) -> str | None:
     is_original = user_root() == Path.cwd()
     if not (is_original and function and own.files[function].unseen and source.settings.reads is None):
         return None
-    rows = SourceCall(function, source.local_path).digest()
+    rows = SourceCall(function, source).digest()
     if rows == own.rows:
         return None
-    if not own.random and rows == SourceCall(function, source.local_path).digest():
+    if not own.random and rows == SourceCall(function, source).digest():
         return f"the rows that {function} gives"
     warn(
         f"{function} gives other rows at each call, so a change in its data may go unnoticed, and the stored "
@@ -132,8 +132,8 @@ def what_is_stale(store: Path, source: Source) -> str | None:
 
 def refuse_random(settings: DataSettings) -> None:
     raise UserError(
-        f"data.source={settings.source} gives other rows on each pass, as a random map does. Its rows are "
-        "stored once, so every epoch would see the same draw.\n"
+        f"data.source={settings.source_function} gives other rows on each pass, as a random map does. "
+        "Its rows are stored once, so every epoch would see the same draw.\n"
         "Move the random part to data.batch_transform or into the model, or pass data.freeze_random=true to "
         "train on one draw."
     )

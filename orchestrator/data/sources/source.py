@@ -64,7 +64,7 @@ class Source:
             if role == "train" and own is not None:
                 parts = own
             elif role == "train" and self.settings.path is None and self.settings.source in PACKAGED:
-                chunks = PACKAGED[self.settings.source](self.files[role], findings.remarks)
+                chunks = PACKAGED[str(self.settings.source)](self.files[role], findings.remarks)
                 parts = iter([(split, memory_pieces(chunk)) for split, chunk in chunks.items()])
             else:
                 parts = read_files(Listing(self.files[role], role, options, scratch, findings))
@@ -78,7 +78,7 @@ class Source:
 
 
 def user_function(settings: DataSettings) -> str | None:
-    return settings.source if settings.source and "." in settings.source else None
+    return settings.source_function
 
 
 def find_source(settings: DataSettings, cache_dir: Path) -> Source:
@@ -90,7 +90,7 @@ def find_source(settings: DataSettings, cache_dir: Path) -> Source:
             raise UserError(
                 "There is no data to read.\nPass data.path=FILE, or a folder, a glob or an address."
             )
-        files["train"] = builtin_files(settings.source, settings.language, downloads)
+        files["train"] = builtin_files(str(settings.source), settings.language, downloads)
     for role, location in locations.items():
         if location is not None:
             checksum = settings.checksum if role == "train" else None

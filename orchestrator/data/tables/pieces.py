@@ -33,6 +33,7 @@ class ReadOptions:
 
     Attributes:
         wanted: Columns to expect, which helps to find the header.
+        target_kind: Some formats and layouts are looked for only with their kind of target.
         keeps_structs: Leaves nested fields together, for a preparation step that takes them apart itself.
         guesses: The encodings that were guessed, by a hash of the sample that each was guessed from.
         rules: The version of the rules for layouts, headers, encodings and nested fields.
@@ -46,6 +47,7 @@ class ReadOptions:
     quoted: bool | None = None
     sheet: str | None = None
     comment: str | None = None
+    target_kind: str | None = None
     keeps_structs: bool = False
     guesses: Mapping[str, str] = field(default_factory=dict)
     rules: int = LATEST_RULES

@@ -10,6 +10,7 @@ from orchestrator.data.sources.files import NO_DATA, File, list_files
 from orchestrator.data.sources.layouts import (
     array_pairs,
     image_folders,
+    image_masks,
     image_table,
     parallel_text,
     saved_dataset,
@@ -19,7 +20,16 @@ from orchestrator.data.sources.layouts import (
 from orchestrator.data.sources.layouts.listing import Listing, Parts
 
 # The first that recognises the files reads them.
-LAYOUTS = (saved_dataset, image_table, image_folders, array_pairs, parallel_text, text_folders, tables)
+LAYOUTS = (
+    saved_dataset,
+    image_masks,
+    image_table,
+    image_folders,
+    array_pairs,
+    parallel_text,
+    text_folders,
+    tables,
+)
 _FIRST_LAYOUTS: tuple[ModuleType, ...] = (image_folders, tables)
 
 _DESCRIPTION = re.compile(

@@ -1,0 +1,3 @@
+_target_: orchestrator.tasks.arrays.ArrayRegression
+loss: null
+metrics: null

@@ -1,0 +1,4 @@
+_target_: orchestrator.tasks.labels.MultiLabel
+loss: null
+metrics: null
+threshold: null

@@ -1,0 +1,3 @@
+_target_: orchestrator.tasks.masks.Segmentation
+flips: null
+ignore_class: null

@@ -1,0 +1,2 @@
+_target_: orchestrator.tasks.several.SeveralOutputs
+loss_weights: null

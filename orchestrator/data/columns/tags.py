@@ -1,0 +1,146 @@
+"""A tag for each word, and the column of those words. Each tag stands at its word's first subword."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.data.columns.base import Column, Encoded
+from orchestrator.data.columns.items import lengths_of, read_items, with_label_names
+from orchestrator.data.columns.kinds import Planner
+from orchestrator.data.columns.labels import counted, spellings
+from orchestrator.data.columns.target import PREDICTION, Columns, LabelledTarget, label_lists, side_by_side
+from orchestrator.data.columns.text import TextColumn, Tokenizer
+from orchestrator.data.fields import Field
+from orchestrator.data.store.arrays import Ragged, id_type, offsets_of
+from orchestrator.data.tables.arrays import reasons
+from orchestrator.data.tables.names import folded
+from orchestrator.data.tables.pieces import Chunk
+from orchestrator.errors import UserError
+from orchestrator.terminal import count, listed
+
+_NAMES_OF_WORDS = ("words", "tokens", "word", "token", "text", "sentence", "단어", "토큰", "문장")
+# A word that is empty, or holds what the tokenizer takes for a space, would not start exactly one word.
+_NO_PART_OF_A_WORD = r"^$|[\x00-\x20\x7f\pZ▁]"
+
+
+@dataclass(frozen=True)
+class WordsColumn(TextColumn):
+    """A sentence as a list of words, or as text with spaces between them. It is never cut short."""
+
+    kind = "words"
+
+    def cells(self, chunk: Chunk) -> pa.Array:
+        return read_items(chunk.column(self.name))
+
+    def encode(self, cells: pa.Array) -> Encoded:
+        return _subwords(self, cells)[0]
+
+    def describe(self) -> str:
+        return f"words, {self.tokenizer.size:,} subwords"
+
+
+@dataclass(frozen=True)
+class TagsTarget(LabelledTarget):
+    """A row is as long as the subwords of `words`: a tag's index plus 1 where a word starts, and else 0."""
+
+    words: str = ""
+    max_tokens: int = 0
+    tokenizer: Tokenizer = dataclasses.field(default=Tokenizer(b""), repr=False)
+
+    kind = "tags"
+
+    @classmethod
+    def input_kinds(cls, names: Sequence[str], kinds: dict[str, str | None]) -> dict[str, str | None]:
+        possible = [name for name, kind in kinds.items() if kind != "ignore"]
+        named = [name for usual in _NAMES_OF_WORDS for name in possible if folded(name) == usual]
+        if len(possible) != 1 and not named:
+            raise UserError(
+                f"Tags need one column of words, and the data has {listed(possible, 10) or 'none'}.\n"
+                "Name it with data.inputs=[COLUMN]."
+            )
+        return {(named or possible)[0]: "text"}
+
+    @classmethod
+    def planned(cls, names: Sequence[str], inputs: Sequence[Column], planner: Planner) -> Self:
+        settings = planner.settings
+        if len(settings.inputs or ()) > 1 or not isinstance(inputs[0], TextColumn):
+            raise UserError("Tags are learned from one column of words.\nName it with data.inputs=[COLUMN].")
+        return cls(names[0], fold_case=settings.fold_case)
+
+    def input_columns(self, inputs: list[Column]) -> list[Column]:
+        return [
+            WordsColumn(column.name, column.max_tokens) for column in inputs if isinstance(column, TextColumn)
+        ]
+
+    def count_labels(self, chunk: Chunk) -> Counter[Any]:
+        return counted(*spellings(read_items(with_label_names(chunk, self.name)).flatten()))
+
+    def aligned_with(self, inputs: Sequence[Column]) -> Self:
+        (words,) = inputs
+        assert isinstance(words, WordsColumn)
+        return replace(self, words=words.name, max_tokens=words.max_tokens, tokenizer=words.tokenizer)
+
+    def cells(self, chunk: Chunk) -> pa.Array:
+        return side_by_side(chunk, [self.words, self.name], {self.name: with_label_names(chunk, self.name)})
+
+    def field(self) -> Field:
+        return Field("tags", (None,), "int32", (len(self.values),))
+
+    def encode(self, cells: pa.Array) -> Encoded:
+        words, tags = read_items(cells.field(0)), read_items(cells.field(1))
+        subwords, starts = _subwords(
+            WordsColumn(self.words, self.max_tokens, tokenizer=self.tokenizer), words
+        )
+        assert isinstance(subwords.values, Ragged)
+        word_counts, tag_counts = lengths_of(words), lengths_of(tags)
+        rejected = reasons(word_counts == 0, f"{self.words} has no words")
+        for row in np.flatnonzero(word_counts != tag_counts).tolist():
+            rejected[row] = (
+                f"{self.name} has {count(tag_counts[row], 'tag')} for the {count(word_counts[row], 'word')} "
+                f"of {self.words}"
+            )
+        labels, codes = spellings(tags.flatten())
+        ids, rows = self.indices(labels)[codes], np.arange(len(cells)).repeat(tag_counts)
+        for row, code in zip(rows[ids < 0].tolist(), codes[ids < 0].tolist(), strict=True):
+            rejected.setdefault(row, f"{self.name} has {labels[code]!r}, which is not one of the run's tags")
+        usable = ~np.isin(np.arange(len(cells)), [*rejected, *subwords.rejected])
+        values = np.zeros(len(subwords.values.values), id_type(len(self.values)))
+        values[starts[usable.repeat(word_counts)]] = ids[usable[rows]] + 1
+        return Encoded(Ragged(values, subwords.values.offsets), rejected)
+
+    def predictions(self, outputs: Columns) -> Columns:
+        if "tags" not in outputs:
+            return {}
+        return {PREDICTION: label_lists(self.values, (row[row > 0] - 1 for row in outputs.pop("tags")))}
+
+    def describe(self) -> str:
+        return f"one of {len(self.values):,} tags for each word"
+
+
+def _subwords(column: WordsColumn, sentences: pa.Array) -> tuple[Encoded, np.ndarray]:
+    """The sentences' subwords, and where among all of those each word starts."""
+    words = pc.replace_substring_regex(sentences.flatten().fill_null(""), _NO_PART_OF_A_WORD, "_")
+    ids, word_counts = column.tokenizer.encode(words), lengths_of(sentences)
+    offsets = ids.offsets[offsets_of(word_counts)]
+    # A task finds the words by their first subwords, and a user's own vocabulary may not mark those.
+    marks = offsets_of(column.tokenizer.word_starts[ids.values])
+    starts = ids.offsets[:-1]
+    is_marked = (np.diff(marks[ids.offsets]) == 1) & (
+        marks[np.minimum(starts + 1, len(marks) - 1)] > marks[starts]
+    )
+    rejected = dict.fromkeys(
+        np.arange(len(sentences)).repeat(word_counts)[~is_marked].tolist(),
+        f"{column.name} has a word whose start the subwords of data.tokenizer do not mark",
+    )
+    for row in np.flatnonzero(np.diff(offsets) > column.max_tokens).tolist():
+        rejected[row] = (
+            f"{column.name} has {offsets[row + 1] - offsets[row]:,} subwords, more than "
+            f"data.max_tokens={column.max_tokens}, and cutting it would lose tags"
+        )
+    return Encoded(Ragged(ids.values, offsets), rejected), starts

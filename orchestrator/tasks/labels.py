@@ -1,0 +1,109 @@
+"""Predict any number of labels for each row."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.data.fields import TARGET
+from orchestrator.errors import UserError
+from orchestrator.tasks.base import TaskSetup
+from orchestrator.tasks.losses import (
+    family_of,
+    make_loss,
+    make_metrics,
+    metric_value,
+    refusal,
+    row_losses,
+    settings_of,
+)
+from orchestrator.tasks.model_graph import ending_of, logits_of
+from orchestrator.tasks.one_model import OneModel
+from orchestrator.tasks.sums import Measures, Sum, Tensors
+from orchestrator.tasks.thresholds import (
+    USUAL,
+    best_threshold,
+    decision_counts,
+    f1_scores,
+    follows_threshold,
+    make_threshold,
+)
+
+
+class MultiLabel(OneModel):
+    """Each label has a probability of its own. The model gives their logits, or ends in a sigmoid."""
+
+    target_kind = "labels"
+    main_metric = "micro_f1"
+    higher_is_better = applies_weights = True
+
+    def __init__(
+        self, loss: Any = None, metrics: Any = None, threshold: float | str | None = None, **common: Any
+    ) -> None:
+        super().__init__(**common)
+        self.loss, self.metrics = make_loss(loss) if loss else None, make_metrics(metrics)
+        self.threshold = threshold or USUAL
+        for function in filter(None, [self.loss, *self.metrics.values()]):
+            if family_of(function) not in ("binary", "overlap", "f_score", "scale_free", "own"):
+                raise refusal(function, "it does not take a probability for each label")
+
+    def build(self, setup: TaskSetup) -> None:
+        self.require_shape(self.build_model(setup), (self.target.outputs,), "a number for each label")
+        ending = ending_of(self.model, self.inputs(setup.example))
+        if ending.low >= 0 and ending.operation != "Sigmoid":
+            raise UserError(
+                "The model's last activation does not give each label a probability of its own.\n"
+                "End it in a sigmoid, or in no activation."
+            )
+        self._threshold = make_threshold(self.threshold, setup)
+
+    def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
+        output = self.model(self.inputs(batch), training=training)
+        logits, true = logits_of(output, is_distribution=False), tf.cast(batch[TARGET], tf.float32)
+        if self.loss:
+            losses = row_losses(self.loss, true, _form_for(self.loss, logits, output))
+        else:
+            losses = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(true, logits), axis=1)
+        probabilities = tf.sigmoid(logits)
+        return {
+            "loss": Sum.of(self.weighted(losses, batch)),
+            "probabilities": probabilities,
+            "predicted": probabilities >= self._threshold,
+            "true": true > 0.5,
+        } | ({"logits": logits, "output": output} if self.metrics else {})
+
+    def calibrate(self, rows: Mapping[str, np.ndarray]) -> None:
+        if self.threshold == "auto":
+            self._threshold.assign(best_threshold(rows["probabilities"], rows["true"]))
+
+    def scores(self, means: Tensors, rows: Tensors) -> Tensors:
+        # Decided again here, as `calibrate` may have moved the threshold since `measure`.
+        predicted, true = rows["probabilities"] >= self._threshold, rows["true"]
+        counts = decision_counts(predicted, true)
+        scores = {f"micro_{name}": value for name, value in f1_scores(*map(tf.reduce_sum, counts)).items()}
+        scores["macro_f1"] = tf.reduce_mean(f1_scores(*counts)["f1"])
+        scores["exact_match"] = tf.reduce_mean(tf.cast(tf.reduce_all(predicted == true, axis=1), tf.float32))
+        scores["threshold"] = tf.convert_to_tensor(self._threshold)
+        for name, metric in self.metrics.items():
+            # Without a threshold Keras's F-scores choose one label a row.
+            if family_of(metric) == "f_score" and metric.threshold is None:  # type: ignore[attr-defined]
+                metric.threshold = USUAL  # type: ignore[attr-defined]
+            given = (
+                predicted if follows_threshold(metric) else _form_for(metric, rows["logits"], rows["output"])
+            )
+            scores[name] = metric_value(metric, tf.cast(true, tf.float32), tf.cast(given, tf.float32))
+        return means | scores
+
+    def predict(self, batch: Tensors) -> Tensors:
+        logits = logits_of(self.model(self.inputs(batch), training=False), is_distribution=False)
+        threshold = tf.ones_like(logits[:, 0]) * self._threshold
+        return {"probabilities": tf.sigmoid(logits), "decision_threshold": threshold}
+
+
+def _form_for(function: Callable, logits: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
+    """The user's own function gets the model's output, as from `fit`."""
+    if family_of(function) == "own":
+        return output
+    return logits if settings_of(function).get("from_logits") else keras.ops.sigmoid(logits)
