@@ -25,6 +25,14 @@ class FoldModel(TrainedModel):
             table = table.append_column(name, arrow_column(values))
         return table
 
+    def encoded(self, data: Any, with_target: bool) -> Iterable[Rows]:
+        """The rows of `data`, as this fold's preprocessor encodes them."""
+        return self._encoded(data, with_target)
+
+    def read(self, path: str | os.PathLike[str], with_target: bool) -> Iterator[tuple[pa.Table, Rows]]:
+        """A file's own columns beside this fold's encoding, piece by piece."""
+        return self._read(path, with_target)
+
     def outputs(self, rows: Rows, options: dict[str, float]) -> Columns:
         """The task's own outputs, without embeddings."""
         function, options = self._graph.predict, self.check_options(options)
@@ -56,12 +64,12 @@ class Ensemble(TrainedModel):
         raise self._needs_one_model("an export holds one model")
 
     def _encoded(self, data: Any, with_target: bool = False) -> Iterable[Any]:
-        return zip(*(fold._encoded(data, with_target) for fold in self.folds), strict=True)
+        return zip(*(fold.encoded(data, with_target) for fold in self.folds), strict=True)
 
     def _read(
         self, path: str | os.PathLike[str], with_target: bool = False
     ) -> Iterator[tuple[pa.Table, Any]]:
-        for pieces in zip(*(fold._read(path, with_target) for fold in self.folds), strict=True):
+        for pieces in zip(*(fold.read(path, with_target) for fold in self.folds), strict=True):
             yield pieces[0][0], [rows for _, rows in pieces]
 
     def _predict(self, rows: Any, embeddings: bool, options: dict[str, float]) -> Columns:
