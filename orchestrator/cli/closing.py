@@ -1,7 +1,9 @@
 """The lines that end a run."""
 
+from orchestrator.config.schema import Config
 from orchestrator.run.provenance import command_for
 from orchestrator.run.result import RunResult
+from orchestrator.terminal import note
 from orchestrator.tracking.session import store_at
 from orchestrator.training.callbacks.display import number_text, scores_text
 
@@ -11,6 +13,11 @@ _STOPPED_BY = {
     "pruning": ", when it was pruned",
     "time": ", when its time was up (trainer.max_minutes)",
 }
+
+
+def point_to_table_model(config: Config) -> None:
+    if config.name in ("table", "regression") and config.model["_target_"] == "orchestrator.models.mlp.mlp":
+        note("Also try the model made for tables: model=table_ensemble")
 
 
 def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:

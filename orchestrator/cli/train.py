@@ -41,7 +41,7 @@ def run(arguments: list[str]) -> None:
             raise UserError(f"To run a script: python -m orchestrator run {config.script.path}")
         if _states_a_sweep(options):
             note("Training one run. Add -m to run the sweep that this config describes.")
-        from orchestrator.cli.closing import print_closing_lines
+        from orchestrator.cli.closing import point_to_table_model, print_closing_lines
         from orchestrator.run.folds import trains_all_folds
         from orchestrator.run.train import train_config
 
@@ -52,6 +52,7 @@ def run(arguments: list[str]) -> None:
             folds.run(config, [*where, *options.overrides])
             return
         print_closing_lines(train_config(config, [*where, *options.overrides]), config.tracking.uri)
+        point_to_table_model(config)
 
 
 def usage() -> str:

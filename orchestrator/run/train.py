@@ -8,7 +8,8 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.config.compose import compose
+from orchestrator.config.compose import compose, override_stored
+from orchestrator.config.conventions import FIRST
 from orchestrator.config.identity import differences, identify
 from orchestrator.config.placement import SearchSettings
 from orchestrator.config.schema import Config
@@ -16,13 +17,14 @@ from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset
 from orchestrator.errors import RunFailed
 from orchestrator.files import whole_folder
-from orchestrator.inference.model_files import PREPROCESSOR
+from orchestrator.inference.model_files import CONFIG, PREPROCESSOR
 from orchestrator.run import folds
 from orchestrator.run.data import prepare_for, weights_source
 from orchestrator.run.matching import open_matching_run
 from orchestrator.run.open_run import Command, OpenRun, open_run, started_command
 from orchestrator.run.provenance import conventions_of, identity_tags, origin_tags
 from orchestrator.run.result import RunResult
+from orchestrator.run.stored_config import read_config, stored_values
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
@@ -79,9 +81,27 @@ def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: P
         store = open_store(config.tracking.uri)
         if result := ended_trial(store, trial):
             return result
-        dataset = prepare_for(config, store)
+        dataset = prepare_like(_trial_under_first_rules(store, config, trial), config, store)
         with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
             return train_open_run(run, dataset, prune)
+
+
+def _trial_under_first_rules(store: Store, config: Config, trial: Trial) -> RunInfo | None:
+    """A sweep's trials must read their data alike, even if it began under earlier rules of reading."""
+    if conventions_of(store.get_run(trial.parent).tags) != FIRST:
+        return None
+    wanted = stored_values(config)["data"]
+    for sibling in runs_tagged(store, {tags.PARENT: trial.parent}):
+        with contextlib.suppress(FileNotFoundError):
+            theirs = stored_values(override_stored(read_config(fetch(store, sibling, CONFIG)), [], None))[
+                "data"
+            ]
+            if (
+                theirs == wanted
+                and Preprocessor.load(fetch(store, sibling, PREPROCESSOR)).reading.has_first_rules
+            ):
+                return sibling
+    return None
 
 
 def ended_trial(store: Store, trial: Trial) -> RunResult | None:

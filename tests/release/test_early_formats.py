@@ -7,9 +7,11 @@ predictions that the finished one made, and its export (less the export's copy o
 
 import csv
 import json
+from pathlib import Path
 
 import pytest
 
+from orchestrator.data.columns.preprocessor import Preprocessor
 from tests.release.project import curves, run_named, unpack
 
 
@@ -53,3 +55,5 @@ def test_a_stored_sweep_is_compared_used_and_widened(cli, cli_process):
     done = cli_process("resume", "table-sweep-1", "optimizer.learning_rate=0.01,0.1")
     assert "Finished table-sweep-1 (399e4148efaa): 3 finished." in done.stdout
     assert done.stderr.count("finished at step") == 1
+    stored = list(Path().glob(".orchestrator/runs/*/files/preprocessor"))
+    assert stored and all(Preprocessor.load(folder).reading.has_first_rules for folder in stored)

@@ -7,6 +7,8 @@ import yaml
 
 import orchestrator
 from orchestrator.checkpoints.file import read_checkpoint
+from orchestrator.cli.closing import point_to_table_model
+from orchestrator.config.compose import compose
 from orchestrator.errors import RunFailed, UserError
 from tests.runs import SMALL, curve, run_ids, run_info
 
@@ -278,3 +280,14 @@ def test_an_error_in_the_users_code_is_traced_from_their_own_line(project, cli_p
     assert done.returncode == 1
     assert "mine.py" in last.splitlines()[0] and "no_such_attribute" in last
     assert "\x1b" not in done.stderr
+
+
+def test_only_a_tables_default_model_points_to_the_table_model(capsys):
+    for overrides in (
+        ["+experiment=digits"],
+        ["+experiment=table", "model=table_ensemble"],
+        ["+experiment=table"],
+    ):
+        assert not capsys.readouterr().err
+        point_to_table_model(compose([*overrides, "data.path=rows.csv", "data.target=label"]))
+    assert "model=table_ensemble" in capsys.readouterr().err
