@@ -35,12 +35,14 @@ def run(arguments: list[str]) -> None:
 
 
 def _diagnose_run(reference: str, tracking_uri: str | None, as_json: bool) -> None:
+    from orchestrator.inference.fold_runs import refuse_folds
     from orchestrator.tracking.artifacts import fetch
     from orchestrator.tracking.lookup import find_trained_run
     from orchestrator.tracking.session import open_store
 
     store = open_store(tracking_uri, create=False)
     found = find_trained_run(store, reference)
+    refuse_folds(found, "diagnosis")
     try:
         diagnosis = read_diagnosis(fetch(store, found, FILE_NAME))
     except FileNotFoundError:

@@ -113,7 +113,8 @@ def _quoted_value(key: str, value: str, multirun: bool) -> str:
     options = schema_keys()[key].options if key in schema_keys() else ()
     if options and (container := schema_keys()[key].container):
         is_bracketed = value[:1] + value[-1:] == ("[]" if container in _LISTS else "{}")
-        options = (container,) if is_bracketed else (str,)
+        is_one_name = container in _LISTS and "," not in value  # such as a column called [kg]
+        options = (container,) if is_bracketed and not is_one_name else (str,)
     is_list = any(option in _LISTS for option in options)
     is_sweep_function = multirun and _SWEEP_FUNCTION.fullmatch(value)
     is_text = (options == (str,) or list[str] in options) and not is_sweep_function

@@ -13,6 +13,7 @@ from orchestrator.data.dataset import Dataset, measure_drift
 from orchestrator.data.prepare import prepare
 from orchestrator.data.tables.pieces import LATEST_RULES, ReadOptions
 from orchestrator.errors import UserError
+from orchestrator.inference.fold_runs import refuse_folds
 from orchestrator.inference.model_files import PREPROCESSOR
 from orchestrator.terminal import listed, note, warn
 from orchestrator.tracking import tags
@@ -106,7 +107,9 @@ def weights_source(config: Config, store: Store) -> RunInfo | Path | None:
     if config.init_from is None:
         return None
     if not config.init_from.endswith(_KERAS_FILES):
-        return find_trained_run(store, config.init_from)
+        run = find_trained_run(store, config.init_from)
+        refuse_folds(run, "weights")
+        return run
     file = Path(config.init_from).expanduser()
     if not file.is_file():
         raise UserError(f"init_from: there is no file {file}.")

@@ -14,7 +14,7 @@ from orchestrator.config.identity import LENGTH_KEYS, differences, essential_val
 from orchestrator.config.schema import Config, as_dict, flatten, from_dict
 from orchestrator.config.user_code import code_root, user_module
 from orchestrator.errors import UserError
-from orchestrator.inference.fold_runs import has_folds
+from orchestrator.inference.fold_runs import has_folds, refuse_folds
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.redaction import holds_hidden, redact
 from orchestrator.run import stored_config
@@ -88,10 +88,7 @@ def fork(
     checkpoint: str = "last",
     config_dir: ConfigDir = None,
 ) -> RunResult:
-    if has_folds(run):
-        raise UserError(
-            f"{run.name} has folds, and no checkpoint of its own.\nFork one, such as {run.name}-fold-0."
-        )
+    refuse_folds(run, "checkpoint")
     if run.script:
         raise UserError(
             f"{run.name} is the run of a script, which has no config to change.\nRun {run.script} again."

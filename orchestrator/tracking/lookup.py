@@ -74,6 +74,8 @@ def _best(newest_first: list[RunInfo], where: str) -> RunInfo:
         if math.isfinite(float(run.tags.get(tags.BEST_SCORE, "nan")))
         and not run.is_sweep
         and tags.DIVERGED not in run.tags
+        # One lucky fold must not beat the mean of its kin.
+        and not (tags.PARENT in run.tags and run.params.get("data.fold", "None") != "None")
     ]
     if not scored:
         raise UserError(f"No run of {where} has a validation score yet.\nName a run instead.")

@@ -40,6 +40,7 @@ def test_local_ray_listens_and_connects_on_loopback_only(tmp_path):
     assert not list(home.iterdir())
 
 
+@pytest.mark.slow
 def test_no_process_outlives_a_killed_driver():
     with subprocess.Popen(
         [sys.executable, "-c", ONE_TASK], stdin=subprocess.PIPE, stdout=subprocess.PIPE

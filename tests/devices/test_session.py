@@ -132,6 +132,7 @@ def test_hidden_messages_are_shown_only_after_a_failure(capfd, monkeypatch):
     assert capfd.readouterr().err == "the cause"
 
 
+@pytest.mark.slow
 def test_real_tensorflow_starts_silently_with_its_settings_and_loads_keras_extras_on_use():
     script = """
 from orchestrator.config.placement import DeviceSettings

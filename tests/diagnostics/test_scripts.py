@@ -20,8 +20,8 @@ def slow(*values):
 
 PLANTED = [
     ("one_hot_loop.py", "python", "sparse loss"),
-    ("iterrows.py", "python", "whole columns"),
-    ("retracing.py", "retracing", "not Python numbers"),
+    slow("iterrows.py", "python", "whole columns"),
+    slow("retracing.py", "retracing", "not Python numbers"),
     ("py_function.py", "py_function", "TensorFlow operations"),
     slow("nested_py_function.py", "py_function", "TensorFlow operations"),
     slow("eager_step.py", "eager", "@tf.function"),
@@ -41,7 +41,7 @@ def diagnose(workdir, monkeypatch):
     monkeypatch.setattr("orchestrator.devices.discovery.visible_gpus", list)
 
     def run(script, *arguments):
-        outcome = diagnose_script(script, arguments)
+        outcome = diagnose_script(script, [str(script), *arguments])
         sys.modules.pop("common", None)
         assert outcome.exit_status == 0
         return outcome.diagnosis

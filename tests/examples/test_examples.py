@@ -24,6 +24,7 @@ def examples(workdir):
     write_csv("talk.csv", [{"question": question, "answer": answer} for question, answer in PHRASES])
 
 
+@pytest.mark.slow
 def test_one_can_chat_with_the_subclassed_seq2seq_after_its_source_is_gone(examples, cli, monkeypatch):
     done = cli(*SEQ2SEQ, "trainer.epochs=150")
     assert (done.returncode, "warning" in done.stderr.lower()) == (0, False)
@@ -32,6 +33,7 @@ def test_one_can_chat_with_the_subclassed_seq2seq_after_its_source_is_gone(examp
     assert cli("chat", "last").stdout.splitlines() == [answer for _, answer in PHRASES[:5]]
 
 
+@pytest.mark.slow
 def test_the_gan_learns_and_logs_its_samples(examples, capsys):
     run = orchestrator.train([*GAN, "trainer.epochs=60", "trainer.eval_every=100", "trainer.jit=false"])
     assert "stateful" not in capsys.readouterr().err

@@ -21,6 +21,7 @@ def _project(workdir):
     shutil.copy(Path(__file__).with_name("own_tasks.py"), workdir)
 
 
+@pytest.mark.slow
 def test_tables_constants_loops_and_keras_metrics_are_stored():
     run = orchestrator.train([*UNUSUAL, "task.metrics=[auc]"])
     model = orchestrator.load("last", checkpoint="last")
@@ -71,6 +72,7 @@ def test_a_predict_that_fails_does_not_stop_training(capsys):
         model.predict(IMAGES)
 
 
+@pytest.mark.slow
 def test_a_graph_traced_beside_a_gpu_holds_no_device_and_no_cudnn(monkeypatch):
     from orchestrator.run import execute
     from orchestrator.training.evaluation import trace_scorer

@@ -173,6 +173,7 @@ def test_a_really_full_disk(workdir):
     )
 
 
+@pytest.mark.slow
 def test_a_moved_project_resumes_and_predicts_and_changed_data_is_refused(
     workdir, cli, monkeypatch, stop_early
 ):

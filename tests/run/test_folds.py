@@ -67,12 +67,21 @@ def test_the_parent_has_means_spreads_and_out_of_fold_predictions_and_averages_i
     assert list(averaged["prediction"] == "크다") == list(own.mean(axis=0) > 0.5)
     assert model.evaluate()["val/loss"] == pytest.approx(logged["val/loss"])
     assert len(cli("predict", "last", "rows.csv").stdout.splitlines()) == 81
-    for command in (["export", "last", "out"], ["fork", "last"]):
+    for command in (
+        ["export", "last", "out"],
+        ["fork", "last"],
+        ["diagnose", "last"],
+        [*CLASSES, "init_from=last"],
+    ):
         done = cli(*command)
         assert done.returncode == 2
         assert runs[0].name in done.stderr
+    assert orchestrator.load("best").predict("rows.csv")["probability_크다"] == pytest.approx(
+        own.mean(axis=0), abs=1e-6
+    )
 
 
+@pytest.mark.slow
 def test_stopped_folds_go_on_exactly_and_average_numbers_in_their_own_units(stop_early):
     overrides = [*PRICES, "checkpoint.every_steps=2"]
     stop_early(overrides, step=4)

@@ -30,6 +30,7 @@ def test_a_subclassed_model_killed_in_mid_epoch_resumes_bit_for_bit_in_a_used_pr
     assert_resumes_exactly([*NET, "data.batch_transform=mine.shake"])
 
 
+@pytest.mark.slow
 def test_a_task_with_two_optimizers_resumes_bit_for_bit(project):
     result = assert_resumes_exactly([*SMALL, "task._target_=mine.TwoPlayers", "trainer.epochs=3"])
     assert "train/forger_loss" in result.metrics
@@ -64,7 +65,8 @@ def test_patience_the_plateau_and_a_hooks_state_survive_a_resume(project, stop_e
     assert len(list(project.glob(f"mlruns/*/{resumed.id}/artifacts/pictures/*.png"))) == 5
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_marks_the_run_and_says_how_to_continue(workdir, cli, number):
     overrides = [*QUICK, "checkpoint.every_steps=4"]
     stopped = interrupted(overrides, at_step=6, by=number)
@@ -78,14 +80,14 @@ def test_a_signal_saves_marks_the_run_and_says_how_to_continue(workdir, cli, num
 
 def test_a_stop_during_evaluation_changes_nothing_even_for_a_model_that_samples(project, monkeypatch, capsys):
     overrides = [*SMALL, "model._target_=mine.Sampling"]
-    score = Scorer.__call__
+    score = Scorer.measured
 
     def stopped(self, batches):
         score(self, batches)
         raise Stopped
 
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(Scorer, "__call__", stopped)
+        patch.setattr(Scorer, "measured", stopped)
         orchestrator.train(overrides)
     resumed = orchestrator.train(overrides)
     said = capsys.readouterr().err
@@ -94,6 +96,7 @@ def test_a_stop_during_evaluation_changes_nothing_even_for_a_model_that_samples(
     assert_same_run(resumed, orchestrator.train(overrides))
 
 
+@pytest.mark.slow
 def test_a_crash_before_the_index_of_the_last_checkpoint_is_mended(workdir, cli, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
         patch.setattr("orchestrator.checkpoints.folder.write_versioned", lambda *_: 1 / 0)
@@ -102,6 +105,7 @@ def test_a_crash_before_the_index_of_the_last_checkpoint_is_mended(workdir, cli,
     assert cli("evaluate", "last").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_refused_fork_leaves_no_run_and_a_fork_may_change_dropout(workdir, cli):
     parent = orchestrator.train([*SMALL, "trainer.epochs=1"])
     assert "Raise trainer.epochs" in cli("fork", "last").stderr
@@ -168,6 +172,7 @@ def test_a_change_that_makes_another_run_is_refused_and_fork_takes_it(workdir, c
     )
 
 
+@pytest.mark.slow
 def test_a_new_run_names_the_one_that_it_resembles(project, stop_early, capsys):
     first = orchestrator.train([*QUICK, "trainer.epochs=1"])
     second = orchestrator.train([*QUICK, "trainer.epochs=1"])

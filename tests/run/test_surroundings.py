@@ -74,6 +74,7 @@ def test_a_single_run_says_that_search_keys_do_not_apply(workdir, capsys):
     assert "warning: training one run, on which search.metric has no effect" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_init_from_another_task_learns_its_calibration_anew(workdir, capsys):
     write_samples(workdir)
     scores = ["data.target=price", "data.target_kind=number"]

@@ -274,6 +274,7 @@ def test_a_normalisation_layers_statistics_come_with_its_weights_and_stay_on_res
     assert [loss for _, loss in curve(result.id, "val/loss")] == pytest.approx([expected] * 2, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_an_error_in_the_users_code_is_traced_from_their_own_line(project, cli_process):
     done = cli_process("+experiment=digits", "model._target_=mine.Mistaken")
     last = done.stderr.rpartition("Traceback (most recent call last):\n")[2]

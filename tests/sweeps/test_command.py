@@ -123,6 +123,7 @@ def test_resume_runs_only_new_values_and_refuses_another_sweep(cli):
     assert last_sweep()[0].status == "FINISHED"
 
 
+@pytest.mark.slow
 def test_init_from_last_stays_the_run_that_it_was_when_the_sweep_started(cli):
     def add_run():
         with Recorder.create(open_store(), "digits", None, {}) as recorder:

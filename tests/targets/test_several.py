@@ -83,7 +83,6 @@ def test_a_row_without_a_usable_target_is_named(rows, cli, cells, message):
     ("overrides", "task", "model"),
     [
         (["+experiment=regression", "data.target=[a,b]"], "SeveralOutputs", "mlp"),
-        (["data.target=[a]"], "Classification", "mlp"),
         (["data.target=[a,b]", "data.target_kind=labels", "task.threshold=auto"], "MultiLabel", "mlp"),
         (["+experiment=text", "data.target_kind=tags", "model.width=8"], "Tagging", "Tagger"),
         (["+experiment=images", "data.target_kind=mask", "model=cnn"], "Segmentation", "cnn"),
@@ -98,6 +97,6 @@ def test_the_task_and_the_model_follow_from_the_target_unless_chosen(workdir, ov
     )
 
 
-@pytest.mark.parametrize("name", ["Price, USD", "2020", "1.50", "[kg] net"])
+@pytest.mark.parametrize("name", ["Price, USD", "2020", "1.50", "[kg] net", "[kg]"])
 def test_one_target_is_taken_as_it_is_typed(workdir, name):
     assert compose([f"data.target={name}"]).data.target == name

@@ -56,6 +56,7 @@ def test_pairs_learns_from_positives_alone(samples):
     ) == ["1", "0"]
 
 
+@pytest.mark.slow
 def test_labelled_pairs_keep_their_labels_and_get_no_negatives(samples, capsys):
     rows = [
         {"질문": question, "answer": PHRASES[index - 7 * wrong][1], "label": ["같음", "다름"][wrong]}

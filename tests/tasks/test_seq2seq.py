@@ -45,6 +45,7 @@ def padded(batch, columns=0):
     return {name: tf.pad(rows, [[0, 0], [0, columns]]) for name, rows in batch.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["gru", "gru_attention", "lstm", "lstm_attention", "transformer"])
 def test_a_variant_scores_and_replies_alike_whole_or_by_token_and_alone_or_in_a_batch(built, variant):
     task, _ = built([*CHATBOT, f"model={variant}"])
@@ -76,6 +77,7 @@ def test_the_loss_and_its_gradients_are_those_of_the_padded_and_masked_form(buil
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_model_with_only_call_gets_decoding_also_when_it_ends_in_softmax(built):
     Path("own.py").write_text(MODELS, "utf-8")
     results = []
@@ -108,6 +110,7 @@ def test_what_does_not_suit_the_task_is_refused(built, overrides, message):
         built([*WITH_OWN_MODEL, *overrides])
 
 
+@pytest.mark.slow
 def test_a_run_learns_and_logs_perplexity_speed_and_replies(samples):
     settings = [
         "optimizer.learning_rate=0.03",
@@ -129,6 +132,7 @@ def test_a_run_learns_and_logs_perplexity_speed_and_replies(samples):
     assert model.reply(PHRASES[0][0], max_length=1) == "a"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", ["lstm_attention", "transformer"])
 def test_mixed_precision_gives_about_the_same_loss_and_decodes(built, variant):
     def loss_and_reply():

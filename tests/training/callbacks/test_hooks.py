@@ -6,7 +6,7 @@ import orchestrator
 from orchestrator.errors import UserError
 from tests.runs import SMALL, assert_same_run, curve, run_ids
 
-TINY = [*SMALL, "trainer.epochs=3", "model.hidden=[4]", "trainer.log_every=8"]
+TINY = [*SMALL, "schedule=constant", "trainer.epochs=3", "model.hidden=[4]", "trainer.log_every=8"]
 HOOKS = """
 import keras, os
 
