@@ -42,6 +42,7 @@ class Evaluator:
         stream.begin_epoch(one_at_a_time=has_hooks)
         if stream.next_item is not None:
             stepper, is_over = self.stepper_for(stream), False
+            stepper.take_batches(one_at_a_time=has_hooks)
             with Feeder(stream, stepper, lambda *_: stepper.capacity) as feeder:
                 while not is_over:
                     if has_hooks:

@@ -116,6 +116,7 @@ def _fit_in_engine(
         with ledger.phase("compile"):
             check_runtime(script)
             stepper = steppers.for_training(stream)
+            stepper.take_batches(one_at_a_time=bool(callbacks.with_train_batch_hooks))
             step = stepper.traced_step()
             state = TrainingState({"model": model}, optimizers_of(model), step)
             record = FitRecord.of(call, stream, validation_source, state, step)

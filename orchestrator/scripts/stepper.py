@@ -47,10 +47,8 @@ class ModelStepper:
         counters: RandomCounters,
         uses_fast_paths: bool,
     ) -> None:
-        self.capacity, self.plan = (
-            block_capacity({str(place): part for place, part in enumerate(first_batch)}),
-            StepPlan(),
-        )
+        self._most_steps = block_capacity({str(place): part for place, part in enumerate(first_batch)})
+        self.capacity, self.plan = self._most_steps, StepPlan()
         self.has_run = False  # in a call of `fit`, after which its plan is settled
         self.logs: Any = {}  # of the last step
         self.graph_digests: dict[str, int] = {}
@@ -63,6 +61,10 @@ class ModelStepper:
         self._steps: dict[Shapes, Any] = {}
         self._loops: dict[tuple[Shapes, bool], Any] = {}
         self._compiled: set[tuple] = set()
+
+    def take_batches(self, one_at_a_time: bool) -> None:
+        """XLA pads every block to the capacity, which would cost a single batch more than its step."""
+        self.capacity = 1 if one_at_a_time else self._most_steps
 
     def with_plan(self, plan: StepPlan) -> Self:
         other = copy.copy(self)
