@@ -87,12 +87,20 @@ def _may_repay_xla(model: keras.Model, call: FitCall, stepper: ModelStepper, str
     batch = stream.peek()
     steps = (call.epochs - call.initial_epoch) * (stream.steps_per_epoch or _GUESSED_STEPS)
     weights = sum(math.prod(weight.shape) for weight in model.weights)
+    layers = list(layers_of(model))
+    # Keras keeps XLA from these for the sake of cuDNN, which a CPU does not use.
+    recurrent = [] if tf.config.list_logical_devices("GPU") else [each for each in layers if _is_rnn(each)]
+    rows = math.prod(batch[0].shape[: 2 if recurrent else 1])  # each position is a product of its own
     return (
-        steps * rough_step_seconds(weights, len(np.atleast_1d(batch[0]))) >= XLA_REPAYS_AFTER_S
-        and all(layer.supports_jit for layer in layers_of(model))
+        steps * rough_step_seconds(weights, rows) >= XLA_REPAYS_AFTER_S
+        and all(layer.supports_jit or layer in recurrent for layer in layers)
         and not any(array.dtype.kind in "OSU" for array in batch)
         and not any(effect in operation for operation in operations for effect in _SIDE_EFFECTS)
     )
+
+
+def _is_rnn(layer: keras.Layer) -> bool:
+    return type(layer) in (keras.layers.LSTM, keras.layers.GRU)
 
 
 @dataclass(frozen=True)
