@@ -9,8 +9,6 @@ import argparse
 import collections
 import copy
 import functools
-import io
-import os
 import pathlib
 import random
 import sys
@@ -24,16 +22,21 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.compat.keras import CALLBACK_RESOURCES
-from orchestrator.compat.tensorflow import dataset_stages
 from orchestrator.diagnostics.stacks import is_users_file
 from orchestrator.scripts.digests import digest_of
+from orchestrator.scripts.library_objects import (
+    generator_state,
+    is_written_file,
+    moves_unseen,
+    outline,
+    set_generator_state,
+)
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 _KERAS_OBJECTS = (keras.Layer, keras.Optimizer, keras.Metric)
 # A larger array is compared by a sample, and no copy of it is kept.
 _LARGE_BYTES = 16 << 20
-_SAMPLED_ROWS = 1000
 _ABSENT = object()
 
 
@@ -71,7 +74,7 @@ class PythonState:
                 self._objects[path], self._paths[id(value)] = value, path
                 watched.append(path)
                 pending.extend(_children(path, value))
-        self._moving = [path for path in watched if _moves_unseen(self._objects[path])]
+        self._moving = [path for path in watched if moves_unseen(self._objects[path])]
         contents = {path: self._content(path) for path in watched}
         self._digests = {path: digest_of(content, _LARGE_BYTES) for path, content in contents.items()}
         self._first = {
@@ -108,16 +111,16 @@ class PythonState:
         if isinstance(value, tf.Variable | keras.Variable):
             return ["variable", self._encoded(np.asarray(value.numpy()))]
         if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
-            return ["generator", self._encoded(_generator_state(value))]
+            return ["generator", self._encoded(generator_state(value))]
         if isinstance(value, list | set | collections.deque | dict | np.ndarray):
             return ["items", self._encoded_anew(value)]
         if (attributes := _attributes(value)) is not None:
             return ["attributes", {name: self._encoded(each) for name, each in attributes.items()}]
-        if _is_written_file(value):
+        if is_written_file(value):
             if not value.closed:
                 value.flush()
             return ["file", self._encoded(pathlib.Path(value.name).read_bytes())]
-        return ["opaque", _outline(value)]
+        return ["opaque", outline(value)]
 
     def _fill(self, target: Any, content: Any) -> None:
         kind, stored = content
@@ -139,7 +142,7 @@ class PythonState:
             target.truncate()
             getattr(target, "buffer", target).write(value)
         elif kind == "generator":
-            _set_generator_state(target, value)
+            set_generator_state(target, value)
         elif isinstance(target, np.ndarray):
             target[...] = value
         elif kind == "items":
@@ -313,45 +316,6 @@ def _cell_contents(cell: types.CellType) -> Any:
         return _ABSENT
 
 
-def _is_written_file(value: Any) -> bool:
-    """One that the script began anew. Others may be appending to a file that it appends to."""
-    return (
-        isinstance(value, io.TextIOWrapper | io.BufferedWriter)
-        and "w" in str(getattr(value, "mode", ""))
-        and isinstance(getattr(value, "name", None), str | os.PathLike)
-        and os.path.isfile(value.name)
-    )
-
-
-def _moves_unseen(value: Any) -> bool:
-    """Whether using it changes a position that cannot be read."""
-    if isinstance(value, tf.data.Dataset):
-        return any("Shuffle" in type(stage).__name__ for stage in dataset_stages(value))
-    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
-
-
-def _outline(value: Any) -> Any:
-    """What shows a change in a library's object: a sample of a DataFrame's rows, or else its length."""
-    if not hasattr(type(value), "__len__") or isinstance(value, tf.data.Dataset | tf.Tensor):
-        return None
-    if hasattr(type(value), "iloc"):
-        return [len(value), digest_of(value.iloc[:: len(value) // _SAMPLED_ROWS + 1].to_numpy())]
-    return len(value)
-
-
 def _is_large(content: list[Any]) -> bool:
     array = content[1][-1] if isinstance(content[1], list) else None
     return isinstance(array, np.ndarray) and array.nbytes > _LARGE_BYTES
-
-
-def _generator_state(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
-
-
-def _set_generator_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
