@@ -186,4 +186,4 @@ def test_a_build_killed_at_any_moment_ends_with_the_bytes_of_a_whole_one(request
         [sys.executable, "-c", KILL_EVERYWHERE], capture_output=True, text=True, env=environment
     )
     assert done.returncode == 0, done.stderr[-2000:]
-    assert int(done.stdout) > 50 and "Continuing to prepare: 1 of 2 pieces are done." in done.stderr
+    assert int(done.stdout) > 50 and "Continuing to prepare: 1 of 3 pieces are done." in done.stderr
