@@ -13,7 +13,8 @@ TABLE = ["+experiment=table", "data.target=label", "trainer.max_steps=2", "train
 
 
 def write_rows(name, factor=1):
-    rows = (f"{size * factor},{'ab'[size % 2]},{7 if size > 20 else 10}\n" for size in range(40))
+    sizes = (row * row % 41 for row in range(40))
+    rows = (f"{size * factor},{'ab'[size % 2]},{7 if size > 20 else 10}\n" for size in sizes)
     Path(name).write_text("size,city,label\n" + "".join(rows), "utf-8")
 
 
