@@ -71,7 +71,7 @@ def test_the_parent_has_means_spreads_and_out_of_fold_predictions_and_averages_i
         ["export", "last", "out"],
         ["fork", "last"],
         ["diagnose", "last"],
-        [*CLASSES, "init_from=last"],
+        [*CLASSES, f"init_from={result.name}"],
     ):
         done = cli(*command)
         assert done.returncode == 2

@@ -24,6 +24,7 @@ _PLACEHOLDER = re.compile(
     r"(?i)|-1(\.0*)?|-100|[?-]|n/?a|nan|none|null|unknown|unlabell?ed|test\w*|images?|\[\]"
 )
 _NO_NUMBER = re.compile(r"(?i)|-1(\.0*)?|[?-]|n/?a|nan|none|null")
+_MOST_NUMBERED_CLASSES = 10  # more of them are likely a quantity
 
 
 def drop_unlabelled_test(job: Job, targets: Sequence[str]) -> None:
@@ -143,6 +144,11 @@ def require_learnable(job: Job, target: ClassTarget, counts: Mapping[str, Counte
                 if is_drawn
                 else "Spell the labels alike, in the files or with data.transform"
             )
+            if len(trained) > _MOST_NUMBERED_CLASSES and all(label[-1:].isdigit() for label in trained):
+                fix += (
+                    f".\nIf {target.name} is a quantity, use +experiment=regression, or for two texts "
+                    "+experiment=similarity"
+                )
             raise UserError(
                 f"{unknown.total():,} of the {counts[split].total():,} {split} rows have a {target.name} "
                 "that no training row has, so their score would mean nothing.\n"
