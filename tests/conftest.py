@@ -19,6 +19,12 @@ absl.logging.get_absl_handler().python_handler.setStream(sys.__stderr__)
 pytest.register_assert_rewrite("tests.runs")
 
 
+@pytest.fixture(autouse=True)
+def _own_main_module(monkeypatch):
+    """A script that runs in this process replaces `__main__`, which multiprocessing would run again."""
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
+
+
 @pytest.fixture
 def workdir(tmp_path, monkeypatch):
     """An empty working folder."""
