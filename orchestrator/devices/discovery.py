@@ -81,7 +81,7 @@ def _masked(cards: list[Gpu], mask: str | None) -> list[Gpu]:
         matches = [card for card in cards if _names(entry, card)]
         if entry.startswith("MIG-") and cards:
             # A slice of a card is a device of its own, with memory that is not the card's.
-            matches = [Gpu("CUDA", 0, f"{cards[0].name} slice", entry, entry)]
+            matches = [Gpu("CUDA", 0, f"{cards[0].name} slice", entry, entry, capability=cards[0].capability)]
         # As in the drivers, the first entry that names no single card ends the list.
         if len(matches) != 1:
             break

@@ -14,6 +14,7 @@ class Gpu:
     total_bytes: int | None = None
     free_bytes: int | None = None
     integrated: bool = False
+    capability: tuple[int, int] | None = None  # NVIDIA's compute capability
 
     def __str__(self) -> str:
         return f"GPU {self.index} ({self.name})"

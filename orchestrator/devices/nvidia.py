@@ -47,12 +47,16 @@ def usage(gpu: Gpu) -> Usage | None:
 def _card(index: int) -> Gpu:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
-    total = free = None
+    total = free = capability = None
     with suppress(pynvml.NVMLError):
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
         total, free = memory.total, memory.free
+    with suppress(pynvml.NVMLError):
+        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        capability = major, minor
+    integrated = bool(_SHARES_MAIN_MEMORY.search(name))
     # Masked by UUID, since CUDA and NVML may number the cards differently.
-    return Gpu("CUDA", index, name, uuid, uuid, total, free, bool(_SHARES_MAIN_MEMORY.search(name)))
+    return Gpu("CUDA", index, name, uuid, uuid, total, free, integrated, capability)
 
 
 @contextmanager

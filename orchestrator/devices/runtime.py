@@ -12,10 +12,9 @@ import numpy as np
 
 from orchestrator.cluster.environment import environment
 from orchestrator.devices.gpu import Gpu
+from orchestrator.devices.memory import memory_cap
 from orchestrator.terminal import warn
 
-# What a process takes on a card outside TensorFlow's allocator: its CUDA context and the kernels.
-CONTEXT_BYTES = 512 * 2**20
 # The choice of CPU kernels changes a run's bits, so a run records it in these words.
 ONEDNN, EIGEN, WITHOUT_YNNPACK = "oneDNN", "Eigen", " without YNNPACK"
 _SWITCH = "TF_ENABLE_ONEDNN_OPTS"
@@ -66,22 +65,32 @@ def start(tf: Any, gpus: Sequence[Gpu], share: float, threads: int, cpu_replicas
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
         )
+    set_threads(tf, threads, devices=max(cpu_replicas, len(gpus)))
+    tf.config.list_logical_devices()
+    after_start(tf, chooses_kernels=not gpus)
+
+
+def set_threads(tf: Any, threads: int, devices: int = 1) -> None:
+    """Call before the runtime starts. `threads` share each operation, and a device runs one at a time."""
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     # With more than one thread a device, the order in which AddN sums varies, and with it the bits.
-    tf.config.threading.set_inter_op_parallelism_threads(max(cpu_replicas, len(gpus)))
-    tf.config.list_logical_devices()
+    tf.config.threading.set_inter_op_parallelism_threads(devices)
 
 
-def memory_cap(total_bytes: int, share: float) -> int:
-    """Bytes for the allocator of a run with this share of a card."""
-    allowed = int(total_bytes * share)
-    return max(allowed - CONTEXT_BYTES, allowed // 2)
+def after_start(tf: Any, *, chooses_kernels: bool) -> None:
+    """Call once the runtime has started, whoever started it. XLA's CPU kernels can be chosen only once."""
+    if chooses_kernels:
+        choose_xla_kernels(tf)
+    if tf.config.threading.get_inter_op_parallelism_threads() == 1:
+        from orchestrator.compat.tensorflow import allow_nested_functions
+
+        allow_nested_functions()
 
 
 def _limit_memory(tf: Any, device: Any, gpu: Gpu, share: float) -> None:
-    if share < 1 and gpu.total_bytes:
-        cap = tf.config.LogicalDeviceConfiguration(memory_limit=memory_cap(gpu.total_bytes, share) // 2**20)
-        tf.config.set_logical_device_configuration(device, [cap])
+    if cap := memory_cap(gpu, share):
+        capped = tf.config.LogicalDeviceConfiguration(memory_limit=cap // 2**20)
+        tf.config.set_logical_device_configuration(device, [capped])
         return
     if share < 1:
         warn(f"the memory of {gpu} is not known, so device.gpus={share} does not cap it.")

@@ -13,6 +13,7 @@ from orchestrator.devices import amd, claims, discovery, nvidia, runtime
 from orchestrator.devices.advice import why_no_gpu
 from orchestrator.devices.budget import HostLoad, usable_cores
 from orchestrator.devices.gpu import Gpu
+from orchestrator.devices.memory import memory_cap
 from orchestrator.devices.quiet import hidden_messages, import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.terminal import byte_size, count, note, warn
@@ -94,6 +95,8 @@ def use_device(settings: DeviceSettings, threads: int | None = None) -> Iterator
 def _start(settings: DeviceSettings, threads: int, stack: ExitStack) -> list[Gpu]:
     found = discovery.visible_gpus() if settings.may_use_gpu else []
     cards = stack.enter_context(_chosen(found, settings))
+    for card in cards:
+        memory_cap(card, settings.gpus or 1)  # refuses a share that is too small, before the slow import
     # With no card found there may still be one that only TensorFlow knows, so nothing is masked.
     mask = discovery.mask_for(cards) if cards or not settings.may_use_gpu else {}
     with environment(mask):
@@ -106,8 +109,6 @@ def _start(settings: DeviceSettings, threads: int, stack: ExitStack) -> list[Gpu
             cards = stack.enter_context(_chosen(discovery.named_gpus(seen), settings))
         with hidden_messages():
             runtime.start(tf, cards, min(settings.gpus or 1, 1), threads, settings.cpu_replicas)
-            if not cards:
-                runtime.choose_xla_kernels(tf)
     runtime.state.started_with, runtime.state.gpus_hidden = cards, not settings.may_use_gpu
     return cards
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import wrapt
 
+from orchestrator.devices.runtime import set_threads
 from orchestrator.redaction import redact
 from orchestrator.scripts.seeds import undisturbed
 from orchestrator.scripts.session import ScriptRun, current_run
@@ -21,9 +22,7 @@ def install(script: ScriptRun) -> None:
 
 
 def _prepare_tensorflow(script: ScriptRun, tf: Any) -> None:
-    tf.config.threading.set_intra_op_parallelism_threads(script.run.device.threads)
-    # With more than one thread, the order in which AddN sums varies, and with it the bits.
-    tf.config.threading.set_inter_op_parallelism_threads(1)
+    set_threads(tf, script.run.device.threads)
     tf.random.set_seed(script.seeds.for_tensorflow)
     if script.run.config.device.deterministic:
         tf.config.experimental.enable_op_determinism()

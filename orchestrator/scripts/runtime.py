@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.compat.keras import layers_of
-from orchestrator.compat.tensorflow import allow_nested_functions, global_seed
+from orchestrator.compat.tensorflow import global_seed
 from orchestrator.data.batches import Block
 from orchestrator.devices.budget import usable_cores
-from orchestrator.devices.runtime import choose_xla_kernels
+from orchestrator.devices.runtime import after_start
 from orchestrator.diagnostics.graph import all_nodes
 from orchestrator.errors import UserError
 from orchestrator.run.numerics import Numerics
@@ -43,9 +43,7 @@ def check_runtime(script: ScriptRun) -> None:
         )
     if script.run.earlier and tf.config.threading.get_inter_op_parallelism_threads() != 1:
         script.not_exact("TensorFlow was started with several inter-op threads, which may add in any order")
-    if not gpus and script.fits == 1:
-        choose_xla_kernels(tf)
-    allow_nested_functions()
+    after_start(tf, chooses_kernels=not gpus and script.fits == 1)
 
 
 def choose_plan(

@@ -17,6 +17,7 @@ class FakeNvml:
     def __init__(self):
         self.cards = []
         self.cuda = 13000
+        self.capability = (8, 9)
 
     def nvmlInit(self):
         if not self.cards:
@@ -47,6 +48,9 @@ class FakeNvml:
 
     def nvmlDeviceGetUUID(self, handle):
         return f"GPU-{handle}abc-def"
+
+    def nvmlDeviceGetCudaComputeCapability(self, handle):
+        return self.capability
 
     def nvmlDeviceGetMemoryInfo(self, handle, version=None):
         free, reserved = self.cards[handle][1] * GB, 0 if version else GB // 2

@@ -3,13 +3,15 @@
 import os
 import subprocess
 import sys
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from orchestrator.config.placement import DeviceSettings
-from orchestrator.devices import runtime, session
+from orchestrator.devices import nvidia, runtime, session
+from orchestrator.devices.memory import memory_cap
 from orchestrator.devices.quiet import hidden_messages
 from orchestrator.devices.session import use_device
 from orchestrator.errors import UserError
@@ -68,10 +70,25 @@ def test_a_cpu_run_after_a_gpu_run_in_one_process_is_put_on_the_cpu(tf):
         tf.device.assert_called_once_with("CPU:0")
 
 
-def test_a_share_of_a_card_caps_its_memory(tf):
+@pytest.mark.parametrize(("capability", "outside"), [((7, 5), 1050), ((8, 9), 1536), ((12, 0), 1800)])
+def test_four_quarters_of_a_card_fit_on_it_with_what_each_takes_outside_its_cap(
+    tf, nvml, capability, outside
+):
+    nvml.capability = capability
     with use_device(DeviceSettings(gpus=0.25)):
         [cap] = tf.config.set_logical_device_configuration.call_args.args[1]
-    assert 5e9 < cap["memory_limit"] * 2**20 <= 6e9 - runtime.CONTEXT_BYTES
+    assert 23.9e9 < 4 * (cap["memory_limit"] + outside) * 2**20 <= 24e9
+
+
+def test_a_share_that_cuda_alone_would_fill_is_refused_with_one_that_works(tf, monkeypatch):
+    with (
+        pytest.raises(UserError, match=r"at least device\.gpus=0\.08"),
+        use_device(DeviceSettings(gpus=0.07)),
+    ):
+        pass
+    assert memory_cap(nvidia.cards()[0], 0.08) >= 256 * 2**20
+    monkeypatch.setenv("TF_DEVICE_MIN_SYS_MEMORY_IN_MB", "600")
+    assert memory_cap(nvidia.cards()[0], 0.07) == pytest.approx(0.07 * 24e9 - 600 * 2**20, abs=1)
 
 
 def test_multi_gpu_mirrors_the_selected_cards(tf):
@@ -156,3 +173,16 @@ assert keras.src.visualization.plot_image_gallery.plt.subplots.__module__ == "ma
         [sys.executable, "-c", script], capture_output=True, text=True, env=loud, check=False
     )
     assert (done.stderr, done.stdout.split()) == ("", ["1", "2", "True", "False"])
+
+
+def test_a_traced_function_may_be_called_inside_a_py_function():
+    with use_device(DeviceSettings("cpu")):
+        import tensorflow as tf
+
+        inner = tf.function(lambda x: tf.reduce_sum(tf.matmul(x, x)) + tf.reduce_sum(tf.square(x)))
+        outer = tf.function(lambda x: tf.py_function(lambda x: inner(x), [x], tf.float32), autograph=False)
+        found = []
+        caller = threading.Thread(target=lambda: found.append(float(outer(tf.ones([2, 2])))), daemon=True)
+        caller.start()
+        caller.join(60)
+    assert found == [12]
