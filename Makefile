@@ -31,10 +31,10 @@ install: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --compile --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --compile --constraint constraints.txt --editable ".[dev,onnx,pretrained]"
 	touch $@
 
 # Needs uv. Pins the newest versions that install together, for every platform and Python that we allow.
 constraints:
-	uv pip compile pyproject.toml --extra dev --universal --python-version 3.11 --upgrade \
-		--no-header --no-annotate --quiet --output-file constraints.txt
+	uv pip compile pyproject.toml --extra dev --extra onnx --extra pretrained --universal \
+		--python-version 3.11 --upgrade --no-header --no-annotate --quiet --output-file constraints.txt

@@ -1,7 +1,7 @@
 """Training batches as a function of the seed and the step, so that a resumed run needs no replay."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,19 @@ class Block:
         """In each batch."""
         return int(next(iter(self.arrays.values())).shape[1])
 
+    def tokens(self, fields: Iterable[str]) -> int:
+        """In all its batches, without the padding."""
+        return sum(int(np.count_nonzero(self.arrays[name])) for name in fields)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """The rows of the batches from `step` on, before they are read."""
+
+    step: int
+    rows: np.ndarray  # [steps, rows of a batch]
+    widths: Widths | None = None
+
 
 @dataclass(frozen=True)
 class _Pool:
@@ -57,6 +70,10 @@ class Batches:
 
     def take(self, step: int, most: int) -> Block:
         """Up to `most` steps from `step` on; fewer where the shape changes or the epoch ends."""
+        return read_block(self._rows, self.draw(step, most), self._transform, self._seed)
+
+    def draw(self, step: int, most: int) -> Draw:
+        """The rows that `take` reads."""
         epoch, position = divmod(step, self.steps_per_epoch)
         full_batches = len(self._rows) // self.size
         count = max(1, min(most, full_batches - position))
@@ -70,13 +87,7 @@ class Batches:
         else:
             order = self._shuffle(epoch)
         rows = order[position * self.size : (position + count) * self.size]
-        gathered = self._rows.take(rows, widths)
-        arrays = {
-            name: values.reshape(count, len(rows) // count, *values.shape[1:])
-            for name, values in gathered.items()
-        }
-        block = Block(step, count, arrays)
-        return _transformed(block, self._transform, self._seed) if self._transform else block
+        return Draw(step, rows.reshape(count, -1), widths)
 
     def shape_count(self) -> int:
         """About how many shapes the full batches have."""
@@ -119,12 +130,20 @@ def in_order(rows: Rows, size: int) -> Iterator[Batch]:
         yield rows.take(np.arange(start, min(start + size, len(rows))))
 
 
-def _transformed(block: Block, transform: BatchTransform, seed: int) -> Block:
+def read_block(rows: Rows, draw: Draw, transform: BatchTransform | None, seed: int, *shard: int) -> Block:
+    """A transform draws from the seed, the step and, for part of a batch, the shard's number."""
+    gathered = rows.take(draw.rows.ravel(), draw.widths)
+    arrays = {name: values.reshape(*draw.rows.shape, *values.shape[1:]) for name, values in gathered.items()}
+    block = Block(draw.step, len(draw.rows), arrays)
+    return _transformed(block, transform, seed, shard) if transform else block
+
+
+def _transformed(block: Block, transform: BatchTransform, seed: int, shard: tuple[int, ...]) -> Block:
     batches: list[Batch] = []
     for offset in range(block.count):
         plain = {name: values[offset] for name, values in block.arrays.items()}
         names = set(plain)
-        batch = transform(plain, np.random.default_rng([seed, block.step + offset]))
+        batch = transform(plain, np.random.default_rng([seed, block.step + offset, *shard]))
         if not isinstance(batch, Mapping) or not names <= batch.keys():
             raise UserError(
                 f"data.batch_transform must return a dict of arrays with the keys {', '.join(sorted(names))}."

@@ -98,6 +98,12 @@ class ArrayRows:
         return rows if self._index is None else self._index.take(rows)
 
 
+class MappedFile(mmap.mmap):
+    """It knows its file, so that another process can map that too."""
+
+    path: Path
+
+
 def map_array(
     path: Path, dtype: str, row_shape: tuple[int, ...] = (), *, scattered: bool = False
 ) -> np.ndarray:
@@ -105,7 +111,8 @@ def map_array(
     if not path.stat().st_size:
         return np.empty((0, *row_shape), dtype)
     with path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        mapped = MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ)
+    mapped.path = path.absolute()
     if scattered and hasattr(mmap, "MADV_RANDOM"):
         mapped.madvise(mmap.MADV_RANDOM)
     return np.frombuffer(mapped, dtype).reshape(-1, *row_shape)

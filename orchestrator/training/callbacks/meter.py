@@ -48,7 +48,7 @@ class Meter(Callback):
 
     def after_steps(self, progress: Progress, block: Block) -> None:
         progress.examples += block.count * block.rows
-        progress.tokens += sum(int(np.count_nonzero(block.arrays[name])) for name in self.token_fields)
+        progress.tokens += block.tokens(self.token_fields)
         self._rates = self.last_rates(progress)  # now, before a plateau lowers them
 
     def steps_until_due(self, step: int) -> int | None:

@@ -1,0 +1,1 @@
+"""A regular package, or one of the same name that tf2onnx installs would hide it."""
