@@ -25,7 +25,6 @@ from orchestrator.inference.mlflow_model import write_model
 from orchestrator.inference.model_files import GRAPH
 from orchestrator.reports.pictures import draw
 from orchestrator.run import provenance
-from orchestrator.run.build import build_hooks, build_task, fresh_keras
 from orchestrator.run.held_out import require_asked_split, write_held_out
 from orchestrator.run.monitor import evaluation_callbacks, run_objective, score_tags
 from orchestrator.run.numerics import Numerics
@@ -35,6 +34,7 @@ from orchestrator.run.result import RunResult
 from orchestrator.tasks.base import Task, count_weights, overrides
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
+from orchestrator.training.build import build_hooks, build_task, fresh_keras
 from orchestrator.training.callbacks.base import Callback
 from orchestrator.training.callbacks.display import Display
 from orchestrator.training.callbacks.meter import Meter, default_log_interval

@@ -7,7 +7,7 @@ from sklearn import metrics
 
 from orchestrator.config.compose import compose
 from orchestrator.data.prepare import prepare
-from orchestrator.run.build import build_task
+from orchestrator.training.build import build_task
 from orchestrator.training.evaluation import as_tensors
 from tests.targets.used import picture, served, trained
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 from orchestrator.config.compose import compose
 from orchestrator.data.negatives import with_negatives
 from orchestrator.data.prepare import prepare
-from orchestrator.run.build import build_task
+from orchestrator.training.build import build_task
 from orchestrator.training.evaluation import as_tensors
 from tests.samples import write_samples
 

@@ -11,7 +11,7 @@ from orchestrator.config.compose import compose
 from orchestrator.data.batches import Batches
 from orchestrator.data.prepare import prepare
 from orchestrator.errors import RunFailed
-from orchestrator.run.build import build_task, fresh_keras
+from orchestrator.training.build import build_task, fresh_keras
 from orchestrator.training.cadence import Cadence
 from orchestrator.training.evaluation import as_tensors, batch_signature
 from orchestrator.training.learning_rates import LearningRates
