@@ -1,7 +1,9 @@
 """Check that a Ray cluster's nodes can do our work."""
 
+import tempfile
 import uuid
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -56,3 +58,28 @@ def require_shared_storage(ray: Any, folders: Iterable[Path], inputs: Iterable[P
     finally:
         for marker in markers:
             marker.unlink(missing_ok=True)
+
+
+def require_shared_locks(ray: Any, folder: Path) -> None:
+    """Refuse a file system on which a node can take a lock that this process holds. Some are mounted so."""
+    import fcntl
+
+    kinds = {"flock": fcntl.flock, "lockf": fcntl.lockf}  # ours, and SQLite's
+    with tempfile.TemporaryDirectory(prefix=".locks-", dir=folder.absolute()) as name, ExitStack() as held:
+
+        def unheld() -> bool:
+            for kind, lock in kinds.items():
+                with suppress(BlockingIOError, PermissionError), Path(name, kind).open("a") as file:
+                    lock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    return True
+            return False
+
+        fix = "Work in a folder whose file system has locks across nodes, or ask for one node."
+        try:
+            for kind, lock in kinds.items():
+                lock(held.enter_context(Path(name, kind).open("a")), fcntl.LOCK_EX)
+        except OSError as error:
+            raise UserError(f"Files in {folder} cannot be locked ({error.strerror}).\n{fix}") from None
+        for node, is_unheld in on_every_node(ray, unheld):
+            if is_unheld:
+                raise UserError(f"File locks in {folder} do not reach the Ray node {node}.\n{fix}")

@@ -1,4 +1,7 @@
-"""Join a Ray cluster, or start a private Ray: on loopback, with its own token and no extra services."""
+"""Join a Ray cluster, or start a private Ray, with its own token and no extra services.
+
+A private Ray is on loopback, unless it spans the nodes of a Slurm job.
+"""
 
 import os
 import secrets
@@ -15,6 +18,7 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
 
+from orchestrator.cluster import allocation, slurm
 from orchestrator.cluster.environment import environment
 from orchestrator.compat.ray import bare_node, forget_token, shut_down_at_once
 from orchestrator.errors import UserError
@@ -37,6 +41,11 @@ LONGEST_ROOT = 20
 _PREFIX, _LOCK, _MARK = "ray", "lock", "private-ray-of-orchestrator"
 
 
+def is_cluster(address: str | None = None) -> bool:
+    """Whether `connect(address)` gives other machines than this one."""
+    return bool(address or slurm.other_node_count())
+
+
 @contextmanager
 def connect(
     address: str | None = None,
@@ -44,12 +53,14 @@ def connect(
     cores: int | None = None,
     gpus: int = 0,
     modules: Mapping[str, Path] | None = None,
+    stays_here: bool = False,
 ) -> Iterator[Any]:
-    """Yield the `ray` module, connected to the cluster at `address` or else to a private local Ray.
+    """Yield the `ray` module, connected to the cluster at `address` or else to a private Ray.
 
-    `cores` and `gpus` size a local Ray, whose workers import from the working folder. `modules` are the
-    user's files, by relative path, for a cluster's workers. A connection that is already open is used as
-    it is, and left open.
+    A private Ray has all nodes of this Slurm job, unless it `stays_here`. Otherwise it is local, and `cores`
+    and `gpus` size it. Its workers import from the working folder. `modules` are the user's files, by
+    relative path, for the workers at `address`. A connection that is already open is used as it is, and
+    left open.
     """
     # Read when Ray is imported: under `uv run` it would upload the folder and build a second environment.
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
@@ -58,9 +69,12 @@ def connect(
     with ExitStack() as stack:
         if not ray.is_initialized():
             with _keeping_sigterm_handler():
-                stack.enter_context(
-                    _joined_ray(ray, address, modules or {}) if address else _local_ray(ray, cores, gpus)
-                )
+                if address:
+                    stack.enter_context(_joined_ray(ray, address, modules or {}))
+                elif is_cluster() and not stays_here:
+                    stack.enter_context(_ray_of_job(ray))
+                else:
+                    stack.enter_context(_private_ray(ray, {"num_cpus": cores, "num_gpus": gpus}))
         yield ray
 
 
@@ -131,28 +145,50 @@ def _require_listener(address: str) -> None:
 
 
 @contextmanager
-def _local_ray(ray: Any, cores: int | None, gpus: int) -> Iterator[None]:
+def _ray_of_job(ray: Any) -> Iterator[None]:
+    nodes = slurm.other_nodes()
+    address = allocation.address_towards(slurm.host_of(nodes[0]))
+    options = allocation.own_resources()
+    memory = options.pop("memory")
+    options |= {"_memory": memory, "_node_name": slurm.this_node()}
+    with ExitStack() as stack:
+        # The head's handler would end this process at once, also while the other nodes join.
+        with environment({slurm.SPANNED: "1"}), _keeping_sigterm_handler():
+            stack.enter_context(_private_ray(ray, options, address))
+        stack.enter_context(allocation.joined_by(ray, nodes))
+        yield
+
+
+@contextmanager
+def _private_ray(ray: Any, options: Mapping[str, Any], address: str | None = None) -> Iterator[None]:
+    """`address` is where other machines reach this one. Without it, Ray listens on loopback."""
     # A token in the environment keeps Ray from writing one into the user's home.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with temp_folder() as folder, environment({**ENVIRONMENT, **token}), socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
+    with temp_folder() as folder, environment({**ENVIRONMENT, **token}), agent_port() as port:
         forget_token(ray)
         try:
-            with bare_node(ray, agent_port=reserved.getsockname()[1]):
+            with bare_node(ray, port, address):
                 ray.init(
                     address="local",
-                    num_cpus=cores,
-                    num_gpus=gpus,
                     object_store_memory=OBJECT_STORE_BYTES,
                     include_dashboard=False,
                     log_to_driver=False,
                     logging_level="error",
                     _temp_dir=str(folder),
+                    **options,
                 )
             yield
         finally:
             shut_down_at_once(ray)
             forget_token(ray)
+
+
+@contextmanager
+def agent_port() -> Iterator[int]:
+    """A port to name for the agents that are left out. It is held, so that no other program gets it."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
 
 
 @contextmanager

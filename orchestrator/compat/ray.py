@@ -3,7 +3,7 @@
 import functools
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
@@ -17,8 +17,8 @@ def forget_token(ray: Any) -> None:
 
 
 @contextmanager
-def bare_node(ray: Any, agent_port: int) -> Iterator[None]:
-    """Leave out the services that `ray.init` has no switch for.
+def bare_node(ray: Any, agent_port: int, address: str | None = None) -> Iterator[None]:
+    """Leave out the services that `ray.init` has no switch for, and listen on loopback or for `address`.
 
     The API server asks cloud metadata services where it runs, even with usage statistics and the dashboard
     off. It, the autoscaler's monitor and the log monitor are also most of Ray's start-up time. A Ray release
@@ -38,6 +38,9 @@ def bare_node(ray: Any, agent_port: int) -> Iterator[None]:
 
         patch(internals.services, "start_ray_process", start_without_agents)
         patch(internals.ray_constants, "ENABLE_RAY_CLUSTER", False)
+        if address:  # Ray would take the one that leads to the internet
+            patch(internals.services, "get_node_ip_address", lambda *_: address)
+            patch(ray.util, "get_node_ip_address", lambda *_: address)
         if sys.platform == "linux":
             # A signal to this process's group must leave Ray up while the trials save. Only Linux still ends
             # Ray's processes with this one when they are outside the group.
@@ -66,11 +69,25 @@ def _without_agents(port: int) -> list[str]:
     ]
 
 
+@contextmanager
+def worker_node(ray: Any, **parameters: Any) -> Iterator[Callable[[], bool]]:
+    """The node that `ray start --address` makes, on free ports. Yields a test of whether it is alive."""
+    settings = ray._private.parameter.RayParams(**parameters)
+    node = ray._private.node.Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=True)
+    try:
+        yield node.remaining_processes_alive
+    finally:
+        _killer_of(node)()
+
+
 def shut_down_at_once(ray: Any) -> None:
     """Ray would give each of its processes a second to leave. None has anything to save."""
-    node = ray._private.worker._global_node
-    if node is None:
-        return
+    if node := ray._private.worker._global_node:
+        with mock.patch.object(node, "kill_all_processes", _killer_of(node)):
+            ray.shutdown()
+
+
+def _killer_of(node: Any) -> Callable[..., None]:
     processes = []
     for _, service in node.live_processes():
         with suppress(psutil.Error):
@@ -84,5 +101,4 @@ def shut_down_at_once(ray: Any) -> None:
                 process.kill()
         kill_services(check_alive=False, wait=True)
 
-    with mock.patch.object(node, "kill_all_processes", kill_everything):
-        ray.shutdown()
+    return kill_everything

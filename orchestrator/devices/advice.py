@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from orchestrator.cluster import slurm
 from orchestrator.devices import discovery, nvidia
 from orchestrator.devices.budget import text_of
 
@@ -45,6 +46,9 @@ def why_no_gpu(build: Mapping[str, Any], log: str = "") -> Advice:
     cards = discovery.all_cards()
     backends = {card.backend for card in cards}
     usable_backend = "ROCm" if build.get("is_rocm_build") else "CUDA"
+    if slurm.has_no_gpus() and not discovery.visible_gpus():
+        fix = "Ask for one with --gpus-per-node=1, or pass device=cpu."
+        return Advice(f"Slurm job {slurm.job()} has no GPU on this node.", fix, has_gpu=False)
     if usable_backend in backends and not discovery.visible_gpus() and (masks := discovery.user_masks()):
         return Advice(f"{' '.join(masks)} hides every GPU.", "Unset it, or name a GPU in it.", has_gpu=False)
     if "CUDA" in backends or "NVIDIA" in vendors:

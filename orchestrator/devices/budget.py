@@ -8,6 +8,8 @@ from pathlib import Path
 
 import psutil
 
+from orchestrator.cluster import slurm
+
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 # The system counts time in ticks of 10 ms, so a shorter window gives noise.
@@ -15,7 +17,7 @@ SHORTEST_WINDOW_SECONDS = 0.5
 
 
 def usable_cores() -> int:
-    """The cores within this process's affinity mask and its cgroup's quota."""
+    """The cores within this process's affinity mask, its cgroup's quota and its Slurm job."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroup_folders("cpu"):
         quota = numbers_in(folder / "cpu.max") or (
@@ -23,15 +25,15 @@ def usable_cores() -> int:
         )
         if len(quota) == 2:
             cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
-    return cores
+    return min(cores, slurm.cores() or cores)
 
 
 def usable_memory() -> int:
-    """Bytes of memory, within the cgroup's limit."""
+    """Bytes of memory, within the limits of the cgroup and of the Slurm job."""
     limits = [psutil.virtual_memory().total]
     for folder in _cgroup_folders("memory"):
         limits += numbers_in(folder / "memory.max") + numbers_in(folder / "memory.limit_in_bytes")
-    return min(limits)
+    return min(*limits, slurm.memory() or limits[0])
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from orchestrator.cluster.slurm import CUDA_MASK, HIP_MASK, ROCR_MASK, complete_gpu_masks
 from orchestrator.devices import amd, nvidia
 from orchestrator.devices.gpu import Gpu
 
-CUDA_MASK, HIP_MASK, ROCR_MASK = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
 PLUG_IN_MASK = "DML_VISIBLE_DEVICES"
 MASKS = (CUDA_MASK, HIP_MASK, ROCR_MASK, PLUG_IN_MASK)
 NO_GPU_MASK = dict.fromkeys((CUDA_MASK, HIP_MASK, PLUG_IN_MASK), "-1")
@@ -26,6 +26,7 @@ def all_cards() -> list[Gpu]:
 
 def visible_gpus() -> list[Gpu]:
     """The cards of the installed TensorFlow's back end, within the user's mask and in its order."""
+    complete_gpu_masks()  # before TensorFlow looks, which would take the cards of other Slurm jobs
     if is_installed("tensorflow-rocm"):
         by_runtime = _masked(amd.cards(), os.environ.get(ROCR_MASK))
         # HIP counts within the runtime's mask, and reads CUDA's when it has none of its own.

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 MARK = "orchestrator-probe "
@@ -21,6 +22,7 @@ MATRIX_SIZE = 1024
 class Probe:
     version: str | None = None
     build: dict[str, Any] = field(default_factory=dict)
+    capabilities: list[list[int]] = field(default_factory=list)  # of the NVIDIA cards that it was built for
     gpus: list[str] = field(default_factory=list)
     products: list[dict[str, Any]] = field(default_factory=list)
     stage: str = "importing TensorFlow"
@@ -59,9 +61,12 @@ def _tell(**facts: Any) -> None:
 def _examine(multiply: bool) -> None:
     import tensorflow as tf
 
+    from orchestrator.devices.capability import built_capabilities
     from orchestrator.devices.runtime import gpu_names
 
-    _tell(version=tf.__version__, build=dict(tf.sysconfig.get_build_info()), stage="looking for GPUs")
+    build = dict(tf.sysconfig.get_build_info())
+    capabilities = built_capabilities(build, Path(tf.sysconfig.get_include()))
+    _tell(version=tf.__version__, build=build, capabilities=capabilities, stage="looking for GPUs")
     _tell(gpus=gpu_names(tf))
     if not multiply:
         return

@@ -9,9 +9,10 @@ from typing import Literal
 
 import psutil
 
+from orchestrator.cluster import slurm
 from orchestrator.cluster.remote import live_nodes, on_every_node
-from orchestrator.cluster.session import connect
-from orchestrator.devices import amd, discovery, nvidia
+from orchestrator.cluster.session import connect, is_cluster
+from orchestrator.devices import amd, capability, discovery, nvidia
 from orchestrator.devices.advice import cuda_version, why_no_gpu
 from orchestrator.devices.budget import usable_cores, usable_memory
 from orchestrator.devices.probe import Probe, probe_tensorflow
@@ -44,6 +45,9 @@ def examine(tracking_uri: str | None, ray_address: str | None) -> Iterator[Check
 
 def check_machine() -> Iterator[Check]:
     yield Check("system", "ok", f"{platform.platform(terse=True)}, Python {platform.python_version()}")
+    if job := slurm.job():
+        where = f"on its node {slurm.this_node()}" if slurm.this_node() else "outside its nodes"
+        yield Check("slurm", "ok", f"job {job}, {where}")
     yield Check("cpu", "ok", f"{usable_cores()} of {os.cpu_count()} cores usable ({platform.machine()})")
     free = min(psutil.virtual_memory().available, usable_memory())
     yield Check("memory", "ok", f"{byte_size(usable_memory())} usable, {byte_size(free)} free")
@@ -54,6 +58,8 @@ def check_machine() -> Iterator[Check]:
         yield Check("driver", "ok", f"amdgpu {version}")
     for card in discovery.all_cards():
         message = f"{card}{', integrated' * card.integrated}"
+        if card.capability:
+            message += f", compute capability {capability.listed([card.capability])}"
         if card.total_bytes:
             message += f", {byte_size(card.free_bytes or 0)} of {byte_size(card.total_bytes)} free"
         yield Check("gpu", "ok", message)
@@ -67,7 +73,12 @@ def check_tensorflow(probe: Probe) -> Iterator[Check]:
         target = "ROCm" if build.get("is_rocm_build") else "the CPU"
         if build.get("is_cuda_build"):
             target = f"CUDA {cuda_version(build) or ''}".strip()
+        if probe.capabilities:
+            target += f" and compute capabilities {capability.listed(probe.capabilities)}"
         yield Check("tensorflow", "ok", f"{probe.version}, built for {target}")
+    for card in discovery.visible_gpus():
+        if unfit := capability.mismatch(card, probe.capabilities):
+            yield Check("tensorflow", "problem", unfit.cause, unfit.fix)
     if probe.gpus:
         yield Check("tensorflow", "ok", f"sees {', '.join(probe.gpus)}")
     elif not probe.failure:
@@ -107,9 +118,10 @@ def check_ray(address: str | None) -> Check:
             nodes, held = len(live_nodes(ray)), ray.cluster_resources()
     except Exception as error:
         return _problem("ray", error, "Reinstall Ray, and check that /tmp and /dev/shm have room.")
-    if address:
+    if is_cluster(address):
         size = f"{nodes} nodes, {held.get('CPU', 0):.0f} cores and {held.get('GPU', 0):.0f} GPUs"
-        return Check("ray", "ok", f"{ray.__version__} at {address}: {size}")
+        where = f"at {address}" if address else f"in Slurm job {slurm.job()}"
+        return Check("ray", "ok", f"{ray.__version__} {where}: {size}")
     took = duration(time.monotonic() - started)
     return Check("ray", "ok", f"{ray.__version__} started and ran a task in {took}")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import urllib.error
@@ -14,19 +15,20 @@ from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from orchestrator.cluster.environment import environment
-from orchestrator.cluster.remote import on_every_node, require_shared_storage
-from orchestrator.cluster.session import connect
+from orchestrator.cluster.remote import on_every_node, require_shared_locks, require_shared_storage
+from orchestrator.cluster.session import connect, is_cluster
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.config.schema import Config
 from orchestrator.devices import claims, discovery
 from orchestrator.devices.advice import why_no_gpu
 from orchestrator.devices.budget import usable_cores, usable_memory
 from orchestrator.devices.gpu import Gpu
+from orchestrator.devices.memory import memory_cap
 from orchestrator.devices.probe import probe_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.files import workspace
 from orchestrator.sweeps import job
-from orchestrator.sweeps.placement import Demand, Node, cluster_nodes, demand_of
+from orchestrator.sweeps.placement import Demand, Node, cluster_nodes, demand_of, describe
 from orchestrator.sweeps.pool import Pool, PoolJob
 from orchestrator.terminal import note, warn
 from orchestrator.tracking.store import Store
@@ -71,6 +73,8 @@ def this_machine(devices: Sequence[DeviceSettings], trials: int, parallel: int |
     most = max(math.ceil(demand.gpus * min(trials, demand.slots([whole]))) for demand in demands)
     with ExitStack() as stack:
         cards = stack.enter_context(claims.claim(offered, least=least, most=most)) if most else []
+        for card, device in itertools.product(cards, with_gpu):
+            memory_cap(card, device.gpus or 1)  # refuses a share that is too small, once for all trials
         if cards:
             note(f"Trials use {', '.join(map(str, cards))}.")
         with environment(discovery.mask_for(cards) if cards else {}):
@@ -80,7 +84,9 @@ def this_machine(devices: Sequence[DeviceSettings], trials: int, parallel: int |
 
 @contextmanager
 def cluster(config: Config, store: Store, modules: Mapping[str, Path]) -> Iterator[Machines]:
-    if urlsplit(store.uri).scheme not in ("http", "https"):
+    """The cluster at `ray.address`, or else the nodes of this Slurm job, which may share a local store."""
+    has_server = urlsplit(store.uri).scheme in ("http", "https")
+    if config.ray.address and not has_server:
         raise UserError(
             "A sweep on a Ray cluster needs a tracking server that all nodes reach.\n"
             "Start `mlflow server`, and pass tracking.uri=http://HOST:PORT."
@@ -92,7 +98,12 @@ def cluster(config: Config, store: Store, modules: Mapping[str, Path]) -> Iterat
         )
     store.check()
     with connect(config.ray.address, modules=modules) as ray:
-        _require_server(ray, store.uri)
+        if has_server:
+            _require_server(ray, store.uri)
+        if not config.ray.address:
+            note(f"Trials use this Slurm job: {describe(cluster_nodes(ray))}.")
+            require_shared_storage(ray, [store.home])
+            require_shared_locks(ray, store.home)
         yield Machines(ray, None)
 
 
@@ -187,7 +198,7 @@ class Capacity:
 
 @contextlib.contextmanager
 def open_capacity(plan: Workload, store: Store) -> Iterator[Capacity]:
-    if plan.shared.ray.address:
+    if is_cluster(plan.shared.ray.address):
         opening = cluster(plan.shared, store, plan.modules())
     else:
         devices = list({repr(config.device): config.device for config in plan.checked}.values())

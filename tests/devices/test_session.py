@@ -186,3 +186,22 @@ def test_a_traced_function_may_be_called_inside_a_py_function():
         caller.start()
         caller.join(60)
     assert found == [12]
+
+
+@pytest.mark.parametrize(
+    ("given", "mask"),
+    [
+        ({}, "-1"),
+        ({"SLURM_CPUS_ON_NODE": "64"}, "GPU-1abc-def"),  # the whole node, at a site that schedules no GPUs
+        ({"SLURM_JOB_GPUS": "2", "CUDA_VISIBLE_DEVICES": "GPU-2abc-def"}, "GPU-2abc-def"),
+    ],
+)
+def test_a_slurm_job_takes_no_gpu_of_another_job(tf, monkeypatch, given, mask):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    job = {"SLURM_JOB_ID": "7", "SLURMD_NODENAME": "n1", "SLURM_CPUS_ON_NODE": "4"}
+    with mock.patch.dict(os.environ, job | given):
+        with use_device(DeviceSettings()) as device:
+            assert (tf.mask, len(device.cards)) == (mask, mask != "-1")
+        if mask == "-1":
+            with pytest.raises(UserError, match="--gpus-per-node=1"), use_device(DeviceSettings("gpu")):
+                pass

@@ -56,7 +56,9 @@ class Workers(ExitStack):
             from orchestrator.cluster.session import connect
 
             modules = user_modules(self._user_code)
-            self._ray = self.enter_context(connect(self._address, cores=self._count, modules=modules))
+            # Other nodes of a Slurm job may not see the data: it is often copied to this one's disk.
+            connection = connect(self._address, cores=self._count, modules=modules, stays_here=True)
+            self._ray = self.enter_context(connection)
             self._task = self._ray.remote(num_cpus=1)(_call)
             for _ in range(self._count):
                 self._task.remote(_import_passes, (), None)

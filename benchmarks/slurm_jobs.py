@@ -1,0 +1,105 @@
+"""Submit examples/train.sbatch to a real Slurm, interrupt the jobs, and compare their weights.
+
+    python benchmarks/slurm_jobs.py [run] [sweep] [workers]
+
+Slurm runs in a private network that has only a loopback device, so this needs root. A job is held back by a
+hook until its last start. Each must then end with the weights of the same command outside Slurm.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import slurm_site
+from slurm_site import output, wait_until
+
+from orchestrator.tracking import tags
+from orchestrator.tracking.session import open_store
+from orchestrator.tracking.store import Query
+
+BATCH_SCRIPT = Path(__file__).resolve().parents[1] / "examples/train.sbatch"
+COMMON = ["+experiment=digits", "trainer.epochs=60", "model.hidden=[16]", "model.dropout=0.1", "device=cpu"]
+COMMON += ["trainer.jit=false", "hooks=[held.back]", "checkpoint.every_seconds=1000"]
+HOOK = """
+import os, pathlib, time
+
+def back(evaluation):
+    if node := os.environ.get("SLURMD_NODENAME"):
+        start = os.environ.get("SLURM_RESTART_COUNT", "0")
+        pathlib.Path(f"training-{start}-{node}").touch()
+        if not pathlib.Path("last-start").exists():
+            time.sleep(3)
+"""
+# Options for sbatch, the command, and what is added to it outside Slurm.
+CASES = {
+    "run": (["--cpus-per-task=1"], [], ["device.threads=1"]),
+    "sweep": (["--nodes=2"], ["-m", "seed=0,1"], ["device.threads=1"]),
+}
+
+
+def weights() -> list[str]:
+    """Of every run here that trained. One that started anew would add an entry."""
+    runs = [run for run in open_store().search(Query(trials=True)) if "train/loss" in run.metrics]
+    return sorted(run.tags.get(tags.WEIGHTS_SHA256, run.status) for run in runs)
+
+
+def interrupted_job(options: list[str], command: list[str]) -> None:
+    """Its first start ends with Slurm's warning of the time limit, and its second as in a preemption."""
+    job = output("sbatch", "--parsable", "--output=log", "--time=60", *options, str(BATCH_SCRIPT), *command)
+    nodes = int(output("squeue", "--noheader", f"--job={job}", "--format=%D"))
+
+    def state() -> str:
+        return output("squeue", "--noheader", "--states=all", f"--job={job}", "--format=%T")
+
+    def wait_for_training(start: int) -> None:
+        wait_until(lambda: state() == "FAILED" or len(list(Path().glob(f"training-{start}-*"))) == nodes)
+
+    wait_for_training(0)
+    output("scontrol", "update", f"JobId={job}", "TimeLimit=2")  # which makes the warning due
+    wait_until(lambda: state() in ("PENDING", "FAILED", "TIMEOUT"))
+    output("scontrol", "update", f"JobId={job}", "TimeLimit=60")
+    wait_for_training(1)
+    output("scontrol", "requeue", job)
+    wait_until(lambda: state() == "PENDING")
+    Path("last-start").touch()
+    wait_until(lambda: state() in ("COMPLETED", "FAILED"))
+
+
+def check(case: str, root: Path) -> bool:
+    options, command, outside = CASES[case]
+    found = {}
+    for place in ("slurm", "outside"):
+        (root / case / place).mkdir(parents=True)
+        os.chdir(root / case / place)
+        Path("held.py").write_text(HOOK)
+        if place == "slurm":
+            try:
+                interrupted_job(options, [*command, *COMMON])
+            finally:
+                print(Path("log").read_text(), flush=True)
+        else:
+            plain = [sys.executable, "-m", "orchestrator", *command, *COMMON, *outside]
+            subprocess.run(plain, capture_output=True, check=True)
+        found[place] = weights()
+    is_same = bool(found["outside"]) and found["slurm"] == found["outside"]
+    print(f"{case}: {'the same weights' if is_same else found}\n", flush=True)
+    return is_same
+
+
+def main() -> int:
+    if set(sys.argv[1:]) - CASES.keys():
+        sys.exit(__doc__)
+    slurm_site.move_to_private_network()
+    os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    with tempfile.TemporaryDirectory() as folder:
+        slurm_site.start(Path(folder))
+        print(output("sbatch", "--version"), flush=True)
+        outcomes = [check(case, Path(folder)) for case in sys.argv[1:] or CASES]
+    return 0 if all(outcomes) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
