@@ -57,6 +57,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, kinds) and bool(_FAILED_ALLOCATION.search(error.message))
 
 
+def failed_allocation(error: BaseException) -> str:
+    """TensorFlow's own words, to be shown: a few of those errors can have another cause."""
+    lines = str(error).strip().splitlines() or [""]
+    return next(filter(_FAILED_ALLOCATION.search, lines), lines[-1]).strip()[:200]
+
+
 def _outside_allocator(gpu: Gpu) -> int:
     if (setting := os.environ.get(_OUTSIDE_SETTING, "")).isdecimal() and int(setting):
         return int(setting) * MIB

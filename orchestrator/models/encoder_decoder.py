@@ -6,6 +6,8 @@ import keras
 import tensorflow as tf
 from keras import ops
 
+from orchestrator.models.lookup import rows_at
+
 
 class TiedEmbedding(keras.Layer):
     """Ids to vectors, and with `reverse` vectors to logits. Sharing one table saves optimizer work."""
@@ -23,7 +25,7 @@ class TiedEmbedding(keras.Layer):
             logits = tf.matmul(tf.reshape(values, [-1, table.shape[1]]), table, transpose_b=True) + self.bias
             return ops.reshape(logits, (*ops.shape(values)[:-1], table.shape[0]))
         # Unlike that of `gather`, this gradient is dense, and so is quick to add to the output layer's.
-        return tf.gather_nd(table, values[..., None]) * self.scale
+        return rows_at(table, values[..., None]) * self.scale
 
 
 class EncoderDecoder(keras.Model):

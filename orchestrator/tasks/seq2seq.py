@@ -21,6 +21,7 @@ import tensorflow as tf
 from orchestrator.config.checks import require_at_least
 from orchestrator.data.fields import END, PAD, START, TARGET, UNKNOWN
 from orchestrator.errors import UserError
+from orchestrator.models.lookup import rows_at, scatters_are_quick
 from orchestrator.tasks.base import Evaluation, Task, TaskSetup
 from orchestrator.tasks.inputs import text_fields, trimmed
 from orchestrator.tasks.model_graph import logits_of, sums_to_one, traced
@@ -73,7 +74,7 @@ class Seq2Seq(Task):
         labels = tf.gather_nd(tf.where(wanted == PAD, END, wanted), real)
         state = self.adapter.encode(self._source(batch), training)
         outputs, _ = self.adapter.decode(given, state, training)
-        logits = self._logits(outputs, lambda values: tf.gather_nd(values, real))
+        logits = self._logits(outputs, lambda values: rows_at(values, real))
         loss = Sum.of(_cross_entropy(logits, labels))
         # Perplexity needs a copy, because the model's own penalties are added to `loss`.
         return {"loss": loss} if training else {"loss": loss, "cross_entropy": loss}
@@ -165,7 +166,10 @@ def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, Cal
 
     def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, None]:
         with tf.control_dependencies([losses]):
-            return tf.tensor_scatter_nd_sub(probabilities * upstream[:, None], places, upstream), None
+            if scatters_are_quick():
+                return tf.tensor_scatter_nd_sub(probabilities * upstream[:, None], places, upstream), None
+            wanted = tf.one_hot(labels, tf.shape(probabilities)[1], dtype=probabilities.dtype)
+            return (probabilities - wanted) * upstream[:, None], None
 
     return losses, gradient
 

@@ -26,6 +26,7 @@ from orchestrator.tasks.sums import Tensors
 from orchestrator.tasks.table_inputs import adapt_models, one_hot_spans
 from orchestrator.terminal import warn
 from orchestrator.training.callbacks.hooks import Hook
+from orchestrator.training.cudnn import masks_as_on_a_cpu
 from orchestrator.training.distributed.optimizers import for_replicas
 from orchestrator.training.fast_paths.adam import fuse_adam
 
@@ -37,7 +38,8 @@ def fresh_keras(config: Config) -> Iterator[None]:
     keras.backend.clear_session(free_memory=False)
     keras.config.set_dtype_policy(config.trainer.precision)
     try:
-        yield
+        with masks_as_on_a_cpu():
+            yield
     finally:
         keras.config.set_dtype_policy(policy)
 

@@ -14,6 +14,7 @@ from typing import Any
 import tensorflow as tf
 from filelock import FileLock
 
+from orchestrator.devices.memory import failed_allocation, is_out_of_memory
 from orchestrator.errors import RunFailed
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.terminal import note, warn
@@ -67,10 +68,10 @@ class Tuner:
                 plan = replace(plan, xla=False)
                 self._rehearse(plan, 1)
             return plan
-        except tf.errors.ResourceExhaustedError:
+        except tf.errors.ResourceExhaustedError as error:
             if plan.micro_batches >= self._most_micro_batches:
                 raise RunFailed(
-                    "The device has too little memory for one step.\n"
+                    f"The device has too little memory for one step: {failed_allocation(error)}\n"
                     "Lower the batch size, or use a smaller model or mixed precision (trainer.precision)."
                 ) from None
         count = min(2 * plan.micro_batches, self._most_micro_batches)
@@ -119,5 +120,9 @@ class Tuner:
             with contextlib.suppress(Diverged):  # the run itself reports that, at its own step
                 stepper.run(steps, progress)
             return (clock() - started) / progress.step
+        except tf.errors.OpError as error:
+            if not is_out_of_memory(error):
+                raise
+            raise tf.errors.ResourceExhaustedError(None, None, error.message) from None
         finally:
             self._state.restore(self._before)

@@ -123,15 +123,26 @@ def test_tuning_touches_no_variable_and_repeats_its_choice(workdir, monkeypatch)
 def test_running_out_of_memory_at_the_first_step_falls_back_to_micro_batches(workdir, monkeypatch, capsys):
     run = TaskStepper.run
 
+    errors = {
+        1: tf.errors.InternalError(
+            None, None, "Graph execution error:\nDst tensor is not initialized.\n[[a]]"
+        ),
+        2: tf.errors.NotFoundError(None, None, "No algorithm worked!  Error messages:"),
+        4: tf.errors.ResourceExhaustedError(None, None, "failed to allocate memory"),
+        16: tf.errors.InternalError(None, None, "libdevice not found"),
+    }
+
     def on_a_small_device(self, *arguments):
-        if self.plan.micro_batches < 4:
-            raise tf.errors.ResourceExhaustedError(None, None, "OOM")
+        if self.plan.micro_batches in errors:
+            raise errors[self.plan.micro_batches]
         return run(self, *arguments)
 
     monkeypatch.setattr(TaskStepper, "run", on_a_small_device)
     with assembled() as (task, stepper, batches):
         state = TrainingState.of_task(task, stepper.trace_step())
-        with pytest.raises(RunFailed, match="Lower the batch size"):
+        with pytest.raises(RunFailed, match=r"Dst tensor is not initialized.\nLower the batch size"):
             Tuner(stepper, state, batches, Cadence(), 1).working_plan(StepPlan())
-        assert Tuner(stepper, state, batches, Cadence(), 32).working_plan(StepPlan()).micro_batches == 4
-    assert "trainer.accumulate=4" in capsys.readouterr().err
+        assert Tuner(stepper, state, batches, Cadence(), 32).working_plan(StepPlan()).micro_batches == 8
+        with pytest.raises(tf.errors.InternalError, match="libdevice"):
+            Tuner(stepper, state, batches, Cadence(), 32).working_plan(StepPlan(micro_batches=16))
+    assert "trainer.accumulate=8" in capsys.readouterr().err
