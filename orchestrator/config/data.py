@@ -88,6 +88,7 @@ class DataSettings:
         if self.split_by is not None:
             is_alone = self.folds is None and self.group is None
             require(is_alone, "data.split_by", self.split_by, "used without data.folds and data.group")
+            require(fraction > 0, "data.validation_fraction", fraction, "above 0 with data.split_by")
         require_at_least("data.vocabulary_size", self.vocabulary_size, 300)
         require(self.inputs != [], "data.inputs", self.inputs, "a list of at least one column")
         has_own_code = bool(self.transform or self.source_function)

@@ -8,14 +8,16 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.batches import in_order
-from orchestrator.data.columns.target import Columns
+from orchestrator.data.columns.target import PREDICTION, Columns
 from orchestrator.data.fields import Rows
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import ModelFiles
-from orchestrator.inference.outputs import EMBEDDING, in_user_terms
+from orchestrator.inference.outputs import EMBEDDING, holds_label_lists, in_user_terms
 from orchestrator.inference.scores import joined
 from orchestrator.inference.trained_model import TrainedModel, arrow_column
 from orchestrator.terminal import note
+
+_VOTED = {"tags", "mask"}  # outputs that hold a choice for each word or pixel
 
 
 class FoldModel(TrainedModel):
@@ -46,7 +48,10 @@ class FoldModel(TrainedModel):
 
 
 class Ensemble(TrainedModel):
-    """Averages the folds' probabilities or numbers. Each fold encodes the rows with its own preprocessor."""
+    """Averages the folds' probabilities or numbers, and lets them vote on each word's tag or pixel's class.
+
+    Each fold encodes the rows with its own preprocessor.
+    """
 
     def __init__(self, run_id: str, name: str, folds: Sequence[ModelFiles]) -> None:
         super().__init__(folds[0])
@@ -77,11 +82,14 @@ class Ensemble(TrainedModel):
         if embeddings:
             raise self._needs_one_model("their embeddings cannot be averaged")
         outputs = [fold.outputs(own, options) for fold, own in zip(self.folds, rows, strict=True)]
-        if "output" not in outputs[0]:
+        if not outputs[0].keys() & {"output", *_VOTED}:
             return in_user_terms(self._mean(outputs), self._preprocessor, False)
-        # Such a number is standardised, and each fold has another scale.
+        # Each fold has its own scale for a standardised number, and its own subwords for the tags.
         pairs = zip(self.folds, outputs, strict=True)
-        return self._mean([in_user_terms(own, fold._preprocessor, False) for fold, own in pairs])
+        columns = [in_user_terms(own, fold._preprocessor, False) for fold, own in pairs]
+        if outputs[0].keys() & _VOTED:
+            return {PREDICTION: majority([own[PREDICTION] for own in columns])}
+        return self._mean(columns)
 
     def _mean(self, outputs: list[Columns]) -> Columns:
         if not outputs[0] or any(values.dtype.kind != "f" for values in outputs[0].values()):
@@ -97,3 +105,13 @@ class Ensemble(TrainedModel):
             f"{self.name} has {len(self.folds)} folds, and {reason}.\n"
             f"Name one of them, such as {first.run_id[:12]} ({first.name}), or train without data.folds."
         )
+
+
+def majority(choices: Sequence[np.ndarray]) -> np.ndarray:
+    """At each place, what most of the folds chose. In a tie, the earliest fold among them decides."""
+    if holds_label_lists(choices[0]):
+        rows = ([np.array(labels, object) for labels in row] for row in zip(*choices, strict=True))
+        return np.fromiter((majority(row).tolist() for row in rows), object)
+    stacked = np.stack(choices)
+    votes = np.stack([np.sum(stacked == own, axis=0, dtype=np.int16) for own in stacked])
+    return np.take_along_axis(stacked, votes.argmax(axis=0)[None], axis=0)[0]

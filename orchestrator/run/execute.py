@@ -25,7 +25,7 @@ from orchestrator.inference.mlflow_model import write_model
 from orchestrator.inference.model_files import GRAPH
 from orchestrator.reports.pictures import draw
 from orchestrator.run import provenance
-from orchestrator.run.held_out import require_asked_split, write_held_out
+from orchestrator.run.held_out import write_held_out
 from orchestrator.run.monitor import evaluation_callbacks, run_objective, score_tags
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.open_run import OpenRun
@@ -67,7 +67,6 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
     checkpoints = Checkpoints(recorder.files, config.checkpoint.keep, recorder.sync)
     with fresh_keras(config), contextlib.closing(checkpoints), _failures_explained(run):
         with run.checking():
-            require_asked_split(config.data, dataset)
             splits = with_negatives(dataset.splits, config.data.negatives)
             transform = import_object(config.data.batch_transform) if config.data.batch_transform else None
             batches = Batches(splits["train"], fields, trainer.batch_size, config.seed, transform)

@@ -1,35 +1,18 @@
-"""The rows that a run holds out: that they are those asked for, and a fold's predictions for them."""
+"""A fold's predictions for the rows that it holds out."""
 
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.config.checks import require
-from orchestrator.config.data import DataSettings
 from orchestrator.data.build.folds import held_out_rows
 from orchestrator.data.dataset import Dataset
-from orchestrator.data.store.arrays import ArrayRows
-from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 from orchestrator.inference.ensemble import FoldModel
 from orchestrator.inference.fold_runs import HELD_OUT
 from orchestrator.inference.mlflow_model import FOLDER
 from orchestrator.inference.model_files import files_in_folder, is_model_folder
 from orchestrator.terminal import warn
-
-
-def require_asked_split(settings: DataSettings, dataset: Dataset) -> None:
-    """Raises `UserError` where `data.folds` or `data.split_by` has not chosen the validation rows."""
-    fraction = settings.validation_fraction
-    require(
-        fraction > 0 or not settings.split_by, "data.validation_fraction", 0, "above 0 with data.split_by"
-    )
-    if (settings.folds or settings.split_by) and not isinstance(dataset.splits["train"], ArrayRows):
-        raise UserError(
-            f"data.{'folds' if settings.folds else 'split_by'} cannot be used with a source that is read as "
-            "needed.\nHave data.source yield its rows, or return them as a table."
-        )
 
 
 def write_held_out(files: Path, dataset: Dataset) -> None:

@@ -13,6 +13,7 @@ from orchestrator.tasks.towers import Calibration, TwoTowers, embedding_outputs,
 
 class Similarity(TwoTowers):
     main_metric = "spearman"
+    applies_weights = True
 
     def __init__(self, shared: bool = True, ignore_methods: list[str] | None = None) -> None:
         self.ignore_methods = ignore_methods or self.ignore_methods
@@ -31,7 +32,7 @@ class Similarity(TwoTowers):
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
         scores = self.score(*self.embed(batch, training))
         return {
-            "loss": Sum.of(tf.square(scores - batch[TARGET])),
+            "loss": Sum.of(self.weighted(tf.square(scores - batch[TARGET]), batch)),
             "predicted": self._units.of(scores),
             "true": self._units.of(batch[TARGET]),
         }

@@ -44,6 +44,29 @@ def test_folds_are_stratified_cover_each_row_once_and_scale_by_their_own_trainin
     assert sorted(seen) == list(range(ROWS))
 
 
+def test_a_further_fold_is_not_reported_as_changed_data(capsys):
+    for fold in range(2):
+        prepared(folds=2, fold=fold)
+    assert "again" not in capsys.readouterr().err
+
+
+def test_each_of_several_targets_has_a_column_beside_the_held_out_rows():
+    prepared()
+    settings = {"inputs": ["day"], "target": ["label", "size"], "folds": 2}
+    held = held_out_rows(prepare(DataSettings(path="rows.csv", **settings)).folder).to_pydict()
+    assert held["target_label"] == ["ab"[row % 5 == 0] for row in held["row"]]
+    assert held["target_size"] == [str(size) for size in SIZES[held["row"]]]
+
+
+def test_lists_of_labels_stand_beside_the_held_out_rows_as_json():
+    Path("rows.jsonl").write_text(
+        "".join(f'{{"x": {size}, "y": ["é", "b"]}}\n{{"x": 1, "y": []}}\n' for size in SIZES), "utf-8"
+    )
+    dataset = prepare(DataSettings(path="rows.jsonl", target="y", target_kind="labels", folds=2))
+    held = held_out_rows(dataset.folder).to_pydict()
+    assert held["target"] == ["[]" if row % 2 else '["é", "b"]' for row in held["row"]]
+
+
 def test_folds_keep_groups_whole():
     for fold in range(3):
         rows = held_out_rows(prepared(folds=3, fold=fold, group="person").folder)["row"].to_numpy()
@@ -74,6 +97,7 @@ def test_rows_that_are_set_aside_have_no_place_in_a_fold():
         ({}, {"folds": 3, "validation_path": "rows.csv"}, "has its own"),
         ({}, {"folds": 3, "fold": 3}, "under data.folds"),
         ({}, {"folds": 3, "split_by": "day"}, "without data.folds"),
+        ({}, {"split_by": "day", "validation_fraction": 0}, "above 0 with data.split_by"),
         ({}, {"split_by": "label"}, "neither dates nor numbers"),
         ({}, {"split_by": "dai"}, "day"),
         ({4: "1.5,,p1,a"}, {"split_by": "day"}, "line 6: day is no date"),

@@ -8,7 +8,9 @@ import psutil
 import pytest
 
 import orchestrator
+from orchestrator.data.columns.target import label_lists
 from orchestrator.errors import UserError
+from orchestrator.inference.ensemble import majority
 from orchestrator.inference.fold_runs import OUT_OF_FOLD, folds_of
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
@@ -100,11 +102,19 @@ def test_stopped_folds_go_on_exactly_and_average_numbers_in_their_own_units(stop
     assert out_of_fold(result.id) == out_of_fold(reference.id)
 
 
-def test_a_source_that_is_read_as_needed_is_refused(cli):
+@pytest.mark.parametrize("split", ["data.split_by=x", "data.folds=2"])
+def test_a_source_that_is_read_as_needed_is_refused(cli, split):
     Path("lazy.py").write_text(LAZY)
-    done = cli("+experiment=table", "data.source=lazy.Rows", "data.target=y", "data.split_by=x")
+    done = cli("prepare", "+experiment=table", "data.source=lazy.Rows", "data.target=y", split)
     assert done.returncode == 2
-    assert "data.split_by cannot be used" in done.stderr
+    assert f"{split.partition('=')[0]} cannot be used" in done.stderr
+
+
+def test_folds_vote_on_pixels_and_words_and_the_earliest_breaks_a_tie():
+    masks = np.array([[[[1, 1], [1, 7]]], [[[2, 1], [2, 8]]], [[[2, 3], [1, 9]]]])
+    assert majority(list(masks)).tolist() == [[[2, 1], [1, 7]]]
+    tags = [label_lists(["O", "X", "Y"], rows) for rows in ([[0, 1], [2]], [[1, 1], [0]], [[1, 2], [1]])]
+    assert majority(tags).tolist() == [["X", "X"], ["Y"]]
 
 
 def test_asha_over_folds_is_refused(cli):

@@ -22,12 +22,14 @@ _HELD_OUT_FILE = "held-out.parquet"
 def rows_of_fold(
     job: Job,
     training: np.ndarray,
-    target: str | None,
+    targets: list[str],
     names: list[str],
     classes: np.ndarray | None,
     groups: np.ndarray | None,
 ) -> np.ndarray:
-    """Marks those of the `training` rows that `data.fold` validates on. `classes` index `names`.
+    """Marks those of the `training` rows that `data.fold` validates on.
+
+    `targets` are the target's columns, and `classes` index `names`.
 
     Raises:
         UserError: If there are fewer rows of a class, or fewer groups, than folds.
@@ -37,7 +39,7 @@ def rows_of_fold(
     strata = np.zeros(len(rows), np.uint8) if classes is None else classes[rows]
     sizes = np.bincount(strata)
     for rare in np.flatnonzero((sizes > 0) & (sizes < folds))[:1]:
-        which = "The data" if classes is None else f"the class {names[rare]!r} of {target}"
+        which = "The data" if classes is None else f"the class {names[rare]!r} of {targets[0]}"
         where = "" if classes is None else f"{_place(job, rows[(strata == rare).argmax()])}: "
         raise UserError(
             f"{where}{which} has {count(sizes[rare], 'row')} to train on, fewer than data.folds={folds}.\n"
@@ -57,7 +59,7 @@ def rows_of_fold(
     job.drew_validation = True
     held = np.zeros(len(training), bool)
     held[rows] = dealt == (settings.fold or 0)
-    _write_held_out(job, target, held)
+    _write_held_out(job, targets, held)
     return held
 
 
@@ -100,8 +102,8 @@ def held_out_rows(folder: Path) -> pa.Table:
     return table.filter(pc.invert(pc.is_in(table["place"], aside)))
 
 
-def _write_held_out(job: Job, target: str | None, held: np.ndarray) -> None:
-    calls = [(piece, target, rows) for piece, rows in pieces_with_rows(job, held)]
+def _write_held_out(job: Job, targets: list[str], held: np.ndarray) -> None:
+    calls = [(piece, targets, rows) for piece, rows in pieces_with_rows(job, held)]
     parts = job.run("Noting the fold's rows", _places, calls)
     table = pa.concat_tables(list(parts))
     table = table.add_column(0, "row", pa.array(np.flatnonzero(held)))
@@ -109,23 +111,36 @@ def _write_held_out(job: Job, target: str | None, held: np.ndarray) -> None:
     pq.write_table(table, job.folder / _HELD_OUT_FILE)
 
 
-def _places(piece: CountedPiece, target: str | None, wanted: np.ndarray) -> pa.Table:
-    """Only a target of plain cells is kept, as text: files may give one column different types."""
+def _places(piece: CountedPiece, targets: list[str], wanted: np.ndarray) -> pa.Table:
+    """The targets are kept as text, as files may give one column different types."""
     tables = []
-    for chunk, rows in with_rows(piece.chunks([target] if target else piece.columns[:1]), wanted):
+    for chunk, rows in with_rows(piece.chunks(targets or piece.columns[:1]), wanted):
         places = chunk.positions.filter(rows)
         if pa.types.is_integer(places.type):
             places = pc.binary_join_element_wise(chunk.origin.place(0)[:-1], places.cast(pa.string()), "")
         columns = {"place": places.cast(pa.string())}
-        if target and not pa.types.is_nested(chunk.column(target).type):
-            columns["target"] = chunk.column(target).filter(rows).cast(pa.string())
+        for name in targets:
+            title = f"target_{name}" if targets[1:] else "target"
+            columns[title] = _as_text(chunk.column(name).filter(rows))
         tables.append(pa.table(columns))
     return pa.concat_tables(tables)
 
 
+def _as_text(cells: pa.Array) -> pa.Array:
+    """Plain cells, and lists of them as JSON. An image or an array of more axes gives an empty cell."""
+    is_list = hasattr(cells.type, "value_field")
+    plain = cells.type.value_type if is_list else cells.type
+    if pa.types.is_nested(plain) or pa.types.is_binary(plain) or pa.types.is_large_binary(plain):
+        return pa.nulls(len(cells), pa.string())
+    if not is_list:
+        return cells.cast(pa.string())
+    lists = (json.dumps(cell or [], ensure_ascii=False, default=str) for cell in cells.to_pylist())
+    return pa.array(lists, pa.string())
+
+
 def _place(job: Job, row: int) -> str:
     ((piece, wanted),) = pieces_with_rows(job, np.arange(len(job.roles)) == row)
-    return str(_places(piece, None, wanted)["place"][0])
+    return str(_places(piece, [], wanted)["place"][0])
 
 
 def pieces_with_rows(job: Job, marks: np.ndarray) -> list[tuple[CountedPiece, np.ndarray]]:

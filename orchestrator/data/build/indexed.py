@@ -94,6 +94,12 @@ def select(sources: Mapping[str, Any], settings: DataSettings) -> dict[str, Sele
                 f"data.{key} cannot be used with a source that is read as needed.\n"
                 'Return {"train": ..., "validation": ..., "test": ...} from data.source instead.'
             )
+    for key in ("folds", "split_by"):
+        if getattr(settings, key):
+            raise UserError(
+                f"data.{key} cannot be used with a source that is read as needed.\n"
+                "Have data.source yield its rows, or return them as a table."
+            )
     chosen = {
         split: Selection(rows, np.arange(min(len(rows), settings.limit or len(rows))))
         for split, rows in sources.items()

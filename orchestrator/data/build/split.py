@@ -61,9 +61,9 @@ def split_rows(
         raise UserError(f"No row is left to train on. {job.first_bad_row}")
     if settings.folds:
         _require_rows_to_divide(job, "data.folds")
-        name = target.name if target else None
-        roles[rows_of_fold(job, roles == TRAIN, name, class_names, classes, groups)] = VALIDATION
-    elif settings.split_by and settings.validation_fraction:
+        targets = target.sources if target else []
+        roles[rows_of_fold(job, roles == TRAIN, targets, class_names, classes, groups)] = VALIDATION
+    elif settings.split_by:
         _require_rows_to_divide(job, "data.split_by")
         latest, undated = latest_rows(job, roles == TRAIN)
         roles[latest], roles[undated] = VALIDATION, SET_ASIDE

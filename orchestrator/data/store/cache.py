@@ -130,7 +130,7 @@ def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str | None:
             changes = [
                 f"data.{key} ({old['settings'].get(key)} -> {value})"
                 for key, value in recipe["settings"].items()
-                if old["settings"].get(key, value) != value
+                if key != "fold" and old["settings"].get(key, value) != value
             ]
             parts = [part for part in _RECIPE_PARTS if old.get(part) != recipe[part]]
             changes += [_RECIPE_PARTS[part] for part in parts if part != "names" or "data" not in parts]
