@@ -24,7 +24,6 @@ LEAVE_SECONDS = 10
 _NOT_FOR_STEPS = (
     *("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_TASKS_PER_NODE", "SLURM_CPUS_PER_", "SRUN_CPUS_PER_TASK"),
     *("SLURM_GPU", "SLURM_TRES_", "SLURM_CPU_BIND", "SLURM_DISTRIBUTION", "SLURM_EXACT", "SLURM_EXCLUSIVE"),
-    *(slurm.CUDA_MASK, slurm.HIP_MASK, slurm.ROCR_MASK),
 )
 
 
@@ -85,6 +84,9 @@ def _start_step(node: str, gpus: int | None, head: str, log: IO[bytes]) -> subpr
         where.append(f"--gres=gpu:{gpus}" if gpus else "--gres=none")
     srun = ["srun", *where, "--mpi=none", "--export=ALL", "--job-name=ray"]
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_STEPS)}
+    for mask in (slurm.CUDA_MASK, slurm.HIP_MASK, slurm.ROCR_MASK):
+        if gpus is not None or variables.get(mask) == "-1":  # any other mask is the user's, for all nodes
+            variables.pop(mask, None)
     try:
         # Outside this process's group, so that Ctrl-C leaves the node up while its work is saved.
         return subprocess.Popen(

@@ -5,6 +5,7 @@ import re
 import subprocess
 
 from orchestrator.errors import UserError
+from orchestrator.terminal import count, warn
 
 # Set for the processes of a Ray that spans the job, so that none of them starts a second one.
 SPANNED = "ORCHESTRATOR_SLURM_SPANNED"
@@ -29,6 +30,21 @@ def other_node_count() -> int:
     if not job() or _is_task() or SPANNED in os.environ:
         return 0
     return max(0, (_number("SLURM_JOB_NUM_NODES") or 0) - bool(this_node()))
+
+
+def point_out_idle_nodes() -> None:
+    """For a run in one process."""
+    if not (idle := other_node_count()):
+        return
+    if this_node():
+        warn(
+            f"this run is one process, and leaves {count(idle, 'node')} of Slurm job {job()} idle.\n"
+            "Set device.workers, or ask for one node."
+        )
+    else:
+        warn(
+            f"this run is on a machine outside Slurm job {job()}.\nStart it with: srun --ntasks=1 python ..."
+        )
 
 
 def other_nodes() -> list[str]:

@@ -75,12 +75,14 @@ def job(install):
         ({"SLURM_JOB_ID": ""}, 64, False),
     ],
 )
-def test_a_process_keeps_to_what_slurm_gave_it(job, monkeypatch, variables, cores, has_other_nodes):
+def test_a_process_keeps_to_what_slurm_gave_it(job, monkeypatch, capsys, variables, cores, has_other_nodes):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     monkeypatch.setattr(budget, "CGROUP_MEMBERSHIP", Path("absent"))
     job.update({"SLURM_CPUS_ON_NODE": "8", "SLURM_MEM_PER_CPU": "10", **variables})
     assert (budget.usable_cores(), is_cluster()) == (cores, has_other_nodes)
     assert (budget.usable_memory() == 80 * 2**20) == (cores < 64)
+    slurm.point_out_idle_nodes()
+    assert ("Slurm job 7" in capsys.readouterr().err) == has_other_nodes
 
 
 def test_ray_spans_the_job_with_each_nodes_own_resources_and_leaves_nothing(job, workdir):
