@@ -7,7 +7,15 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from orchestrator.checkpoints.file import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from orchestrator.checkpoints.file import (
+    FROZEN_FILES,
+    Checkpoint,
+    DamagedCheckpoint,
+    frozen_file_of,
+    read_checkpoint,
+    write_checkpoint,
+    write_frozen,
+)
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.terminal import warn
@@ -31,6 +39,7 @@ class Checkpoints:
         self.write_s = 0.0  # what the last save took
         self._best_of: dict[int, int | None] = {}
         self._unwritten_best: Checkpoint | None = None
+        self._frozen_on_disk: str | None = None
         self._writer = ThreadPoolExecutor(1, "orchestrator-saver")
         self._writing: Future[None] | None = None
         with contextlib.suppress(FileNotFoundError, ValueError):
@@ -102,6 +111,9 @@ class Checkpoints:
         started = time.monotonic()
         self._before_writing()
         for checkpoint in pending:
+            if checkpoint.frozen and checkpoint.frozen.file_name != self._frozen_on_disk:
+                write_frozen(self._files / FOLDER, checkpoint.frozen)
+                self._frozen_on_disk = checkpoint.frozen.file_name
             write_checkpoint(self.path(checkpoint.step), checkpoint)
             self._best_of[checkpoint.step] = checkpoint.progress["best_step"]
         last = pending[-1].step
@@ -113,7 +125,14 @@ class Checkpoints:
         self._write_index(last, kept)
         for step in set(on_disk) - set(kept):
             self.path(step).unlink()
+        self._remove_unused_frozen(kept)
         self.write_s = time.monotonic() - started
+
+    def _remove_unused_frozen(self, kept: list[int]) -> None:
+        if files := list((self._files / FOLDER).glob(FROZEN_FILES)):
+            used = {self._frozen_on_disk, *(frozen_file_of(self.path(step)) for step in kept)}
+            for file in (file for file in files if file.name not in used):
+                file.unlink()
 
     def _write_index(self, last: int, kept: list[int]) -> None:
         entries = [{"step": step, "best": self._best_of.get(step)} for step in kept]
@@ -147,7 +166,7 @@ def load_choice(
         if problem:
             warn(f"{problem}; falling back to step {step}.")
         try:
-            return read_checkpoint(fetch(file_name(step)), kinds)
+            return read_checkpoint(fetch(file_name(step)), kinds, lambda name: fetch(f"{FOLDER}/{name}"))
         except FileNotFoundError:
             problem = f"the run has no checkpoint of step {step}"
         except DamagedCheckpoint as damage:

@@ -17,7 +17,7 @@ import numpy as np
 import tensorflow as tf
 import yaml
 
-from orchestrator.checkpoints.file import write_checkpoint
+from orchestrator.checkpoints.file import link_checkpoint, write_checkpoint
 from orchestrator.compat.mlflow import import_mlflow
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.errors import UserError, writing_to
@@ -84,7 +84,7 @@ def write_model(files: Path, best: Path, run_id: str) -> None:
     if describe_predict(files / GRAPH):
         with whole_folder(files / FOLDER) as folder:
             write_parts(folder, parts_in(files), run_id, link_or_copy)
-            link_or_copy(best, folder / DATA / WEIGHTS)
+            link_checkpoint(best, folder / DATA / WEIGHTS)
             write_description(folder, run_id)
 
 

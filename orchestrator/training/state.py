@@ -17,6 +17,7 @@ from orchestrator.compat.keras import layers_of
 from orchestrator.compat.tensorflow import mirrored_variable_of
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
+from orchestrator.training.frozen import FrozenWeights
 from orchestrator.training.progress import Diverged, Progress
 
 Stored = list[tuple[str, np.ndarray]]
@@ -43,6 +44,7 @@ class TrainingState:
         }
         self.variables["other"] = [variable for key, variable in loose.items() if key not in owned]
         self._models, self.optimizers = list(models.values()), list(optimizers.values())
+        self._frozen = FrozenWeights(self.variables)
 
     @classmethod
     def of_task(cls, task: Task, step: Any) -> Self:
@@ -53,9 +55,16 @@ class TrainingState:
         return itertools.chain.from_iterable(self.variables.values())
 
     def snapshot(self, progress: Progress) -> Checkpoint:
-        arrays = {owner: list(map(_read, variables)) for owner, variables in self.variables.items()}
+        frozen = self._frozen.read()
+        shared = frozen.arrays if frozen else {}
+        arrays = {
+            owner: [
+                shared[owner, at] if (owner, at) in shared else _read(each) for at, each in enumerate(own)
+            ]
+            for owner, own in self.variables.items()
+        }
         names = {owner: list(map(name_of, variables)) for owner, variables in self.variables.items()}
-        return Checkpoint(progress.step, arrays, names, dataclasses.asdict(progress))
+        return Checkpoint(progress.step, arrays, names, dataclasses.asdict(progress), frozen)
 
     def restore(
         self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS, with_seeds: bool = True
@@ -66,7 +75,8 @@ class TrainingState:
             if owner.partition("/")[0] in kinds:
                 variables, stored = self.counterparts(owner, checkpoint, with_seeds)
                 for variable, (_, array) in zip(variables, stored, strict=True):
-                    variable.assign(array)
+                    if not self._frozen.is_as_read(variable, array):
+                        variable.assign(array)
 
     def refuse_mismatches(
         self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS, with_seeds: bool = True
