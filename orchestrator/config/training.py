@@ -51,6 +51,7 @@ class TrainerSettings:
 class ScheduleSettings:
     kind: str = "constant"
     warmup_steps: int = 0
+    warmup_fraction: float = 0.0
     floor: float = 0.0
     factor: float = 0.5
     patience: int = 2
@@ -58,9 +59,16 @@ class ScheduleSettings:
     def __post_init__(self) -> None:
         require_choice("schedule.kind", self.kind, ("constant", "cosine", "plateau"))
         require_at_least("schedule.warmup_steps", self.warmup_steps, 0)
+        share = self.warmup_fraction
+        require(0 <= share < 1, "schedule.warmup_fraction", share, "at least 0 and under 1")
+        require(not (share and self.warmup_steps), "schedule.warmup_fraction", share, "0 with warmup_steps")
         require_at_least("schedule.patience", self.patience, 1)
         require(0 <= self.floor <= 1, "schedule.floor", self.floor, "between 0 and 1")
         require(0 < self.factor < 1, "schedule.factor", self.factor, "above 0 and under 1")
+
+    def warmup(self, total_steps: int) -> int:
+        """The steps of warm-up in a run of this length."""
+        return self.warmup_steps or round(self.warmup_fraction * total_steps)
 
 
 @dataclass

@@ -44,7 +44,7 @@ class LearningRates:
         schedule = self._schedule
         if schedule.kind != "plateau":
             return
-        if progress.step <= schedule.warmup_steps:
+        if progress.step <= schedule.warmup(progress.total_steps):
             progress.plateau_wait = 0
         elif progress.plateau_wait >= schedule.patience:
             progress.plateau_scale = max(progress.plateau_scale * schedule.factor, schedule.floor)
@@ -52,9 +52,10 @@ class LearningRates:
 
     def _factors(self, progress: Progress, first_step: int, count: int) -> np.ndarray:
         schedule, steps = self._schedule, np.arange(first_step, first_step + count, dtype=np.float64)
-        factors = np.minimum(1.0, (steps + 1) / max(schedule.warmup_steps, 1)) * progress.plateau_scale
+        warmup = schedule.warmup(progress.total_steps)
+        factors = np.minimum(1.0, (steps + 1) / max(warmup, 1)) * progress.plateau_scale
         if schedule.kind == "cosine":
-            falling_steps = max(progress.total_steps - schedule.warmup_steps, 1)
-            done = np.clip((steps - schedule.warmup_steps) / falling_steps, 0, 1)
+            falling_steps = max(progress.total_steps - warmup, 1)
+            done = np.clip((steps - warmup) / falling_steps, 0, 1)
             factors *= schedule.floor + (1 - schedule.floor) * (1 + np.cos(np.pi * done)) / 2
         return factors
