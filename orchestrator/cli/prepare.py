@@ -11,9 +11,9 @@ def run(arguments: list[str]) -> None:
     parser.add_json()
     options = parser.read(arguments)
     config = compose(options.overrides, options.config_dir)
-    from orchestrator.data.prepare import prepare
+    from orchestrator.run.data import prepare_anew
 
-    dataset = prepare(config.data, ray_address=config.ray.address, describe=False)
+    dataset = prepare_anew(config, describe=False)
     if options.json:
         print_json(dataset.summary())
     else:

@@ -19,6 +19,7 @@ TARGET_KINDS: dict[str, tuple[str, ...]] = {
     "array": ("task=array",),
 }
 SEVERAL = "several"
+_USUAL_TOKENS = 128
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
 _CHECKSUM = re.compile(r"(?i)(sha256:)?[0-9a-f]{64}|md5:[0-9a-f]{32}")
 
@@ -56,7 +57,7 @@ class DataSettings:
     image_size: int | None = None
     vocabulary_size: int | None = None
     tokenizer: str | None = path_field()
-    max_tokens: int = 128
+    max_tokens: int | None = _USUAL_TOKENS
     refit_scaling: bool = False
 
     validation_fraction: float = 0.1
@@ -67,6 +68,7 @@ class DataSettings:
     fold: int | None = None
 
     negatives: int = 0
+    hard_negatives: int = 0
     batch_transform: str | None = None
     cache_dir: str | None = path_field()
 
@@ -78,6 +80,7 @@ class DataSettings:
         self._check_source()
         require_choice("data.on_bad_row", self.on_bad_row, ("stop", "skip"))
         require_at_least("data.negatives", self.negatives, 0)
+        require_at_least("data.hard_negatives", self.hard_negatives, 0)
         require_at_least("data.limit", self.limit, 1)
         require_at_least("data.image_size", self.image_size, 1)
         require_at_least("data.max_tokens", self.max_tokens, 1)
@@ -118,6 +121,11 @@ class DataSettings:
     def targets(self) -> list[str]:
         """The columns that `target` names."""
         return self.target if isinstance(self.target, list) else list(filter(None, [self.target]))
+
+    @property
+    def token_limit(self) -> int:
+        """`max_tokens`, where no pretrained encoder has a length of its own to stand for None."""
+        return self.max_tokens or _USUAL_TOKENS
 
     @property
     def kind_of_target(self) -> str:

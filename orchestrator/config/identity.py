@@ -31,9 +31,10 @@ class Identity:
     length: str
     data: str
     code: str
+    preset: str = ""  # a hash of a pretrained encoder's files
 
 
-def identify(config: Config, data_fingerprint: str) -> Identity:
+def identify(config: Config, data_fingerprint: str, preset: str = "") -> Identity:
     values = essential_values(config)
     defaults = {name: key.default for name, key in schema_keys().items()}
     # Defaults are left out, so that a key added by a later release does not rename unfinished runs.
@@ -48,6 +49,7 @@ def identify(config: Config, data_fingerprint: str) -> Identity:
         length=json.dumps([values[key] for key in LENGTH_KEYS]),
         data=data_fingerprint,
         code=code_hash(modules_of(config)),
+        preset=preset,
     )
 
 

@@ -32,7 +32,8 @@ class Block:
 
     def tokens(self, fields: Iterable[str]) -> int:
         """In all its batches, without the padding."""
-        return sum(int(np.count_nonzero(self.arrays[name])) for name in fields)
+        texts = (self.arrays[name] for name in fields)
+        return sum(int(np.count_nonzero(ids)) for ids in texts if ids.dtype.kind != "f")  # not yet encoded
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def with_negatives(splits: Mapping[str, Rows], negatives: int) -> dict[str, Rows
         raise UserError(
             "data.negatives needs two inputs and no target.\nSet data.inputs=[a,b], or data.negatives=0."
         )
-    hashes = {split: _side_hashes(rows, names) for split, rows in splits.items()}
+    hashes = {split: side_hashes(rows, names) for split, rows in splits.items()}
     known = np.concatenate([first + second for first, second in hashes.values()])
     known.sort()
     return {
@@ -86,7 +86,7 @@ class _WithNegatives:
         return np.asarray(self._known.take(np.searchsorted(self._known, pairs), mode="clip") == pairs)
 
 
-def _side_hashes(rows: Rows, names: list[str]) -> np.ndarray:
+def side_hashes(rows: Rows, names: list[str]) -> np.ndarray:
     """[2, rows]. Padding changes no hash, and the sides hash differently, so their sum names a pair."""
     hashes = np.empty((2, len(rows)), np.uint64)
     for start in range(0, len(rows), _HASHED_AT_ONCE):

@@ -19,6 +19,7 @@ from orchestrator.data.build.linked_images import images_changed, refuse_if_all_
 from orchestrator.data.build.passes import Order, build
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset, open_store
+from orchestrator.data.presets.preset import Preset
 from orchestrator.data.sources.fingerprint import digest_of
 from orchestrator.data.sources.function import function_pieces, function_tables
 from orchestrator.data.sources.function_call import SourceCall, describe_reuse, refuse_random, what_is_stale
@@ -36,12 +37,14 @@ def prepare(
     *,
     ray_address: str | None = None,
     preprocessor: Preprocessor | None = None,
+    preset: Preset | None = None,
     workers: int | None = None,
     describe: bool = True,
     is_grandfathered: Callable[[str], bool] = lambda fingerprint: False,
 ) -> Dataset:
     """A given preprocessor, of an earlier run, is used in place of a new one for every column that it fits.
 
+    The columns are made for the pretrained encoder `preset`, or else for that of the given preprocessor.
     `workers=1` stays in this process, and more always start Ray. The bytes of the store are the same.
     `is_grandfathered` says whether a stored run was trained on a fingerprint before side files and random
     streams were looked for. Such data keeps that fingerprint, and is not refused.
@@ -53,10 +56,11 @@ def prepare(
         # A resumed run brings its vocabulary, and the file that it came from may be gone.
         tokenizer = settings.tokenizer_file()
         gone = tokenizer and not tokenizer.exists()
-        order = _order(source, preprocessor if gone else None, cache_dir, started)
+        preset = preset or (preprocessor.preset if preprocessor else None)
+        order = _order(source, preprocessor if gone else None, preset, cache_dir, started)
         dataset = _stored(order)
         if preprocessor and not (dataset and dataset.preprocessor == preprocessor):
-            order = _order(source, preprocessor, cache_dir, started)
+            order = _order(source, preprocessor, preset, cache_dir, started)
             dataset = _stored(order)
         stale = what_is_stale(order.folder, source) if dataset else None
         if dataset is None or stale:
@@ -83,7 +87,9 @@ def prepare(
     return dataset
 
 
-def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started: float) -> Order:
+def _order(
+    source: Source, given: Preprocessor | None, preset: Preset | None, cache_dir: Path, started: float
+) -> Order:
     settings = source.settings
     tokenizer = None if given and given.tokenizer else settings.tokenizer_file()
     if tokenizer and not tokenizer.is_file():
@@ -93,6 +99,7 @@ def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started:
         "names": source.names_digest,
         "settings": cache.settings_that_count(settings),
         "tokenizer": tokenizer and hashlib.sha256(tokenizer.read_bytes()).hexdigest(),
+        "preset": preset and [preset.name, preset.revision, preset.digest, preset.joins_texts],
         "user_code": [
             _user_code_hash(name) for name in (user_function(settings), settings.transform) if name
         ],
@@ -101,7 +108,7 @@ def _order(source: Source, given: Preprocessor | None, cache_dir: Path, started:
         "given": given and given.digest,
     }
     folder = cache_dir / digest_of(recipe)[: cache.KEY_LENGTH]
-    return Order(source, given, recipe | {"label": source.label}, folder, started)
+    return Order(source, given, recipe | {"label": source.label}, folder, started, preset)
 
 
 def _stored(order: Order) -> Dataset | None:

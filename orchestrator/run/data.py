@@ -15,6 +15,7 @@ from orchestrator.data.tables.pieces import LATEST_RULES, ReadOptions
 from orchestrator.errors import UserError
 from orchestrator.inference.fold_runs import refuse_folds
 from orchestrator.inference.model_files import PREPROCESSOR
+from orchestrator.run.presets import preset_for
 from orchestrator.terminal import listed, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
@@ -37,10 +38,14 @@ def prepare_for(config: Config, store: Store, stored: Path | None = None) -> Dat
             for run in runs_tagged(store, {tags.DATA_FINGERPRINT: fingerprint})
         )
 
-    prepared = partial(
-        prepare, config.data, ray_address=config.ray.address, is_grandfathered=is_grandfathered
-    )
     given = Preprocessor.load(folder) if folder else None
+    prepared = partial(
+        prepare,
+        config.data,
+        ray_address=config.ray.address,
+        preset=preset_for(config, given),
+        is_grandfathered=is_grandfathered,
+    )
     if given and not stored:
         # Only the weights' inputs are kept. The files are read as any new run reads them.
         given = replace(given, reading=ReadOptions())
@@ -55,6 +60,11 @@ def prepare_for(config: Config, store: Store, stored: Path | None = None) -> Dat
     elif config.data.refit_scaling:
         warn("data.refit_scaling has no effect here: only init_from=RUN and fork keep a run's scaling.")
     return dataset
+
+
+def prepare_anew(config: Config, describe: bool = True) -> Dataset:
+    """The config's data, whatever run its weights start from."""
+    return prepare(config.data, ray_address=config.ray.address, preset=preset_for(config), describe=describe)
 
 
 def _as_an_unfinished_run_read_it(

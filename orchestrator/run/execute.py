@@ -25,10 +25,12 @@ from orchestrator.inference.mlflow_model import write_model
 from orchestrator.inference.model_files import GRAPH
 from orchestrator.reports.pictures import draw
 from orchestrator.run import provenance
+from orchestrator.run.encoder_passes import EncoderPasses
 from orchestrator.run.held_out import write_held_out
 from orchestrator.run.monitor import evaluation_callbacks, run_objective, score_tags
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.open_run import OpenRun
+from orchestrator.run.presets import preset_tags
 from orchestrator.run.restore import starting_point
 from orchestrator.run.result import RunResult
 from orchestrator.tasks.base import Task, count_weights, overrides
@@ -69,7 +71,6 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
         with run.checking():
             splits = with_negatives(dataset.splits, config.data.negatives)
             transform = import_object(config.data.batch_transform) if config.data.batch_transform else None
-            batches = Batches(splits["train"], fields, trainer.batch_size, config.seed, transform)
             example = splits["train"].take(np.arange(min(_EXAMPLE_ROWS, len(splits["train"]))))
             hooks = build_hooks(config)
             strategy, conventions = run.device.strategy, provenance.conventions_of(run.tags)
@@ -78,6 +79,10 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
             )
             hooks = [task.after_evaluation, *hooks] if overrides(task, "after_evaluation") else hooks
 
+            passes = EncoderPasses(run, task, dataset, splits)
+            batches = Batches(
+                passes.blank_splits()["train"], fields, trainer.batch_size, config.seed, transform
+            )
             total_steps, log_every, eval_every = _intervals(run, task, batches)
             rates = LearningRates(task.optimizers.values(), config.schedule)
             # A batch transform may give the steps other shapes than evaluation sees.
@@ -106,11 +111,15 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
                 scorer = trace_scorer(task, signature) if overrides(task, "measure") else None
             scores = [f"val/{name}" for name in scorer.names] if scorer and "validation" in splits else []
             objective = run_objective(trainer, task, scores, bool(hooks))
+            splits = passes.splits()
+            batches = Batches(splits["train"], fields, trainer.batch_size, config.seed, transform)
         run.note_continuation(progress.step, f" of {total_steps}")
 
         if not (recorder.files / GRAPH).exists():
             export_graph(task, scorer, signature, saver.state, recorder.files / GRAPH)
         with ledger.phase("compile"):
+            if passes.encodes_rows:
+                scorer = trace_scorer(task, batch_signature(batch, fields))
             stepper = stepper.with_plan(_tuned_plan(run, task, stepper, step, saver.state, batches, progress))
         Numerics.of(run.device, stepper.plan, log_every).record(recorder, run.recorded, progress.step)
         run.recorder.set_tags(score_tags(objective, progress))
@@ -189,7 +198,9 @@ def _announce(
     splits: Mapping[str, Rows],
 ) -> None:
     run.recorder.set_tags({tags.VALIDATION_FINGERPRINT: dataset.validation_fingerprint})
-    run.recorder.set_tags({tags.SCALING: json.dumps(task.scaling())})
+    run.recorder.set_tags(
+        {tags.SCALING: json.dumps(task.scaling())} | preset_tags(dataset.preprocessor.preset)
+    )
     if not (run.config.trainer.monitor or (overrides(task, "measure") and "validation" in splits)):
         if run.config.trainer.patience:
             note("There is no validation, so trainer.patience has no effect.")

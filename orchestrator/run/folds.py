@@ -13,14 +13,13 @@ import pyarrow.parquet as pq
 
 from orchestrator.config.identity import identify
 from orchestrator.config.schema import Config, flatten, params_of
-from orchestrator.data.prepare import prepare
 from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.inference.fold_runs import HELD_OUT, OUT_OF_FOLD, folds_of
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.inference.prediction_files import write_file
 from orchestrator.reports.summary import TOTAL_TIME, is_known_only_at_the_end
 from orchestrator.run import provenance, stored_config
-from orchestrator.run.data import prepare_for
+from orchestrator.run.data import prepare_anew, prepare_for
 from orchestrator.run.matching import unfinished_run
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note
@@ -61,7 +60,7 @@ def prepare_folds(config: Config, store: Store) -> str:
         if fold.init_from:
             prepare_for(fold, store)
         else:
-            prepare(fold.data, ray_address=fold.ray.address, describe=False)
+            prepare_anew(fold, describe=False)
     return fingerprint
 
 

@@ -47,7 +47,8 @@ def unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
 
 def _remark(store: Store, run: RunInfo, identity: Identity) -> str | None:
     parts = {"data": (tags.DATA_FINGERPRINT, identity.data), "code": (tags.CODE_HASH, identity.code)}
-    changed = " and the ".join(part for part, (tag, value) in parts.items() if run.tags[tag] != value)
+    parts["pretrained model"] = (tags.PRESET_HASH, identity.preset)
+    changed = " and the ".join(part for part, (tag, value) in parts.items() if run.tags.get(tag, "") != value)
     is_as_long = run.tags[tags.LENGTH] == identity.length
     # A name that the user chose may be about to go to the new run too.
     reference = run.name if run.params.get("run_name") == "None" else run.id[:12]

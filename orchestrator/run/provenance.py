@@ -27,7 +27,7 @@ def identity_tags(identity: Identity) -> dict[str, str]:
         tags.LENGTH: identity.length,
         tags.DATA_FINGERPRINT: identity.data,
         tags.CODE_HASH: identity.code,
-    }
+    } | ({tags.PRESET_HASH: identity.preset} if identity.preset else {})
 
 
 def conventions_of(run_tags: Mapping[str, Any]) -> int:

@@ -157,7 +157,8 @@ def start_or_continue(
     command: Command, store: Store, config: Config, run_tags: dict, fork_of: RunInfo | None = None
 ) -> RunResult:
     dataset = prepare_like(fork_of, config, store)
-    identity = identify(config, dataset.fingerprint)
+    preset = dataset.preprocessor.preset
+    identity = identify(config, dataset.fingerprint, preset.digest if preset else "")
     if fork_of:
         origin = f"{identity.settings} {fork_of.id} {run_tags[tags.FORKED_AT]}"
         identity = dataclasses.replace(identity, settings=hashlib.sha256(origin.encode()).hexdigest())

@@ -18,7 +18,9 @@ class SharedData:
         """Returns the data's fingerprint."""
         if config.script.path:
             return UNSEEN_DATA
-        settings = repr((config.data, config.init_from))
+        settings = repr(
+            (config.data, config.init_from, config.model.get("preset"), config.model.get("revision"))
+        )
         if settings not in self._fingerprints:
             self._fingerprints[settings] = (
                 prepare_folds(config, self.store)

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.config.checks import require
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import PAD, Field, input_fields
 from orchestrator.errors import UserError
@@ -115,6 +116,11 @@ def choose_input_scaling(
         UserError: A model scales an input in a way that does not tell which range it expects.
     """
     fields = preprocessor.fields
+    if preprocessor.preset:
+        require(
+            images is not True, "task.scale_images", "true", "left out: a pretrained encoder scales its own"
+        )
+        return InputScaling(frozenset(name for name, field in fields.items() if field.kind == "image"))
     models = [model for model in models if not is_built_in(model)]
     inputs = model_inputs(example, fields) if models else None
     byte_images = set()

@@ -1,18 +1,23 @@
 """Learn whether two texts belong together."""
 
-import numpy as np
 import tensorflow as tf
 
 from orchestrator.config.checks import require
+from orchestrator.data.encoded_rows import key_field
 from orchestrator.data.fields import TARGET
-from orchestrator.data.store.arrays import mixed
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import TaskSetup
+from orchestrator.tasks.ranks import Ranking, rank_scores
 from orchestrator.tasks.sums import Measures, Sum, Tensors
-from orchestrator.tasks.towers import Calibration, TwoTowers, cosines, embedding_outputs, recall_at_1
+from orchestrator.tasks.towers import (
+    Calibration,
+    TwoTowers,
+    contrastive_losses,
+    embedding_outputs,
+    text_keys,
+)
 
 _LABELS_OF_A_MATCH = ("1", "1.0", "true", "yes")
-_KEY_FACTORS = mixed(np.arange(256)).view(np.int64) | 1
 
 
 class Pairs(TwoTowers):
@@ -37,7 +42,8 @@ class Pairs(TwoTowers):
         if TARGET not in setup.example:
             raise UserError(
                 "The pairs task needs pairs that do not match.\n"
-                "Set data.target to a column of 0 and 1, or draw them with data.negatives=6."
+                "Set data.target to a column of 0 and 1, "
+                "draw them with data.negatives=6, or use task=retrieval."
             )
         self.match_index = self._match_index(setup.preprocessor.classes) if setup.preprocessor.target else 1
 
@@ -46,11 +52,14 @@ class Pairs(TwoTowers):
         matches = batch[TARGET] == self.match_index
         logits = self.score(first, second)
         losses = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(matches, tf.float32), logits)
-        first_keys, second_keys = (_keys(batch[side]) for side in self.sides)
+        first_keys, second_keys = (_keys(batch, side) for side in self.sides)
         accuracy = Sum.of((logits > 0) == matches)
         if training:
             # A mean over the matches, however few of the rows they are.
-            ranking = tf.reduce_sum(self._contrastive_losses(first, second, first_keys, second_keys, matches))
+            rows = tf.where(matches)[:, 0]
+            ranking = tf.reduce_sum(
+                contrastive_losses(first, second, first_keys, second_keys, rows, self.temperature)
+            )
             ranking /= tf.maximum(tf.reduce_sum(tf.cast(matches, tf.float32)), 1)
             return {"loss": Sum.of(losses + ranking), "accuracy": accuracy}
         parts = {"first": first, "second": second, "first_keys": first_keys, "second_keys": second_keys}
@@ -62,32 +71,14 @@ class Pairs(TwoTowers):
         } | {name: tf.boolean_mask(values, matches) for name, values in parts.items()}
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
-        recall = recall_at_1(rows["first"], rows["second"], rows["first_keys"], rows["second_keys"])
-        return means | {"recall_at_1": recall}
+        ranking = Ranking(rows["first"], rows["second"], rows["first_keys"], rows["second_keys"])
+        return means | {"recall_at_1": rank_scores(ranking.among_candidates())["recall_at_1"]}
 
     def predict(self, batch: Tensors) -> Tensors:
         vectors = self.embed(batch, False)
         logits = self.score(*vectors) * (1 if self.match_index else -1)
         probabilities = tf.sigmoid(tf.stack([-logits, logits], axis=1))
         return {"probabilities": probabilities} | embedding_outputs(*vectors)
-
-    def _contrastive_losses(
-        self,
-        first: tf.Tensor,
-        second: tf.Tensor,
-        first_keys: tf.Tensor,
-        second_keys: tf.Tensor,
-        matches: tf.Tensor,
-    ) -> tf.Tensor:
-        """Second texts that the batch shows to match the same first text are not used as negatives."""
-        rows = tf.where(matches)[:, 0]
-        queries = tf.gather(first, rows)
-        same_first = tf.gather(first_keys, rows)[:, None] == tf.gather(first_keys, rows)[None, :]
-        same_second = tf.gather(second_keys, rows)[:, None] == second_keys[None, :]
-        known = tf.matmul(tf.cast(same_first, tf.float32), tf.cast(same_second, tf.float32)) > 0
-        negatives = tf.where(known, -1e4, tf.matmul(queries, second, transpose_b=True))
-        logits = tf.concat([cosines(queries, tf.gather(second, rows))[:, None], negatives], axis=1)
-        return -tf.nn.log_softmax(logits / self.temperature)[:, 0]
 
     def _match_index(self, classes: list[str]) -> int:
         if len(classes) != 2:
@@ -102,7 +93,5 @@ class Pairs(TwoTowers):
         raise UserError(f"Set task.match to the label of the pairs that match: {' or '.join(classes)}.")
 
 
-def _keys(tokens: tf.Tensor) -> tf.Tensor:
-    """A hash of each text, which padding does not change."""
-    factors = tf.gather(_KEY_FACTORS, tf.range(tf.shape(tokens)[1]) % len(_KEY_FACTORS))
-    return tf.reduce_sum(tf.cast(tokens, tf.int64) * factors, axis=1)
+def _keys(batch: Tensors, side: str) -> tf.Tensor:
+    return batch[key_field(side)] if key_field(side) in batch else text_keys(batch[side])

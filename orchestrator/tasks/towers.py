@@ -1,4 +1,4 @@
-"""What `pairs` and `similarity` share: each of two texts becomes a unit vector, and their cosine a score.
+"""What the tasks of pairs share: each of two texts becomes a unit vector, and their cosine a score.
 
 The scores over a whole split are TensorFlow ops, so that they are stored with the run.
 """
@@ -7,12 +7,11 @@ import keras
 import tensorflow as tf
 from keras.initializers import Constant
 
+from orchestrator.data.encoded_rows import key_factors
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task, TaskSetup
 from orchestrator.tasks.inputs import text_fields, trimmed
-from orchestrator.tasks.sums import Sum, Tensors
-
-CANDIDATES = 100
+from orchestrator.tasks.sums import Tensors
 
 
 class Calibration(keras.Model):
@@ -35,14 +34,15 @@ class TwoTowers(Task):
     suits_xla = False
     shared: bool
 
-    def build_towers(self, setup: TaskSetup, calibration: Calibration) -> None:
+    def build_towers(self, setup: TaskSetup, calibration: Calibration | None = None) -> None:
         self.sides = text_fields(setup.fields, 2, f"The {type(self).__name__.lower()} task")
         self.models = {"model": setup.make_model(input_shapes=(None,))}
         if not self.shared:
             self.models["second"] = setup.make_model(input_shapes=(None,))
-        self.models["calibration"] = calibration
+        if calibration:
+            self.models["calibration"] = calibration
         self.optimizers = {"optimizer": setup.make_optimizer()}
-        for side, tower in self._towers():
+        for side, tower in self.towers():
             shape = getattr(tower(setup.example[side], training=False), "shape", ())
             if len(shape) != 2:
                 raise UserError(
@@ -51,14 +51,28 @@ class TwoTowers(Task):
                 )
 
     def embed(self, batch: Tensors, training: bool) -> list[tf.Tensor]:
-        vectors = [tower(trimmed(batch[side]), training=training) for side, tower in self._towers()]
-        return [tf.math.l2_normalize(tf.cast(vector, tf.float32), axis=1) for vector in vectors]
+        vectors = [self._vectors(batch, side, training) for side in (0, 1)]
+        return list(map(_unit, vectors))
+
+    def embed_side(self, batch: Tensors, side: int, training: bool) -> tf.Tensor:
+        """The unit vectors of the first texts, or of the second."""
+        return _unit(self._vectors(batch, side, training))
 
     def score(self, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
         return self.models["calibration"](cosines(first, second))
 
-    def _towers(self) -> list[tuple[str, keras.Model]]:
+    def towers(self) -> list[tuple[str, keras.Model]]:
+        """Each text's field, with its encoder."""
         return list(zip(self.sides, (self.model, self.models.get("second", self.model)), strict=True))
+
+    def _vectors(self, batch: Tensors, side: int, training: bool) -> tf.Tensor:
+        name, tower = self.towers()[side]
+        is_encoded = batch[name].dtype.is_floating  # once for all epochs, by a frozen encoder
+        return tower(batch[name] if is_encoded else trimmed(batch[name]), training=training)
+
+
+def _unit(vectors: tf.Tensor) -> tf.Tensor:
+    return tf.math.l2_normalize(tf.cast(vectors, tf.float32), axis=1)
 
 
 def cosines(first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
@@ -81,43 +95,28 @@ def spearman(predicted: tf.Tensor, true: tf.Tensor) -> tf.Tensor:
     return tf.reduce_sum(centred_ranks(predicted) * centred_ranks(true))
 
 
-def recall_at_1(
-    first: tf.Tensor, second: tf.Tensor, first_keys: tf.Tensor, second_keys: tf.Tensor
+def text_keys(tokens: tf.Tensor) -> tf.Tensor:
+    """A hash of each text, which padding does not change."""
+    factors = tf.gather(key_factors(), tf.range(tf.shape(tokens)[1]) % len(key_factors()))
+    return tf.reduce_sum(tf.cast(tokens, tf.int64) * factors, axis=1)
+
+
+def contrastive_losses(
+    first: tf.Tensor,
+    second: tf.Tensor,
+    first_keys: tf.Tensor,
+    second_keys: tf.Tensor,
+    rows: tf.Tensor,
+    temperature: float,
 ) -> tf.Tensor:
-    """The share of positive pairs whose second text is nearer to the first than 99 other second texts are.
+    """For each of the matching `rows`, the loss of picking its second text from all of `second`.
 
-    Keys are hashes of the texts. The distractors are the distinct texts that follow the true one in key
-    order, whatever the order of the rows. A known positive is no distractor, and a tie is a miss.
+    Second texts that the batch shows to match the same first text are not used as negatives.
     """
-    order = tf.argsort(second_keys, stable=True)
-    first, second, first_keys, second_keys = (
-        tf.gather(part, order) for part in (first, second, first_keys, second_keys)
-    )
-    _, query = tf.unique(first_keys, out_idx=tf.int64)
-    distinct, answer = tf.unique(second_keys, out_idx=tf.int64)
-    count = tf.size(distinct, tf.int64)
-    vectors = tf.gather(second, tf.searchsorted(second_keys, distinct))
-    known = tf.sort(query * count + answer)
-
-    def closeness(candidates: tf.Tensor) -> tf.Tensor:
-        return tf.reduce_sum(first * tf.gather(vectors, candidates), axis=1)
-
-    own = closeness(answer)
-
-    def compare_next(offset: tf.Tensor, distractors: tf.Tensor, is_top: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        candidates = (answer + offset) % count
-        pairs = query * count + candidates
-        is_distractor = tf.searchsorted(known, pairs, "left") == tf.searchsorted(known, pairs, "right")
-        is_distractor &= distractors < CANDIDATES - 1
-        return (
-            offset + 1,
-            distractors + tf.cast(is_distractor, tf.int64),
-            is_top & (~is_distractor | (own > closeness(candidates))),
-        )
-
-    _, _, is_top = tf.while_loop(
-        lambda offset, distractors, _: (offset < count) & tf.reduce_any(distractors < CANDIDATES - 1),
-        compare_next,
-        (tf.constant(1, tf.int64), tf.zeros_like(answer), tf.ones_like(answer, tf.bool)),
-    )
-    return tf.math.divide_no_nan(*Sum.of(is_top))
+    queries = tf.gather(first, rows)
+    same_first = tf.gather(first_keys, rows)[:, None] == tf.gather(first_keys, rows)[None, :]
+    same_second = tf.gather(second_keys, rows)[:, None] == second_keys[None, :]
+    known = tf.matmul(tf.cast(same_first, tf.float32), tf.cast(same_second, tf.float32)) > 0
+    negatives = tf.where(known, -1e4, tf.matmul(queries, second, transpose_b=True))
+    logits = tf.concat([cosines(queries, tf.gather(second, rows))[:, None], negatives], axis=1)
+    return -tf.nn.log_softmax(logits / temperature)[:, 0]

@@ -18,6 +18,7 @@ from orchestrator.config.user_code import import_object
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import Rows
 from orchestrator.errors import UserError, did_you_mean
+from orchestrator.models.pretrained.model import EncoderSetup
 from orchestrator.tasks.base import Task, TaskSetup, overrides
 from orchestrator.tasks.gradients import trainable_variables
 from orchestrator.tasks.inputs import input_shapes
@@ -51,7 +52,9 @@ def build_task(
     example: Tensors,
     strategy: Any,
     conventions: int = LATEST,
+    loads_preset: bool = True,
 ) -> Task:
+    """Without `loads_preset` a pretrained encoder needs none of its files, and has random weights."""
     fields = preprocessor.fields
     # Imported before seeding: a module that draws random numbers does so only on its first import.
     task_type, model_type, optimizer_type = (
@@ -76,6 +79,11 @@ def build_task(
         shapes = input_shapes(example, fields)
         inferred = {"input_shapes": shapes, "vocabulary_size": max(sizes, default=0), **inferred}
         inferred.setdefault("one_hot_spans", one_hot_spans(fields))
+        if preprocessor.preset:
+            per_token = any(field.kind == "tags" for field in fields.values())
+            inferred["setup"] = EncoderSetup(
+                preprocessor.preset, per_token, config.trainer.fast_paths, loads_preset
+            )
         model = _call("model", model_type, _with_objects(config.model), inferred)
         if not isinstance(model, keras.Layer):
             found = f"{config.model[TARGET]} gave {type(model).__name__}"
@@ -91,6 +99,8 @@ def build_task(
         return optimizer
 
     task.fields, task.conventions = fields, conventions
+    if preprocessor.preset and preprocessor.preset.tokenizer and config.trainer.fast_paths:
+        task.suits_xla = False  # each batch has another number of tokens
     with strategy.scope():
         setup = TaskSetup(preprocessor, splits, example, make_model, make_optimizer)
         task.build(setup)

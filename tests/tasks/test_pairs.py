@@ -5,7 +5,8 @@ from scipy.stats import spearmanr
 
 import orchestrator
 from orchestrator.errors import UserError
-from orchestrator.tasks.towers import recall_at_1, spearman
+from orchestrator.tasks.ranks import Ranking, rank_scores
+from orchestrator.tasks.towers import spearman
 from tests.runs import assert_resumes_exactly
 from tests.samples import OVERRIDES, PHRASES, write_csv
 
@@ -18,7 +19,8 @@ def recall(first, second, first_keys=None, second_keys=None):
         tf.constant(range(len(first)) if given is None else given, tf.int64)
         for given in (first_keys, second_keys)
     ]
-    return float(recall_at_1(tf.constant(first, tf.float32), tf.constant(second, tf.float32), *keys))
+    ranking = Ranking(tf.constant(first, tf.float32), tf.constant(second, tf.float32), *keys)
+    return float(rank_scores(ranking.among_candidates())["recall_at_1"])
 
 
 def test_spearman_matches_scipy_with_ties():

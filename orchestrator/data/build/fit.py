@@ -15,7 +15,7 @@ from orchestrator.data.build.plan import Plan
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.numeric import Standardised
 from orchestrator.data.columns.target import Target
-from orchestrator.data.columns.text import TextColumn, Tokenizer, count_words, train_tokenizer
+from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer, count_words, train_tokenizer
 from orchestrator.data.store.arrays import mixed, offsets_of
 from orchestrator.data.tables.arrays import as_text
 from orchestrator.data.tables.pieces import CountedPiece
@@ -28,7 +28,7 @@ ROWS_WORTH_RAY = 2_000_000
 
 
 def fit_columns(
-    job: Job, columns: Sequence[Column], plan: Plan, vocabulary: Tokenizer | None
+    job: Job, columns: Sequence[Column], plan: Plan, vocabulary: AnyTokenizer | None
 ) -> list[Column]:
     kept = plan.settled - plan.rescaled
     measured = [column for column in columns if column.measured and column.name not in kept]

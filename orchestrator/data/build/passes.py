@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.data import DataSettings
+from orchestrator.data.build.encoder_inputs import for_encoder, tokens_in_training
 from orchestrator.data.build.fit import fit_columns, with_labels
 from orchestrator.data.build.job import BEYOND_LIMIT, Job, Workers
 from orchestrator.data.build.leaks import row_warnings
@@ -22,6 +23,7 @@ from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.target import Target
 from orchestrator.data.columns.text import Tokenizer
 from orchestrator.data.dataset import SET_ASIDE_FILE, Report
+from orchestrator.data.presets.preset import Preset
 from orchestrator.data.sources.files import File
 from orchestrator.data.sources.fingerprint import digest_of, file_digest, file_states
 from orchestrator.data.sources.function_call import SourceCall
@@ -45,6 +47,7 @@ class Order:
     recipe: dict[str, Any]
     folder: Path
     started: float
+    preset: Preset | None = None
 
 
 def build(order: Order, workers: Workers, own: Parts | None = None, call: SourceCall | None = None) -> None:
@@ -55,14 +58,18 @@ def build(order: Order, workers: Workers, own: Parts | None = None, call: Source
     # A second call of the user's function may give other rows than those of a build that was killed.
     _clear(job, keep_pieces=own is None)
     vocabulary = given.tokenizer if given else None
-    if vocabulary is None and (model_file := settings.tokenizer_file()):
+    if vocabulary is None and not order.preset and (model_file := settings.tokenizer_file()):
         vocabulary = Tokenizer.read(model_file)
     parts = source.parts(job.options, job.work / "scratch", job.findings, own)
     read_pieces(job, parts, sum(size for size, _, _ in source.states), stage_all=own is not None)
     fingerprint = source.fingerprint if own is None else _staged_fingerprint(job)
     transform = run_transform(job, settings.transform) if settings.transform else None
-    plan = plan_columns(job, given)
-    target = split_rows(job, plan.target, plan.group, given, is_sample=own is not None and call is None)
+    plan, preset = plan_columns(job, given), order.preset
+    if preset:
+        plan, preset = for_encoder(plan, preset, settings)
+        vocabulary = preset.tokenizer
+    is_sample = own is not None and call is None
+    target = split_rows(job, plan.target, plan.group, given, is_sample=is_sample)
     target = with_labels(job, target) if isinstance(target, Target) else target
     columns = [*plan.inputs, *filter(None, [target, plan.weight])]
     images = link_images(job, columns, source.all_files if own is None else [])
@@ -80,8 +87,14 @@ def build(order: Order, workers: Workers, own: Parts | None = None, call: Source
     target = columns.pop() if target else None
     target = target.aligned_with(columns) if isinstance(target, Target) else target
     options = replace(job.options, guesses=job.findings.guesses)
-    preprocessor = Preprocessor(columns, target, options, transform, settings.on_bad_row == "skip", weight)
+    skips = settings.on_bad_row == "skip"
+    preprocessor = Preprocessor(columns, target, options, transform, skips, weight, preset)
     validation = write_store(job, preprocessor, fingerprint)
+    if preset and preset.tokenizer and (given or not is_sample):
+        # An earlier run's weights have a row for each of its own tokens.
+        earlier = given.preset if given else None
+        tokens = earlier.trained_tokens if earlier else tokens_in_training(job.folder, preprocessor)
+        preprocessor = replace(preprocessor, preset=replace(preset, trained_tokens=tokens))
     job.warnings.extend(row_warnings(job.folder, preprocessor))
     if file_states(source.all_files) != source.states or (images and images.have_changed(job.folder.parent)):
         cache.discard(job.folder)

@@ -278,7 +278,7 @@ def _target_column(job: Job, planner: Planner, name: str) -> Column:
     if settings.target_kind == "number":
         return planner.number_target(name)
     if settings.target_kind == "text":
-        return TextColumn(name, settings.max_tokens, is_target=True)
+        return TextColumn(name, settings.token_limit, is_target=True)
     target = ClassTarget(name, fold_case=settings.fold_case, typed=True)
     return target if job.options.has_first_rules or settings.transform else with_class_names(job, target)
 

@@ -35,18 +35,18 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True)
-class _Survey:
+class Survey:
     """`extremes` has the least and the greatest value of each sort of image that has more than 8 bits."""
 
     shapes: Counter[Shape]
     extremes: dict[str, tuple[float, float]]
 
-    def __add__(self, other: "_Survey") -> "_Survey":
+    def __add__(self, other: "Survey") -> "Survey":
         extremes = self.extremes | other.extremes
         for sort in self.extremes.keys() & other.extremes.keys():
             values = (*self.extremes[sort], *other.extremes[sort])
             extremes[sort] = min(values), max(values)
-        return _Survey(self.shapes + other.shapes, extremes)
+        return Survey(self.shapes + other.shapes, extremes)
 
 
 @dataclass(frozen=True)
@@ -68,22 +68,22 @@ class ImageColumn(Column):
     def cells(self, chunk: Chunk) -> pa.Array:
         return located(chunk, self.name)
 
-    def measure(self, cells: pa.Array) -> _Survey:
+    def measure(self, cells: pa.Array) -> Survey:
         if is_tensor(cells):
-            return _Survey(
+            return Survey(
                 Counter({_shape_of(cells.type.shape): len(cells)}), _extremes(tensor_values(cells), "arrays")
             )
-        shapes, deep = Counter[Shape](), _Survey(Counter(), {})
+        shapes, deep = Counter[Shape](), Survey(Counter(), {})
         for cell in cells.to_pylist():
             with suppress(Unreadable), self.opened(cell) as image:
                 if isinstance(cell, list):
-                    deep += _Survey(Counter(), _extremes(np.asarray(cell), "arrays"))
+                    deep += Survey(Counter(), _extremes(np.asarray(cell), "arrays"))
                 elif image.mode.startswith(("I", "F")):
-                    deep += _Survey(Counter(), _extremes(np.asarray(image), "files"))
+                    deep += Survey(Counter(), _extremes(np.asarray(image), "files"))
                 shapes[image.height, image.width, 1 if image.mode in _GREY_MODES else 3] += 1
-        return _Survey(shapes, deep.extremes)
+        return Survey(shapes, deep.extremes)
 
-    def fitted(self, survey: _Survey) -> Self:
+    def fitted(self, survey: Survey) -> Self:
         total = survey.shapes
         shapes = list(total) or [(1, 1, 1)]
         sizes = {shape[:2] for shape in shapes}
@@ -168,9 +168,7 @@ class ImageColumn(Column):
         return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
 
     def _fitted_image(self, image: Image.Image) -> Image.Image:
-        height, width, channels = self.shape
-        # A JPEG decodes many times quicker at a fraction of its size.
-        image.draft(None, (2 * max(height, width),) * 2)
+        self._shrink_decoding(image)
         image = ImageOps.exif_transpose(image)
         is_integer = image.mode.startswith("I")
         if self.ranges is not None and (image.mode == "F" or (is_integer and "integer files" in self.ranges)):
@@ -179,8 +177,14 @@ class ImageColumn(Column):
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        image = image.convert("L" if channels == 1 else "RGB")
-        return image.resize((width, height), Image.Resampling.BILINEAR)
+        return self._resized(image.convert("L" if self.shape[2] == 1 else "RGB"))
+
+    def _shrink_decoding(self, image: Image.Image) -> None:
+        """A JPEG decodes many times quicker at a fraction of its size."""
+        image.draft(None, (2 * max(self.shape[:2]),) * 2)
+
+    def _resized(self, image: Image.Image) -> Image.Image:
+        return image.resize((self.shape[1], self.shape[0]), Image.Resampling.BILINEAR)
 
 
 def paths_in(cells: pa.Array) -> list[str]:

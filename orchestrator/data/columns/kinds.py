@@ -126,12 +126,12 @@ class Planner:
     def column(self, name: str, kind: str) -> Column:
         settings = self.settings
         if kind == "text":
-            return TextColumn(name, settings.max_tokens)
+            return TextColumn(name, settings.token_limit)
         if kind == "category":
             most = MOST_CODES if _is_named_as_codes(name) else MOST_CATEGORIES
             return CategoryColumn(name, fold_case=settings.fold_case, most=most)
         if kind == "tokens":
-            return TokensColumn(name, settings.max_tokens)
+            return TokensColumn(name, settings.token_limit)
         evidence = self.evidence[name]
         if kind == "image":
             return ImageColumn(name, settings.image_size, float(evidence.hints.get("white", 255)))

@@ -19,12 +19,14 @@ from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.labels import CategoryColumn, ClassTarget
 from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
 from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, Parsed, VectorColumn
+from orchestrator.data.columns.preset_images import PresetImageColumn
 from orchestrator.data.columns.tags import WordsColumn
 from orchestrator.data.columns.target_types import TARGET_TYPES
-from orchestrator.data.columns.text import TextColumn, Tokenizer
+from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer
 from orchestrator.data.columns.transform import Transform
 from orchestrator.data.columns.weight import WeightColumn
 from orchestrator.data.fields import TARGET, WEIGHT, Field, input_fields
+from orchestrator.data.presets.preset import Preset
 from orchestrator.data.sources import raw_input
 from orchestrator.data.store.arrays import ArrayRows, Arrays
 from orchestrator.data.tables import names
@@ -36,8 +38,9 @@ from orchestrator.terminal import count, warn
 
 # 2 adds a number's and a date's `strays`, and a class target's `typed`. 3 adds the reading's `rules` and
 # `guesses`, a date's `form`, an image's `ranges`, a vector's `sparse`, a category's `most`
-# a target's `aliases`, the `weight` and the `TARGET_TYPES`.
-FORMAT = 3
+# a target's `aliases`, the `weight` and the `TARGET_TYPES`. 4 is written only with a `preset`.
+FORMAT, _FORMAT_WITHOUT_PRESET = 4, 3
+_PRESET_TOKENIZER_FILE = "tokenizer.json"
 _SETTINGS_FILE, _TOKENIZER_FILE = "preprocessor.json", "tokenizer.model"
 _COLUMNS: tuple[type[Column], ...] = (
     *(NumberColumn, DateColumn, VectorColumn, CategoryColumn, TextColumn, TokensColumn, ImageColumn),
@@ -64,6 +67,7 @@ class Preprocessor:
     transform: Transform | None = None
     skips_bad_rows: bool = False
     weight_column: Column | None = None
+    preset: Preset | None = None  # the pretrained encoder that the columns are made for
 
     @property
     def inputs(self) -> list[str]:
@@ -104,7 +108,7 @@ class Preprocessor:
         return _one_or_all(self.target_column.scale) if isinstance(self.target_column, NumberTarget) else 1.0
 
     @property
-    def tokenizer(self) -> Tokenizer | None:
+    def tokenizer(self) -> AnyTokenizer | None:
         texts = (column for column in (*self.columns, self.target_column) if isinstance(column, TextColumn))
         return next((column.tokenizer for column in texts), None)
 
@@ -244,17 +248,24 @@ class Preprocessor:
 
     def save(self, folder: Path) -> None:
         if self.tokenizer:
-            write_atomically(folder / _TOKENIZER_FILE, self.tokenizer.model)
-        write_versioned(folder / _SETTINGS_FILE, FORMAT, self._as_json())
+            name = _PRESET_TOKENIZER_FILE if self.preset else _TOKENIZER_FILE
+            write_atomically(folder / name, self.tokenizer.model)
+        version = FORMAT if self.preset else _FORMAT_WITHOUT_PRESET
+        write_versioned(folder / _SETTINGS_FILE, version, self._as_json())
 
     @classmethod
     def load(cls, folder: Path) -> "Preprocessor":
         stored = read_versioned(folder / _SETTINGS_FILE, FORMAT)
         options = stored["tokenizer"]
         tokenizer = options and Tokenizer((folder / _TOKENIZER_FILE).read_bytes(), **options)
+        preset, types = None, _COLUMN_TYPES
+        if described := stored.get("preset"):
+            file = (folder / _PRESET_TOKENIZER_FILE).read_bytes() if described["tokenizer"] else b""
+            preset, types = Preset.from_json(described, file), types | {"image": PresetImageColumn}
+            tokenizer = preset.tokenizer
 
         def column(values: dict[str, Any]) -> Column:
-            column_type = _COLUMN_TYPES[values.pop("kind")]
+            column_type = types[values.pop("kind")]
             if hasattr(column_type, "tokenizer"):
                 values["tokenizer"] = tokenizer
             return column_type(**values)
@@ -266,6 +277,7 @@ class Preprocessor:
             stored["transform"] and Transform(**stored["transform"]),
             stored["skips_bad_rows"],
             stored.get("weight") and column(stored["weight"]),
+            preset,
         )
 
     def _readable(self, chunk: Chunk) -> Chunk:
@@ -285,11 +297,13 @@ class Preprocessor:
             "columns": [plain(column) for column in self.columns],
             "target": self.target_column and plain(self.target_column),
             "weight": self.weight_column and plain(self.weight_column),
-            "tokenizer": self.tokenizer and {"foreign": self.tokenizer.foreign},
+            "tokenizer": {"foreign": self.tokenizer.foreign}
+            if isinstance(self.tokenizer, Tokenizer)
+            else None,
             "reading": dataclasses.asdict(self.reading),
             "transform": self.transform and dataclasses.asdict(self.transform),
             "skips_bad_rows": self.skips_bad_rows,
-        }
+        } | ({"preset": self.preset.as_json()} if self.preset else {})
 
     @cached_property
     def _columns_by_key(self) -> dict[str, list[Column]]:

@@ -15,7 +15,7 @@ from orchestrator.data.columns.items import lengths_of, read_items, with_label_n
 from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.labels import counted, spellings
 from orchestrator.data.columns.target import PREDICTION, Columns, LabelledTarget, label_lists, side_by_side
-from orchestrator.data.columns.text import TextColumn, Tokenizer
+from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer
 from orchestrator.data.fields import Field
 from orchestrator.data.store.arrays import Ragged, id_type, offsets_of
 from orchestrator.data.tables.arrays import reasons
@@ -51,7 +51,7 @@ class TagsTarget(LabelledTarget):
 
     words: str = ""
     max_tokens: int = 0
-    tokenizer: Tokenizer = dataclasses.field(default=Tokenizer(b""), repr=False)
+    tokenizer: AnyTokenizer = dataclasses.field(default=Tokenizer(b""), repr=False)
 
     kind = "tags"
 
@@ -138,9 +138,15 @@ def _subwords(column: WordsColumn, sentences: pa.Array) -> tuple[Encoded, np.nda
         np.arange(len(sentences)).repeat(word_counts)[~is_marked].tolist(),
         f"{column.name} has a word whose start the subwords of data.tokenizer do not mark",
     )
+    framed = column.tokenizer.framed(Ragged(ids.values, offsets))
+    # Half of what a sentence gains stands before its words.
+    starts = starts + ((framed.offsets - offsets)[:-1] + column.tokenizer.frame_tokens // 2).repeat(
+        word_counts
+    )
+    offsets = framed.offsets
     for row in np.flatnonzero(np.diff(offsets) > column.max_tokens).tolist():
         rejected[row] = (
             f"{column.name} has {offsets[row + 1] - offsets[row]:,} subwords, more than "
             f"data.max_tokens={column.max_tokens}, and cutting it would lose tags"
         )
-    return Encoded(Ragged(ids.values, offsets), rejected), starts
+    return Encoded(framed, rejected), starts

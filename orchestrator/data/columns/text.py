@@ -13,6 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +24,7 @@ from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.lists import cut_remark
 from orchestrator.data.columns.words import WordMemory
 from orchestrator.data.fields import END, PAD, START, UNKNOWN, Field
+from orchestrator.data.presets.tokenizer import PresetTokenizer
 from orchestrator.data.store.arrays import Ragged, id_type, offsets_of
 from orchestrator.data.tables.arrays import as_text, matches, reasons
 from orchestrator.data.tables.pieces import MOST_FIELD_BYTES
@@ -45,6 +47,8 @@ class Tokenizer:
     model: bytes
     foreign: bool = False
 
+    frame_tokens: ClassVar[int] = 0
+
     @classmethod
     def read(cls, path: Path) -> "Tokenizer":
         try:
@@ -65,6 +69,10 @@ class Tokenizer:
         ids = _processor(self.model).encode(pc.utf8_normalize(text, "NFC").to_pylist(), num_threads=1)
         pieces = np.fromiter(itertools.chain.from_iterable(ids), np.int64)
         return Ragged(self._ids[pieces], offsets_of(np.fromiter(map(len, ids), np.int64)))
+
+    def framed(self, ids: Ragged) -> Ragged:
+        """As a model takes them. Ours need no tokens around a text."""
+        return ids
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
         """Each row's text, up to its first END."""
@@ -94,6 +102,9 @@ class Tokenizer:
     @cached_property
     def _ids(self) -> np.ndarray:
         return np.argsort(self._pieces)[(self._pieces < 0).sum() :].astype(id_type(self.size))
+
+
+AnyTokenizer = Tokenizer | PresetTokenizer
 
 
 def _is_like_ours(model: bytes) -> bool:
@@ -189,7 +200,7 @@ def _letters_by_use(words: Sequence[str], counts: Sequence[int]) -> list[str]:
 class TextColumn(Column):
     max_tokens: int
     is_target: bool = False
-    tokenizer: Tokenizer = dataclasses.field(default=Tokenizer(b""), repr=False)
+    tokenizer: AnyTokenizer = dataclasses.field(default=Tokenizer(b""), repr=False)
 
     kind = "text"
 
@@ -208,8 +219,9 @@ class TextColumn(Column):
         if sizes.max(initial=0) > enough:
             text = pc.utf8_slice_codeunits(text, 0, enough)
         ids = self.tokenizer.encode(text)
-        cut = (np.diff(ids.offsets) > self.max_tokens) | (pc.binary_length(text).to_numpy() < sizes)
-        return Encoded(ids.cut(self.max_tokens), rejected, {cut_remark(self.max_tokens): cut})
+        room = self.max_tokens - self.tokenizer.frame_tokens
+        cut = (np.diff(ids.offsets) > room) | (pc.binary_length(text).to_numpy() < sizes)
+        return Encoded(self.tokenizer.framed(ids.cut(room)), rejected, {cut_remark(self.max_tokens): cut})
 
     def unusable(self, cells: pa.Array) -> dict[int, str]:
         return reasons(matches(as_text(cells), r"[\x00-\x20]*"), f"the target {self.name} is missing")

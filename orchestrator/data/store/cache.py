@@ -27,12 +27,13 @@ FORMAT = 1
 MANIFEST = "store.json"
 KEY_LENGTH = 24
 # These act on batches, after the store.
-_LATER_SETTINGS = ("negatives", "batch_transform")
-_LATER_MODULES = ("batches.py", "negatives.py")
+_LATER_SETTINGS = ("negatives", "hard_negatives", "batch_transform")
+_LATER_MODULES = ("batches.py", "negatives.py", "hard_negatives.py")
 _RECIPE_PARTS = {
     "data": "the data",
     "names": "the names of the files",
     "tokenizer": "the file at data.tokenizer",
+    "preset": "the pretrained model",
     "user_code": "your code",
     "reads": "the files at data.reads",
     "code": "orchestrator's own code",

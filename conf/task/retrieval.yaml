@@ -1,0 +1,3 @@
+_target_: orchestrator.tasks.retrieval.Retrieval
+shared: true
+temperature: 0.05
