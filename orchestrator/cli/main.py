@@ -1,17 +1,15 @@
 """The entry point: pick the command, and turn errors into a message and an exit status."""
 
 import atexit
-import errno
 import gc
 import importlib
-import io
 import os
 import signal
 import sys
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean, is_disk_full
-from orchestrator.terminal import note
+from orchestrator.terminal import discard_output, note, outlive_readers, use_utf8
 
 # Each command's function in this package, its arguments and its purpose. Only the one called is imported.
 COMMANDS = {
@@ -41,7 +39,7 @@ _NOT_COMMANDS = {
 
 
 def main() -> NoReturn:
-    _use_utf8()
+    use_utf8()
     # Importing TensorFlow and MLflow makes a million long-lived objects, so collect garbage less often.
     gc.set_threshold(50_000)
     sys.excepthook = _print_traceback
@@ -62,7 +60,7 @@ def dispatch(arguments: list[str]) -> int:
     try:
         command, rest = _split_command(arguments)
         if command in _TRAINING_COMMANDS:
-            _outlive_readers()
+            outlive_readers()
         module, function = (COMMANDS[command][0] if command in COMMANDS else "train.run").split(".")
         getattr(importlib.import_module(f"orchestrator.cli.{module}"), function)(rest)
         sys.stdout.flush()
@@ -79,7 +77,7 @@ def dispatch(arguments: list[str]) -> int:
         if command in _TRAINING_COMMANDS:
             raise  # the run has failed on a pipe of the user's own
         # The reader has seen enough, as with `| head`. Python would complain again at exit.
-        _discard(sys.stdout.fileno())
+        discard_output(sys.stdout.fileno())
     except OSError as error:
         if not is_disk_full(error):
             raise
@@ -105,39 +103,3 @@ def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
             f"{first} is not a command. {did_you_mean(first, COMMANDS)}\nTo train, pass +experiment=NAME."
         )
     return "train", arguments
-
-
-def _use_utf8() -> None:
-    """Make the standard streams carry Korean under any locale."""
-    for stream in (sys.stdin, sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper) and not (os.name == "nt" and stream.isatty()):
-            keeps_locale = stream.isatty() and stream.encoding.lower() not in ("ascii", "ansi_x3.4-1968")
-            stream.reconfigure(encoding=stream.encoding if keeps_locale else "utf-8", errors="replace")
-
-
-def _outlive_readers() -> None:
-    """Discard what is printed once its pipe or terminal has closed, also by the user's own code."""
-    for name in ("stdout", "stderr"):
-        stream = getattr(sys, name)
-        if stream is not None and stream is getattr(sys, f"__{name}__") and os.name == "posix":
-            stream.flush()
-            file = _ClosableOutput(stream.fileno(), "w", closefd=False)
-            buffering = {"line_buffering": stream.line_buffering, "write_through": stream.write_through}
-            binary = file if stream.write_through else io.BufferedWriter(file)
-            setattr(sys, name, io.TextIOWrapper(binary, stream.encoding, stream.errors, **buffering))
-
-
-def _discard(descriptor: int) -> None:
-    with open(os.devnull, "wb") as nowhere:
-        os.dup2(nowhere.fileno(), descriptor)
-
-
-class _ClosableOutput(io.FileIO):
-    def write(self, content: Any) -> int:
-        try:
-            return super().write(content)
-        except OSError as error:
-            if error.errno not in (errno.EPIPE, errno.EIO):  # EIO is a terminal that has hung up
-                raise
-            _discard(self.fileno())
-            return len(content)

@@ -13,6 +13,7 @@ class DeviceSettings:
     select: str | None = incidental(None)
     deterministic: bool = incidental(False)
     cpu_replicas: int = incidental(1)
+    workers: int = incidental(1)
 
     def __post_init__(self) -> None:
         require_choice("device.kind", self.kind, ("auto", "cpu", "gpu", "multi_gpu"))
@@ -20,6 +21,12 @@ class DeviceSettings:
         require_at_least("device.cpu_replicas", self.cpu_replicas, 1)
         if self.kind != "cpu":
             require(self.cpu_replicas == 1, "device.cpu_replicas", self.cpu_replicas, "1 unless device=cpu")
+        require_at_least("device.workers", self.workers, 1)
+        if self.workers > 1:
+            has_one_device = self.has_one_device and self.gpus in (None, 0, 1)
+            require(
+                has_one_device, "device.workers", self.workers, "1 unless each has one whole GPU, or none"
+            )
         if self.gpus is None:
             return
         share = 0.01 <= self.gpus < 1
@@ -30,6 +37,10 @@ class DeviceSettings:
         else:
             require(self.gpus <= 1, "device.gpus", self.gpus, "at most 1 unless device=multi_gpu")
         require(self.gpus > 0 or self.kind != "gpu", "device.gpus", self.gpus, "above 0 with device=gpu")
+
+    @property
+    def has_one_device(self) -> bool:
+        return self.kind != "multi_gpu" and self.cpu_replicas == 1
 
     @property
     def needs_gpu(self) -> bool:

@@ -54,6 +54,15 @@ class Config:
         require_choice("resume", self.resume, ("auto", "never"))
         require(0 <= self.seed < 2**32, "seed", self.seed, f"between 0 and {2**32 - 1}")
         require(0 < len(self.name.strip()) <= 250, "name", self.name, "1 to 250 characters long")
+        workers, shards = self.device.workers, self.trainer.shards
+        if shards:
+            require(shards % workers == 0, "device.workers", workers, f"a divisor of trainer.shards={shards}")
+            several = "left out where a process has several devices; use device.workers for those"
+            require(self.device.has_one_device, "trainer.shards", shards, several)
+        if not self.script.path:
+            require(
+                workers <= self.trainer.batch_size, "device.workers", workers, "at most trainer.batch_size"
+            )
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class TrainerSettings:
     freeze: list[str] = field(default_factory=list)
     precision: str = "float32"
     fast_paths: bool = True
+    shards: int | None = None
     accumulate: int | None = incidental(None)
     jit: bool | str = incidental("auto")
     log_every: int | None = incidental(None)
@@ -37,6 +38,8 @@ class TrainerSettings:
         )
         has_an_end = bool(self.epochs or self.max_steps)
         require(has_an_end, "trainer.epochs", "null", "set unless trainer.max_steps is")
+        is_possible = 1 <= (self.shards or 0) <= self.batch_size or self.shards is None
+        require(is_possible, "trainer.shards", self.shards, "from 1 to trainer.batch_size")
         fits_batch = (self.accumulate or 1) <= self.batch_size
         require(fits_batch, "trainer.accumulate", self.accumulate, "at most trainer.batch_size")
         require_choice("trainer.precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))

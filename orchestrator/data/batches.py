@@ -65,18 +65,18 @@ class Batches:
         self.size = min(size, len(rows))
         self.steps_per_epoch = -(-len(rows) // self.size)
         self.ragged = [name for name, field in fields.items() if field.ragged]
-        self._rows, self._seed, self._transform = rows, seed, transform
+        self.rows, self._seed, self.transform = rows, seed, transform
         self._shuffle = functools.lru_cache(maxsize=1)(self._shuffle_epoch)
         self._pool = functools.lru_cache(maxsize=1)(self._arrange_pool)
 
     def take(self, step: int, most: int) -> Block:
         """Up to `most` steps from `step` on; fewer where the shape changes or the epoch ends."""
-        return read_block(self._rows, self.draw(step, most), self._transform, self._seed)
+        return read_block(self.rows, self.draw(step, most), self.transform, self._seed)
 
     def draw(self, step: int, most: int) -> Draw:
         """The rows that `take` reads."""
         epoch, position = divmod(step, self.steps_per_epoch)
-        full_batches = len(self._rows) // self.size
+        full_batches = len(self.rows) // self.size
         count = max(1, min(most, full_batches - position))
         widths = None
         if self.ragged and position < full_batches:
@@ -95,16 +95,16 @@ class Batches:
         return len({tuple(widths.values()) for widths in self._pool(0, 0).widths}) if self.ragged else 1
 
     def _shuffle_epoch(self, epoch: int) -> np.ndarray:
-        order = np.arange(len(self._rows), dtype=np.int32 if len(self._rows) < 2**31 else np.int64)
+        order = np.arange(len(self.rows), dtype=np.int32 if len(self.rows) < 2**31 else np.int64)
         # RandomState's sequence is frozen, so a NumPy upgrade does not change a resumed run.
         np.random.RandomState([self._seed, epoch]).shuffle(order)
         return order
 
     def _arrange_pool(self, epoch: int, index: int) -> _Pool:
         pool_rows = _POOL_BATCHES * self.size
-        in_full_batches = self._shuffle(epoch)[: len(self._rows) // self.size * self.size]
+        in_full_batches = self._shuffle(epoch)[: len(self.rows) // self.size * self.size]
         rows = in_full_batches[index * pool_rows : (index + 1) * pool_rows]
-        lengths = {name: self._rows.lengths(name, rows) for name in self.ragged}
+        lengths = {name: self.rows.lengths(name, rows) for name in self.ragged}
         # The last field, which is the target if that is text, sorts first: it costs a decoder most.
         by_length = np.lexsort([bucket(values) for values in lengths.values()])
         stretch_rows = _STRETCH_BATCHES * self.size

@@ -135,6 +135,11 @@ def kernels_in_use() -> str:
     return library + WITHOUT_YNNPACK * state.is_without_ynnpack
 
 
+def hardware(cards: Sequence[Gpu]) -> str:
+    """What a process computes on, as far as that decides its bits."""
+    return ", ".join(card.name for card in cards) or " ".join([platform.machine(), *vector_units()])
+
+
 def vector_units() -> list[str]:
     return list(np.show_config(mode="dicts")["SIMD Extensions"].get("found", []))
 

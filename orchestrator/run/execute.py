@@ -12,10 +12,11 @@ import tensorflow as tf
 from orchestrator.checkpoints.file import read_checkpoint
 from orchestrator.checkpoints.folder import Checkpoints, file_name
 from orchestrator.config.user_code import import_object
-from orchestrator.data.batches import Batches, in_order
+from orchestrator.data.batches import Batches
 from orchestrator.data.dataset import Dataset
-from orchestrator.data.fields import Batch, Rows
+from orchestrator.data.fields import Rows
 from orchestrator.data.negatives import with_negatives
+from orchestrator.devices.memory import is_out_of_memory
 from orchestrator.diagnostics.graph import stateful_random_ops
 from orchestrator.diagnostics.watch import RunWatch
 from orchestrator.errors import RunFailed
@@ -33,6 +34,7 @@ from orchestrator.run.open_run import OpenRun
 from orchestrator.run.presets import preset_tags
 from orchestrator.run.restore import starting_point
 from orchestrator.run.result import RunResult
+from orchestrator.run.stepping import divided_stepper, tuned_stepper
 from orchestrator.tasks.base import Task, count_weights, overrides
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
@@ -42,6 +44,8 @@ from orchestrator.training.callbacks.display import Display
 from orchestrator.training.callbacks.meter import Meter, default_log_interval
 from orchestrator.training.callbacks.profiler import Profiler, SlowdownWatch
 from orchestrator.training.callbacks.pruning import Pruner, Pruning
+from orchestrator.training.distributed.readers import DrawnBatches
+from orchestrator.training.distributed.stepper import DividedScorer
 from orchestrator.training.evaluation import (
     Scored,
     Scorer,
@@ -56,7 +60,7 @@ from orchestrator.training.objective import Objective
 from orchestrator.training.progress import Diverged, Progress
 from orchestrator.training.state import Saver, TrainingState
 from orchestrator.training.stepper import StepPlan, TaskStepper, block_capacity
-from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
+from orchestrator.training.tuning import rough_step_seconds
 
 _EXAMPLE_ROWS = 2
 Score = Callable[..., Scored]
@@ -88,7 +92,7 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
             # A batch transform may give the steps other shapes than evaluation sees.
             batch = {name: values[0] for name, values in batches.take(0, 1).arrays.items()}
             capacity = block_capacity(batch, batches.steps_per_epoch, log_every, eval_every)
-            stepper = TaskStepper(
+            whole = TaskStepper(
                 task,
                 batch_signature(batch, fields),
                 rates,
@@ -99,29 +103,37 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
                 trainer.fast_paths,
             )
             micro_batches = trainer.accumulate or (run.recorded.micro_batches if run.recorded else 1)
-            stepper = stepper.with_plan(StepPlan(micro_batches=micro_batches))
+            whole = whole.with_plan(StepPlan(micro_batches=micro_batches))
             with ledger.phase("compile"):
-                step = stepper.trace_step()
+                step = whole.trace_step()
             saver = Saver(TrainingState.of_task(task, step), checkpoints)
             progress = starting_point(run, task, saver, total_steps)
             with ledger.phase("compile"):
                 if (progress.step or config.init_from) and saver.state.renew_constants():
-                    step = stepper.trace_step()
+                    step = whole.trace_step()
                 signature = batch_signature(example, fields)
                 scorer = trace_scorer(task, signature) if overrides(task, "measure") else None
             scores = [f"val/{name}" for name in scorer.names] if scorer and "validation" in splits else []
             objective = run_objective(trainer, task, scores, bool(hooks))
             splits = passes.splits()
             batches = Batches(splits["train"], fields, trainer.batch_size, config.seed, transform)
+            stored_scorer, divided = scorer, None
+            with ledger.phase("compile"):
+                if passes.encodes_rows:
+                    scorer = trace_scorer(task, batch_signature(batch, fields))
+                if run.team:
+                    divided = divided_stepper(
+                        run, run.team, task, whole, batches, rates, eval_every * bool(hooks)
+                    )
+                    scorer = scorer and DividedScorer.of(scorer, run.team)
         run.note_continuation(progress.step, f" of {total_steps}")
 
         if not (recorder.files / GRAPH).exists():
-            export_graph(task, scorer, signature, saver.state, recorder.files / GRAPH)
+            export_graph(task, stored_scorer, signature, saver.state, recorder.files / GRAPH)
         with ledger.phase("compile"):
-            if passes.encodes_rows:
-                scorer = trace_scorer(task, batch_signature(batch, fields))
-            stepper = stepper.with_plan(_tuned_plan(run, task, stepper, step, saver.state, batches, progress))
-        Numerics.of(run.device, stepper.plan, log_every).record(recorder, run.recorded, progress.step)
+            stepper = divided or tuned_stepper(run, task, whole, step, saver.state, batches, progress)
+        numerics = Numerics.of(run.device, stepper.plan, log_every, run.team)
+        numerics.record(recorder, run.recorded, progress.step)
         run.recorder.set_tags(score_tags(objective, progress))
         _announce(run, task, stepper.plan, step, dataset, splits)
 
@@ -132,7 +144,9 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
         )
         callbacks = _callbacks(run, batches, step, rates, evaluation, objective, prune, log_every, eval_every)
         with ledger.phase("other"):
-            Loop(stepper, batches, run.cadence, saver, callbacks).run(progress)
+            Loop(stepper, DrawnBatches(batches) if divided else batches, run.cadence, saver, callbacks).run(
+                progress
+            )
             return _finish(run, objective, saver.state, progress, dataset, splits, score)
 
 
@@ -154,39 +168,6 @@ def _intervals(run: OpenRun, task: Task, batches: Batches) -> tuple[int, int, in
         total, rough_step_seconds(count_weights(task), batches.size)
     )
     return total, log_every, eval_every
-
-
-def _tuned_plan(
-    run: OpenRun,
-    task: Task,
-    stepper: TaskStepper,
-    step: Any,
-    state: TrainingState,
-    batches: Batches,
-    progress: Progress,
-) -> StepPlan:
-    jit, replicas = run.config.trainer.jit, run.device.strategy.num_replicas_in_sync
-    most_micro_batches = 1 if overrides(task, "train_step") else batches.size // replicas
-    tuner = Tuner(stepper, state, batches, run.cadence, most_micro_batches)
-    may_use_xla = task.suits_xla and replicas == 1
-    if jit is True and not may_use_xla:
-        cause = (
-            "it cannot compile a step across replicas"
-            if task.suits_xla
-            else "the task's shapes depend on its data, so every step would compile"
-        )
-        note(f"This run goes without XLA: {cause}.")
-    if jit == "auto" and may_use_xla and not run.recorded:
-        seconds = (progress.total_steps - progress.step) * rough_step_seconds(
-            count_weights(task), batches.size
-        )
-        if seconds >= XLA_REPAYS_AFTER_S * batches.shape_count() ** 2:
-            machine = repr(Numerics.of(run.device, StepPlan(), log_every=0))
-            return tuner.quickest_plan(
-                stepper.plan, choice_file(run.store.home / "tuning", step, state, batches.size, machine)
-            )
-    wants_xla = bool(run.recorded and run.recorded.jit) if jit == "auto" else bool(jit)
-    return tuner.working_plan(StepPlan(wants_xla and may_use_xla, stepper.plan.micro_batches))
 
 
 def _announce(
@@ -254,15 +235,14 @@ def _score(
     rows: Rows,
     calibrates: bool = False,
 ) -> Scored:
-    def batches() -> Iterator[Batch]:
-        for batch in in_order(
-            rows, evaluation_batch_size(task.fields, run.config.trainer.batch_size, plan.micro_batches)
-        ):
+    def results() -> Iterator[Mapping]:
+        size = evaluation_batch_size(task.fields, run.config.trainer.batch_size, plan.micro_batches)
+        for result in scorer.results(rows, size):
             run.cadence.stop.raise_if_requested()
-            yield batch
+            yield result
 
     with state.random_state_kept():
-        means, per_row = scorer.measured(batches())
+        means, per_row = scorer.gathered(results())
     if calibrates:
         task.calibrate(per_row)
     with state.random_state_kept():
@@ -308,7 +288,9 @@ def _finish(
 def _failures_explained(run: OpenRun) -> Iterator[None]:
     try:
         yield
-    except tf.errors.ResourceExhaustedError:
+    except tf.errors.OpError as error:
+        if not is_out_of_memory(error):
+            raise
         raise RunFailed(
             "The device ran out of memory.\nRun the same command with a higher trainer.accumulate, such as "
             "trainer.accumulate=2: the run continues from its last checkpoint, with the same effective batch."

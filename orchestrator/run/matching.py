@@ -7,12 +7,14 @@ from typing import Any
 
 from orchestrator.config.identity import Identity, lengthened
 from orchestrator.config.schema import Config
+from orchestrator.errors import RunFailed
 from orchestrator.run.open_run import Command, OpenRun, open_run
 from orchestrator.run.provenance import command_for, identity_tags
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import runs_tagged
 from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.workers.process import restarted_run
 
 
 @contextlib.contextmanager
@@ -24,9 +26,20 @@ def open_matching_run(
     with contextlib.ExitStack() as stack:
         # Until the run exists and is locked, the same command in another process has to wait here.
         with store.lock(f"start-{identity.settings[:16]}") if may_continue else contextlib.nullcontext():
-            earlier = unfinished_run(store, identity) if may_continue else None
+            earlier: RunInfo | None
+            if run_id := restarted_run():
+                earlier = _restarted(store, run_id, identity)
+            else:
+                earlier = unfinished_run(store, identity) if may_continue else None
             run = stack.enter_context(open_run(command, store, config, run_tags, earlier))
         yield run
+
+
+def _restarted(store: Store, run_id: str, identity: Identity) -> RunInfo:
+    run = store.get_run(run_id)
+    if run.tags[tags.DATA_FINGERPRINT] != identity.data:
+        raise RunFailed(f"The data has changed while {run.name} trained, so it cannot go on.")
+    return run
 
 
 def unfinished_run(store: Store, identity: Identity) -> RunInfo | None:

@@ -2,18 +2,18 @@
 
 import dataclasses
 import json
-import platform
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from orchestrator.devices.runtime import kernels_in_use, vector_units
+from orchestrator.devices.runtime import hardware, kernels_in_use
 from orchestrator.devices.session import Device
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.run.provenance import library_versions
 from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.recorder import Recorder
+from orchestrator.training.distributed.team import Team
 
 if TYPE_CHECKING:
     from orchestrator.training.stepper import StepPlan
@@ -34,11 +34,12 @@ class Numerics:
     kernels: str = "unrecorded"  # by format 1
 
     @classmethod
-    def of(cls, device: Device, plan: "StepPlan", log_every: int) -> Self:
-        processor = " ".join([platform.machine(), *vector_units()])
+    def of(cls, device: Device, plan: "StepPlan", log_every: int, team: Team | None = None) -> Self:
+        """`replicas` counts the parts whose sum depends on their number, so a run with shards has one."""
+        replicas = device.strategy.num_replicas_in_sync if device.strategy else 1
         return cls(
-            hardware=", ".join(card.name for card in device.cards) or processor,
-            replicas=device.strategy.num_replicas_in_sync if device.strategy else 1,
+            hardware=" and ".join(sorted({hardware(device.cards), *(team.hardware if team else ())})),
+            replicas=team.size if team and not team.adds_in_order else replicas,
             threads=device.threads,
             jit=plan.xla,
             micro_batches=plan.micro_batches,

@@ -11,7 +11,7 @@ from typing import Any
 from orchestrator.config.identity import differences
 from orchestrator.config.schema import Config, flatten, from_dict, params_of
 from orchestrator.devices.runtime import choose_kernels
-from orchestrator.devices.session import Device, reserve_device, use_device
+from orchestrator.devices.session import Device
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import Stopped, UserError
 from orchestrator.inference.model_files import CONFIG, GRAPH
@@ -23,8 +23,11 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.training.cadence import Cadence, TimeBudget
+from orchestrator.training.distributed.team import Team
 from orchestrator.training.progress import Progress
 from orchestrator.training.stop import Stop
+from orchestrator.workers.process import tell_parent
+from orchestrator.workers.session import use_workers
 
 # A sweep's earlier worker may still be saving when its trial starts again.
 _TRIAL_WAIT_S = 30
@@ -62,6 +65,7 @@ class OpenRun:
     earlier: RunInfo | None  # the run as it was before this command, if it is being continued
     recorded: Numerics | None  # what it has been computed with so far
     is_trial: bool
+    team: Team | None = None  # where batches are divided among workers or shards
 
     @property
     def has_new_code(self) -> bool:
@@ -89,6 +93,7 @@ class OpenRun:
     def note_continuation(self, step: int, where: str) -> None:
         """If this command continues an earlier run, say so, and record at which step."""
         recorder = self.recorder
+        tell_parent("step", step)
         if self.earlier:
             why = "" if step else ", as it has no checkpoint"
             note(f"Continuing {recorder.name} from step {step}{where}{why}.")
@@ -154,16 +159,18 @@ def open_run(
                 recorder.status_on_error = earlier.status  # until `checking` has passed
             if recorded := Numerics.read(recorder.files):
                 choose_kernels(recorded.kernels)
-        take_device = reserve_device if config.script.path else use_device
-        device = stack.enter_context(take_device(config.device, recorded.threads if recorded else None))
+        device, team = stack.enter_context(use_workers(config, recorded.threads if recorded else None))
         if not earlier:
             name = trial_name or config.run_name
             recorder = stack.enter_context(Recorder.create(store, config.name, name, run_tags))
+        tell_parent("run_id", recorder.id)
         recorder.set_tags({tags.DEVICE: device.description})
         saving, budget = config.checkpoint, TimeBudget(config.trainer.max_minutes, command.time_up)
         cadence = Cadence(saving.every_steps, saving.every_seconds, command.stop, command.ledger, budget)
         try:
-            yield OpenRun(store, config, recorder, device, cadence, run_tags, earlier, recorded, is_trial)
+            yield OpenRun(
+                store, config, recorder, device, cadence, run_tags, earlier, recorded, is_trial, team
+            )
         except Stopped as stop:
             can_repeat = config.resume == "auto" and tags.FORKED_FROM not in run_tags  # `last` has changed
             advice = provenance.how_to_continue(store, recorder.id[:12], can_repeat)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from orchestrator.checkpoints.folder import load_choice
@@ -33,7 +33,9 @@ from orchestrator.run.train import prepare_like, start_or_continue, train_open_r
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
+from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.workers.supervisor import needs_supervisor, supervised
 
 
 def resume(
@@ -41,6 +43,8 @@ def resume(
 ) -> RunResult:
     with started_command() as command, stored_code_if_absent(store, run):
         config, changed = resumed_config(store, run, overrides, config_dir)
+        if needs_supervisor(config):
+            return supervised_on(store, run, resume, overrides, config_dir)
         as_fork = command_for(store, "fork", run.id[:12], *overrides)
         if tags.DIVERGED in run.tags:
             raise UserError(
@@ -96,6 +100,8 @@ def fork(
     with started_command() as command, stored_code_if_absent(store, run):
         not_inherited = ["run_name=null", "notes=null", "resume=auto"]
         _, config = _configs(store, run, [*not_inherited, *overrides], config_dir)
+        if needs_supervisor(config):
+            return supervised_on(store, run, fork, overrides, checkpoint, config_dir)
         if trains_all_folds(config):
             raise UserError(
                 f"{run.name} has trained on the rows that the folds would validate on.\n"
@@ -107,6 +113,18 @@ def fork(
         arguments = ["fork", run.id, "--checkpoint", str(step), *overrides]
         origin = origin_tags(arguments, conventions_of(run.tags))
         return start_or_continue(command, store, config, origin | link, fork_of=run)
+
+
+def supervised_on(
+    store: Store, run: RunInfo, command: Callable[..., RunResult], *arguments: Any
+) -> RunResult:
+    """`command(store, run, *arguments)` in a chief's process, with the run as it is at each start."""
+    return supervised(functools.partial(_on_stored_run, store.uri, run.id, command, arguments))
+
+
+def _on_stored_run(uri: str, run_id: str, command: Callable[..., RunResult], arguments: tuple) -> RunResult:
+    store = open_store(uri)
+    return command(store, store.get_run(run_id), *arguments)
 
 
 def resumed_config(

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import shlex
 import threading
@@ -33,6 +34,8 @@ from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.training.callbacks.pruning import Pruner
+from orchestrator.workers.process import current_parent
+from orchestrator.workers.supervisor import needs_supervisor, supervised
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Trial:
     @property
     def tags(self) -> dict[str, str]:
         return {tags.PARENT: self.parent, tags.TRIAL: self.key}
+
+    def without_events(self) -> "Trial":
+        """As another process can get it."""
+        return Trial(self.parent, self.key, self.name)
 
 
 def train(overrides: Sequence[str] | str = ()) -> RunResult:
@@ -64,6 +71,8 @@ def train(overrides: Sequence[str] | str = ()) -> RunResult:
 
 def train_config(config: Config, overrides: Sequence[str]) -> RunResult:
     """`overrides` are those that gave the config, for the record."""
+    if needs_supervisor(config) and not folds.trains_all_folds(config):
+        return supervised(functools.partial(train_config, config, overrides))
     point_out_search_keys(config)
     if folds.trains_all_folds(config):
         store = open_store(config.tracking.uri)
@@ -77,6 +86,9 @@ def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: P
     """One trial of a sweep. A trial that has already ended gives its result again."""
     if folds.trains_all_folds(config):
         return _train_folded_trial(config, overrides, trial)
+    if needs_supervisor(config):
+        train_apart = functools.partial(_train_as_chief, config, overrides, trial.without_events())
+        return supervised(train_apart, trial.stop, answer=prune, time_up=trial.time_up)
     with started_command(trial.stop, trial.time_up) as command:
         store = open_store(config.tracking.uri)
         if result := ended_trial(store, trial):
@@ -84,6 +96,12 @@ def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: P
         dataset = prepare_like(_trial_under_first_rules(store, config, trial), config, store)
         with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
             return train_open_run(run, dataset, prune)
+
+
+def _train_as_chief(config: Config, overrides: Sequence[str], trial: Trial) -> RunResult:
+    parent = current_parent()
+    assert parent
+    return train_trial(config, overrides, dataclasses.replace(trial, time_up=parent.time_up), parent.ask)
 
 
 def _trial_under_first_rules(store: Store, config: Config, trial: Trial) -> RunInfo | None:

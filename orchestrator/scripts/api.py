@@ -44,6 +44,11 @@ def fit(model: Any, *arguments: Any, overrides: Sequence[str] | str = (), **name
             )
         return model.fit(*arguments, **named)
     config = compose([f"script.path={FIT_CALL}", "name=fit", *words])
+    if config.device.workers > 1:
+        raise UserError(
+            "device.workers needs a process that can be started again, which a call of fit has not.\n"
+            "Put the call in a script: python -m orchestrator run device.workers=2 SCRIPT.py"
+        )
     import_tensorflow()
     replace_fit(sys.modules["keras"])
     # Enough to keep a notebook's different models apart. The data and the step are compared later.

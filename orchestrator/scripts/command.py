@@ -1,6 +1,7 @@
 """`run SCRIPT.py`: open the script's run, execute the script in this process, and record how it ended."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 
 from orchestrator.config.identity import identify
@@ -14,7 +15,7 @@ from orchestrator.run.matching import open_matching_run
 from orchestrator.run.open_run import OpenRun, open_run, started_command
 from orchestrator.run.provenance import identity_tags, origin_tags
 from orchestrator.run.result import RunResult
-from orchestrator.run.resume import resumed_config, stored_code_if_absent
+from orchestrator.run.resume import resumed_config, stored_code_if_absent, supervised_on
 from orchestrator.scripts import patches
 from orchestrator.scripts.session import NotTheSameRun, Pruned, ScriptRun
 from orchestrator.terminal import note, warn
@@ -22,6 +23,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.training.progress import Progress
+from orchestrator.workers.supervisor import needs_supervisor, supervised
 
 # A script reads its own data, which is compared at each call of `fit` instead.
 UNSEEN_DATA, _OTHER_DATA = "script", "script, with other data or another model"
@@ -42,6 +44,8 @@ def run_script(config: Config, overrides: Sequence[str]) -> RunResult:
         NotTheSameRun: The unfinished run turned out to differ. It is set aside, so start again.
         ScriptFailed: The script ended with another status than 0.
     """
+    if needs_supervisor(config):
+        return supervised(functools.partial(run_script, config, overrides))
     with started_command() as command:
         store, identity = open_store(config.tracking.uri), identify(config, UNSEEN_DATA)
         with open_matching_run(
@@ -54,6 +58,8 @@ def resume_script(store: Store, earlier: RunInfo, overrides: Sequence[str]) -> R
     """Run the script again with its stored settings, even if its code, data or model have changed."""
     with started_command() as command, stored_code_if_absent(store, earlier):
         config, _ = resumed_config(store, earlier, overrides)
+        if needs_supervisor(config):
+            return supervised_on(store, earlier, resume_script, overrides)
         if earlier.has_ended:
             note(f"Run {earlier.name} has finished.")
             return RunResult.from_record(earlier.id, earlier.name, earlier.metrics, earlier.tags)

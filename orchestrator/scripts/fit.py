@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import signal
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from orchestrator.checkpoints.folder import FITS, INDEX, Checkpoints
 from orchestrator.compat import keras_fit
 from orchestrator.diagnostics.graph import stateful_random_ops
 from orchestrator.errors import Stopped, UserError
+from orchestrator.scripts.divided import DividedSteppers, require_dividable, undividable
 from orchestrator.scripts.epochs import Epochs, Evaluator, begin_epoch
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.scripts.fit_record import FitRecord
@@ -90,14 +92,15 @@ def _fit_in_engine(
     run, ledger = script.run, script.run.cadence.ledger
     folder = run.recorder.files / FITS / str(script.fits)
     with contextlib.ExitStack() as stack:
-        stream = stack.enter_context(contextlib.closing(Stream(source, call.steps_per_epoch, script.seeds)))
+        steppers = _steppers(script, model, [source, validation_source])
+        open_stream = functools.partial(Stream, seeds=script.seeds, is_divided=bool(run.team))
+        stream = stack.enter_context(contextlib.closing(open_stream(source, call.steps_per_epoch)))
         stream.restart()
         given = _without_backups(script, call.callback_list)
         params = {"verbose": call.verbose, "epochs": call.epochs, "steps": stream.steps_per_epoch}
         callbacks = KerasCallbacks(model, given, _EpochLog(script), **params)
         _point_out_batch_hooks(script, callbacks)
         stack.enter_context(callbacks.noting_saves())
-        steppers = Steppers.of(model, script.seeds, script.fits, run.config.trainer.fast_paths)
         model.stop_training = False
         # A resumed call begins as the first one did, so that it traces the same step. That has been shown.
         with (
@@ -128,7 +131,7 @@ def _fit_in_engine(
 
         evaluator = None
         if validation_source:
-            held_out = Stream(validation_source, call.validation_steps, script.seeds, restarts=True)
+            held_out = open_stream(validation_source, call.validation_steps, restarts=True)
             stack.callback(held_out.close)
             evaluator = Evaluator(
                 model, held_out, callbacks, steppers.for_validation, call.validation_freq, ledger
@@ -158,6 +161,18 @@ def _fit_in_engine(
         model.optimizer.finalize_variable_values(model.trainable_weights)
     callbacks.all.on_train_end(epochs.logs)
     return model.history
+
+
+def _steppers(
+    script: ScriptRun, model: keras.Model, sources: list[FitSource | None]
+) -> Steppers | DividedSteppers:
+    run = script.run
+    whole = Steppers.of(model, script.seeds, script.fits, run.config.trainer.fast_paths)
+    if not run.team:
+        return whole
+    require_dividable(model, sources)
+    run.team.forget()  # the last call's model and data
+    return DividedSteppers(whole, model, run.team, run.config.seed)
 
 
 def _starting_point(script: ScriptRun, epochs: Epochs, saver: Saver) -> Progress:
@@ -211,6 +226,8 @@ def _point_out_random_ops(script: ScriptRun, step: Any, is_resumed: bool) -> Non
 def _fit_in_keras(
     script: ScriptRun, keras_fit_method: KerasFit, model: keras.Model, call: FitCall, obstacle: str
 ) -> keras.callbacks.History:
+    if script.run.team:
+        raise undividable(obstacle)
     script.say_once(
         f"This fit runs in Keras's own loop, because {obstacle}. It is tracked, but is no quicker, "
         "and after a kill it trains again from its start."

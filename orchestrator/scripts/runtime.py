@@ -58,8 +58,8 @@ def choose_plan(
     """XLA as before a resume, as `trainer.jit` or the script asks, or else if it wins a race."""
     run, trainer = script.run, script.run.config.trainer
     threads = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
-    machine = replace(Numerics.of(run.device, StepPlan(), log_every=0), threads=threads)
-    xla = trainer.jit
+    machine = replace(Numerics.of(run.device, StepPlan(), 0, run.team), threads=threads)
+    xla = False if run.team else trainer.jit
     if xla == "auto" and earlier:
         xla = earlier.xla
     elif xla == "auto" and (stepper.has_run or model.jit_compile or not trainer.fast_paths):

@@ -114,19 +114,26 @@ class ArraySource(FitSource):
     def stack(self, items: Sequence[Any]) -> list[np.ndarray]:
         order, span = items[0][0], slice(items[0][1], items[-1][2])
         gathered = (np.asarray(array[span if order is None else order[span]]) for array in self._arrays)
-        floatx = keras.config.floatx()  # `fit` casts all floats to it
-        return [
-            array.astype(floatx if array.dtype.kind == "f" else array.dtype, copy=False).reshape(
-                len(items), -1, *array.shape[1:]
-            )
-            for array in gathered
-        ]
+        return [_with_floatx(array).reshape(len(items), -1, *array.shape[1:]) for array in gathered]
+
+    def row_numbers(self, items: Sequence[Any]) -> list[np.ndarray]:
+        """In place of `stack`, for workers that read their own rows."""
+        order, rows = items[0][0], np.arange(items[0][1], items[-1][2])
+        return [(rows if order is None else order[rows]).reshape(len(items), -1)]
+
+    def whole_arrays(self) -> list[np.ndarray]:
+        return [_with_floatx(np.asarray(array)) for array in self._arrays]
 
     def digest(self, item: Any, earlier: int) -> int:
         return earlier
 
     def fingerprint(self, first_item: Any) -> int:
         return digest_of([self.adapter.batch_size, self._shuffle_seed is None, *self._arrays])
+
+
+def _with_floatx(array: np.ndarray) -> np.ndarray:
+    """`fit` casts all floats to it."""
+    return array.astype(keras.config.floatx() if array.dtype.kind == "f" else array.dtype, copy=False)
 
 
 def _as_numpy(array: Any) -> Any:

@@ -53,9 +53,9 @@ class ModelStepper:
         self.logs: Any = {}  # of the last step
         self.graph_digests: dict[str, int] = {}
         self._model, self._step, self._pack = model, step, source.packer()
-        self._counters, self._uses_fast_paths = counters, uses_fast_paths
+        self.counters, self._uses_fast_paths = counters, uses_fast_paths
         self._first_shapes: Shapes = tuple(part.shape for part in first_batch)
-        self._dtypes = [
+        self.dtypes = [
             tf.string if part.dtype.kind in "OSU" else tf.as_dtype(part.dtype) for part in first_batch
         ]
         self._steps: dict[Shapes, Any] = {}
@@ -78,13 +78,16 @@ class ModelStepper:
             name = f"{self._step.__name__}{shapes}"
 
             def step(*tensors: tf.Tensor) -> Any:
-                with self._counters.tracing(name):
+                with self.counters.tracing(name):
                     return self._step(self._pack(tensors))
 
-            with self._fast_paths() if self._uses_fast_paths else contextlib.nullcontext():
-                self._steps[shapes] = traced(step, *map(tf.TensorSpec, shapes, self._dtypes))
+            with self.tracing_context():
+                self._steps[shapes] = traced(step, *map(tf.TensorSpec, shapes, self.dtypes))
             self.graph_digests[name] = graph_digest(self._steps[shapes])
         return self._steps[shapes]
+
+    def tracing_context(self) -> contextlib.AbstractContextManager[None]:
+        return self._fast_paths() if self._uses_fast_paths else contextlib.nullcontext()
 
     def load(self, block: Block) -> DeviceBlock:
         # Other shapes would not repay their compilation, unless the script itself asks for XLA.
@@ -121,8 +124,7 @@ class ModelStepper:
         shapes = self._shapes(steps.block)
         if (shapes, steps.uses_xla) not in self._loops:
             specs = [
-                tf.TensorSpec([None, *shape], dtype)
-                for shape, dtype in zip(shapes, self._dtypes, strict=True)
+                tf.TensorSpec([None, *shape], dtype) for shape, dtype in zip(shapes, self.dtypes, strict=True)
             ]
             loop = tf.function(
                 _repeated(self.traced_step(shapes)), autograph=False, jit_compile=steps.uses_xla

@@ -12,7 +12,7 @@ from orchestrator.compat.keras_fit import EpochReader
 from orchestrator.data.batches import Block
 from orchestrator.scripts.digests import digest_of
 from orchestrator.scripts.seeds import Seeds
-from orchestrator.scripts.sources import FitSource
+from orchestrator.scripts.sources import ArraySource, FitSource
 
 
 @dataclass(frozen=True)
@@ -41,9 +41,18 @@ class Stream:
     Args:
         steps: `steps_per_epoch` or `validation_steps`.
         restarts: Whether each epoch starts a new pass, as validation does, even if the last was cut short.
+        is_divided: Whether a block has only the numbers of its rows, which the workers read themselves.
     """
 
-    def __init__(self, source: FitSource, steps: int | None, seeds: Seeds, restarts: bool = False) -> None:
+    def __init__(
+        self,
+        source: FitSource,
+        steps: int | None,
+        seeds: Seeds,
+        restarts: bool = False,
+        is_divided: bool = False,
+    ) -> None:
+        self._stack = source.row_numbers if is_divided and isinstance(source, ArraySource) else source.stack
         self.source, self._seeds, self._restarts = source, seeds, restarts
         self._reader = EpochReader(source.adapter, steps, self._open_pass)
         self._has_whole_passes = steps in (None, source.adapter.num_batches)
@@ -105,7 +114,7 @@ class Stream:
                 if self.source.shape_of(self.next_item) != shape:
                     break
                 items.append(self._take_item())
-            arrays = {f"{place:04}": array for place, array in enumerate(self.source.stack(items))}
+            arrays = {f"{place:04}": array for place, array in enumerate(self._stack(items))}
             return EpochBlock(
                 step, len(items), arrays, self._one_at_a_time or self.next_item is None, self._position
             )

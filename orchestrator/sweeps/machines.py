@@ -32,6 +32,7 @@ from orchestrator.sweeps.placement import Demand, Node, cluster_nodes, demand_of
 from orchestrator.sweeps.pool import Pool, PoolJob
 from orchestrator.terminal import note, warn
 from orchestrator.tracking.store import Store
+from orchestrator.workers.placement import threads_for_shards
 
 
 class Workload(Protocol):
@@ -173,14 +174,17 @@ class Capacity:
         """The request, with its share of the cores and the store's whole address."""
         config = request.config
         demand = self.demand(config.device, earlier_threads)
+        threads = demand.threads
+        if not (config.device.threads or earlier_threads):
+            threads = threads_for_shards(config, threads * config.device.workers) or threads
         placed = replace(
             request,
             config=replace(
                 config,
-                device=replace(config.device, threads=demand.threads),
+                device=replace(config.device, threads=threads),
                 tracking=replace(config.tracking, uri=store.uri),
             ),
-            overrides=[*request.overrides, f"device.threads={demand.threads}"],
+            overrides=[*request.overrides, f"device.threads={threads}"],
         )
         return PoolJob(request.number, demand, functools.partial(job.run_trial, placed))
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.cluster.remote import live_nodes
@@ -44,6 +44,8 @@ def cluster_nodes(ray: Any) -> list[Node]:
 
 def demand_of(device: DeviceSettings, nodes: Sequence[Node], trials: int, parallel: int | None) -> Demand:
     """Run as many of the trials at a time as there is room for, and divide the cores among them."""
+    if device.workers > 1:
+        return _demand_of_team(device, nodes, trials, parallel)
     gpus = _gpus_per_trial(device, nodes)
     able = [node for node in nodes if node.cores >= (device.threads or 1) and node.gpus >= gpus]
     if not able:
@@ -65,6 +67,24 @@ def demand_of(device: DeviceSettings, nodes: Sequence[Node], trials: int, parall
     )
     threads = device.threads or max(1, int(cpus))
     return Demand(threads, cpus, gpus, parallel, (device.cpu_replicas, device.deterministic))
+
+
+def _demand_of_team(
+    device: DeviceSettings, nodes: Sequence[Node], trials: int, parallel: int | None
+) -> Demand:
+    """A trial's workers are all on one machine, and take what that many trials would."""
+    workers = device.workers
+    shares = [
+        Node(max(1, node.cores // workers), node.gpus // workers, node.memory // workers) for node in nodes
+    ]
+    if _gpus_per_trial(device, nodes) and not any(node.gpus for node in shares):
+        raise UserError(
+            f"No machine has a GPU for each of a trial's {workers} workers. There is {describe(nodes)}.\n"
+            "Lower device.workers, or pass device=cpu."
+        )
+    each = demand_of(replace(device, workers=1), shares, trials, parallel)
+    cpus = min(each.cpus * workers, max(node.cores for node in nodes))
+    return replace(each, cpus=cpus if cpus < 1 else int(cpus), gpus=each.gpus * workers, runtime=(workers,))
 
 
 def describe(nodes: Sequence[Node]) -> str:

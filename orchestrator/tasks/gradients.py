@@ -12,6 +12,7 @@ from orchestrator.tasks.sums import Measures, Sum, Tensors, row_count, split_mea
 from orchestrator.terminal import warn
 
 Measure = Callable[[Tensors, tf.Tensor, bool], Measures]
+Gradients = list[tuple[tf.Tensor, keras.Variable]]
 
 
 def trainable_variables(models: Iterable[keras.Model]) -> list[keras.Variable]:
@@ -29,6 +30,20 @@ def descend(
     micro_batches: int,
 ) -> dict[str, Sum]:
     """Traced. However the batch is divided, only batch normalisation and dropout change the update."""
+    sums, gradients = mean_gradients(measure, models, optimizer, batch, seed, micro_batches)
+    optimizer.apply_gradients(gradients)
+    return sums
+
+
+def mean_gradients(
+    measure: Measure,
+    models: Collection[keras.Model],
+    optimizer: keras.Optimizer,
+    batch: Tensors,
+    seed: tf.Tensor,
+    micro_batches: int,
+) -> tuple[dict[str, Sum], Gradients]:
+    """Traced. The batch's sums, and the gradients of its mean loss as the optimizer scales that."""
     variables = trainable_variables(models)
     # The mean is taken over all replicas below, so Keras must not divide by their number too. Runs under the
     # first conventions, whose optimizers sum last, were trained with both divisions.
@@ -57,10 +72,7 @@ def descend(
         )
     if unused:
         warn(f"the loss does not depend on {', '.join(unused)}, which will not be trained.")
-    optimizer.apply_gradients(
-        [pair for pair in zip(gradients, variables, strict=True) if pair[0] is not None]
-    )
-    return sums
+    return sums, [pair for pair in zip(gradients, variables, strict=True) if pair[0] is not None]
 
 
 def slice_of(batch: Tensors, index: int, count: int) -> Tensors:

@@ -2,13 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.data.fields import Batch, Field
+from orchestrator.data.batches import in_order
+from orchestrator.data.fields import Batch, Field, Rows
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.model_graph import traced
 from orchestrator.tasks.sums import Tensors, split_measures, with_model_losses
@@ -36,19 +37,26 @@ class Scorer:
         return list(self.finish.structured_outputs)  # type: ignore[attr-defined]
 
     def __call__(self, batches: Iterable[Batch]) -> Scored:
-        return self.scored(*self.measured(batches))
+        return self.scored(*self.gathered(self._results(batches)))
 
-    def measured(self, batches: Iterable[Batch]) -> tuple[dict[str, np.float32], dict[str, np.ndarray]]:
+    def results(self, rows: Rows, batch_size: int) -> Iterator[dict[str, Tensors]]:
+        """What `measure` gives for each batch of a split, in order."""
+        return self._results(in_order(rows, batch_size))
+
+    def _results(self, batches: Iterable[Batch]) -> Iterator[dict[str, Tensors]]:
+        for index, batch in enumerate(batches):
+            # The seed is the same for every run and step, so that scores can be compared.
+            yield self.measure(as_tensors(batch), tf.constant(np.array([0, index], np.int32)))
+
+    def gathered(self, results: Iterable[Mapping]) -> tuple[dict[str, np.float32], dict[str, np.ndarray]]:
         """The means and the per-row arrays of all the batches."""
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         parts = defaultdict(list)
-        for index, batch in enumerate(batches):
-            # The seed is the same for every run and step, so that scores can be compared.
-            measured = self.measure(as_tensors(batch), tf.constant(np.array([0, index], np.int32)))
+        for measured in results:
             for name, pair in measured["sums"].items():
-                sums[name] += pair.numpy()
+                sums[name] += np.asarray(pair)
             for name, values in measured["rows"].items():
-                parts[name].append(values.numpy())
+                parts[name].append(np.asarray(values))
         means = {name: np.float32(total / weight if weight else 0) for name, (total, weight) in sums.items()}
         return means, {name: np.concatenate(values) for name, values in parts.items()}
 

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -80,34 +80,24 @@ def block_capacity(batch: Batch, *intervals: int) -> int:
     return max(1, min(_MOST_STEPS, by_size, *intervals))
 
 
-class TaskStepper:
-    """Steps a `Task`, on one device or on the replicas of the strategy that it was built under.
+def require_signature(arrays: Batch, signature: Mapping[str, tf.TensorSpec], step: int) -> None:
+    """Raises `UserError` unless the stacked batches from `step` on suit the traced step."""
+    for name, spec in signature.items():
+        found = arrays.get(name)
+        dtype = found is not None and (tf.string if found.dtype.kind in "OSU" else found.dtype)
+        if found is None or not spec.is_compatible_with(tf.TensorSpec(found.shape[1:], dtype)):
+            raise UserError(
+                f"At step {step}, {name} is no longer {spec.dtype.name} {spec.shape}.\n"
+                "data.batch_transform must give the same keys, types and row shapes at every step."
+            )
 
-    Args:
-        signature: The types and shapes of a batch, with None for its number of rows.
-        batch_size: The rows of a full batch.
-        capacity: From `block_capacity`.
-    """
 
-    def __init__(
-        self,
-        task: Task,
-        signature: Mapping[str, tf.TensorSpec],
-        rates: LearningRates,
-        batch_size: int,
-        capacity: int,
-        seed: int = 0,
-        strategy: Any = None,
-        fast_paths: bool = True,
-    ) -> None:
+class LoopStepper:
+    """A stepper that calls a `compiled_loop`, with each step's learning rates and the open window's sums."""
+
+    def __init__(self, rates: LearningRates, capacity: int, seed: int) -> None:
         self.capacity, self.plan = capacity, StepPlan()
-        self._task, self._signature, self._rates, self._batch_size = task, dict(signature), rates, batch_size
-        self._strategy = strategy or tf.distribute.get_strategy()
-        self._fast_paths = fast_layers if fast_paths else contextlib.nullcontext
-        self._replicas: int = self._strategy.num_replicas_in_sync
-        self._seed = np.uint32(seed).astype(np.int32)
-        self._steps: dict[tuple, Any] = {}
-        self._loops: dict[tuple, Any] = {}
+        self._rates, self._seed = rates, np.uint32(seed).astype(np.int32)
         self._compiled: set[tuple] = set()
         self._sum_names: list[str] = []
 
@@ -115,23 +105,6 @@ class TaskStepper:
         other = copy.copy(self)
         other.plan = plan
         return other
-
-    def trace_step(self) -> Any:
-        """One step on a full batch, traced anew from the values that the task's Python objects hold now."""
-        self._steps.clear()
-        with self._strategy.scope():
-            return self._traced_step(self._division(self._batch_size))
-
-    def load(self, block: Block) -> DeviceBlock:
-        for name, spec in self._signature.items():
-            found = block.arrays.get(name)
-            if found is None or not spec.is_compatible_with(tf.TensorSpec(found.shape[1:], found.dtype)):
-                raise UserError(
-                    f"At step {block.step}, {name} is no longer {spec.dtype.name} {spec.shape}.\n"
-                    "data.batch_transform must give the same keys, types and row shapes at every step."
-                )
-        # The short batch comes once an epoch, and would not repay a compilation of its own.
-        return DeviceBlock.of(block, self.plan.xla and block.rows >= self._batch_size, self.capacity)
 
     def is_compiled(self, steps: DeviceBlock) -> bool:
         return (self._division(steps.block.rows), steps.shape) in self._compiled
@@ -151,20 +124,68 @@ class TaskStepper:
         if not math.isfinite(progress.sums["loss"][0]):
             raise Diverged(progress.step, "loss")
 
-    def _loop(self, steps: DeviceBlock) -> Any:
-        key = self._division(steps.block.rows), steps.uses_xla
-        if key not in self._loops:
-            self._loops[key] = compiled_loop(self._traced_step(key[0]), self.capacity, steps.uses_xla)
-        return self._loops[key]
-
     def _call(self, steps: DeviceBlock, count: int, progress: Progress) -> tuple[int, dict[str, list[float]]]:
         loop = self._loop(steps)
         rates = np.zeros((self.capacity, len(self._rates.variables)), np.float32)
         rates[:count] = self._rates.at(progress, steps.block.step, count)
         before = np.array([progress.sums.get(name, (0, 0)) for name in self._sum_names], np.float32)
-        counters = np.array([self._seed, steps.block.step, count], np.int32)
-        done, after = loop(steps.tensors, *map(tf.convert_to_tensor, (counters, rates, before)))
+        done, after = loop(np.array([self._seed, steps.block.step, count], np.int32), rates, before)
         return int(done.numpy()), dict(zip(self._sum_names, after.numpy().tolist(), strict=True))
+
+    def _division(self, rows: int) -> Hashable:
+        """Equal for batch sizes that one traced step serves."""
+        raise NotImplementedError
+
+    def _loop(self, steps: DeviceBlock) -> Callable:
+        """The traced loop over this block, as a function of its other arguments."""
+        raise NotImplementedError
+
+
+class TaskStepper(LoopStepper):
+    """Steps a `Task`, on one device or on the replicas of the strategy that it was built under.
+
+    Args:
+        signature: The types and shapes of a batch, with None for its number of rows.
+        batch_size: The rows of a full batch.
+        capacity: From `block_capacity`.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        signature: Mapping[str, tf.TensorSpec],
+        rates: LearningRates,
+        batch_size: int,
+        capacity: int,
+        seed: int = 0,
+        strategy: Any = None,
+        fast_paths: bool = True,
+    ) -> None:
+        super().__init__(rates, capacity, seed)
+        self.signature = dict(signature)
+        self._task, self._batch_size = task, batch_size
+        self._strategy = strategy or tf.distribute.get_strategy()
+        self._fast_paths = fast_layers if fast_paths else contextlib.nullcontext
+        self._replicas: int = self._strategy.num_replicas_in_sync
+        self._steps: dict[tuple, Any] = {}
+        self._loops: dict[tuple, Any] = {}
+
+    def trace_step(self) -> Any:
+        """One step on a full batch, traced anew from the values that the task's Python objects hold now."""
+        self._steps.clear()
+        with self._strategy.scope():
+            return self._traced_step(self._division(self._batch_size))
+
+    def load(self, block: Block) -> DeviceBlock:
+        require_signature(block.arrays, self.signature, block.step)
+        # The short batch comes once an epoch, and would not repay a compilation of its own.
+        return DeviceBlock.of(block, self.plan.xla and block.rows >= self._batch_size, self.capacity)
+
+    def _loop(self, steps: DeviceBlock) -> Callable:
+        key = self._division(steps.block.rows), steps.uses_xla
+        if key not in self._loops:
+            self._loops[key] = compiled_loop(self._traced_step(key[0]), self.capacity, steps.uses_xla)
+        return lambda *arguments: self._loops[key](steps.tensors, *map(tf.convert_to_tensor, arguments))
 
     def _division(self, rows: int) -> tuple[bool, int]:
         """Whether the replicas share out a batch, and in how many micro-batches. No part may be empty."""
@@ -199,7 +220,7 @@ class TaskStepper:
             self._task.micro_batches = micro_batches
             specs = tf.TensorSpec([2], tf.int32), tf.TensorSpec([len(self._rates.variables)], tf.float32)
             with self._fast_paths():
-                self._steps[division] = traced(step, self._signature, *specs)
+                self._steps[division] = traced(step, self.signature, *specs)
         return self._steps[division]
 
 

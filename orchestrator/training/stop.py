@@ -45,11 +45,16 @@ class Stop:
 
     @property
     def requested(self) -> bool:
-        return self._signal is not None or self._event.is_set()
+        return self.signal_number is not None
+
+    @property
+    def signal_number(self) -> int | None:
+        """What has requested the stop, if anything has."""
+        return self._signal or (signal.SIGTERM if self._event.is_set() else None)
 
     def raise_if_requested(self) -> None:
-        if self.requested:
-            raise Stopped(signal_number=self._signal or signal.SIGTERM)
+        if number := self.signal_number:
+            raise Stopped(signal_number=number)
 
     def forget_interrupt(self) -> bool:
         """For a script that has caught the KeyboardInterrupt of a Ctrl-C. Returns whether there was one."""

@@ -1,0 +1,59 @@
+"""The private names of TensorFlow that several workers need. `tests/workers/` fails if they change."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
+from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
+
+
+def start_collectives(addresses: Sequence[str], rank: int) -> None:
+    """Start this worker's server, as `MultiWorkerMirroredStrategy` does, but with no strategy.
+
+    Tensors that were made before cannot be used afterwards.
+    """
+    config = context.context().config
+    config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
+    config.device_filters.append(f"/job:worker/task:{rank}")
+    cluster = tf.train.ClusterSpec({"worker": list(addresses)}).as_cluster_def()
+    server = tf.train.ServerDef(
+        cluster=cluster, default_session_config=config, job_name="worker", task_index=rank, protocol="grpc"
+    )
+    context.ensure_initialized()
+    level = tf.get_logger().level
+    tf.get_logger().setLevel("ERROR")  # it warns of those tensors
+    try:
+        context.context().enable_collective_ops(server)
+    finally:
+        tf.get_logger().setLevel(level)
+
+
+def abort_collectives() -> None:
+    """Make every collective of this process fail, now and later."""
+    context.context().abort_collective_ops(tf.errors.ABORTED, "Another worker has failed.")
+
+
+def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
+    """None for a tensor that is not a variable's handle, such as a look-up table's."""
+    described = getattr(handle, "_handle_data", None)
+    is_variable = handle.dtype == tf.resource and described is not None and len(described.shape_and_type) == 1
+    return tf.as_dtype(described.shape_and_type[0].dtype) if is_variable else None  # type: ignore[union-attr]
+
+
+def written_handles(function: Any) -> list[tf.Tensor]:
+    """Of the variables that a concrete function assigns, in the order that it captured them."""
+    read_only = set(get_read_only_resource_input_indices_graph(function.graph))
+    places = enumerate(function.captured_inputs, len(function.inputs) - len(function.captured_inputs))
+    return [handle for place, handle in places if variable_dtype(handle) and place not in read_only]
+
+
+def call_registered(name: str, inputs: Iterable[tf.Tensor], outputs: int) -> list[tf.Tensor]:
+    """Call a function that `register_function` was given, just as its concrete function would be called."""
+    return list(context.context().call_function(name.encode(), list(inputs), outputs) or ())
+
+
+def with_python_lines(function: Any) -> Any:
+    """Within this, an error of the function's graph gains the lines that made the failing operation."""
+    return InterpolateRuntimeError(function._inference_function)

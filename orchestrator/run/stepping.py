@@ -1,0 +1,98 @@
+"""How a config's task is stepped: tuned for one process, or divided among a team of workers or shards."""
+
+import contextlib
+from typing import Any
+
+from orchestrator.data.batches import Batches
+from orchestrator.errors import UserError
+from orchestrator.run.numerics import Numerics
+from orchestrator.run.open_run import OpenRun
+from orchestrator.tasks.base import Task, count_weights, overrides
+from orchestrator.tasks.gradients import Gradients, mean_gradients
+from orchestrator.tasks.sums import Sum, Tensors
+from orchestrator.terminal import note
+from orchestrator.training.distributed.readers import ShardReader
+from orchestrator.training.distributed.sharded_step import StepParts
+from orchestrator.training.distributed.stepper import ShardedStepper
+from orchestrator.training.distributed.team import Team
+from orchestrator.training.fast_paths.layers import fast_layers
+from orchestrator.training.learning_rates import LearningRates
+from orchestrator.training.progress import Progress
+from orchestrator.training.state import TrainingState
+from orchestrator.training.stepper import StepPlan, TaskStepper
+from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
+
+
+def tuned_stepper(
+    run: OpenRun,
+    task: Task,
+    stepper: TaskStepper,
+    step: Any,
+    state: TrainingState,
+    batches: Batches,
+    progress: Progress,
+) -> TaskStepper:
+    """With XLA if that is asked for or quicker, and with as many micro-batches as memory needs."""
+    jit, replicas = run.config.trainer.jit, run.device.strategy.num_replicas_in_sync
+    most_micro_batches = 1 if overrides(task, "train_step") else batches.size // replicas
+    tuner = Tuner(stepper, state, batches, run.cadence, most_micro_batches)
+    may_use_xla = task.suits_xla and replicas == 1
+    if jit is True and not may_use_xla:
+        cause = (
+            "it cannot compile a step across replicas"
+            if task.suits_xla
+            else "the task's shapes depend on its data, so every step would compile"
+        )
+        note(f"This run goes without XLA: {cause}.")
+    if jit == "auto" and may_use_xla and not run.recorded:
+        seconds = (progress.total_steps - progress.step) * rough_step_seconds(
+            count_weights(task), batches.size
+        )
+        if seconds >= XLA_REPAYS_AFTER_S * batches.shape_count() ** 2:
+            machine = repr(Numerics.of(run.device, StepPlan(), log_every=0))
+            choice = choice_file(run.store.home / "tuning", step, state, batches.size, machine)
+            return stepper.with_plan(tuner.quickest_plan(stepper.plan, choice))
+    wants_xla = bool(run.recorded and run.recorded.jit) if jit == "auto" else bool(jit)
+    plan = StepPlan(wants_xla and may_use_xla, stepper.plan.micro_batches)
+    return stepper.with_plan(tuner.working_plan(plan))
+
+
+def divided_stepper(
+    run: OpenRun,
+    team: Team,
+    task: Task,
+    whole: TaskStepper,
+    batches: Batches,
+    rates: LearningRates,
+    hooks_every: int,
+) -> ShardedStepper:
+    """The step of `whole`, traced for shards and sent to the team. `hooks_every` is 0 with no hooks.
+
+    Raises:
+        UserError: The step cannot be divided.
+    """
+    if overrides(task, "train_step"):
+        owner = task.model if "train_step" in vars(task) else task
+        raise UserError(
+            f"{type(owner).__name__} has a training step of its own, which cannot be divided among workers "
+            "or shards.\nWrite the loss as a Task's measure, or leave out device.workers and trainer.shards."
+        )
+    trainer = run.config.trainer
+    if trainer.jit is True:
+        note("This run goes without XLA: it cannot compile a step across workers or shards.")
+    (optimizer,) = task.optimizers.values()
+
+    def differentiate(batch: Tensors, seed: object, micro_batches: int) -> tuple[dict[str, Sum], Gradients]:
+        return mean_gradients(task.measure, task.models.values(), optimizer, batch, seed, micro_batches)
+
+    stepper = ShardedStepper(
+        StepParts(differentiate, optimizer, whole.signature),
+        ShardReader(batches.rows, team.shards, batches.transform, run.config.seed),
+        team,
+        rates,
+        whole.capacity,
+        fast_layers if trainer.fast_paths else contextlib.nullcontext,
+        hooks_every,
+    ).with_plan(whole.plan)
+    team.send_variables(stepper.traced_loop(batches.size)[1])
+    return stepper
