@@ -60,9 +60,8 @@ class Config:
             several = "left out where a process has several devices; use device.workers for those"
             require(self.device.has_one_device, "trainer.shards", shards, several)
         if not self.script.path:
-            require(
-                workers <= self.trainer.batch_size, "device.workers", workers, "at most trainer.batch_size"
-            )
+            key, parts = ("trainer.shards", shards) if shards else ("device.workers", workers)
+            require(parts <= self.trainer.batch_size, key, parts, "at most trainer.batch_size")
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from orchestrator.errors import UserError, did_you_mean
 
 # All else in a config describes data, a model and its training, which a script does itself.
 _KEYS_OF_A_SCRIPT = (
-    *("name", "run_name", "notes", "seed", "resume", "trainer.jit", "trainer.fast_paths"),
+    *("name", "run_name", "notes", "seed", "resume", "trainer.jit", "trainer.fast_paths", "trainer.shards"),
     *("script", "checkpoint", "search", "tracking", "ray"),
     *("device.kind", "device.gpus", "device.threads", "device.select", "device.deterministic"),
+    "device.workers",
 )
 FIT_CALL = "orchestrator.fit"  # the `script.path` of a run that is one call from Python
 _SWITCHES = ("store_true", "store_false", "store_const", "count")

@@ -38,8 +38,7 @@ class TrainerSettings:
         )
         has_an_end = bool(self.epochs or self.max_steps)
         require(has_an_end, "trainer.epochs", "null", "set unless trainer.max_steps is")
-        is_possible = 1 <= (self.shards or 0) <= self.batch_size or self.shards is None
-        require(is_possible, "trainer.shards", self.shards, "from 1 to trainer.batch_size")
+        require_at_least("trainer.shards", self.shards, 1)
         fits_batch = (self.accumulate or 1) <= self.batch_size
         require(fits_batch, "trainer.accumulate", self.accumulate, "at most trainer.batch_size")
         require_choice("trainer.precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))

@@ -27,7 +27,7 @@ cluster.shutdown()
 
 
 @contextlib.contextmanager
-def two_nodes(monkeypatch):
+def two_nodes(monkeypatch, prefix=()):
     """Yields the head's address and the process id of the second node's raylet."""
     folder = tempfile.mkdtemp(prefix="ray", dir="/tmp")
     for name, value in {
@@ -42,7 +42,7 @@ def two_nodes(monkeypatch):
         monkeypatch.setenv(name, value)
     # The nodes start in another folder than the sweep, as real ones do.
     options = {"cwd": folder, "env": os.environ | {"HOME": folder}, "text": True}
-    command = [sys.executable, "-c", _CLUSTER]
+    command = [*prefix, sys.executable, "-c", _CLUSTER]
     try:
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options) as cluster:
             address, raylet = cluster.stdout.readline().split()
