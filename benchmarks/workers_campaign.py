@@ -1,0 +1,146 @@
+"""Kill workers, the chief and whole nodes of a run on two Ray nodes, and compare it with one left in peace.
+
+    unshare -rn sh -c 'ip link set lo up && python benchmarks/workers_campaign.py --kills 50'
+
+Both nodes are on this machine, beside a head without cores. The reference runs on one worker, without Ray.
+"""
+
+import argparse
+import contextlib
+import os
+import random
+import secrets
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import psutil
+from crash_campaign import record
+
+RUN = [
+    *["+experiment=digits", "model=cnn", "model.batch_norm=true", "optimizer.global_clipnorm=1"],
+    *["trainer.epochs=25", "trainer.shards=2", "trainer.log_every=10", "checkpoint.every_seconds=0.3"],
+]
+NODE = {"num_cpus": 1, "object_store_memory": 10**8, "include_dashboard": False}
+STARTING_SHARE, TRAINING_S, STARTING_S = 0.2, 2.0, 10.0
+
+
+class Command:
+    def __init__(self, folder: Path, overrides: list[str]) -> None:
+        self.log = folder / "log.txt"
+        with self.log.open("ab") as log:
+            command = [sys.executable, "-m", "orchestrator", *RUN, *overrides]
+            self.process = subprocess.Popen(command, cwd=folder, stdout=log, stderr=log)
+
+    def starts(self) -> int:
+        return self.log.read_text().count("Training digits")
+
+    def wait(self, seconds: float, starts: int | None = None) -> bool:
+        """Until the time is up or training has started again. Returns whether the command still runs."""
+        end = time.monotonic() + seconds
+        while self.process.poll() is None and time.monotonic() < end and starts in (None, self.starts()):
+            time.sleep(0.05)
+        if self.process.poll():
+            sys.exit(f"exit status {self.process.returncode}:\n{self.log.read_text()}")
+        return self.process.poll() is None
+
+
+def followers(nodes: list) -> list[tuple[psutil.Process, object]]:
+    with contextlib.suppress(psutil.Error):
+        found = [(each, node) for node in nodes for each in raylet(node).children()]
+        return [(each, node) for each, node in found if each.name().startswith("ray::Follower")]
+    return []
+
+
+def raylet(node) -> psutil.Process:
+    return psutil.Process(node.all_processes["raylet"][0].process.pid)
+
+
+def kill(*roots: psutil.Process) -> None:
+    for process in [each for root in roots for each in (root, *root.children(recursive=True))]:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def one_run(cluster, nodes: list, folder: Path, kills: Counter, wanted: int, moments: random.Random) -> None:
+    def started() -> Command:
+        nodes.extend(cluster.add_node(**NODE) for _ in range(2 - len(nodes)))
+        return Command(folder, [f"ray.address={cluster.address}", "device.workers=2"])
+
+    command = started()
+    while kills.total() < wanted:
+        starts, is_starting = command.starts(), moments.random() < STARTING_SHARE
+        goes_on = is_starting or command.wait(600, starts)
+        if not (goes_on and command.wait(moments.uniform(0, STARTING_S if is_starting else TRAINING_S))):
+            return
+        phase = "starting" if command.starts() == starts else "training"
+        others, chiefs = followers(nodes), psutil.Process(command.process.pid).children()
+        # A lost node comes back after the next start, which therefore has one worker.
+        nodes.extend(cluster.add_node(**NODE) for _ in range(2 - len(nodes)))
+        victims = ["chief"] * 2 * bool(chiefs) + ["worker", "worker", "node", "chief's node"] * bool(others)
+        if not victims or record(folder)["runs"] == [("FINISHED",)]:
+            continue
+        victim = moments.choice(victims)
+        if victim == "chief":
+            chiefs[0].kill()
+        elif victim == "worker":
+            others[0][0].kill()
+        else:
+            node = next(each for each in nodes if (each is others[0][1]) == (victim == "node"))
+            kill(raylet(node), *[psutil.Process(command.process.pid)] * (victim != "node"))
+            nodes.remove(node)
+            cluster.remove_node(node, allow_graceful=False)
+        if victim == "chief's node":  # the command ran there
+            command.process.wait()
+            command = started()
+        kills[victim, phase] += 1
+        print(f"{kills.total()}: {victim}, while {phase}", flush=True)
+    command.wait(3600)
+
+
+def campaign(root: Path, wanted: int, moments: random.Random) -> None:
+    import ray
+    from ray.cluster_utils import Cluster
+
+    Command(reference := Path(tempfile.mkdtemp(dir=root)), []).wait(3600)
+    expected, kills, runs, alone = record(reference), Counter(), 0, 0
+    assert expected["weights"] and expected["curves"] and not expected["doubled"]
+    # Without its API server, the head neither reports usage nor asks cloud metadata services where it is.
+    head = ray._private.node.Node
+    with mock.patch.object(head, "start_api_server"), mock.patch.object(head, "_webui_url", "", create=True):
+        cluster, nodes = Cluster(initialize_head=True, head_node_args=NODE | {"num_cpus": 0}), []
+        try:
+            while kills.total() < wanted:
+                one_run(cluster, nodes, folder := Path(tempfile.mkdtemp(dir=root)), kills, wanted, moments)
+                log = (folder / "log.txt").read_text()
+                if differing := [part for part, value in record(folder).items() if value != expected[part]]:
+                    sys.exit(f"A run differs in {', '.join(differing)}:\n{log}")
+                time.sleep(5)
+                if left := followers(nodes):
+                    sys.exit(f"Left behind: {left}")
+                runs, alone = runs + 1, alone + log.count("room for 1 of the 2")
+                print(f"run {runs}: identical", flush=True)
+        finally:
+            cluster.shutdown()
+    print(f"{kills.total()} kills: {dict(kills)}\n{runs} runs, all identical; {alone} starts had one worker")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as scratch:
+        os.environ |= {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_TMPDIR": scratch,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+        }
+        campaign(Path(scratch), options.kills, random.Random(options.seed))
