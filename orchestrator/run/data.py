@@ -42,7 +42,7 @@ def prepare_for(config: Config, store: Store, stored: Path | None = None) -> Dat
     prepared = partial(
         prepare,
         config.data,
-        ray_address=config.ray.address,
+        ray_address=_preparing_cluster(config),
         preset=preset_for(config, given),
         is_grandfathered=is_grandfathered,
     )
@@ -64,7 +64,9 @@ def prepare_for(config: Config, store: Store, stored: Path | None = None) -> Dat
 
 def prepare_anew(config: Config, describe: bool = True) -> Dataset:
     """The config's data, whatever run its weights start from."""
-    return prepare(config.data, ray_address=config.ray.address, preset=preset_for(config), describe=describe)
+    return prepare(
+        config.data, ray_address=_preparing_cluster(config), preset=preset_for(config), describe=describe
+    )
 
 
 def _as_an_unfinished_run_read_it(
@@ -124,3 +126,8 @@ def weights_source(config: Config, store: Store) -> RunInfo | Path | None:
     if not file.is_file():
         raise UserError(f"init_from: there is no file {file}.")
     return file
+
+
+def _preparing_cluster(config: Config) -> str | None:
+    """A chief prepares on its own machine, so that a run's workers need no shared storage."""
+    return config.ray.address if config.device.workers == 1 else None
