@@ -65,13 +65,9 @@ def _fine_tuning(choices: Mapping[str, str], keys: set[str]) -> list[str]:
     if "model._target_" in keys:
         return []
     keys = keys | {_ALSO_REPLACED.get(key, key) for key in keys}
-    groups = {
-        group: ours
-        for group, ours in (("optimizer", "adamw"), ("schedule", "cosine"))
-        if choices.get(group) == _USUAL_CHOICES[group]
-    }
+    falling = {"schedule": "cosine"} if choices.get("schedule") == _USUAL_CHOICES["schedule"] else {}
     defaults = {
-        **groups,
+        **falling,
         **_FINE_TUNING,
         **(_FINE_TUNING_IMAGES if choices.get("data") in _IMAGE_DATA else {}),
     }

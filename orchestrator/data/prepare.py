@@ -20,6 +20,7 @@ from orchestrator.data.build.passes import Order, build
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset, open_store
 from orchestrator.data.presets.preset import Preset
+from orchestrator.data.presets.tokenizer import release_tokenizer
 from orchestrator.data.sources.fingerprint import digest_of
 from orchestrator.data.sources.function import function_pieces, function_tables
 from orchestrator.data.sources.function_call import SourceCall, describe_reuse, refuse_random, what_is_stale
@@ -72,6 +73,7 @@ def prepare(
             ):
                 is_replaced = OwnCode.load(order.folder) != old
                 dataset = (_stored(order) if is_replaced or not stale else None) or _build(order, pool, stale)
+    release_tokenizer()
     own = OwnCode.load(order.folder)
     if own and (own.random or own.plain_fingerprint != dataset.fingerprint):
         if is_grandfathered(own.plain_fingerprint):

@@ -9,6 +9,7 @@ from keras.initializers import Constant
 
 from orchestrator.data.encoded_rows import key_factors
 from orchestrator.errors import UserError
+from orchestrator.models.pretrained.model import Pretrained
 from orchestrator.tasks.base import Task, TaskSetup
 from orchestrator.tasks.inputs import text_fields, trimmed
 from orchestrator.tasks.sums import Tensors
@@ -51,6 +52,13 @@ class TwoTowers(Task):
                 )
 
     def embed(self, batch: Tensors, training: bool) -> list[tf.Tensor]:
+        first, second = (batch[side] for side in self.sides)
+        if self.shared and isinstance(self.model, Pretrained) and not first.dtype.is_floating:
+            # One call has half the operations to compile, and larger products.
+            length = tf.maximum(tf.shape(first)[1], tf.shape(second)[1])
+            texts = [tf.pad(ids, [[0, 0], [0, length - tf.shape(ids)[1]]]) for ids in (first, second)]
+            both = _unit(self.model(trimmed(tf.concat(texts, axis=0)), training=training))
+            return [both[: tf.shape(first)[0]], both[tf.shape(first)[0] :]]
         vectors = [self._vectors(batch, side, training) for side in (0, 1)]
         return list(map(_unit, vectors))
 

@@ -54,7 +54,7 @@ def build_task(
     conventions: int = LATEST,
     loads_preset: bool = True,
 ) -> Task:
-    """Without `loads_preset` a pretrained encoder needs none of its files, and has random weights."""
+    """Without `loads_preset` a pretrained encoder needs no files, and a checkpoint must give its weights."""
     fields = preprocessor.fields
     # Imported before seeding: a module that draws random numbers does so only on its first import.
     task_type, model_type, optimizer_type = (

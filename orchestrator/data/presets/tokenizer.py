@@ -89,3 +89,8 @@ def compiled(model: bytes) -> Any:
     tokenizer = tokenizers.Tokenizer.from_str(model.decode())
     tokenizer.padding = tokenizer.truncation = None
     return tokenizer.compile()
+
+
+def release_tokenizer() -> None:
+    """A large vocabulary takes hundreds of megabytes when compiled, and training does not use it."""
+    compiled.cache_clear()

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import keras
 import numpy as np
@@ -38,7 +39,7 @@ def weight_paths(preset: Preset, name: str) -> list[Path]:
 
 
 def build_backbone(preset: Preset, dropout: float | None, weights: Sequence[Path]) -> keras.Model:
-    """With random weights if `weights` names no file. A `dropout` of None is the publisher's."""
+    """With weights of zero if `weights` names no file. A `dropout` of None is the publisher's."""
     require_libraries("keras_hub")
     backbone_type, config = getattr(import_keras_hub().models, preset.backbone), preset.config
     try:
@@ -52,7 +53,8 @@ def build_backbone(preset: Preset, dropout: float | None, weights: Sequence[Path
             arguments["num_segments"] = config["type_vocab_size"]
         if dropout is not None:
             arguments |= dict.fromkeys(_DROPOUTS.get(preset.backbone, ["dropout"]), dropout)
-        backbone = backbone_type(**arguments)
+        with _undrawn():
+            backbone = backbone_type(**arguments)
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"The config.json of {preset.name} describes no {preset.backbone}: {error}") from None
     if preset.layout == "transformers":
@@ -60,6 +62,15 @@ def build_backbone(preset: Preset, dropout: float | None, weights: Sequence[Path
     if weights:
         _load(backbone, preset, weights)
     return backbone
+
+
+def _undrawn() -> contextlib.AbstractContextManager[Any]:
+    """Every weight is about to be replaced, and drawing a large table takes seconds and twice its memory."""
+
+    def zeros(_initializer: Any, shape: Sequence[int], dtype: Any = None) -> Any:
+        return keras.ops.zeros(shape, dtype)
+
+    return mock.patch.object(keras.initializers.TruncatedNormal, "__call__", zeros)
 
 
 def _follow_transformers(backbone: keras.Model, preset: Preset) -> None:

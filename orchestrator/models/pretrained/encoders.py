@@ -1,7 +1,6 @@
 """The pretrained part of the model: ids or pixels in, and a vector for each row or each token out."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import keras
 import numpy as np
@@ -9,7 +8,8 @@ import tensorflow as tf
 
 from orchestrator.data.fields import PAD
 from orchestrator.data.presets.preset import Preset
-from orchestrator.models.pretrained.packed import Packing, normalised, run_blocks
+from orchestrator.models.pretrained.operations import dropped, normalised
+from orchestrator.models.pretrained.packed import Packing, run_blocks
 
 
 class TokenEmbedding(keras.Layer):
@@ -61,12 +61,14 @@ class TextEncoder(keras.Layer):
         ids, segments = self._joined([tf.cast(text, tf.int32) for text in texts])
         present = (ids != PAD) | (tf.range(tf.shape(ids)[1]) == 0)
         indices = [ids, tf.cumsum(tf.cast(present, tf.int32), axis=1) - 1, segments]
+        norm, dropout = self.embeddings_layer_norm, self.embeddings_dropout
         if self._packs:
             packing = Packing.of(present)
-            values = self._embedded([packing.pack(each) for each in indices], training)
+            values = self._embedded([packing.pack(each) for each in indices])
+            values = dropped(dropout, normalised(norm, values, training), training)
             values = packing.unpack(run_blocks(self.blocks, values, packing, training))
         else:
-            values = self._embedded(indices, training)
+            values = dropout(norm(self._embedded(indices)), training=training)
             for block in self.blocks:
                 values = block(values, padding_mask=present, training=training)
         return _pooled(tf.cast(values, tf.float32), tf.cast(present, tf.float32)[..., None], self._pooling)
@@ -80,14 +82,14 @@ class TextEncoder(keras.Layer):
         segments = [tf.zeros_like(first), tf.zeros_like(second) + self._tokenizer.second_segment]
         return tf.concat([first, second], axis=1), tf.concat(segments, axis=1)
 
-    def _embedded(self, indices: list[tf.Tensor], training: bool) -> Any:
+    def _embedded(self, indices: list[tf.Tensor]) -> tf.Tensor:
         (ids, positions, segments), tokens = indices, self._tokenizer.tokens
         values = self.token_embedding(tf.maximum(tf.where(ids > tokens, ids - tokens, ids) - 1, 0))
         values += _rows_of(self.position_embedding.position_embeddings, positions, self.compute_dtype)
         if self.segment_embedding:
             segments = tf.minimum(segments, self.segment_embedding.input_dim - 1)
             values += _rows_of(self.segment_embedding.embeddings, segments, self.compute_dtype)
-        return self.embeddings_dropout(normalised(self.embeddings_layer_norm, values), training=training)
+        return values
 
 
 class ImageEncoder(keras.Layer):
