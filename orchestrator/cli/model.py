@@ -2,9 +2,6 @@
 
 import argparse
 import contextlib
-import glob
-import os
-import re
 import sys
 import time
 from collections.abc import Iterator
@@ -16,6 +13,7 @@ from orchestrator.errors import UserError
 from orchestrator.terminal import count, note
 
 if TYPE_CHECKING:
+    from orchestrator.inference.converted_model import ConvertedModel
     from orchestrator.inference.trained_model import TrainedModel
 _PROGRESS_EVERY_S = 10
 
@@ -27,7 +25,12 @@ def _model_parser(command: str, description: str) -> Parser:
     return parser
 
 
-def _add_task_options(parser: Parser) -> None:
+def _add_prediction_options(parser: Parser) -> None:
+    parser.add_argument(
+        "--provider",
+        metavar="NAME",
+        help="for an ONNX export, onnxruntime's provider, such as cuda or directml; default: cpu",
+    )
     parser.add_argument("--beam", type=int, metavar="N", help="replies to keep while decoding; 1 is greedy")
     parser.add_argument("--max-length", type=int, metavar="N", help="the most tokens in a reply")
     parser.add_argument(
@@ -50,10 +53,10 @@ def _task_options(options: argparse.Namespace) -> dict[str, float]:
     return chosen
 
 
-def _load_model(options: argparse.Namespace) -> "TrainedModel":
+def _load_model(options: argparse.Namespace) -> "TrainedModel | ConvertedModel":
     from orchestrator.inference.loader import load
 
-    model = load(options.run, options.checkpoint, options.tracking_uri)
+    model = load(options.run, options.checkpoint, options.tracking_uri, getattr(options, "provider", None))
     note(f"Using {model.description}.")
     return model
 
@@ -70,7 +73,7 @@ def predict(arguments: list[str]) -> None:
         help=".csv, .tsv, .jsonl, .json or .parquet; default: CSV on standard output",
     )
     parser.add_argument("--embeddings", action="store_true", help="also write each text's vector")
-    _add_task_options(parser)
+    _add_prediction_options(parser)
     parser.add_json()
     options = parser.read(arguments)
     from orchestrator.inference.prediction_files import check_output, print_tables, write_file
@@ -80,7 +83,6 @@ def predict(arguments: list[str]) -> None:
         if options.json:
             parser.error("choose one of --json and --output; a FILE that ends in .json gets JSON")
         check_output(output, options.input)
-    _refuse_a_sentence(options.input)
     chosen = _task_options(options)
     model = _load_model(options)
     rows = 0
@@ -102,18 +104,9 @@ def predict(arguments: list[str]) -> None:
         print_tables(counted(), options.json)
 
 
-def _refuse_a_sentence(given: str) -> None:
-    has_no_sign_of_a_path = " " in given and not re.search(r"[/\\*]|\.\w+$", given)
-    if has_no_sign_of_a_path and not os.path.exists(given) and not glob.glob(given):
-        raise UserError(
-            f"There is no file or folder {given}.\n"
-            "To predict for a text, put it in a file below its column's name. `chat RUN` talks to a chatbot."
-        )
-
-
 def chat(arguments: list[str]) -> None:
     parser = _model_parser("chat", "Read a line, write the reply as a line.")
-    _add_task_options(parser)
+    _add_prediction_options(parser)
     options = parser.read(arguments)
     chosen = _task_options(options)
     model = _load_model(options)
@@ -158,10 +151,19 @@ def evaluate(arguments: list[str]) -> None:
 
 
 def export(arguments: list[str]) -> None:
+    from orchestrator.inference.exports.registry import DEFAULT_FORMAT, FORMATS, find_format
+
     parser = _model_parser(
-        "export", "Write a SavedModel with its preprocessing, which is an MLflow model too."
+        "export", "Write the model with its preprocessing, once it has answered as the run does."
     )
     parser.add_argument("folder", metavar="DIR", help="a new or empty folder")
+    parser.add_argument(
+        "--format", default=DEFAULT_FORMAT, metavar="|".join(FORMATS), help=f"default: {DEFAULT_FORMAT}"
+    )
+    parser.add_argument(
+        "--check-on", metavar="INPUT", help="the rows to compare on; default: some of the run's own"
+    )
     options = parser.read(arguments)
-    _load_model(options).export(options.folder)
+    find_format(options.format).require_converter()  # before TensorFlow takes its seconds
+    _load_model(options).export(options.folder, options.format, options.check_on)
     note(f"Wrote {options.folder}. Its README.md says how to use it.")

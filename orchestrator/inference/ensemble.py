@@ -13,8 +13,9 @@ from orchestrator.data.fields import Rows
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import ModelFiles
 from orchestrator.inference.outputs import EMBEDDING, holds_label_lists, in_user_terms
+from orchestrator.inference.predictor import arrow_column
 from orchestrator.inference.scores import joined
-from orchestrator.inference.trained_model import TrainedModel, arrow_column
+from orchestrator.inference.trained_model import TrainedModel
 from orchestrator.terminal import note
 
 _VOTED = {"tags", "mask"}  # outputs that hold a choice for each word or pixel
@@ -65,8 +66,11 @@ class Ensemble(TrainedModel):
         note("Each score is the mean of the folds' own, and not that of their averaged prediction.")
         return {name: float(np.mean([each[name] for each in scores])) for name in scores[0]}
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
+    def export(self, folder: str | os.PathLike[str], format: str = "", check_on: Any = None) -> None:
         raise self._needs_one_model("an export holds one model")
+
+    def keras_model(self, name: str | None = None) -> Any:
+        raise self._needs_one_model("each has a Keras model of its own")
 
     def _encoded(self, data: Any, with_target: bool = False) -> Iterable[Any]:
         return zip(*(fold.encoded(data, with_target) for fold in self.folds), strict=True)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,10 @@ import tensorflow as tf
 
 from orchestrator.checkpoints.file import Checkpoint
 from orchestrator.compat.keras import layers_of
-from orchestrator.data.fields import input_fields
+from orchestrator.data.fields import Batch, input_fields
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, whole_folder, write_atomically, write_versioned
+from orchestrator.inference.runtime import Options, typed_inputs
 from orchestrator.inference.stored_function import (
     NotStorable,
     Place,
@@ -96,17 +97,40 @@ class Graph:
         """Takes a batch with no target, and a value for each of `options`."""
         return self._function("predict")
 
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        return self.predict.output_names
+
+    @functools.cached_property
+    def input_specs(self) -> dict[str, tf.TensorSpec]:
+        """The arrays that `predict` takes, each under its name."""
+        specs = self.predict.specs()[0]
+        return {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()}
+
+    def run(self, batch: Batch, options: Options) -> Batch:
+        outputs = self.predict(typed_inputs(batch, self.input_types), options)
+        return {name: values.numpy() for name, values in outputs.items()}
+
+    def rewritten_predict(self, *rewrites: Callable[[tf.compat.v1.GraphDef], None]) -> StoredFunction:
+        """`predict` over the same variables, after `rewrites` have changed a copy of its graph."""
+        return self._function("predict", *rewrites)
+
+    @functools.cached_property
+    def input_types(self) -> dict[str, Any]:
+        return {name: spec.dtype.as_numpy_dtype for name, spec in self.predict.specs()[0].items()}
+
     @functools.cached_property
     def scorer(self) -> Scorer:
         return Scorer(self._function("measure"), self._function("finish"))
 
-    def _function(self, name: str) -> StoredFunction:
+    def _function(self, name: str, *rewrites: Callable) -> StoredFunction:
         if name not in self._wirings:
             reason = self._problems.get(name, "Its task has no measure method.")
             raise UserError(f"This run cannot {_USES[name]}. {reason}")
-        return StoredFunction(
-            tf.compat.v1.GraphDef.FromString(self._graphs[name]), self._wirings[name], self._variable
-        )
+        graph = tf.compat.v1.GraphDef.FromString(self._graphs[name])
+        for rewrite in rewrites:
+            rewrite(graph)
+        return StoredFunction(graph, self._wirings[name], self._variable)
 
     def _variable(self, place: Place) -> tf.Variable:
         if place not in self._variables:
@@ -117,7 +141,7 @@ class Graph:
 
 def _trace_predict(task: Task, signature: dict[str, tf.TensorSpec]) -> Any:
     def predict(batch: Tensors, options: Tensors) -> Tensors:
-        return dict(_named_tensors(task.predict(batch, **options), ()))
+        return dict(named_tensors(task.predict(batch, **options)))
 
     inputs = {name: spec for name, spec in signature.items() if name in input_fields(task.fields)}
     options = {
@@ -127,11 +151,11 @@ def _trace_predict(task: Task, signature: dict[str, tf.TensorSpec]) -> Any:
     return traced(predict, inputs, options)
 
 
-def _named_tensors(outputs: Any, path: tuple[str, ...]) -> Iterator[tuple[str, tf.Tensor]]:
+def named_tensors(outputs: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, tf.Tensor]]:
     """A model's several outputs under flat names."""
     if isinstance(outputs, Mapping | list | tuple):
         for key, value in outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs):
-            yield from _named_tensors(value, (*path, str(key)))
+            yield from named_tensors(value, (*path, str(key)))
     else:
         tensor = tf.convert_to_tensor(outputs)
         is_half = tensor.dtype in (tf.float16, tf.bfloat16)

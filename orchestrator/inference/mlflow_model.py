@@ -1,34 +1,29 @@
-"""Write an MLflow model: a run's own, which links to the run's files, or an export, which stands alone.
+"""Write a run's own MLflow model, which links to the run's files, and describe an export as one.
 
 MLflow's `save_model` would load the model in a subprocess to infer its requirements, which takes seconds.
 So only its `Model` class is used, which writes the `MLmodel` file.
 """
 
-import contextlib
-import dataclasses
 import functools
 import importlib.metadata
 import platform
-import shutil
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 import yaml
 
-from orchestrator.checkpoints.file import link_checkpoint, write_checkpoint
+from orchestrator.checkpoints.file import link_checkpoint
 from orchestrator.compat.mlflow import import_mlflow
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.errors import UserError, writing_to
 from orchestrator.files import link_or_copy, whole_folder
-from orchestrator.inference.graph import Graph, describe_predict
+from orchestrator.inference.graph import describe_predict
 from orchestrator.inference.model_files import (
     DATA,
     GRAPH,
     PREPROCESSOR,
     WEIGHTS,
-    ModelFiles,
     parts_in,
     write_parts,
 )
@@ -59,24 +54,6 @@ SERVING_LIBRARIES = (
 )
 _COLUMN_TYPES = {"f": "float", "i": "long", "u": "long", "b": "boolean"}
 _OPTION_TYPES = {bool: "boolean", int: "long", float: "double"}
-_PACKAGE = Path(__file__).parents[1]
-_README = """\
-# {name}
-
-The weights of step {step} of run {run_id}.
-
-With raw input (`pip install -r requirements.txt` is all that the first two need):
-
-    mlflow models serve --env-manager local -m FOLDER
-    mlflow.pyfunc.load_model("FOLDER").predict(rows)
-    orchestrator.load("FOLDER").predict(rows)
-
-With TensorFlow alone, on arrays that are encoded as {data}/preprocessor describes:
-
-    tf.saved_model.load("FOLDER").signatures["serving_default"](**arrays)
-
-{arrays}
-"""
 
 
 def write_model(files: Path, best: Path, run_id: str) -> None:
@@ -85,14 +62,22 @@ def write_model(files: Path, best: Path, run_id: str) -> None:
         with whole_folder(files / FOLDER) as folder:
             write_parts(folder, parts_in(files), run_id, link_or_copy)
             link_checkpoint(best, folder / DATA / WEIGHTS)
-            write_description(folder, run_id)
+            write_description(folder, parts_in(files), run_id)
 
 
-def write_description(folder: Path, run_id: str, **flavor: str) -> None:
-    """`MLmodel` and the environment's files, for a folder whose parts are there."""
-    python = platform.python_version()
+def write_description(
+    folder: Path,
+    parts: Mapping[str, Path],
+    run_id: str,
+    libraries: Sequence[str] = SERVING_LIBRARIES,
+    **flavor: str,
+) -> None:
+    """`MLmodel` and the environment's files, for the model that has these parts."""
+    python, preprocessor = platform.python_version(), Preprocessor.load(parts[PREPROCESSOR])
+    if preprocessor.preset and preprocessor.tokenizer:
+        libraries = [*libraries, "tokenizers"]
     model = import_mlflow().models.Model(
-        artifact_path=FOLDER, run_id=run_id, signature=_signature(folder / DATA)
+        artifact_path=FOLDER, run_id=run_id, signature=_signature(preprocessor, parts[GRAPH])
     )
     model.add_flavor(
         "python_function",
@@ -114,17 +99,16 @@ def write_description(folder: Path, run_id: str, **flavor: str) -> None:
     (folder / "conda.yaml").write_text(yaml.safe_dump(conda), "utf-8")
     (folder / "python_env.yaml").write_text(yaml.safe_dump(virtualenv), "utf-8")
     # This package is left out: an index may hold another of its name.
-    pins = "".join(f"{name}=={version}\n" for name, version in _requirements().items())
+    pins = "".join(map(_requirement, libraries))
     (folder / "requirements.txt").write_text(pins, "utf-8")
 
 
-def _signature(data: Path) -> Any:
+def _signature(preprocessor: Preprocessor, graph: Path) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
     from mlflow.types.schema import AnyType
 
-    preprocessor = Preprocessor.load(data / PREPROCESSOR)
-    zeros, options = describe_predict(data / GRAPH) or ({}, {})
+    zeros, options = describe_predict(graph) or ({}, {})
     # MLflow's typed columns refuse what training reads: whole numbers among floats, "NA", 2007 as a category.
     inputs = [
         ColSpec("string" if kind == "text" else AnyType(), name, required=not preprocessor.transform)
@@ -150,35 +134,11 @@ def _column_type(values: np.ndarray) -> Any:
 
 
 @functools.cache
-def _requirements() -> dict[str, str]:
-    """At the versions that are installed."""
-    versions = {}
-    for name in SERVING_LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # as when it is tensorflow-rocm
-            versions[name] = importlib.metadata.version(name)
-    return versions
-
-
-def write_export(files: ModelFiles, graph: Graph, folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.samefile(Path.cwd())):
-        raise UserError(f"{folder} exists already.\nName a new folder, or remove that one.")
-    module = tf.Module()
-    module.stored = graph.predict
-    specs = {
-        name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in graph.predict.specs()[0].items()
-    }
-    module.serve = tf.function(
-        lambda batch: graph.predict(batch, graph.options), input_signature=[specs], autograph=False
-    )
-    arrays = "\n".join(f"- `{name}`: {spec.dtype.name} {spec.shape}" for name, spec in specs.items())
-    readme = _README.format(
-        name=files.name, step=files.checkpoint.step, run_id=files.run_id, data=DATA, arrays=arrays
-    )
-    with writing_to(folder, "Name another folder."), whole_folder(folder.resolve()) as unfinished:
-        tf.saved_model.save(module, str(unfinished), signatures=module.serve)
-        write_parts(unfinished, files.parts, files.run_id, shutil.copyfile)
-        write_checkpoint(unfinished / DATA / WEIGHTS, dataclasses.replace(files.checkpoint, progress={}))
-        package_copy = unfinished / "code" / _PACKAGE.name
-        shutil.copytree(_PACKAGE, package_copy, ignore=shutil.ignore_patterns("__pycache__"))
-        write_description(unfinished, files.run_id, code="code")
-        (unfinished / "README.md").write_text(readme, "utf-8")
+def _requirement(name: str) -> str:
+    """Its line, at the version that is installed. One that has a version already is kept as it is."""
+    if "=" in name:
+        return f"{name}\n"
+    try:
+        return f"{name}=={importlib.metadata.version(name)}\n"
+    except importlib.metadata.PackageNotFoundError:  # as when it is tensorflow-rocm
+        return ""

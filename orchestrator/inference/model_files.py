@@ -6,18 +6,24 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from orchestrator.checkpoints.file import Checkpoint, DamagedCheckpoint, read_checkpoint
 from orchestrator.checkpoints.folder import load_choice
+from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.tracking import artifacts, tags
+from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.store import RunInfo, Store
 
-FORMAT = 1
+FORMAT = 2  # 2 is a converted model's folder, which has no graph and no weights. All others are still 1.
 DATA = "data"  # within a model's folder, as MLflow lays it out
 WEIGHTS = "weights.npz"
-GRAPH, PREPROCESSOR, CONFIG, CODE = PARTS = ("graph", "preprocessor", "config.yaml", "code")
+PARTS = ("graph", "preprocessor", "config.yaml", "code", "keras.json")
+GRAPH, PREPROCESSOR, CONFIG, CODE, KERAS_CONFIG = PARTS
+# A script's first batch. It lies beside the run's files, so that no rows are sent to a tracking server.
+FIRST_BATCH = "first-batch.npz"
 _MANIFEST = "model.json"
 _KINDS = ("model", "other")
 
@@ -26,10 +32,12 @@ _KINDS = ("model", "other")
 class ModelFiles:
     run_id: str
     name: str
-    parts: dict[str, Path]  # `code` is absent from a run that has none
+    parts: dict[str, Path]  # `code` is absent from a run that has none, and only a script's has `keras.json`
     checkpoint: Checkpoint
     choice: str  # which checkpoint it is, in words
     data_fingerprint: str | None = None
+    conventions: int = LATEST
+    first_batch: Path | None = None
 
 
 def files_of_run(store: Store, run: RunInfo, choice: str) -> ModelFiles:
@@ -41,18 +49,20 @@ def files_of_run(store: Store, run: RunInfo, choice: str) -> ModelFiles:
         )
     checkpoint = load_choice(fetch, choice, _KINDS)
     parts = {}
-    for part in PARTS:
+    for part in PARTS if run.script else (GRAPH, PREPROCESSOR, CONFIG, CODE):
         try:
             parts[part] = fetch(part)
         except FileNotFoundError:
-            if part != CODE:
+            if part not in (CODE, KERAS_CONFIG):
                 raise UserError(
                     f"Run {run.name} has lost its {part} artifact, and cannot be loaded."
                 ) from None
     if choice == "best" and checkpoint.progress["best_step"] is None:
         choice = "last"  # the run has no validation score
     words = "the checkpoint" if choice.isdecimal() else f"the {choice} checkpoint"
-    return ModelFiles(run.id, run.name, parts, checkpoint, words, run.tags.get(tags.DATA_FINGERPRINT))
+    fingerprint, conventions = run.tags.get(tags.DATA_FINGERPRINT), int(run.tags.get(tags.CONVENTIONS, FIRST))
+    first_batch = RunFolder(store, run.id).path / FIRST_BATCH
+    return ModelFiles(run.id, run.name, parts, checkpoint, words, fingerprint, conventions, first_batch)
 
 
 def _has_graph(fetch: Callable[[str], Path]) -> bool:
@@ -65,17 +75,26 @@ def is_model_folder(folder: Path) -> bool:
     return os.path.isfile(folder / DATA / _MANIFEST)
 
 
+def read_manifest(folder: Path) -> dict[str, Any]:
+    """What a model's folder says of itself. Only an export's has more than `run_id`."""
+    return read_versioned(folder / DATA / _MANIFEST, FORMAT)
+
+
+def require_files(folder: Path, *names: str) -> None:
+    for name in names:
+        if not (folder / name).exists():
+            raise UserError(f"Cannot load {folder}: {name} is missing.\nCopy or export it again.")
+
+
 def files_in_folder(folder: Path) -> ModelFiles:
-    data = folder.resolve() / DATA
-    manifest = read_versioned(data / _MANIFEST, FORMAT)
-    parts = parts_in(data)
-    if missing := set(PARTS) - {CODE, *parts}:
-        raise UserError(f"Cannot load {folder}: {DATA}/{min(missing)} is missing.\nCopy or export it again.")
+    data, manifest = folder.resolve() / DATA, read_manifest(folder)
+    require_files(folder, *(f"{DATA}/{part}" for part in (CONFIG, GRAPH, PREPROCESSOR)))
     try:
         checkpoint = read_checkpoint(data / WEIGHTS, _KINDS)
     except DamagedCheckpoint as damage:
         raise UserError(f"Cannot load {folder}: {damage}.\nCopy or export it again.") from None
-    return ModelFiles(manifest["run_id"], data.parent.name, parts, checkpoint, "the weights")
+    name, conventions = data.parent.name, manifest.get("conventions", LATEST)
+    return ModelFiles(manifest["run_id"], name, parts_in(data), checkpoint, "the weights", None, conventions)
 
 
 def parts_in(folder: Path) -> dict[str, Path]:
@@ -83,11 +102,11 @@ def parts_in(folder: Path) -> dict[str, Path]:
 
 
 def write_parts(
-    folder: Path, parts: dict[str, Path], run_id: str, copy: Callable[[Path, Path], object]
+    folder: Path, parts: dict[str, Path], run_id: str, copy: Callable[[Path, Path], object], **facts: Any
 ) -> None:
-    """All of a model's folder but its weights."""
+    """All of a model's folder but its weights. `facts` go into its manifest."""
     data = folder / DATA
-    write_versioned(data / _MANIFEST, FORMAT, {"run_id": run_id})
+    write_versioned(data / _MANIFEST, 1 if GRAPH in parts else FORMAT, {"run_id": run_id, **facts})
     for name, source in parts.items():
         for file in source.rglob("*") if source.is_dir() else [source]:
             if file.is_file() and "__pycache__" not in file.parts:

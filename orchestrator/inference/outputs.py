@@ -5,7 +5,7 @@ import numpy as np
 from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.target import PREDICTION, Columns, Target, class_columns
-from orchestrator.data.fields import TARGET
+from orchestrator.data.fields import PAD, TARGET
 
 EMBEDDING = "embedding"
 
@@ -45,6 +45,17 @@ def _is_like_a_number_target(values: np.ndarray, preprocessor: Preprocessor) -> 
         target is not None
         and target.kind == "number"
         and values.shape[1:] in (target.shape, (*target.shape, 1))
+    )
+
+
+def joined(parts: list[np.ndarray]) -> np.ndarray:
+    """One after another. Arrays that follow the length of their batch's text are padded to the longest."""
+    if len({part.shape[1:] for part in parts}) == 1:
+        return np.concatenate(parts)
+    shape = np.max([part.shape for part in parts], axis=0)
+    gaps = ([(0, 0), *((0, gap) for gap in (shape - part.shape)[1:])] for part in parts)
+    return np.concatenate(
+        [np.pad(part, gap, constant_values=PAD) for part, gap in zip(parts, gaps, strict=True)]
     )
 
 

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from orchestrator.data.sources.download import is_address
-from orchestrator.data.sources.files import list_files
+from orchestrator.data.sources.raw_input import input_files
 from orchestrator.errors import UserError, writing_to
 from orchestrator.files import unfinished_name
 from orchestrator.terminal import count, note
@@ -31,7 +31,7 @@ def check_output(path: Path, input_location: str) -> None:
         raise UserError(f"The name {path} tells no format.\nEnd it in one of {', '.join(_WRITERS)}.")
     if path.is_dir():
         raise UserError(f"{path} is a folder.\nName a file.")
-    inputs = list_files(input_location) if path.exists() and not is_address(input_location) else []
+    inputs = input_files(input_location) if path.exists() and not is_address(input_location) else []
     if any(file.path.samefile(path) for file in inputs):
         raise UserError(f"--output {path} would replace the input.\nName another file.")
 

@@ -9,11 +9,13 @@ import yaml
 from orchestrator.config.data import DataSettings
 from orchestrator.data.batches import in_order
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.data.fields import PAD, Batch, Field, Rows
+from orchestrator.data.dataset import Dataset
+from orchestrator.data.fields import Batch, Field, Rows
 from orchestrator.data.negatives import with_negatives
 from orchestrator.data.store.arrays import ArrayRows
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CONFIG, ModelFiles
+from orchestrator.inference.outputs import joined
 from orchestrator.redaction import with_environment
 from orchestrator.terminal import warn
 from orchestrator.training.evaluation import Scorer, evaluation_batch_size
@@ -25,13 +27,14 @@ _PREFIXES = {"validation": "val", "test": "test"}
 class RunSettings:
     data: dict
     batch_size: int
+    is_script: bool
 
 
 def read_settings(files: ModelFiles, fields: Mapping[str, Field]) -> RunSettings:
     config = yaml.safe_load(files.parts[CONFIG].read_bytes())
     trainer = config["trainer"]
     batch_size = evaluation_batch_size(fields, trainer["batch_size"], trainer["accumulate"] or 1)
-    return RunSettings(config["data"], batch_size)
+    return RunSettings(config["data"], batch_size, bool(config.get("script", {}).get("path")))
 
 
 def score_pieces(scorer: Scorer, pieces: Iterable[Rows], settings: RunSettings) -> dict[str, float]:
@@ -42,18 +45,26 @@ def score_pieces(scorer: Scorer, pieces: Iterable[Rows], settings: RunSettings) 
     return scorer(batch for rows in pieces for batch in in_order(rows, settings.batch_size)).scores
 
 
-def score_own_data(
-    scorer: Scorer, preprocessor: Preprocessor, settings: RunSettings, fingerprint: str | None
-) -> dict[str, float]:
+def own_data(
+    preprocessor: Preprocessor, settings: RunSettings, fingerprint: str | None, describe: bool = True
+) -> Dataset:
+    """The data that the run's config names, encoded as the run encodes it."""
     from orchestrator.data.prepare import prepare
     from orchestrator.data.sources.source import with_own_downloads
 
+    return prepare(
+        with_own_downloads(DataSettings(**with_environment(settings.data)), fingerprint),
+        preprocessor=preprocessor,
+        describe=describe,
+        is_grandfathered=lambda found: found == fingerprint,
+    )
+
+
+def score_own_data(
+    scorer: Scorer, preprocessor: Preprocessor, settings: RunSettings, fingerprint: str | None
+) -> dict[str, float]:
     try:
-        dataset = prepare(
-            with_own_downloads(DataSettings(**with_environment(settings.data)), fingerprint),
-            preprocessor=preprocessor,
-            is_grandfathered=lambda found: found == fingerprint,
-        )
+        dataset = own_data(preprocessor, settings, fingerprint)
     except UserError as error:
         raise UserError(
             f"{error}\nWithout the run's own data, name a file to score: evaluate RUN FILE"
@@ -75,14 +86,3 @@ def score_own_data(
 
 def _stacked(batches: list[Batch]) -> Batch:
     return {name: joined([batch[name] for batch in batches]) for name in batches[0]}
-
-
-def joined(parts: list[np.ndarray]) -> np.ndarray:
-    """One after another. Arrays that follow the length of their batch's text are padded to the longest."""
-    if len({part.shape[1:] for part in parts}) == 1:
-        return np.concatenate(parts)
-    shape = np.max([part.shape for part in parts], axis=0)
-    gaps = ([(0, 0), *((0, gap) for gap in (shape - part.shape)[1:])] for part in parts)
-    return np.concatenate(
-        [np.pad(part, gap, constant_values=PAD) for part, gap in zip(parts, gaps, strict=True)]
-    )

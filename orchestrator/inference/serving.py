@@ -11,16 +11,15 @@ from mlflow.exceptions import MlflowException
 from orchestrator.data.columns.base import oddities_by_row
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.errors import UserError
-from orchestrator.inference.loader import open_model
-from orchestrator.inference.model_files import PREPROCESSOR, files_in_folder
+from orchestrator.inference.loader import open_folder
+from orchestrator.inference.model_files import DATA, PREPROCESSOR
 from orchestrator.inference.outputs import with_typed_labels
 
 
 class ServedModel:
     def __init__(self, folder: Path) -> None:
-        files = files_in_folder(folder)
-        self._model = open_model(files)
-        self._preprocessor = Preprocessor.load(files.parts[PREPROCESSOR])
+        self._model = open_folder(folder)
+        self._preprocessor = Preprocessor.load(folder / DATA / PREPROCESSOR)
         kinds = self._preprocessor.raw_kinds
         self._images = [name for name, kind in kinds.items() if kind == "image"]
         self._takes_words = "words" in kinds.values()

@@ -1,98 +1,38 @@
 """What `orchestrator.load` gives: a run's preprocessing and graph, over the weights of one checkpoint."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
+import keras
 import tensorflow as tf
 
-from orchestrator.config.user_code import code_root
-from orchestrator.data.batches import in_order
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.data.columns.target import PREDICTION, Columns
-from orchestrator.data.fields import Rows
-from orchestrator.data.tables.arrays import to_arrow
 from orchestrator.devices.quiet import hidden_messages
 from orchestrator.errors import UserError, did_you_mean
+from orchestrator.inference.exports.folder import write_export
+from orchestrator.inference.exports.registry import DEFAULT_FORMAT, find_format
 from orchestrator.inference.graph import Graph
-from orchestrator.inference.mlflow_model import write_export
-from orchestrator.inference.model_files import CODE, GRAPH, PREPROCESSOR, ModelFiles
-from orchestrator.inference.outputs import EMBEDDING, holds_label_lists, in_user_terms
-from orchestrator.inference.scores import joined, read_settings, score_own_data, score_pieces
-from orchestrator.terminal import note
+from orchestrator.inference.live_task import live_task
+from orchestrator.inference.model_files import GRAPH, PREPROCESSOR, ModelFiles
+from orchestrator.inference.original import Original
+from orchestrator.inference.predictor import Predictor
+from orchestrator.inference.scores import read_settings, score_own_data, score_pieces
 
 
-class TrainedModel:
-    """`data` is a path, or rows: a list of dicts, a dict of columns, a DataFrame or an Arrow table. For a
-    model with one input it may be a list of texts or images, or an array. A lone `str` is always a path."""
+class TrainedModel(Predictor):
+    """A `Predictor` that has the run's own graph, and so can also be scored and exported."""
 
     def __init__(self, files: ModelFiles) -> None:
         self.run_id, self.name, self.step = files.run_id, files.name, files.checkpoint.step
         self.description = f"{files.choice} of {files.name}, from step {self.step:,}"
         self._files = files
-        self._preprocessor = Preprocessor.load(files.parts[PREPROCESSOR])
-        self._settings = read_settings(files, self._preprocessor.fields)
+        preprocessor = Preprocessor.load(files.parts[PREPROCESSOR])
+        self._settings = read_settings(files, preprocessor.fields)
         self._graph = Graph(files.parts[GRAPH], files.checkpoint)
+        super().__init__(files.parts, preprocessor, self._graph, self._settings.batch_size)
         with hidden_messages():
             tf.zeros(1)  # starts the runtime, which prints messages
-
-    def __repr__(self) -> str:
-        return f"<TrainedModel: {self.description}>"
-
-    @property
-    def inputs(self) -> list[str]:
-        """The columns that it takes."""
-        return list(self._preprocessor.raw_kinds)
-
-    @property
-    def classes(self) -> list[str]:
-        return list(self._preprocessor.classes)
-
-    @property
-    def can_chat(self) -> bool:
-        return len(self.inputs) == 1 and "tokens" in self._graph.predict.output_names
-
-    def predict(self, data: Any, embeddings: bool = False, **options: float) -> Columns:
-        """Arrays by name, starting with `prediction`. `options` are the task's, such as `beam`."""
-        parts = [self._predict(rows, embeddings, options) for rows in self._encoded(data)]
-        return {name: joined([part[name] for part in parts]) for name in parts[0]}
-
-    def stream(
-        self, path: str | os.PathLike[str], embeddings: bool = False, **options: float
-    ) -> Iterator[pa.Table]:
-        """The input's columns and the predictions, piece by piece, for files of any size."""
-        for index, (table, rows) in enumerate(self._read(path)):
-            columns = self._predict(rows, embeddings, options)
-            for name in columns.keys() & set(table.column_names):
-                free = _free_name(name, [*columns, *table.column_names])
-                table = table.rename_columns({name: free})
-                if not index:
-                    note(f"The input has a column {name} of its own, which is written as {free}.")
-            for name, values in columns.items():
-                table = table.append_column(name, arrow_column(values))
-            yield table
-
-    def reply(self, text: str, **options: float) -> str:
-        if not self.can_chat:
-            raise UserError(f"{self.name} does not answer text with text. Use predict.")
-        return str(self.predict([text], False, **options)[PREDICTION][0])
-
-    def embed(self, texts: list[str], column: str | None = None) -> np.ndarray:
-        """A unit vector for each text, as a text of `column`, which is the first input unless named."""
-        column = column or self.inputs[0]
-        if column not in self.inputs:
-            raise UserError(f"{self.name} has no input {column}. {did_you_mean(column, self.inputs)}")
-        texts = [texts] if isinstance(texts, str) else texts
-        columns = self.predict(dict.fromkeys(self.inputs, texts), embeddings=True)
-        return next(
-            columns[name]
-            for name in (f"{EMBEDDING}_{column}", *columns)
-            if name in columns and name.startswith(EMBEDDING)
-        )
 
     def evaluate(self, data: Any = None) -> dict[str, float]:
         """Scores on rows that have the target. With none, `val/...` and `test/...` on the run's own data."""
@@ -102,95 +42,40 @@ class TrainedModel:
         with self._own_code():
             return score_own_data(scorer, self._preprocessor, self._settings, self._files.data_fingerprint)
 
-    def export(self, folder: str | os.PathLike[str]) -> None:
-        """Write a SavedModel with the preprocessing. It is an MLflow model too, and `load` opens it."""
-        write_export(self._files, self._graph, Path(folder).expanduser())
+    def export(
+        self, folder: str | os.PathLike[str], format: str = DEFAULT_FORMAT, check_on: Any = None
+    ) -> None:
+        """Write the model with its preprocessing. The folder is an MLflow model too, and `load` opens it.
 
-    def check_options(self, options: dict[str, float]) -> dict[str, float]:
-        """All the task's options, with these in place of their defaults."""
-        defaults = self._graph.options
-        for name, value in options.items():
-            if name not in defaults:
-                raise UserError(f"{self.name} has no option {name}. {did_you_mean(name, defaults)}".strip())
-            least = min(defaults[name], 1)
-            if isinstance(defaults[name], int) and not (float(value).is_integer() and value >= least):
-                raise UserError(f"{name}={value} is not possible: it must be a whole number from {least} up.")
-        return {name: type(default)(options.get(name, default)) for name, default in defaults.items()}
+        Args:
+            folder: A new or empty folder.
+            format: `savedmodel`, `keras`, `onnx` or `litert`.
+            check_on: The rows on which the export must agree with the run, in any form that `predict` takes.
+                By default they come from the run's own data.
 
-    def _encoded(self, data: Any, with_target: bool = False) -> Iterable[Rows]:
-        if isinstance(data, str | os.PathLike):
-            return (rows for _, rows in self._read(data, with_target))
-        if hasattr(data, "iloc") and hasattr(data, "columns"):
-            # Column by column: Arrow refuses a whole DataFrame for one column of mixed values.
-            data = {
-                name: cells.astype(object).where(cells.notna(), None).tolist() for name, cells in data.items()
-            }
-        elif isinstance(data, Mapping) and any(map(np.isscalar, data.values())):
-            data = [data]
-        elif with_target and isinstance(data, tuple) and len(data) == len(self.inputs) + 1:
-            data = dict(zip([*self.inputs, self._preprocessor.target], data, strict=True))  # Keras's (x, y)
-        if not hasattr(data, "__len__"):
-            raise UserError(f"Cannot take rows from {type(data).__name__}. Pass a list, also for one row.")
-        if not all(map(len, data.values() if isinstance(data, Mapping) else [data])):
-            raise UserError("The input has no rows.")
+        Raises:
+            UserError: The model cannot be converted, or its export answers differently. No folder is left.
+        """
+        kind, given = find_format(format), None if check_on is None else self._encoded(check_on)
         with self._own_code():
-            return [self._preprocessor.encode(data, with_target)]
+            write_export(self._original(), kind, Path(folder).expanduser(), given)
 
-    def _read(
-        self, path: str | os.PathLike[str], with_target: bool = False
-    ) -> Iterator[tuple[pa.Table, Rows]]:
-        pieces = self._preprocessor.read(os.path.expanduser(path), with_target)
-        is_empty = True
-        while True:
-            with self._own_code():  # not across the yield: the caller may run other code there
-                piece = next(pieces, None)
-            if piece is None:
-                break
-            is_empty = False
-            yield piece
-        if is_empty:
-            raise UserError(f"{path} has no rows.")
+    def keras_model(self, name: str | None = None) -> keras.Model:
+        """The Keras model, built anew from the run's copy of its code, with this checkpoint's weights.
 
-    def _predict(self, rows: Rows, embeddings: bool, options: dict[str, float]) -> Columns:
-        function, options = self._graph.predict, self.check_options(options)
-        if embeddings and not any(name.startswith(EMBEDDING) for name in function.output_names):
-            raise UserError(f"{self.name} gives no embeddings. Runs of pairs and similarity do.")
-        specs = function.specs()[0]
-        parts: list[Columns] = []
-        for batch in in_order(rows, max(1, self._settings.batch_size // int(options.get("beam", 1)))):
-            inputs = {
-                name: batch[name].astype(spec.dtype.as_numpy_dtype, copy=False)
-                for name, spec in specs.items()
-            }
-            outputs = {name: values.numpy() for name, values in function(inputs, options).items()}
-            count = len(next(iter(batch.values())))
-            for name, values in outputs.items():
-                if np.shape(values)[:1] != (count,):
-                    raise UserError(
-                        f"The task's predict must give {name} for each row, not {np.shape(values)}."
-                    )
-            parts.append(in_user_terms(outputs, self._preprocessor, embeddings))
-        return {name: joined([part[name] for part in parts]) for name in parts[0]}
+        It takes and gives what it did in training: scaled arrays in, and logits or standardised numbers out.
 
-    def _own_code(self) -> contextlib.AbstractContextManager[None]:
-        """The user's preparation step comes from the run's copy."""
-        code = self._files.parts.get(CODE)
-        return code_root(code) if code else contextlib.nullcontext()
+        Args:
+            name: One of the task's `models`. By default the first.
 
+        Raises:
+            UserError: The model cannot be built again, or then answers differently from the run.
+        """
+        with self._own_code():
+            task = live_task(self._original())
+        if name is not None and name not in task.models:
+            raise UserError(f"{self.name} has no model {name}. {did_you_mean(name, task.models)}")
+        return task.model if name is None else task.models[name]
 
-def arrow_column(values: np.ndarray) -> pa.Array:
-    """One column of predictions, with a list in each cell where a row has several values."""
-    if holds_label_lists(values):  # typed, as all the lists of a piece may be empty
-        return pa.array(values, pa.list_(pa.string()))
-    if values.ndim == 1:
-        return to_arrow(values)
-    rows, width, *inner = values.shape
-    return pa.ListArray.from_arrays(
-        np.arange(rows + 1) * width, arrow_column(values.reshape(rows * width, *inner))
-    )
-
-
-def _free_name(name: str, taken: list[str]) -> str:
-    while name in taken:
-        name = f"input_{name}"
-    return name
+    def _original(self) -> Original:
+        return Original(self._files, self._preprocessor, self._settings)

@@ -9,6 +9,7 @@ from keras import ops
 from orchestrator.errors import UserError
 from orchestrator.models.averaged_weight import AveragedWeight
 from orchestrator.models.mlp import Features
+from orchestrator.models.saveable import SaveableModel
 from orchestrator.models.table_features import TableFeatures
 
 _TEXT_WIDTH = 16
@@ -43,7 +44,7 @@ class RandomSigns(keras.initializers.RandomUniform):
         return ops.sign(super().__call__(shape, dtype))
 
 
-class TableEnsemble(keras.Model):
+class TableEnsemble(SaveableModel):
     """In training each row goes to one member, drawn at random. Otherwise the members' outputs are averaged.
 
     So under any task's loss each member learns from its own errors, on rows of its own, and a step costs

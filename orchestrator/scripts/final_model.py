@@ -10,29 +10,17 @@ import tensorflow as tf
 from orchestrator.checkpoints.folder import Checkpoints, file_name
 from orchestrator.data.columns.lists import ArrayColumn
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.files import whole_folder
+from orchestrator.files import whole_file, whole_folder
 from orchestrator.inference.graph import export_graph
+from orchestrator.inference.live_task import ModelOutputs
 from orchestrator.inference.mlflow_model import write_model
-from orchestrator.inference.model_files import GRAPH, PREPROCESSOR
+from orchestrator.inference.model_files import FIRST_BATCH, GRAPH, KERAS_CONFIG, PREPROCESSOR
 from orchestrator.run.open_run import OpenRun
 from orchestrator.scripts.session import Trained
-from orchestrator.tasks.base import Task
-from orchestrator.tasks.sums import Tensors
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import TrainingState
 
-
-class ModelOutputs(Task):
-    """Predicts as `model.predict` does."""
-
-    def __init__(self, model: keras.Model, inputs: Any, preprocessor: Preprocessor) -> None:
-        self.models, self.optimizers, self.fields = {"model": model}, {}, preprocessor.fields
-        self._structure = inputs
-
-    def predict(self, batch: Tensors) -> Tensors:
-        inputs = tf.nest.pack_sequence_as(self._structure, [batch[name] for name in self.fields])
-        outputs = self.model.predict_step((inputs,))
-        return outputs if isinstance(outputs, Mapping) else {"output": outputs}  # type: ignore[return-value]
+_KEPT_ROWS = 64
 
 
 def store_final_model(run: OpenRun, trained: Trained, step: int) -> str | None:
@@ -64,7 +52,11 @@ def store_final_model(run: OpenRun, trained: Trained, step: int) -> str | None:
             name: tf.TensorSpec([None, *field.shape], field.dtype)
             for name, field in preprocessor.fields.items()
         }
-        export_graph(ModelOutputs(model, trained.inputs, preprocessor), None, signature, state, files / GRAPH)
+        task = ModelOutputs(model, trained.inputs, preprocessor)
+        export_graph(task, None, signature, state, files / GRAPH)
+        task.write_config(files / KERAS_CONFIG)
+        with whole_file(files.parent / FIRST_BATCH) as unfinished, unfinished.open("wb") as file:
+            np.savez(file, *(each[:_KEPT_ROWS] for each in arrays))  # for `export` to check on
         write_model(files, files / file_name(step), run.recorder.id)
     return state.weights_sha256()
 

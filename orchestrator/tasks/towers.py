@@ -10,12 +10,13 @@ from keras.initializers import Constant
 from orchestrator.data.encoded_rows import key_factors
 from orchestrator.errors import UserError
 from orchestrator.models.pretrained.model import Pretrained
+from orchestrator.models.saveable import SaveableModel
 from orchestrator.tasks.base import Task, TaskSetup
 from orchestrator.tasks.inputs import text_fields, trimmed
 from orchestrator.tasks.sums import Tensors
 
 
-class Calibration(keras.Model):
+class Calibration(SaveableModel):
     """A learned straight line from the cosine to the score."""
 
     def __init__(self, slope: float, offset: float) -> None:

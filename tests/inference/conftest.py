@@ -4,18 +4,18 @@ import functools
 import pytest
 
 import orchestrator
-from tests.samples import OVERRIDES, write_samples
+from tests.inference.every_task import RUNS, write_data
 
 
 @pytest.fixture(scope="session")
 def _shared_runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs")
-    write_samples(folder)
+    write_data(folder)
 
     @functools.cache
     def train(task):
         with contextlib.chdir(folder):
-            return orchestrator.train([*OVERRIDES[task], f"run_name={task}"])
+            return orchestrator.train([*RUNS[task], f"run_name={task}"])
 
     return folder, train
 

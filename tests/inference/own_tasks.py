@@ -63,3 +63,14 @@ class ScoresInPython(Fitting):
 class CannotPredict(Fitting):
     def predict(self, batch):
         return {"output": batch["no such key"]}
+
+
+class Unconvertible(Fitting):
+    def predict(self, batch):
+        return {"output": tf.linalg.svd(self.model(self.inputs(batch))[..., None], compute_uv=False)}
+
+
+class Sampling(Fitting):
+    def predict(self, batch):
+        logits = self.model(self.inputs(batch))
+        return {"output": logits + tf.random.normal(tf.shape(logits))}

@@ -16,6 +16,7 @@ _SYSTEM_FILE = re.compile(
 )
 # These are no part of the fingerprint. A layout leaves out further descriptions, which are.
 _STRAY_FILE = re.compile(r"(?i)(readme|licen[cs]e)(\.txt|\.rst|\.html)?|.*\.(md|py|ipynb|pdf|sha256|md5)")
+_LIKE_A_PATH = re.compile(r"\S*[/\\*]\S*|.*\.[A-Za-z]\w*")
 NO_DATA = "descriptions and the like"
 
 
@@ -34,15 +35,21 @@ class File:
             raise UserError(f"The name of {self.name} is not valid UTF-8.\nRename it.") from None
 
 
-def list_files(location: str, name: str | None = None, strays: list[File] | None = None) -> list[File]:
-    """`name` stands for the location in messages. READMEs and the like are added to `strays`."""
+def list_files(
+    location: str, name: str | None = None, strays: list[File] | None = None, if_text: str = ""
+) -> list[File]:
+    """`name` stands for the location in messages. READMEs and the like are added to `strays`.
+
+    `if_text` is the advice for a location that does not exist, and may be a text instead of a path.
+    """
+    if_text = "" if _LIKE_A_PATH.fullmatch(location) else if_text
     if not location:
         raise UserError("The data's path is empty.\nName a file, a folder, a glob or an address.")
     path = Path(os.path.expanduser(location))
     try:
         is_file = path.is_file()
     except OSError as error:
-        raise UserError(f"Cannot use {location}: {error.strerror}.\nCheck the path.") from None
+        raise UserError(f"Cannot use {location}: {error.strerror}.\n{if_text or 'Check the path.'}") from None
     if is_file:
         return [File(path.absolute(), _shown(path))]
     if path.is_dir():
@@ -52,7 +59,7 @@ def list_files(location: str, name: str | None = None, strays: list[File] | None
             f"{location} is a pipe or a device, and data is read more than once.\nSave it to a file."
         )
     else:
-        root, paths = _matches(path, location)
+        root, paths = _matches(path, location, if_text)
     depth = len(root.parts)
     files, strays = list[File](), [] if strays is None else strays
     for path in paths:
@@ -63,14 +70,15 @@ def list_files(location: str, name: str | None = None, strays: list[File] | None
     return files
 
 
-def _matches(pattern: Path, location: str) -> tuple[Path, list[Path]]:
+def _matches(pattern: Path, location: str, advice: str) -> tuple[Path, list[Path]]:
     """A glob's folder and files. A folder that exists is no pattern, even with brackets in its name."""
     root = next((parent for parent in pattern.parents if parent.is_dir()), Path())
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
     if not names:
         siblings = os.listdir(root) if root == pattern.parent else []
         hint = did_you_mean(pattern.name, (name for name in siblings if not _HIDDEN.fullmatch(name)))
-        raise UserError(f"There is no file or folder {location}. {hint}".strip())
+        lines = (f"There is no file or folder {location}. {hint}".strip(), advice)
+        raise UserError("\n".join(filter(None, lines)))
     matches = sorted(root / name for name in names)
     return root, list(dict.fromkeys(file for match in matches for file in _data_files(match, frozenset())))
 

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.sources.download import fetched, is_address
-from orchestrator.data.sources.files import list_files
+from orchestrator.data.sources.files import File, list_files
 from orchestrator.data.sources.layouts.listing import Listing
 from orchestrator.data.sources.layouts.registry import read_files
 from orchestrator.data.tables import names
@@ -51,11 +51,17 @@ def _is_one_row(raw: Any, row_shape: Sequence[int]) -> bool:
     )
 
 
+def input_files(location: str) -> list[File]:
+    """The files to predict for. People try a sentence in their place."""
+    advice = "To predict for a text, put it in a file below its column's name. `chat RUN` talks to a chatbot."
+    return list_files(location, if_text=advice)
+
+
 def file_chunks(location: str, options: ReadOptions, array_input: str | None) -> Iterator[Chunk]:
     """`array_input` is the name of the run's only input, where that is an image or an array."""
     findings, rows_of_totals = Findings(), list[str]()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        files = [fetched(location, Path(scratch))] if is_address(location) else list_files(location)
+        files = [fetched(location, Path(scratch))] if is_address(location) else input_files(location)
         for _, pieces in read_files(Listing(files, None, options, Path(scratch), findings)):
             first = last = None
             for chunk in (chunk for piece in pieces for chunk in piece.chunks()):

@@ -1,0 +1,1 @@
+"""The formats of `export`, one file each. None imports TensorFlow until it is written."""

@@ -1,0 +1,92 @@
+"""Keras's own `.keras` file: the layers and their weights, to train on or to take apart."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from unittest import mock
+
+from orchestrator.data.fields import Batch
+from orchestrator.inference.exports.format import ExportFormat, NotConvertible, Written
+
+if TYPE_CHECKING:
+    from orchestrator.inference.original import Original
+
+_USAGE = """\
+With Keras{alone}:
+
+{lines}
+
+A Keras model is the network alone, as in training. It takes images from 0 to 1 unless it scales them itself,
+and numbers followed by one-hot categories in one array. The built-in models give logits or standardised
+numbers. The arrays below are those before and after these steps."""
+
+
+def _write(original: "Original", path: Path) -> Written:
+    """The task's first model goes to `path`, and any other that its `predict` calls beside it."""
+    from orchestrator.inference.exports.keras_layers import own_classes, with_inputs
+    from orchestrator.inference.live_task import live_task, predict_eagerly
+
+    task, calls = live_task(original), dict[str, list[Any]]()
+
+    def recorded(name: str, call: Callable, inputs: Any, **options: Any) -> Any:
+        calls.setdefault(name, []).append(inputs)
+        return call(inputs, **options)
+
+    spies = {name: functools.partial(recorded, name, model.call) for name, model in task.models.items()}
+    with _calls_replaced(task.models, spies):
+        predict_eagerly(task, original, next(original.sample()))
+    if not calls:
+        raise NotConvertible(
+            "its task predicts by calling parts of the model in turn, as decoding does, and a .keras file "
+            "holds one call. In Python, load(RUN).keras_model() gives the model"
+        )
+    has_text = any(field.ragged for field in original.preprocessor.fields.values())
+    loaded, imports, lines = dict[str, Any](), set[str](), []
+    for name, inputs in calls.items():
+        file = path if not loaded else path.with_name(f"{name}.keras")
+        model = with_inputs(task.models[name], inputs[0], has_text)
+        classes = own_classes(model)
+        loaded[name] = _saved_and_loaded(model, file, classes)
+        imports |= {f"from {each.__module__} import {each.__name__}" for each in classes.values()}
+        named = ", ".join(f'"{key}": {each.__name__}' for key, each in classes.items())
+        lines.append(f'keras.saving.load_model("FOLDER/{file.name}"{f", {{{named}}}" * bool(named)})')
+
+    def run(batch: Batch) -> Batch:
+        with _calls_replaced(task.models, loaded):
+            return predict_eagerly(task, original, batch)
+
+    alone = ", and FOLDER/code and FOLDER/data/code on Python's path" if imports else " alone"
+    text = "\n".join(f"    {line}" for line in [*sorted(imports), *lines])
+    return Written(run, _USAGE.format(alone=alone, lines=text))
+
+
+def _saved_and_loaded(model: Any, file: Path, classes: dict[str, type]) -> Any:
+    import keras
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            keras.saving.save_model(model, file)
+            # Not in safe mode: a Lambda layer in it is the code that has just been run.
+            return keras.saving.load_model(file, classes, compile=False, safe_mode=False)
+    except (NotImplementedError, TypeError, ValueError) as error:
+        if not classes:
+            raise
+        raise NotConvertible(
+            f"Keras cannot save and load {', '.join(classes)}. Each needs a get_config() that gives "
+            "the arguments of its constructor"
+        ) from error
+
+
+@contextlib.contextmanager
+def _calls_replaced(models: Mapping[str, Any], calls: Mapping[str, Callable]) -> Iterator[None]:
+    """On the models themselves, as a task may hold them under other names too."""
+    with contextlib.ExitStack() as stack:
+        for name, call in calls.items():
+            stack.enter_context(mock.patch.dict(vars(models[name]), call=functools.partial(call)))
+        yield
+
+
+KERAS = ExportFormat("keras", "model.keras", _write)
