@@ -1,6 +1,6 @@
 """Submit examples/train.sbatch to a real Slurm, interrupt the jobs, and compare their weights.
 
-    python benchmarks/slurm_jobs.py [run] [sweep] [workers]
+    python benchmarks/slurm_jobs.py [run] [workers] [sweep]
 
 Slurm runs in a private network that has only a loopback device, so this needs root. A job is held back by a
 hook until its last start. Each must then end with the weights of the same command outside Slurm.
@@ -35,6 +35,11 @@ def back(evaluation):
 # Options for sbatch, the command, and what is added to it outside Slurm.
 CASES = {
     "run": (["--cpus-per-task=1"], [], ["device.threads=1"]),
+    "workers": (
+        ["--nodes=2"],
+        ["trainer.shards=2", "device.workers=2"],
+        ["device.threads=1", "device.workers=1"],
+    ),
     "sweep": (["--nodes=2"], ["-m", "seed=0,1"], ["device.threads=1"]),
 }
 
@@ -48,7 +53,7 @@ def weights() -> list[str]:
 def interrupted_job(options: list[str], command: list[str]) -> None:
     """Its first start ends with Slurm's warning of the time limit, and its second as in a preemption."""
     job = output("sbatch", "--parsable", "--output=log", "--time=60", *options, str(BATCH_SCRIPT), *command)
-    nodes = int(output("squeue", "--noheader", f"--job={job}", "--format=%D"))
+    nodes = 2 if "-m" in command else 1  # on which a hook is called
 
     def state() -> str:
         return output("squeue", "--noheader", "--states=all", f"--job={job}", "--format=%T")

@@ -12,12 +12,13 @@ from tensorflow.python.framework import kernels
 
 from orchestrator.config.compose import compose
 from orchestrator.data.negatives import with_negatives
-from orchestrator.data.prepare import prepare
 from orchestrator.diagnostics.graph import all_nodes
+from orchestrator.run.data import prepare_anew
 from orchestrator.training.build import build_task, fresh_keras
 from orchestrator.training.evaluation import as_tensors, batch_signature
 from tests.devices.imitation import show_a_gpu
 from tests.samples import OVERRIDES, write_samples
+from tests.tiny_encoders import image_encoder, text_encoder
 
 pytestmark = pytest.mark.skipif(not tf.test.is_built_with_cuda(), reason="this build has no GPU kernels")
 
@@ -27,6 +28,7 @@ ROWS = ["data.path=rows.jsonl", "data.inputs=[a]", "data.weight=w", "model.dropo
 TEXT = ["+experiment=text", "data.path=rows.csv", "data.inputs=[answer]", "data.target=grade"]
 PRICES = ["+experiment=regression", "data.path=rows.csv", "data.inputs=[size,shop]", "data.target=price"]
 CHATBOT = [*OVERRIDES["chatbot"], "model.dropout=0.1"]
+PRETRAINED = ["model=pretrained", "model.preset=bert", "data.path=rows.csv"]
 STEPS = {
     "table": OVERRIDES["classification"],
     "table_ensemble": [*PRICES, "model=table_ensemble"],
@@ -38,6 +40,8 @@ STEPS = {
     "transformer": [*CHATBOT, "model=transformer", "model.depth=1", "trainer.precision=mixed_bfloat16"],
     "pairs": OVERRIDES["pairs"],
     "similarity": OVERRIDES["similarity"],
+    "retrieval": [*PRETRAINED, "+experiment=pairs", "data.inputs=[질문,answer]"],
+    "pretrained_images": [*OVERRIDES["images"], "model=pretrained", "model.preset=vit"],
     "several": [*ROWS, "data.target=[sign,b]"],
     "labels": [*ROWS, "data.target=signs", "data.target_kind=labels"],
     "array": [*ROWS, "data.target=pair", "data.target_kind=array"],
@@ -53,6 +57,8 @@ STEPS = {
 def folder(tmp_path_factory):
     folder, generator = tmp_path_factory.mktemp("steps"), np.random.default_rng(0)
     write_samples(folder)
+    text_encoder(folder / "bert")
+    image_encoder(folder / "vit")
     with (folder / "rows.jsonl").open("w") as file:
         for a, b in generator.normal(size=(40, 2)).round(2).tolist():
             signs = ["up" if value > 0 else "down" for value in (a, b)]
@@ -123,7 +129,7 @@ def test_every_built_in_task_is_among_the_steps(folder, monkeypatch):
 def test_each_operation_of_a_step_has_a_gpu_kernel(folder, monkeypatch, name):
     monkeypatch.chdir(folder)
     config = compose(STEPS[name])
-    dataset = prepare(config.data)
+    dataset = prepare_anew(config)
     splits = with_negatives(dataset.splits, config.data.negatives)
     rows = splits["train"].take(np.arange(2))
     with fresh_keras(config):
