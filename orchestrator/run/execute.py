@@ -122,9 +122,7 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
                 if passes.encodes_rows:
                     scorer = trace_scorer(task, batch_signature(batch, fields))
                 if run.team:
-                    divided = divided_stepper(
-                        run, run.team, task, whole, batches, rates, eval_every * bool(hooks)
-                    )
+                    divided = divided_stepper(run, run.team, task, whole, batches, rates, eval_every)
                     scorer = scorer and DividedScorer.of(scorer, run.team)
         run.note_continuation(progress.step, f" of {total_steps}")
 

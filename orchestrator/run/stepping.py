@@ -64,9 +64,9 @@ def divided_stepper(
     whole: TaskStepper,
     batches: Batches,
     rates: LearningRates,
-    hooks_every: int,
+    eval_every: int,
 ) -> ShardedStepper:
-    """The step of `whole`, traced for shards and sent to the team. `hooks_every` is 0 with no hooks.
+    """The step of `whole`, traced for shards and sent to the team.
 
     Raises:
         UserError: The step cannot be divided.
@@ -92,7 +92,7 @@ def divided_stepper(
         rates,
         whole.capacity,
         fast_layers if trainer.fast_paths else contextlib.nullcontext,
-        hooks_every,
+        changed_every=eval_every,  # by hooks, and by a task that calibrates itself
     ).with_plan(whole.plan)
     team.send_variables(stepper.traced_loop(batches.size)[1])
     return stepper

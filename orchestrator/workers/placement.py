@@ -27,6 +27,7 @@ class Room:
     group: Any
     workers: int
     threads: int
+    most_threads: int  # that each worker could have
     gpus: int  # of each worker
 
     def actor_options(self, rank: int) -> dict[str, Any]:
@@ -45,8 +46,7 @@ def find_room(config: Config, threads: int | None, may_shrink: bool) -> Iterator
     is_trial = runtime.state.assigned is not None  # its sweep has given it part of one machine
     if is_cluster(config.ray.address) and not is_trial:
         with connect(config.ray.address, modules=modules_of(config)) as ray:
-            room = _on_cluster(ray, config, threads, may_shrink)
-            yield room
+            yield _on_cluster(ray, config, threads, may_shrink)
         return
     workers = config.device.workers
     with (
@@ -55,7 +55,8 @@ def find_room(config: Config, threads: int | None, may_shrink: bool) -> Iterator
         connect(cores=workers, gpus=len(cards), stays_here=True) as ray,
     ):
         group = ray.util.placement_group([{"CPU": 1, "GPU": int(bool(cards))}] * workers)
-        yield Room(ray, group, workers, threads or max(1, usable_cores() // workers), int(bool(cards)))
+        share = max(1, usable_cores() // workers)
+        yield Room(ray, group, workers, threads or share, share, int(bool(cards)))
 
 
 @contextlib.contextmanager
@@ -102,18 +103,18 @@ def _on_cluster(ray: Any, config: Config, threads: int | None, may_shrink: bool)
                 f"device.workers is {device.workers}.\nLower it or device.threads, or add nodes."
             )
         workers = max(size for size in range(1, min(most, room_for) + 1) if (shards or size) % size == 0)
-        cores = threads or max(
+        share = max(
             each
             for each in range(1, int(home["Resources"]["CPU"]) + 1)
             if sum(_slots(held, each, gpus) for held in resources) >= workers
         )
         at_home = [{"ray.io/node-id": home["NodeID"]}] + [{}] * (workers - 1)
-        bundles = [{"CPU": cores, "GPU": gpus}] * workers
-        group = ray.util.placement_group(bundles, bundle_label_selector=at_home)
+        bundles = [{"CPU": threads or share, "GPU": gpus}] * workers
+        group = ray.util.placement_group(bundles, "PACK" if gpus else "SPREAD", bundle_label_selector=at_home)
         if group.wait(_READY_S):
             if workers < device.workers:
                 warn(f"the cluster now has room for {workers} of the {device.workers} workers.")
-            return Room(ray, group, workers, cores, gpus)
+            return Room(ray, group, workers, threads or share, share, gpus)
         ray.util.remove_placement_group(group)
         # A frozen node may keep its place in the cluster for minutes.
         most = max(1, workers - 1) if may_shrink else most

@@ -13,6 +13,7 @@ from orchestrator.config.user_code import user_root
 from orchestrator.devices import runtime
 from orchestrator.devices.budget import usable_cores
 from orchestrator.devices.session import Device, accept_assignment, reserve_device, use_device
+from orchestrator.terminal import count, note
 from orchestrator.training.distributed.team import Alone, Team
 from orchestrator.workers.follower import THREADS, Follower, Surroundings
 from orchestrator.workers.network import LOOPBACK, free_port, join_workers
@@ -33,6 +34,7 @@ def use_workers(config: Config, recorded_threads: int | None) -> Iterator[tuple[
             point_out_idle_nodes()
         take_device = reserve_device if config.script.path else use_device
         with take_device(config.device, recorded_threads or shard_threads) as device:
+            _point_out_idle_cores(config, device, usable_cores())
             yield device, _alone(config)
         return
     parent = current_parent()
@@ -41,6 +43,7 @@ def use_workers(config: Config, recorded_threads: int | None) -> Iterator[tuple[
     kept = min(recorded_threads, usable_cores()) if recorded_threads and shard_threads else None
     threads = config.device.threads or kept or shard_threads
     with find_room(config, threads, parent.is_restart) as room, _team_in(room, config) as (device, team):
+        _point_out_idle_cores(config, device, room.most_threads)
         yield device, team
 
 
@@ -83,6 +86,16 @@ def _team_in(room: Room, config: Config) -> Iterator[tuple[Device, Team | None]]
             raise_if_failure(answer, rank)
         described = replace(device, description=f"{room.workers} workers, each on {device.description}")
         yield described, RayTeam(ray, followers, watch, list(hardware.values()), config.trainer.shards)
+
+
+def _point_out_idle_cores(config: Config, device: Device, cores: int) -> None:
+    """`cores` is what each worker could have."""
+    is_default = config.trainer.shards and not config.device.threads and runtime.state.assigned is None
+    if is_default and not device.cards and cores > device.threads:
+        note(
+            f"With shards, a worker has {count(device.threads, 'thread')} however many workers there are. "
+            f"device.threads={cores} would use the idle cores, with other bits."
+        )
 
 
 def _alone(config: Config) -> Team | None:

@@ -92,13 +92,16 @@ class Watch:
 
     def _review(self, work: Round) -> None:
         work.age_s += TICK_S
+        has_finished = work.is_chief_done
         for rank, call in work.calls.items():
             if rank not in work.answered and self._is_ready(call):
                 work.answered.add(rank)
                 with contextlib.suppress(self._ray.exceptions.RayTaskError):  # the chief meets it too
-                    if isinstance(answer := self._answer(rank, call), Failure) and answer.code:
+                    answer = self._answer(rank, call)
+                    has_finished |= answer is not False  # which a worker with no share gives at once
+                    if isinstance(answer, Failure) and answer.code:
                         self._on_failure()
-        if work.first_done_s is None and (work.answered or work.is_chief_done):
+        if work.first_done_s is None and has_finished:
             work.first_done_s = work.age_s
         behind = [*[0] * (not work.is_chief_done), *sorted(work.calls.keys() - work.answered)]
         if behind and work.first_done_s and work.age_s > SILENCE_S + _SLOWER_BY * work.first_done_s:
