@@ -35,6 +35,7 @@ _NEVER = -1e30
 class Seq2Seq(Task):
     main_metric = "perplexity"
     suits_xla = False
+    applies_weights = True
 
     def __init__(
         self,
@@ -75,9 +76,12 @@ class Seq2Seq(Task):
         state = self.adapter.encode(self._source(batch), training)
         outputs, _ = self.adapter.decode(given, state, training)
         logits = self._logits(outputs, lambda values: rows_at(values, real))
-        loss = Sum.of(_cross_entropy(logits, labels))
-        # Perplexity needs a copy, because the model's own penalties are added to `loss`.
-        return {"loss": loss} if training else {"loss": loss, "cross_entropy": loss}
+        losses = _cross_entropy(logits, labels)
+        loss = cross_entropy = Sum.of(losses)
+        if (weights := self.sample_weights(batch)) is not None:
+            loss = Sum.of(losses * tf.gather(weights, real[:, 0]))
+        # Perplexity has neither the rows' weights nor the model's own penalties, which are added to `loss`.
+        return {"loss": loss} if training else {"loss": loss, "cross_entropy": cross_entropy}
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
         return {"loss": means["loss"], "perplexity": tf.exp(means["cross_entropy"])}
