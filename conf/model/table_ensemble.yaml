@@ -1,8 +1,8 @@
 # Its optimizer, schedule, length and batch size are in docs/tables.md.
 _target_: orchestrator.models.table_ensemble.TableEnsemble
-members: 8
-hidden: [128, 128, 128]
-dropout: 0.0
-bins: 32
+members: 4
+hidden: [128, 128]
+dropout: 0.05
+bins: 48
 number_width: 4
 category_width: 8

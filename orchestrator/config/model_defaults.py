@@ -8,15 +8,13 @@ from collections.abc import Callable, Mapping
 _DEFAULTS: Mapping[str, Mapping[str, object]] = {
     "table_ensemble": {
         "optimizer": "adamw",
-        "optimizer.learning_rate": 0.02,
-        "optimizer.weight_decay": 0.1,
+        "optimizer.learning_rate": 0.004,
+        "optimizer.weight_decay": 0.05,
         "optimizer.beta_2": 0.95,
         "schedule": "cosine",
         "schedule.warmup_steps": 50,
-        "trainer.epochs": "null",
-        "trainer.max_steps": 2000,
-        "trainer.batch_size": 256,
-        "trainer.eval_every": 100,
+        "trainer.epochs": 100,
+        "trainer.batch_size": 64,
         "trainer.patience": "null",
         "data.validation_fraction": 0.1,
     },
@@ -32,11 +30,10 @@ _FINE_TUNING: Mapping[str, object] = {
 }
 _FINE_TUNING_IMAGES = {"optimizer.learning_rate": 5e-4, "model.head_rate": 5.0}
 _IMAGE_DATA = ("images", "cifar10", "mnist", "fashion_mnist", "digits")
-# Also set aside by a user's key: SGD is not given Adam's arguments, nor a count of epochs our step limit.
+# Also set aside by a user's key: SGD is not given Adam's arguments.
 _ALSO_REPLACED = {
     "optimizer._target_": "optimizer",
     "schedule.kind": "schedule",
-    "trainer.epochs": "trainer.max_steps",
 }
 _USUAL_CHOICES = {"optimizer": "adam", "schedule": "constant"}
 
@@ -57,6 +54,8 @@ def model_overrides(choices: Mapping[str, str], users_keys: Callable[[], set[str
     if "model._target_" in keys:
         return []
     keys |= {_ALSO_REPLACED.get(key, key) for key in keys}
+    if "trainer.max_steps" in keys:
+        defaults = {**defaults, "trainer.epochs": "null"}
     return [f"{key}={value}" for key, value in defaults.items() if not _is_set(key, keys)]
 
 

@@ -13,20 +13,22 @@ from orchestrator.models.saveable import SaveableModel
 from orchestrator.models.table_features import TableFeatures
 
 _TEXT_WIDTH = 16
+_FIRST_SCALES_GAIN = 3.0  # these scales choose among the columns
 
 
 class MemberDense(keras.Layer):
     """A dense layer with one kernel for all members. Each has its own biases, and scales for the inputs."""
 
-    def __init__(self, units: int, members: int, scales: Any, **options: Any) -> None:
+    def __init__(self, units: int, members: int, is_first: bool = False, **options: Any) -> None:
         super().__init__(**options)
-        self.units, self.members, self._scales_initializer = units, members, scales
+        self.units, self.members, self.is_first = units, members, is_first
 
     def build(self, values_shape: Any) -> None:
         size = values_shape[-1]
         uniform = keras.initializers.RandomUniform(-(size**-0.5), size**-0.5)
         self.kernel = AveragedWeight((size, self.units), uniform, name="kernel")
-        self.scales = AveragedWeight((self.members, size), self._scales_initializer, name="scales")
+        start, gain = (RandomSigns(), _FIRST_SCALES_GAIN) if self.is_first else ("ones", 1.0)
+        self.scales = AveragedWeight((self.members, size), start, name="scales", gain=gain)
         self.biases = AveragedWeight((self.members, self.units), "zeros", name="biases")
 
     def call(self, values: Any, members: Any, training: bool = False) -> Any:
@@ -59,7 +61,7 @@ class TableEnsemble(SaveableModel):
         dropout: The rate after each hidden layer.
         bins: Into how many parts the range of a number is cut.
         number_width: The size of a number's embedding.
-        category_width: The size of the embedding of a category with more than eight values.
+        category_width: The size of the embedding of a category with more than 16 values.
         vocabulary_size: For text columns, whose tokens' embeddings are averaged.
 
     Raises:
@@ -71,10 +73,10 @@ class TableEnsemble(SaveableModel):
         outputs: int,
         input_shapes: Any,
         one_hot_spans: Sequence[tuple[int, int]] | None,
-        members: int = 8,
-        hidden: Sequence[int] = (128, 128, 128),
-        dropout: float = 0.0,
-        bins: int = 32,
+        members: int = 4,
+        hidden: Sequence[int] = (128, 128),
+        dropout: float = 0.05,
+        bins: int = 48,
         number_width: int = 4,
         category_width: int = 8,
         vocabulary_size: int = 0,
@@ -100,11 +102,11 @@ class TableEnsemble(SaveableModel):
         self.table = TableFeatures(size, one_hot_spans, bins, number_width, category_width)
         self.others = Features(vocabulary_size, _TEXT_WIDTH) if has_other_inputs else None
         self.hidden = [
-            MemberDense(units, members, "ones" if index else RandomSigns(), name=f"hidden_{index}")
+            MemberDense(units, members, is_first=not index, name=f"hidden_{index}")
             for index, units in enumerate(hidden)
         ]
         self.dropouts = [keras.layers.Dropout(dropout) for _ in hidden]
-        self.head = MemberDense(outputs, members, "ones", name="output", dtype="float32")
+        self.head = MemberDense(outputs, members, name="output", dtype="float32")
         self.seeds = keras.random.SeedGenerator()
 
     def build(self, _shapes: Any) -> None:

@@ -11,7 +11,8 @@ from orchestrator.models.averaged_weight import AveragedWeight
 
 _CLIP = 3.0  # in interquartile ranges from the median
 _FARTHEST = 1e4  # keeps the square of an outlier finite
-_MOST_ONE_HOT = 9  # ids of a category, with the one for a missing value
+_MOST_ONE_HOT = 17  # ids of a category, with the one for a missing value
+_STEPS_GAIN = 3.0
 
 
 class NumberEmbedding(keras.Layer):
@@ -31,7 +32,7 @@ class NumberEmbedding(keras.Layer):
             (columns, width), keras.initializers.RandomUniform(-0.5, 0.5), name="slopes"
         )
         # From zero, so that a function bends only where the rows ask for it.
-        self.steps = AveragedWeight((columns, bins, width), "zeros", name="steps")
+        self.steps = AveragedWeight((columns, bins, width), "zeros", name="steps", gain=_STEPS_GAIN)
 
     def build(self, _shape: Any) -> None:
         """The weights are there from the start."""

@@ -14,8 +14,8 @@ def test_the_models_defaults_beat_the_experiments_in_either_order(experiment):
     config = compose([experiment, MODEL])
     assert config == compose([MODEL, experiment])
     assert config.optimizer["_target_"] == "keras.optimizers.AdamW"
-    assert (config.optimizer["learning_rate"], config.schedule.kind) == (0.02, "cosine")
-    assert (config.trainer.epochs, config.trainer.patience, config.trainer.batch_size) == (None, None, 256)
+    assert (config.optimizer["learning_rate"], config.schedule.kind) == (0.004, "cosine")
+    assert (config.trainer.epochs, config.trainer.patience, config.trainer.batch_size) == (100, None, 64)
 
 
 def test_other_models_keep_the_experiments_settings():
@@ -32,9 +32,10 @@ def test_a_typed_key_wins_wherever_it_stands_and_leaves_the_other_defaults():
     assert config.optimizer["beta_2"] == 0.95
 
 
-def test_a_length_in_epochs_is_not_cut_short_by_the_models_steps():
-    trainer = compose([*ENSEMBLE, "trainer.epochs=5000"]).trainer
-    assert (trainer.epochs, trainer.max_steps) == (5000, None)
+def test_a_length_in_steps_is_not_cut_short_by_the_models_epochs():
+    trainer = compose([*ENSEMBLE, "trainer.max_steps=5000"]).trainer
+    assert (trainer.epochs, trainer.max_steps) == (None, 5000)
+    assert compose([*ENSEMBLE, "trainer.max_steps=5000", "trainer.epochs=7"]).trainer.epochs == 7
 
 
 @pytest.mark.parametrize(
@@ -57,19 +58,19 @@ def test_the_users_experiment_file_wins(workdir):
     )
     config = compose(["+experiment=mine"])
     assert (config.trainer.epochs, config.trainer.max_steps, config.schedule.kind) == (3, None, "plateau")
-    assert (config.optimizer["learning_rate"], config.trainer.batch_size) == (0.25, 256)
+    assert (config.optimizer["learning_rate"], config.trainer.batch_size) == (0.25, 64)
 
 
 def test_the_printed_config_is_the_one_that_trains(cli):
     printed = yaml.safe_load(cli(*ENSEMBLE, "--cfg", "job").stdout)
     assert printed["optimizer"] == compose(ENSEMBLE).optimizer
-    assert printed["trainer"]["batch_size"] == 256
+    assert printed["trainer"]["batch_size"] == 64
 
 
 def test_a_sweep_over_models_gives_each_its_defaults_and_points_out_unequal_validation_rows(capsys):
     swept = ["+experiment=table", "model=mlp,table_ensemble"]
     plan = SweepPlan.of(read_space(swept, None), None)
-    assert [config.trainer.batch_size for config in plan.checked] == [32, 256]
+    assert [config.trainer.batch_size for config in plan.checked] == [32, 64]
     assert "data.validation_fraction" in capsys.readouterr().err
     SweepPlan.of(read_space([*swept, "data.validation_fraction=0.2"], None), None)
     assert not capsys.readouterr().err

@@ -84,7 +84,14 @@ def test_prediction_reads_an_average_that_only_training_moves():
     weight.value.assign(9.0)
     assert float(weight.read(training=False)) == 0
     assert float(weight.read(training=True)) == 9
-    assert float(weight.read(training=False)) == pytest.approx(8)
+    assert float(weight.read(training=False)) == pytest.approx(9 * 4 / 5)
+
+
+def test_a_gain_leaves_a_weights_start_and_multiplies_its_changes():
+    weight = AveragedWeight((), "ones", name="weight", gain=4)
+    assert float(weight.read(training=False)) == 1
+    weight.value.assign_add(0.5)
+    assert float(weight.read(training=True)) == 3
 
 
 def test_each_size_shapes_the_weights_and_only_a_large_category_is_embedded(built, rows):
