@@ -35,7 +35,7 @@ class Table:
     source: str  # a file in FOLDER, or a data set of R's modeldata package
     target: str
     has_classes: bool
-    is_held_out: bool  # never looked at while the defaults were chosen
+    is_held_out: bool  # no setting was compared on it
     left_out: tuple[str, ...] = ()
 
 
