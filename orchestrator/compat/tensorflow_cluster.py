@@ -1,12 +1,14 @@
 """The private names of TensorFlow that several workers need. `tests/workers/` fails if they change."""
 
+import contextlib
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
 from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
+from tensorflow.python.framework.errors_impl import exception_type_from_error_code
 
 
 def start_collectives(addresses: Sequence[str], rank: int) -> None:
@@ -54,6 +56,8 @@ def call_registered(name: str, inputs: Iterable[tf.Tensor], outputs: int) -> lis
     return list(context.context().call_function(name.encode(), list(inputs), outputs) or ())
 
 
-def with_python_lines(function: Any) -> Any:
-    """Within this, an error of the function's graph gains the lines that made the failing operation."""
-    return InterpolateRuntimeError(function._inference_function)
+def raise_graph_error(code: int, message: str, function: Any = None) -> NoReturn:
+    """Raise another process's error, with the lines that made the failing operation of `function`."""
+    with InterpolateRuntimeError(function._inference_function) if function else contextlib.nullcontext():
+        raise exception_type_from_error_code(code)(None, None, message) from None
+    raise AssertionError

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.compat.tensorflow_cluster import abort_collectives, with_python_lines
+from orchestrator.compat.tensorflow_cluster import abort_collectives, raise_graph_error
+from orchestrator.devices.memory import is_out_of_memory
+from orchestrator.diagnostics.stacks import is_users_file
 from orchestrator.errors import RunFailed
 from orchestrator.terminal import byte_size, note
 from orchestrator.training.distributed.team import Reader, Shares
@@ -141,8 +144,16 @@ def raise_if_failure(answer: Any, rank: int, function: Any = None) -> None:
         return
     if answer.code is None:
         raise (answer.kind or RunFailed)(f"On worker {rank}: {answer.message}") from None
-    error = tf.errors.exception_type_from_error_code(answer.code)(None, None, answer.message)
-    if function is None:
-        raise error from None
-    with with_python_lines(function):
-        raise error from None
+    try:
+        raise_graph_error(answer.code, answer.message, function)
+    except tf.errors.OpError as error:
+        if is_out_of_memory(error):
+            raise
+        lines = filter(_tells_the_user, error.message.splitlines())
+        raise RunFailed(f"On worker {rank}: " + "\n".join(lines)) from None
+
+
+def _tells_the_user(line: str) -> bool:
+    """Of a graph's error: not the frames of libraries, nor the path of nodes."""
+    frame = re.match(r'\s*File "(.*)", line', line)
+    return is_users_file(frame[1]) if frame else bool(line.strip()) and not line.lstrip().startswith("[[")
