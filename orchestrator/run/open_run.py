@@ -4,7 +4,7 @@ import contextlib
 import json
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -65,7 +65,12 @@ class OpenRun:
     earlier: RunInfo | None  # the run as it was before this command, if it is being continued
     recorded: Numerics | None  # what it has been computed with so far
     is_trial: bool
-    team: Team | None = None  # where batches are divided among workers or shards
+    get_team: Callable[[], Team | None] = lambda: None
+
+    @property
+    def team(self) -> Team | None:
+        """Where batches are divided among workers or shards. It needs TensorFlow imported."""
+        return self.get_team()
 
     @property
     def has_new_code(self) -> bool:

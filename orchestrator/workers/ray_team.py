@@ -28,12 +28,12 @@ _MESSAGE_BYTES = 32 << 20
 
 
 class RayTeam:
-    """A `Team` whose followers have joined."""
+    """A `Team` on Ray. `joining` has each follower's call of `join`."""
 
     def __init__(
-        self, ray: Any, followers: Sequence[Any], watch: Watch, hardware: Sequence[str], shards: int | None
+        self, ray: Any, followers: Sequence[Any], watch: Watch, joining: Mapping[int, Any], shards: int | None
     ) -> None:
-        self.size, self.hardware = len(followers) + 1, hardware
+        self.size = len(followers) + 1
         self.shards, self.adds_in_order = shards or self.size, bool(shards)
         self._ray, self._followers, self._watch = ray, dict(enumerate(followers, 1)), watch
         self._tickets = itertools.count(1)
@@ -42,6 +42,7 @@ class RayTeam:
         self._functions: dict[int, tuple[Any, str]] = {}
         self._sending = threading.Lock()
         self._has_noted_copying = False
+        self.hardware: Sequence[str] = list(self._answers(joining).values())
 
     def read(self, reader: Reader, request: Any) -> Shares:
         with self._sending:
@@ -121,7 +122,7 @@ class RayTeam:
         for rank, answer in answers.items():
             if isinstance(answer, Failure) and answer.code in _OF_OTHERS:
                 self._watch.on_loss(f"worker {rank} lost touch with the others")
-            raise_if_failure(answer, rank, function)
+            _raise_if_failure(answer, rank, function)
         return answers
 
     def _raise_cause(self, error: tf.errors.OpError, calls: Mapping[int, Any], function: Any) -> None:
@@ -133,12 +134,12 @@ class RayTeam:
         answers = self._watch.answers({rank: call for rank, call in calls.items() if call in ready})
         for rank, answer in answers.items():
             if isinstance(answer, Failure) and answer.code not in _OF_OTHERS:
-                raise_if_failure(answer, rank, function)
+                _raise_if_failure(answer, rank, function)
         silent = [rank for rank in calls if rank not in answers]
         self._watch.on_loss(f"worker {silent[0]} hangs" if silent else "the workers lost touch")
 
 
-def raise_if_failure(answer: Any, rank: int, function: Any = None) -> None:
+def _raise_if_failure(answer: Any, rank: int, function: Any = None) -> None:
     """Raise a follower's error as if it had happened here."""
     if not isinstance(answer, Failure):
         return

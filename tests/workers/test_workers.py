@@ -34,7 +34,7 @@ HARD = [
     "trainer.shards=4",
 ]
 SCRIPT = """
-import keras, numpy as np
+import random, keras, numpy as np
 numbers = np.random.default_rng(0)
 towns = np.array(["서울", "부산", "대구"] * 35, object)[:103, None]
 x = {"size": numbers.normal(size=(103, 3)), "town": towns}
@@ -49,7 +49,7 @@ slower = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
 for _ in range(2):
     history = model.fit(x, y, 16, epochs=2, validation_split=0.2, callbacks=[slower], verbose=0)
 with open("ran.txt", "a") as file:
-    print(history.history["val_auc"], file=file)
+    print(history.history["val_auc"], random.random(), file=file)
 """
 
 
