@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from unittest import mock
 
@@ -26,7 +27,7 @@ RUN = [
     *["trainer.epochs=25", "trainer.shards=2", "trainer.log_every=10", "checkpoint.every_seconds=0.3"],
 ]
 NODE = {"num_cpus": 1, "object_store_memory": 10**8, "include_dashboard": False}
-STARTING_SHARE, TRAINING_S, STARTING_S = 0.2, 2.0, 10.0
+STARTING_SHARE, TRAINING_S, STARTING_S = 0.2, 1.5, 10.0
 
 
 class Command:
@@ -39,14 +40,24 @@ class Command:
     def starts(self) -> int:
         return self.log.read_text().count("Training digits")
 
-    def wait(self, seconds: float, starts: int | None = None) -> bool:
-        """Until the time is up or training has started again. Returns whether the command still runs."""
+    def checkpoints(self) -> set[Path]:
+        return set(self.log.parent.glob(".orchestrator/runs/*/files/checkpoints/step-*.npz"))
+
+    def wait(self, seconds: float, until: Callable[[], object] = lambda: False) -> bool:
+        """Returns whether the command still runs."""
         end = time.monotonic() + seconds
-        while self.process.poll() is None and time.monotonic() < end and starts in (None, self.starts()):
+        while self.process.poll() is None and time.monotonic() < end and not until():
             time.sleep(0.05)
         if self.process.poll():
             sys.exit(f"exit status {self.process.returncode}:\n{self.log.read_text()}")
         return self.process.poll() is None
+
+    def wait_for_training(self) -> bool:
+        """Until the next start has saved once. A run that never gets so far would give up."""
+        starts = self.starts()
+        self.wait(600, lambda: self.starts() > starts)
+        saved = self.checkpoints()
+        return self.wait(600, lambda: self.checkpoints() - saved)
 
 
 def followers(nodes: list) -> list[tuple[psutil.Process, object]]:
@@ -74,7 +85,7 @@ def one_run(cluster, nodes: list, folder: Path, kills: Counter, wanted: int, mom
     command = started()
     while kills.total() < wanted:
         starts, is_starting = command.starts(), moments.random() < STARTING_SHARE
-        goes_on = is_starting or command.wait(600, starts)
+        goes_on = is_starting or command.wait_for_training()
         if not (goes_on and command.wait(moments.uniform(0, STARTING_S if is_starting else TRAINING_S))):
             return
         phase = "starting" if command.starts() == starts else "training"
