@@ -4,7 +4,7 @@ import functools
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
@@ -78,6 +78,11 @@ def worker_node(ray: Any, **parameters: Any) -> Iterator[Callable[[], bool]]:
         yield node.remaining_processes_alive
     finally:
         _killer_of(node)()
+
+
+def unannounced_deaths(ray: Any) -> AbstractContextManager[Any]:
+    """Ray would print a page for each lost worker or node, on standard output."""
+    return mock.patch.object(ray._private.worker, "print_to_stdstream", lambda *_, **__: None)
 
 
 def shut_down_at_once(ray: Any) -> None:

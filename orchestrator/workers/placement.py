@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator.cluster.environment import environment
 from orchestrator.cluster.remote import live_nodes
 from orchestrator.cluster.session import connect, is_cluster
+from orchestrator.compat.ray import unannounced_deaths
 from orchestrator.config.identity import modules_of
 from orchestrator.config.schema import Config
 from orchestrator.devices import claims, discovery, runtime
@@ -45,7 +46,7 @@ def find_room(config: Config, threads: int | None, may_shrink: bool) -> Iterator
     """`threads` is each worker's, if that is settled. `may_shrink` allows fewer workers."""
     is_trial = runtime.state.assigned is not None  # its sweep has given it part of one machine
     if is_cluster(config.ray.address) and not is_trial:
-        with connect(config.ray.address, modules=modules_of(config)) as ray:
+        with connect(config.ray.address, modules=modules_of(config)) as ray, unannounced_deaths(ray):
             yield _on_cluster(ray, config, threads, may_shrink)
         return
     workers = config.device.workers
@@ -53,6 +54,7 @@ def find_room(config: Config, threads: int | None, may_shrink: bool) -> Iterator
         _own_cards(config) as cards,
         environment(discovery.mask_for(cards) if cards else {}),
         connect(cores=workers, gpus=len(cards), stays_here=True) as ray,
+        unannounced_deaths(ray),
     ):
         group = ray.util.placement_group([{"CPU": 1, "GPU": int(bool(cards))}] * workers)
         share = max(1, usable_cores() // workers)

@@ -115,6 +115,7 @@ def test_a_run_on_two_nodes_goes_on_with_one_worker_when_a_node_is_lost(command,
         assert not psutil.pid_exists(raylet) or psutil.Process(raylet).status() == "zombie"
     assert "on 2 workers" in output
     assert "room for 1 of the 2 workers" in output
+    assert "raylet" not in output
     assert outcome(last()) == alone
 
 
