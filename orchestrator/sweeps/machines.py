@@ -175,7 +175,7 @@ class Capacity:
         config = request.config
         demand = self.demand(config.device, earlier_threads)
         threads = demand.threads
-        if not (config.device.threads or earlier_threads):
+        if not config.device.threads:
             threads = threads_for_shards(config, threads * config.device.workers) or threads
         placed = replace(
             request,
