@@ -21,6 +21,7 @@ from orchestrator.training.callbacks.pruning import PruningReport
 from orchestrator.training.stop import Stop
 
 SAVE_SECONDS = 30
+MOST_WAITING = 32  # of a grid's trials; the rest are made as they are needed
 
 
 @dataclass
@@ -57,7 +58,7 @@ class SweepDriver:
         if self._must_wind_down():
             self.pool.wind_down()
         while len(self.trials) < self.planned and not (stop.requested or self.pool.time_up):
-            if self.search.learns and not self.pool.has_room:
+            if not self.pool.has_room and (self.search.learns or self.pool.waiting >= MOST_WAITING):
                 break
             choices = self.search.propose(len(self.trials))
             if choices is None:

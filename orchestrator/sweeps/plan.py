@@ -30,6 +30,7 @@ _ADJUSTABLE = (
 )
 # As `init_from`, these would mean another run with each trial.
 _RELATIVE = {"last", "best"}
+_OF_DATA = re.compile(r"data\..*|init_from|model\.(preset|revision)")
 _OF_THE_SWEEP = re.compile(r"search(\..*)?|run_name|device\.threads")
 
 
@@ -45,6 +46,11 @@ class TrialConfigs:
         files = (file for folder in folders for file in folder.rglob("*.yaml"))
         self._interpolates = "${" in repr(space) or any(b"${" in file.read_bytes() for file in files)
         self.first = self._make(next(space.corners()))
+
+    @property
+    def data_keys(self) -> list[str]:
+        """The swept keys that may change a trial's data."""
+        return [key for key in self.space.axes if not self._is_plain(key, "") or _OF_DATA.fullmatch(key)]
 
     def of(self, choices: Choices) -> Config:
         # Experiment files may differ in these, and all trials belong to one sweep.
@@ -103,7 +109,7 @@ class SweepPlan:
         configs = TrialConfigs(space, config_dir)
         settings = configs.first.search
         size = planned_trials(settings, space)
-        checked = [configs.of(choices) for choices in configs_to_check(settings, space)]
+        checked = [configs.of(choices) for choices in configs_to_check(settings, space, configs.data_keys)]
         if settings.kind == "asha" and any(map(trains_all_folds, checked)):
             raise UserError(
                 "search=asha prunes at evaluations, and the mean of data.folds is known only at the end.\n"

@@ -1,7 +1,7 @@
 """Which config comes next, and which trial stops early."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from orchestrator.config.placement import SearchSettings
@@ -13,6 +13,8 @@ from orchestrator.sweeps.trials import Objective, TrialRecord
 DEFAULT_TRIALS = 20
 # ASHA is cheap enough to try all of a grid up to this size.
 LARGEST_ASHA_GRID = 1000
+# Up to this size every config is checked before the start, and not only every value.
+LARGEST_CHECKED_GRID = 200
 
 
 class Search(Protocol):
@@ -73,19 +75,38 @@ def planned_trials(settings: SearchSettings, space: Space, history: Sequence[Tri
         raise UserError(
             f"The grid has {space.size:,} configs.\nSample it with search=random search.trials=N."
         )
-    outside = sum(not _in_grid(trial.choices, space) for trial in history)
+    listed = {key: set(axis.values) for key, axis in space.axes.items()}
+    outside = sum(any(trial.choices.get(key) not in listed[key] for key in listed) for trial in history)
     whole = space.size + outside
     tries_all = settings.kind == "grid" or (settings.kind == "asha" and whole <= LARGEST_ASHA_GRID)
     default = whole if tries_all else DEFAULT_TRIALS
     return max(min(settings.trials or default, whole), len(history))
 
 
-def configs_to_check(settings: SearchSettings, space: Space) -> list[Choices]:
-    """All of a grid. Of a sampled space, each value once."""
-    if settings.kind == "grid":
-        return list(itertools.islice(space.corners(), settings.trials))
-    return list(space.each_value())
+def configs_to_check(settings: SearchSettings, space: Space, data_keys: Collection[str]) -> list[Choices]:
+    """All of a small grid. Of a sampled space or a large grid, each value once.
+
+    A large grid adds every combination of `data_keys`, since its data is all prepared and identified first.
+    """
+    if settings.kind != "grid":
+        return list(space.each_value())
+    planned = list(itertools.islice(space.corners(), settings.trials))
+    if len(planned) <= LARGEST_CHECKED_GRID:
+        return planned
+    seen: set[tuple] = set()
+    chosen = []
+    for choices in planned:
+        news = {
+            tuple(choices[key] for key in data_keys),
+            *((key, value) for key, value in choices.items() if not _is_inside_long_range(space, key, value)),
+        }
+        if not news <= seen:
+            seen |= news
+            chosen.append(choices)
+    return chosen
 
 
-def _in_grid(choices: Choices, space: Space) -> bool:
-    return all(choices.get(key) in axis.values for key, axis in space.axes.items())
+def _is_inside_long_range(space: Space, key: str, value: str) -> bool:
+    axis = space.axes[key]
+    is_long = axis.ordered and len(axis.values) > LARGEST_CHECKED_GRID
+    return is_long and value not in (axis.values[0], axis.values[-1])

@@ -59,3 +59,11 @@ def test_a_secret_is_not_stored_with_the_plan_and_is_asked_for_again(tmp_path):
     with pytest.raises(UserError, match=r"Pass data\.path"):
         widened(record.space(), [], None)
     assert widened(record.space(), [signed], None).shared.data.path.endswith("abcdef")
+
+
+def test_a_large_grid_checks_each_value_once_and_each_kind_of_data():
+    large = plan("seed=range(0,5000)", "data.limit=300,400", "data.split_seed=1,2", "model.dropout=0,0.1")
+    assert (large.size, len(large.checked)) == (40_000, 6)
+    assert len({repr(config.data) for config in large.checked}) == 4
+    with pytest.raises(UserError, match=r"trainer\.batch_size=0 is not possible"):
+        plan("trainer.batch_size=8,0,16", "seed=range(0,5000)")
