@@ -8,10 +8,9 @@ from orchestrator.training.progress import Progress
 from orchestrator.training.tuning import rough_step_seconds
 
 
-def test_warm_up_rises_and_the_cosine_falls_to_its_floor():
-    schedule = LearningRates(
-        [keras.optimizers.SGD(1.0)], ScheduleSettings("cosine", warmup_steps=4, floor=0.1)
-    )
+@pytest.mark.parametrize("warm_up", [{"warmup_steps": 4}, {"warmup_fraction": 0.04}])
+def test_warm_up_rises_and_the_cosine_falls_to_its_floor(warm_up):
+    schedule = LearningRates([keras.optimizers.SGD(1.0)], ScheduleSettings("cosine", floor=0.1, **warm_up))
     rates = schedule.at(Progress(total_steps=104), 0, 105)[:, 0]
     assert rates[:5].tolist() == [0.25, 0.5, 0.75, 1, 1]
     assert rates[[54, 104]].tolist() == pytest.approx([0.55, 0.1])

@@ -13,9 +13,10 @@ _LEAST_BYTES_ANNOUNCED = 1_000_000
 class DownloadBar(tqdm):
     def __init__(self, desc: str = "", total: int | None = None, initial: int = 0, **_style: Any) -> None:
         super().__init__(total=total, initial=initial, disable=True)
+        title = f"Downloading {desc.rpartition('/')[2]}"
         if (total or 0) >= _LEAST_BYTES_ANNOUNCED:
-            note(f"Downloading {desc} ({byte_size(total or 0)}).")
-        self._progress = Progress(f"Downloading {desc}", total, "bytes")
+            note(f"{title} ({byte_size(total or 0)}).")
+        self._progress = Progress(title, total, "bytes")
         self._progress.done = initial
 
     def update(self, n: float | None = 1) -> None:

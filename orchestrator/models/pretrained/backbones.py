@@ -25,13 +25,13 @@ _DROPOUTS = {"ViTBackbone": ("dropout_rate", "attention_dropout"), "ResNetBackbo
 _PREFIXES = ("bert.", "distilbert.", "roberta.", "vit.")
 
 
-def weight_paths(preset: Preset, name: str) -> list[Path]:
+def weight_paths(preset: Preset, name: str, revision: str | None) -> list[Path]:
     """The weights' files under `name`, which are fetched again if the cache has lost them.
 
     Raises:
         UserError: They are not the files that `preset` describes.
     """
-    files = open_files(name, preset.revision if name == preset.name else None)
+    files = open_files(name, preset.revision if name == preset.name else revision)
     paths = [files.require(file) for file in preset.weight_files]
     if changed := [file for file in preset.weight_files if files.hashes[file] != preset.hashes[file]]:
         raise UserError(f"{changed[0]} of {name} has changed since the run started.\nPut the old file back.")

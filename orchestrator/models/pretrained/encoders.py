@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.compat.keras import backend_variable
 from orchestrator.data.fields import PAD
 from orchestrator.data.presets.preset import Preset
 from orchestrator.models.pretrained.operations import dropped, normalised
@@ -115,7 +116,8 @@ class ImageEncoder(keras.Layer):
 
 
 def _rows_of(table: keras.Variable, indices: tf.Tensor, dtype: str) -> tf.Tensor:
-    return tf.cast(tf.gather(tf.convert_to_tensor(table), indices), dtype)
+    """Cast after the gather: under mixed precision Keras would cast the whole table."""
+    return tf.cast(tf.gather(tf.convert_to_tensor(backend_variable(table)), indices), dtype)
 
 
 def _pooled(values: tf.Tensor, present: tf.Tensor, pooling: str | None) -> tf.Tensor:

@@ -33,8 +33,8 @@ def pretrained(
     dropout: float | None = None,
     head_rate: float = 1.0,
 ) -> "Pretrained":
-    """`revision` has been used by now, to find the files that `setup` describes."""
-    weights = weight_paths(setup.preset, preset) if setup.loads_weights else []
+    """The config's `preset` and `revision` say where the files are that `setup` describes."""
+    weights = weight_paths(setup.preset, preset, revision) if setup.loads_weights else []
     require(not (pooling and setup.per_token), "model.pooling", pooling, "left out for tags")
     has_tokens = setup.preset.backbone != "ResNetBackbone"
     require(pooling != "cls" or has_tokens, "model.pooling", pooling, "mean or max for a ResNet")
