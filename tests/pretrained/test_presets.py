@@ -35,14 +35,17 @@ def hub(bert, tmp_path, monkeypatch):
     class Files(BaseHTTPRequestHandler):
         def do_HEAD(self):
             asked.append(self.path)
+            names = [file.relative_to(bert).as_posix() for file in bert.rglob("*.*")]
+            listing = [{"type": "file", "path": name, "size": 0, "oid": "0"} for name in names]
             repository, _, rest = self.path.partition("/resolve/")
-            file, is_known = bert / rest.partition("/")[2], repository == "/tiny/bert"
-            is_there = is_known and file.is_file()
-            content = file.read_bytes() if is_there else b""
-            self.send_response(200 if is_there else 404)
+            content = b""
+            if self.path.startswith("/api/models/tiny/bert/tree/"):
+                content = json.dumps(listing).encode()
+            elif repository == "/tiny/bert" and (name := rest.partition("/")[2]) in names:
+                content = (bert / name).read_bytes()
+            self.send_response(200 if content else 403)
             headers = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
-            errors = {} if is_there else {"X-Error-Code": "EntryNotFound" if is_known else "RepoNotFound"}
-            for name, value in (headers | errors | {"Content-Length": len(content)}).items():
+            for name, value in (headers | {"Content-Length": len(content)}).items():
                 self.send_header(name, value)
             self.end_headers()
             return content

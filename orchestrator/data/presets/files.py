@@ -93,19 +93,17 @@ class _HubFiles(PresetFiles):
     def __init__(self, name: str, revision: str | None) -> None:
         import huggingface_hub as hub
         import huggingface_hub.errors
+        import huggingface_hub.utils
 
         super().__init__(name)
         self._hub, self._repository = hub, name.removeprefix(_HUB).strip("/")
-        self._is_offline, self._listing = hub.is_offline_mode(), None
+        self._is_offline = hub.is_offline_mode()
+        self._listing: set[str] | None = None  # all the files of the revision, where that is known
         self.revision = revision
         if not (config := self._locate(CONFIG)):
             raise self._not_cached(CONFIG) if self._is_offline else UserError(f"{name} has no {CONFIG}.")
         self.revision = config.parent.name  # the commit
-        try:
-            tree = hub.get_cached_repo_tree(self._repository, revision=self.revision)
-            self._listing = {entry.path for entry in tree}
-        except hub.errors.CachedRepoTreeNotFoundError:
-            pass
+        self._listing = self._cached_listing()
 
     def require(self, file: str) -> Path:
         if not self.find(file) and self._is_offline and self._listing is None:
@@ -118,6 +116,11 @@ class _HubFiles(PresetFiles):
             cached = hub.try_to_load_from_cache(self._repository, file, revision=self.revision)
             if cached is not None:  # a path, or a mark that the hub has no such file
                 return Path(cached) if isinstance(cached, str) else None
+            if self._listing is None and file != CONFIG and not self._is_offline:
+                # This caches the list. Some mirrors answer for a missing file as for a forbidden one.
+                with hub.utils.disable_progress_bars():
+                    hub.snapshot_download(self._repository, revision=self.revision, allow_patterns=CONFIG)
+                self._listing = self._cached_listing()
             if self._listing is not None and file not in self._listing:
                 return None
             if not self._is_offline:
@@ -138,6 +141,13 @@ class _HubFiles(PresetFiles):
                 f"({file}), so it gets the usual ones. Run once with the hub in reach to be sure."
             )
         return None
+
+    def _cached_listing(self) -> set[str] | None:
+        try:
+            tree = self._hub.get_cached_repo_tree(self._repository, revision=self.revision)
+        except self._hub.errors.CachedRepoTreeNotFoundError:
+            return None
+        return {entry.path for entry in tree}
 
     def _download(self, file: str) -> Path:
         from orchestrator.data.presets.download_bar import DownloadBar
