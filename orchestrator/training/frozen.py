@@ -32,7 +32,7 @@ class FrozenWeights:
         """The same object for as long as none has changed. None if they are too few."""
         if sum(4 * math.prod(variable.shape) for variable in self._variables.values()) < _LEAST_BYTES:
             return None
-        now = {place: _view(variable) for place, variable in self._variables.items()}
+        now = {place: view_of(variable) for place, variable in self._variables.items()}
         if self._last is None:
             self._last = Frozen(now)
         changed: list[Place] = [place for place in now if not _same(now[place], self._last.arrays[place])]
@@ -46,10 +46,10 @@ class FrozenWeights:
     def is_as_read(self, variable: Any, array: np.ndarray) -> bool:
         """Whether `array` is the variable's own memory, so that assigning it would only copy it."""
         is_ours = self._last and any(array is each for each in self._last.arrays.values())
-        return bool(is_ours and np.may_share_memory(_view(variable), array))
+        return bool(is_ours and np.may_share_memory(view_of(variable), array))
 
 
-def _view(variable: Any) -> np.ndarray:
+def view_of(variable: Any) -> np.ndarray:
     """Without a copy on a CPU. TensorFlow does not write into memory that a tensor still refers to."""
     return np.asarray(memoryview(tf.convert_to_tensor(variable)))
 

@@ -17,7 +17,7 @@ from orchestrator.compat.keras import layers_of
 from orchestrator.compat.tensorflow import mirrored_variable_of
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
-from orchestrator.training.frozen import FrozenWeights
+from orchestrator.training.frozen import FrozenWeights, view_of
 from orchestrator.training.progress import Diverged, Progress
 
 Stored = list[tuple[str, np.ndarray]]
@@ -133,19 +133,21 @@ class TrainingState:
 
     def is_finite(self, checkpoint: Checkpoint) -> bool:
         """Trained weights must be finite. Other variables may hold infinities on purpose, but never NaN."""
+        unchanged = checkpoint.frozen.arrays if checkpoint.frozen else {}
         return all(
             np.isfinite(array).all() if variable.trainable else not np.isnan(array).any()
             for owner, variables in self.variables.items()
             if owner.startswith("model/")
-            for variable, array in zip(variables, checkpoint.arrays[owner], strict=True)
-            if array.dtype.kind == "f"
+            for at, (variable, array) in enumerate(zip(variables, checkpoint.arrays[owner], strict=True))
+            if array.dtype.kind == "f" and (owner, at) not in unchanged
         )
 
     def weights_sha256(self) -> str:
         digest = hashlib.sha256()
         for model in self._models:
             for weight in model.weights:
-                digest.update(np.ascontiguousarray(_read(weight)).tobytes())
+                is_plain = weight.dtype == "float32"  # a large table is hashed where it lies
+                digest.update(view_of(weight) if is_plain else np.ascontiguousarray(_read(weight)).tobytes())
         return digest.hexdigest()
 
 

@@ -40,6 +40,25 @@ def test_tokens_without_padding_give_the_vectors_and_gradients_of_keras_hubs_own
         np.testing.assert_allclose(ours, theirs, atol=2e-4, rtol=1e-3)
 
 
+def test_with_dropout_the_gradient_is_still_the_slope_of_the_loss(bert):
+    model = model_of(bert, dropout=0.3)
+    ids, kernel = ids_of(model, TEXTS), model.encoder.embeddings_layer_norm.gamma
+    start = [variable.numpy() for variable in model.variables]
+
+    def loss_and_gradient(step):
+        for variable, values in zip(model.variables, start, strict=True):  # the seeds too
+            variable.assign(values)
+        kernel.assign_add(step)
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(model(ids, training=True) * np.arange(16))
+        return float(loss), tape.gradient(loss, kernel).numpy()
+
+    _, gradient = loss_and_gradient(np.zeros(16))
+    step = gradient / np.linalg.norm(gradient) * 0.01
+    (below, _), (above, _) = map(loss_and_gradient, (-step, step))
+    assert gradient @ step == pytest.approx((above - below) / 2, rel=1e-3)
+
+
 def test_only_the_rows_of_trained_tokens_can_change(bert):
     trained = sorted(set(own_ids("pear")))
     whole, some = (model_of(bert, trained=each, dropout=0.0) for each in (None, trained))

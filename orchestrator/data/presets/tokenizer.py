@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 
 from orchestrator.data.presets.files import require_libraries
 from orchestrator.data.store.arrays import Ragged, id_type, offsets_of
+from orchestrator.devices.heap import trim_heap
 
 _TEXTS_AT_ONCE = 4096
 
@@ -93,4 +94,6 @@ def compiled(model: bytes) -> Any:
 
 def release_tokenizer() -> None:
     """A large vocabulary takes hundreds of megabytes when compiled, and training does not use it."""
-    compiled.cache_clear()
+    if compiled.cache_info().currsize:
+        compiled.cache_clear()
+        trim_heap()

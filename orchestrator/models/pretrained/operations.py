@@ -32,7 +32,7 @@ def normalised(layer: keras.layers.LayerNormalization, values: tf.Tensor, traini
         return tf.nn.bias_add(standard * gamma, beta), gradient
 
     weights = (value_of(each, tf.float32) for each in (layer.gamma, layer.beta))
-    return tf.cast(_applied(forward, training, tf.cast(values, tf.float32), *weights), values.dtype)
+    return tf.cast(applied(forward, training, tf.cast(values, tf.float32), *weights), values.dtype)
 
 
 def gelu(values: tf.Tensor, training: bool) -> tf.Tensor:
@@ -46,32 +46,35 @@ def gelu(values: tf.Tensor, training: bool) -> tf.Tensor:
         with tf.control_dependencies([slope]):  # so that only it stays in memory for the way back
             return values * share, lambda upstream: upstream * slope
 
-    return _applied(forward, training, values)
+    return applied(forward, training, values)
+
+
+def kept_by(layer: keras.layers.Dropout, shape: tf.Tensor, training: bool) -> tuple[tf.Tensor | None, float]:
+    """Which values the layer keeps, or None for all, and their factor. It draws from its own seeds.
+
+    Each random number decides on two values, which halves their cost.
+    """
+    cut = round(layer.rate * _SHORTS)
+    if not (training and cut):
+        return None, 1.0
+    seed, size = tf.cast(layer.seed_generator.next(), tf.int64), tf.reduce_prod(shape)
+    bits = tf.random.stateless_uniform([(size + 1) // 2], seed, None, None, tf.int32, alg="philox")
+    shorts = tf.reshape(tf.reshape(tf.bitcast(bits, tf.int16), [-1])[:size], shape)
+    return shorts >= cut - _SHORTS // 2, _SHORTS / (_SHORTS - cut)
 
 
 def dropped(layer: keras.layers.Dropout, values: tf.Tensor, training: bool) -> tf.Tensor:
-    """From the layer's own seeds. Each random number decides on two values, which halves their cost."""
-    cut = round(layer.rate * _SHORTS)
-    if not (training and cut):
+    kept, factor = kept_by(layer, tf.shape(values), training)
+    if kept is None:
         return values
-    seed, size = tf.cast(layer.seed_generator.next(), tf.int64), tf.size(values)
-    bits = tf.random.stateless_uniform([(size + 1) // 2], seed, None, None, tf.int32, alg="philox")
-    shorts = tf.reshape(tf.reshape(tf.bitcast(bits, tf.int16), [-1])[:size], tf.shape(values))
-    mask = tf.cast(shorts >= cut - _SHORTS // 2, values.dtype) * (_SHORTS / (_SHORTS - cut))
-    return _applied(lambda values: (values * mask, lambda upstream: upstream * mask), training, values)
+
+    def masked(values: tf.Tensor) -> tf.Tensor:
+        with tf.control_dependencies([values]):  # so that only a byte for each value waits for the way back
+            return tf.cast(kept, values.dtype) * values * factor
+
+    return applied(lambda values: (masked(values), masked), training, values)
 
 
-def moved(values: tf.Tensor, there: tf.Tensor, back: tf.Tensor, mask: Any, training: bool) -> tf.Tensor:
-    """The rows `there` of a matrix. The gradient is the gather `back` times `mask`, and needs no scatter."""
-    width = values.shape[-1]
-
-    def gradient(upstream: tf.Tensor) -> tf.Tensor:
-        returned = tf.gather(tf.reshape(upstream, [-1, width]), back)
-        return tf.reshape(returned if mask is None else returned * mask, [-1, width])
-
-    return _applied(lambda values: (tf.gather(values, there), gradient), training, values)
-
-
-def _applied(forward: Any, training: bool, *tensors: tf.Tensor) -> tf.Tensor:
+def applied(forward: Any, training: bool, *tensors: tf.Tensor) -> tf.Tensor:
     """`forward` gives its result and its gradient. A graph for prediction gets only plain operations."""
     return tf.custom_gradient(forward)(*tensors) if training else forward(*tensors)[0]

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from orchestrator.compat.keras_hub import parts_of
-from orchestrator.models.pretrained.operations import dropped, gelu, moved, normalised, value_of
+from orchestrator.models.pretrained.operations import applied, dropped, gelu, kept_by, normalised, value_of
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def run_blocks(blocks: list[keras.Layer], values: tf.Tensor, packing: Packing, t
 
 
 class _Attention:
-    """One gather pads the tokens and sorts them by head. Padding has no gradient, so another undoes it."""
+    """One gather pads the tokens and sorts them by head. Another undoes that, as padding has no gradient."""
 
     def __init__(self, packing: Packing, heads: int, dtype: tf.DType, training: bool) -> None:
         self._heads, self._training = heads, training
@@ -68,18 +68,41 @@ class _Attention:
         self._blocked = (present[:, None, None, :] - 1) * (3e4 if dtype == tf.float16 else 1e9)
 
     def __call__(self, values: tf.Tensor, layer: Any, dropout: keras.layers.Dropout) -> tf.Tensor:
-        width, training = values.shape[-1], self._training
-        depth = width // self._heads
         query, key, value = (
             _affine(values, part) for part in (layer.query_dense, layer.key_dense, layer.value_dense)
         )
-        query, key, value = (
-            moved(tf.reshape(part, [-1, depth]), self._by_head, self._by_token, None, training)
-            for part in (query * (1 / math.sqrt(depth)), key, value)
-        )
-        weights = tf.nn.softmax(tf.matmul(query, key, transpose_b=True) + self._blocked)
-        mixed = tf.reshape(tf.matmul(dropped(dropout, weights, training), value), [-1, depth])
-        return tf.reshape(moved(mixed, self._by_token, self._by_head, self._present, training), [-1, width])
+        depth = values.shape[-1] // self._heads
+
+        def padded(packed: tf.Tensor) -> tf.Tensor:
+            return tf.gather(tf.reshape(packed, [-1, depth]), self._by_head)
+
+        def packed(padded: tf.Tensor) -> tf.Tensor:
+            return tf.reshape(
+                tf.gather(tf.reshape(padded, [-1, depth]), self._by_token), [-1, values.shape[-1]]
+            )
+
+        def forward(query: tf.Tensor, key: tf.Tensor, value: tf.Tensor) -> tuple[tf.Tensor, Any]:
+            weights = tf.nn.softmax(tf.matmul(padded(query), padded(key), transpose_b=True) + self._blocked)
+            kept, factor = kept_by(dropout, tf.shape(weights), self._training)
+
+            def thinned() -> tf.Tensor:
+                return weights if kept is None else tf.cast(kept, weights.dtype) * weights
+
+            def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                # What is padded is made again here, as keeping it would double the memory of a step.
+                with tf.control_dependencies([upstream]):
+                    mixed, shares = padded(upstream * factor) * self._present, thinned()
+                    pulls = tf.matmul(mixed, padded(value), transpose_b=True) * shares
+                    scores = pulls - weights * tf.reduce_sum(pulls, -1, keepdims=True)
+                    return (
+                        packed(tf.matmul(scores, padded(key))),
+                        packed(tf.matmul(scores, padded(query), transpose_a=True)),
+                        packed(tf.matmul(shares, mixed, transpose_a=True)),
+                    )
+
+            return packed(tf.matmul(thinned(), padded(value))) * factor, gradient
+
+        return applied(forward, self._training, query * (1 / math.sqrt(depth)), key, value)
 
 
 def _affine(values: tf.Tensor, dense: Any) -> tf.Tensor:
