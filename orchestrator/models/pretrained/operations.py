@@ -37,11 +37,11 @@ def normalised(layer: keras.layers.LayerNormalization, values: tf.Tensor, traini
 
 def gelu(values: tf.Tensor, training: bool) -> tf.Tensor:
     """The exact one."""
+    if not training:  # LiteRT has no Erf, and knows GELU only in this spelling
+        return values * 0.5 * (tf.math.erf(values * math.sqrt(0.5)) + 1)
 
     def forward(values: tf.Tensor) -> tuple[tf.Tensor, Any]:
         share = tf.math.erf(values * math.sqrt(0.5)) * 0.5 + 0.5
-        if not training:
-            return values * share, None
         slope = tf.exp(tf.square(values) * -0.5 - math.log(2 * math.pi) / 2) * values + share
         with tf.control_dependencies([slope]):  # so that only it stays in memory for the way back
             return values * share, lambda upstream: upstream * slope
