@@ -1,5 +1,6 @@
 """ONNX: converted by tf2onnx, and run by onnxruntime without TensorFlow."""
 
+import contextlib
 import importlib.util
 import json
 import logging
@@ -8,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import numpy as np
 
@@ -124,7 +126,6 @@ def _scalars(options: Options) -> Batch:
 def _write(original: "Original", path: Path) -> Written:
     import onnx
     import tensorflow as tf
-    import tf2onnx
 
     from orchestrator.inference.exports.rewrites import erfc_as_erf
 
@@ -135,9 +136,8 @@ def _write(original: "Original", path: Path) -> Written:
     ]
     stored = graph.rewritten_predict(erfc_as_erf)
     function = tf.function(lambda batch, options: stored(batch, options), autograph=False)
-    # tf2onnx logs an operation that it cannot convert, and leaves it in the graph under TensorFlow's name.
-    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-    model, _ = tf2onnx.convert.from_function(function, signature, opset=OPSET)
+    model = _converted(function, signature)
+    # tf2onnx only logs an operation that it cannot convert, and leaves it under TensorFlow's name.
     if left := {node.op_type for node in _nodes(model.graph) if not onnx.defs.has(node.op_type, node.domain)}:
         raise NotConvertible(f"tf2onnx cannot convert {', '.join(sorted(left))}")
     # An input that has an initializer is optional.
@@ -153,6 +153,19 @@ def _write(original: "Original", path: Path) -> Written:
     except UserError as error:
         raise NotConvertible(cause_of(error)) from None
     return Written(lambda batch: session.run(batch, {}), _USAGE)
+
+
+def _converted(function: Any, signature: list[Any]) -> Any:
+    """To survive an optimizer's failure, tf2onnx copies all the weights before each of its passes.
+
+    That is most of a large model's time, so it is left for a second try.
+    """
+    import tf2onnx
+
+    logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
+    with contextlib.suppress(Exception), mock.patch.dict(os.environ, TF2ONNX_CATCH_ERRORS="false"):
+        return tf2onnx.convert.from_function(function, signature, opset=OPSET)[0]
+    return tf2onnx.convert.from_function(function, signature, opset=OPSET)[0]
 
 
 def _nodes(graph: Any) -> Iterator[Any]:
