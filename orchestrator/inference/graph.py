@@ -19,6 +19,7 @@ from orchestrator.inference.stored_function import (
     NotStorable,
     Place,
     StoredFunction,
+    feed_variable,
     handles_of,
     store_function,
 )
@@ -115,6 +116,18 @@ class Graph:
         """`predict` over the same variables, after `rewrites` have changed a copy of its graph."""
         return self._function("predict", *rewrites)
 
+    def predict_given_weights(self, least_size: int, *rewrites: Callable) -> tuple[StoredFunction, Batch]:
+        """As `rewritten_predict`, with a third argument: the large matrices, which are returned by name."""
+        graph, wiring = self._parsed("predict", *rewrites), self._wirings["predict"]
+        arrays = {name: self._arrays[owner][at] for name, (owner, at) in wiring["variables"].items()}
+        large = [name for name, array in arrays.items() if array.ndim == 2 and array.size >= least_size]
+        fed = {
+            f"weight_{at}": name for at, name in enumerate(large) if feed_variable(graph, name, arrays[name])
+        }
+        kept = {name: place for name, place in wiring["variables"].items() if name not in fed.values()}
+        wiring = wiring | {"arguments": [*wiring["arguments"], fed], "variables": kept}
+        return StoredFunction(graph, wiring, self._variable), {key: arrays[name] for key, name in fed.items()}
+
     @functools.cached_property
     def input_types(self) -> dict[str, Any]:
         return {name: spec.dtype.as_numpy_dtype for name, spec in self.predict.specs()[0].items()}
@@ -124,13 +137,16 @@ class Graph:
         return Scorer(self._function("measure"), self._function("finish"))
 
     def _function(self, name: str, *rewrites: Callable) -> StoredFunction:
+        return StoredFunction(self._parsed(name, *rewrites), self._wirings[name], self._variable)
+
+    def _parsed(self, name: str, *rewrites: Callable) -> tf.compat.v1.GraphDef:
         if name not in self._wirings:
             reason = self._problems.get(name, "Its task has no measure method.")
             raise UserError(f"This run cannot {_USES[name]}. {reason}")
         graph = tf.compat.v1.GraphDef.FromString(self._graphs[name])
         for rewrite in rewrites:
             rewrite(graph)
-        return StoredFunction(graph, self._wirings[name], self._variable)
+        return graph
 
     def _variable(self, place: Place) -> tf.Variable:
         if place not in self._variables:

@@ -119,6 +119,24 @@ class StoredFunction(tf.Module):
         return self.function(*arguments)
 
 
+def feed_variable(graph: tf.compat.v1.GraphDef, handle: str, value: Any) -> bool:
+    """Make a variable's placeholder take an array like `value`. False if the graph does more than read it."""
+    name = handle.partition(":")[0]
+    users = [node for node in graph.node if name in node.input or handle in node.input]
+    if not users or any(node.op != "ReadVariableOp" for node in users):
+        return False
+    dtype = tf.as_dtype(value.dtype).as_datatype_enum
+    for node in users:
+        node.op = "Identity"
+        node.ClearField("attr")
+        node.attr["T"].type = dtype
+    placeholder = next(node for node in graph.node if node.name == name)
+    placeholder.ClearField("attr")
+    placeholder.attr["dtype"].type = dtype
+    placeholder.attr["shape"].shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
+    return True
+
+
 def handles_of(variable: Any) -> list[tf.Tensor]:
     """One for each replica, of a Keras or a TensorFlow variable."""
     variable = variable if isinstance(variable, tf.Variable) else backend_variable(variable)

@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 import orchestrator
+from orchestrator.inference.exports import onnx
 from orchestrator.inference.exports.registry import FORMATS
 from tests.inference.every_task import assert_agrees
 from tests.pretrained.test_training import command
@@ -27,7 +28,8 @@ UNUSUAL = ["", "가개 노누", "unseen quiz " * 30]
         pytest.param("images", ["onnx"], marks=pytest.mark.slow),
     ],
 )
-def test_it_exports_and_predicts_without_its_preset(bert, vit, sentences, workdir, task, kinds):
+def test_it_exports_and_predicts_without_its_preset(bert, vit, sentences, workdir, monkeypatch, task, kinds):
+    monkeypatch.setattr(onnx, "_LARGE_WEIGHT", 64)  # so that it is converted as a real encoder is
     experiment, *keys = TASKS[task]
     preset, data = shutil.copytree(vit if task == "images" else bert, workdir / "preset"), sentences
     if task == "images":

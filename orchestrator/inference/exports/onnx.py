@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from orchestrator.inference.original import Original
 
 OPSET = 17
+_LARGE_WEIGHT = 50_000  # values
 _SUFFIX, _CPU, _DIRECTML = "ExecutionProvider", "CPUExecutionProvider", "DmlExecutionProvider"
 _PACKAGES = {_DIRECTML: "onnxruntime-directml", "CUDAExecutionProvider": "onnxruntime-gpu"}
 _OPTIONS_KEY = "options"  # in the model's metadata: their defaults, as JSON
@@ -130,16 +131,23 @@ def _write(original: "Original", path: Path) -> Written:
     from orchestrator.inference.exports.rewrites import erfc_as_erf
 
     graph, defaults = original.graph, _scalars(original.graph.options)
+    # The converter holds dozens of copies of each constant, so large weights pass through it as inputs.
+    stored, weights = graph.predict_given_weights(_LARGE_WEIGHT, erfc_as_erf)
     signature = [
         graph.input_specs,
-        {name: tf.TensorSpec([], value.dtype, name) for name, value in defaults.items()},
+        *(
+            {name: tf.TensorSpec(value.shape, value.dtype, name) for name, value in arrays.items()}
+            for arrays in (defaults, weights)
+        ),
     ]
-    stored = graph.rewritten_predict(erfc_as_erf)
-    function = tf.function(lambda batch, options: stored(batch, options), autograph=False)
+    function = tf.function(lambda batch, options, weights: stored(batch, options, weights), autograph=False)
     model = _converted(function, signature)
     # tf2onnx only logs an operation that it cannot convert, and leaves it under TensorFlow's name.
     if left := {node.op_type for node in _nodes(model.graph) if not onnx.defs.has(node.op_type, node.domain)}:
         raise NotConvertible(f"tf2onnx cannot convert {', '.join(sorted(left))}")
+    for each in [each for each in model.graph.input if each.name in weights]:
+        model.graph.input.remove(each)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights[each.name], each.name))
     # An input that has an initializer is optional.
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(value, name) for name, value in defaults.items()
@@ -156,9 +164,9 @@ def _write(original: "Original", path: Path) -> Written:
 
 
 def _converted(function: Any, signature: list[Any]) -> Any:
-    """To survive an optimizer's failure, tf2onnx copies all the weights before each of its passes.
+    """To survive an optimizer's failure, tf2onnx copies the whole graph before each of its passes.
 
-    That is most of a large model's time, so it is left for a second try.
+    That is slow, so it is left for a second try.
     """
     import tf2onnx
 
