@@ -119,7 +119,7 @@ def main() -> None:
     parser.add_argument("--data", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--peer-python", default=sys.executable, type=os.path.abspath)
     parser.add_argument(
-        "--pairs", type=int, default=640, help="a random sample of the training file, for speed"
+        "--pairs", type=int, default=192, help="a random sample of the training file, for speed"
     )
     parser.add_argument("--encoder", default=ENCODER)
     options = parser.parse_args()

@@ -10,9 +10,11 @@ from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.presets.layouts import read_preset
 from orchestrator.data.presets.preset import POOLINGS, Preset
 from orchestrator.errors import UserError
+from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 
 _MODEL = "orchestrator.models.pretrained.model.pretrained"
+_MOST_RATE_OF_A_VIT = 5e-4
 _TOWERS = tuple(f"orchestrator.tasks.{module}." for module in ("pairs", "similarity", "retrieval"))
 
 
@@ -42,7 +44,12 @@ def preset_for(config: Config, earlier: Preprocessor | None = None) -> Preset | 
             raise UserError(f"That run started from {kept.name}, so its weights do not suit {name}.")
     elif revision and revision != kept.revision and _is_commit(revision):
         raise UserError(f"That run started from the revision {kept.revision} of {name}, not {revision}.")
-    return replace(kept or preset, joins_texts=not config.task[TARGET].startswith(_TOWERS))
+    preset, rate = kept or preset, config.optimizer["learning_rate"]
+    if preset.backbone == "ViTBackbone" and rate > _MOST_RATE_OF_A_VIT and not config.trainer.freeze:
+        warn(
+            f"optimizer.learning_rate={rate:g} suits a ResNet, and may undo what a ViT has learned. Try 5e-5."
+        )
+    return replace(preset, joins_texts=not config.task[TARGET].startswith(_TOWERS))
 
 
 def preset_tags(preset: Preset | None) -> dict[str, str | None]:

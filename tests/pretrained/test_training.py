@@ -98,13 +98,14 @@ def test_each_word_gets_a_tag(bert, sentences, freeze):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("freeze", ["[]", "[encoder]"])
-def test_images_of_any_size_are_classified(vit, workdir, freeze):
+def test_images_of_any_size_are_classified(vit, workdir, freeze, capsys):
     for index in range(40):
         folder = workdir / "images" / ["dark", "light"][index % 2]
         folder.mkdir(parents=True, exist_ok=True)
         Image.new("L", (10 + index, 12), index + 200 * (index % 2)).save(folder / f"{index}.png")
     keys = [f"trainer.freeze={freeze}", "optimizer.learning_rate=0.01"]
     run = orchestrator.train(command("images", vit, "images", *keys))
+    assert ("may undo what a ViT has learned" in capsys.readouterr().err) == (freeze == "[]")
     answers = orchestrator.load(run.id, checkpoint="last").predict(
         ["images/dark/0.png", "images/light/1.png"]
     )
