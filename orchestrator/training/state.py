@@ -147,7 +147,7 @@ class TrainingState:
         for model in self._models:
             for weight in model.weights:
                 is_plain = weight.dtype == "float32"  # a large table is hashed where it lies
-                digest.update(view_of(weight) if is_plain else np.ascontiguousarray(_read(weight)).tobytes())
+                digest.update(view_of(weight).data if is_plain else _read(weight).tobytes())
         return digest.hexdigest()
 
 
