@@ -24,7 +24,7 @@ UNUSUAL = ["", "가개 노누", "unseen quiz " * 30]
     ("task", "kinds"),
     [
         ("text", ["onnx"]),
-        pytest.param("retrieval", [kind for kind in FORMATS if kind != "litert"], marks=pytest.mark.slow),
+        pytest.param("retrieval", list(FORMATS), marks=pytest.mark.slow),
         pytest.param("images", ["onnx"], marks=pytest.mark.slow),
     ],
 )
