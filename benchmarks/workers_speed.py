@@ -12,6 +12,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from crash_campaign import query
@@ -83,13 +84,23 @@ def communication(folder: Path, fashion: Path) -> None:
         )
 
 
+def ceiling(folder: Path, fashion: Path) -> None:
+    """Two separate runs at once on half batches, which is two workers with nothing to exchange."""
+    folders = [Path(tempfile.mkdtemp(dir=folder)) for _ in range(2)]
+    half = ["trainer.batch_size=32", f"trainer.max_steps={2 * STEPS}"]
+    with ThreadPoolExecutor() as pool:
+        together = sum(pool.map(lambda each: examples_a_second(each, fashion, half), folders))
+    print(f"two separate runs / 1 worker: {together / examples_a_second(folder, fashion, []):.2f}")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("fashion", type=lambda text: Path(text).resolve())
-    parser.add_argument("--rounds", type=int, default=3, help="0 measures only communication")
+    parser.add_argument("--rounds", type=int, default=3, help="0 measures the ceiling and communication")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if options.rounds:
             compare(Path(scratch), options.fashion, options.rounds)
         else:
+            ceiling(Path(scratch), options.fashion)
             communication(Path(scratch), options.fashion)
