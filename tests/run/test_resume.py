@@ -80,14 +80,14 @@ def test_a_signal_saves_marks_the_run_and_says_how_to_continue(workdir, cli, num
 
 def test_a_stop_during_evaluation_changes_nothing_even_for_a_model_that_samples(project, monkeypatch, capsys):
     overrides = [*SMALL, "model._target_=mine.Sampling"]
-    score = Scorer.measured
+    gather = Scorer.gathered
 
-    def stopped(self, batches):
-        score(self, batches)
+    def stopped(self, results):
+        gather(self, results)
         raise Stopped
 
     with monkeypatch.context() as patch, pytest.raises(Stopped):
-        patch.setattr(Scorer, "measured", stopped)
+        patch.setattr(Scorer, "gathered", stopped)
         orchestrator.train(overrides)
     resumed = orchestrator.train(overrides)
     said = capsys.readouterr().err
@@ -234,7 +234,7 @@ def test_a_checkpoint_of_a_newer_format_is_refused(workdir, stop_early, monkeypa
     from orchestrator.checkpoints import file as checkpoint_file
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint_file, "FORMAT", checkpoint_file.FORMAT + 1)
+        patch.setattr(checkpoint_file, "_FORMAT_OF_ONE_FILE", checkpoint_file.FORMAT + 1)
         run_id = stop_early(QUICK)
     with pytest.raises(UserError, match=f"format version {checkpoint_file.FORMAT + 1}"):
         orchestrator.train(QUICK)
