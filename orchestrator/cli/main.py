@@ -16,6 +16,7 @@ COMMANDS = {
     "run": ("script.run", "[-m] SCRIPT.py [args]", "run a Keras script: tracked, resumable and quicker"),
     "resume": ("resume.resume", "RUN [overrides]", "continue or extend a run or a sweep"),
     "fork": ("resume.fork", "RUN [overrides]", "start a new run from a checkpoint, under other settings"),
+    "rerun": ("rerun.run", "RUN", "train a run again from its stored config and code, and compare"),
     "prepare": ("prepare.run", "[overrides]", "prepare the data only"),
     "runs": ("tables.list_runs", "", "list runs and sweeps"),
     "compare": ("tables.compare_runs", "RUN...", "compare runs, or the trials of a sweep"),
@@ -30,7 +31,7 @@ COMMANDS = {
     "init": ("init.run", "DIR", "write a small project to start from"),
 }
 # These keep working when their output is closed, as by `| head` or a lost terminal.
-_TRAINING_COMMANDS = ("train", "run", "resume", "fork", "prepare")
+_TRAINING_COMMANDS = ("train", "run", "resume", "fork", "rerun", "prepare")
 _NOT_COMMANDS = {
     "train": "Training needs none: python -m orchestrator +experiment=NAME",
     "sweep": "A sweep needs none: python -m orchestrator -m +experiment=NAME key=a,b",
@@ -57,12 +58,13 @@ def main() -> NoReturn:
 
 
 def dispatch(arguments: list[str]) -> int:
+    status = 0
     try:
         command, rest = _split_command(arguments)
         if command in _TRAINING_COMMANDS:
             outlive_readers()
         module, function = (COMMANDS[command][0] if command in COMMANDS else "train.run").split(".")
-        getattr(importlib.import_module(f"orchestrator.cli.{module}"), function)(rest)
+        status = getattr(importlib.import_module(f"orchestrator.cli.{module}"), function)(rest) or 0
         sys.stdout.flush()
     except OrchestratorError as error:
         note(f"error: {error}")
@@ -83,7 +85,7 @@ def dispatch(arguments: list[str]) -> int:
             raise
         note(f"error: the disk is full ({error}).\nMake room, then run the same command again.")
         return 1
-    return 0
+    return status
 
 
 def _print_traceback(_type: object, error: BaseException, _frames: object) -> None:

@@ -6,7 +6,7 @@ from orchestrator.tracking.lookup import find_run, find_trained_run
 from orchestrator.tracking.session import open_store, restore_artifacts
 
 
-def resume(arguments: list[str]) -> None:
+def resume(arguments: list[str]) -> int:
     parser = Parser(
         "resume", "Continue a run or a sweep from its stored config. trainer.epochs=N extends it."
     )
@@ -16,6 +16,10 @@ def resume(arguments: list[str]) -> None:
     store = open_store(options.tracking_uri, create=False)
     found = find_run(store, options.run)
     restore_artifacts(store, found)
+    if found.is_unfinished_rerun:
+        from orchestrator.cli.rerun import rerun
+
+        return rerun(store, found, options.overrides)
     if found.is_sweep:
         from orchestrator.cli import sweep
 
@@ -33,6 +37,7 @@ def resume(arguments: list[str]) -> None:
         from orchestrator.run.resume import resume
 
         print_closing_lines(resume(store, found, options.overrides, options.config_dir), store.uri)
+    return 0
 
 
 def fork(arguments: list[str]) -> None:

@@ -36,7 +36,7 @@ def run(arguments: list[str]) -> None:
 
         sweep.run(options.overrides)
         return
-    _fix_hash_seed()
+    fix_hash_seed()
     config = compose(options.overrides)
     from orchestrator.cli.closing import print_closing_lines
     from orchestrator.scripts.command import run_script
@@ -55,7 +55,7 @@ def run(arguments: list[str]) -> None:
 
 
 def resume(store: Store, earlier: RunInfo, overrides: Sequence[str]) -> None:
-    _fix_hash_seed()
+    fix_hash_seed()
     from orchestrator.cli.closing import print_closing_lines
     from orchestrator.scripts.command import resume_script
 
@@ -64,7 +64,7 @@ def resume(store: Store, earlier: RunInfo, overrides: Sequence[str]) -> None:
         print_closing_lines(result, store.uri)
 
 
-def _fix_hash_seed() -> None:
+def fix_hash_seed() -> None:
     """The order of a set of words depends on it, and Python reads it only when it starts."""
     if _HASH_SEED not in os.environ:
         _start_again({**os.environ, _HASH_SEED: "0"})

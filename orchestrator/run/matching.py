@@ -45,7 +45,7 @@ def _restarted(store: Store, run_id: str, identity: Identity) -> RunInfo:
 def unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
     """The run to continue. If there is none, one line names the newest that resembles it."""
     same_settings = runs_tagged(store, {tags.SETTINGS_HASH: identity.settings})
-    alike = [run for run in same_settings if tags.PARENT not in run.tags]
+    alike = [run for run in same_settings if not run.tags.keys() & {tags.PARENT, tags.RERUN_OF}]
     for run in alike:
         if (
             identity_tags(identity).items() <= run.tags.items()

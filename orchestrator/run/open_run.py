@@ -15,11 +15,12 @@ from orchestrator.devices.session import Device
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import Stopped, UserError
 from orchestrator.inference.model_files import CONFIG, GRAPH
-from orchestrator.run import provenance, stored_config
+from orchestrator.run import numerics, provenance, stored_config
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
+from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.training.cadence import Cadence, TimeBudget
@@ -52,6 +53,20 @@ def started_command(
     ledger = TimeLedger()
     with Stop(stop_event) as stop, ledger.phase("startup"):
         yield Command(stop, ledger, time_up)
+
+
+def stored_numerics(store: Store, run: RunInfo) -> Numerics | None:
+    try:
+        return Numerics.read(fetch(store, run, numerics.FILE).parent)
+    except FileNotFoundError:
+        return None
+
+
+def keep_kernels(store: Store, run: RunInfo) -> Numerics | None:
+    """Choose those that a stored run recorded, before its data code can import TensorFlow."""
+    if recorded := stored_numerics(store, run):
+        choose_kernels(recorded.kernels)
+    return recorded
 
 
 @dataclass(frozen=True)
@@ -147,14 +162,16 @@ def open_run(
     run_tags: Mapping[str, Any],
     earlier: RunInfo | None,
     trial_name: str | None = None,
+    like: Numerics | None = None,
 ) -> Iterator[OpenRun]:
     """Reopen `earlier`, or create a run with `run_tags` once it is known that there is a device for it.
 
     The run ends with the block: FINISHED, KILLED by a signal, or FAILED by an error.
+    `like` stands for its own numerics until it has recorded any.
     """
     is_trial = trial_name is not None
     with contextlib.ExitStack() as stack:
-        recorded = None
+        recorded = like
         if earlier:
             run_tags = {**earlier.tags, **{key: run_tags[key] for key in _RENEWED_TAGS}}
             recorder = stack.enter_context(
@@ -162,7 +179,7 @@ def open_run(
             )
             if earlier.status in ("FINISHED", "KILLED") and not is_trial:
                 recorder.status_on_error = earlier.status  # until `checking` has passed
-            if recorded := Numerics.read(recorder.files):
+            if recorded := Numerics.read(recorder.files) or like:
                 choose_kernels(recorded.kernels)
         device, team = stack.enter_context(use_workers(config, recorded.threads if recorded else None))
         if not earlier:

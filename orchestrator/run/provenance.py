@@ -44,6 +44,7 @@ def origin_tags(overrides: Sequence[str], conventions: int = LATEST) -> dict[str
     return {
         tags.OVERRIDES: json.dumps(shown, ensure_ascii=False),
         tags.CONVENTIONS: conventions,
+        tags.LEGS: "[]",  # unlike a run that may have been extended with no record of it
         tags.GIT_COMMIT: commit,
         tags.GIT_DIRTY: json.dumps(bool(changes)) if commit else None,
         **versions,

@@ -13,6 +13,7 @@ from orchestrator.inference.keras_weights import load_keras_file
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.run import stored_config
 from orchestrator.run.data import weights_source
+from orchestrator.run.legs import tag_after
 from orchestrator.run.open_run import OpenRun
 from orchestrator.tasks.base import Task
 from orchestrator.terminal import note, warn
@@ -31,11 +32,13 @@ def starting_point(run: OpenRun, task: Task, saver: Saver, total_steps: int) -> 
     """Set the variables, and return their progress. Raises `UserError` if they do not fit."""
     if progress := saver.restore():
         run.cadence.ledger.add(progress.seconds)
+        legs = tag_after(run.tags, progress)
         if total_steps != progress.total_steps:
             _change_length(run.recorder, progress, total_steps)
+            run.recorder.set_tags(legs)
         elif progress.stopped_by == "time" and not run.cadence.is_out_of_time():
             progress.stopped_by = None
-            run.recorder.set_tags(dict.fromkeys(_ENDING_TAGS))
+            run.recorder.set_tags(dict.fromkeys(_ENDING_TAGS) | legs)
         return progress
     progress = _first_state(run, task, saver.state, total_steps)
     if progress.step:  # from here on a fork needs none of its parent's files

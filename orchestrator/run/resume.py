@@ -6,7 +6,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.checkpoints.folder import load_choice
 from orchestrator.config.compose import ConfigDir, override_stored
@@ -19,7 +19,7 @@ from orchestrator.inference.model_files import CONFIG
 from orchestrator.redaction import holds_hidden, redact
 from orchestrator.run import stored_config
 from orchestrator.run.folds import trains_all_folds
-from orchestrator.run.open_run import open_run, started_command
+from orchestrator.run.open_run import keep_kernels, open_run, started_command
 from orchestrator.run.provenance import (
     CODE,
     after_divergence,
@@ -36,6 +36,8 @@ from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.workers.supervisor import needs_supervisor, supervised
+
+Outcome = TypeVar("Outcome")
 
 
 def resume(
@@ -64,6 +66,7 @@ def resume(
         ):
             listed = ", ".join(f"{key}={old}" for key, (old, _) in changed.items())
             raise UserError(f"Run {run.name} has finished with {listed}, and can only be made longer.")
+        keep_kernels(store, run)
         dataset = prepare_like(run, config, store)
         identity = identify(config, dataset.fingerprint)
         if identity.data != run.tags[tags.DATA_FINGERPRINT]:
@@ -99,7 +102,7 @@ def fork(
         )
     with started_command() as command, stored_code_if_absent(store, run):
         not_inherited = ["run_name=null", "notes=null", "resume=auto"]
-        _, config = _configs(store, run, [*not_inherited, *overrides], config_dir)
+        _, config = stored_configs(store, run, [*not_inherited, *overrides], config_dir)
         if needs_supervisor(config):
             return supervised_on(store, run, fork, overrides, checkpoint, config_dir)
         if trains_all_folds(config):
@@ -115,14 +118,12 @@ def fork(
         return start_or_continue(command, store, config, origin | link, fork_of=run)
 
 
-def supervised_on(
-    store: Store, run: RunInfo, command: Callable[..., RunResult], *arguments: Any
-) -> RunResult:
+def supervised_on(store: Store, run: RunInfo, command: Callable[..., Outcome], *arguments: Any) -> Outcome:
     """`command(store, run, *arguments)` in a chief's process, with the run as it is at each start."""
     return supervised(functools.partial(_on_stored_run, store.uri, run.id, command, arguments))
 
 
-def _on_stored_run(uri: str, run_id: str, command: Callable[..., RunResult], arguments: tuple) -> RunResult:
+def _on_stored_run(uri: str, run_id: str, command: Callable[..., Outcome], arguments: tuple) -> Outcome:
     store = open_store(uri)
     return command(store, store.get_run(run_id), *arguments)
 
@@ -131,8 +132,8 @@ def resumed_config(
     store: Store, run: RunInfo, overrides: Sequence[str], config_dir: ConfigDir = None
 ) -> tuple[Config, dict[str, tuple[Any, Any]]]:
     """The run's config with the overrides, and the limits that they change. Other changes are refused."""
-    before, config = _configs(store, run, overrides, config_dir)
-    changed = differences(*(redact(essential_values(each)) for each in (before, config)))
+    before, config = stored_configs(store, run, overrides, config_dir)
+    changed = changed_settings(before, config)
     if refused := {key: values for key, values in changed.items() if key not in LENGTH_KEYS}:
         listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in refused.items())
         as_fork = command_for(store, "fork", run.id[:12], *overrides)
@@ -145,9 +146,15 @@ def resumed_config(
     return config, changed
 
 
-def _configs(
+def changed_settings(before: Config, config: Config) -> dict[str, tuple[Any, Any]]:
+    """Of those that make a run what it is."""
+    return differences(*(redact(essential_values(each)) for each in (before, config)))
+
+
+def stored_configs(
     store: Store, run: RunInfo, overrides: Sequence[str], config_dir: ConfigDir
 ) -> tuple[Config, Config]:
+    """The run's config as it is stored, and with the overrides."""
     stored = stored_config.read_config(fetch_required(store, run, CONFIG))
     config = override_stored(stored, overrides, config_dir)
     needed = (item for item in flatten(as_dict(config)).items() if item[0] not in ("notes", "tracking.uri"))

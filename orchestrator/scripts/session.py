@@ -57,6 +57,7 @@ class ScriptRun:
         self._logged_at: dict[str, int] = {}
         self._restored_seconds: dict[str, float] = {}
         self._said: set[str] = set()
+        self._inexact = ""
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:
@@ -115,7 +116,8 @@ class ScriptRun:
 
     def not_exact(self, why: str) -> None:
         if self.say_once(f"warning: {self.run.recorder.name} goes on, but is no longer bit-exact: {why}."):
-            self.run.recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {self.step}: {why}"})
+            self._inexact = f"{self._inexact}; {why}" if self._inexact else f"from step {self.step}: {why}"
+            self.run.recorder.set_tags({tags.NOT_BIT_EXACT: self._inexact})
 
     def say_once(self, message: str) -> bool:
         is_new = message not in self._said

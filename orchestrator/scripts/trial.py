@@ -54,30 +54,38 @@ def _train(config: Config, overrides: Sequence[str], trial: Trial) -> RunResult:
         if result := ended_trial(store, trial):
             return result
         run = stack.enter_context(open_trial(command, store, config, overrides, trial, UNSEEN_DATA))
-        modules = Script(config.script).modules()
-        trials = workspace() / "trials" / trial.parent
-        folder = PrivateFolder(trials / trial.key, trials / "claims")
-        home = folder.inside(Path(config.script.path or "").parent)
-        folder.enter()
-        # Real copies, so that a path made from the script's `__file__` stays in the trial's folder.
-        for relative, file in modules.items():
-            folder.own(home / relative)
-            (home / relative).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, home / relative)
-        with code_root(home):
-            result = execute_script(ScriptRun(run, parent.ask))
-        outputs = [
-            pair for pair in folder.written() if pair[0] not in [home / relative for relative in modules]
-        ]
-        for file, place in outputs:
-            link_or_copy(file, run.recorder.files / OUTPUTS / place)
-        if outputs:
-            note(f"The script wrote {count(len(outputs), 'file')}, now in {run.recorder.files / OUTPUTS}")
-        if changed := [str(file) for file in folder.changed_originals()]:
-            warn(
-                f"{listed(changed, 3)} changed while this trial ran.\n"
-                "If the script writes there, all trials share it."
-            )
-    os.chdir(trials)
-    shutil.rmtree(trials / trial.key, ignore_errors=True)
+        view = workspace() / "trials" / trial.parent / trial.key
+        result = execute_privately(ScriptRun(run, parent.ask), view)
+    os.chdir(view.parent)
+    shutil.rmtree(view, ignore_errors=True)
+    return result
+
+
+def execute_privately(script: ScriptRun, view: Path) -> RunResult:
+    """Run the script in a view of the working folder, and keep what it writes with its run.
+
+    The process stays in the view.
+    """
+    settings, outputs_folder = script.run.config.script, script.run.recorder.files / OUTPUTS
+    modules = Script(settings).modules()
+    folder = PrivateFolder(view, view.with_name("claims"))
+    home = folder.inside(Path(settings.path or "").parent)
+    folder.enter()
+    # Real copies, so that a path made from the script's `__file__` stays in the view.
+    for relative, file in modules.items():
+        folder.own(home / relative)
+        (home / relative).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, home / relative)
+    with code_root(home):
+        result = execute_script(script)
+    outputs = [pair for pair in folder.written() if pair[0] not in [home / relative for relative in modules]]
+    for file, place in outputs:
+        link_or_copy(file, outputs_folder / place)
+    if outputs:
+        note(f"The script wrote {count(len(outputs), 'file')}, now in {outputs_folder}")
+    if changed := [str(file) for file in folder.changed_originals()]:
+        warn(
+            f"{listed(changed, 3)} changed while this {'trial' if script.run.is_trial else 'script'} ran.\n"
+            "If the script writes there, all its runs share it."
+        )
     return result

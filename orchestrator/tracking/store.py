@@ -72,6 +72,11 @@ class RunInfo:
         return self.status == "FINISHED" or tags.DIVERGED in self.tags
 
     @property
+    def is_unfinished_rerun(self) -> bool:
+        """Whether `rerun` started it, and has not compared it with its original."""
+        return tags.RERUN_OF in self.tags and tags.RERUN_OUTCOME not in self.tags
+
+    @property
     def is_stale(self) -> bool:
         """RUNNING on another machine that has missed its heartbeats."""
         heartbeat = float(self.tags.get(tags.HEARTBEAT) or math.inf)

@@ -14,6 +14,7 @@ OVERRIDES = "orchestrator.overrides"  # a JSON list: the arguments that started 
 FORKED_FROM = "forked_from"
 FORKED_AT = "forked_at_step"
 INITIALISED_FROM = "initialised_from"
+RERUN_OF = "rerun_of"
 SCALING = "orchestrator.scaling"  # JSON: how the inputs and targets of its weights are scaled
 CONVENTIONS = "orchestrator.conventions"  # see config/conventions.py
 
@@ -43,6 +44,7 @@ STEPS = "steps"
 BEST_STEP = "best_step"
 BEST_SCORE = "best_score"
 RESUMED_AT = "resumed_at_steps"  # a JSON list
+LEGS = "orchestrator.legs"  # JSON: where it was given another length or more time; see run/legs.py
 CHANGED_PREFIX = "changed."  # a setting's value since a resume; params cannot change
 CODE_CHANGED = "code_changed_at_step"
 NOT_BIT_EXACT = "not_bit_exact"
@@ -50,6 +52,7 @@ STOPPED_EARLY = "stopped_early"
 DIVERGED = "diverged_at_step"
 ERROR = "error"
 WEIGHTS_SHA256 = "weights_sha256"
+RERUN_OUTCOME = "rerun_outcome"
 
 # Shown by the MLflow UI
 NAME = "mlflow.runName"

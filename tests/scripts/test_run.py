@@ -193,3 +193,17 @@ out.write(" ".join(history.history))
     done = cli_process("run", "odd.py")
     assert done.returncode == 0, done.stderr
     assert (workdir / "out.txt").read_text() == "loss metric"
+
+
+@pytest.mark.slow
+def test_a_rerun_uses_the_stored_script_overwrites_nothing_and_names_changed_data(project):
+    (project / "train.py").write_text(TRAIN.replace('"x.npy"', 'os.path.dirname(__file__) + "/x.npy"'))
+    assert command(project, "run", "script.set.UNITS=6", "train.py", "--lr", "0.05").returncode == 0
+    (project / "train.py").write_text("raise SystemExit(7)")
+    done = command(project, "rerun", "last", "--json")
+    assert json.loads(done.stdout)["identical"] and done.returncode == 0, done.stderr
+    assert (project / "note.txt").read_text() == "6\n"
+    np.save("x.npy", np.load("x.npy") + np.eye(50, 3))
+    done = command(project, "rerun", "train-1")
+    assert done.returncode == 3, done.stderr
+    assert "first at step 5" in done.stdout and "the training data of call 1 of fit changed" in done.stdout

@@ -1,0 +1,129 @@
+"""`rerun RUN`, and the lines that end it."""
+
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from orchestrator.cli.arguments import Parser, print_json
+from orchestrator.cli.script import fix_hash_seed
+from orchestrator.inference.fold_runs import folds_of, has_folds
+from orchestrator.run.provenance import command_for
+from orchestrator.run.rerun import original_of, require_repeatable, rerun_config
+from orchestrator.run.verdict import Verdict
+from orchestrator.scripts.rerun import rerun_script
+from orchestrator.terminal import count, note
+from orchestrator.tracking import tags
+from orchestrator.tracking.lookup import find_trained_run
+from orchestrator.tracking.session import open_store, restore_artifacts
+from orchestrator.tracking.store import RunInfo, Store
+
+DIFFERS = 3  # an exit status that no error has
+
+
+def run(arguments: list[str]) -> int:
+    parser = Parser(
+        "rerun",
+        "Train a run again from its stored config, code and numerics, and compare the two. "
+        f"The exit status is 0 for the same bits, and {DIFFERS} for others.",
+    )
+    parser.add_run()
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="paths, placement and labels, such as data.path=FILE",
+    )
+    parser.add_json()
+    options = parser.read(arguments)
+    store = open_store(options.tracking_uri, create=False)
+    return rerun(store, find_trained_run(store, options.run), options.overrides, options.json)
+
+
+def rerun(store: Store, found: RunInfo, overrides: Sequence[str], as_json: bool = False) -> int:
+    """`found` may be a rerun that was cut off, which then goes on."""
+    if found.is_unfinished_rerun:
+        note(f"{found.name} is a rerun that did not reach its verdict.")
+        found, first = original_of(store, found)
+        overrides = [*first, *(text for text in overrides if text not in first)]
+    originals = folds_of(store, found) if has_folds(found) else [found]
+    for original in originals:
+        restore_artifacts(store, original)
+        require_repeatable(store, original)
+    if found.script:
+        fix_hash_seed()
+    verdicts = []
+    for original in originals:
+        with _output_to_stderr() if as_json else contextlib.nullcontext():
+            rerun_id = (rerun_script if original.script else rerun_config)(store, original, overrides)
+        verdicts.append(Verdict.of(store, original, rerun_id))
+        verdicts[-1].record(store)
+    is_identical = all(verdict.is_identical for verdict in verdicts)
+    if as_json:
+        print_json({"identical": is_identical, "reruns": list(map(_fields, verdicts))})
+    else:
+        print("\n".join(line for verdict in verdicts for line in _lines(store, verdict)))
+    return 0 if is_identical else DIFFERS
+
+
+@contextlib.contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """What the user's code prints, also from other processes, stays out of the JSON."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def _fields(verdict: Verdict) -> dict[str, Any]:
+    return {
+        "id": verdict.rerun.id,
+        "name": verdict.rerun.name,
+        "rerun_of": verdict.original.id,
+        "identical": verdict.is_identical,
+        "same_weights": verdict.has_same_end,
+        "first_difference": verdict.parting and dataclasses.asdict(verdict.parting),
+        "changes": verdict.changes,
+    }
+
+
+def _lines(store: Store, verdict: Verdict) -> Iterator[str]:
+    original, rerun, parting = verdict.original, verdict.rerun, verdict.parting
+    names = f"{rerun.name} ({rerun.id[:12]})", f"{original.name} ({original.id[:12]})"
+    if verdict.is_identical:
+        end = f"a divergence at step {original.tags[tags.DIVERGED]}" if tags.DIVERGED in original.tags else ""
+        same = [end or "the last weights" * bool(original.tags[tags.WEIGHTS_SHA256])]
+        same.append(f"{count(verdict.points, 'point')} on the curves")
+        yield f"{names[0]} is bit-identical to {names[1]}: {' and '.join(filter(None, same))}."
+        return
+    if parting:
+        values = (
+            "not logged" if value is None else repr(value) for value in (parting.original, parting.rerun)
+        )
+        yield f"{names[0]} differs from {names[1]}, first at step {parting.step}."
+        yield "  {} was {} and is {}.".format(parting.metric, *values)
+        if verdict.last_equal_step is not None:
+            yield f"  The curves are the same up to step {verdict.last_equal_step}."
+    else:
+        yield f"{names[0]} differs from {names[1]}, although their curves are the same."
+    for run in (original, rerun):
+        if tags.DIVERGED in run.tags:
+            yield f"  {run.name} diverged at step {run.tags[tags.DIVERGED]}."
+    if original.tags.get(tags.WEIGHTS_SHA256) and rerun.tags.get(tags.WEIGHTS_SHA256):
+        yield f"  The last weights {'are the same' if verdict.has_same_end else 'differ'}."
+    if verdict.changes:
+        yield "What else differs:"
+        yield from (f"  {change}" for change in verdict.changes)
+    else:
+        yield "Nothing differs in what the two recorded of their data, code, versions and hardware."
+        yield "  Look for what no run stores: the clock, unseeded randomness, or files that your code reads."
+    if "GPU" in rerun.tags.get(tags.DEVICE, "") and original.params.get("device.deterministic") != "True":
+        yield f"  A GPU repeats its bits only with device.deterministic=true, which {original.name} lacked."
+    yield f"Compare them: {command_for(store, 'compare', original.id[:12], rerun.id[:12])}"
