@@ -2,6 +2,7 @@
 
 import errno
 import io
+import math
 import os
 import shutil
 import sys
@@ -35,6 +36,14 @@ def count(amount: int, one: str, several: str | None = None) -> str:
 
 def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
     return separator.join([*items[:most], "..."] if len(items) > most else items)
+
+
+def score_text(value: float, like: float | None = None) -> str:
+    """A loss or a score, wherever one is shown. A spread is written `like` its mean."""
+    size = abs(value if like is None else like)
+    if size and not 1e-3 <= size < 1e7:
+        return f"{value:.2e}"
+    return f"{value:.{max(3 - math.floor(math.log10(max(size, 0.1))), 0)}f}"
 
 
 def duration(seconds: float) -> str:

@@ -1,11 +1,12 @@
 """The lines that end a run."""
 
 from orchestrator.config.schema import Config
+from orchestrator.run.matching import reported
 from orchestrator.run.provenance import command_for
 from orchestrator.run.result import RunResult
-from orchestrator.terminal import note
+from orchestrator.terminal import note, score_text
 from orchestrator.tracking.session import store_at
-from orchestrator.training.callbacks.display import number_text, scores_text
+from orchestrator.training.callbacks.display import scores_text
 
 _STOPPED_BY = {
     "patience": ", when the score stopped improving (trainer.patience)",
@@ -25,7 +26,7 @@ def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
     why = _STOPPED_BY.get(result.stopped_by or "", "")
     print(f"Finished {result.name} ({result.id[:12]}) after {result.steps:,} steps{why}.")
     if result.best_score is not None:
-        print(f"  best  {result.main_metric} {number_text(result.best_score)} at step {result.best_step:,}")
+        print(f"  best  {result.main_metric} {score_text(result.best_score)} at step {result.best_step:,}")
     is_validated = result.best_score is not None and any(name.startswith("val/") for name in result.metrics)
     for label, prefix in (("last", "val/" if is_validated else "train/"), ("test", "test/")):
         scores = {
@@ -36,4 +37,7 @@ def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
         if scores:
             print(f"  {label}  {scores_text(scores)}")
     is_served = store.uri.startswith(("http://", "https://"))
-    print(f"Open it: {store.shown_uri if is_served else command_for(store, 'ui', result.id[:12])}")
+    print(
+        f"Open it: {store.shown_uri if is_served else command_for(store, 'ui', result.id[:12])}", flush=True
+    )
+    reported(result, tracking_uri)

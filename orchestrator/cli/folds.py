@@ -1,19 +1,21 @@
 """Training with `data.folds`, and `resume` of such a run."""
 
 import contextlib
+import sys
 from collections.abc import Sequence
 
 from orchestrator.config.compose import ConfigDir
 from orchestrator.config.schema import Config
 from orchestrator.inference.fold_runs import OUT_OF_FOLD
+from orchestrator.reports import wording
 from orchestrator.run.folds import SPREAD_SUFFIX
+from orchestrator.run.matching import reported
 from orchestrator.run.provenance import command_for
 from orchestrator.run.result import RunResult
 from orchestrator.sweeps.folds import resume_folds, start_folds
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.session import store_at
 from orchestrator.tracking.store import RunInfo, Store
-from orchestrator.training.callbacks.display import number_text
 
 
 def run(config: Config, overrides: Sequence[str]) -> None:
@@ -30,8 +32,10 @@ def _report(result: RunResult, store: Store) -> None:
     names = [name for name in metrics if name + SPREAD_SUFFIX in metrics]
     names = [name for name in names if name == main or not name.startswith("train/")]
     for name in sorted(names, key=lambda name: (name != main, name.startswith("test/"), name)):
-        mean, spread = number_text(metrics[name]), number_text(metrics[name + SPREAD_SUFFIX])
-        print(f"  {name:<{max(map(len, names))}}  {mean} ± {spread}")
+        score = wording.score(metrics[name], metrics[name + SPREAD_SUFFIX])
+        print(f"  {name:<{max(map(len, names))}}  {score}")
     with contextlib.suppress(FileNotFoundError):
         print(f"Out-of-fold predictions: {fetch(store, store.get_run(result.id), OUT_OF_FOLD)}")
         print(f"Predict with the folds' average: {command_for(store, 'predict', result.id[:12], 'INPUT')}")
+    sys.stdout.flush()
+    reported(result, store.uri)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli.arguments import Parser, print_json
 from orchestrator.errors import UserError
-from orchestrator.terminal import count, note
+from orchestrator.terminal import count, note, score_text
 
 if TYPE_CHECKING:
     from orchestrator.inference.converted_model import ConvertedModel
@@ -144,10 +144,8 @@ def evaluate(arguments: list[str]) -> None:
     if options.json:
         print_json({"id": model.run_id, "name": model.name, "step": model.step, "metrics": scores})
         return
-    from orchestrator.training.callbacks.display import number_text
-
     for name, value in scores.items():
-        print(f"{name:<{max(map(len, scores))}}  {number_text(value)}")
+        print(f"{name:<{max(map(len, scores))}}  {score_text(value)}")
 
 
 def export(arguments: list[str]) -> None:

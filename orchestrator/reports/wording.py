@@ -1,19 +1,16 @@
 """Numbers and settings as people read them, the same in the terminal and on the page."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Iterable
+
+from orchestrator.terminal import score_text
 
 
 def score(value: float | None, deviation: float | None = None) -> str:
     if value is None:
         return ""
-    if value and not 1e-3 <= abs(value) < 1e7:
-        form = ".2e"
-    else:
-        form = f".{max(4 - math.floor(math.log10(max(abs(value), 0.1)) + 1), 0)}f"
-    return f"{value:{form}}" + ("" if deviation is None else f" ±{deviation:{form}}")
+    return score_text(value) + ("" if deviation is None else f" ±{score_text(deviation, like=value)}")
 
 
 def rate(value: float | None) -> str:

@@ -26,6 +26,7 @@ from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.session import settle_runs
 from orchestrator.tracking.store import RunInfo, Store
 
@@ -73,6 +74,7 @@ def open_matching_parent(store: Store, config: Config, overrides: Sequence[str])
         with store.lock(f"start-{identity.settings[:16]}"):
             earlier = unfinished_run(store, identity) if config.resume == "auto" else None
             parent = stack.enter_context(open_parent(store, config, run_tags, earlier, config.run_name))
+        RunFolder(store, parent.id).mark_unreported()
         yield parent
 
 

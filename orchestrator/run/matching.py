@@ -10,9 +10,12 @@ from orchestrator.config.schema import Config
 from orchestrator.errors import RunFailed
 from orchestrator.run.open_run import Command, OpenRun, open_run
 from orchestrator.run.provenance import command_for, identity_tags
+from orchestrator.run.result import RunResult
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import runs_tagged
+from orchestrator.tracking.run_folder import RunFolder
+from orchestrator.tracking.session import store_at
 from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.workers.process import restarted_run
 
@@ -32,7 +35,20 @@ def open_matching_run(
             else:
                 earlier = unfinished_run(store, identity) if may_continue else None
             run = stack.enter_context(open_run(command, store, config, run_tags, earlier))
+        RunFolder(store, run.recorder.id).mark_unreported()
         yield run
+
+
+def can_continue(store: Store, run: RunInfo) -> bool:
+    """A command that was killed before it gave its result is unfinished, even if its run is FINISHED."""
+    is_cut_off = tags.DIVERGED not in run.tags and RunFolder(store, run.id).is_unreported
+    return (is_cut_off or not run.has_ended) and store.is_ours(run.tags)
+
+
+def reported(result: RunResult, tracking_uri: str | None) -> RunResult:
+    """Call as the user gets the result. From then on, the same command starts a new run."""
+    RunFolder(store_at(tracking_uri), result.id).mark_reported()
+    return result
 
 
 def _restarted(store: Store, run_id: str, identity: Identity) -> RunInfo:
@@ -47,11 +63,7 @@ def unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
     same_settings = runs_tagged(store, {tags.SETTINGS_HASH: identity.settings})
     alike = [run for run in same_settings if not run.tags.keys() & {tags.PARENT, tags.RERUN_OF}]
     for run in alike:
-        if (
-            identity_tags(identity).items() <= run.tags.items()
-            and not run.has_ended
-            and store.is_ours(run.tags)
-        ):
+        if identity_tags(identity).items() <= run.tags.items() and can_continue(store, run):
             return run
     if remark := next(filter(None, (_remark(store, run, identity) for run in alike)), None):
         note(f"Starting anew: {remark}")

@@ -21,7 +21,7 @@ from orchestrator.files import whole_folder
 from orchestrator.inference.model_files import CONFIG, PREPROCESSOR
 from orchestrator.run import folds
 from orchestrator.run.data import prepare_for, weights_source
-from orchestrator.run.matching import open_matching_run
+from orchestrator.run.matching import open_matching_run, reported
 from orchestrator.run.open_run import Command, OpenRun, open_run, started_command
 from orchestrator.run.provenance import conventions_of, identity_tags, origin_tags
 from orchestrator.run.result import RunResult
@@ -66,7 +66,8 @@ def train(overrides: Sequence[str] | str = ()) -> RunResult:
         RunFailed: If the run started and could not finish.
     """
     arguments = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
-    return train_config(compose(arguments), arguments)
+    config = compose(arguments)
+    return reported(train_config(config, arguments), config.tracking.uri)
 
 
 def train_config(config: Config, overrides: Sequence[str]) -> RunResult:

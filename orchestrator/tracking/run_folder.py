@@ -23,6 +23,7 @@ class RunFolder:
         self.journal = self.path / "journal.jsonl"
         self.delivered = self.path / "delivered.json"
         self._holder = self.path / "holder.txt"
+        self._unreported = self.path / "unreported"
         self._marker = store.unsettled / run_id
         # The system frees both locks when their process dies. A process that only tests the writer's lock
         # holds the gate meanwhile, so that a new writer waits instead of reporting the run as busy.
@@ -69,3 +70,14 @@ class RunFolder:
 
     def mark_settled(self) -> None:
         self._marker.unlink(missing_ok=True)
+
+    @property
+    def is_unreported(self) -> bool:
+        """Whether the command that trains it has yet to give its result."""
+        return self._unreported.exists()
+
+    def mark_unreported(self) -> None:
+        self._unreported.touch()
+
+    def mark_reported(self) -> None:
+        self._unreported.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 import orchestrator
 from orchestrator.errors import UserError
+from orchestrator.terminal import score_text
 from tests.runs import SMALL
 from tests.samples import OVERRIDES, write_samples
 
@@ -108,5 +109,5 @@ def test_a_run_on_two_replicas_loads_on_one_device(cli_process):
     done = cli_process(*SMALL, "device=cpu", "device.cpu_replicas=2", "model.batch_norm=true")
     assert done.returncode == 0, done.stderr
     model = orchestrator.load("last", checkpoint="last")
-    assert f"val/loss {model.evaluate()['val/loss']:.4f}" in done.stdout
+    assert f"val/loss {score_text(model.evaluate()['val/loss'])}" in done.stdout
     assert len(model.predict(IMAGES)["prediction"]) == 2

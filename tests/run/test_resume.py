@@ -5,6 +5,10 @@ import pytest
 
 import orchestrator
 from orchestrator.errors import Stopped, UserError
+from orchestrator.run.matching import can_continue
+from orchestrator.tracking.lookup import find_run
+from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.session import open_store
 from orchestrator.training.evaluation import Scorer
 from tests.runs import (
     SMALL,
@@ -244,3 +248,22 @@ def test_a_checkpoint_of_a_newer_format_is_refused(workdir, stop_early, monkeypa
         ]
         == 9
     )
+
+
+@pytest.mark.parametrize("folds", [[], pytest.param(["data.folds=2"], marks=pytest.mark.slow)])
+def test_a_command_that_is_cut_off_after_its_run_has_finished_starts_no_new_run(workdir, monkeypatch, folds):
+    overrides, end = [*SMALL, "trainer.epochs=1", *folds], Recorder.end
+
+    def end_then_leave(recorder, status, wait_s=None):
+        end(recorder, status, wait_s)
+        if recorder.name == "digits-1":
+            raise SystemExit
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(Recorder, "end", end_then_leave)
+        orchestrator.train(overrides)
+    finished = find_run(open_store(), "digits-1")
+    logged = curves(finished.id)
+    result = orchestrator.train(overrides)
+    assert (finished.status, result.id, curves(result.id)) == ("FINISHED", finished.id, logged)
+    assert not can_continue(open_store(), run_info(result.id))

@@ -7,21 +7,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.data.batches import Block
-from orchestrator.terminal import duration, is_interactive, note
+from orchestrator.terminal import duration, is_interactive, note, score_text
 from orchestrator.training.callbacks.base import Logs, Periodic
 from orchestrator.training.progress import Progress
 
 _BAR_EVERY_S, _LINE_EVERY_S, _SCORES_EVERY_S = 0.25, 15.0, 1.0
 # The first calls are short, and their overhead would dominate an estimate.
-_ESTIMATE_AFTER_S, _ESTIMATE_AFTER_CALLS = 0.5, 20
+_ESTIMATE_AFTER_S, _ESTIMATE_AFTER_CALLS, _THROUGHPUT_AFTER_STEPS = 0.5, 20, 100
 
 
 def scores_text(scores: dict[str, float]) -> str:
-    return "  ".join(f"{name} {number_text(value)}" for name, value in scores.items())
-
-
-def number_text(value: float) -> str:
-    return f"{value:.4f}" if 0.001 <= abs(value) < 100 or not value else f"{value:.4g}"
+    return "  ".join(f"{name} {score_text(value)}" for name, value in scores.items())
 
 
 class Display(Periodic):
@@ -49,7 +45,7 @@ class Display(Periodic):
     def after_steps(self, progress: Progress, block: Block) -> None:
         now = time.monotonic()
         self._recent.append((now, progress.step, progress.examples))
-        self._loss = f"loss {number_text(progress.means.get('loss', 0))}"
+        self._loss = f"loss {score_text(progress.means.get('loss', 0))}"
         if now - self._shown_at < (_BAR_EVERY_S if self._live else _LINE_EVERY_S):
             return
         self._shown_at = now
@@ -93,8 +89,9 @@ class Display(Periodic):
             seconds, steps, examples = (
                 last - first for first, last in zip(self._recent[0], self._recent[-1], strict=True)
             )
-            text += f"  {examples / max(seconds, 1e-6):,.0f} examples/s"
             is_settled = seconds >= _ESTIMATE_AFTER_S or len(self._recent) >= _ESTIMATE_AFTER_CALLS
+            if is_settled or steps >= _THROUGHPUT_AFTER_STEPS:
+                text += f"  {examples / max(seconds, 1e-6):,.0f} examples/s"
             if is_settled and not progress.finished:
                 text += f"  {duration((progress.total_steps - progress.step) * seconds / steps)} left"
         return text

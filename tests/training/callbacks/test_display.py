@@ -4,7 +4,7 @@ from orchestrator.training.callbacks import display
 from orchestrator.training.progress import Progress
 
 
-def test_the_time_left_counts_neither_the_first_calls_nor_the_first_evaluation(monkeypatch, capsys):
+def test_the_pace_counts_neither_the_first_calls_nor_the_first_evaluation(monkeypatch, capsys):
     clock = SimpleNamespace(now=100.0)
     monkeypatch.setattr(display, "time", SimpleNamespace(monotonic=lambda: clock.now))
     shown = display.Display(100, 100, "val/loss")
@@ -23,5 +23,5 @@ def test_the_time_left_counts_neither_the_first_calls_nor_the_first_evaluation(m
     shown.on_due(train_to(200, 0.5), {})
 
     first, second = capsys.readouterr().err.splitlines()
-    assert "left" not in first
+    assert "left" not in first and "examples/s" not in first
     assert "100 examples/s  8.0 s left" in second
