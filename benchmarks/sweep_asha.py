@@ -14,7 +14,8 @@ from pathlib import Path
 
 from orchestrator.config.placement import SearchSettings
 from orchestrator.sweeps.search import open_search
-from orchestrator.sweeps.sweep import SweepResult, start_sweep
+from orchestrator.sweeps.session import SweepResult
+from orchestrator.sweeps.sweep import start_sweep
 from orchestrator.sweeps.trials import TrialRecord
 
 TRAINING = ["+experiment=fashion_mnist", "model=mlp", "trainer.epochs=9", "trainer.batch_size=128"]

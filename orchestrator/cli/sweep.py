@@ -1,38 +1,45 @@
 """`-m`, and `resume SWEEP`."""
 
+import shlex
 from collections.abc import Sequence
 
 from orchestrator.config.compose import ConfigDir
 from orchestrator.errors import RunFailed
 from orchestrator.reports import wording
+from orchestrator.reports.summary import Summary
 from orchestrator.run.provenance import command_for
 from orchestrator.sweeps.board import tally, trial_table
-from orchestrator.sweeps.sweep import SweepResult, resume_sweep, start_sweep
+from orchestrator.sweeps.session import SweepResult
+from orchestrator.sweeps.sweep import resume_sweep, start_sweep
 from orchestrator.sweeps.trials import best_trial, ranked
 from orchestrator.terminal import count, terminal_width
+from orchestrator.tracking import tags
 from orchestrator.tracking.store import RunInfo, Store
 
 SHOWN_TRIALS = 30
 
 
 def run(overrides: Sequence[str], config_dir: ConfigDir = None) -> None:
-    _report(start_sweep(overrides, config_dir))
+    _report(start_sweep(overrides, config_dir), config_dir)
 
 
 def resume(store: Store, sweep: RunInfo, overrides: Sequence[str], config_dir: ConfigDir = None) -> None:
-    _report(resume_sweep(store, sweep, overrides, config_dir))
+    _report(resume_sweep(store, sweep, overrides, config_dir), config_dir)
 
 
-def _report(sweep: SweepResult) -> None:
+def _report(sweep: SweepResult, config_dir: ConfigDir) -> None:
     _print_ranking(sweep)
     print(f"Finished {sweep.name} ({sweep.id[:12]}): {tally(sweep.trials)}.")
     if (best := best_trial(sweep.trials, sweep.objective)) and sweep.objective:
         score = wording.score(best.score)
         print(f"  best  {sweep.objective.metric} {score} with {sweep.space.name(best.choices)}")
+        if best.paused_at or best.since:
+            _print_replay(sweep.store.get_run(best.run_id or ""), config_dir)
     if sweep.left:
         more = command_for(sweep.store, "resume", sweep.name)
         print(f"search.max_minutes left no time for {count(sweep.left, 'trial')}. To go on: {more}")
     print(f"Compare the trials: {command_for(sweep.store, 'compare', sweep.name)}", flush=True)
+    sweep.reported()
     if failed := sum(trial.state == "failed" for trial in sweep.trials):
         again = command_for(sweep.store, "resume", sweep.name, "search.retry_failed=true")
         raise RunFailed(f"{failed} of {len(sweep.trials)} trials failed.\nTo try them again: {again}")
@@ -46,3 +53,9 @@ def _print_ranking(sweep: SweepResult) -> None:
     print(trial_table(sweep.space, shown, sweep.objective, terminal_width()))
     if len(shown) < len(order):
         print(f"... and {len(order) - len(shown):,} more.")
+
+
+def _print_replay(member: RunInfo, config_dir: ConfigDir) -> None:
+    where = f" --config-dir {shlex.quote(str(config_dir))}" if config_dir else ""
+    print(f"  weights_sha256 {member.tags[tags.WEIGHTS_SHA256]}")
+    print(f"Replay its schedule as one run: {Summary.of(member, '').repeat_command()}{where}")

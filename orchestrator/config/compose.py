@@ -17,6 +17,7 @@ from orchestrator.compat.hydra import Hydra, group_choices, new_app, user_files
 from orchestrator.config import overrides as syntax
 from orchestrator.config.checks import require
 from orchestrator.config.data import SEVERAL, TARGET_KINDS
+from orchestrator.config.history import check_history
 from orchestrator.config.model_defaults import model_overrides
 from orchestrator.config.overrides import check_hydra_keys
 from orchestrator.config.schema import (
@@ -44,6 +45,7 @@ _ONLY_FOR_KINDS = {
     "schedule.patience": ("plateau",),
     "search.grace": ("asha",),
     "search.reduction": ("asha",),
+    **dict.fromkeys(("search.rounds", "search.replace", "search.factor"), ("pbt",)),
 }
 
 
@@ -77,6 +79,7 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
         )
     _refuse_unused(config, _ONLY_FOR_KINDS)
     check_targets(config, forced=in_user_files | _added_keys(overrides))
+    check_history(config)
     return config
 
 
@@ -103,6 +106,7 @@ def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir
     config = from_dict(values)
     _refuse_unused(config, map(syntax.key_of, overrides))
     check_targets(config, forced={*flatten(stored), *_added_keys(overrides)})
+    check_history(config)
     return config
 
 

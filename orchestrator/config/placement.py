@@ -1,5 +1,6 @@
 """Settings under `device.`, `ray.` and `search.`: where work runs. None is part of a run's identity."""
 
+import math
 from dataclasses import dataclass
 
 from orchestrator.config.checks import incidental, require, require_at_least, require_choice
@@ -69,11 +70,14 @@ class SearchSettings:
     seed: int = incidental(0)
     grace: int = incidental(1)
     reduction: int = incidental(4)
+    rounds: int | None = incidental(None)
+    replace: float = incidental(0.25)
+    factor: float = incidental(1.25)
     retries: int = incidental(3)
     retry_failed: bool = incidental(False)
 
     def __post_init__(self) -> None:
-        require_choice("search.kind", self.kind, ("grid", "random", "tpe", "asha"))
+        require_choice("search.kind", self.kind, ("grid", "random", "tpe", "asha", "pbt"))
         require_choice("search.direction", self.direction or "max", ("min", "max"))
         require(
             self.max_minutes is None or self.max_minutes > 0,
@@ -81,6 +85,14 @@ class SearchSettings:
             self.max_minutes,
             "above 0",
         )
+        require(0 < self.replace <= 0.5, "search.replace", self.replace, "above 0 and at most 0.5")
+        require(1 < self.factor < math.inf, "search.factor", self.factor, "above 1")
+        require_at_least("search.rounds", self.rounds, 2)
         lowest = {"trials": 1, "parallel": 1, "seed": 0, "grace": 1, "reduction": 2, "retries": 0}
         for key, value in lowest.items():
             require_at_least(f"search.{key}", getattr(self, key), value)
+
+    @property
+    def compares_evaluations(self) -> bool:
+        """Whether trials are judged while they train."""
+        return self.kind in ("asha", "pbt")

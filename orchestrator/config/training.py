@@ -1,6 +1,7 @@
 """Settings under `trainer.`, `schedule.`, `checkpoint.` and `tracking.`"""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from orchestrator.config.checks import incidental, path_field, require, require_at_least, require_choice
 
@@ -16,6 +17,7 @@ class TrainerSettings:
     direction: str | None = None
     max_minutes: float | None = incidental(None)
     freeze: list[str] = field(default_factory=list)
+    history: list[Any] | None = None
     precision: str = "float32"
     fast_paths: bool = True
     shards: int | None = None

@@ -17,7 +17,7 @@ from orchestrator.tracking.store import Query, RunInfo, Store
 MEASURES = ("best", "last", "test", "examples_per_s", "seconds")
 # These name or place a run, and change nothing that is compared.
 _LABELS = ("name", "run_name", "notes", "resume", "tracking", "search", "ray")
-_STATE_ORDER = {"finished": 0, "pruned": 1, "running": 2, "stale": 3, "killed": 3}
+_STATE_ORDER = {"finished": 0, "pruned": 1, "running": 2, "scheduled": 2, "stale": 3, "killed": 3}
 OTHERS_CPU = "system/other_cpu_percent"
 BUSY_PERCENT = 20
 
@@ -143,7 +143,8 @@ def _scored_as_the_sweep(store: Store, trials: list[Summary], sweep: Summary) ->
 
 def _settings(summary: Summary) -> dict[str, str]:
     run_tags = summary.run.tags
-    history = {"code": run_tags.get(tags.CODE_HASH), "forked_from": run_tags.get(tags.FORKED_FROM)}
+    sources = {name: run_tags.get(name) for name in (tags.FORKED_FROM, tags.DESCENDS_FROM)}
+    history = {"code": run_tags.get(tags.CODE_HASH), **sources}
     return summary.params | {key: value[:8] for key, value in history.items() if value}
 
 

@@ -76,7 +76,7 @@ def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> Iterator[It
         leftovers = _size(_leftovers(folder)) if at_rest else 0
     item = partial(Item, path=folder.path)
     # A script's last model is among the run's own checkpoints. These served to resume it.
-    fits = _size([folder.files / FITS])
+    fits = _size(_checkpoints_of_fits(folder))
     if at_rest:
         yield item(
             CHECKPOINTS,
@@ -145,9 +145,14 @@ def _drop_fits(store: Store, run: RunInfo) -> bool:
     with _if_at_rest(store, run) as at_rest:
         if at_rest and store.is_ours(run.tags):
             folder.mark_unsettled()
-        if at_rest:
-            shutil.rmtree(folder.files / FITS, ignore_errors=True)
+        for checkpoints in _checkpoints_of_fits(folder) if at_rest else ():
+            shutil.rmtree(checkpoints, ignore_errors=True)
         return at_rest
+
+
+def _checkpoints_of_fits(folder: RunFolder) -> list[Path]:
+    """The record beside each stays, since `rerun` reads it."""
+    return list((folder.files / FITS).glob(f"*/{FOLDER}"))
 
 
 def _are_whole(checkpoints: Iterable[Path], run: RunInfo) -> bool:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from orchestrator.reports import figures, text, wording
 from orchestrator.reports.charts import render
 from orchestrator.reports.comparison import Comparison, compare
+from orchestrator.reports.lineage import lineage
 from orchestrator.reports.pictures import NAMES as PICTURE_NAMES
 from orchestrator.reports.summary import Summary
 from orchestrator.tracking.artifacts import fetch
@@ -22,7 +23,9 @@ def comparison_page(store: Store, run_ids: Sequence[str]) -> str:
 
 def page_of(store: Store, comparison: Comparison) -> str:
     groups, best = comparison.groups[:MOST_ROWS], comparison.best
-    scatters, importance = figures.settings(comparison)
+    families = lineage(store, comparison)
+    # A member's score is not owed to the values that it had last.
+    scatters, importance = ([], []) if families else figures.settings(comparison)
     return render(
         "page.html",
         comparison=comparison,
@@ -30,6 +33,7 @@ def page_of(store: Store, comparison: Comparison) -> str:
         groups=groups,
         columns=[*text.differences(comparison, groups), *text.measures(groups)],
         curves=figures.curves(store, comparison),
+        families=families,
         scatters=scatters,
         importance=importance,
         pictures=_pictures(store, best) if best else {},

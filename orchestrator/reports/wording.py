@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from orchestrator.terminal import score_text
+from orchestrator.terminal import count, score_text
 
 
 def score(value: float | None, deviation: float | None = None) -> str:
@@ -34,6 +34,8 @@ def setting(key: str, value: str | None) -> str:
         return "-"
     if key == "seed" and value.count(",") > 3:
         return f"{value.count(',') + 1} seeds"
+    if key == "trainer.history":
+        return count(value.count("{"), "change") if "{" in value else "-"
     if key.endswith("_target_") and value.startswith(("orchestrator.", "keras.")):
         return value.rpartition(".")[2]
     if re.fullmatch(r"-?\d*\.\d{7,}(e-?\d+)?", value):  # drawn from an interval

@@ -25,7 +25,7 @@ from orchestrator.tracking.store import RunInfo, Store
 _KERAS_FILES = (".keras", ".h5")
 
 
-def prepare_for(config: Config, store: Store, stored: Path | None = None) -> Dataset:
+def prepare_for(config: Config, store: Store, stored: Path | None = None, describe: bool = True) -> Dataset:
     """`stored` is the preprocessor's folder in a run that is being continued or forked."""
     source = None if stored else weights_source(config, store)
     folder = fetch_required(store, source, PREPROCESSOR) if isinstance(source, RunInfo) else stored
@@ -45,6 +45,7 @@ def prepare_for(config: Config, store: Store, stored: Path | None = None) -> Dat
         ray_address=_preparing_cluster(config),
         preset=preset_for(config, given),
         is_grandfathered=is_grandfathered,
+        describe=describe,
     )
     if given and not stored:
         # Only the weights' inputs are kept. The files are read as any new run reads them.

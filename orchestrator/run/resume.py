@@ -101,7 +101,7 @@ def fork(
             f"{run.name} is the run of a script, which has no config to change.\nRun {run.script} again."
         )
     with started_command() as command, stored_code_if_absent(store, run):
-        not_inherited = ["run_name=null", "notes=null", "resume=auto"]
+        not_inherited = ["run_name=null", "notes=null", "resume=auto", "trainer.history=null"]
         _, config = stored_configs(store, run, [*not_inherited, *overrides], config_dir)
         if needs_supervisor(config):
             return supervised_on(store, run, fork, overrides, checkpoint, config_dir)

@@ -21,6 +21,7 @@ from orchestrator.files import whole_folder
 from orchestrator.inference.model_files import CONFIG, PREPROCESSOR
 from orchestrator.run import folds
 from orchestrator.run.data import prepare_for, weights_source
+from orchestrator.run.history import execute_history
 from orchestrator.run.matching import open_matching_run, reported
 from orchestrator.run.open_run import Command, OpenRun, open_run, started_command
 from orchestrator.run.provenance import conventions_of, identity_tags, origin_tags
@@ -33,6 +34,7 @@ from orchestrator.tracking.lookup import runs_tagged
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.training.cadence import Halt
 from orchestrator.training.callbacks.pruning import Pruner
 from orchestrator.workers.process import current_parent
 from orchestrator.workers.supervisor import needs_supervisor, supervised
@@ -194,9 +196,9 @@ def prepare_like(run: RunInfo | None, config: Config, store: Store) -> Dataset:
     return prepare_for(config, store, stored)
 
 
-def train_open_run(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunResult:
-    from orchestrator.run.execute import execute  # needs the TensorFlow that opening the run has started
-
+def train_open_run(
+    run: OpenRun, dataset: Dataset, prune: Pruner | None = None, halt: Halt | None = None
+) -> RunResult:
     # A run keeps the preprocessor that it started with, even where a later release would fit another.
     folder = run.recorder.files / PREPROCESSOR
     if not folder.exists():
@@ -204,7 +206,7 @@ def train_open_run(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) 
             dataset.preprocessor.save(unfinished)
     elif Preprocessor.load(folder) != dataset.preprocessor:
         dataset = prepare_for(run.config, run.store, folder)
-    return execute(run, dataset, prune)
+    return execute_history(run, dataset, prune, halt)
 
 
 def point_out_search_keys(config: Config, used: Sequence[str] = ()) -> None:

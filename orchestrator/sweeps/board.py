@@ -30,6 +30,10 @@ class Board:
         self._drawn_at = 0.0
         self._warnings: set[str] = set()
 
+    @property
+    def _total(self) -> int:
+        return max(self._planned, len(self._trials))  # a population replaces all members that diverge
+
     @contextmanager
     def shown(self) -> Iterator[None]:
         if not is_interactive():
@@ -47,7 +51,7 @@ class Board:
         room = max(4, console.height - 5)
         rows = [*running, *ended][:room]
         lines = trial_table(self._space, rows, objective, console.width).splitlines()[:room]
-        count = f"{len(ended)} of {self._planned} {self._noun}s done: {tally(self._trials)}"
+        count = f"{len(ended)} of {self._total} {self._noun}s done: {tally(self._trials)}"
         text = Text("\n".join([*lines, count]))
         for state, style in _STYLES.items():
             text.highlight_words([state], style)
@@ -67,7 +71,7 @@ class Board:
         note(f"[{trial.number}] {line}")
 
     def announce_end(self, trial: TrialRecord, objective: Objective | None) -> None:
-        done = f"{sum(other.ended for other in self._trials)} of {self._planned}"
+        done = f"{sum(other.ended for other in self._trials)} of {self._total}"
         if trial.state == "failed":
             self.say(trial, f"failed ({done}):\n{trial.error}")
         elif self._live is None and objective:
@@ -97,6 +101,9 @@ def trial_table(space: Space, trials: Sequence[TrialRecord], objective: Objectiv
         TableColumn("status", [trial.state for trial in trials]),
         TableColumn("run", [(trial.run_id or "")[:8] for trial in trials]),
     ]
+    if any(trial.source is not None for trial in trials):
+        origins = ["" if trial.source is None else f"{trial.source} at {trial.since}" for trial in trials]
+        outcome.insert(0, TableColumn("from", origins))
     if natural_width([number, *settings, *outcome]) > width:
         settings = [TableColumn("settings", [space.name(trial.choices) for trial in trials], folds=True)]
     return text_table([number, *settings, *outcome], width)

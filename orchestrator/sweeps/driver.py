@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.config.placement import SearchSettings
@@ -11,6 +11,7 @@ from orchestrator.errors import RunFailed, UserError
 from orchestrator.reports.summary import is_known_only_at_the_end, number
 from orchestrator.run.result import RunResult
 from orchestrator.sweeps.board import Board
+from orchestrator.sweeps.member import Waiting
 from orchestrator.sweeps.pool import Died, Pool, PoolJob, Started
 from orchestrator.sweeps.record import SweepRecord
 from orchestrator.sweeps.search import Search
@@ -41,8 +42,9 @@ class SweepDriver:
     _deaths: Counter[int] = field(default_factory=Counter)
     _heard_at: dict[int, float] = field(default_factory=dict)
 
-    def run(self, stop: Stop) -> None:
-        for trial in self.trials:
+    def run(self, stop: Stop, only: Sequence[TrialRecord] | None = None) -> None:
+        """Train until each trial has ended or paused. Of those there are, it starts `only` these."""
+        for trial in self.trials if only is None else only:
             if not trial.ended:
                 trial.state = "waiting"
                 self._submit(trial)
@@ -113,6 +115,9 @@ class SweepDriver:
                 raise RunFailed("The disk is full.\nMake room, then run the same command again.")
             case Ended(stopped=True) if not self.pool.stopping:
                 self._retry(job, trial, "it was interrupted")
+            case Ended(result=Waiting() as waiting):
+                trial.state, trial.run_id, trial.paused_at = "waiting", waiting.run_id, waiting.step
+                self.record.save_trial(trial)
             case Ended(stopped=False):
                 self._end(trial, event)
 
@@ -122,8 +127,10 @@ class SweepDriver:
             return report.step == trial.pruned_at
         trial.steps = report.step
         del self._deaths[trial.number]
-        if not report.scores and self.settings.kind == "asha":
-            raise UserError("search=asha needs validation scores.\nSet data.validation_fraction above 0.")
+        if not report.scores and self.settings.compares_evaluations:
+            raise UserError(
+                f"search={self.settings.kind} needs validation scores.\nSet data.validation_fraction above 0."
+            )
         if not report.scores or is_known_only_at_the_end(self.settings.metric):
             return False
         objective = self._objective(report, report.scores)

@@ -15,6 +15,7 @@ from orchestrator.errors import Stopped
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import Trial, train_trial
 from orchestrator.scripts.trial import run_script_trial
+from orchestrator.sweeps.member import Turn, Waiting, train_member
 from orchestrator.sweeps.worker import DriverLink
 from orchestrator.terminal import warn
 from orchestrator.tracking.store import ServerUnavailable
@@ -30,6 +31,7 @@ class TrialRequest:
     name: str
     overrides: Sequence[str]
     code: Path
+    turn: Turn | None = None  # for a member of a population
 
 
 def warm_up(working_folder: Path, variables: Mapping[str, str], trains_here: bool) -> None:
@@ -46,7 +48,7 @@ def warm_up(working_folder: Path, variables: Mapping[str, str], trains_here: boo
         import_mlflow()
 
 
-def run_trial(request: TrialRequest, link: DriverLink) -> RunResult:
+def run_trial(request: TrialRequest, link: DriverLink) -> RunResult | Waiting:
     """Train one trial. While the tracking server is unavailable it waits, until the driver stops it."""
     # A fold that was cut short would spoil the mean and the average of the others.
     time_up = None if request.config.data.folds else link.time_up
@@ -63,6 +65,8 @@ def run_trial(request: TrialRequest, link: DriverLink) -> RunResult:
                         trial,
                         lambda report: link.ask(report) or link.time_up.is_set(),
                     )
+                if request.turn:
+                    return train_member(request.config, request.overrides, trial, link.ask, request.turn)
                 return train_trial(request.config, request.overrides, trial, link.ask)
         except ServerUnavailable as error:
             if not has_warned:

@@ -8,6 +8,8 @@ from orchestrator.config.user_code import code_hash
 from orchestrator.files import write_atomically
 from orchestrator.redaction import redact, value_without_secrets
 from orchestrator.reports.page import comparison_page
+from orchestrator.run.history import WAITING
+from orchestrator.run.matching import can_continue
 from orchestrator.run.provenance import command_for, origin_tags
 from orchestrator.sweeps.data import SharedData
 from orchestrator.sweeps.plan import SweepPlan
@@ -27,7 +29,7 @@ def settle_source(data: SharedData, plan: SweepPlan) -> SweepPlan:
     if not plan.relative_source:
         return plan
     for run in _alike(data.store, plan):
-        if _can_continue(data.store, run):
+        if can_continue(data.store, run):
             earlier = plan.with_source(run.tags.get(tags.INITIALISED_FROM))
             if identity_tags(earlier, data.prepare_all(earlier.checked)).items() <= run.tags.items():
                 return earlier
@@ -42,7 +44,7 @@ def open_parent(store: Store, plan: SweepPlan, fingerprints: list[str], override
     with store.lock("sweeps"):
         alike = _alike(store, plan)
         same = [run for run in alike if wanted.items() <= run.tags.items()]
-        if unfinished := [run for run in same if _can_continue(store, run)]:
+        if unfinished := [run for run in same if can_continue(store, run)]:
             return Recorder.reopen(store, unfinished[0])
         if same:
             resume = command_for(store, "resume", same[0].name)
@@ -57,10 +59,6 @@ def open_parent(store: Store, plan: SweepPlan, fingerprints: list[str], override
 def _alike(store: Store, plan: SweepPlan) -> list[RunInfo]:
     """The sweeps with these settings, whatever their data and code."""
     return runs_tagged(store, {tags.SWEEP: plan.identity()}) if plan.shared.resume == "auto" else []
-
-
-def _can_continue(store: Store, run: RunInfo) -> bool:
-    return not run.has_ended and store.is_ours(run.tags)
 
 
 def identity_tags(plan: SweepPlan, fingerprints: list[str]) -> dict[str, str]:
@@ -101,10 +99,10 @@ def record_best(parent: Recorder, trials: Sequence[TrialRecord], objective: Obje
 
 
 def mark_failed(store: Store, parent: Recorder, trial: TrialRecord) -> None:
-    """DriverLink a failed trial to its run, and say so there if its worker did not live to."""
+    """Link a failed trial to its run, and say so there if its worker did not live to."""
     for run in runs_tagged(store, {tags.PARENT: parent.id, tags.TRIAL: str(trial.number)})[:1]:
         trial.run_id = run.id
-        if run.status in ("RUNNING", "KILLED"):
+        if run.status in ("RUNNING", "KILLED", WAITING):
             recorder = Recorder.reopen(store, run, wait_s=10, is_known_dead=True)
             recorder.set_tags({tags.ERROR: trial.error})
             recorder.end("FAILED")

@@ -16,6 +16,7 @@ from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
 from orchestrator.errors import UserError
 from orchestrator.redaction import HIDDEN, value_without_secrets, without_secrets
 from orchestrator.run.folds import trains_all_folds
+from orchestrator.sweeps.rounds import check_population, pinned_overrides
 from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, read_space
 from orchestrator.terminal import warn
@@ -109,6 +110,10 @@ class SweepPlan:
         configs = TrialConfigs(space, config_dir)
         settings = configs.first.search
         size = planned_trials(settings, space)
+        if settings.kind == "pbt":
+            check_population(space, [configs.of(choices) for choices in space.each_value()], size)
+            if pinned := pinned_overrides(configs.first):
+                return cls.of(Space(_latest(*space.fixed, *pinned), space.axes), config_dir)
         checked = [configs.of(choices) for choices in configs_to_check(settings, space, configs.data_keys)]
         if settings.kind == "asha" and any(map(trains_all_folds, checked)):
             raise UserError(
@@ -207,7 +212,7 @@ def widened(
     """A stored sweep with more values, more trials or another placement."""
     new = read_space(overrides, config_dir, swept=old.axes)
     joined = {key: old.axes[key].joined(axis) if key in old.axes else axis for key, axis in new.axes.items()}
-    fixed = tuple({syntax.key_of(text): text for text in (*old.fixed, *new.fixed)}.values())
+    fixed = _latest(*old.fixed, *new.fixed)
     swept = (f"{key}={value}" for key, axis in old.axes.items() for value in axis.values)
     if keys := [text.partition("=")[0] for text in swept if HIDDEN in text]:
         raise UserError(
@@ -223,12 +228,20 @@ def widened(
         )
         _refuse_another_sweep(before, after)
     plan = SweepPlan.of(Space(fixed, {**old.axes, **joined}), config_dir)
+    if plan.shared.search.kind == "pbt" and new.axes:
+        raise UserError(
+            "A population cannot take new values once it has started.\nStart a new sweep with -m."
+        )
     if plan.relative_source and (source_id is None or _adds_a_relative_source(new)):
         raise UserError(
             f"init_from={plan.relative_source} cannot be added to a sweep that has started.\n"
             "Give the run's name or id."
         )
     return plan.with_source(source_id)
+
+
+def _latest(*overrides: str) -> tuple[str, ...]:
+    return tuple({syntax.key_of(text): text for text in overrides}.values())
 
 
 def _adds_a_relative_source(new: Space) -> bool:
@@ -252,7 +265,8 @@ def _refuse_another_sweep(old: Config, new: Config) -> None:
 
 def _defining_values(config: Config) -> dict[str, Any]:
     search = flatten(dataclasses.asdict(config.search), "search.")
-    return essential_values(config) | {key: value for key, value in search.items() if key not in _ADJUSTABLE}
+    adjustable = set(_ADJUSTABLE) - ({"search.trials"} if config.search.kind == "pbt" else set())
+    return essential_values(config) | {key: value for key, value in search.items() if key not in adjustable}
 
 
 def _chosen_values(config: Config) -> dict[str, Any]:

@@ -52,6 +52,7 @@ class Pool:
         self, ray: Any, nodes: Callable[[], Sequence[Node]], warm_up: Callable[[], None], reserve_cpus: bool
     ) -> None:
         self.stopping = self.time_up = False
+        self.keeps_idle_workers = False  # for jobs that come in rounds
         self._ray, self._find_nodes, self._warm_up, self._reserve_cpus = ray, nodes, warm_up, reserve_cpus
         self._actor_class = ray.remote(Worker)
         self._slots: list[_Slot] = []
@@ -120,7 +121,8 @@ class Pool:
     def _fit_workers(self) -> None:
         """End the workers that no job waits for, which frees their devices, and start the missing ones."""
         for slot in list(self._slots):
-            if slot.job is None and not self._waiting[slot.demand] and (slot.call is None or self.has_room):
+            is_idle = slot.job is None and not (self._waiting[slot.demand] or self.keeps_idle_workers)
+            if is_idle and (slot.call is None or self.has_room):
                 self._retire(slot)
         for demand, jobs in self._waiting.items():
             starting = sum(slot.demand == demand and slot.job is None for slot in self._slots)

@@ -11,6 +11,8 @@ from orchestrator.sweeps.space import SearchAxis, Space
 from orchestrator.sweeps.trials import Objective, TrialRecord
 
 FORMAT = 1
+MEMBER_FORMAT = 2  # of a trial that has paused or has a source. All others are still written as 1.
+_OF_MEMBERS = ("paused_at", "source", "since")
 FOLDER = "sweep"  # among the parent run's files
 PLAN, OBJECTIVE, CODE, CONF = "plan.json", "objective.json", "code", "conf"
 _OF_ONE_COMMAND = ("search.retry_failed", "tracking.uri")
@@ -56,10 +58,13 @@ class SweepRecord:
     def save_trial(self, trial: TrialRecord) -> None:
         choices = {key: value_without_secrets(key, value) for key, value in trial.choices.items()}
         content = dataclasses.asdict(trial) | {"choices": choices, "error": redact(trial.error)}
-        write_versioned(self.folder / "trials" / f"{trial.number}.json", FORMAT, content)
+        version = MEMBER_FORMAT if trial.paused_at or trial.since else FORMAT
+        kept = {key: value for key, value in content.items() if version > FORMAT or key not in _OF_MEMBERS}
+        write_versioned(self.folder / "trials" / f"{trial.number}.json", version, kept)
 
     def trials(self) -> list[TrialRecord]:
-        found = [TrialRecord(**read_versioned(file, FORMAT)) for file in self.folder.glob("trials/*.json")]
+        files = self.folder.glob("trials/*.json")
+        found = [TrialRecord(**read_versioned(file, MEMBER_FORMAT)) for file in files]
         for trial in found:
             trial.evaluations = [(step, score) for step, score in trial.evaluations]
         return sorted(found, key=lambda trial: trial.number)

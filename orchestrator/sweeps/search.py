@@ -10,7 +10,7 @@ from orchestrator.reports.summary import is_known_only_at_the_end
 from orchestrator.sweeps.space import MOST_VALUES, Choices, Space
 from orchestrator.sweeps.trials import Objective, TrialRecord
 
-DEFAULT_TRIALS = 20
+DEFAULT_TRIALS, DEFAULT_MEMBERS = 20, 8
 # ASHA is cheap enough to try all of a grid up to this size.
 LARGEST_ASHA_GRID = 1000
 # Up to this size every config is checked before the start, and not only every value.
@@ -58,11 +58,13 @@ def open_search(
 
 
 def planned_trials(settings: SearchSettings, space: Space, history: Sequence[TrialRecord] = ()) -> int:
-    """How many trials the sweep will have in the end."""
-    if settings.kind == "asha" and is_known_only_at_the_end(settings.metric):
+    """How many trials the sweep will have in the end, or a population at its start."""
+    if settings.compares_evaluations and is_known_only_at_the_end(settings.metric):
         raise UserError(
-            f"search=asha prunes at evaluations, which do not give {settings.metric}.\nUse a val/ metric."
+            f"search={settings.kind} prunes at evaluations, which do not give {settings.metric}.\n"
+            "Use a val/ metric."
         )
+    sampled = DEFAULT_MEMBERS if settings.kind == "pbt" else DEFAULT_TRIALS
     if space.size is None:
         if settings.kind == "grid":
             key = next(key for key, axis in space.axes.items() if axis.bounds)
@@ -70,7 +72,7 @@ def planned_trials(settings: SearchSettings, space: Space, history: Sequence[Tri
                 f"A grid cannot try every value in the interval of {key}.\n"
                 "Add search=random, tpe or asha, or list the values, as in a,b,c or range(start,stop,step)."
             )
-        return max(settings.trials or DEFAULT_TRIALS, len(history))
+        return max(settings.trials or sampled, len(history))
     if settings.kind == "grid" and space.size > MOST_VALUES:
         raise UserError(
             f"The grid has {space.size:,} configs.\nSample it with search=random search.trials=N."
@@ -79,7 +81,7 @@ def planned_trials(settings: SearchSettings, space: Space, history: Sequence[Tri
     outside = sum(any(trial.choices.get(key) not in listed[key] for key in listed) for trial in history)
     whole = space.size + outside
     tries_all = settings.kind == "grid" or (settings.kind == "asha" and whole <= LARGEST_ASHA_GRID)
-    default = whole if tries_all else DEFAULT_TRIALS
+    default = whole if tries_all else sampled
     return max(min(settings.trials or default, whole), len(history))
 
 

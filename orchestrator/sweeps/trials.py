@@ -26,6 +26,10 @@ class TrialRecord:
     seconds: float = 0.0
     run_id: str | None = None
     error: str | None = None
+    # Of a population's member:
+    paused_at: int = 0  # the end of the last round that it has trained
+    source: int | None = None  # the trial whose checkpoint it took
+    since: int = 0  # that checkpoint's step
 
     @property
     def ended(self) -> bool:

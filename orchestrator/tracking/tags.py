@@ -22,6 +22,8 @@ CONVENTIONS = "orchestrator.conventions"  # see config/conventions.py
 SWEEP = "orchestrator.sweep"  # on a sweep's parent run: its identity
 PARENT = "mlflow.parentRunId"
 TRIAL = "orchestrator.trial"
+DESCENDS_FROM = "descends_from"  # on a population's member: the id of the run whose checkpoint it took
+DESCENDS_AT = "descends_at_step"
 PRUNED = "pruned"
 BEST_TRIAL = "best_trial"  # on a sweep's parent run: the id of the run that it ranks first
 

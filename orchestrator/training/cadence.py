@@ -1,12 +1,15 @@
 """Every decision that depends on a clock or a signal, so that one worker can make them for all."""
 
 import contextlib
+import copy
 import statistics
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Self
 
 from orchestrator.diagnostics.clock import TimeLedger
+from orchestrator.errors import Stopped
 from orchestrator.training.progress import Progress
 from orchestrator.training.stop import Stop
 
@@ -35,6 +38,22 @@ class TimeBudget:
         return self.minutes is not None and sum(ledger.seconds().values()) >= 60 * self.minutes
 
 
+@dataclass(frozen=True)
+class Halt:
+    """A step at which the loop pauses. With `prunes`, a run that has paused there before ends instead."""
+
+    step: int
+    prunes: bool = False
+
+
+class Paused(Stopped):
+    """The run has evaluated, logged and saved at `step`. To go on from there is an ordinary resume."""
+
+    def __init__(self, step: int) -> None:
+        super().__init__()
+        self.step = step
+
+
 class Cadence:
     """Decides how many steps a call runs, when to save, when to stop, and whether XLA is the quicker.
 
@@ -59,19 +78,36 @@ class Cadence:
         self._budget = budget or TimeBudget()
         self._steps_a_call = 1.0
         self._saved_at = self._stepping_s = 0.0
+        self._halt: Halt | None = None
+
+    def with_halt(self, halt: Halt | None, ledger: TimeLedger) -> Self:
+        """A cadence like this one, on the clock `ledger`."""
+        other = copy.copy(self)
+        other._halt, other.ledger = halt, ledger
+        return other
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
         """Around the loop, where a signal waits for the next save."""
         self._saved_at, self._stepping_s = self.ledger.clock(), self._seconds_stepping()
+        if self._halt and self._halt.prunes and self._is_at_halt(progress):
+            progress.stopped_by = "pruning"
         with self.stop.deferred():
             yield
+
+    def raise_if_stopping(self, progress: Progress) -> None:
+        """Between calls. The loop saves, and lets the `Stopped` through."""
+        self.stop.raise_if_requested()
+        if self._is_at_halt(progress):
+            raise Paused(progress.step)
 
     def is_out_of_time(self) -> bool:
         return self._budget.is_spent(self.ledger)
 
     def steps_until_due(self, step: int) -> int | None:
-        return self._save_every and self._save_every - step % self._save_every
+        to_save = self._save_every and self._save_every - step % self._save_every
+        to_halt = max(self._halt.step - step, 0) if self._halt else None  # input is read past the halt
+        return min(filter(None, (to_save, to_halt)), default=None)
 
     def steps_for_call(self, until_due: int, most: int) -> int:
         calls = -(-until_due // max(1, int(min(self._steps_a_call, most))))
@@ -109,6 +145,9 @@ class Cadence:
             ):
                 break
         return share < _XLA_WINS
+
+    def _is_at_halt(self, progress: Progress) -> bool:
+        return bool(self._halt and progress.reviewed_step >= self._halt.step and not progress.finished)
 
     def _seconds_stepping(self) -> float:
         seconds = self.ledger.seconds()

@@ -9,6 +9,8 @@ from orchestrator.compat.keras import rate_variable
 from orchestrator.config.training import ScheduleSettings
 from orchestrator.training.progress import Progress
 
+_CONFIGURED = "configured_rates"  # what the config gave when the user's code last assigned a rate
+
 
 class LearningRates:
     """Scales the rate of each optimizer, but for one that has a Keras schedule of its own."""
@@ -23,7 +25,7 @@ class LearningRates:
 
     def at(self, progress: Progress, first_step: int, count: int) -> np.ndarray:
         """A row for each of `count` steps, with a column for each of `variables`."""
-        return np.outer(self._factors(progress, first_step, count), progress.base_rates or self._base_rates)
+        return np.outer(self._factors(progress, first_step, count), self._bases(progress))
 
     def current(self) -> list[float]:
         """What the variables hold."""
@@ -33,8 +35,9 @@ class LearningRates:
         """Go on from the rates that the user's code has assigned. The schedule scales them from here on."""
         (factor,) = self._factors(progress, progress.step, 1)
         if (now := self.current()) != before:
-            rates = zip(progress.base_rates or self._base_rates, before, now, strict=True)
+            rates = zip(self._bases(progress), before, now, strict=True)
             progress.base_rates = [base if new == old else new / (factor or 1) for base, old, new in rates]
+            progress.callback_states[_CONFIGURED] = self._base_rates
 
     def last(self, progress: Progress) -> np.ndarray:
         """The rates of the step that has just run."""
@@ -49,6 +52,14 @@ class LearningRates:
         elif progress.plateau_wait >= schedule.patience:
             progress.plateau_scale = max(progress.plateau_scale * schedule.factor, schedule.floor)
             progress.plateau_wait = 0
+
+    def _bases(self, progress: Progress) -> list[float]:
+        """A rate that the user's code has assigned follows later changes of the config's, in proportion."""
+        if not progress.base_rates:
+            return self._base_rates
+        configured = progress.callback_states.get(_CONFIGURED, self._base_rates)
+        rates = zip(progress.base_rates, configured, self._base_rates, strict=True)
+        return [rate if now == then else rate * now / then if then else now for rate, then, now in rates]
 
     def _factors(self, progress: Progress, first_step: int, count: int) -> np.ndarray:
         schedule, steps = self._schedule, np.arange(first_step, first_step + count, dtype=np.float64)

@@ -38,7 +38,7 @@ class Loop:
             self._run_due_actions(progress)  # a resumed run may have been stopped while it evaluated
             while not progress.finished:
                 with self._saving_if_stopped(progress):
-                    self.cadence.stop.raise_if_requested()
+                    self.cadence.raise_if_stopping(progress)
                 self._advance(feeder, progress)
                 # Before the actions, so that they score and save this step as the last.
                 if not progress.finished and self.cadence.is_out_of_time():

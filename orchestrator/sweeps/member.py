@@ -1,0 +1,105 @@
+"""One round of a population's member, as a worker runs it, and what a new member inherits."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.checkpoints import folder as checkpoints
+from orchestrator.config.schema import Config
+from orchestrator.errors import UserError
+from orchestrator.files import link_or_copy, whole_folder
+from orchestrator.run import numerics
+from orchestrator.run.data import prepare_for
+from orchestrator.run.history import WAITING
+from orchestrator.run.open_run import OpenRun, started_command
+from orchestrator.run.result import RunResult
+from orchestrator.run.train import Trial, ended_trial, open_trial, train_open_run
+from orchestrator.terminal import note
+from orchestrator.tracking import tags
+from orchestrator.tracking.artifacts import stamps
+from orchestrator.tracking.session import open_store
+from orchestrator.training.cadence import Halt, Paused
+from orchestrator.training.callbacks.pruning import Pruner
+
+# All that a resume reads. The last is a pretrained encoder's, whose module would import TensorFlow.
+_INHERITED = (numerics.FILE, f"{checkpoints.FOLDER}/", "hard-negatives.npy")
+
+
+@dataclass(frozen=True)
+class Inheritance:
+    run_id: str
+    step: int
+    folder: Path  # a copy of that run's state, which its own checkpoints will have replaced by now
+
+
+@dataclass(frozen=True)
+class Turn:
+    halt: Halt
+    inheritance: Inheritance | None
+
+
+class Waiting(Exception):
+    """The member has paused at the end of its round."""
+
+    def __init__(self, run_id: str, step: int) -> None:
+        super().__init__(run_id, step)
+        self.run_id, self.step = run_id, step
+
+
+def train_member(
+    config: Config, overrides: Sequence[str], trial: Trial, report: Pruner, turn: Turn
+) -> RunResult | Waiting:
+    with started_command(trial.stop) as command:
+        store = open_store(config.tracking.uri)
+        if result := ended_trial(store, trial):
+            return result
+        dataset = prepare_for(config, store, describe=False)
+        try:
+            with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
+                if turn.inheritance:
+                    _inherit(run, turn.inheritance)
+                try:
+                    return train_open_run(run, dataset, report, turn.halt)
+                except Paused as paused:
+                    if paused.step > turn.halt.step:
+                        raise UserError(
+                            f"{run.recorder.name} was trained past step {turn.halt.step} outside its sweep.\n"
+                            "Start the sweep anew with resume=never."
+                        ) from None
+                    run.recorder.status_on_error = WAITING
+                    raise Waiting(run.recorder.id, paused.step) from None
+        except Waiting as waiting:
+            return waiting.with_traceback(None)
+
+
+def copy_state(files: Path, folder: Path) -> None:
+    """Keep a paused run's state in `folder`, as hard links where the disk allows."""
+    with whole_folder(folder) as unfinished:
+        for name in stamps(files):
+            if name.startswith(_INHERITED):
+                link_or_copy(files / name, unfinished / name)
+
+
+def _inherit(run: OpenRun, source: Inheritance) -> None:
+    """Give a new run its ancestor's curves and checkpoints. Its own config would lead to the same ones."""
+    recorder, store = run.recorder, run.store
+    recorder.set_tags({tags.DESCENDS_FROM: source.run_id, tags.DESCENDS_AT: source.step})
+    if (recorder.files / checkpoints.INDEX).exists():
+        return
+    ancestor = store.get_run(source.run_id)
+    by_step: dict[int, dict[str, float]] = {}
+    for name in ancestor.metrics:
+        for point in store.curves([ancestor], name).get(ancestor.id, []):
+            by_step.setdefault(point.step, {})[name] = point.value
+    if source.step not in by_step or not (source.folder / checkpoints.INDEX).exists():
+        note(f"The checkpoint or the curves of step {source.step} are missing, so it starts from step 0.")
+        return
+    for step in sorted(step for step in by_step if step <= source.step):
+        recorder.log_metrics(step, by_step[step])
+    recorder.sync()
+    for file in filter(Path.is_file, source.folder.iterdir()):
+        link_or_copy(file, recorder.files / file.name)
+    # Last, and all at once: a run that has checkpoints has inherited everything.
+    with whole_folder(recorder.files / checkpoints.FOLDER) as unfinished:
+        for file in (source.folder / checkpoints.FOLDER).iterdir():
+            link_or_copy(file, unfinished / file.name)

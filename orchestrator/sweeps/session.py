@@ -1,0 +1,172 @@
+"""A sweep whose parent run is open: its record, its trials and its result."""
+
+import contextlib
+import functools
+from dataclasses import dataclass, field
+from typing import Self
+
+from orchestrator.config.user_code import code_root
+from orchestrator.diagnostics.clock import TimeLedger
+from orchestrator.errors import Stopped, UserError
+from orchestrator.run.provenance import how_to_continue
+from orchestrator.sweeps import job
+from orchestrator.sweeps import parent as parents
+from orchestrator.sweeps.board import Board
+from orchestrator.sweeps.data import SharedData
+from orchestrator.sweeps.driver import SweepDriver
+from orchestrator.sweeps.machines import Capacity
+from orchestrator.sweeps.plan import SweepPlan, user_conf_folders
+from orchestrator.sweeps.pool import PoolJob
+from orchestrator.sweeps.record import CODE, CONF, FOLDER, SweepRecord
+from orchestrator.sweeps.search import Search, open_search, planned_trials
+from orchestrator.sweeps.space import Space
+from orchestrator.sweeps.trials import Objective, TrialRecord, best_trial
+from orchestrator.terminal import count, note, warn
+from orchestrator.tracking import tags
+from orchestrator.tracking.recorder import Recorder
+from orchestrator.tracking.run_folder import RunFolder
+from orchestrator.tracking.store import ServerUnavailable, Store, describe
+from orchestrator.training.cadence import TimeBudget
+from orchestrator.training.stop import Stop
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    id: str
+    name: str
+    space: Space
+    trials: list[TrialRecord]
+    objective: Objective | None
+    store: Store
+    left: int = 0  # trials that search.max_minutes left no time for
+
+    @property
+    def best(self) -> TrialRecord | None:
+        return best_trial(self.trials, self.objective)
+
+    def reported(self) -> Self:
+        """Call as the user gets the result. From then on, the same command starts a new sweep."""
+        RunFolder(self.store, self.id).mark_reported()
+        return self
+
+
+@dataclass
+class Sweep:
+    """Trains each trial once. A subclass may plan, propose, request and order them in another way."""
+
+    plan: SweepPlan
+    parent: Recorder
+    data: SharedData
+    capacity: Capacity
+    fingerprints: list[str]
+    ledger: TimeLedger  # runs from the command's start
+    trials: list[TrialRecord] = field(default_factory=list)
+
+    @property
+    def record(self) -> SweepRecord:
+        return SweepRecord(self.parent.files / FOLDER)
+
+    def run(self, stop: Stop) -> SweepResult:
+        try:
+            with self.parent:
+                self._save_plan()
+                with code_root(self.record.folder / CODE):
+                    self._load_trials()
+                    left = self._drive(stop)
+                parents.store_page(self.data.store, self.parent)
+        except Stopped as stopped:
+            done = count(sum(trial.ended for trial in self.trials), "trial")
+            message = f"Stopped {self.parent.name} after {done}.\n{self.how_to_continue()}"
+            raise Stopped(message, stopped.exit_status - 128) from None
+        parent, objective = self.parent, self.record.objective()
+        return SweepResult(
+            parent.id, parent.name, self.plan.space, self.trials, objective, self.data.store, left
+        )
+
+    def how_to_continue(self) -> str:
+        return how_to_continue(self.data.store, self.parent.name, self.plan.shared.resume == "auto")
+
+    def planned(self) -> int:
+        return planned_trials(self.plan.shared.search, self.plan.space, self.trials)
+
+    def in_words(self, planned: int) -> str:
+        return f"{count(planned, 'trial')} by {self.plan.shared.search.kind} search"
+
+    def search(self) -> Search:
+        return open_search(self.plan.shared.search, self.plan.space, self.trials, self.record.objective())
+
+    def train(self, driver: SweepDriver, stop: Stop) -> None:
+        driver.run(stop)
+
+    def request(self, trial: TrialRecord) -> job.TrialRequest:
+        config, overrides = self.plan.config_of(trial.choices), self.plan.overrides_alone(trial.choices)
+        name, code = self.plan.space.name(trial.choices), self.record.folder / CODE
+        return job.TrialRequest(config, self.parent.id, trial.number, name, overrides, code)
+
+    def _save_plan(self) -> None:
+        plan, record = self.plan, self.record
+        record.snapshot(CODE, plan.modules())
+        folders = [] if plan.shared.script.path else user_conf_folders(plan.configs.config_dir)
+        files = ((folder, file) for folder in folders for file in folder.rglob("*.yaml"))
+        record.snapshot(CONF, {file.relative_to(folder).as_posix(): file for folder, file in files})
+        plan.configs.config_dir = record.config_dir
+        record.save_plan(plan.space, self.fingerprints)
+        self.parent.set_tags(parents.identity_tags(plan, self.fingerprints))
+        parents.describe_parent(self.data.store, self.parent, plan)
+
+    def _load_trials(self) -> None:
+        self.trials = self.record.trials()
+        for trial in self.trials:
+            trial.choices = self.plan.completed(trial.choices)
+            if trial.state == "failed" and self.plan.shared.search.retry_failed:
+                trial.state, trial.error = "waiting", None
+                self.record.save_trial(trial)
+            if not trial.ended:
+                trial.choices = self.plan.with_secrets(trial.choices)
+
+    def _drive(self, stop: Stop) -> int:
+        """Returns how many of the planned trials have not ended."""
+        settings, space, trials = self.plan.shared.search, self.plan.space, self.trials
+        name, objective = self.parent.name, self.record.objective()
+        planned = self.planned()
+        if trials:
+            done = sum(trial.ended for trial in trials)
+            note(f"Continuing the sweep {name}: {done} of {planned} trials are done.")
+        else:
+            at_once = min(self.capacity.slots, self.plan.size)
+            note(f"Sweep {name}: {self.in_words(planned)}, {at_once} at a time.")
+        driver = SweepDriver(
+            settings=settings,
+            trials=trials,
+            planned=planned,
+            objective=objective,
+            search=self.search(),
+            pool=self.capacity.pool,
+            record=self.record,
+            board=Board(space, trials, planned),
+            job_for=self._job,
+            on_end=self._on_end,
+            is_out_of_time=functools.partial(TimeBudget(settings.max_minutes).is_spent, self.ledger),
+        )
+        with contextlib.closing(driver.pool):
+            self.train(driver, stop)
+        parents.record_best(self.parent, trials, driver.objective)
+        if failed := sum(trial.state == "failed" for trial in trials):
+            self.parent.set_tags({tags.ERROR: f"{failed} of {len(trials)} trials failed."})
+        self.parent.set_tags({tags.STOPPED_EARLY: "time" if driver.pool.time_up else None})
+        return max(driver.planned, len(trials)) - sum(trial.ended for trial in trials)
+
+    def _job(self, trial: TrialRecord) -> PoolJob:
+        request = self.request(trial)
+        with contextlib.suppress(ServerUnavailable):  # the trial waits for the server, then prepares its data
+            self.data.prepare(request.config)
+        return self.capacity.place(request, self.data.store, trial.threads)
+
+    def _on_end(self, trial: TrialRecord) -> None:
+        if trial.state != "failed":
+            parents.record_best(self.parent, self.trials, self.record.objective())
+            return
+        try:
+            parents.mark_failed(self.data.store, self.parent, trial)
+        except UserError as error:  # the server is down, which must not stop the other trials
+            warn(f"could not mark trial {trial.number} as failed in MLflow: {describe(error)}")
