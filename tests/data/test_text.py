@@ -1,5 +1,6 @@
 import io
 import random
+import re
 import unicodedata
 
 import numpy as np
@@ -47,7 +48,9 @@ def test_decoding_gives_text_back_as_written_also_with_letters_that_training_lac
 
 @pytest.mark.parametrize(("slot_bits", "most_words"), [(21, 10**6), (3, 10**6), (8, 50)])
 def test_ids_equal_plain_sentencepiece_however_full_the_word_memory_is(monkeypatch, slot_bits, most_words):
-    monkeypatch.setattr(words, "SLOT_BITS", slot_bits)
+    monkeypatch.setattr(words, "FIRST_SLOTS", 4)
+    monkeypatch.setattr(words, "MOST_SLOTS", 2**slot_bits)
+    monkeypatch.setattr(words, "BLOCK_WORDS", 100)
     monkeypatch.setattr(words, "MOST_WORDS", most_words)
     chance = random.Random(slot_bits)
     stems = ["".join(chance.choices("가나다라ab.1_", k=chance.randint(1, 9))) for _ in range(300)]
@@ -60,6 +63,23 @@ def test_ids_equal_plain_sentencepiece_however_full_the_word_memory_is(monkeypat
         for start in range(0, 900, 100):
             rows = slice(start, start + 100)
             assert rows_of(trained.encode(column[rows])) == plain.encode(sentences[rows])
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "int32"])
+def test_words_keep_their_ids_whatever_their_number_and_whatever_stands_between_them(dtype):
+    def ids_of(word):
+        return [] if word == b"none" else [200 * byte for byte in word]
+
+    memory = words.WordMemory(lambda new: list(map(ids_of, new)), dtype)
+    chance = random.Random(0)
+    parts = ["a", "b", "가", "none", "0123456789", " ", " ", "\t", "\0", "\r\n"]
+    for rows in (0, 1, 1, 2, 3, *[40] * 20):
+        lines = ["".join(chance.choices(parts, k=chance.randint(0, 8))) for _ in range(rows)]
+        ids = memory.encode(pa.array(["left out", *lines], pa.large_string())[1:])
+        expected = [
+            [each for word in re.split(rb"[\0- ]", line.encode()) for each in ids_of(word)] for line in lines
+        ]
+        assert ids.values.dtype == dtype and len(ids) == rows and rows_of(ids)[:rows] == expected
 
 
 def test_the_vocabulary_comes_from_the_training_rows_alone():

@@ -7,41 +7,69 @@ are found in a hash table, with a few array operations for a whole chunk, and co
 import itertools
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from orchestrator.data.store.arrays import Ragged, offsets_of
 from orchestrator.data.tables.arrays import text_bytes
 
 KEY_BYTES = 16
-SLOT_BITS = 21
+FIRST_SLOTS, MOST_SLOTS = 2**16, 2**21
 MOST_WORDS = 1_000_000
 MOST_WORD_BYTES = 64_000_000
 # Bytes up to the space, control characters too, end a word.
 LAST_SEPARATOR = 32
+# The arrays of this many words stay in the processor's cache from one operation to the next.
+BLOCK_WORDS = 8192
 
-_KEY = np.dtype((np.void, KEY_BYTES))
+# Only ever copied. NumPy copies these faster than a type of raw bytes.
+_SIXTEEN_BYTES = np.dtype(np.complex128)
 _KEY_MASKS = (np.tri(KEY_BYTES + 1, KEY_BYTES, -1, np.uint8) * np.uint8(255)).view(np.uint64)
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
+_BYTES_WITHIN_VIEW = 12
 
 
-def _gathered(rows: Ragged, numbers: np.ndarray) -> Ragged:
-    """The rows at `numbers`, end to end. Each value's place is the last one's plus 1, or plus a jump."""
-    starts, ends = rows.offsets.take(numbers), rows.offsets[1:].take(numbers)
-    offsets = offsets_of(ends - starts)
-    firsts = offsets[:-1]
-    if not (filled := ends > starts).all():
-        starts, ends, firsts = starts[filled], ends[filled], firsts[filled]
-    starts[1:] -= ends[:-1] - 1
-    steps = np.ones(offsets[-1], np.int64)
-    steps[firsts] = starts
-    return Ragged(rows.values.take(np.cumsum(steps, out=steps)), offsets)
+@dataclass(frozen=True)
+class _Spans:
+    """Stretches of an array of bytes, which goes on for `KEY_BYTES` after the last of them."""
+
+    data: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+
+    def __getitem__(self, chosen: slice | np.ndarray) -> "_Spans":
+        return _Spans(self.data, self.starts[chosen], self.lengths[chosen])
+
+    def keys(self) -> np.ndarray:
+        """The first bytes of each, filled up with zeros, as two numbers."""
+        windows = np.ndarray(len(self.data) - KEY_BYTES + 1, _SIXTEEN_BYTES, self.data, strides=(1,))
+        keys = windows[self.starts].view(np.uint64).reshape(-1, 2)
+        keys &= _KEY_MASKS.take(self.lengths, axis=0, mode="clip")
+        return keys
+
+    def views(self) -> np.ndarray:
+        """Arrow's binary views: a length, and the bytes if they fit, or else four of them and their place."""
+        views = np.column_stack([self.lengths.astype(np.int32), self.keys().view(np.int32)[:, :3]])
+        long = self.lengths > _BYTES_WITHIN_VIEW
+        views[long, 2], views[long, 3] = 0, self.starts[long]
+        return views.view(_SIXTEEN_BYTES)[:, 0]
+
+    def distinct(self) -> pa.DictionaryArray:
+        # Each span, and each stretch between two of them, is one item of this array.
+        bounds = np.column_stack([self.starts, self.starts + self.lengths]).ravel()
+        buffers = [None, pa.py_buffer(bounds), pa.py_buffer(self.data)]
+        items = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
+        return items.take(np.arange(0, len(bounds), 2)).dictionary_encode()
 
 
 class WordMemory:
-    """The ids of the words met so far, in bounded memory. Word 0 is the empty one, between two spaces."""
+    """The ids of the words met so far, in bounded memory.
+
+    A slot of the table holds a word's key and the view of its ids, so that a word costs one miss of the
+    processor's cache. Only words that the table lacks are looked for in the dict, which has them all.
+    """
 
     def __init__(self, encode_words: Callable[[list[bytes]], Sequence[Sequence[int]]], dtype: str) -> None:
         self._encode_words = encode_words
@@ -50,62 +78,66 @@ class WordMemory:
         self._forget()
 
     def encode(self, text: pa.Array) -> Ragged:
-        nothing, space = pa.scalar("", text.type), pa.scalar(" ", text.type)
-        spaced = text_bytes(pc.binary_join_element_wise(text, nothing, space))
-        ends = np.flatnonzero(spaced.values <= LAST_SEPARATOR)
+        words, first_words = _split(text_bytes(text))
         with self._lock:
             if len(self._numbers) > MOST_WORDS or self._word_bytes > MOST_WORD_BYTES:
                 self._forget()
-            numbers = self._look_up(spaced.values, ends)
-            ids = _gathered(Ragged(self._id_values, self._id_offsets), numbers)
-        return Ragged(ids.values, ids.offsets[np.searchsorted(ends, spaced.offsets)])
+            if len(self._numbers) > len(self._table) // 4 and len(self._table) < MOST_SLOTS:
+                self._table = np.zeros((MOST_SLOTS, 4), np.uint64)
+            buffers = [None, pa.py_buffer(self._look_up(words)), pa.py_buffer(self._id_bytes)]
+            # The cast copies each word's ids behind the last one's, which NumPy has no operation for.
+            views = pa.Array.from_buffers(pa.binary_view(), len(words.starts), buffers)
+            ids = text_bytes(views.cast(pa.large_binary()))
+        return Ragged(ids.values.view(self._dtype), ids.offsets[first_words] // self._dtype.itemsize)
 
     def _forget(self) -> None:
-        self._numbers = {b"": 0}
+        self._numbers: dict[bytes, int] = {}
         self._word_bytes = 0
-        self._slots = np.zeros(1 << SLOT_BITS, np.int32)
-        self._keys = np.zeros((1024, 2), np.uint64)
-        self._id_values = np.zeros(1024, self._dtype)
-        self._id_offsets = np.zeros(1025, np.int64)
+        # A free slot is all zeros, which is also right for the empty word between two spaces.
+        self._table = np.zeros((FIRST_SLOTS, 4), np.uint64)
+        self._views = np.zeros(1024, _SIXTEEN_BYTES)
+        self._id_bytes = np.zeros(1024, np.uint8)
+        self._id_bytes_used = 0
 
-    def _look_up(self, data: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        starts = np.zeros_like(ends)
-        np.add(ends[:-1], 1, out=starts[1:])
-        lengths = ends - starts
-        padded = np.concatenate([data, np.zeros(KEY_BYTES, np.uint8)])
-        windows = np.ndarray(len(data), _KEY, padded, strides=(1,))
-        keys = windows[starts].view(np.uint64).reshape(-1, 2)
-        keys &= _KEY_MASKS.take(lengths, axis=0, mode="clip")
-        slots = keys[:, 0] * _MIXERS[0]
-        slots ^= slots >> np.uint64(32)
-        slots += keys[:, 1]
-        slots *= _MIXERS[1]
-        slots = (slots >> np.uint64(64 - SLOT_BITS)).view(np.int64)
-        fits = lengths <= KEY_BYTES
-        numbers, missed = self._probe(slots, keys, fits)
-        # A word whose slot is taken has a second one next to it.
-        slots = slots[missed]
-        numbers[missed], again = self._probe(slots ^ 1, keys[missed], fits[missed])
-        missed, slots = missed[again], slots[again]
+    def _look_up(self, words: _Spans) -> np.ndarray:
+        """The view of each word's ids."""
+        views, is_other = np.empty(len(words.starts), _SIXTEEN_BYTES), words.lengths > KEY_BYTES
+        for start in range(0, len(views), BLOCK_WORDS):
+            block = slice(start, start + BLOCK_WORDS)
+            keys = words[block].keys()
+            views[block], differs = self._probe(self._slots_of(keys), keys)
+            is_other[block] |= differs
+        missed = np.flatnonzero(is_other)
+        views[missed] = self._look_up_again(words[missed])
+        return views.view(np.uint8)
+
+    def _look_up_again(self, words: _Spans) -> np.ndarray:
+        """A word whose slot is taken has a second one next to it."""
+        keys, fits = words.keys(), words.lengths <= KEY_BYTES
+        slots = self._slots_of(keys)
+        views, differs = self._probe(slots ^ 1, keys)
+        missed = np.flatnonzero(differs | ~fits)
         if len(missed):
-            # Each missed word, and each stretch between two of them, is one item of this array.
-            bounds = np.column_stack([starts[missed], ends[missed]]).ravel()
-            buffers = [None, pa.py_buffer(bounds), pa.py_buffer(data)]
-            items = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
-            words = items.take(np.arange(0, len(bounds), 2)).dictionary_encode()
-            numbers[missed] = self._learn(words.dictionary.to_pylist())[words.indices.to_numpy()]
+            distinct = words[missed].distinct()
+            views[missed] = self._learn(distinct.dictionary.to_pylist())[distinct.indices.to_numpy()]
             # A slot stays with its first word, which is likely the commoner one. 0 is the empty word's.
-            slots = np.where(self._slots[slots] == 0, slots, slots ^ 1)
-            free = fits[missed] & (self._slots[slots] == 0) & (slots > 0)
-            self._keys[numbers[missed[free]]] = keys[missed[free]]
-            self._slots[slots[free]] = numbers[missed[free]]
-        return numbers
+            slots = slots[missed]
+            slots = np.where(self._table[slots, 0] == 0, slots, slots ^ 1)
+            free = fits[missed] & (self._table[slots, 0] == 0) & (slots > 0)
+            placed = missed[free]
+            self._table[slots[free]] = np.hstack([keys[placed], views[placed, None].view(np.uint64)])
+        return views
 
-    def _probe(self, slots: np.ndarray, keys: np.ndarray, fits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The word in each slot, and where that is not the word looked for."""
-        numbers = self._slots.take(slots).astype(np.intp)
-        differs = self._keys.take(numbers, axis=0) != keys
-        return numbers, np.flatnonzero((differs.view(np.uint16)[:, 0] != 0) | ~fits)
+    def _slots_of(self, keys: np.ndarray) -> np.ndarray:
+        slots = keys[:, 0] * _MIXERS[0]
+        slots += keys[:, 1] * _MIXERS[1]
+        slots >>= np.uint64(65 - len(self._table).bit_length())
+        return slots.view(np.int64)
+
+    def _probe(self, slots: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The view in each slot, and whether that is of another word."""
+        found = self._table.take(slots, axis=0)
+        return found.view(_SIXTEEN_BYTES)[:, 1], (found[:, 0] != keys[:, 0]) | (found[:, 1] != keys[:, 1])
 
     def _learn(self, words: list[bytes]) -> np.ndarray:
         numbers = np.fromiter(map(self._numbers.get, words, itertools.repeat(-1)), np.int32, len(words))
@@ -113,23 +145,44 @@ class WordMemory:
         if new:
             known = len(self._numbers)
             count = known + len(new)
-            ids = self._encode_words(new)
-            offsets = self._id_offsets[known] + offsets_of(np.fromiter(map(len, ids), np.int64))
-            self._keys = _with_room(self._keys, count)
-            self._id_offsets = _with_room(self._id_offsets, count + 1)
-            self._id_values = _with_room(self._id_values, offsets[-1])
-            self._id_offsets[known : count + 1] = offsets
-            values = np.fromiter(itertools.chain.from_iterable(ids), self._dtype)
-            self._id_values[offsets[0] : offsets[-1]] = values
+            self._views = _with_room(self._views, count)
+            self._views[known:count] = self._keep_ids(self._encode_words(new)).views()
             self._numbers.update(zip(new, range(known, count), strict=True))
             self._word_bytes += sum(map(len, new))
             numbers[numbers < 0] = np.arange(known, count)
-        return numbers
+        return self._views[numbers]
+
+    def _keep_ids(self, ids: Sequence[Sequence[int]]) -> _Spans:
+        values = np.fromiter(itertools.chain.from_iterable(ids), self._dtype)
+        bounds = self._id_bytes_used + offsets_of(np.fromiter(map(len, ids), np.int64)) * values.itemsize
+        self._id_bytes = _with_room(self._id_bytes, bounds[-1] + KEY_BYTES)
+        self._id_bytes[bounds[0] : bounds[-1]] = values.view(np.uint8)
+        self._id_bytes_used = bounds[-1]
+        return _Spans(self._id_bytes, bounds[:-1], np.diff(bounds))
+
+
+def _split(texts: Ragged) -> tuple[_Spans, np.ndarray]:
+    """All words, and the index of each text's first word, with their count at the end."""
+    size = len(texts.values)
+    # NumPy finds the true values twice as fast once they are over a tenth of all, so some are added.
+    added = size // 16
+    is_start = np.empty(1 + size + added, bool)
+    is_start[0] = is_start[1 + size :] = True
+    np.less_equal(texts.values, LAST_SEPARATOR, out=is_start[1 : 1 + size])
+    follows_letter = ~is_start[texts.offsets]
+    is_start[texts.offsets] = True
+    bounds = np.flatnonzero(is_start)[: -added or None]
+    firsts = bounds.searchsorted(texts.offsets)
+    # A separator stands before the next word, unless that starts the next text.
+    lengths = np.diff(bounds)
+    lengths -= 1
+    lengths[firsts[follows_letter] - 1] += 1
+    return _Spans(np.concatenate([texts.values, np.zeros(KEY_BYTES, np.uint8)]), bounds[:-1], lengths), firsts
 
 
 def _with_room(array: np.ndarray, length: int) -> np.ndarray:
     if len(array) >= length:
         return array
-    larger = np.zeros((2 * length, *array.shape[1:]), array.dtype)
+    larger = np.zeros(2 * length, array.dtype)
     larger[: len(array)] = array
     return larger
