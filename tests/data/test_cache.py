@@ -14,7 +14,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.data.build import passes
+from orchestrator.data.build import joined, passes
 from orchestrator.data.build import write as writing
 from orchestrator.data.formats import data_file
 from orchestrator.data.sources import fingerprint
@@ -27,10 +27,12 @@ SETTINGS = {"target": "y", "on_bad_row": "skip"}
 KILL_EVERYWHERE = """
 import itertools, os, signal, sys
 import pyarrow
+from orchestrator.data.build import joined
 from orchestrator.data.formats import data_file
 from tests.data.preparing import prepared, store_bytes
 
 data_file.BLOCK_BYTES = 4000
+joined.MOST_UNSAVED_BYTES = 5000
 pyarrow.array([])
 
 def finishes(cache_dir, deadly_change=None):
@@ -159,6 +161,34 @@ def test_after_a_full_disk_only_the_missing_and_damaged_pieces_are_done(monkeypa
     room = None
     assert store_bytes(prepared("mixed.csv", **SETTINGS)) == store_bytes(clean)
     assert len(written) == pieces + 1 > 4
+
+
+@pytest.mark.parametrize("damage", [None, "grown", "cut"])
+def test_a_build_continues_from_the_pieces_that_it_had_joined(monkeypatch, damage):
+    monkeypatch.setattr(data_file, "BLOCK_BYTES", 2000)
+    settings = {**SETTINGS, "max_tokens": 2}
+    clean = prepared(write(mixed_csv(), mixed_csv().read_bytes() + b"1,2\n"), cache_dir="clean", **settings)
+    monkeypatch.setattr(joined, "MOST_UNSAVED_BYTES", 1)
+    written, write_piece = [], writing._write_piece
+
+    def fail_at_the_fourth(*arguments):
+        written.append(arguments[3])
+        if len(written) == 4:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_piece(*arguments)
+
+    monkeypatch.setattr(writing, "_write_piece", fail_at_the_fourth)
+    with pytest.raises(RunFailed, match="is full"):
+        prepared("mixed.csv", **settings)
+    [entry] = cache.entries()
+    pieces = len(list(entry.folder.glob("work/read-*")))
+    [values] = entry.folder.glob("work/*/*/0.values")
+    assert values.parent.name == "joined"
+    if damage:
+        os.truncate(values, values.stat().st_size + (4 if damage == "grown" else -4))
+    continued = prepared("mixed.csv", **settings)
+    assert store_bytes(continued) == store_bytes(clean) and continued.report.warnings == clean.report.warnings
+    assert len(written) == pieces + (4 if damage == "cut" else 1)
 
 
 def test_threads_that_ask_at_once_share_one_build():

@@ -129,7 +129,7 @@ def test_a_named_image_that_was_missing_is_used_once_it_is_there():
 
 def test_a_stopped_build_keeps_no_piece_with_an_image_that_has_changed(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(writing, "_join", lambda *_: 1 / 0)
+        patch.setattr(writing.JoinedPieces, "move_to", lambda *_: 1 / 0)
         prepared(paths_table(), **PATHS)
     picture("1.png", colour="blue")
     assert colours(prepared("a.csv", **PATHS)) == [BLUE, RED]

@@ -1,13 +1,16 @@
+import itertools
 import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
 from orchestrator.cluster.session import connect
-from orchestrator.data.build import job
+from orchestrator.data.build import job, passes
+from orchestrator.data.columns.text import train_tokenizer
 from orchestrator.data.formats import data_file
 from tests.cluster.nodes import two_nodes
 from tests.data.preparing import csv_text, prepared, refusal, store_bytes, write
@@ -52,6 +55,43 @@ def test_work_that_turns_out_long_moves_to_ray_on_the_way(project, monkeypatch):
     monkeypatch.setattr(job, "usable_cores", lambda: 2)
     assert store_bytes(prepared("a.csv", workers=None, **SETTINGS)) == store_bytes(alone)
     assert other_processes()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds_worth_ray", [1000, 0])
+def test_much_text_starts_ray_during_the_first_pass_and_gives_the_same_bytes(
+    project, monkeypatch, seconds_worth_ray
+):
+    alone = prepared("a.csv", cache_dir="alone", target="y")
+    split_rows, threads = passes.split_rows, []
+
+    def watched(*arguments, **options):
+        threads.append(threading.current_thread())
+        monkeypatch.setattr(job, "SECONDS_WORTH_RAY", seconds_worth_ray)
+        return split_rows(*arguments, **options)
+
+    def train_once_ray_is_up(*arguments):
+        assert sys.modules["ray"].is_initialized()
+        return train_tokenizer(*arguments)
+
+    monkeypatch.setattr(job, "SECONDS_WORTH_RAY", 1000)
+    monkeypatch.setattr(job, "usable_cores", lambda: 2)
+    monkeypatch.setattr(passes, "TEXTS_WORTH_RAY", 3000)
+    monkeypatch.setattr(passes, "split_rows", watched)
+    monkeypatch.setattr("orchestrator.data.build.fit.train_tokenizer", train_once_ray_is_up)
+    assert store_bytes(prepared("a.csv", workers=None, target="y")) == store_bytes(alone)
+    assert threads[0] is not threading.main_thread()
+
+
+def test_a_failure_while_ray_starts_ends_the_first_pass_too(monkeypatch):
+    def interrupted():
+        raise KeyboardInterrupt
+
+    with job.Workers(1, None, []) as workers:
+        monkeypatch.setattr(workers, "_connect", interrupted)
+        endless = workers.map(abs, itertools.repeat((1,)), 0)
+        with pytest.raises(KeyboardInterrupt):
+            workers.start_during(lambda: sum(endless))
 
 
 def test_small_and_cached_data_import_neither_ray_nor_tensorflow():

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +23,6 @@ VOCABULARY_ROWS = 100_000
 # Of large data, the vocabulary's rows come from the starts of this many pieces, so that little is read twice.
 VOCABULARY_PIECES = 32
 VOCABULARY_CHARACTERS_PER_ROW = 1000
-ROWS_WORTH_RAY = 2_000_000
 
 
 def fit_columns(
@@ -97,18 +95,9 @@ def _add(totals: dict[int, Any], part: dict[int, Any]) -> None:
 
 
 def _train_vocabulary(job: Job, columns: Sequence[Column]) -> Tokenizer:
-    calls = [(piece, columns, rows) for piece, rows in _vocabulary_rows(job)]
-
-    def train() -> Tokenizer:
-        return train_tokenizer([_count_words(*call) for call in calls], job.settings.vocabulary_size)
-
-    if len(job.roles) * len(columns) < ROWS_WORTH_RAY:
-        return train()
-    # Tokenising this much will need Ray, which can start meanwhile.
-    with ThreadPoolExecutor(1) as pool:
-        trained = pool.submit(train)
-        job.workers.start()
-        return trained.result()
+    # In this process: the workers are still importing.
+    counts = [_count_words(piece, columns, rows) for piece, rows in _vocabulary_rows(job)]
+    return train_tokenizer(counts, job.settings.vocabulary_size)
 
 
 def _vocabulary_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:

@@ -3,9 +3,11 @@
 import importlib
 import json
 import statistics
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -42,6 +44,9 @@ class Workers(ExitStack):
         self._always = bool(address or (count and count > 1))
         self._user_code = user_code
         self._ray: Any = None
+        self._is_on_ray = False
+        self._starting = threading.RLock()
+        self._is_abandoned = False
 
     def start_if_asked(self, cache_dir: Path, inputs: Iterable[Path]) -> None:
         if self._always:
@@ -52,6 +57,27 @@ class Workers(ExitStack):
             require_shared_storage(self._ray, [cache_dir], inputs)
 
     def start(self) -> None:
+        """Send all further calls to Ray."""
+        with self._starting:
+            self._connect()
+            self._is_on_ray = self._ray is not None
+
+    def start_during(self, work: Callable[[], Result]) -> Result:
+        """`work` goes on in this process while Ray starts, unless it turns out long enough to wait for it."""
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                # Ray is started by this thread, because its processes end with the thread that made them.
+                with self._starting:
+                    done = pool.submit(work)
+                    self._connect()
+                result = done.result()
+            except BaseException:
+                self._is_abandoned = True
+                raise
+        self.start()
+        return result
+
+    def _connect(self) -> None:
         if self._ray is None and (self._count > 1 or self._address):
             from orchestrator.cluster.session import connect
 
@@ -71,11 +97,11 @@ class Workers(ExitStack):
         bytes_each: int = 1,
     ) -> Iterator[Result]:
         """Results in the order of the calls, of which there are about `expected`."""
-        calls = iter(calls)
+        calls = map(self._unless_abandoned, calls)
         # Our own work is all CPU, and a busy machine has no cores to spare. The user's may wait on others.
         clock = time.monotonic if self._user_code else time.thread_time
         times: list[float] = []
-        while self._ray is None:
+        while not self._is_on_ray:
             started = clock()
             if (arguments := next(calls, None)) is None:
                 return
@@ -87,6 +113,12 @@ class Workers(ExitStack):
             if each * (expected - len(times)) > SECONDS_WORTH_RAY:
                 self.start()
         yield from self._map_on_ray(function, calls, MOST_BYTES_IN_FLIGHT // bytes_each)
+
+    def _unless_abandoned(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Ctrl-C reaches only the main thread."""
+        if self._is_abandoned:
+            raise KeyboardInterrupt
+        return arguments
 
     def _map_on_ray(
         self, function: Callable[..., Result], calls: Iterator[tuple[Any, ...]], most: int

@@ -4,6 +4,7 @@ import shutil
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from orchestrator.data.build.split import split_rows
 from orchestrator.data.build.write import write_store
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.target import Target
-from orchestrator.data.columns.text import Tokenizer
+from orchestrator.data.columns.text import TextColumn, Tokenizer
 from orchestrator.data.dataset import SET_ASIDE_FILE, Report
 from orchestrator.data.presets.preset import Preset
 from orchestrator.data.sources.files import File
@@ -35,6 +36,8 @@ from orchestrator.data.tables.pieces import ReadOptions, StagedPiece
 from orchestrator.errors import UserError
 from orchestrator.files import UNFINISHED_SUFFIX, sync_folder, unfinished_name, write_versioned
 
+# Tokenising this many will need Ray, which can start during the first pass.
+TEXTS_WORTH_RAY = 2_000_000
 _MOST_LEFT_OUT = 100
 
 
@@ -69,7 +72,9 @@ def build(order: Order, workers: Workers, own: Parts | None = None, call: Source
         plan, preset = for_encoder(plan, preset, settings)
         vocabulary = preset.tokenizer
     is_sample = own is not None and call is None
-    target = split_rows(job, plan.target, plan.group, given, is_sample=is_sample)
+    split = partial(split_rows, job, plan.target, plan.group, given, is_sample=is_sample)
+    texts = {column.name for column in (*plan.inputs, plan.target) if isinstance(column, TextColumn)}
+    target = workers.start_during(split) if len(job.roles) * len(texts) >= TEXTS_WORTH_RAY else split()
     target = with_labels(job, target) if isinstance(target, Target) else target
     columns = [*plan.inputs, *filter(None, [target, plan.weight])]
     images = link_images(job, columns, source.all_files if own is None else [])

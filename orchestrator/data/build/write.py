@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from orchestrator.data.build.job import TEST, TRAIN, VALIDATION, Job, with_rows
+from orchestrator.data.build.joined import HASHES, RECEIPT, ROLES, JoinedPieces
 from orchestrator.data.build.split import shared_rows
 from orchestrator.data.columns.base import Oddities
 from orchestrator.data.columns.preprocessor import Preprocessor
@@ -27,7 +28,6 @@ from orchestrator.errors import UserError
 from orchestrator.files import unfinished_name
 from orchestrator.terminal import count, note
 
-_RECEIPT = "receipt.json"
 # Each row's place in its split, and while the store is built its hash and its split.
 _INDEX_BYTES = 8 + 8 + 1
 _ESTIMATE_ROWS = 256
@@ -43,7 +43,9 @@ def write_store(job: Job, preprocessor: Preprocessor, fingerprint: str) -> str:
         for index, (piece, roles) in enumerate(job.pieces_with_roles())
         if (roles <= TEST).any()
     ]
-    missing = [call for call in calls if not _is_whole(call[3])]
+    joined = JoinedPieces(pieces_folder / "joined", preprocessor.fields)
+    later = calls[joined.count :]
+    missing = [call for call in later if not _is_whole(call[3])]
     if len(missing) < len(calls):
         note(f"Continuing to prepare: {len(calls) - len(missing):,} of {len(calls):,} pieces are done.")
     if missing:
@@ -51,22 +53,29 @@ def write_store(job: Job, preprocessor: Preprocessor, fingerprint: str) -> str:
         size = rows * _bytes_per_row(missing[0][0], preprocessor)
         require_room(job.folder, size, f"The store of {rows:,} rows")
     oddities = Oddities()
-    for receipt in job.run("Encoding", _encode, calls):
-        job.reject([BadRow(**row) for row in receipt["rejected"]])
-        oddities += Oddities(**receipt["oddities"])
+    for receipt in joined.receipts():
+        oddities += _report_piece(job, receipt)
+    for folder in job.run("Encoding", _encode, later):
+        oddities += _report_piece(job, json.loads((folder / RECEIPT).read_bytes()))
+        joined.append(folder)
     job.warnings.extend(oddities.sentences())
 
-    folders = [call[3] for call in calls]
-    roles = np.concatenate([np.fromfile(folder / "roles", np.uint8) for folder in folders])
+    roles = np.fromfile(joined.folder / ROLES, np.uint8)
     if not (roles == TRAIN).any():
         raise UserError(f"No row is left to train on. {job.first_bad_row}")
-    _report_shared_rows(job, folders, roles)
+    _report_shared_rows(job, map_array(joined.folder / HASHES, "uint64"), roles)
     for role, split in enumerate(SPLITS):
         with (job.folder / f"{split}.rows").open("wb") as file:
             file.write(np.flatnonzero(roles == role).astype(np.int64, copy=False).data)
-            _sync(file)
-    _join(folders, job.folder, preprocessor)
+            file.flush()
+            os.fsync(file.fileno())
+    joined.move_to(job.folder)
     return hashlib.sha256(np.packbits(roles == VALIDATION).data).hexdigest()
+
+
+def _report_piece(job: Job, receipt: dict[str, Any]) -> Oddities:
+    job.reject([BadRow(**row) for row in receipt["rejected"]])
+    return Oddities(**receipt["oddities"])
 
 
 def _bytes_per_row(piece: CountedPiece, preprocessor: Preprocessor) -> float:
@@ -87,9 +96,7 @@ def _bytes_per_row(piece: CountedPiece, preprocessor: Preprocessor) -> float:
     return size
 
 
-def _encode(
-    piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndarray, folder: Path
-) -> dict[str, Any]:
+def _encode(piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndarray, folder: Path) -> Path:
     if not _is_whole(folder):
         unfinished = unfinished_name(folder)
         unfinished.mkdir()
@@ -98,7 +105,7 @@ def _encode(
         if not _is_whole(folder):
             shutil.rmtree(folder, ignore_errors=True)
             unfinished.replace(folder)
-    return json.loads((folder / _RECEIPT).read_bytes())
+    return folder
 
 
 def _write_piece(piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndarray, folder: Path) -> None:
@@ -128,58 +135,24 @@ def _write_piece(piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndar
                 append(values.name, array.values if isinstance(array, Ragged) else array)
                 if isinstance(array, Ragged):
                     append(lengths.name, np.diff(array.offsets))
-            append("roles", chunk_roles[used][encoded.kept])
-            append("hashes", row_hashes(encoded.arrays[name] for name in input_fields(preprocessor.fields)))
+            append(ROLES, chunk_roles[used][encoded.kept])
+            append(HASHES, row_hashes(encoded.arrays[name] for name in input_fields(preprocessor.fields)))
     receipt = {"rejected": list(map(asdict, rejected)), "oddities": asdict(oddities), "sums": sums}
-    (folder / _RECEIPT).write_text(json.dumps(receipt), encoding="utf-8")
+    (folder / RECEIPT).write_text(json.dumps(receipt) + "\n", encoding="utf-8")
 
 
 def _is_whole(folder: Path) -> bool:
     """Pieces are not flushed to the disk, so after a power cut only their checksums tell."""
     try:
-        sums = json.loads((folder / _RECEIPT).read_bytes())["sums"]
+        sums = json.loads((folder / RECEIPT).read_bytes())["sums"]
         return all(zlib.crc32(map_array(folder / name, "uint8").data) == crc for name, crc in sums.items())
     except (FileNotFoundError, ValueError):
         return False
 
 
-def _report_shared_rows(job: Job, folders: list[Path], roles: np.ndarray) -> None:
-    hashes = np.concatenate([np.fromfile(folder / "hashes", np.uint64) for folder in folders])
+def _report_shared_rows(job: Job, hashes: np.ndarray, roles: np.ndarray) -> None:
     for (earlier, later), shared in shared_rows(hashes, roles).items():
         avoidable = job.drew_validation and later == VALIDATION and not job.settings.group
         advice = " data.group keeps related rows on one side." * avoidable
         rows = count(shared, f"{SPLITS[later]} row has", f"{SPLITS[later]} rows have")
         job.warnings.append(f"{rows} the same inputs as a row in {SPLITS[earlier]}.{advice}")
-
-
-def _join(pieces: list[Path], store: Path, preprocessor: Preprocessor) -> None:
-    """Each piece goes once it is copied, so that the disk never holds the store twice."""
-    fields = list(preprocessor.fields.values())
-    with ExitStack() as stack:
-        paths = [array_files(store, position) for position in range(len(fields))]
-        values = [stack.enter_context(path.open("wb")) for path, _ in paths]
-        offsets = {
-            at: stack.enter_context(paths[at][1].open("wb"))
-            for at, field in enumerate(fields)
-            if field.ragged
-        }
-        ends = dict.fromkeys(offsets, 0)
-        for file in offsets.values():
-            file.write(bytes(8))
-        for piece in pieces:
-            for position, file in enumerate(values):
-                piece_values, piece_lengths = array_files(piece, position)
-                with piece_values.open("rb") as source:
-                    shutil.copyfileobj(source, file, 1 << 20)
-                if position in offsets:
-                    lengths = np.fromfile(piece_lengths, np.int64)
-                    offsets[position].write((ends[position] + lengths.cumsum()).data)
-                    ends[position] += int(lengths.sum())
-            shutil.rmtree(piece, ignore_errors=True)
-        for file in (*values, *offsets.values()):
-            _sync(file)
-
-
-def _sync(file: BinaryIO) -> None:
-    file.flush()
-    os.fsync(file.fileno())
