@@ -168,7 +168,7 @@ class Ours:
             nonlocal started
             seconds = time.perf_counter() - started
             evaluate(validation, progress, logs)
-            self._results.put((seconds, progress.scores["loss"]))
+            self._results.put((seconds, logs["val/loss"]))
             self._turns.get()
             started = time.perf_counter()
 
