@@ -6,6 +6,7 @@ import random
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -16,6 +17,8 @@ from tensorflow.python.framework import config, random_seed
 from tensorflow.python.ops import gen_random_ops, script_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.util import _pywrap_util_port
+
+_PROBE_TIMEOUT_S = 2
 
 
 def mirrored_variable_of(variable: Any) -> Any:
@@ -119,17 +122,29 @@ def untracked_variable(value: int, name: str) -> tf.Variable:
 
 @functools.cache
 def allow_nested_functions() -> None:
-    """With one inter-op thread, a `tf.function` inside a `tf.py_function` would wait for ever.
+    """A `tf.function` inside a `tf.py_function` would wait for ever once all inter-op threads are in one.
 
-    On that thread it now runs eagerly.
+    On those threads it now runs eagerly.
     """
-    probe = tf.function(lambda: tf.py_function(threading.get_ident, [], tf.int64), autograph=False)
-    pool_thread, traced_call = int(probe()), type(probe).__call__
+    count = tf.config.threading.get_inter_op_parallelism_threads()
+    all_busy = threading.Barrier(count, timeout=_PROBE_TIMEOUT_S)
+
+    def occupied_thread() -> int:
+        # A pool that was made earlier, with fewer threads, never fills the barrier.
+        with contextlib.suppress(threading.BrokenBarrierError):
+            all_busy.wait()
+        return threading.get_ident()
+
+    probe = tf.function(lambda: tf.py_function(occupied_thread, [], tf.int64), autograph=False)
+    traced_probe, traced_call = probe.get_concrete_function(), type(probe).__call__
+    with ThreadPoolExecutor(count) as callers:
+        found = list(callers.map(lambda _: (int(traced_probe()), threading.get_ident()), range(count)))
+    pool_threads = {thread for thread, caller in found if thread != caller}
 
     def call(function: Any, *arguments: Any, **named: Any) -> Any:
-        if threading.get_ident() == pool_thread and tf.executing_eagerly():
+        if threading.get_ident() in pool_threads and tf.executing_eagerly():
             return function.python_function(*arguments, **named)
         return traced_call(function, *arguments, **named)
 
-    if pool_thread != threading.get_ident() and tf.config.threading.get_inter_op_parallelism_threads() == 1:
+    if pool_threads:
         type(probe).__call__ = call

@@ -20,6 +20,7 @@ ONEDNN, EIGEN, WITHOUT_YNNPACK = "oneDNN", "Eigen", " without YNNPACK"
 _SWITCH = "TF_ENABLE_ONEDNN_OPTS"
 # XLA aborts the process on a flag that it does not know, so each release of TensorFlow has to be tried.
 _NO_YNNPACK_FLAGS = {"2.22": "--xla_cpu_experimental_ynn_fusion_type="}
+_OVERLAPPING_OPERATIONS = 2
 
 
 @dataclass
@@ -32,6 +33,9 @@ class ProcessState:
     owns_onednn_switch: bool = False  # we set the variable, and the user did not
     recorded_kernels: str | None = None  # those of the run being resumed
     is_without_ynnpack: bool = False
+    revision: int = 1  # of the open run's arithmetic
+    may_overlap: bool = False  # whether a runtime that starts now may run independent operations at once
+    overlaps: bool = False  # we have told it to
 
 
 state = ProcessState()
@@ -65,23 +69,30 @@ def start(tf: Any, gpus: Sequence[Gpu], share: float, threads: int, cpu_replicas
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
         )
+    state.may_overlap &= not gpus
     set_threads(tf, threads, devices=max(cpu_replicas, len(gpus)))
     tf.config.list_logical_devices()
     after_start(tf, chooses_kernels=not gpus)
 
 
 def set_threads(tf: Any, threads: int, devices: int = 1) -> None:
-    """Call before the runtime starts. `threads` share each operation, and a device runs one at a time."""
+    """Call before the runtime starts. `threads` share each operation.
+
+    A device runs one operation at a time, unless the run's sums are in a fixed order. Then the bits are the
+    same either way. A sweep's worker never overlaps them, since its next trial may be of an earlier revision.
+    """
+    state.overlaps = state.may_overlap and threads > 1 and devices == 1 and state.assigned is None
     tf.config.threading.set_intra_op_parallelism_threads(threads)
-    # With more than one thread a device, the order in which AddN sums varies, and with it the bits.
-    tf.config.threading.set_inter_op_parallelism_threads(devices)
+    tf.config.threading.set_inter_op_parallelism_threads(
+        _OVERLAPPING_OPERATIONS if state.overlaps else devices
+    )
 
 
 def after_start(tf: Any, *, chooses_kernels: bool) -> None:
     """Call once the runtime has started, whoever started it. XLA's CPU kernels can be chosen only once."""
     if chooses_kernels:
         choose_xla_kernels(tf)
-    if tf.config.threading.get_inter_op_parallelism_threads() == 1:
+    if 0 < tf.config.threading.get_inter_op_parallelism_threads() <= _OVERLAPPING_OPERATIONS:
         from orchestrator.compat.tensorflow import allow_nested_functions
 
         allow_nested_functions()

@@ -15,6 +15,11 @@ def stateful_random_ops(concrete_function: Any) -> list[str]:
     return sorted({node.op for node in _nodes(concrete_function) if "seed2" in node.attr and _draws(node)})
 
 
+def has_unordered_sums(concrete_function: Any) -> bool:
+    """Whether it adds more than two tensors in one operation, as a graph that was saved elsewhere may."""
+    return any(node.op == "AddN" and node.attr["N"].i > 2 for node in _nodes(concrete_function))
+
+
 def py_function_lines(concrete_function: Any) -> list[Line | None]:
     """For each operation that calls back into Python, the line of the user's function, where it is known."""
     return [_callback_line(node) for node in _nodes(concrete_function) if node.op in PYTHON_OPS]

@@ -16,7 +16,7 @@ from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import Stopped, UserError
 from orchestrator.inference.model_files import CONFIG, GRAPH
 from orchestrator.run import numerics, provenance, stored_config
-from orchestrator.run.numerics import Numerics
+from orchestrator.run.numerics import Numerics, workers_with_numerics
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
@@ -28,7 +28,6 @@ from orchestrator.training.distributed.team import Team
 from orchestrator.training.progress import Progress
 from orchestrator.training.stop import Stop
 from orchestrator.workers.process import tell_parent
-from orchestrator.workers.session import use_workers
 
 # A sweep's earlier worker may still be saving when its trial starts again.
 _TRIAL_WAIT_S = 30
@@ -181,7 +180,7 @@ def open_run(
                 recorder.status_on_error = earlier.status  # until `checking` has passed
             if recorded := Numerics.read(recorder.files) or like:
                 choose_kernels(recorded.kernels)
-        device, team = stack.enter_context(use_workers(config, recorded.threads if recorded else None))
+        device, team = stack.enter_context(workers_with_numerics(config, recorded))
         if not earlier:
             name = trial_name or config.run_name
             recorder = stack.enter_context(Recorder.create(store, config.name, name, run_tags))

@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.data.batches import Batches
 from orchestrator.errors import UserError
-from orchestrator.run.numerics import Numerics
+from orchestrator.run.numerics import Numerics, point_out_unordered_sums
 from orchestrator.run.open_run import OpenRun
 from orchestrator.tasks.base import Task, count_weights, overrides
 from orchestrator.tasks.gradients import Gradients, mean_gradients
@@ -15,9 +15,11 @@ from orchestrator.training.distributed.readers import ShardReader
 from orchestrator.training.distributed.sharded_step import StepParts
 from orchestrator.training.distributed.stepper import ShardedStepper
 from orchestrator.training.distributed.team import Team
+from orchestrator.training.fast_paths.embedding_rows import skips_rows
 from orchestrator.training.fast_paths.layers import fast_layers
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Progress
+from orchestrator.training.set_aside import values_set_aside
 from orchestrator.training.state import TrainingState
 from orchestrator.training.stepper import StepPlan, TaskStepper
 from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
@@ -34,8 +36,8 @@ def tuned_stepper(
 ) -> TaskStepper:
     """With XLA if that is asked for or quicker, and with as many micro-batches as memory needs."""
     jit, replicas = run.config.trainer.jit, run.device.strategy.num_replicas_in_sync
+    point_out_unordered_sums(step)
     most_micro_batches = 1 if overrides(task, "train_step") else batches.size // replicas
-    tuner = Tuner(stepper, state, batches, run.cadence, most_micro_batches)
     may_use_xla = task.suits_xla and replicas == 1
     if jit is True and not may_use_xla:
         cause = (
@@ -44,17 +46,19 @@ def tuned_stepper(
             else "the task's shapes depend on its data, so every step would compile"
         )
         note(f"This run goes without XLA: {cause}.")
-    if jit == "auto" and may_use_xla and not run.recorded:
-        seconds = (progress.total_steps - progress.step) * rough_step_seconds(
-            count_weights(task), batches.size
-        )
-        if seconds >= XLA_REPAYS_AFTER_S * batches.shape_count() ** 2:
-            machine = repr(Numerics.of(run.device, StepPlan(), log_every=0))
-            choice = choice_file(run.store.home / "tuning", step, state, batches.size, machine)
-            return stepper.with_plan(tuner.quickest_plan(stepper.plan, choice))
-    wants_xla = bool(run.recorded and run.recorded.jit) if jit == "auto" else bool(jit)
-    plan = StepPlan(wants_xla and may_use_xla, stepper.plan.micro_batches)
-    return stepper.with_plan(tuner.working_plan(plan))
+    with values_set_aside(state, run.store.home) as put_back:
+        tuner = Tuner(stepper, put_back, batches, run.cadence, most_micro_batches)
+        if jit == "auto" and may_use_xla and not run.recorded and not skips_rows(step):
+            seconds = (progress.total_steps - progress.step) * rough_step_seconds(
+                count_weights(task), batches.size
+            )
+            if seconds >= XLA_REPAYS_AFTER_S * batches.shape_count() ** 2:
+                machine = repr(Numerics.of(run.device, StepPlan(), log_every=0))
+                choice = choice_file(run.store.home / "tuning", step, state, batches.size, machine)
+                return stepper.with_plan(tuner.quickest_plan(stepper.plan, choice))
+        wants_xla = bool(run.recorded and run.recorded.jit) if jit == "auto" else bool(jit)
+        plan = StepPlan(wants_xla and may_use_xla, stepper.plan.micro_batches)
+        return stepper.with_plan(tuner.working_plan(plan))
 
 
 def divided_stepper(

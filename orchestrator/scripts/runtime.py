@@ -11,15 +11,18 @@ from orchestrator.compat.keras import layers_of
 from orchestrator.compat.tensorflow import global_seed
 from orchestrator.data.batches import Block
 from orchestrator.devices.budget import usable_cores
+from orchestrator.devices.revision import has_ordered_sums
 from orchestrator.devices.runtime import after_start
 from orchestrator.diagnostics.graph import all_nodes
 from orchestrator.errors import UserError
-from orchestrator.run.numerics import Numerics
+from orchestrator.run.numerics import Numerics, point_out_unordered_sums
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.scripts.fit_record import FitRecord
 from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.stepper import ModelStepper
 from orchestrator.scripts.stream import Stream
+from orchestrator.training.fast_paths.embedding_rows import skips_rows
+from orchestrator.training.set_aside import values_set_aside
 from orchestrator.training.state import TrainingState
 from orchestrator.training.stepper import StepPlan
 from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
@@ -41,7 +44,8 @@ def check_runtime(script: ScriptRun) -> None:
             f"warning: the script sets its own seed, so seed={config.seed} changes only how fit "
             "shuffles arrays.\nTo vary the script's seed, use script.set.NAME or script.args.NAME."
         )
-    if script.run.earlier and tf.config.threading.get_inter_op_parallelism_threads() != 1:
+    is_serial = tf.config.threading.get_inter_op_parallelism_threads() == 1
+    if script.run.earlier and not (is_serial or has_ordered_sums()):
         script.not_exact("TensorFlow was started with several inter-op threads, which may add in any order")
     after_start(tf, chooses_kernels=not gpus and script.fits == 1)
 
@@ -68,11 +72,14 @@ def choose_plan(
         xla = False
     plan = StepPlan(xla=xla is True)
     if xla and not (xla is True and (model.jit_compile or stepper.has_run)):
-        tuner = Tuner(stepper, state, _SameBatch(stream.peek()), run.cadence, most_micro_batches=1)
         choice = choice_file(run.store.home / "tuning", stepper.traced_step(), state, repr(machine))
-        plan = tuner.quickest_plan(plan, choice) if xla == "auto" else tuner.working_plan(plan)
+        with values_set_aside(state, run.store.home) as put_back:
+            tuner = Tuner(stepper, put_back, _SameBatch(stream.peek()), run.cadence, most_micro_batches=1)
+            plan = tuner.quickest_plan(plan, choice) if xla == "auto" else tuner.working_plan(plan)
     if earlier and earlier.xla != plan.xla:
         script.not_exact(f"jit was {earlier.xla} and is {plan.xla}")
+    if not (stepper.has_run or run.team):
+        point_out_unordered_sums(stepper.traced_step())
     if not script.has_recorded_numerics:
         recorded = run.recorded and replace(run.recorded, jit=plan.xla)
         replace(machine, jit=plan.xla).record(run.recorder, recorded, script.step + bool(earlier))
@@ -91,6 +98,7 @@ def _may_repay_xla(model: keras.Model, call: FitCall, stepper: ModelStepper, str
     rows = math.prod(batch[0].shape[: 2 if recurrent else 1])  # each position is a product of its own
     return (
         steps * rough_step_seconds(weights, rows) >= XLA_REPAYS_AFTER_S
+        and not skips_rows(stepper.traced_step())
         and all(layer.supports_jit or layer in recurrent for layer in layers)
         and not any(array.dtype.kind in "OSU" for array in batch)
         and not any(effect in operation for operation in operations for effect in _SIDE_EFFECTS)

@@ -140,7 +140,7 @@ class ModelStepper:
         optimizers = [getattr(each, "inner_optimizer", each) for each in optimizers_of(self._model).values()]
         optimizers = [each for each in optimizers if "update_step" not in vars(each)]
         for optimizer in optimizers:
-            fuse_adam(optimizer)
+            fuse_adam(optimizer, asks_for_xla=bool(self._model.jit_compile))
         try:
             with fast_layers():
                 yield

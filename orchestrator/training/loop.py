@@ -66,7 +66,8 @@ class Loop:
         with self.cadence.ledger.phase("compile"):
             compile_loop = self.stepper.trace(steps)
             # XLA locks the variables while it compiles, and a stop must not have to wait for them.
-            with self._saving_if_stopped(progress, self._snapshot(progress)):
+            snapshot = self._snapshot(progress) if steps.uses_xla and progress.step else None
+            with self._saving_if_stopped(progress, snapshot):
                 self.cadence.stop.wait_for(compile_loop)
 
     def _run_due_actions(self, progress: Progress) -> None:
@@ -86,7 +87,9 @@ class Loop:
         )
         if is_due or is_best:
             with self.cadence.ledger.phase("saving"):
-                (checkpoints.save if is_due else checkpoints.hold_best)(self._snapshot(progress))
+                # A large model's best is written at once, or two copies could be in memory together.
+                keep = checkpoints.save if is_due or self.saver.state.is_large else checkpoints.hold_best
+                keep(self._snapshot(progress))
 
     def _steps_for_call(self, step: int, total_steps: int) -> int:
         ahead = [self.cadence.steps_until_due(step), *(each.steps_until_due(step) for each in self.callbacks)]

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
+import math
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Self
 
@@ -22,6 +24,7 @@ from orchestrator.training.progress import Diverged, Progress
 
 Stored = list[tuple[str, np.ndarray]]
 _SHOWN_MISMATCHES = 8
+LARGE_BYTES = 128 << 20
 
 
 class TrainingState:
@@ -54,6 +57,13 @@ class TrainingState:
     def all_variables(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.variables.values())
 
+    @functools.cached_property
+    def is_large(self) -> bool:
+        """Whether a copy should stay in memory no longer than it must. Frozen weights are never copied."""
+        trained = [each for each in self.all_variables() if each.trainable]
+        moments = [each for optimizer in self.optimizers for each in optimizer.variables]
+        return sum(4 * math.prod(each.shape) for each in (*trained, *moments)) >= LARGE_BYTES
+
     def snapshot(self, progress: Progress) -> Checkpoint:
         frozen = self._frozen.read()
         shared = frozen.arrays if frozen else {}
@@ -75,8 +85,19 @@ class TrainingState:
             if owner.partition("/")[0] in kinds:
                 variables, stored = self.counterparts(owner, checkpoint, with_seeds)
                 for variable, (_, array) in zip(variables, stored, strict=True):
-                    if not self._frozen.is_as_read(variable, array):
-                        variable.assign(array)
+                    self.assign(variable, array)
+
+    def frozen_values(self) -> dict[int, np.ndarray]:
+        """By the id of each variable whose memory a snapshot shares instead of copying it."""
+        frozen = self._frozen.read()
+        return {
+            id(self.variables[owner][at]): array
+            for (owner, at), array in (frozen.arrays if frozen else {}).items()
+        }
+
+    def assign(self, variable: Any, array: np.ndarray) -> None:
+        if not self._frozen.is_as_read(variable, array):
+            variable.assign(array)
 
     def refuse_mismatches(
         self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS, with_seeds: bool = True
@@ -161,6 +182,8 @@ class Saver:
 
     def snapshot(self, progress: Progress) -> Checkpoint:
         """Raises `Diverged` rather than let weights that are not finite replace a good checkpoint."""
+        if self.state.is_large:
+            self.checkpoints.wait()  # until the last copy is let go
         checkpoint = self.state.snapshot(progress)
         if self.requires_finite and not self.state.is_finite(checkpoint):
             raise Diverged(progress.step, "weights")

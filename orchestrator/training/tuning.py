@@ -47,19 +47,21 @@ def choice_file(folder: Path, step: Any, state: TrainingState, *circumstances: o
 
 
 class Tuner:
-    """`most_micro_batches` is how finely a batch may be divided when the device's memory runs out."""
+    """`most_micro_batches` is how finely a batch may be divided when the device's memory runs out.
+
+    `put_back` restores the variables after a rehearsal.
+    """
 
     def __init__(
         self,
         stepper: Stepper,
-        state: TrainingState,
+        put_back: Callable[[], None],
         batches: BatchSource,
         cadence: Cadence,
         most_micro_batches: int,
     ) -> None:
-        self._stepper, self._state, self._batches, self._cadence = stepper, state, batches, cadence
+        self._stepper, self._put_back, self._batches, self._cadence = stepper, put_back, batches, cadence
         self._most_micro_batches = most_micro_batches
-        self._before = state.snapshot(Progress())
 
     def working_plan(self, plan: StepPlan) -> StepPlan:
         """`plan`, without XLA if that refuses the step, and with more micro-batches if memory runs out."""
@@ -125,4 +127,4 @@ class Tuner:
                 raise
             raise tf.errors.ResourceExhaustedError(None, None, error.message) from None
         finally:
-            self._state.restore(self._before)
+            self._put_back()

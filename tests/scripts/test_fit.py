@@ -18,12 +18,6 @@ X = np.random.default_rng(0).normal(size=(44, 3))
 Y = (X.sum(axis=1) > 0).astype("float32")
 
 
-@pytest.fixture(autouse=True)
-def _as_if_we_had_started_tensorflow(monkeypatch):
-    """Another test may have started it with several threads, which alone makes a resume inexact."""
-    monkeypatch.setattr(tf.config.threading, "get_inter_op_parallelism_threads", lambda: 1)
-
-
 def pairs():
     return tf.data.Dataset.from_tensor_slices((X.astype("float32"), Y))
 

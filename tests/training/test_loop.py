@@ -17,6 +17,7 @@ from orchestrator.data.batches import Batches
 from orchestrator.data.store.arrays import ArrayRows
 from orchestrator.devices.session import use_device
 from orchestrator.tasks.base import Task
+from orchestrator.training import state as state_module
 from orchestrator.training.cadence import Cadence
 from orchestrator.training.callbacks.base import Callback, Periodic
 from orchestrator.training.evaluation import batch_signature
@@ -82,3 +83,14 @@ if __name__ == "__main__":
 
     with use_device(DeviceSettings()):
         train(Path(sys.argv[1]), Kills(17))
+
+
+def test_a_large_model_keeps_no_best_in_memory(tmp_path, monkeypatch):
+    class Improves(Periodic):
+        def on_due(self, progress, logs):
+            progress.best_step = progress.step
+
+    monkeypatch.setattr(state_module, "LARGE_BYTES", 0)
+    monkeypatch.setattr(Checkpoints, "hold_best", None)
+    train(tmp_path, Improves(10))
+    assert Checkpoints(tmp_path, keep=2).path(20).exists()

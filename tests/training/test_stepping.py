@@ -1,6 +1,7 @@
 """The loop against Keras's own `train_on_batch`, and against itself."""
 
 import contextlib
+import functools
 
 import keras
 import numpy as np
@@ -110,7 +111,9 @@ def test_tuning_touches_no_variable_and_repeats_its_choice(workdir, monkeypatch)
         step = stepper.trace_step()
         state = TrainingState.of_task(task, step)
         before = [variable.numpy().tobytes() for variable in state.all_variables()]
-        tuner = Tuner(stepper, state, batches, Cadence(), 32)
+        tuner = Tuner(
+            stepper, functools.partial(state.restore, state.snapshot(Progress())), batches, Cadence(), 32
+        )
         here, elsewhere = (choice_file(workdir, step, state, device) for device in ("this", "another"))
         chosen = tuner.quickest_plan(StepPlan(), here).xla
         assert [variable.numpy().tobytes() for variable in state.all_variables()] == before
@@ -138,11 +141,11 @@ def test_running_out_of_memory_at_the_first_step_falls_back_to_micro_batches(wor
         return run(self, *arguments)
 
     monkeypatch.setattr(TaskStepper, "run", on_a_small_device)
-    with assembled() as (task, stepper, batches):
-        state = TrainingState.of_task(task, stepper.trace_step())
+    with assembled() as (_, stepper, batches):
+        tuner = functools.partial(Tuner, stepper, lambda: None, batches, Cadence())
         with pytest.raises(RunFailed, match=r"Dst tensor is not initialized.\nLower the batch size"):
-            Tuner(stepper, state, batches, Cadence(), 1).working_plan(StepPlan())
-        assert Tuner(stepper, state, batches, Cadence(), 32).working_plan(StepPlan()).micro_batches == 8
+            tuner(1).working_plan(StepPlan())
+        assert tuner(32).working_plan(StepPlan()).micro_batches == 8
         with pytest.raises(tf.errors.InternalError, match="libdevice"):
-            Tuner(stepper, state, batches, Cadence(), 32).working_plan(StepPlan(micro_batches=16))
+            tuner(32).working_plan(StepPlan(micro_batches=16))
     assert "trainer.accumulate=8" in capsys.readouterr().err

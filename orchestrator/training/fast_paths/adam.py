@@ -1,28 +1,33 @@
 """Adam in one kernel."""
 
+import functools
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from orchestrator.compat.keras import adam_moments
+from orchestrator.devices.revision import has_ordered_sums
+from orchestrator.training.fast_paths import embedding_rows
 
 
-def fuse_adam(optimizer: keras.Optimizer) -> None:
+def fuse_adam(optimizer: keras.Optimizer, asks_for_xla: bool = False) -> None:
     """Give Adam and AdamW TensorFlow's single kernel for the same formula. Keras's dozen operations for each
-    variable each pass over its memory, and on a CPU they can cost more than the gradients."""
+    variable each pass over its memory, and on a CPU they can cost more than the gradients.
+
+    Where XLA is asked for, a large embedding is updated whole, since XLA cannot compile the other way.
+    """
     if type(optimizer).update_step is not keras.optimizers.Adam.update_step or optimizer.amsgrad:
         return
-    keras_update = optimizer.update_step
+    keras_update, skips_rows = optimizer.update_step, has_ordered_sums() and not asks_for_xla
 
-    def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
-        moments = adam_moments(optimizer, variable)
-        if not moments or isinstance(gradient, tf.IndexedSlices) or tf.as_dtype(variable.dtype) != tf.float32:
+    def update_all(gradient: Any, variable: Any, moments: Any, learning_rate: Any) -> None:
+        if isinstance(gradient, tf.IndexedSlices):
             keras_update(gradient, variable, learning_rate)
             return
         step = tf.cast(optimizer.iterations + 1, tf.float32)
         tf.raw_ops.ResourceApplyAdam(
-            var=(variable.value if isinstance(variable, keras.Variable) else variable).handle,
+            var=variable.handle,
             m=moments[0].handle,
             v=moments[1].handle,
             beta1_power=tf.pow(float(optimizer.beta_1), step),
@@ -33,5 +38,23 @@ def fuse_adam(optimizer: keras.Optimizer) -> None:
             epsilon=float(optimizer.epsilon),
             grad=tf.cast(gradient, tf.float32),
         )
+
+    def update_step(gradient: Any, variable: Any, learning_rate: Any) -> None:
+        moments = adam_moments(optimizer, variable)
+        if not moments or tf.as_dtype(variable.dtype) != tf.float32:
+            keras_update(gradient, variable, learning_rate)
+            return
+        variable = variable.value if isinstance(variable, keras.Variable) else variable
+        update = functools.partial(
+            update_all, variable=variable, moments=moments, learning_rate=learning_rate
+        )
+        if (
+            skips_rows
+            and embedding_rows.suits(optimizer, variable)
+            and (by_row := embedding_rows.RowGradients.of(gradient))
+        ):
+            embedding_rows.update_used_rows(optimizer, by_row, (variable, *moments), learning_rate, update)
+        else:
+            update(gradient)
 
     optimizer.update_step = update_step

@@ -1,0 +1,29 @@
+"""Fix the order of TensorFlow's sums of several tensors.
+
+`AddN` starts from whichever input no other operation still needs. When operations run at the same time, that
+depends on timing. With two inputs the order cannot matter.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops import gen_math_ops
+
+_add_n = gen_math_ops.add_n
+_MERGES_SUMS = "arithmetic_optimization"
+
+
+def order_sums(is_ordered: bool) -> None:
+    """Applies to `tf.add_n` and to gradients, in the whole process."""
+    if is_ordered != (gen_math_ops.add_n is _add_in_pairs):
+        gen_math_ops.add_n = _add_in_pairs if is_ordered else _add_n
+        # Grappler would make one AddN of the pairs again.
+        tf.config.optimizer.set_experimental_options({_MERGES_SUMS: not is_ordered})
+
+
+def _add_in_pairs(inputs: Sequence[Any], name: str | None = None) -> Any:
+    if len(inputs) <= 2 or tf.executing_eagerly():
+        return _add_n(inputs, name)
+    return functools.reduce(lambda total, term: _add_n([total, term], name), inputs)
