@@ -91,11 +91,22 @@ def _lengthen_transfers() -> None:
 
 
 def create_tables(uri: str, artifact_location: str) -> None:
-    """Create an empty store in a database, and leave no connection open."""
+    """Create an empty store in a SQLite file, and leave no connection open. The caller must sync the file."""
     import_mlflow()
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+    from sqlalchemy import Engine, event, make_url
 
-    SqlAlchemyStore(uri, artifact_location)
+    def without_syncing(connection: Any) -> None:
+        # Each of the hundreds of statements in MLflow's migrations would wait for the disk.
+        if connection.engine.url == make_url(uri):
+            for setting in ("synchronous = OFF", "journal_mode = MEMORY"):
+                connection.connection.execute(f"PRAGMA {setting}")
+
+    event.listen(Engine, "engine_connect", without_syncing)
+    try:
+        SqlAlchemyStore(uri, artifact_location)
+    finally:
+        event.remove(Engine, "engine_connect", without_syncing)
     # This also drops connections to an earlier store of this name that was deleted under a live process.
     for engine in SqlAlchemyStore._engine_map.values():
         engine.dispose()

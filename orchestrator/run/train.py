@@ -32,7 +32,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import runs_tagged
 from orchestrator.tracking.recorder import Recorder
-from orchestrator.tracking.session import open_store
+from orchestrator.tracking.session import open_store, open_store_for_training
 from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.training.cadence import Halt
 from orchestrator.training.callbacks.pruning import Pruner
@@ -82,7 +82,8 @@ def train_config(config: Config, overrides: Sequence[str]) -> RunResult:
         with folds.open_matching_parent(store, config, overrides) as parent:
             return _train_folds_in_turn(store, config, overrides, parent)
     with started_command() as command:
-        return start_or_continue(command, open_store(config.tracking.uri), config, origin_tags(overrides))
+        store = open_store_for_training(config.tracking.uri)
+        return start_or_continue(command, store, config, origin_tags(overrides))
 
 
 def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: Pruner | None) -> RunResult:

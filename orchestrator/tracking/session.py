@@ -36,6 +36,14 @@ def open_store(uri: str | None = None, create: bool = True) -> Store:
     return store
 
 
+def open_store_for_training(uri: str | None) -> Store:
+    """Like `open_store`, for a command that has slow imports ahead of its first write."""
+    store = open_store(uri, create=False)
+    if not store.exists:
+        store.prepare_meanwhile()
+    return store
+
+
 def settle_runs(store: Store) -> None:
     """For each run that no process is writing, deliver its unsent records. Mark it KILLED if it died."""
     for marker in sorted(store.unsettled.glob("*")):

@@ -4,13 +4,19 @@ MLflow's client writes the runs. We read the file directly, because importing ML
 ORM takes a minute over thousands of runs.
 """
 
+import atexit
+import functools
 import math
+import os
 import re
 import shlex
 import sqlite3
+import subprocess
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 from orchestrator.compat import mlflow as compat
@@ -59,6 +65,7 @@ class SqliteStore(Store):
         self.is_default = database == Path("mlflow.db").resolve()
         # Beside the database, so that all who share it share its locks.
         self.home = database.parent / workspace().name
+        self._creator: subprocess.Popen[bytes] | None = None
 
     @property
     def exists(self) -> bool:
@@ -76,6 +83,25 @@ class SqliteStore(Store):
                 if not self.exists:
                     self._create()
         _follow_move(self.database)
+
+    def prepare_meanwhile(self) -> None:
+        # Importing TensorFlow takes as long as creating a store, and leaves a core idle.
+        if "tensorflow" in sys.modules or not os.access(self.database.parent, os.W_OK):
+            self.prepare()
+            return
+        command = [sys.executable, "-m", __package__, str(self.database)]
+        silent = subprocess.DEVNULL
+        self._creator = subprocess.Popen(command, stdin=silent, stdout=silent, stderr=silent)
+        atexit.register(self._creator.wait)
+        atexit.register(self._creator.kill)
+
+    @functools.cached_property
+    def client(self) -> Any:
+        if self._creator:
+            compat.import_mlflow()
+            self._creator.wait()
+            self.prepare()  # if that failed, this says why
+        return super().client
 
     def experiment_names(self) -> dict[str, str]:
         with _connected(self.database) as connection:
@@ -117,6 +143,8 @@ class SqliteStore(Store):
             leftover.unlink()
         unfinished = unfinished_name(self.database)
         compat.create_tables(_sqlite_uri(unfinished), self.artifact_root)
+        with unfinished.open("r+b") as file:
+            os.fsync(file.fileno())
         unfinished.replace(self.database)
 
     def _read_runs(self, condition: str, values: Sequence[str]) -> Iterator[RunInfo]:

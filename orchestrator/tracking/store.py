@@ -126,6 +126,10 @@ class Store(Protocol):
         """Make the store ready to use, creating it if need be. A server needs nothing."""
         return
 
+    def prepare_meanwhile(self) -> None:
+        """Like `prepare`, but a new store need only be there by the first use of `client`."""
+        self.prepare()
+
     def experiment_names(self) -> dict[str, str]:
         """By id, without the deleted ones."""
 

@@ -1,0 +1,10 @@
+"""Create the local store that the argument names. A command runs this while it imports TensorFlow."""
+
+import os
+import sys
+from pathlib import Path
+
+from orchestrator.tracking.sqlite import SqliteStore
+
+SqliteStore(Path(sys.argv[1])).prepare()
+os._exit(0)  # all is on disk, and Python would take a second to unload MLflow
