@@ -1,8 +1,9 @@
 """Our loop against `model.fit`, in steady state and as whole commands, and what our bookkeeping costs.
 
-    python benchmarks/fit.py --data DIR --fashion DIR [--rounds 7] [dense tiny cnn seq2seq]
+    python benchmarks/fit.py --data DIR --fashion DIR [--peers PYTHON] [--release DIR] [WORKLOAD ...]
 
 `--data` holds ChatbotData.csv and cifar10-sample.tar.gz, and `--fashion` the IDX files of Fashion-MNIST.
+`--peers` is a Python that can run `fit_peers.py`, and `--release` a checkout of an earlier release.
 The contenders take turns of about a second. A GPU is used where there is one.
 """
 
@@ -11,6 +12,8 @@ import contextlib
 import functools
 import itertools
 import multiprocessing
+import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -18,14 +21,20 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from subprocess import PIPE
 
 import numpy as np
-from fit_contenders import Fit, Ours, bookkeeping_shares, call, matrix_product_rate
+from figures import processor, spread
+from fit_contenders import Fit, Ours, bookkeeping_shares, call, matrix_product_rate, memory_rate
+from fit_peers import PEERS
 from fit_workloads import WORKLOADS, Workload
 
 from orchestrator.config.compose import compose
 
+HERE = Path(__file__).resolve().parent
 TURNS_A_ROUND = 3
+# The forward pass reads them, the gradient is written, and Adam reads and writes them and their two moments.
+PASSES_OVER_WEIGHTS = {"with Adam as XLA's three loops": 12, "with Adam as one loop": 9}
 DENSE_WIDTHS = (3072, 512, 256, 256, 128, 128, 64, 64, 10)
 # Validation losses after the same number of steps may differ by this share, as they do between seeds.
 LEARNS_ALIKE = 0.15
@@ -54,68 +63,135 @@ class Contender:
         return self._submit(method, *arguments).result()
 
 
-def one_round(contenders: list[Contender]) -> list[float]:
+class Program:
+    """A contender in another environment, which takes a turn for each line that it is given."""
+
+    def __init__(
+        self, stack: contextlib.ExitStack, command: list[str], steps: int, **environment: str
+    ) -> None:
+        self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        self._process = stack.enter_context(
+            subprocess.Popen(
+                command, stdin=PIPE, stdout=PIPE, stderr=self._log, text=True, env=os.environ | environment
+            )
+        )
+        self._steps = steps
+        self.turn()
+
+    def turn(self) -> float:
+        print(self._steps, file=self._process.stdin, flush=True)
+        if not (line := self._process.stdout.readline()):
+            self._log.seek(0)
+            sys.exit(self._log.read())
+        seconds, self.loss = map(float, line.split())
+        return seconds
+
+
+def one_round(contenders: list) -> list[float]:
     """Each one's seconds a step. Turns are short, because a shared machine's speed changes within seconds."""
     turns = [[contender.turn() for contender in contenders] for _ in range(TURNS_A_ROUND)]
     return [statistics.mean(seconds) for seconds in zip(*turns, strict=True)]
 
 
-def line_up(name: str, work: Workload, rounds: int, stack: contextlib.ExitStack) -> dict[str, Contender]:
+def line_up(work: Workload, options: argparse.Namespace, stack: contextlib.ExitStack) -> dict:
     """Each has had a turn and a round, so all are warm and at the same step."""
-    ours, stock, with_our_kernels = (stack.enter_context(new_process()) for _ in range(3))
+    processes = {onednn: stack.enter_context(new_process()) for onednn in (None, False, True)}
 
-    def fit(process: ProcessPoolExecutor = stock, **settings) -> Contender:
-        return Contender(process, Fit, work.overrides(1), work.turn_steps, **settings)
+    def fit(**settings) -> Contender:
+        return Contender(
+            processes[settings.get("onednn")], Fit, work.overrides(1), work.turn_steps, **settings
+        )
 
-    # The first is the default, on a CPU.
-    _, *tunings = itertools.product((False, True), (1, work.steps_per_execution))
-    tried = [fit(jit=jit, steps_per_execution=count) for jit, count in tunings]
-    seconds = dict(zip(tried, one_round(tried), strict=True))
-    for contender, step_s in seconds.items():
+    tunings = itertools.product((False, True), (False, True), (1, work.steps_per_execution))
+    fits = [fit(onednn=onednn, jit=jit, steps_per_execution=count) for onednn, jit, count in tunings]
+    tried = dict(zip(fits, one_round(fits), strict=True))
+    for contender, step_s in tried.items():
         print(f"  tried fit with {contender.settings}: {step_s * 1000:.3g} ms a step")
-    tuned = min(tried, key=seconds.__getitem__)
-    steps = work.turn_steps * (1 + TURNS_A_ROUND * (1 + rounds))
-    our_overrides = [*work.overrides(steps), f"trainer.eval_every={work.turn_steps}"]
+    tuned = min(tried, key=tried.__getitem__)
+    ours = stack.enter_context(new_process())
     others = {
-        "ours": Contender(ours, Ours, our_overrides, work.turn_steps),
+        "ours": Contender(ours, Ours, _by_turns(work, options.rounds), work.turn_steps),
         "default fit": fit(),
-        "tuned fit, our kernels": fit(with_our_kernels, **tuned.settings, our_kernels=True),
     }
-    if name == "seq2seq":
-        others["Python one-hot loop"] = fit(one_hot_loop=True)
+    if options.peers:
+        others["default fit"].ask("save_for_peers", "rows.npz")
+        for peer in PEERS:
+            others[peer] = Program(
+                stack, [options.peers, HERE / "fit_peers.py", peer, "rows.npz"], work.turn_steps
+            )
     one_round(list(others.values()))
     return others | {"tuned fit": tuned}
 
 
-def steady_state(name: str, work: Workload, rounds: int) -> float:
+def _by_turns(work: Workload, rounds: int) -> list[str]:
+    steps = work.turn_steps * (1 + TURNS_A_ROUND * (1 + rounds))
+    return [*work.overrides(steps), f"trainer.eval_every={work.turn_steps}"]
+
+
+def steady_state(name: str, work: Workload, options: argparse.Namespace) -> float:
     """Returns our steps a second."""
     with contextlib.ExitStack() as stack:
-        contenders = line_up(name, work, rounds, stack)
-        losses = [contender.ask("validation_loss") for contender in contenders.values()]
-        seconds = np.array([one_round(list(contenders.values())) for _ in range(rounds)])
+        contenders = line_up(work, options, stack)
+        losses = {
+            label: each.ask("validation_loss") for label, each in contenders.items() if label not in PEERS
+        }
+        seconds = np.array([one_round(list(contenders.values())) for _ in range(options.rounds)])
         uses_xla = contenders["ours"].ask("finish")
     speeds = compose(work.settings).trainer.batch_size / seconds
-    print(f"  median (least to most) of {rounds} rounds; ours chose {'XLA' if uses_xla else 'no XLA'}")
-    for label, speed, loss in zip(contenders, speeds.T, losses, strict=True):
+    print(
+        f"  median (least to most) of {options.rounds} rounds; ours chose {'XLA' if uses_xla else 'no XLA'}"
+    )
+    for (label, contender), speed in zip(contenders.items(), speeds.T, strict=True):
         lead = spread(speeds[:, 0] / speed, ".2f")
-        print(f"  {label:<24}{spread(speed, ',.0f'):<32}ours is {lead:<24}validation loss {loss:.3f}")
+        loss = (
+            f"last batch's loss {contender.loss:.3f}"
+            if label in PEERS
+            else f"validation loss {losses[label]:.3f}"
+        )
+        print(f"  {label:<24}{spread(speed, ',.0f'):<32}ours is {lead:<24}{loss}")
     if name == "dense":
-        report_matrix_products(np.median(speeds[:, 0]))
-    if any(abs(losses[0] - loss) > LEARNS_ALIKE * loss for loss in losses):
+        report_bounds(np.median(speeds[:, 0]), np.median(seconds[:, 0]))
+    if any(abs(losses["ours"] - loss) > LEARNS_ALIKE * loss for loss in losses.values()):
         sys.exit("The contenders did not learn equally well.")
     return 1 / np.median(seconds[:, 0])
 
 
-def spread(values: np.ndarray, form: str) -> str:
-    return f"{np.median(values):{form}} ({values.min():{form}} to {values.max():{form}})"
+def against_release(work: Workload, release: Path, rounds: int) -> None:
+    """Both wait in a hook, so each turn has an evaluation in it too, of few rows."""
+    settings = [
+        *_by_turns(work, rounds + 1),
+        "hooks=[fit_turns.wait_for_turn]",
+        "data.validation_fraction=0.01",
+    ]
+    shutil.copy(HERE / "fit_turns.py", ".")
+    with contextlib.ExitStack() as stack:
+        pair = [
+            Program(
+                stack,
+                [sys.executable, "-m", "orchestrator", *settings, f"tracking.uri={name}/mlflow.db"],
+                work.turn_steps,
+                PYTHONPATH=str(checkout),
+            )
+            for name, checkout in (("now", HERE.parent), ("release", release))
+        ]
+        now, then = np.array([one_round(pair) for _ in range(rounds)]).T
+    print(f"  against the checkout {release.name}: {spread(then / now, '.2f')}")
 
 
-def report_matrix_products(examples_per_s: float) -> None:
+def report_bounds(examples_per_s: float, step_s: float) -> None:
+    products = [first * second for first, second in itertools.pairwise(DENSE_WIDTHS)]
+    size = 4 * sum(products)
     with new_process() as process:
         peak = process.submit(matrix_product_rate).result()
-    products = [first * second for first, second in itertools.pairwise(DENSE_WIDTHS)]
+        bandwidth = process.submit(memory_rate, 2 * size).result()  # as much memory as the step works in
     operations = 6 * sum(products) - 2 * products[0]  # the input needs no gradient
     print(f"  {operations * examples_per_s / peak:.0%} of the machine's {peak / 1e9:.0f} GFLOP/s")
+    for how, passes in PASSES_OVER_WEIGHTS.items():
+        least_s = passes * size / bandwidth
+        print(
+            f"  at {bandwidth / 1e9:.0f} GB/s, {passes} passes over the weights ({how}) take "
+            f"{least_s * 1000:.1f} of the step's {step_s * 1000:.1f} ms"
+        )
 
 
 def bookkeeping(work: Workload, steps_per_s: float) -> None:
@@ -131,7 +207,7 @@ def whole_commands(work: Workload) -> None:
     overrides = work.overrides(work.command_steps)
     script = f"""
 import sys
-sys.path.append({str(Path(__file__).parent)!r})
+sys.path.append({str(HERE)!r})
 from fit_contenders import Fit
 Fit({overrides!r}).run({work.command_steps})
 """
@@ -148,15 +224,20 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--data", type=lambda text: Path(text).resolve(), required=True)
     parser.add_argument("--fashion", type=lambda text: Path(text).resolve(), required=True)
+    parser.add_argument("--peers", type=os.path.abspath)
+    parser.add_argument("--release", type=lambda text: Path(text).resolve())
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--skip-whole", action="store_true", help="leave out the whole commands")
     parser.add_argument("--skip-bookkeeping", action="store_true", help="leave out the bookkeeping's cost")
     options = parser.parse_args()
+    print(processor())
     for name in options.workloads:
         print(f"\n{name}, in examples a second", flush=True)
         with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             work = WORKLOADS[name](options.data, options.fashion)
-            steps_per_s = steady_state(name, work, options.rounds)
+            steps_per_s = steady_state(name, work, options)
+            if options.release:
+                against_release(work, options.release, options.rounds)
             if not options.skip_bookkeeping:
                 bookkeeping(work, steps_per_s)
             if not options.skip_whole:

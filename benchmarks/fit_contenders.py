@@ -3,9 +3,12 @@
 import contextlib
 import inspect
 import io
+import json
+import os
 import queue
 import threading
 import time
+import timeit
 from collections import Counter
 from unittest import mock
 
@@ -32,11 +35,12 @@ class Fit:
         overrides: list[str],
         jit: bool | str = "auto",
         steps_per_execution: int = 1,
-        one_hot_loop: bool = False,
-        our_kernels: bool = False,
+        onednn: bool | None = None,
     ) -> None:
-        with mock.patch.object(runtime, "_is_linux_with_avx2", return_value=our_kernels):
-            runtime.choose_xla_kernels(import_tensorflow())
+        if onednn is not None:
+            os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(onednn))
+        with mock.patch.object(runtime, "_is_linux_with_avx2", return_value=False):  # so we choose nothing
+            import_tensorflow()
         import keras
 
         config = compose(overrides)
@@ -44,8 +48,14 @@ class Fit:
             dataset = prepare(config.data)
         target = dataset.preprocessor.fields[TARGET]
         self.is_text, self.classes = target.kind == "tokens", target.sizes[0]
-        self.batch_size, self.one_hot_loop, self.position = config.trainer.batch_size, one_hot_loop, 0
+        self.batch_size, self.position = config.trainer.batch_size, 0
         self.train, self.validation = (self._arrays(dataset.splits[name]) for name in ("train", "validation"))
+        self._work = {
+            "model": dict(config.model),
+            "classes": self.classes,
+            "rate": config.optimizer["learning_rate"],
+            "batch_size": self.batch_size,
+        }
         keras.utils.set_random_seed(0)
         model_type = import_object(config.model.pop("_target_"))
         if self.is_text:
@@ -54,12 +64,10 @@ class Fit:
             offers = {"outputs": self.classes, "input_shapes": self.train[0].shape[1:]}
             named = offers.keys() & inspect.signature(model_type).parameters
             self.model = model_type(**config.model, **{name: offers[name] for name in named})
-        losses = keras.losses
-        loss = losses.CategoricalCrossentropy if one_hot_loop else losses.SparseCategoricalCrossentropy
         reduction = "mean_with_sample_weight" if self.is_text else "sum_over_batch_size"
         self.model.compile(
             import_object(config.optimizer.pop("_target_"))(**config.optimizer),
-            loss(from_logits=True, reduction=reduction),
+            keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=reduction),
             metrics=None if self.is_text else ["accuracy"],
             jit_compile=jit,
             steps_per_execution=steps_per_execution,
@@ -82,19 +90,21 @@ class Fit:
         def mark(step: int, logs=None) -> None:
             started_at[step] = time.perf_counter()
 
-        if self.one_hot_loop:
-            for step in range(steps):
-                mark(step)
-                batch = slice(step * self.batch_size, (step + 1) * self.batch_size)
-                self.model.train_on_batch((x[0][batch], x[1][batch]), self._one_hot(y[batch]), weights[batch])
-            mark(steps)
-        else:
-            timer = keras.callbacks.LambdaCallback(
-                on_train_batch_begin=mark, on_epoch_end=lambda *_: mark(steps)
-            )
-            self.model.fit(x, y, self.batch_size, sample_weight=weights, verbose=0, callbacks=[timer])
+        timer = keras.callbacks.LambdaCallback(on_train_batch_begin=mark, on_epoch_end=lambda *_: mark(steps))
+        self.model.fit(x, y, self.batch_size, sample_weight=weights, verbose=0, callbacks=[timer])
         second = sorted(started_at)[1]
         return (started_at[steps] - started_at[second]) / (steps - second)
+
+    def save_for_peers(self, path: str) -> None:
+        x, y, weights = self.train
+        inputs = x if self.is_text else [x]
+        np.savez(
+            path,
+            *inputs,
+            y,
+            np.ones(len(y), np.float32) if weights is None else weights,
+            work=json.dumps(self._work),
+        )
 
     def validation_loss(self) -> float:
         import tensorflow as tf
@@ -117,17 +127,6 @@ class Fit:
         given = np.pad(batch[TARGET], [(0, 0), (1, 0)], constant_values=START)
         wanted = np.pad(batch[TARGET], [(0, 0), (0, 1)])
         return (batch["text_0"], given), np.where(wanted == 0, END, wanted), (given != 0).astype(np.float32)
-
-    def _one_hot(self, targets: np.ndarray) -> np.ndarray:
-        rows = []
-        for sentence in targets:
-            vectors = []
-            for token in sentence:
-                vector = np.zeros(self.classes)
-                vector[token] = 1
-                vectors.append(vector)
-            rows.append(vectors)
-        return np.array(rows, np.float32)
 
 
 class Ours:
@@ -226,6 +225,20 @@ def matrix_product_rate() -> float:
         tf.matmul(matrix, matrix)[0, 0].numpy()
         best = min(best, time.perf_counter() - started)
     return 2 * 2048**3 / best
+
+
+def memory_rate(size: int) -> float:
+    """The best bytes a second that all cores read and write, adding one array of `size` bytes to another."""
+    tf = import_tensorflow()
+    total, term = (tf.Variable(tf.ones([size // 4])) for _ in range(2))
+
+    @tf.function
+    def add() -> None:
+        for _ in tf.range(50):
+            total.assign_add(term)
+
+    add()
+    return 50 * 3 * size / min(timeit.repeat(add, number=1, repeat=7))
 
 
 _contenders: dict[str, Fit | Ours] = {}

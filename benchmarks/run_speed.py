@@ -12,7 +12,17 @@ import sys
 import tempfile
 from pathlib import Path
 
-WORKLOADS = ("dense", "small", "batch_hooks", "cnn", "random_map", "py_dataset", "lstm")
+WORKLOADS = (
+    "dense",
+    "small",
+    "batch_hooks",
+    "cnn",
+    "random_map",
+    "py_dataset",
+    "lstm",
+    "embedding",
+    "full_embedding",
+)
 WARM_UP_EPOCHS = 2
 
 

@@ -87,6 +87,16 @@ def lstm():
     return [layers.Embedding(2000, 64), layers.LSTM(64)], {"x": tokens, "y": tokens[:, -1] % 10}
 
 
+def embedding(used=10_000):
+    tokens = rng.permutation(300_000)[rng.integers(used, size=(320, 200))]
+    body = [layers.Embedding(300_000, 64), layers.GlobalAveragePooling1D()]
+    return body, {"x": tokens, "y": tokens[:, -1] % 10}
+
+
+def full_embedding():
+    return embedding(used=300_000)
+
+
 class Turns(keras.callbacks.Callback):
     started = None
 

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 from orchestrator.data.batches import Batches
+from orchestrator.diagnostics.bfloat16 import bfloat16_hint
 from orchestrator.errors import UserError
 from orchestrator.run.numerics import Numerics, point_out_unordered_sums
 from orchestrator.run.open_run import OpenRun
@@ -37,6 +38,11 @@ def tuned_stepper(
     """With XLA if that is asked for or quicker, and with as many micro-batches as memory needs."""
     jit, replicas = run.config.trainer.jit, run.device.strategy.num_replicas_in_sync
     point_out_unordered_sums(step)
+    steps_left = progress.total_steps - progress.step
+    if not (run.is_trial or run.earlier) and (
+        hint := bfloat16_hint(step, steps_left, "trainer.precision=mixed_bfloat16")
+    ):
+        note(hint)
     most_micro_batches = 1 if overrides(task, "train_step") else batches.size // replicas
     may_use_xla = task.suits_xla and replicas == 1
     if jit is True and not may_use_xla:
@@ -49,9 +55,7 @@ def tuned_stepper(
     with values_set_aside(state, run.store.home) as put_back:
         tuner = Tuner(stepper, put_back, batches, run.cadence, most_micro_batches)
         if jit == "auto" and may_use_xla and not run.recorded and not skips_rows(step):
-            seconds = (progress.total_steps - progress.step) * rough_step_seconds(
-                count_weights(task), batches.size
-            )
+            seconds = steps_left * rough_step_seconds(count_weights(task), batches.size)
             if seconds >= XLA_REPAYS_AFTER_S * batches.shape_count() ** 2:
                 machine = repr(Numerics.of(run.device, StepPlan(), log_every=0))
                 choice = choice_file(run.store.home / "tuning", step, state, batches.size, machine)

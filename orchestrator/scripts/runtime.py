@@ -13,6 +13,7 @@ from orchestrator.data.batches import Block
 from orchestrator.devices.budget import usable_cores
 from orchestrator.devices.revision import has_ordered_sums
 from orchestrator.devices.runtime import after_start
+from orchestrator.diagnostics.bfloat16 import bfloat16_hint
 from orchestrator.diagnostics.graph import all_nodes
 from orchestrator.errors import UserError
 from orchestrator.run.numerics import Numerics, point_out_unordered_sums
@@ -80,6 +81,9 @@ def choose_plan(
         script.not_exact(f"jit was {earlier.xla} and is {plan.xla}")
     if not (stepper.has_run or run.team):
         point_out_unordered_sums(stepper.traced_step())
+        how = 'keras.mixed_precision.set_global_policy("mixed_bfloat16")'
+        if not run.is_trial and (hint := bfloat16_hint(stepper.traced_step(), _steps(call, stream), how)):
+            script.say_once(hint)
     if not script.has_recorded_numerics:
         recorded = run.recorded and replace(run.recorded, jit=plan.xla)
         replace(machine, jit=plan.xla).record(run.recorder, recorded, script.step + bool(earlier))
@@ -90,19 +94,22 @@ def choose_plan(
 def _may_repay_xla(model: keras.Model, call: FitCall, stepper: ModelStepper, stream: Stream) -> bool:
     operations = {node.op for node in all_nodes(stepper.traced_step().graph.as_graph_def())}
     batch = stream.peek()
-    steps = (call.epochs - call.initial_epoch) * (stream.steps_per_epoch or _GUESSED_STEPS)
     weights = sum(math.prod(weight.shape) for weight in model.weights)
     layers = list(layers_of(model))
     # Keras keeps XLA from these for the sake of cuDNN, which a CPU does not use.
     recurrent = [] if tf.config.list_logical_devices("GPU") else [each for each in layers if _is_rnn(each)]
     rows = math.prod(batch[0].shape[: 2 if recurrent else 1])  # each position is a product of its own
     return (
-        steps * rough_step_seconds(weights, rows) >= XLA_REPAYS_AFTER_S
+        _steps(call, stream) * rough_step_seconds(weights, rows) >= XLA_REPAYS_AFTER_S
         and not skips_rows(stepper.traced_step())
         and all(layer.supports_jit or layer in recurrent for layer in layers)
         and not any(array.dtype.kind in "OSU" for array in batch)
         and not any(effect in operation for operation in operations for effect in _SIDE_EFFECTS)
     )
+
+
+def _steps(call: FitCall, stream: Stream) -> int:
+    return (call.epochs - call.initial_epoch) * (stream.steps_per_epoch or _GUESSED_STEPS)
 
 
 def _is_rnn(layer: keras.Layer) -> bool:
