@@ -15,9 +15,9 @@ from PIL import Image
 
 from orchestrator.cli.main import COMMANDS
 from orchestrator.config.checks import INCIDENTAL
-from orchestrator.config.compose import groups
 from orchestrator.config.overrides import key_of
 from orchestrator.config.schema import OPEN_SECTIONS, schema_keys
+from orchestrator.config.search_path import groups
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -4,8 +4,8 @@ import contextlib
 import sys
 from collections.abc import Sequence
 
-from orchestrator.config.compose import ConfigDir
 from orchestrator.config.schema import Config
+from orchestrator.config.search_path import ConfigDir
 from orchestrator.inference.fold_runs import OUT_OF_FOLD
 from orchestrator.reports import wording
 from orchestrator.run.folds import SPREAD_SUFFIX

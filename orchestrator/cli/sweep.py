@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Sequence
 
-from orchestrator.config.compose import ConfigDir
+from orchestrator.config.search_path import ConfigDir
 from orchestrator.errors import RunFailed
 from orchestrator.reports import wording
 from orchestrator.reports.summary import Summary

@@ -8,7 +8,8 @@ from typing import NoReturn
 from orchestrator.cli.main import COMMANDS
 from orchestrator.compat.hydra import get_args_parser
 from orchestrator.config import overrides as syntax
-from orchestrator.config.compose import compose, groups, hydra_app, sweeper_params, with_model_defaults
+from orchestrator.config.compose import compose, sweeper_params, with_model_defaults
+from orchestrator.config.search_path import groups, hydra_app
 from orchestrator.errors import UserError
 from orchestrator.terminal import note
 

@@ -1,19 +1,14 @@
 """Compose a config through Hydra, from our groups and the user's own `conf/`."""
 
-import contextlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import yaml
-from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException, MissingConfigException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from orchestrator.compat.hydra import Hydra, group_choices, new_app, user_files
+from orchestrator.compat.hydra import group_choices
 from orchestrator.config import overrides as syntax
 from orchestrator.config.checks import require
 from orchestrator.config.data import SEVERAL, TARGET_KINDS
@@ -30,13 +25,18 @@ from orchestrator.config.schema import (
     unknown_key,
 )
 from orchestrator.config.script import FIT_CALL, Script, applies_to_scripts
+from orchestrator.config.search_path import (
+    PACKAGED_CONF,
+    ConfigDir,
+    groups,
+    hydra_app,
+    hydra_errors,
+    user_file_keys,
+    user_folders,
+)
 from orchestrator.config.targets import TARGET, check_targets
 from orchestrator.errors import UserError, did_you_mean
 
-_PACKAGE = Path(__file__).parents[1]
-# A wheel holds conf/ inside the package, and a checkout beside it.
-PACKAGED_CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
-ConfigDir = str | Path | None
 # The choices of the ordinary experiments, which give way to those that a kind of target needs.
 _ORDINARY = {"task": ("classification", "regression"), "model": ("mlp", "deep_mlp", "cnn", "bag_of_subwords")}
 _ONLY_FOR_KINDS = {
@@ -54,7 +54,7 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
         return _with_script_overrides(as_dict(Config()), overrides)
     composed = _compose(overrides, config_dir)
     choices = dict(composed.hydra.runtime.choices)
-    with _hydra_errors():
+    with hydra_errors():
         values: Any = OmegaConf.to_container(
             OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]),
             resolve=True,
@@ -65,7 +65,7 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
             f"experiment/{choices.get('experiment')}.yaml must start with the line: # @package _global_"
         )
     typed = {syntax.key_of(text) for text in overrides}
-    in_user_files = _user_file_keys(overrides, config_dir)
+    in_user_files = user_file_keys(overrides, config_dir)
     check_hydra_keys(typed | in_user_files)
     if needed := _needed_by_target(values, choices, typed | in_user_files):
         return compose([*needed, *overrides], config_dir)
@@ -115,28 +115,9 @@ def sweeper_params(overrides: Sequence[str], config_dir: ConfigDir = None) -> li
     if _names_a_script(overrides):
         return []
     fixed = [text for text in overrides if not syntax.parse(text).is_sweep_override()]
-    with _hydra_errors():
+    with hydra_errors():
         params = _compose(fixed, config_dir).hydra.sweeper.params or {}
         return [f"{key}={value}" for key, value in params.items()]
-
-
-def groups(config_dir: ConfigDir = None) -> dict[str, list[str]]:
-    """Each config group with its options."""
-    found: dict[str, set[str]] = {}
-    for folder in (*_user_folders(config_dir), PACKAGED_CONF):
-        for file in folder.glob("*/**/*.yaml"):
-            group, *option = file.relative_to(folder).with_suffix("").parts
-            found.setdefault(group, set()).add("/".join(option))
-    return {group: sorted(options) for group, options in sorted(found.items())}
-
-
-def hydra_app(config_dir: ConfigDir = None) -> Hydra:
-    """Hydra over our search path, with the settings' defaults."""
-    # Plain values rather than the dataclass: `from_dict` checks types, with better messages.
-    ConfigStore.instance().store(
-        name="orchestrator_defaults", node=as_dict(Config()), provider="orchestrator"
-    )
-    return new_app(PACKAGED_CONF, _user_folders(config_dir))
 
 
 def _names_a_script(overrides: Sequence[str]) -> bool:
@@ -168,10 +149,10 @@ def _with_script_overrides(values: dict[str, Any], overrides: Sequence[str]) -> 
 def with_model_defaults(overrides: Sequence[str], config_dir: ConfigDir = None) -> list[str]:
     """The overrides, after those that the chosen model brings."""
     typed = {syntax.key_of(text) for text in overrides}
-    if "model" not in typed and not _user_folders(config_dir):
+    if "model" not in typed and not user_folders(config_dir):
         return list(overrides)  # no experiment of ours chooses such a model
     choices = group_choices(hydra_app(config_dir), [syntax.quoted(text) for text in overrides])
-    return [*model_overrides(choices, lambda: typed | _user_file_keys(overrides, config_dir)), *overrides]
+    return [*model_overrides(choices, lambda: typed | user_file_keys(overrides, config_dir)), *overrides]
 
 
 def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
@@ -179,7 +160,7 @@ def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
         override = syntax.parse(text, multirun=False)
         _refuse_sweep(override)
         _check_key(text, config_dir)
-    with _hydra_errors(config_dir):
+    with hydra_errors(config_dir):
         quoted = [syntax.quoted(text) for text in with_model_defaults(overrides, config_dir)]
         return hydra_app(config_dir).compose_config("config", quoted, RunMode.RUN, from_shell=False)
 
@@ -211,7 +192,7 @@ def _apply(override: Any, key: str, values: dict[str, Any]) -> None:
     if override.is_delete():
         section.pop(leaf, None)
         return
-    with _hydra_errors():
+    with hydra_errors():
         resolved: Any = OmegaConf.to_container(OmegaConf.create([override.value()]), resolve=True)
     section[leaf] = resolved[0]
 
@@ -261,45 +242,6 @@ def _check_key(text: str, config_dir: ConfigDir) -> None:
         raise unknown_key(
             key, [*known_groups, "optimizer.learning_rate", "model.dropout", "model._target_", "task.loss"]
         )
-
-
-@contextlib.contextmanager
-def _hydra_errors(config_dir: ConfigDir = None) -> Iterator[None]:
-    try:
-        yield
-    except MissingConfigException as error:
-        group, _, option = (error.missing_cfg_file or "").partition("/")
-        hint = did_you_mean(option, groups(config_dir).get(group, []))
-        raise UserError(f"{str(error).splitlines()[0]}. {hint}".strip()) from None
-    except yaml.YAMLError as error:
-        raise UserError(f"A config file is not valid YAML: {error}") from None
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
-        cause = str(error) or str(error.__cause__)
-        raise UserError(re.sub(r"\n\s*(reference|object)_type=.*", "", cause)) from None
-
-
-def _user_folders(config_dir: ConfigDir) -> list[Path]:
-    """The folder that wins comes first."""
-    folders = [Path(config_dir).expanduser().resolve()] if config_dir else []
-    if folders and not folders[0].is_dir():
-        raise UserError(f"--config-dir {config_dir} is not a folder.")
-    local = Path.cwd() / "conf"
-    if local.is_dir() and local.resolve() not in (*folders, PACKAGED_CONF.resolve()):
-        folders.append(local)
-    return folders
-
-
-def _user_file_keys(overrides: Sequence[str], config_dir: ConfigDir) -> set[str]:
-    """The keys that the user's own files give in this config."""
-    if not _user_folders(config_dir):
-        return set()
-    keys: set[str] = set()
-    quoted = [syntax.quoted(text) for text in overrides]
-    for package, content in user_files(hydra_app(config_dir), quoted):
-        if isinstance(content, DictConfig):
-            values: Any = OmegaConf.to_container(content)
-            keys |= set(flatten(values, f"{package}." if package else ""))
-    return keys
 
 
 def _drop_inherited_arguments(

@@ -32,7 +32,7 @@ class Attention(keras.Layer):
         return ops.transpose(ops.reshape(values, shape), (0, 2, 1, 3))
 
 
-class Block(keras.Layer):
+class TransformerBlock(keras.Layer):
     """Self-attention, in a decoder attention to the source, and a feed-forward layer."""
 
     def __init__(self, width: int, heads: int, units: int, dropout: float, decodes: bool, name: str) -> None:
@@ -75,8 +75,12 @@ class Transformer(EncoderDecoder):
         require(width % heads == 0, "model.width", width, f"a multiple of model.heads ({heads})")
         super().__init__(vocabulary_size, width, dropout, name="transformer")
         self.width = width
-        self.encoder = [Block(width, heads, units, dropout, False, f"encoder_{n}") for n in range(depth)]
-        self.decoder = [Block(width, heads, units, dropout, True, f"decoder_{n}") for n in range(depth)]
+        self.encoder = [
+            TransformerBlock(width, heads, units, dropout, False, f"encoder_{n}") for n in range(depth)
+        ]
+        self.decoder = [
+            TransformerBlock(width, heads, units, dropout, True, f"decoder_{n}") for n in range(depth)
+        ]
         self.encoder_norm = keras.layers.LayerNormalization(name="encoder_norm")
         self.decoder_norm = keras.layers.LayerNormalization(name="decoder_norm")
 

@@ -56,13 +56,15 @@ def prepare_folds(config: Config, store: Store) -> str:
             f"init_from={config.init_from} would mean another run for each fold.\nGive the run's name or id."
         )
     first, *others = fold_configs(config)
-    fingerprint = prepare_for(first, store).fingerprint
+    dataset = prepare_for(first, store)
     for fold in others:
         if fold.init_from:
             prepare_for(fold, store)
         else:
             prepare_anew(fold, describe=False)
-    return fingerprint
+    # With the encoder's files, or the folds of one parent could start from different weights.
+    preset = dataset.preprocessor.preset
+    return f"{dataset.fingerprint},{preset.digest}" if preset else dataset.fingerprint
 
 
 @contextlib.contextmanager

@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from orchestrator.checkpoints.folder import load_choice
-from orchestrator.config.compose import ConfigDir, override_stored
+from orchestrator.config.compose import override_stored
 from orchestrator.config.identity import LENGTH_KEYS, differences, essential_values, identify
 from orchestrator.config.schema import Config, as_dict, flatten, from_dict
+from orchestrator.config.search_path import ConfigDir
 from orchestrator.config.user_code import code_root, user_module
 from orchestrator.errors import UserError
 from orchestrator.inference.fold_runs import has_folds, refuse_folds

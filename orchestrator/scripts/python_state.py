@@ -5,7 +5,6 @@ without a pickle. Every mutable object that can be reached at the start gets a p
 `callbacks[0].losses`. A script that runs again has the same paths, so they can be filled in place.
 """
 
-import argparse
 import collections
 import copy
 import functools
@@ -14,15 +13,12 @@ import random
 import sys
 import types
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.compat.keras import CALLBACK_RESOURCES
-from orchestrator.diagnostics.stacks import is_users_file
 from orchestrator.scripts.digests import digest_of
 from orchestrator.scripts.library_objects import (
     generator_state,
@@ -31,34 +27,23 @@ from orchestrator.scripts.library_objects import (
     outline,
     set_generator_state,
 )
+from orchestrator.scripts.object_graph import (
+    ABSENT,
+    SCALARS,
+    Binding,
+    attributes_of,
+    cell_contents,
+    children_of,
+    is_users_class,
+)
 
-_SCALARS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
-_KERAS_OBJECTS = (keras.Layer, keras.Optimizer, keras.Metric)
 # A larger array is compared by a sample, and no copy of it is kept.
 _LARGE_BYTES = 16 << 20
-_ABSENT = object()
 
 
 class _Unstorable(Exception):
     """A value that only a pickle could hold."""
-
-
-@dataclass(frozen=True)
-class _Variable:
-    """A global of a module, or an attribute of a class."""
-
-    owner: Any
-    name: str
-
-    def get(self) -> Any:
-        return (self.owner if isinstance(self.owner, dict) else vars(self.owner)).get(self.name, _ABSENT)
-
-    def set(self, value: Any) -> None:
-        if isinstance(self.owner, dict):
-            self.owner[self.name] = value
-        else:
-            setattr(self.owner, self.name, value)
 
 
 class PythonState:
@@ -70,10 +55,10 @@ class PythonState:
         watched, pending = [], collections.deque(roots.items())
         while pending:
             path, value = pending.popleft()
-            if type(value) not in _SCALARS and id(value) not in self._paths and path not in self._objects:
+            if type(value) not in SCALARS and id(value) not in self._paths and path not in self._objects:
                 self._objects[path], self._paths[id(value)] = value, path
                 watched.append(path)
-                pending.extend(_children(path, value))
+                pending.extend(children_of(path, value))
         self._moving = [path for path in watched if moves_unseen(self._objects[path])]
         contents = {path: self._content(path) for path in watched}
         self._digests = {path: digest_of(content, _LARGE_BYTES) for path, content in contents.items()}
@@ -104,17 +89,17 @@ class PythonState:
 
     def _content(self, path: str) -> list[Any]:
         value = self._objects[path]
-        if isinstance(value, _Variable):
+        if isinstance(value, Binding):
             return ["value", self._encoded(value.get())]
         if isinstance(value, types.CellType):
-            return ["value", self._encoded(_cell_contents(value))]
+            return ["value", self._encoded(cell_contents(value))]
         if isinstance(value, tf.Variable | keras.Variable):
             return ["variable", self._encoded(np.asarray(value.numpy()))]
         if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
             return ["generator", self._encoded(generator_state(value))]
         if isinstance(value, list | set | collections.deque | dict | np.ndarray):
             return ["items", self._encoded_anew(value)]
-        if (attributes := _attributes(value)) is not None:
+        if (attributes := attributes_of(value)) is not None:
             return ["attributes", {name: self._encoded(each) for name, each in attributes.items()}]
         if is_written_file(value):
             if not value.closed:
@@ -131,9 +116,9 @@ class PythonState:
         if kind == "opaque":
             raise _Unstorable
         value = self._decoded(stored)
-        if isinstance(target, _Variable) and value is not _ABSENT:
+        if isinstance(target, Binding) and value is not ABSENT:
             target.set(value)
-        elif isinstance(target, types.CellType) and value is not _ABSENT:
+        elif isinstance(target, types.CellType) and value is not ABSENT:
             target.cell_contents = value
         elif kind == "variable":
             target.assign(value)
@@ -151,9 +136,9 @@ class PythonState:
 
     def _encoded(self, value: Any) -> Any:
         """A scalar as it is, and anything else as a list that starts with its kind."""
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
-        if value is _ABSENT:
+        if value is ABSENT:
             return ["absent"]
         if id(value) in self._paths:
             return ["same", self._paths[id(value)]]
@@ -172,14 +157,14 @@ class PythonState:
             return ["dict", [[self._encoded(key), self._encoded(each)] for key, each in value.items()]]
         for sequence, kind_of_sequence in _SEQUENCES.items():
             if isinstance(value, kind_of_sequence) and not hasattr(value, "_fields"):
-                return [sequence, [each if type(each) in _SCALARS else self._encoded(each) for each in value]]
+                return [sequence, [each if type(each) in SCALARS else self._encoded(each) for each in value]]
         if isinstance(value, bytes):
             return ["bytes", np.frombuffer(value, np.uint8)]
         if isinstance(value, pathlib.Path):
             return ["path", str(value)]
         if name := _name_of(value):
             return ["named", name]
-        if _is_users_class(type(value)) and (name := _name_of(type(value))) and hasattr(value, "__dict__"):
+        if is_users_class(type(value)) and (name := _name_of(type(value))) and hasattr(value, "__dict__"):
             return ["instance", name, self._encoded_anew(vars(value))]
         return ["lost"]
 
@@ -188,7 +173,7 @@ class PythonState:
             case ["same", path]:
                 return self._objects[path]
             case ["absent"]:
-                return _ABSENT
+                return ABSENT
             case ["array", array]:
                 return np.array(array)
             case ["scalar", array]:
@@ -205,7 +190,7 @@ class PythonState:
                 return {self._decoded(key): self._decoded(each) for key, each in pairs}
             case ["named", name]:
                 return _named(name)
-            case ["instance", name, attributes] if _is_users_class(_named(name)):
+            case ["instance", name, attributes] if is_users_class(_named(name)):
                 instance = object.__new__(_named(name))
                 vars(instance).update(self._decoded(attributes))
                 return instance
@@ -214,63 +199,6 @@ class PythonState:
             case list():
                 raise _Unstorable
         return encoded
-
-
-def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, _Variable):
-        yield f"{path}:", value.get()
-    elif isinstance(value, types.CellType):
-        yield f"{path}:", _cell_contents(value)
-    elif isinstance(value, dict):
-        yield from ((f"{path}[{key!r}]", each) for key, each in value.items() if type(each) not in _SCALARS)
-    elif isinstance(value, list | tuple | collections.deque):
-        yield from (
-            (f"{path}[{index}]", each) for index, each in enumerate(value) if type(each) not in _SCALARS
-        )
-    elif isinstance(value, types.MethodType):
-        yield from [(f"{path}.__self__", value.__self__), (f"{path}.__func__", value.__func__)]
-    elif isinstance(value, functools.partial):
-        yield from _children(path, [value.func, value.args, value.keywords])
-    elif isinstance(value, types.FunctionType):
-        yield from _used_by(path, value)
-    elif isinstance(value, type):
-        for name in vars(value) if _is_users_class(value) else ():
-            if not name.startswith("__") or isinstance(vars(value)[name], types.FunctionType):
-                yield f"{value.__qualname__}.{name}", _Variable(value, name)
-    elif isinstance(value, keras.random.SeedGenerator | tf.random.Generator):
-        yield f"{path}.state", value.state
-    elif isinstance(value, _KERAS_OBJECTS):
-        yield from _children(f"{path}.variables", list(value.variables))
-    elif (attributes := _attributes(value)) is not None:
-        yield from ((f"{path}.{name}", each) for name, each in attributes.items())
-        yield from ((f"class {kind.__qualname__}", kind) for kind in type(value).__mro__)
-
-
-def _used_by(path: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The closure, the defaults and the globals of one of the user's functions."""
-    if not is_users_file(function.__code__.co_filename):
-        return
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    yield from ((f"{path}.{name}", cell) for name, cell in cells)
-    yield f"{path}.__defaults__", function.__defaults__
-    codes = [function.__code__]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        for name in code.co_names:
-            yield f"{function.__module__}.{name}", _Variable(function.__globals__, name)
-
-
-def _attributes(value: Any) -> dict[str, Any] | None:
-    """None for an object whose attributes are its library's own business."""
-    if isinstance(value, _KERAS_OBJECTS):
-        return {name: each for name, each in vars(value).items() if name[0] != "_" and type(each) in _SCALARS}
-    kinds = keras.callbacks.Callback | keras.utils.PyDataset | types.SimpleNamespace | argparse.Namespace
-    if hasattr(value, "__dict__") and (isinstance(value, kinds) or _is_users_class(type(value))):
-        ignored = [names for kind, names in CALLBACK_RESOURCES.items() if isinstance(value, kind)]
-        return {
-            name: each for name, each in vars(value).items() if not any(name in names for names in ignored)
-        }
-    return None
 
 
 def _gaps(encoded: Any) -> Iterator[str]:
@@ -282,14 +210,6 @@ def _gaps(encoded: Any) -> Iterator[str]:
             yield from (f".{name}" for name, each in attributes.items() if list(_gaps(each)))
         case list():
             yield from ("" for each in encoded if type(each) is list and list(_gaps(each)))
-
-
-def _is_users_class(kind: Any) -> bool:
-    module = sys.modules.get(getattr(kind, "__module__", ""))
-    is_in_notebook = getattr(module, "__name__", "") == "__main__" and not hasattr(module, "__file__")
-    return isinstance(kind, type) and (
-        is_in_notebook or is_users_file(getattr(module, "__file__", None) or "<>")
-    )
 
 
 def _name_of(value: Any) -> str | None:
@@ -307,13 +227,6 @@ def _named(name: str) -> Any:
     """Only among the modules that are imported already: a checkpoint must not run any code."""
     module, _, qualified = name.partition(":")
     return functools.reduce(getattr, filter(None, qualified.split(".")), sys.modules[module])
-
-
-def _cell_contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # not assigned yet
-        return _ABSENT
 
 
 def _is_large(content: list[Any]) -> bool:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.config.compose import ConfigDir
 from orchestrator.config.identity import modules_of
 from orchestrator.config.placement import SearchSettings
 from orchestrator.config.schema import Config
+from orchestrator.config.search_path import ConfigDir
 from orchestrator.config.user_code import code_root
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.inference.model_files import CODE

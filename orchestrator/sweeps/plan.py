@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.config import overrides as syntax
-from orchestrator.config.compose import PACKAGED_CONF, ConfigDir, compose, groups, override_stored
+from orchestrator.config.compose import compose, override_stored
 from orchestrator.config.identity import differences, essential_values, modules_of
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
+from orchestrator.config.search_path import PACKAGED_CONF, ConfigDir, groups
 from orchestrator.errors import UserError
 from orchestrator.redaction import HIDDEN, value_without_secrets, without_secrets
 from orchestrator.run.folds import trains_all_folds

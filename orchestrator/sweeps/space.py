@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.config import overrides as syntax
-from orchestrator.config.compose import ConfigDir, groups, sweeper_params
+from orchestrator.config.compose import sweeper_params
 from orchestrator.config.schema import schema_keys
+from orchestrator.config.search_path import ConfigDir, groups
 from orchestrator.errors import UserError
 from orchestrator.redaction import value_without_secrets
 from orchestrator.reports import wording

@@ -3,8 +3,8 @@
 import shlex
 from collections.abc import Sequence
 
-from orchestrator.config.compose import ConfigDir
 from orchestrator.config.overrides import script_overrides
+from orchestrator.config.search_path import ConfigDir
 from orchestrator.config.user_code import code_root
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import UserError
