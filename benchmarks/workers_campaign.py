@@ -93,7 +93,7 @@ def one_run(cluster, nodes: list, folder: Path, kills: Counter, wanted: int, mom
         # A lost node comes back after the next start, which therefore has one worker.
         nodes.extend(cluster.add_node(**NODE) for _ in range(2 - len(nodes)))
         victims = ["chief"] * 2 * bool(chiefs) + ["worker", "worker", "node", "chief's node"] * bool(others)
-        if not victims or record(folder)["runs"] == [("FINISHED",)]:
+        if not victims or record(folder)["runs"] == [("", "FINISHED")]:
             continue
         victim = moments.choice(victims)
         if victim == "chief":
