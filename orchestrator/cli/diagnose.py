@@ -1,14 +1,15 @@
-"""`diagnose`: say where the time went in a run, or in any TensorFlow script."""
+"""`diagnose`: say where the time went in a run or in any TensorFlow script, and why a run diverged."""
 
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stdout, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import TextIO
 
 from orchestrator.cli.arguments import Parser, print_json
+from orchestrator.diagnostics.divergence import DIVERGENCE_FILE, read_divergence
 from orchestrator.diagnostics.findings import FILE_NAME, Diagnosis, read_diagnosis
 from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.terminal import duration
@@ -19,7 +20,8 @@ SHORTEST_TO_JUDGE_S = 2.0
 
 def run(arguments: list[str]) -> None:
     parser = Parser(
-        "diagnose", "Say what makes a run slow, or run a TensorFlow script and say what makes it slow."
+        "diagnose",
+        "Say why a run is slow or has diverged, or run a script and say what makes it slow.",
     )
     parser.usage = "%(prog)s [--json] RUN | [--json] SCRIPT.py [the script's arguments]"
     parser.add_argument(
@@ -43,12 +45,15 @@ def _diagnose_run(reference: str, tracking_uri: str | None, as_json: bool) -> No
     store = open_store(tracking_uri, create=False)
     found = find_trained_run(store, reference)
     refuse_folds(found, "diagnosis")
-    try:
+    diagnosis = Diagnosis([], {})
+    with suppress(FileNotFoundError):
         diagnosis = read_diagnosis(fetch(store, found, FILE_NAME))
-    except FileNotFoundError:
+    with suppress(FileNotFoundError):
+        diagnosis.findings.insert(0, read_divergence(fetch(store, found, DIVERGENCE_FILE)))
+    if not (diagnosis.seconds or diagnosis.findings):
         raise UserError(
             f"Run {found.name} has no diagnosis yet.\nA run writes its first after ten seconds of training."
-        ) from None
+        )
     if as_json:
         print_json({"id": found.id, "name": found.name, **asdict(diagnosis)})
     else:
@@ -102,7 +107,7 @@ def _still_usable(output: TextIO) -> TextIO:
 def _print_report(diagnosis: Diagnosis, subject: str) -> None:
     seconds = diagnosis.seconds
     total = sum(seconds.values())
-    print(f"Where {duration(total)} went in {subject}:")
+    print(f"Where {duration(total)} went in {subject}:" if seconds else f"In {subject}:")
     for phase, spent in seconds.items():
         share = spent / (total or 1)
         print(f"  {phase:<11}{duration(spent):>8}{share:>6.0%}  {'█' * round(40 * share)}".rstrip())

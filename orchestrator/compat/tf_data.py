@@ -12,3 +12,8 @@ def last_batch_size(dataset: Any) -> int | None:
             break
         dataset = inputs[0]
     return None
+
+
+def is_of_tensor_slices(dataset: Any) -> bool:
+    """Whether `from_tensor_slices` made this very stage."""
+    return type(dataset).__name__ == "_TensorSliceDataset"

@@ -16,7 +16,7 @@ _KEYS_OF_A_SCRIPT = (
     *("name", "run_name", "notes", "seed", "resume", "trainer.jit", "trainer.fast_paths", "trainer.shards"),
     *("script", "checkpoint", "search", "tracking", "ray"),
     *("device.kind", "device.gpus", "device.threads", "device.select", "device.deterministic"),
-    "device.workers",
+    *("device.workers", "trainer.postmortem_seconds"),
 )
 FIT_CALL = "orchestrator.fit"  # the `script.path` of a run that is one call from Python
 _SWITCHES = ("store_true", "store_false", "store_const", "count")

@@ -25,6 +25,7 @@ class TrainerSettings:
     jit: bool | str = incidental("auto")
     log_every: int | None = incidental(None)
     profile_steps: list[int] | None = incidental(None)
+    postmortem_seconds: float = incidental(60.0)
 
     def __post_init__(self) -> None:
         for key in ("epochs", "max_steps", "batch_size", "eval_every", "patience", "accumulate", "log_every"):
@@ -41,6 +42,7 @@ class TrainerSettings:
         has_an_end = bool(self.epochs or self.max_steps)
         require(has_an_end, "trainer.epochs", "null", "set unless trainer.max_steps is")
         require_at_least("trainer.shards", self.shards, 1)
+        require_at_least("trainer.postmortem_seconds", self.postmortem_seconds, 0)
         fits_batch = (self.accumulate or 1) <= self.batch_size
         require(fits_batch, "trainer.accumulate", self.accumulate, "at most trainer.batch_size")
         require_choice("trainer.precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))

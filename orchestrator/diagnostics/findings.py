@@ -8,7 +8,7 @@ from pathlib import Path
 from orchestrator.diagnostics import advice
 from orchestrator.diagnostics.attribution import Cost
 from orchestrator.diagnostics.source import surroundings
-from orchestrator.diagnostics.stacks import Line
+from orchestrator.diagnostics.stacks import Line, shown_path
 from orchestrator.files import read_versioned, write_versioned
 
 FILE_NAME = "diagnosis.json"
@@ -181,8 +181,7 @@ class _Judge:
         return Finding(kind, message, round(share, 4), *place)
 
     def _shown_path(self, line: Line) -> str:
-        path, folder = Path(line.file), self.evidence.folder
-        return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else line.file
+        return shown_path(line, self.evidence.folder)
 
 
 def _block_of(cost: Cost) -> object:

@@ -92,6 +92,12 @@ def is_users_file(file: str) -> bool:
     return not is_library and not any(marker in file for marker in markers)
 
 
+def shown_path(line: Line, folder: Path) -> str:
+    """The line's file, relative to `folder` if it lies there."""
+    path = Path(line.file)
+    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else line.file
+
+
 @cache
 def _rules_for(file: str) -> list[tuple[Role, str]]:
     path = file.replace("\\", "/")

@@ -31,6 +31,7 @@ from orchestrator.run.held_out import write_held_out
 from orchestrator.run.monitor import evaluation_callbacks, run_objective, score_tags
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.open_run import OpenRun
+from orchestrator.run.postmortem import TaskCourse, divergence_explained
 from orchestrator.run.presets import preset_tags
 from orchestrator.run.restore import starting_point
 from orchestrator.run.result import RunResult
@@ -57,7 +58,7 @@ from orchestrator.training.evaluation import (
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.loop import Loop
 from orchestrator.training.objective import Objective
-from orchestrator.training.progress import Diverged, Progress
+from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver, TrainingState
 from orchestrator.training.stepper import StepPlan, TaskStepper, block_capacity
 from orchestrator.training.tuning import rough_step_seconds
@@ -71,7 +72,7 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
     config, recorder, ledger = run.config, run.recorder, run.cadence.ledger
     trainer, fields = config.trainer, dataset.preprocessor.fields
     checkpoints = Checkpoints(recorder.files, config.checkpoint.keep, recorder.sync)
-    with fresh_keras(config), contextlib.closing(checkpoints), _failures_explained(run):
+    with fresh_keras(config), contextlib.closing(checkpoints), _memory_explained():
         with run.checking():
             splits = with_negatives(dataset.splits, config.data.negatives)
             transform = import_object(config.data.batch_transform) if config.data.batch_transform else None
@@ -141,10 +142,11 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
             run, task, batches, rates, validate, scores, hooks, objective, eval_every
         )
         callbacks = _callbacks(run, batches, step, rates, evaluation, objective, prune, log_every, eval_every)
-        with ledger.phase("other"):
-            Loop(stepper, DrawnBatches(batches) if divided else batches, run.cadence, saver, callbacks).run(
-                progress
-            )
+        # Divided steps are replayed whole, in this process.
+        course = TaskCourse(saver, whole if divided else stepper, run.config, task, batches, dataset)
+        source = DrawnBatches(batches) if divided else batches
+        with ledger.phase("other"), divergence_explained(run, course):
+            Loop(stepper, source, run.cadence, saver, [course, *callbacks]).run(progress)
             return _finish(run, objective, saver.state, progress, dataset, splits, score)
 
 
@@ -283,7 +285,7 @@ def _finish(
 
 
 @contextlib.contextmanager
-def _failures_explained(run: OpenRun) -> Iterator[None]:
+def _memory_explained() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as error:
@@ -293,9 +295,3 @@ def _failures_explained(run: OpenRun) -> Iterator[None]:
             "The device ran out of memory.\nRun the same command with a higher trainer.accumulate, such as "
             "trainer.accumulate=2: the run continues from its last checkpoint, with the same effective batch."
         ) from None
-    except Diverged as error:
-        run.recorder.set_tags({tags.DIVERGED: error.step})
-        advice = "Try a lower optimizer.learning_rate, or optimizer.global_clipnorm=1."
-        if any(run.recorder.files.glob("checkpoints/*.npz")):
-            advice = provenance.after_divergence(run.store, run.recorder.id, run.config)
-        raise RunFailed(f"{error} {run.recorder.name} has failed.\n{advice}") from None

@@ -20,6 +20,7 @@ from orchestrator.scripts.epochs import Epochs, Evaluator, begin_epoch
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.scripts.fit_record import FitRecord
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
+from orchestrator.scripts.postmortem import FitCourse, report_unexamined
 from orchestrator.scripts.runtime import check_runtime, choose_plan
 from orchestrator.scripts.session import ScriptRun, Trained
 from orchestrator.scripts.sources import FitSource, Unsupported, open_source
@@ -28,6 +29,7 @@ from orchestrator.scripts.stream import Stream
 from orchestrator.terminal import note
 from orchestrator.training.callbacks.meter import Meter
 from orchestrator.training.loop import Loop
+from orchestrator.training.postmortem.inquiry import Fault
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver, TrainingState
 
@@ -151,11 +153,13 @@ def _fit_in_engine(
         checkpoints = Checkpoints(folder, run.config.checkpoint.keep, run.recorder.sync)
         stack.callback(checkpoints.close)
         saver = Saver(state, checkpoints, requires_finite=False)
+        course = FitCourse(script, model, stream, stepper, saver)
         progress = _starting_point(script, epochs, saver)
 
         no_rates = np.zeros(0)  # `_EpochLog` logs the rate
         meter = Meter(None, run.recorder, ledger, run.device.sample, lambda _: no_rates)
-        Loop(stepper, stream, run.cadence, saver, [epochs, meter]).run(progress)
+        # The course is first, since a callback such as TerminateOnNaN may raise on seeing the loss.
+        Loop(stepper, stream, run.cadence, saver, [course, epochs, meter]).run(progress)
         script.examples = progress.examples
     if isinstance(model.optimizer, keras.Optimizer):
         model.optimizer.finalize_variable_values(model.trainable_weights)
@@ -272,6 +276,9 @@ class _KerasLoopLog(_EpochLog):
         self._script.step = self._first_step + batch + self.model.steps_per_execution
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not np.isfinite(logs.get("loss", 0)).all():
+            fault = Fault("loss", self._first_step + 1, self._script.step)
+            report_unexamined(self._script.run, fault, "a fit in Keras's own loop cannot be replayed")
         super().on_epoch_end(epoch, logs)
         self._script.run.recorder.log_metrics(
             self._script.step, {"time/total_s": self._script.run.cadence.ledger.metrics()["time/total_s"]}

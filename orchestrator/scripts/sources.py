@@ -95,6 +95,7 @@ class ArraySource(FitSource):
 
     def __init__(self, adapter: Any, arrays: Any, shuffle_seed: Sequence[int] | None) -> None:
         self.adapter, self._shuffle_seed, self._passes = adapter, shuffle_seed, itertools.count()
+        self._last_order: tuple[int, np.ndarray | None] = -1, None  # with the number of its pass
         arrays = keras.tree.map_structure(_as_numpy, keras.tree.lists_to_tuples(arrays))
         self._arrays = [array for array in tf.nest.flatten(arrays) if array is not None]
         self.structure = tf.nest.map_structure(
@@ -102,10 +103,19 @@ class ArraySource(FitSource):
         )
 
     def open(self) -> Iterator[Any]:
-        rows, size, order = len(self._arrays[0]), self.adapter.batch_size, None
-        if self._shuffle_seed is not None:
-            order = np.random.RandomState([*self._shuffle_seed, next(self._passes)]).permutation(rows)
-        for start in range(0, rows, size):
+        yield from self._items(next(self._passes), 0)
+
+    def items_at(self, number: int, most: int) -> list[Any]:
+        """Up to `most` items of one shape, from batch `number` of all the passes on."""
+        items = list(itertools.islice(self._items(*divmod(number, self.adapter.num_batches)), most))
+        return [item for item in items if self.shape_of(item) == self.shape_of(items[0])]
+
+    def _items(self, pass_number: int, first: int) -> Iterator[Any]:
+        rows, size, (number, order) = len(self._arrays[0]), self.adapter.batch_size, self._last_order
+        if self._shuffle_seed is not None and number != pass_number:
+            order = np.random.RandomState([*self._shuffle_seed, pass_number]).permutation(rows)
+            self._last_order = pass_number, order
+        for start in range(first * size, rows, size):
             yield order, start, min(start + size, rows)
 
     def shape_of(self, item: Any) -> object:

@@ -61,4 +61,4 @@ class Progress:
 class Diverged(RunFailed):
     def __init__(self, step: int, what: str) -> None:
         super().__init__(f"The {what} stopped being finite at step {step}.")
-        self.step = step
+        self.step, self.what = step, what

@@ -1,0 +1,33 @@
+"""The finding of a post-mortem. It has a file of its own, because the time's diagnosis is written anew."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from orchestrator.diagnostics.findings import Finding
+from orchestrator.files import read_versioned, write_versioned
+
+DIVERGENCE_FILE = "divergence.json"
+FORMAT = 1
+KIND = "not_finite"
+
+
+@dataclass(frozen=True)
+class Divergence(Finding):
+    """`file`, `line` and `function` are those of the user's code, as in any finding."""
+
+    step: int = 0
+    cause: str = "unknown"
+    layer: str | None = None
+    # Each has `file` and `line`, and a row of arrays has `index` too.
+    rows: list[dict[str, Any]] = field(default_factory=list)
+    # For each of `rows`, the offending values by their column.
+    values: list[dict[str, str]] = field(default_factory=list)
+
+
+def write_divergence(folder: Path, finding: Divergence) -> None:
+    write_versioned(folder / DIVERGENCE_FILE, FORMAT, asdict(finding))
+
+
+def read_divergence(path: Path) -> Divergence:
+    return Divergence(**read_versioned(path, FORMAT))

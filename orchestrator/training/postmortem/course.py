@@ -1,0 +1,114 @@
+"""What a post-mortem needs of a training, from either front door."""
+
+import bisect
+import collections
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from orchestrator.checkpoints.file import KINDS, Checkpoint, DamagedCheckpoint, read_checkpoint
+from orchestrator.data.batches import Block
+from orchestrator.data.fields import Batch
+from orchestrator.training.callbacks.base import Callback
+from orchestrator.training.postmortem.culprits import Cell
+from orchestrator.training.postmortem.probe import StepProbe
+from orchestrator.training.progress import Progress
+from orchestrator.training.state import Saver
+from orchestrator.training.stepper import DeviceBlock, Stepper
+
+_MOST_CHANGES = 100_000
+
+
+@dataclass(frozen=True)
+class NamedRow:
+    place: str  # as a message gives it
+    record: dict[str, Any]  # as the finding does
+    values: dict[str, str] = field(default_factory=dict)
+
+
+class Course(Callback):
+    """Follows a training, so that its steps can be run again. Steps are counted from 0 here.
+
+    It keeps the first state until there is a checkpoint, and each change that a callback makes to the rates.
+    """
+
+    is_script = False
+
+    def __init__(self, saver: Saver, stepper: Stepper, begins_at: int | None) -> None:
+        """`begins_at` is the step that has no checkpoint. None where nothing will be replayed."""
+        self.state, self._checkpoints, self._stepper = saver.state, saver.checkpoints, stepper
+        self.begins_at = begins_at
+        self._first_state: Checkpoint | None = None
+        self._changes: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_MOST_CHANGES)
+
+    @property
+    def has_rows(self) -> bool:
+        """Whether each array of a batch has one entry for each row."""
+        return True
+
+    @property
+    def first_step(self) -> int:
+        """The earliest step whose batch can still be had."""
+        return 0
+
+    def batch(self, step: int) -> Batch | None:
+        """The rows of a step before any augmentation. None if they cannot be had."""
+        raise NotImplementedError
+
+    def run(self, step: int, most: int) -> tuple[int, bool]:
+        """Train on up to `most` steps. Returns how many, and whether their losses were finite."""
+        raise NotImplementedError
+
+    def probed_step(self, probe: StepProbe) -> Callable[[Batch, int], Mapping[str, Any]]:
+        """A function of some rows and a step, which gives what `probe.watch` does."""
+        raise NotImplementedError
+
+    def name_rows(
+        self, step: int, cells: Mapping[int, Sequence[Cell]], goes_on: Callable[[], bool]
+    ) -> list[NamedRow]:
+        """`cells` has the offending ones, by the row's place in the step's batch."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def running(self, progress: Progress) -> Iterator[None]:
+        self._first_state = self.snapshot(progress.step) if progress.step == self.begins_at else None
+        yield
+
+    def after_steps(self, progress: Progress, block: Block) -> None:
+        if self._checkpoints.write_s:
+            self._first_state = None
+
+    def snapshot(self, step: int) -> Checkpoint:
+        return self.state.snapshot(Progress(step))
+
+    def restore(self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS) -> None:
+        self.state.restore(checkpoint, kinds)
+
+    def starts(self, before: int) -> Iterator[Checkpoint]:
+        """The finite states from before this step, newest first."""
+        for path in sorted(self._checkpoints.path(0).parent.glob("step-*.npz"), reverse=True):
+            with contextlib.suppress(DamagedCheckpoint):
+                checkpoint = read_checkpoint(path)
+                if checkpoint.step < before and self.state.is_finite(checkpoint):
+                    yield checkpoint
+        if self._first_state and self.state.is_finite(self._first_state):
+            yield self._first_state
+
+    def _note_rates(self, step: int, rates: Any) -> None:
+        if not self._changes or self._changes[-1][1] != rates:
+            self._changes.append((step, rates))
+
+    def _rates_at(self, step: int, most: int) -> tuple[Any, int]:
+        """What was noted for this step, and for how many of `most` steps it holds."""
+        after = max(1, bisect.bisect_right(self._changes, step, key=lambda change: change[0]))
+        holds = self._changes[after][0] - step if after < len(self._changes) else most
+        return self._changes[after - 1][1], min(most, holds, self._stepper.capacity)
+
+
+def loaded(stepper: Stepper, block: Block) -> DeviceBlock:
+    """The block, with the stepper ready to run it."""
+    steps = stepper.load(block)
+    if not stepper.is_compiled(steps):
+        stepper.trace(steps)()
+    return steps
