@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.checkpoints.file import KINDS, Checkpoint
-from orchestrator.compat.keras import rate_variable
+from orchestrator.compat.keras import backend_variable, rate_variable
 from orchestrator.data.batches import Block
 from orchestrator.data.fields import Batch
 from orchestrator.diagnostics.divergence import DIVERGENCE_FILE
@@ -23,7 +23,7 @@ from orchestrator.terminal import warn
 from orchestrator.training.postmortem.course import Course, NamedRow, loaded
 from orchestrator.training.postmortem.culprits import Cell
 from orchestrator.training.postmortem.examination import conclude, examine
-from orchestrator.training.postmortem.inquiry import Clues, Fault
+from orchestrator.training.postmortem.inquiry import NO_ROOM, Clues, Fault
 from orchestrator.training.postmortem.probe import StepProbe
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver
@@ -50,7 +50,8 @@ class FitCourse(Course):
         super().__init__(saver, stepper, script.step if self._is_watching and not run.team else None)
         self._script, self._model, self._source, self._trainer = script, model, stream.source, stepper
         self._past, self._finite_at = PastBatches(stream.source, script.step), script.step
-        self._rates = [rate for rate in map(rate_variable, self.state.optimizers) if rate is not None]
+        rates = map(rate_variable, self.state.optimizers)
+        self._rates = [backend_variable(rate) for rate in rates if rate is not None]
         self._first_batch = stream.peek()
 
     @contextlib.contextmanager
@@ -64,7 +65,7 @@ class FitCourse(Course):
             return
         super().after_steps(progress, block)
         self._past.add(block)
-        self._note_rates(block.step, [rate.value.numpy() for rate in self._rates])
+        self._note_rates(block.step, [_read(rate) for rate in self._rates])
         if not _has_finite_losses(self._trainer.logs):
             self._examine(Fault("loss", block.step + 1, progress.step))
 
@@ -79,6 +80,7 @@ class FitCourse(Course):
             if any(np.isnan(np.asarray(each)).any() for each in weights):
                 self._examine(Fault("weights", self._finite_at + 1, progress.step))
             self._finite_at = progress.step
+        super().before_saving(progress)
 
     @property
     def has_rows(self) -> bool:
@@ -90,7 +92,7 @@ class FitCourse(Course):
 
     def batch(self, step: int) -> Batch | None:
         block = self._past.take(step, 1)
-        return block and {name: values[0] for name, values in block.arrays.items()}
+        return {name: values[0] for name, values in block.arrays.items()} if block else None
 
     def run(self, step: int, most: int) -> tuple[int, bool]:
         rates, most = self._rates_at(step, most)
@@ -139,6 +141,8 @@ class FitCourse(Course):
         self._checkpoints.wait()
         if run.team:
             report_unexamined(run, fault, "a fit that is divided among workers or shards cannot be replayed")
+        elif not self.has_room:
+            report_unexamined(run, fault, NO_ROOM)
         else:
             with run.cadence.ledger.phase("compile"):
                 self._examine_and_put_back(run, fault)
@@ -146,11 +150,7 @@ class FitCourse(Course):
         self._past.clear()
 
     def _examine_and_put_back(self, run: OpenRun, fault: Fault) -> None:
-        try:
-            now, seeds = self.snapshot(fault.last), self._script.seeds.state()
-        except MemoryError:
-            report_unexamined(run, fault, "there is no memory for a copy of the weights")
-            return
+        now, seeds = self.snapshot(fault.last), self._script.seeds.state()
         try:
             seconds = run.config.trainer.postmortem_seconds
             warn(examine(self, fault, seconds, run.cadence.stop, run.recorder.files).message)
@@ -169,6 +169,11 @@ def report_unexamined(run: OpenRun, fault: Fault, why: str) -> None:
 
 def _wants_a_finding(run: OpenRun) -> bool:
     return bool(run.config.trainer.postmortem_seconds) and not (run.recorder.files / DIVERGENCE_FILE).exists()
+
+
+def _read(rate: tf.Variable) -> float:
+    """Several times quicker than `numpy()`, which counts where each step returns to Python."""
+    return float(tf.raw_ops.ReadVariableOp(resource=rate.handle, dtype=rate.dtype))
 
 
 def _losses(logs: Any) -> list[Any]:

@@ -196,3 +196,10 @@ def test_a_search_that_is_cut_short_leaves_the_failure_as_it_is(diverge, monkeyp
 def test_a_row_is_found_however_the_step_is_computed(diverge, division):
     finding, said = diverge(*RAW, "model._target_=faults.ratios", division, lines={120: "1.5,0,1.2,1.1"})
     assert verdict(finding) == ("rows", "ratio", at_lines(120)), said
+
+
+@pytest.mark.slow
+def test_no_replay_is_tried_without_the_memory_for_it(diverge, monkeypatch):
+    monkeypatch.setattr("orchestrator.training.postmortem.course.usable_memory", lambda: 100)
+    finding, said = diverge(*STEEP, "optimizer.learning_rate=2")
+    assert (finding["cause"], "has no memory for them" in said) == ("unknown", True)

@@ -3,6 +3,7 @@
 import bisect
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from orchestrator.checkpoints.file import KINDS, Checkpoint, DamagedCheckpoint, read_checkpoint
 from orchestrator.data.batches import Block
 from orchestrator.data.fields import Batch
+from orchestrator.devices.budget import usable_memory
 from orchestrator.training.callbacks.base import Callback
 from orchestrator.training.postmortem.culprits import Cell
 from orchestrator.training.postmortem.probe import StepProbe
@@ -18,6 +20,7 @@ from orchestrator.training.state import Saver
 from orchestrator.training.stepper import DeviceBlock, Stepper
 
 _MOST_CHANGES = 100_000
+_TIMES_THE_WEIGHTS = 24  # up to eight copies at once, each with Adam's two moments
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,12 @@ class Course(Callback):
     def has_rows(self) -> bool:
         """Whether each array of a batch has one entry for each row."""
         return True
+
+    @property
+    def has_room(self) -> bool:
+        """Running out of memory would end the process before it has reported the fault."""
+        trained = sum(4 * math.prod(each.shape) for each in self.state.all_variables() if each.trainable)
+        return _TIMES_THE_WEIGHTS * trained < usable_memory()
 
     @property
     def first_step(self) -> int:
@@ -77,6 +86,10 @@ class Course(Callback):
 
     def after_steps(self, progress: Progress, block: Block) -> None:
         if self._checkpoints.write_s:
+            self._first_state = None
+
+    def before_saving(self, progress: Progress) -> None:
+        if self.state.is_large:  # or it would be in memory beside the copy that is saved
             self._first_state = None
 
     def snapshot(self, step: int) -> Checkpoint:

@@ -21,6 +21,7 @@ from orchestrator.training.postmortem.dataflow import Site
 from orchestrator.training.postmortem.growth import FACTOR, Growth, Rise
 from orchestrator.training.postmortem.replay import Replay
 
+NO_ROOM = "a replay needs several copies of the model, and this machine has no memory for them"
 _MOST_STARTS = 3
 _PLAIN_DRAWS = 3
 _ROWS_LOOKED_INTO = 5
@@ -65,6 +66,9 @@ class Inquiry:
 
     def run(self) -> None:
         clues, fault = self._clues, self._clues.fault
+        if not self._course.has_room:
+            clues.obstacle = NO_ROOM
+            return
         if not (starts := self._starts()):
             clues.obstacle = "no finite checkpoint from before the fault is left"
             return
@@ -85,7 +89,8 @@ class Inquiry:
 
     def _starts(self) -> list[Checkpoint]:
         clues, first = self._clues, self._course.first_step
-        found = list(itertools.islice(self._course.starts(clues.fault.last), _MOST_STARTS))
+        most = 1 if self._course.state.is_large else _MOST_STARTS
+        found = list(itertools.islice(self._course.starts(clues.fault.last), most))
         if not found:
             return []
         clues.start, clues.skipped = found[0].step, max(0, first - found[0].step)
@@ -96,7 +101,7 @@ class Inquiry:
         assert batch
         seen = self._replay.observe(state, batch)
         clues.loss, clues.site = seen.loss, (site := seen.site())
-        search = site and self._search(state, batch, lambda rows: not self._is_finite(state, rows))
+        search = self._search(state, batch, lambda rows: not self._is_finite(state, rows)) if site else None
         clues.spares_other_batches = search is not None if site and self._course.has_rows else None
         culprits, is_all = search.culprits() if search else ([], False)
         if site and site.is_in_batch and not culprits and self._course.has_rows:

@@ -35,21 +35,29 @@ _IN_A_SCRIPT = {
 
 def finding_of(clues: Clues, is_script: bool) -> Divergence:
     site = clues.site or Site()
-    code = (shown_path(site.line, Path.cwd()), site.line.number) if site.line else (None, None)
+    file, number = (shown_path(site.line, Path.cwd()), site.line.number) if site.line else (None, None)
     function = surroundings(site.line).function if site.line else None
     lines = [_headline(clues), *_evidence(clues)]
     if clues.cause != "learning_rate" and not clues.spike and (site.operation or site.line):
-        place = f" in {code[0]}:{code[1]}" + f" ({function})" * (function != "<module>") if site.line else ""
+        place = f" in {file}:{number}" + f" ({function})" * (function != "<module>") if site.line else ""
         lines.append(f"It comes from {site.operation or 'an operation'}{place}.")
     if clues.skipped and clues.step:
         gone = count(clues.skipped, "batch", "batches")
         lines.append(f"The replay left out {gone} after step {clues.start}, which could not be read again.")
     if advice := _advice(clues, site, is_script):
         lines.append(advice)
-    rows, values = [row.record for row in clues.rows], [row.values for row in clues.rows]
-    step = clues.step or clues.fault.last
     return Divergence(
-        KIND, "\n".join(lines), 0.0, *code, function, step, clues.cause, site.layer, rows, values
+        KIND,
+        "\n".join(lines),
+        share=0.0,
+        file=file,
+        line=number,
+        function=function,
+        step=clues.step or clues.fault.last,
+        cause=clues.cause,
+        layer=site.layer,
+        rows=[row.record for row in clues.rows],
+        values=[row.values for row in clues.rows],
     )
 
 
