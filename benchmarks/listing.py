@@ -36,7 +36,7 @@ assert len(mlflow.MlflowClient("sqlite:///mlflow.db").search_runs(["1"], max_res
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         _seconds(["-m", "orchestrator", "-m", *SWEEP], folder)
-        _multiply_a_trial(Path(folder, "mlflow.db"))
+        multiply_a_trial(Path(folder, "mlflow.db"), RUNS)
         yardstick = _seconds(["-c", MLFLOW], folder)
         print(f"{'MLflow, search_runs':<34}{yardstick:6.1f} s")
         for command in COMMANDS:
@@ -55,11 +55,11 @@ def _children_cpu_seconds() -> float:
     return times.children_user + times.children_system
 
 
-def _multiply_a_trial(file: Path) -> None:
+def multiply_a_trial(file: Path, copies: int) -> None:
     generator = random.Random(0)
     with closing(sqlite3.connect(file)) as database, database:
         (trial,) = database.execute("SELECT run_uuid FROM tags WHERE key = 'mlflow.parentRunId'").fetchone()
-        for _ in range(RUNS):
+        for _ in range(copies):
             copy = uuid.uuid4().hex
             for table in ("runs", "params", "tags", "latest_metrics", "metrics"):
                 names = [column[1] for column in database.execute(f"PRAGMA table_info({table})")]

@@ -159,6 +159,8 @@ def _converted(name: str, value: Any) -> Any:
         return int(value)  # 1e4 steps
     if type(value) in key.options or (value is None and key.default is None) or name in OPEN_SECTIONS:
         return value
+    if value == key.default and isinstance(value, list | dict) and not value:
+        return type(value)()  # the check below takes a millisecond
     wanted = key.type
     if key.container:  # OmegaConf has no unions of containers
         wanted = key.container if isinstance(value, typing.get_origin(key.container)) else str

@@ -4,6 +4,7 @@ This is what lets a misspelt `model.` or `optimizer.` key be refused before Tens
 """
 
 import ast
+import functools
 import importlib.util
 import sys
 from dataclasses import dataclass
@@ -41,8 +42,13 @@ def names_in(module: str) -> list[str] | None:
     file = _locate(module)
     if file is None or (file.name == "__init__.py" and not module.startswith("keras.")):
         return None
+    return _names_of(parsed(file))
+
+
+@functools.lru_cache(maxsize=64)  # a sweep asks for each trial
+def _names_of(module: ast.Module) -> list[str] | None:
     names = []
-    for node in ast.walk(parsed(file)):
+    for node in ast.walk(module):
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
             names.append(node.name)
         elif isinstance(node, ast.alias):

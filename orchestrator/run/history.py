@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 from dataclasses import dataclass
+from typing import Any
 
 from orchestrator.checkpoints.folder import Checkpoints
 from orchestrator.config.history import periods
@@ -49,7 +50,7 @@ def execute_history(
         end = Halt(until) if until and not (halt and halt.step <= until) else halt
         if before and not run.is_trial:
             _note_changes(step, before, config)
-        own = {
+        own: dict[str, Any] = {
             "config": config,
             "cadence": run.cadence.with_halt(end, ledger),
             "recorded": Numerics.read(run.recorder.files) or run.recorded,

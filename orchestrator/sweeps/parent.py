@@ -13,7 +13,7 @@ from orchestrator.run.matching import can_continue
 from orchestrator.run.provenance import command_for, origin_tags
 from orchestrator.sweeps.data import SharedData
 from orchestrator.sweeps.plan import SweepPlan
-from orchestrator.sweeps.trials import Objective, TrialRecord, best_trial
+from orchestrator.sweeps.trials import Objective, TrialRecord
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import find_trained_run, runs_tagged
@@ -89,10 +89,9 @@ def describe_parent(store: Store, parent: Recorder, plan: SweepPlan) -> None:
     parent.set_tags({tags.DESCRIPTION: "\n\n".join(filter(None, lines))})
 
 
-def record_best(parent: Recorder, trials: Sequence[TrialRecord], objective: Objective | None) -> None:
-    best = best_trial(trials, objective)
+def record_best(parent: Recorder, best: TrialRecord | None, ended: int, objective: Objective | None) -> None:
     if best and objective and best.score is not None:
-        parent.log_metrics(sum(trial.ended for trial in trials), {"sweep/best_score": best.score})
+        parent.log_metrics(ended, {"sweep/best_score": best.score})
         direction = "maximize" if objective.direction == "max" else "minimize"
         scored = {tags.MAIN_METRIC: objective.metric, tags.DIRECTION: direction, tags.BEST_SCORE: best.score}
         parent.set_tags({**scored, tags.BEST_TRIAL: best.run_id})

@@ -32,6 +32,7 @@ _ADJUSTABLE = (
 )
 # As `init_from`, these would mean another run with each trial.
 _RELATIVE = {"last", "best"}
+_MOST_KEPT = 1000  # configs; the first are those that are checked and hashed several times
 _OF_DATA = re.compile(r"data\..*|init_from|model\.(preset|revision)")
 _OF_THE_SWEEP = re.compile(r"search(\..*)?|run_name|device\.threads")
 
@@ -68,14 +69,15 @@ class TrialConfigs:
 
     def _make(self, choices: Choices) -> Config:
         overrides = tuple(self.space.overrides(choices))
-        if overrides not in self._made:
-            try:
-                self._made[overrides] = self._compose(choices)
-            except UserError as error:
-                if not choices or not self._made:
-                    raise
-                raise UserError(f"{error}\nThat is in the trial {self.space.name(choices)}.") from None
-        return self._made[overrides]
+        try:
+            config = self._made.get(overrides) or self._compose(choices)
+        except UserError as error:
+            if not choices or not self._made:
+                raise
+            raise UserError(f"{error}\nThat is in the trial {self.space.name(choices)}.") from None
+        if len(self._made) < _MOST_KEPT:
+            self._made[overrides] = config
+        return config
 
     def _compose(self, choices: Choices) -> Config:
         plain = {key: value for key, value in choices.items() if self._is_plain(key, value)}

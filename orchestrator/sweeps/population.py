@@ -69,8 +69,8 @@ class Population(Sweep):
         for trial in self.trials:
             if trial.state == "failed" and not self._has_diverged(trial):
                 trial.state, trial.error = "waiting", None
-        members, leaving = self.trials[: self.plan.size], []
-        born = len(members)
+        members, born = self.trials[: self.plan.size], self.plan.size
+        leaving: list[TrialRecord] = []
         for number, end in enumerate(self._ends, 1):
             self._end = end
             due = [one for one in members if not one.ended and one.paused_at < end]

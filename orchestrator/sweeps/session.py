@@ -61,6 +61,7 @@ class Sweep:
     fingerprints: list[str]
     ledger: TimeLedger  # runs from the command's start
     trials: list[TrialRecord] = field(default_factory=list)
+    _best: TrialRecord | None = None  # so far
 
     @property
     def record(self) -> SweepRecord:
@@ -150,11 +151,12 @@ class Sweep:
         )
         with contextlib.closing(driver.pool):
             self.train(driver, stop)
-        parents.record_best(self.parent, trials, driver.objective)
+        ended = sum(trial.ended for trial in trials)
+        parents.record_best(self.parent, best_trial(trials, driver.objective), ended, driver.objective)
         if failed := sum(trial.state == "failed" for trial in trials):
             self.parent.set_tags({tags.ERROR: f"{failed} of {len(trials)} trials failed."})
         self.parent.set_tags({tags.STOPPED_EARLY: "time" if driver.pool.time_up else None})
-        return max(driver.planned, len(trials)) - sum(trial.ended for trial in trials)
+        return max(driver.planned, len(trials)) - ended
 
     def _job(self, trial: TrialRecord) -> PoolJob:
         request = self.request(trial)
@@ -164,7 +166,9 @@ class Sweep:
 
     def _on_end(self, trial: TrialRecord) -> None:
         if trial.state != "failed":
-            parents.record_best(self.parent, self.trials, self.record.objective())
+            objective = self.record.objective()
+            self._best = best_trial([self._best, trial] if self._best else self.trials, objective)
+            parents.record_best(self.parent, self._best, sum(one.ended for one in self.trials), objective)
             return
         try:
             parents.mark_failed(self.data.store, self.parent, trial)

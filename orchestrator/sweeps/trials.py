@@ -49,15 +49,14 @@ def choose_objective(settings: SearchSettings, main: Objective, logged: Collecti
 
 def ranked(trials: Iterable[TrialRecord], objective: Objective | None) -> list[TrialRecord]:
     """Best first. Trials that ran to their end come before pruned ones, and failed ones come last."""
-    order = ("finished", "pruned", "running", "waiting", "failed")
-
-    def place(trial: TrialRecord) -> tuple[int, float, int]:
-        loss = -objective.gain(trial.score) if objective and trial.score is not None else float("inf")
-        return order.index(trial.state), loss, trial.number
-
-    return sorted(trials, key=place)
+    return sorted(trials, key=lambda trial: _place(trial, objective))
 
 
 def best_trial(trials: Iterable[TrialRecord], objective: Objective | None) -> TrialRecord | None:
     scored = (trial for trial in trials if trial.ended and trial.score is not None)
-    return next(iter(ranked(scored, objective)), None)
+    return min(scored, key=lambda trial: _place(trial, objective), default=None)
+
+
+def _place(trial: TrialRecord, objective: Objective | None) -> tuple[int, float, int]:
+    loss = -objective.gain(trial.score) if objective and trial.score is not None else float("inf")
+    return ("finished", "pruned", "running", "waiting", "failed").index(trial.state), loss, trial.number

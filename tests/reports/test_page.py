@@ -5,6 +5,8 @@ from itertools import product
 import numpy as np
 import pytest
 
+from orchestrator.reports.comparison import compare
+from orchestrator.reports.lineage import lineage
 from orchestrator.reports.page import comparison_page
 from orchestrator.reports.pictures import confusion_matrix
 from orchestrator.tracking import tags
@@ -20,6 +22,28 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike(store, add_run):
     points = re.search(r'<polyline points="([^"]*)"', page)[1].split()
     assert len(points) < 300
     assert len({point.split(",")[1] for point in points}) == 2
+
+
+def test_a_populations_page_draws_each_heir_from_its_ancestor_and_the_line_to_the_best(store, add_run):
+    parent, ids = add_run("sweep-1", (), more_tags={tags.SWEEP: "identity"}), []
+    for rate, best, source, since, steps in [
+        (0.1, 0.6, None, 0, 10),
+        (0.2, 0.7, None, 0, 20),
+        (0.3, 0.8, 1, 10, 30),
+        (0.4, 0.9, 2, 20, 30),
+    ]:
+        own = {tags.PARENT: parent, tags.TRIAL: len(ids), tags.STEPS: steps}
+        own |= {tags.DESCENDS_FROM: ids[source], tags.DESCENDS_AT: since} if since else {}
+        ids.append(add_run(MARKUP, (0.5, best), params={"optimizer.learning_rate": rate}, more_tags=own))
+
+    tree, rates = lineage(store, compare(store, [store.get_run(parent)]))
+
+    assert [name for _, name in tree.chart.y.ticks] == ["1", "2", "3", "0"]
+    assert rates.branches[1].points == [(10, 0.2), (10, 0.3), (30, 0.3)]
+    assert rates.best == [(0, 0.2), (10, 0.2), (10, 0.3), (20, 0.3), (20, 0.4), (30, 0.4)]
+    page = comparison_page(store, [parent])
+    assert re.findall("<h2>(.*)</h2>", page) == ["Lineage", "Curves", "Speed"]
+    assert "<img src=x" not in page
 
 
 def test_runs_without_scores_or_with_infinite_ones_still_give_a_page(store, add_run):

@@ -69,7 +69,7 @@ def test_a_script_is_one_run_that_the_other_commands_work_on(project, cli):
     assert json.loads(cli("diagnose", "last", "--json").stdout)["seconds"]["compile"] > 0
     assert "no config to change" in cli("fork", "last").stderr
     assert cli("clean", "--yes").returncode == 0
-    assert not (files / "fits").exists()
+    assert [file.name for file in (files / "fits").rglob("*.*")] == ["fit.json"]
     assert cli("export", "last", "exported").returncode == 0
     for source in ("last", "exported"):
         rows = json.loads(cli("predict", source, "x.npy", "--json").stdout)

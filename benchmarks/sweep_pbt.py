@@ -1,0 +1,88 @@
+"""Population-based training against random search and ASHA, at an equal number of steps, on Fashion-MNIST.
+
+    python benchmarks/sweep_pbt.py [--data FOLDER] [--seeds N] [--rows N] [--epochs N]
+
+Each gets the steps of `members` whole runs, and for a seed all three start from the same draws. ASHA runs one
+trial at a time, and only the trials that have ended within those steps count.
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import tempfile
+from pathlib import Path
+
+from orchestrator.sweeps.session import SweepResult
+from orchestrator.sweeps.sweep import resume_sweep, start_sweep
+from orchestrator.sweeps.trials import TrialRecord, best_trial
+
+TRAINING = [
+    *["+experiment=fashion_mnist", "model=mlp", "model.hidden=[64]", "schedule=constant"],
+    *[
+        "trainer.batch_size=64",
+        "trainer.patience=null",
+        "trainer.jit=false",
+        "device=cpu",
+        "device.threads=1",
+    ],
+]
+SPACE = ["optimizer.learning_rate=tag(log,interval(1e-4,1e-1))", "model.dropout=interval(0.01,0.6)"]
+
+
+def steps_of(trials: list[TrialRecord]) -> int:
+    return sum(trial.steps - trial.since for trial in trials)
+
+
+def asha_within(budget: int, overrides: list[str], members: int) -> tuple[SweepResult, list[TrialRecord]]:
+    sweep = start_sweep([*overrides, "search=asha", "search.parallel=1", f"search.trials={5 * members // 2}"])
+    while steps_of(sweep.trials) < budget:
+        more = f"search.trials={len(sweep.trials) + members}"
+        sweep = resume_sweep(sweep.store, sweep.store.get_run(sweep.id), [more])
+    spent = itertools.accumulate(trial.steps for trial in sweep.trials)
+    return sweep, [trial for trial, steps in zip(sweep.trials, spent, strict=True) if steps <= budget]
+
+
+def scores(name: str, seed: int, sweep: SweepResult, trials: list[TrialRecord]) -> tuple[float, float]:
+    """The validation and test accuracy of the run that the search would choose."""
+    best = best_trial(trials, sweep.objective)
+    test = sweep.store.get_run(best.run_id).metrics["test/accuracy"]
+    work = f"{len(trials)} runs, {steps_of(trials):,} steps"
+    print(f"seed {seed}, {name}: validation {best.score:.4f}, test {test:.4f} ({work})", flush=True)
+    return best.score, test
+
+
+def contest(seed: int, overrides: list[str], members: int, rounds: int) -> dict[str, tuple[float, float]]:
+    overrides = [*overrides, f"seed={seed}", f"search.seed={seed}"]
+    sized = [*overrides, f"search.trials={members}"]
+    population = start_sweep([*sized, "search=pbt", f"search.rounds={rounds}"])
+    found = {"PBT": scores("PBT", seed, population, population.trials)}
+    drawn = start_sweep([*sized, "search=random"])
+    found["random"] = scores("random", seed, drawn, drawn.trials)
+    found["ASHA"] = scores("ASHA", seed, *asha_within(steps_of(drawn.trials), overrides, members))
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    for name, default in {"seeds": 3, "rows": 10_000, "epochs": 6, "members": 6, "rounds": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    given = parser.parse_args()
+    sizes = [
+        f"data.path={given.data.resolve()}",
+        f"data.limit={given.rows}",
+        f"trainer.epochs={given.epochs}",
+    ]
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        overrides = [*TRAINING, *SPACE, *sizes]
+        results = [contest(seed, overrides, given.members, given.rounds) for seed in range(given.seeds)]
+    for name in results[0]:
+        validation, test = (
+            statistics.fmean(values) for values in zip(*(one[name] for one in results), strict=True)
+        )
+        print(f"{name}: mean validation {validation:.4f}, mean test {test:.4f}")
+
+
+if __name__ == "__main__":
+    main()
