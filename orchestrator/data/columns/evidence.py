@@ -174,7 +174,8 @@ def gather(chunk: Chunk, name: str) -> Evidence:
         count("only day first", day_first & ~month_first)
         count("only month first", month_first & ~day_first)
         count("unsure date", day_first & month_first & (dates.day_first != dates.month_first), remember=True)
-        count("units", matches(plain, _NUMBER_WITH_UNIT), remember=True)
+        if matches(plain, r"[+-]?\d.*").any():  # the full pattern takes milliseconds to compile
+            count("units", matches(plain, _NUMBER_WITH_UNIT), remember=True)
         _gather_lists(plain.filter(matches(plain, LIST_TEXT)), evidence)
         if any(re.match(_BARE_LIST, cell[:100]) for cell in few):
             lists, _ = read_lists(plain.filter(matches(plain, _BARE_LIST)))

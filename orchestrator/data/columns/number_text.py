@@ -1,5 +1,6 @@
 """Numbers as people write them: decimal commas, thousands separators, currency and percent signs."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,8 @@ _SPELLING = r"[+-]?((\d+|[1-9]\d{{0,2}}({group}\d\d)*({group}\d\d\d)+)({mark}\d*
 _WITH_POINT = _SPELLING.format(group=",", mark=r"\.")
 _WITH_COMMA = _SPELLING.format(group=r"\.", mark=",")
 _WITHOUT_WORDS = r"[^\pL]*([eE][+-]?\d+|원)?"
+_MAY_BE_NUMBER = r"[^a-df-zA-DF-Z가-웏웑-힣]*"
+_is_with_comma = re.compile(_WITH_COMMA, re.ASCII).fullmatch
 _GAP = "[ '’\u00a0\u202f\u2009]"
 
 
@@ -59,8 +62,11 @@ def read_numbers(cells: pa.Array) -> NumberReadings:
         if not (text_bytes(as_text(text)).values == ord(".")).any():
             return NumberReadings(plain, plain, present)
         pointed = flags(pc.match_substring(text, "."))
-        if not matches(text.take(np.flatnonzero(pointed)[:64]), _WITH_COMMA).all():
+        if not all(map(_is_with_comma, text.take(np.flatnonzero(pointed)[:64]).to_pylist())):
             return NumberReadings(plain, np.where(pointed, np.nan, plain), present)
+    # Arrow compiles a pattern at each call, which on a table of many columns costs more than the matching.
+    if not matches(text, _MAY_BE_NUMBER).any():
+        return NumberReadings(np.full(len(text), np.nan), np.full(len(text), np.nan), present)
     text = _bare(pc.if_else(matches(text, _WITHOUT_WORDS), text, None))
     point = pc.replace_substring(pc.if_else(matches(text, _WITH_POINT), text, None), ",", "")
     comma = pc.replace_substring(pc.if_else(matches(text, _WITH_COMMA), text, None), ".", "")
