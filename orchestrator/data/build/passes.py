@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.build.encoder_inputs import for_encoder, tokens_in_training
@@ -55,9 +56,18 @@ class Order:
 
 def build(order: Order, workers: Workers, own: Parts | None = None, call: SourceCall | None = None) -> None:
     """`own` are the rows of the user's function, and come from `call` unless they are only a sample."""
-    source, given = order.source, order.given
-    settings = source.settings
-    job = Job(settings, order.folder, workers, _read_options(settings, given))
+    settings = order.source.settings
+    job = Job(settings, order.folder, workers, _read_options(settings, order.given))
+    try:
+        _run_passes(job, order, own, call)
+    except (UnicodeDecodeError, pa.ArrowInvalid):
+        for chunk in (chunk for piece in job.pieces for chunk in piece.chunks()):
+            chunk.require_utf8()
+        raise
+
+
+def _run_passes(job: Job, order: Order, own: Parts | None, call: SourceCall | None) -> None:
+    source, given, settings = order.source, order.given, job.settings
     # A second call of the user's function may give other rows than those of a build that was killed.
     _clear(job, keep_pieces=own is None)
     vocabulary = given.tokenizer if given else None
@@ -74,7 +84,7 @@ def build(order: Order, workers: Workers, own: Parts | None = None, call: Source
     is_sample = own is not None and call is None
     split = partial(split_rows, job, plan.target, plan.group, given, is_sample=is_sample)
     texts = {column.name for column in (*plan.inputs, plan.target) if isinstance(column, TextColumn)}
-    target = workers.start_during(split) if len(job.roles) * len(texts) >= TEXTS_WORTH_RAY else split()
+    target = job.workers.start_during(split) if len(job.roles) * len(texts) >= TEXTS_WORTH_RAY else split()
     target = with_labels(job, target) if isinstance(target, Target) else target
     columns = [*plan.inputs, *filter(None, [target, plan.weight])]
     images = link_images(job, columns, source.all_files if own is None else [])

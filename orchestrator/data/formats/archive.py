@@ -8,7 +8,7 @@ from io import BufferedIOBase
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from orchestrator.data.formats.data_file import DataFile, open_plain
+from orchestrator.data.formats.data_file import DataFile, open_plain, refusing_damage
 from orchestrator.data.store.cache import require_room
 from orchestrator.errors import UserError
 
@@ -21,19 +21,17 @@ def unpack(packed: DataFile, folder: Path) -> None:
     with open_plain(packed.path, packed.name) as stream:
         path, file = packed.path if stream.seekable() else packed.plain_path(), packed.name
     folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with open_plain(path, file) as stream:
-            members = _tar_members(stream) if tarfile.is_tarfile(path) else _zip_members(path)
-            for name, size, content in members:
-                destination = _destination(name, file, folder)
-                require_room(folder, size, f"Unpacking {name} from {file}")
-                destination.parent.mkdir(parents=True, exist_ok=True)
-                with content, destination.open("wb") as output:
-                    shutil.copyfileobj(content, output)
-    except (tarfile.TarError, zipfile.BadZipFile, RuntimeError) as error:
-        raise UserError(
-            f"{file} cannot be unpacked ({error}).\nCopy it again, or unpack it yourself."
-        ) from None
+    with (
+        refusing_damage(f"{file} cannot be unpacked", "Copy it again, or unpack it yourself."),
+        open_plain(path, file) as stream,
+    ):
+        members = _tar_members(stream) if tarfile.is_tarfile(path) else _zip_members(path)
+        for name, size, content in members:
+            destination = _destination(name, file, folder)
+            require_room(folder, size, f"Unpacking {name} from {file}")
+            destination.parent.mkdir(parents=True, exist_ok=True)
+            with content, destination.open("wb") as output:
+                shutil.copyfileobj(content, output)
 
 
 def _destination(name: str, file: str, folder: Path) -> Path:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
-from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.formats.data_file import DataFile, Part, refusing_damage
 from orchestrator.data.tables.pieces import (
     CHUNK_BYTES,
     PIECE_ROWS,
@@ -15,7 +15,6 @@ from orchestrator.data.tables.pieces import (
     numbered,
 )
 from orchestrator.data.tables.typed import class_names_in, flat_table
-from orchestrator.errors import UserError
 
 _STREAM_START = b"\xff\xff\xff\xff"
 
@@ -30,24 +29,27 @@ def read(file: DataFile) -> Iterator[Part]:
 
 def _pieces(file: DataFile) -> Iterator[Piece]:
     is_stream = file.start.startswith(_STREAM_START)
-    try:
+    with refusing_damage(f"{file.name} is a damaged Arrow file", "Copy or write it again."):
         reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(
             pa.memory_map(str(file.plain_path()))
         )
         described = class_names_in((reader.schema.metadata or {}).get(b"huggingface"))
         origin = file.origin(class_names=described or file.declared.get("class_names", {}))
         if not is_stream:
-            yield from memory_pieces(numbered(flat_table(reader.read_all(), file.options, file.name), origin))
+            table = flat_table(_checked(reader.read_all()), file.options, file.name)
+            yield from memory_pieces(numbered(table, origin))
             return
         row = 1
-        for batches in _filling_pieces(reader):
+        for batches in _filling_pieces(map(_checked, reader)):
             table = flat_table(pa.Table.from_batches(batches).combine_chunks(), file.options, file.name)
             yield ParsedPiece(numbered(table, origin, row))
             row += len(table)
-    except (pa.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):
-            raise
-        raise UserError(f"{file.name} is a damaged Arrow file ({error}).\nCopy or write it again.") from None
+
+
+def _checked(rows: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
+    """The format has no checksums, and Arrow follows a damaged offset out of its buffer."""
+    rows.validate(full=True)
+    return rows
 
 
 def _filling_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.formats.data_file import DataFile, Part, refusing_damage
 from orchestrator.data.tables.arrays import examples_table
-from orchestrator.errors import UserError
 
 _CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
@@ -29,11 +28,9 @@ def recognises(file: DataFile) -> bool:
 
 
 def read(file: DataFile) -> Iterator[Part]:
-    try:
+    with refusing_damage(f"{file.name} is not a batch of CIFAR-10", "Download it again."):
         with file.path.open("rb") as stream:
             batch = _ArraysOnly(stream, encoding="latin1").load()
         images = batch["data"].reshape(-1, 3, 32, 32).transpose(0, 2, 3, 1)
         labels = np.array(_CIFAR_CLASSES)[batch["labels"]]
-    except (pickle.UnpicklingError, EOFError, LookupError, ValueError, TypeError, AttributeError) as error:
-        raise UserError(f"{file.name} is not a batch of CIFAR-10 ({error}).\nDownload it again.") from None
     yield file.part(examples_table(images, labels, file.name))

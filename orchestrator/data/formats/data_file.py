@@ -1,6 +1,7 @@
 """A file as a format sees it: decompressed, and for text as blocks of whole UTF-8 lines."""
 
 import bz2
+import errno
 import gzip
 import io
 import lzma
@@ -20,6 +21,7 @@ from typing import Any
 import pyarrow as pa
 
 from orchestrator.data.formats.encodings import as_utf8
+from orchestrator.data.tables.names import tidy
 from orchestrator.data.tables.pieces import (
     MOST_FIELD_BYTES,
     Findings,
@@ -29,7 +31,7 @@ from orchestrator.data.tables.pieces import (
     memory_pieces,
     numbered,
 )
-from orchestrator.errors import UserError
+from orchestrator.errors import OrchestratorError, UserError, is_disk_full
 
 BLOCK_BYTES = 8_000_000
 _HEAD_BYTES = 65_536
@@ -97,7 +99,10 @@ class DataFile:
     def zip_members(self) -> list[str]:
         """Empty, unless this is a zip file."""
         if self.start.startswith(b"PK\x03\x04"):
-            with suppress(zipfile.BadZipFile), zipfile.ZipFile(self.path) as archive:
+            with (
+                suppress(zipfile.BadZipFile, NotImplementedError, ValueError),
+                zipfile.ZipFile(self.path) as archive,
+            ):
                 return archive.namelist()
         return []
 
@@ -144,6 +149,21 @@ def open_plain(path: Path, file: str) -> Iterator[BufferedIOBase]:
         if getattr(error, "errno", None):
             raise
         raise UserError(f"{file} is damaged or cut short ({error}).\nCopy or download it again.") from None
+
+
+@contextmanager
+def refusing_damage(verdict: str, fix: str) -> Iterator[None]:
+    """Around a library's reader. Those raise errors of any type for a file that they did not expect."""
+    try:
+        yield
+    except (OrchestratorError, PermissionError, KeyboardInterrupt, SystemExit, GeneratorExit):
+        raise
+    except BaseException as error:  # a panic in Rust is no Exception
+        if is_disk_full(error) or getattr(error, "errno", None) == errno.EROFS:
+            raise
+        cause = "it would not fit in memory" if isinstance(error, MemoryError) else None
+        cause = cause or getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        raise UserError(f"{verdict} ({tidy(cause[:300])}).\n{fix}") from None
 
 
 def _whole_lines(text: Iterator[bytes], file: str) -> Iterator[bytes]:

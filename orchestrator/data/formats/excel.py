@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook
+from python_calamine import CalamineWorkbook
 
-from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.formats.data_file import DataFile, Part, refusing_damage
 from orchestrator.data.tables.arrays import cell_text, cells_to_arrow
 from orchestrator.data.tables.header import HEAD_ROWS, find_header
 from orchestrator.data.tables.names import header_names
@@ -50,21 +50,20 @@ def read(source: DataFile) -> Iterator[Part]:
 
 
 def _read_sheets(path: Path, file: str, chosen: str | None) -> dict[str, list[list[Any]]]:
-    try:
-        with path.open("rb") as stream, CalamineWorkbook.from_filelike(stream) as book:
-            if chosen is not None and chosen not in book.sheet_names:
-                raise UserError(f"{file} has no sheet {chosen}. {did_you_mean(chosen, book.sheet_names)}")
-            sheets = {}
-            for name in book.sheet_names if chosen is None else [chosen]:
-                sheet = book.get_sheet_by_name(name)
-                rows = sheet.to_python()
-                if sheet.start and any(map(_holds_anything, rows)):
-                    # Blank rows in place of those above the table keep the sheet's own row numbers.
-                    sheets[name] = [[""] * len(rows[0])] * sheet.start[0] + rows
-    except CalamineError as error:
-        raise UserError(
-            f"{file} cannot be read as a workbook ({error}).\nSave it again as .xlsx or CSV."
-        ) from None
+    with (
+        refusing_damage(f"{file} cannot be read as a workbook", "Save it again as .xlsx or CSV."),
+        path.open("rb") as stream,
+        CalamineWorkbook.from_filelike(stream) as book,
+    ):
+        if chosen is not None and chosen not in book.sheet_names:
+            raise UserError(f"{file} has no sheet {chosen}. {did_you_mean(chosen, book.sheet_names)}")
+        sheets = {}
+        for name in book.sheet_names if chosen is None else [chosen]:
+            sheet = book.get_sheet_by_name(name)
+            rows = sheet.to_python()
+            if sheet.start and any(map(_holds_anything, rows)):
+                # Blank rows in place of those above the table keep the sheet's own row numbers.
+                sheets[name] = [[""] * len(rows[0])] * sheet.start[0] + rows
     if not sheets:
         raise UserError(f"{file} is empty.")
     return sheets

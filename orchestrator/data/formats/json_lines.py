@@ -7,17 +7,21 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
 from orchestrator.data.formats.data_file import DataFile, Part
 from orchestrator.data.formats.encodings import is_utf8
-from orchestrator.data.tables.arrays import by_column, cells_to_arrow
+from orchestrator.data.tables.arrays import MOST_ARROW_DEPTH, by_column, cells_to_arrow
 from orchestrator.data.tables.names import header_names
 from orchestrator.data.tables.pieces import MOST_FIELD_BYTES, BadRow, Chunk, Origin, Piece, numbered
 
 # JSON below a comment or in a Markdown fence is still JSON, and gets the messages for it.
 STRAY_LINES = rb"(?:\s*+(?://|```).*+)*+\s*+"
+# A bracket as the step in depth that it makes, and a line's end as 0.
+_AS_STEPS = bytes.maketrans(b"[{]}\n", bytes([1, 1, 255, 255, 0]))
+_NO_STEPS = bytes(set(range(256)) - set(b"[{]}\n"))
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class JsonPiece:
 
     def _read_at_once(self) -> Chunk | None:
         """None where Arrow cannot say which line is at fault, or a column holds values of two types."""
-        if not is_utf8(self.data):
+        if not is_utf8(self.data) or not _are_shallow_objects(self.data):
             return None
         reading = pa.json.ReadOptions(use_threads=False, block_size=len(self.data) + 1)
         try:
@@ -42,6 +46,8 @@ class JsonPiece:
                 parsing = pa.json.ParseOptions(explicit_schema=pa.schema(dates))
                 respelled = pa.json.read_json(pa.BufferReader(self.data), reading, parsing)
                 table = respelled.select(table.column_names)
+            # Arrow drops the nulls that come before a list column's first value, and shifts all later lists.
+            table.validate(full=True)
         except pa.ArrowException:
             return None
         if len(table) != self.data.count(b"\n"):
@@ -62,6 +68,18 @@ class JsonPiece:
         return Chunk(
             records_table(records, self.origin.file), self.origin, pa.array(lines, pa.int64()), rejected
         )
+
+
+def _are_shallow_objects(data: bytes) -> bool:
+    """Arrow's parser ends the process at a line `null`, and at very deep nesting. Brackets in text count."""
+    lines = data.count(b"\n")
+    if data.startswith(b"{") + data.count(b"\n{") != lines and re.search(rb"(?m)^[ \t]*+[^{]", data):
+        return False
+    marks = np.frombuffer(data.translate(_AS_STEPS, _NO_STEPS), np.int8)
+    depths = marks.cumsum(dtype=np.int32)
+    ends = np.flatnonzero(marks == 0)
+    deepest = np.maximum.reduceat(depths, np.r_[0, ends[:-1]]) - np.r_[0, depths[ends[:-1]]]
+    return bool(deepest.max() <= MOST_ARROW_DEPTH)
 
 
 def recognises(file: DataFile) -> bool:

@@ -1,16 +1,13 @@
 """NumPy's files: .npz with keys such as x_train or train_images, and .npy."""
 
-import zipfile
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.formats.data_file import DataFile, Part, refusing_damage
 from orchestrator.data.tables.arrays import examples_table, table_of
 from orchestrator.data.tables.split_names import pair_arrays, split_in
-from orchestrator.errors import UserError
 
 _NPZ_SPLITS = {
     "train": "train",
@@ -51,17 +48,16 @@ def read(file: DataFile) -> Iterator[Part]:
 
 def load_arrays(file: DataFile) -> dict[str, np.ndarray]:
     """The array of an .npy file is `x`, and is memory-mapped. Raises `UserError` for a damaged file."""
-    try:
+    fix = "Save it with numpy.savez, from arrays of numbers or text."
+    with refusing_damage(f"{file.name} cannot be read", fix):
         loaded = np.load(file.plain_path(), mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return {"x": np.atleast_1d(loaded)}
         with loaded:
-            return dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(
-            f"{file.name} cannot be read ({error}).\n"
-            "Save it with numpy.savez, from arrays of numbers or text."
-        ) from None
+            arrays = dict(loaded)
+        for key in (key for key, array in arrays.items() if not isinstance(array, np.ndarray)):
+            raise ValueError(f"{key} is no array")
+        return arrays
 
 
 def holds_pixels(inputs: np.ndarray) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.formats.data_file import DataFile, Part, refusing_damage
 from orchestrator.data.tables import names
 from orchestrator.data.tables.pieces import (
     CHUNK_BYTES,
@@ -21,7 +21,6 @@ from orchestrator.data.tables.pieces import (
     rows_within,
 )
 from orchestrator.data.tables.typed import cells_at, class_names_in, flat_columns, without_impossible_dates
-from orchestrator.errors import UserError
 
 _FIRST_BATCH_ROWS = 64
 
@@ -51,12 +50,14 @@ class ParquetPiece(CountedPiece):
             for batch in file.iter_batches(_FIRST_BATCH_ROWS, self.groups, wanted, use_threads=False):
                 # The file's own sizes say little: a long text that repeats is stored once.
                 file.reader.set_batch_size(rows_within(CHUNK_ROWS, CHUNK_BYTES, len(batch), batch.nbytes))
-                cells = {name: cells_at(batch, self.fields[name]) for name in own}
+                cells = {name: cells_at(batch, self.fields[name], self.origin.file) for name in own}
                 if not self.keeps_impossible_dates:
                     cells = {name: without_impossible_dates(column) for name, column in cells.items()}
                 cells |= {name: pa.repeat(value, len(batch)) for name, value in self.partition.items()}
                 yield from numbered(pa.table(cells), self.origin, row).select(columns).slices()
                 row += len(batch)
+            if own and row != self.first_row + self.rows:
+                raise ValueError("it holds another number of rows than it states")
 
 
 def recognises(file: DataFile) -> bool:
@@ -71,7 +72,10 @@ def _pieces(file: DataFile) -> Iterator[ParquetPiece]:
     path = file.plain_path()
     with _open(path, file.name) as parquet:
         metadata, schema = parquet.metadata, parquet.schema_arrow
-    paths = flat_columns(schema, file.options)
+        paths = flat_columns(schema, file.options)
+        stated = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+        if min(stated, default=0) < 0 or sum(stated) != metadata.num_rows:
+            raise ValueError("its counts of rows do not add up")
     fields = dict(zip(names.header_names(list(map(".".join, paths)), file.name), paths, strict=True))
     partition = {name: value for name, value in file.partition.items() if name not in fields}
     origin = file.origin(class_names=class_names_in((schema.metadata or {}).get(b"huggingface")))
@@ -90,11 +94,11 @@ def _pieces(file: DataFile) -> Iterator[ParquetPiece]:
 
 @contextmanager
 def _open(path: Path, file: str) -> Iterator[pq.ParquetFile]:
-    try:
+    with (
+        refusing_damage(f"{file} is a damaged Parquet file", "Copy or write it again."),
         # Buffered, so that a row group of any size is read a page at a time.
-        with pq.ParquetFile(
+        pq.ParquetFile(
             path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        ) as parquet:
-            yield parquet
-    except (pa.ArrowException, OSError) as error:
-        raise UserError(f"{file} is a damaged Parquet file ({error}).\nCopy or write it again.") from None
+        ) as parquet,
+    ):
+        yield parquet

@@ -17,6 +17,8 @@ class Quoting:
         self._delimiter = delimiter.encode()
         # Tab- and pipe-separated files are often written with no quoting at all: their quotes must vote.
         self._quoted = quoted if quoted is not None or delimiter in "\t|" else True
+        if delimiter == '"':
+            self._quoted = False
         plain, edge = b"[^%s\n]" % re.escape(self._delimiter), b"[%s\n]" % re.escape(self._delimiter)
         enclosed = rb'(?<!%s)"%s"(?=%s)' % (plain, _INSIDE, edge)
         self._field_with_quote = re.compile(rb'(%s)|"%s*+' % (enclosed, plain))

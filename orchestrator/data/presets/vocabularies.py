@@ -9,6 +9,7 @@ from orchestrator.data.presets.tokenizer import PresetTokenizer, compiled
 from orchestrator.errors import UserError
 
 _ASSETS = "assets/tokenizer"
+_LONGEST_TOKEN = 1000
 _BERT_SPECIALS = ("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]")
 # The settings of transformers' BERT tokenizers that win over their files, by the normaliser's names.
 _BERT_SETTINGS = {
@@ -85,9 +86,12 @@ def _described(name: str, model: bytes, tokens: int, lowercases: bool) -> Preset
 def _word_pieces(vocabulary: Path, **told: Any) -> bytes:
     lines = vocabulary.read_bytes().decode(errors="replace").removesuffix("\n").split("\n")
     ids = {line.removesuffix("\r"): index for index, line in enumerate(lines)}
+    # The tokenizers library ends the process at a token of some 20,000 letters.
+    if max(map(len, ids)) > _LONGEST_TOKEN or not ids.keys() >= {"[CLS]", "[SEP]"}:
+        raise UserError(f"{vocabulary} is no vocabulary of BERT's: one token a line, with [CLS] and [SEP].")
     usual = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
     pieces = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
-    ends = {end: [token, ids.get(token, 0)] for end, token in (("cls", "[CLS]"), ("sep", "[SEP]"))}
+    ends = {end: [token, ids[token]] for end, token in (("cls", "[CLS]"), ("sep", "[SEP]"))}
     return _as_bytes(
         {
             "added_tokens": _specials(ids, _BERT_SPECIALS),

@@ -65,6 +65,7 @@ def file_chunks(location: str, options: ReadOptions, array_input: str | None) ->
         for _, pieces in read_files(Listing(files, None, options, Path(scratch), findings)):
             first = last = None
             for chunk in (chunk for piece in pieces for chunk in piece.chunks()):
+                chunk.require_utf8()
                 if chunk.origin.spreadsheet and len(chunk):
                     first, last = first or chunk, chunk
                 yield from _renamed(chunk, array_input, options.target).slices()

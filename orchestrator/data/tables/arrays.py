@@ -15,6 +15,8 @@ from orchestrator.data.store.arrays import Ragged
 from orchestrator.errors import UserError
 
 IMAGE, LABEL = "image", "label"
+# Arrow writes and reads no type that is nested much deeper.
+MOST_ARROW_DEPTH = 60
 MISSING_MARKS = (
     *("", "?", "-", "--", "–", "—", ".", "NA", "na", "N/A", "n/a", "N.A.", "n.a.", "#N/A", "<NA>", "\\N"),
     *("NaN", "nan", "NAN", "NaT", "null", "NULL", "Null", "None", "none", "#DIV/0!", "#VALUE!"),
@@ -58,10 +60,18 @@ def cells_to_arrow(cells: Sequence[Any]) -> pa.Array:
     types = {float if type(cell) is int else type(cell) for cell in cells if cell is not None}
     if len(types) <= 1:
         try:
-            return pa.array(cells)
+            if _depth((column := pa.array(cells)).type) <= MOST_ARROW_DEPTH:
+                return column
         except (pa.ArrowException, OverflowError):
             pass
     return pa.array([cell_text(cell) for cell in cells], pa.string())
+
+
+def _depth(kind: pa.DataType) -> int:
+    level, depth = [kind], 0
+    while level := [outer.field(index).type for outer in level for index in range(outer.num_fields)]:
+        depth += 1
+    return depth
 
 
 def cell_text(cell: Any) -> str:
@@ -100,7 +110,7 @@ def table_of(
     arrays: Mapping[str, Any], what: str, hints: Mapping[str, dict[str, str]] | None = None
 ) -> pa.Table:
     """`hints` tell a column's kind where its source knows it, and ride along as the field's metadata."""
-    columns = {str(name): to_arrow(values) for name, values in arrays.items()}
+    columns = {str(name): _column_of(values, name, what) for name, values in arrays.items()}
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{name} has {len(column):,}" for name, column in columns.items())
         raise UserError(
@@ -111,6 +121,16 @@ def table_of(
         pa.field(name, column.type, metadata=(hints or {}).get(name)) for name, column in columns.items()
     ]
     return pa.table(list(columns.values()), schema=pa.schema(fields))
+
+
+def _column_of(values: Any, name: str, what: str) -> pa.Array:
+    if isinstance(values, np.ndarray):
+        kind, fix = values.dtype.kind, "Give numbers, text or one date for each row, along the first axis."
+        if not values.ndim or (kind in "biuf" and 0 in values.shape[1:]):
+            raise UserError(f"The array {name} of {what} has the shape {values.shape}.\n{fix}")
+        if kind == "c" or (kind == "f" and values.itemsize > 8) or (kind == "M" and values.ndim > 1):
+            raise UserError(f"The array {name} of {what} holds {values.dtype}, {values.shape}.\n{fix}")
+    return to_arrow(values)
 
 
 def by_column(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
@@ -125,7 +145,7 @@ def is_table(rows: Any) -> bool:
 
 def examples_table(inputs: Any, labels: Any, what: str) -> pa.Table:
     """The table of a Keras-style `(x, y)`: `image` or `x`, and `label`."""
-    inputs = to_arrow(inputs)
+    inputs = _column_of(inputs, "x", what)
     arrays = {IMAGE if looks_like_images(inputs) else "x": inputs}
     return table_of(arrays if labels is None else {**arrays, LABEL: labels}, what)
 

@@ -33,6 +33,7 @@ class _Pairs:
     def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
         for chunk in self.piece.chunks():
             chunk = chunk if self.column in chunk.table.column_names else chunk.select([self.column])
+            chunk.require_utf8()
             rows, pairs, rejected = [], [], list(chunk.rejected)
             for row, cell in enumerate(chunk.column(self.column).to_pylist()):
                 found = [

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from orchestrator.data.tables import names
 from orchestrator.data.tables.arrays import scalar_text
+from orchestrator.errors import UserError
 from orchestrator.files import unfinished_name
 
 # A change to what a file means raises the version. Runs keep the version that they started with.
@@ -147,6 +148,16 @@ class Chunk:
         }
         return BadRow(self.place(row), reason, json.dumps(cells, ensure_ascii=False))
 
+    def require_utf8(self) -> None:
+        """A Parquet file's text is not checked when it is read, as that takes a quarter of the time again."""
+        for name, cells in zip(self.table.column_names, self.table.columns, strict=True):
+            if not _is_valid(cells):
+                row = next((row for row in range(len(cells)) if not _is_valid(cells.take([row]))), 0)
+                raise UserError(
+                    f"{self.place(row)}: {name} holds bytes that are not UTF-8.\n"
+                    "Copy the file again, or write it with its text in UTF-8."
+                )
+
     def where(self, keep: np.ndarray) -> "Chunk":
         if keep.all():
             return self
@@ -169,6 +180,14 @@ class Chunk:
         for start in range(0, max(len(self), 1), step):
             rows = slice(start, start + step)
             yield Chunk(self.table[rows], self.origin, self.positions[rows], () if start else self.rejected)
+
+
+def _is_valid(cells: pa.ChunkedArray) -> bool:
+    try:
+        cells.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 class Piece(Protocol):

@@ -7,8 +7,10 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.data.tables.arrays import is_list
 from orchestrator.data.tables.names import folded, header_names, tidy
 from orchestrator.data.tables.pieces import ReadOptions
+from orchestrator.errors import UserError
 
 # Seconds from 1970 to the years 1 and 10000. Python's dates lie between them.
 _FIRST_SECOND, _LAST_SECOND = -62_135_596_800, 253_402_300_799
@@ -38,12 +40,32 @@ def flat_table(table: pa.Table, options: ReadOptions, file: str = "the input") -
     if options.has_first_rules:
         return table
     paths = flat_columns(table.schema, options)
-    columns = [without_impossible_dates(cells_at(table, path)) for path in paths]
+    columns = [without_impossible_dates(cells_at(table, path, file)) for path in paths]
     return pa.table(columns, header_names(list(map(".".join, paths)), file))
 
 
-def cells_at(rows: pa.Table | pa.RecordBatch, path: Sequence[str]) -> pa.Array:
-    return pc.struct_field(rows[path[0]], list(path[1:])) if path[1:] else rows[path[0]]
+def cells_at(rows: pa.Table | pa.RecordBatch, path: Sequence[str], file: str) -> pa.Array:
+    if len(rows.schema.get_all_field_indices(path[0])) > 1:
+        raise UserError(f"{file} has two columns named {tidy(path[0])}.\nRename one of them.")
+    cells = pc.struct_field(rows[path[0]], list(path[1:])) if path[1:] else rows[path[0]]
+    if (plain := _without_views(cells.type)) == cells.type:
+        return cells
+    # Arrow's cast of list views gives wrong offsets.
+    return pa.array(cells.to_pylist(), plain) if "list_view" in str(cells.type) else cells.cast(plain)
+
+
+def _without_views(kind: pa.DataType) -> pa.DataType:
+    """Polars writes text as views, which many of Arrow's functions do not take."""
+    if is_list(kind) or pa.types.is_list_view(kind) or pa.types.is_large_list_view(kind):
+        inner = _without_views(kind.value_type)
+        return kind if is_list(kind) and inner == kind.value_type else pa.large_list(inner)
+    if pa.types.is_struct(kind):
+        return pa.struct([member.with_type(_without_views(member.type)) for member in kind])
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_views(kind.value_type), kind.ordered)
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
 def without_impossible_dates(cells: pa.Array) -> pa.Array:
