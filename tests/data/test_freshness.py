@@ -1,6 +1,7 @@
 """Stored rows are used again only while the user's source and step would give the same."""
 
 import os
+import tempfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -94,6 +95,16 @@ def test_a_source_that_draws_without_a_seed_keeps_its_rows_so_that_its_run_conti
     first, second = prepared(**MINE), prepared(**MINE)
     assert second.cached and inputs(second) == inputs(first)
     assert "gives other rows at each call" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(not os.access("/dev/shm", os.W_OK), reason="needs Linux's RAM disk")
+def test_a_file_on_the_ram_disk_is_data_too():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        factor = write(Path(folder, "factor"), "1")
+        module(SCALING_STEP.replace('"factor"', repr(str(factor))))
+        prepared(numbers_csv(rows=3), **STEP)
+        write(factor, "2.0")
+        assert raw_values(prepared("data.csv", **STEP)) == pytest.approx([0, 3, 6], abs=1e-5)
 
 
 def test_a_file_that_a_step_reads_is_part_of_the_data():

@@ -15,7 +15,7 @@ from orchestrator.data.presets.layouts import read_preset
 from orchestrator.errors import UserError
 from tests.data.preparing import everything, labels, prepared, raw_values, refusal, write
 from tests.fuzz.cases import TARGETS, run_case
-from tests.tiny_encoders import text_encoder
+from tests.tiny_encoders import image_encoder, text_encoder
 
 pytestmark = pytest.mark.usefixtures("workdir")
 ALL_ROWS = {"target": "y", "validation_fraction": 0}
@@ -131,3 +131,15 @@ def test_a_vocabulary_without_line_ends_or_special_tokens_is_refused(vocabulary,
     write(text_encoder(tmp_path / "encoder") / "vocab.txt", vocabulary)
     with pytest.raises(UserError, match="is no vocabulary of BERT's"):
         read_preset("encoder")
+
+
+@pytest.mark.parametrize("told", [{"image_std": [1, 1]}, {"image_std": [0] * 3}, {"rescale_factor": np.nan}])
+def test_a_preset_whose_pixels_cannot_be_scaled_is_refused(told, tmp_path):
+    write(image_encoder(tmp_path / "encoder") / "preprocessor_config.json", json.dumps(told))
+    with pytest.raises(UserError, match="lack a value or have a wrong one"):
+        read_preset("encoder")
+
+
+def test_an_array_column_of_empty_lists_is_refused():
+    path = json_lines({"v": [[]], "y": "a"}, {"v": [[]], "y": "b"})
+    assert "v holds mostly empty lists" in refusal(path, kinds=["v:array"], **ALL_ROWS)

@@ -24,6 +24,7 @@ from orchestrator.data.tables.arrays import (
     reasons,
     tensor_values,
 )
+from orchestrator.errors import UserError
 
 _ITEM = r"([+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|nan|NaN)"
 _ITEMS = rf"\s*({_ITEM}([\s,]+{_ITEM})*)?\s*"
@@ -124,7 +125,10 @@ class ArrayColumn(Column):
         return Field("array", tuple(self.shape), self.dtype)
 
     def encode(self, cells: pa.Array) -> Encoded:
-        size = math.prod(self.shape)
+        if not (size := math.prod(self.shape)):
+            raise UserError(
+                f"{self.name} holds mostly empty lists.\nLeave it out with 'data.kinds=[{self.name}:ignore]'."
+            )
         values, fits = np.zeros((len(cells), size), self.dtype), np.ones(len(cells), bool)
         unreadable = np.zeros(len(cells), bool)
         if is_tensor(cells) and cells.storage.type.list_size == size and not cells.null_count:

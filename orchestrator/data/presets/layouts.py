@@ -3,6 +3,7 @@
 Only JSON, vocabularies and arrays are read. What they ask for and we would not do is refused.
 """
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -27,6 +28,7 @@ _POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "
     ("max", "max_tokens"), "max"
 )
 _RESAMPLINGS = ("nearest", "lanczos", "bilinear", "bicubic")  # in the order of Pillow's numbers
+_LARGEST_SIDE = 4096
 _WEIGHTS, _WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -44,9 +46,18 @@ def read_preset(name: str, revision: str | None = None) -> Preset:
         if read is None:
             raise UserError(f"{CONFIG} of {name} is not that of transformers, timm or keras-hub.")
         values = read(files, config)
-    except (KeyError, TypeError, AttributeError, IndexError) as error:
+        if "pixels" in values:
+            _check_pixels(values["pixels"])
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
         raise UserError(f"The settings of {name} lack a value or have a wrong one: {error!r}.") from None
     return Preset(name, files.revision, dict(sorted(files.hashes.items())), **values)
+
+
+def _check_pixels(pixels: Pixels) -> None:
+    if not isinstance(pixels.size, int) or not 0 < pixels.size <= _LARGEST_SIDE:
+        raise ValueError(f"the size of its images is {pixels.size}")
+    if not all(map(math.isfinite, (*pixels.scale, *pixels.offset))):
+        raise ValueError("the scaling of its pixels is not finite")
 
 
 def _transformers(files: PresetFiles, config: dict[str, Any]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ _UNSEEN = {
     "os.system": "another program",
 }
 _NO_DATA_FOLDERS = (sysconfig.get_path("stdlib"), "/proc/", "/sys/", "/dev/", "/etc/", "/usr/share/zoneinfo/")
+_RAM_DISK = "/dev/shm/"
 _METADATA = str(Path(sysconfig.get_path("stdlib"), "importlib", "metadata"))
 _NO_DATA_WORDS = ("site-packages", "dist-packages", "__pycache__")
 # These open files through Python, where it can be seen. Any other library may do so in native code.
@@ -93,7 +94,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     elif not isinstance(arguments[0], int):
         path = os.path.abspath(os.fsdecode(arguments[0] or "."))
         is_code = path.endswith((".py", ".pyc")) or any(word in path for word in _NO_DATA_WORDS)
-        if not is_code and not path.startswith(_NO_DATA_FOLDERS):
+        if not is_code and not _is_the_systems(path):
             writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT)
             (seen.written if writes else seen.read).add(path)
 
@@ -107,7 +108,11 @@ def _is_a_librarys_own_business() -> bool:
         frame = frame.f_back
     is_imported = frame and frame.f_back and frame.f_back.f_code.co_filename.startswith("<frozen importlib")
     file = frame.f_code.co_filename if is_imported else ""
-    return file.startswith(_NO_DATA_FOLDERS) or any(word in file for word in _NO_DATA_WORDS)
+    return _is_the_systems(file) or any(word in file for word in _NO_DATA_WORDS)
+
+
+def _is_the_systems(path: str) -> bool:
+    return path.startswith(_NO_DATA_FOLDERS) and not path.startswith(_RAM_DISK)
 
 
 @dataclass(frozen=True)
