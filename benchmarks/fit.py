@@ -32,7 +32,7 @@ from fit_workloads import WORKLOADS, Workload
 from orchestrator.config.compose import compose
 
 HERE = Path(__file__).resolve().parent
-TURNS_A_ROUND = 3
+TURNS_A_ROUND = 2
 # The forward pass reads them, the gradient is written, and Adam reads and writes them and their two moments.
 PASSES_OVER_WEIGHTS = {"with Adam as XLA's three loops": 12, "with Adam as one loop": 9}
 DENSE_WIDTHS = (3072, 512, 256, 256, 128, 128, 64, 64, 10)

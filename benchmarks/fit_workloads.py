@@ -23,7 +23,7 @@ def dense(data: Path, _fashion: Path) -> Workload:
     with tarfile.open(data / "cifar10-sample.tar.gz") as archive:
         archive.extractall(filter="data")
     settings = ["+experiment=cifar10_mlp", "data.path=cifar10-sample", "data.validation_fraction=0.104"]
-    return Workload(settings, turn_steps=140, command_steps=1400, steps_per_execution=20)
+    return Workload(settings, turn_steps=80, command_steps=1400, steps_per_execution=20)
 
 
 def tiny(_data: Path, _fashion: Path) -> Workload:

@@ -13,14 +13,20 @@ from tensorflow.python.ops import gen_math_ops
 
 _add_n = gen_math_ops.add_n
 _MERGES_SUMS = "arithmetic_optimization"
+_users_options: dict[str, bool] = {}
 
 
 def order_sums(is_ordered: bool) -> None:
     """Applies to `tf.add_n` and to gradients, in the whole process."""
-    if is_ordered != (gen_math_ops.add_n is _add_in_pairs):
-        gen_math_ops.add_n = _add_in_pairs if is_ordered else _add_n
-        # Grappler would make one AddN of the pairs again.
-        tf.config.optimizer.set_experimental_options({_MERGES_SUMS: not is_ordered})
+    was_ordered = gen_math_ops.add_n is _add_in_pairs
+    merges = tf.config.optimizer.get_experimental_options().get(_MERGES_SUMS, True)
+    gen_math_ops.add_n = _add_in_pairs if is_ordered else _add_n
+    if is_ordered and not was_ordered:
+        _users_options[_MERGES_SUMS] = merges
+    if is_ordered and merges:  # Grappler would make one AddN of the pairs again
+        tf.config.optimizer.set_experimental_options({_MERGES_SUMS: False})
+    elif was_ordered and not is_ordered:
+        tf.config.optimizer.set_experimental_options(_users_options)
 
 
 def _add_in_pairs(inputs: Sequence[Any], name: str | None = None) -> Any:

@@ -34,6 +34,7 @@ class ProcessState:
     recorded_kernels: str | None = None  # those of the run being resumed
     is_without_ynnpack: bool = False
     revision: int = 1  # of the open run's arithmetic
+    skips_rows: bool = False  # whether its Adam may leave out an embedding's unused rows
     may_overlap: bool = False  # whether a runtime that starts now may run independent operations at once
     overlaps: bool = False  # we have told it to
 
@@ -69,19 +70,19 @@ def start(tf: Any, gpus: Sequence[Gpu], share: float, threads: int, cpu_replicas
         tf.config.set_logical_device_configuration(
             cpu, [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
         )
-    state.may_overlap &= not gpus
-    set_threads(tf, threads, devices=max(cpu_replicas, len(gpus)))
+    set_threads(tf, threads, devices=max(cpu_replicas, len(gpus)), has_gpu=bool(gpus))
     tf.config.list_logical_devices()
     after_start(tf, chooses_kernels=not gpus)
 
 
-def set_threads(tf: Any, threads: int, devices: int = 1) -> None:
+def set_threads(tf: Any, threads: int, devices: int = 1, has_gpu: bool = False) -> None:
     """Call before the runtime starts. `threads` share each operation.
 
     A device runs one operation at a time, unless the run's sums are in a fixed order. Then the bits are the
     same either way. A sweep's worker never overlaps them, since its next trial may be of an earlier revision.
     """
-    state.overlaps = state.may_overlap and threads > 1 and devices == 1 and state.assigned is None
+    if not has_started():
+        state.overlaps = state.may_overlap and threads > 1 and not has_gpu and state.assigned is None
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(
         _OVERLAPPING_OPERATIONS if state.overlaps else devices

@@ -18,7 +18,7 @@ from orchestrator.devices.quiet import hidden_messages, import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.terminal import byte_size, count, note, warn
 
-_NEW_PROCESS = "Start a new process; in a notebook, restart the kernel."
+NEW_PROCESS = "Start a new process; in a notebook, restart the kernel."
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def use_device(settings: DeviceSettings, threads: int | None = None) -> Iterator
         strategy = _mirrored(tf, tuple(names)) if len(names) > 1 else tf.distribute.get_strategy()
         used_threads = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
         if settings.threads and used_threads != settings.threads:
-            warn(f"device.threads is unused: TensorFlow already runs {used_threads}. {_NEW_PROCESS}")
+            warn(f"device.threads is unused: TensorFlow already runs {used_threads}. {NEW_PROCESS}")
         idle = (
             []
             if cards or runtime.state.assigned is not None
@@ -154,7 +154,7 @@ def _explain_cpu(tf: Any, settings: DeviceSettings) -> None:
     advice = why_no_gpu(tf.sysconfig.get_build_info())
     reason = str(advice)
     if runtime.state.gpus_hidden and discovery.visible_gpus():
-        reason = f"TensorFlow has started in this process without its GPUs.\n{_NEW_PROCESS}"
+        reason = f"TensorFlow has started in this process without its GPUs.\n{NEW_PROCESS}"
     if settings.needs_gpu or runtime.state.assigned:
         raise UserError(f"This run needs a GPU. {reason}")
     if advice.has_gpu:
@@ -170,7 +170,7 @@ def _mirrored(tf: Any, names: tuple[str, ...]) -> Any:
 def _cpu_names(tf: Any, replicas: int) -> list[str]:
     if len(tf.config.list_logical_devices("CPU")) < replicas:
         raise UserError(
-            f"device.cpu_replicas={replicas} cannot apply once TensorFlow has started.\n{_NEW_PROCESS}"
+            f"device.cpu_replicas={replicas} cannot apply once TensorFlow has started.\n{NEW_PROCESS}"
         )
     return [f"CPU:{number}" for number in range(replicas)]
 

@@ -1,25 +1,20 @@
 """The choices outside the config that change a run's bits or its curve. They are kept on resume."""
 
-import contextlib
 import dataclasses
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-from orchestrator.config.schema import Config
-from orchestrator.devices.revision import FIRST, LATEST, ORDERED_SUMS, revision_in_force
+from orchestrator.devices.revision import STOCK_SUMS
 from orchestrator.devices.runtime import hardware, kernels_in_use, state
 from orchestrator.devices.session import Device
-from orchestrator.diagnostics.graph import has_unordered_sums
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.run.provenance import library_versions
 from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.training.distributed.team import Team
-from orchestrator.workers.session import Workers, use_workers
 
 if TYPE_CHECKING:
     from orchestrator.training.stepper import StepPlan
@@ -38,7 +33,8 @@ class Numerics:
     libraries: str
     log_every: int
     kernels: str = "unrecorded"  # by format 1
-    revision: int = FIRST  # before format 3
+    revision: int = STOCK_SUMS  # before format 3
+    skips_rows: bool = False
 
     @classmethod
     def of(cls, device: Device, plan: "StepPlan", log_every: int, team: Team | None = None) -> Self:
@@ -54,6 +50,7 @@ class Numerics:
             log_every=log_every,
             kernels=kernels_in_use(),
             revision=state.revision,
+            skips_rows=state.skips_rows,
         )
 
     @classmethod
@@ -76,33 +73,4 @@ class Numerics:
                 tags.JIT: json.dumps(self.jit),
                 tags.MICRO_BATCHES: self.micro_batches,
             }
-        )
-
-
-@contextlib.contextmanager
-def workers_with_numerics(config: Config, recorded: Numerics | None) -> Iterator[Workers]:
-    """Take the device and the team, with the threads and the revision that a resumed run recorded.
-
-    The latest revision is for a single CPU device, which is where it is quicker.
-    """
-    is_single = config.device.workers == config.device.cpu_replicas == 1 and not config.trainer.shards
-    revision = recorded.revision if recorded else LATEST if config.trainer.fast_paths and is_single else FIRST
-    state.may_overlap = is_single and revision >= ORDERED_SUMS
-    try:
-        with use_workers(config, recorded.threads if recorded else None) as (device, team):
-            if device.cards:
-                state.may_overlap, revision = False, recorded.revision if recorded else FIRST
-            if state.overlaps:  # perhaps since an earlier run of this process
-                revision = max(revision, ORDERED_SUMS)
-            with revision_in_force(revision):
-                yield device, team
-    finally:
-        state.may_overlap = False
-
-
-def point_out_unordered_sums(step: Any) -> None:
-    if state.overlaps and has_unordered_sums(step):
-        warn(
-            "the step has a saved graph that adds in no fixed order (AddN), so this run cannot be repeated "
-            "or resumed bit for bit.\nWith trainer.fast_paths=false it can."
         )

@@ -16,7 +16,8 @@ from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import Stopped, UserError
 from orchestrator.inference.model_files import CONFIG, GRAPH
 from orchestrator.run import numerics, provenance, stored_config
-from orchestrator.run.numerics import Numerics, workers_with_numerics
+from orchestrator.run.arithmetic import workers_with_numerics
+from orchestrator.run.numerics import Numerics
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags

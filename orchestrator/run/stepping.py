@@ -6,12 +6,13 @@ from typing import Any
 from orchestrator.data.batches import Batches
 from orchestrator.diagnostics.bfloat16 import bfloat16_hint
 from orchestrator.errors import UserError
-from orchestrator.run.numerics import Numerics, point_out_unordered_sums
+from orchestrator.run.arithmetic import UNORDERED_SUMS, has_sums_that_vary
+from orchestrator.run.numerics import Numerics
 from orchestrator.run.open_run import OpenRun
 from orchestrator.tasks.base import Task, count_weights, overrides
 from orchestrator.tasks.gradients import Gradients, mean_gradients
 from orchestrator.tasks.sums import Sum, Tensors
-from orchestrator.terminal import note
+from orchestrator.terminal import note, warn
 from orchestrator.training.distributed.readers import ShardReader
 from orchestrator.training.distributed.sharded_step import StepParts
 from orchestrator.training.distributed.stepper import ShardedStepper
@@ -37,7 +38,11 @@ def tuned_stepper(
 ) -> TaskStepper:
     """With XLA if that is asked for or quicker, and with as many micro-batches as memory needs."""
     jit, replicas = run.config.trainer.jit, run.device.strategy.num_replicas_in_sync
-    point_out_unordered_sums(step)
+    if has_sums_that_vary(step):
+        warn(
+            f"{UNORDERED_SUMS}, so this run cannot be repeated or resumed bit for bit.\n"
+            "In a new process and with trainer.fast_paths=false it can."
+        )
     steps_left = progress.total_steps - progress.step
     if not (run.is_trial or run.earlier) and (
         hint := bfloat16_hint(step, steps_left, "trainer.precision=mixed_bfloat16")
@@ -52,6 +57,8 @@ def tuned_stepper(
             else "the task's shapes depend on its data, so every step would compile"
         )
         note(f"This run goes without XLA: {cause}.")
+    if state.is_large and run.recorded and not (run.recorded.jit or jit is True or run.device.cards):
+        return stepper  # its plan has worked before, and a rehearsal would write the state to disk
     with values_set_aside(state, run.store.home) as put_back:
         tuner = Tuner(stepper, put_back, batches, run.cadence, most_micro_batches)
         if jit == "auto" and may_use_xla and not run.recorded and not skips_rows(step):

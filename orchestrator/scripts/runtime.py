@@ -11,12 +11,13 @@ from orchestrator.compat.keras import layers_of
 from orchestrator.compat.tensorflow import global_seed
 from orchestrator.data.batches import Block
 from orchestrator.devices.budget import usable_cores
-from orchestrator.devices.revision import has_ordered_sums
+from orchestrator.devices.revision import apply_revision, has_ordered_sums
 from orchestrator.devices.runtime import after_start
 from orchestrator.diagnostics.bfloat16 import bfloat16_hint
 from orchestrator.diagnostics.graph import all_nodes
 from orchestrator.errors import UserError
-from orchestrator.run.numerics import Numerics, point_out_unordered_sums
+from orchestrator.run.arithmetic import UNORDERED_SUMS, has_sums_that_vary
+from orchestrator.run.numerics import Numerics
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.scripts.fit_record import FitRecord
 from orchestrator.scripts.session import ScriptRun
@@ -48,6 +49,7 @@ def check_runtime(script: ScriptRun) -> None:
     is_serial = tf.config.threading.get_inter_op_parallelism_threads() == 1
     if script.run.earlier and not (is_serial or has_ordered_sums()):
         script.not_exact("TensorFlow was started with several inter-op threads, which may add in any order")
+    apply_revision(tf)
     after_start(tf, chooses_kernels=not gpus and script.fits == 1)
 
 
@@ -80,7 +82,10 @@ def choose_plan(
     if earlier and earlier.xla != plan.xla:
         script.not_exact(f"jit was {earlier.xla} and is {plan.xla}")
     if not (stepper.has_run or run.team):
-        point_out_unordered_sums(stepper.traced_step())
+        if has_sums_that_vary(stepper.traced_step()):
+            script.not_exact(UNORDERED_SUMS) if earlier else script.say_once(
+                f"warning: {UNORDERED_SUMS}, so a resume would not be exact."
+            )
         how = 'keras.mixed_precision.set_global_policy("mixed_bfloat16")'
         if not run.is_trial and (hint := bfloat16_hint(stepper.traced_step(), _steps(call, stream), how)):
             script.say_once(hint)

@@ -13,7 +13,6 @@ from orchestrator.data.batches import Block
 from orchestrator.scripts.digests import graph_digest
 from orchestrator.scripts.random_ops import RandomCounters
 from orchestrator.scripts.seeds import Seeds
-from orchestrator.scripts.session import current_run
 from orchestrator.scripts.sources import FitSource
 from orchestrator.scripts.stream import Stream
 from orchestrator.tasks.model_graph import traced
@@ -140,10 +139,8 @@ class ModelStepper:
         """Only while a step is traced, so that the script gets its optimizer back as Keras made it."""
         optimizers = [getattr(each, "inner_optimizer", each) for each in optimizers_of(self._model).values()]
         optimizers = [each for each in optimizers if "update_step" not in vars(each)]
-        script = current_run()
-        asks_for_xla = self._model.jit_compile or (script and script.run.config.trainer.jit is True)
         for optimizer in optimizers:
-            fuse_adam(optimizer, bool(asks_for_xla))
+            fuse_adam(optimizer, asks_for_xla=bool(self._model.jit_compile))
         try:
             with fast_layers():
                 yield

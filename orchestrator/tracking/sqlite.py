@@ -1,4 +1,4 @@
-"""The local store, and all the SQL in the project.
+"""The local store, and all the queries in the project.
 
 MLflow's client writes the runs. We read the file directly, because importing MLflow takes seconds, and its
 ORM takes a minute over thousands of runs.

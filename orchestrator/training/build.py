@@ -93,7 +93,7 @@ def build_task(
     def make_optimizer(**changes: Any) -> keras.Optimizer:
         optimizer = _call("optimizer", optimizer_type, _with_objects(config.optimizer) | changes)
         if strategy.num_replicas_in_sync == 1 and config.trainer.fast_paths:
-            fuse_adam(optimizer, asks_for_xla=config.trainer.jit is True)
+            fuse_adam(optimizer)
         if config.trainer.precision == "mixed_float16" and not has_own_step:
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         return optimizer

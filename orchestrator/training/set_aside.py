@@ -38,13 +38,13 @@ def _kept(variable: Any, file: IO[bytes], is_large: bool) -> Callable[[], np.nda
     values = np.asarray(variable.numpy())
     if not is_large or values.nbytes < _LEAST_BYTES_ON_DISK or values.dtype.kind != "f":
         return lambda: values
-    shape, dtype, count, place = values.shape, values.dtype, values.size, file.tell()
+    shape, dtype, size, place = values.shape, values.dtype, values.nbytes, file.tell()
     if not values.reshape(-1).view(np.uint8).any():  # a new optimizer's moments: two thirds of the state
         return functools.partial(np.zeros, shape, dtype)
-    values.tofile(file)
+    file.write(np.ascontiguousarray(values).data)
 
     def read() -> np.ndarray:
         file.seek(place)
-        return np.fromfile(file, dtype, count).reshape(shape)
+        return np.frombuffer(file.read(size), dtype).reshape(shape)
 
     return read

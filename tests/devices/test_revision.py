@@ -1,16 +1,17 @@
-import json
-
 import numpy as np
 import pytest
 import tensorflow as tf
 
 import orchestrator
+from orchestrator.config.compose import compose
 from orchestrator.devices import runtime
-from orchestrator.devices.revision import FIRST, LATEST, revision_in_force
+from orchestrator.devices.revision import ORDERED_SUMS, STOCK_SUMS, apply_revision, revision_in_force
 from orchestrator.diagnostics.graph import has_unordered_sums
-from orchestrator.run.numerics import point_out_unordered_sums
+from orchestrator.run.arithmetic import has_sums_that_vary, workers_with_numerics
+from orchestrator.run.numerics import Numerics
 from orchestrator.tracking.lookup import find_run
 from orchestrator.tracking.session import open_store
+from orchestrator.training.stepper import StepPlan
 
 # In float32 their sum is 0, 1 or 2, by the order.
 TERMS = [np.full(4, value, np.float32) for value in (1, 1e8, -1e8, 1)]
@@ -35,37 +36,65 @@ def traced_gradient():
 
 
 def test_sums_go_from_left_to_right_whichever_buffer_is_free():
-    with revision_in_force(LATEST):
+    with revision_in_force(ORDERED_SUMS):
         assert traced_sum()(*TERMS).numpy().tolist() == [1] * 4
-    with revision_in_force(FIRST):
+    with revision_in_force(STOCK_SUMS):
         assert traced_sum()(*TERMS).numpy().tolist() != [1] * 4
 
 
 def test_gradients_are_added_in_order_only_within_the_revision():
-    with revision_in_force(LATEST):
+    with revision_in_force(ORDERED_SUMS):
         assert not has_unordered_sums(traced_gradient())
     assert has_unordered_sums(traced_gradient())
 
 
-def test_a_graph_from_elsewhere_with_unordered_sums_is_pointed_out(monkeypatch, capsys):
-    monkeypatch.setattr(runtime.state, "overlaps", True)
-    point_out_unordered_sums(traced_gradient())
-    assert "adds in no fixed order" in capsys.readouterr().err
+def test_a_script_cannot_have_the_sums_merged_again():
+    with revision_in_force(ORDERED_SUMS):
+        tf.config.optimizer.set_experimental_options({"arithmetic_optimization": True})
+        apply_revision(tf)
+        assert not tf.config.optimizer.get_experimental_options()["arithmetic_optimization"]
+    assert tf.config.optimizer.get_experimental_options()["arithmetic_optimization"]
+
+
+@pytest.mark.parametrize(("threads", "varies"), [(0, True), (2, True), (1, False)])
+def test_a_graph_from_elsewhere_varies_unless_operations_run_in_turn(monkeypatch, threads, varies):
+    monkeypatch.setattr(tf.config.threading, "get_inter_op_parallelism_threads", lambda: threads)
+    from_elsewhere = traced_gradient()
+    with revision_in_force(ORDERED_SUMS):
+        assert has_sums_that_vary(from_elsewhere) == varies
 
 
 @pytest.mark.parametrize(
-    ("overrides", "overlaps", "revision"),
+    ("overrides", "recorded", "overlaps", "expected"),
     [
-        ([], False, LATEST),
-        (["trainer.fast_paths=false"], False, FIRST),
-        (["trainer.fast_paths=false"], True, 2),
+        ([], None, False, (ORDERED_SUMS, True)),
+        (["trainer.jit=true"], None, False, (ORDERED_SUMS, False)),
+        (["trainer.fast_paths=false"], None, False, (STOCK_SUMS, False)),
+        (["trainer.shards=2"], None, False, (STOCK_SUMS, False)),
+        (["trainer.fast_paths=false"], None, True, (ORDERED_SUMS, False)),
+        ([], {}, False, (STOCK_SUMS, False)),
+        ([], {"revision": ORDERED_SUMS}, False, (ORDERED_SUMS, False)),
     ],
 )
-def test_a_run_records_its_revision(workdir, monkeypatch, overrides, overlaps, revision):
+def test_a_run_takes_its_recorded_revision_or_the_quickest(
+    monkeypatch, capsys, overrides, recorded, overlaps, expected
+):
     monkeypatch.setattr(runtime.state, "overlaps", overlaps)
-    orchestrator.train(["+experiment=digits", "trainer.max_steps=1", *overrides])
-    recorded = next(workdir.rglob("numerics.json"))
-    assert json.loads(recorded.read_text())["revision"] == revision
+    earlier = None if recorded is None else Numerics("", 1, 2, False, 1, "", 1, **recorded)
+    with workers_with_numerics(compose(["+experiment=digits", "device=cpu", *overrides]), earlier) as (
+        device,
+        _,
+    ):
+        numerics = Numerics.of(device, StepPlan(), 1)
+    assert (numerics.revision, numerics.skips_rows) == expected
+    assert ("bits will differ" in capsys.readouterr().err) == overlaps
+
+
+def test_shards_are_refused_in_a_process_that_overlaps_operations(cli, monkeypatch):
+    monkeypatch.setattr(runtime.state, "overlaps", True)
+    refused = cli("+experiment=digits", "trainer.shards=2")
+    assert refused.returncode == 2
+    assert "Start a new process" in refused.stderr
 
 
 @pytest.mark.slow

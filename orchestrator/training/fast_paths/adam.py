@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from orchestrator.compat.keras import adam_moments
-from orchestrator.devices.revision import has_ordered_sums
+from orchestrator.devices.runtime import state
 from orchestrator.training.fast_paths import embedding_rows
 
 
@@ -19,7 +19,7 @@ def fuse_adam(optimizer: keras.Optimizer, asks_for_xla: bool = False) -> None:
     """
     if type(optimizer).update_step is not keras.optimizers.Adam.update_step or optimizer.amsgrad:
         return
-    keras_update, skips_rows = optimizer.update_step, has_ordered_sums() and not asks_for_xla
+    keras_update, may_skip_rows = optimizer.update_step, state.skips_rows and not asks_for_xla
 
     def update_all(gradient: Any, variable: Any, moments: Any, learning_rate: Any) -> None:
         if isinstance(gradient, tf.IndexedSlices):
@@ -49,7 +49,7 @@ def fuse_adam(optimizer: keras.Optimizer, asks_for_xla: bool = False) -> None:
             update_all, variable=variable, moments=moments, learning_rate=learning_rate
         )
         if (
-            skips_rows
+            may_skip_rows
             and embedding_rows.suits(optimizer, variable)
             and (by_row := embedding_rows.RowGradients.of(gradient))
         ):

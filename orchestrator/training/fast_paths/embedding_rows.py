@@ -85,7 +85,8 @@ def update_used_rows(
         if not gradients.is_summed:
             # `update_all` squares each row's sum, so the difference goes into the moment beforehand.
             rows, gradient, squares = gradients.by_row()
-            difference = (squares - tf.square(gradient)) * (1 / float(optimizer.beta_2) - 1)
+            beta_2 = tf.constant(float(optimizer.beta_2))  # `1 - beta_2` must round as it does there
+            difference = (squares - tf.square(gradient)) * ((1 - beta_2) / beta_2)
             _write_rows(second, rows, _rows_of(second, rows) + difference)
         update_all(tf.math.unsorted_segment_sum(gradients.values, gradients.rows, table.shape[0]))
 

@@ -1,9 +1,11 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from orchestrator.devices.revision import FIRST, LATEST, revision_in_force
+from orchestrator.devices.revision import ORDERED_SUMS, revision_in_force
 from orchestrator.training.fast_paths import embedding_rows
 from orchestrator.training.fast_paths.adam import fuse_adam
 
@@ -24,7 +26,7 @@ class Doubled(keras.optimizers.Adam):
         super().update_step(gradient, variable, 2 * learning_rate)
 
 
-def trained(optimizer, is_fused, is_dense=False, revision=LATEST, xla=False, start=None):
+def trained(optimizer, is_fused, is_dense=False, may_skip=True, xla=False, start=None):
     """The variables after each step, and the traced step."""
     table = keras.Variable(np.random.default_rng(0).normal(size=(ROWS, 3)).astype("float32"))
     optimizer.build([table])
@@ -37,7 +39,7 @@ def trained(optimizer, is_fused, is_dense=False, revision=LATEST, xla=False, sta
         gradient = tape.gradient(loss, table)
         optimizer.apply([tf.convert_to_tensor(gradient) if is_dense else gradient], [table])
 
-    with revision_in_force(revision):
+    with revision_in_force(ORDERED_SUMS, may_skip):
         if is_fused:
             fuse_adam(optimizer, asks_for_xla=xla)
         traced = tf.function(step, autograph=False, jit_compile=xla).get_concrete_function(BATCHES[0])
@@ -61,7 +63,7 @@ def with_moments(optimizer):
         (lambda: keras.optimizers.Adam(0.1), {"start": with_moments}, True),
         (lambda: keras.optimizers.Adam(0.1), {"xla": True}, False),
         (lambda: keras.optimizers.AdamW(0.1, 0.5, beta_1=0.3, beta_2=0.6, epsilon=0.01), {}, True),
-        (lambda: keras.optimizers.Adam(0.1), {"revision": FIRST}, False),
+        (lambda: keras.optimizers.Adam(0.1), {"may_skip": False}, False),
         (lambda: keras.optimizers.Adam(0.1, beta_2=0.5), {}, False),
         (lambda: keras.optimizers.Adam(0.1, amsgrad=True), {}, False),
         (lambda: Doubled(0.1), {}, False),
@@ -79,3 +81,23 @@ def test_adam_gives_kerass_weights_and_moments(make, options, skips_rows, is_den
 def test_clipped_gradients_give_kerass_result(options, is_dense):
     found, expected = (trained(keras.optimizers.Adam(0.1, **options), fuse, is_dense)[0] for fuse in (1, 0))
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def test_a_row_that_is_used_very_often_keeps_kerass_second_moment():
+    """As a padding id is, in a table whose rows are all in use."""
+    uses = 20_000
+    gradient = tf.IndexedSlices(
+        tf.fill([uses, 3], 2.0**-7), tf.zeros([uses], tf.int32), tf.constant([ROWS, 3])
+    )
+    moments = []
+    for is_fused in (True, False):
+        optimizer, table = keras.optimizers.Adam(beta_2=0.9999), keras.Variable(np.ones((ROWS, 3), "float32"))
+        optimizer.build([table])
+        optimizer.variables[-1].assign(np.full((ROWS, 3), 1e-9))
+        with revision_in_force(ORDERED_SUMS, skips_rows=is_fused):
+            fuse_adam(optimizer)
+            tf.function(functools.partial(optimizer.apply, trainable_variables=[table]), autograph=False)(
+                [gradient]
+            )
+        moments.append(optimizer.variables[-1].numpy())
+    np.testing.assert_allclose(*moments, rtol=0.01)
