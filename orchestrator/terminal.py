@@ -38,9 +38,9 @@ def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
     return separator.join([*items[:most], "..."] if len(items) > most else items)
 
 
-def score_text(value: float, like: float | None = None) -> str:
-    """A loss or a score, wherever one is shown. A spread is written `like` its mean."""
-    size = abs(value if like is None else like)
+def score_text(value: float, mean: float | None = None) -> str:
+    """A loss or a score, wherever one is shown. A spread gets the digits of its `mean`."""
+    size = abs(value if mean is None else mean)
     if size and not 1e-3 <= size < 1e7:
         return f"{value:.2e}"
     return f"{value:.{max(3 - math.floor(math.log10(max(size, 0.1))), 0)}f}"

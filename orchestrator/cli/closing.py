@@ -1,7 +1,7 @@
 """The lines that end a run."""
 
 from orchestrator.config.schema import Config
-from orchestrator.run.matching import reported
+from orchestrator.run.matching import mark_reported
 from orchestrator.run.provenance import command_for
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note, score_text
@@ -40,4 +40,4 @@ def print_closing_lines(result: RunResult, tracking_uri: str | None) -> None:
     print(
         f"Open it: {store.shown_uri if is_served else command_for(store, 'ui', result.id[:12])}", flush=True
     )
-    reported(result, tracking_uri)
+    mark_reported(result, tracking_uri)

@@ -9,7 +9,7 @@ from orchestrator.config.search_path import ConfigDir
 from orchestrator.inference.fold_runs import OUT_OF_FOLD
 from orchestrator.reports import wording
 from orchestrator.run.folds import SPREAD_SUFFIX
-from orchestrator.run.matching import reported
+from orchestrator.run.matching import mark_reported
 from orchestrator.run.provenance import command_for
 from orchestrator.run.result import RunResult
 from orchestrator.sweeps.folds import resume_folds, start_folds
@@ -38,4 +38,4 @@ def _report(result: RunResult, store: Store) -> None:
         print(f"Out-of-fold predictions: {fetch(store, store.get_run(result.id), OUT_OF_FOLD)}")
         print(f"Predict with the folds' average: {command_for(store, 'predict', result.id[:12], 'INPUT')}")
     sys.stdout.flush()
-    reported(result, store.uri)
+    mark_reported(result, store.uri)

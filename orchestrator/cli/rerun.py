@@ -89,13 +89,13 @@ def _fields(verdict: Verdict) -> dict[str, Any]:
         "rerun_of": verdict.original.id,
         "identical": verdict.is_identical,
         "same_weights": verdict.has_same_end,
-        "first_difference": verdict.parting and dataclasses.asdict(verdict.parting),
+        "first_difference": verdict.difference and dataclasses.asdict(verdict.difference),
         "changes": verdict.changes,
     }
 
 
 def _lines(store: Store, verdict: Verdict) -> Iterator[str]:
-    original, rerun, parting = verdict.original, verdict.rerun, verdict.parting
+    original, rerun, difference = verdict.original, verdict.rerun, verdict.difference
     names = f"{rerun.name} ({rerun.id[:12]})", f"{original.name} ({original.id[:12]})"
     if verdict.is_identical:
         end = f"a divergence at step {original.tags[tags.DIVERGED]}" if tags.DIVERGED in original.tags else ""
@@ -103,12 +103,13 @@ def _lines(store: Store, verdict: Verdict) -> Iterator[str]:
         same.append(f"{count(verdict.points, 'point')} on the curves")
         yield f"{names[0]} is bit-identical to {names[1]}: {' and '.join(filter(None, same))}."
         return
-    if parting:
+    if difference:
         values = (
-            "not logged" if value is None else repr(value) for value in (parting.original, parting.rerun)
+            "not logged" if value is None else repr(value)
+            for value in (difference.original, difference.rerun)
         )
-        yield f"{names[0]} differs from {names[1]}, first at step {parting.step}."
-        yield "  {} was {} and is {}.".format(parting.metric, *values)
+        yield f"{names[0]} differs from {names[1]}, first at step {difference.step}."
+        yield "  {} was {} and is {}.".format(difference.metric, *values)
         if verdict.last_equal_step is not None:
             yield f"  The curves are the same up to step {verdict.last_equal_step}."
     else:

@@ -10,7 +10,7 @@ from orchestrator.terminal import count, score_text
 def score(value: float | None, deviation: float | None = None) -> str:
     if value is None:
         return ""
-    return score_text(value) + ("" if deviation is None else f" ±{score_text(deviation, like=value)}")
+    return score_text(value) + ("" if deviation is None else f" ±{score_text(deviation, mean=value)}")
 
 
 def rate(value: float | None) -> str:

@@ -6,7 +6,6 @@ The schedule is fitted to the length, and every end is scored, so an extended ru
 import contextlib
 import dataclasses
 import json
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -48,14 +47,11 @@ def tag_after(run_tags: Mapping[str, Any], progress: Progress) -> dict[str, str]
 
 
 class LegCadence(Cadence):
-    """Ends at a recorded step what a clock or a signal once ended. It sets `pause`, the event of `stop`."""
+    """Its time is up at the step where that of the leg was."""
 
-    def __init__(
-        self, leg: Leg, saving: CheckpointSettings, stop: Stop, ledger: TimeLedger, pause: threading.Event
-    ) -> None:
+    def __init__(self, leg: Leg, saving: CheckpointSettings, stop: Stop, ledger: TimeLedger) -> None:
         super().__init__(saving.every_steps, saving.every_seconds, stop, ledger)
-        self._leg, self._pause = leg, pause
-        self._progress = Progress()
+        self._leg, self._progress = leg, Progress()
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
@@ -63,7 +59,6 @@ class LegCadence(Cadence):
         # A rerun that was killed at the very end of a leg must not pass it.
         if self.is_out_of_time():
             progress.stopped_by = "time"
-        self._pause_at_the_end()
         with super().running(progress):
             yield
 
@@ -73,11 +68,3 @@ class LegCadence(Cadence):
     def steps_until_due(self, step: int) -> int | None:
         ahead = super().steps_until_due(step), max(self._leg.last_step - step, 0)
         return min(filter(None, ahead), default=None)
-
-    def save_due(self, progress: Progress, has_new_best: bool, write_s: float) -> bool:
-        self._pause_at_the_end()  # now that the step has been scored and logged
-        return super().save_due(progress, has_new_best, write_s)
-
-    def _pause_at_the_end(self) -> None:
-        if self._leg.is_interrupted and self._progress.step >= self._leg.last_step:
-            self._pause.set()

@@ -45,7 +45,7 @@ def can_continue(store: Store, run: RunInfo) -> bool:
     return (is_cut_off or not run.has_ended) and store.is_ours(run.tags)
 
 
-def reported(result: RunResult, tracking_uri: str | None) -> RunResult:
+def mark_reported(result: RunResult, tracking_uri: str | None) -> RunResult:
     """Call as the user gets the result. From then on, the same command starts a new run."""
     RunFolder(store_at(tracking_uri), result.id).mark_reported()
     return result

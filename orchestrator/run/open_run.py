@@ -162,16 +162,16 @@ def open_run(
     run_tags: Mapping[str, Any],
     earlier: RunInfo | None,
     trial_name: str | None = None,
-    like: Numerics | None = None,
+    inherited: Numerics | None = None,
 ) -> Iterator[OpenRun]:
     """Reopen `earlier`, or create a run with `run_tags` once it is known that there is a device for it.
 
     The run ends with the block: FINISHED, KILLED by a signal, or FAILED by an error.
-    `like` stands for its own numerics until it has recorded any.
+    A rerun has the `inherited` numerics until it has recorded its own.
     """
     is_trial = trial_name is not None
     with contextlib.ExitStack() as stack:
-        recorded = like
+        recorded = inherited
         if earlier:
             run_tags = {**earlier.tags, **{key: run_tags[key] for key in _RENEWED_TAGS}}
             recorder = stack.enter_context(
@@ -179,7 +179,7 @@ def open_run(
             )
             if earlier.status in ("FINISHED", "KILLED") and not is_trial:
                 recorder.status_on_error = earlier.status  # until `checking` has passed
-            if recorded := Numerics.read(recorder.files) or like:
+            if recorded := Numerics.read(recorder.files) or inherited:
                 choose_kernels(recorded.kernels)
         device, team = stack.enter_context(workers_with_numerics(config, recorded))
         if not earlier:

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,7 +14,7 @@ from orchestrator.config.user_code import code_root
 from orchestrator.data.dataset import Dataset
 from orchestrator.devices.budget import usable_cores
 from orchestrator.diagnostics.clock import TimeLedger
-from orchestrator.errors import RunFailed, Stopped, UserError
+from orchestrator.errors import RunFailed, UserError
 from orchestrator.files import link_or_copy
 from orchestrator.inference.model_files import CODE
 from orchestrator.run import legs, numerics
@@ -31,6 +30,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import runs_tagged
 from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.training.cadence import Halt, Paused
 from orchestrator.training.callbacks.pruning import Pruner
 from orchestrator.workers.process import restarted_run
 from orchestrator.workers.supervisor import needs_supervisor
@@ -95,7 +95,9 @@ class Repetition:
         with contextlib.ExitStack() as stack:
             with store.lock(f"rerun-{original.id[:16]}"):
                 earlier = self._unfinished(run_tags)
-                opened = open_run(self.command, store, self.config, run_tags, earlier, like=self.recorded)
+                opened = open_run(
+                    self.command, store, self.config, run_tags, earlier, inherited=self.recorded
+                )
                 run = stack.enter_context(opened)
             with contextlib.suppress(FileNotFoundError):
                 self.inherit(numerics.FILE, run)
@@ -126,11 +128,9 @@ class Repetition:
 
 
 @contextlib.contextmanager
-def repetition_of(
-    store: Store, original: RunInfo, overrides: Sequence[str], pause: threading.Event | None = None
-) -> Iterator[Repetition]:
+def repetition_of(store: Store, original: RunInfo, overrides: Sequence[str]) -> Iterator[Repetition]:
     """Within this, the user's modules are the original's copies."""
-    with started_command(pause) as command, _stored_code(store, original):
+    with started_command() as command, _stored_code(store, original):
         recorded = keep_kernels(store, original)
         before, config = stored_configs(store, original, [*_NOT_INHERITED, *overrides], None)
         changes = changed_settings(before, config)
@@ -151,8 +151,7 @@ def repetition_of(
 
 def rerun_config(store: Store, original: RunInfo, overrides: Sequence[str] = ()) -> str:
     """Train a config's run again, to its end or until it diverges. Returns the new run's id."""
-    pause = threading.Event()
-    with repetition_of(store, original, overrides, pause) as repetition:
+    with repetition_of(store, original, overrides) as repetition:
         config = repetition.config
         if needs_supervisor(config):
             return supervised_on(store, original, rerun_config, overrides)
@@ -163,14 +162,14 @@ def rerun_config(store: Store, original: RunInfo, overrides: Sequence[str] = ())
                 identify(config, dataset.fingerprint, preset.digest if preset else "")
             ) as run:
                 run_id = run.recorder.id
-                _train_legs(repetition, run, dataset, pause)
+                _train_legs(repetition, run, dataset)
         except RunFailed:
             if not (run_id and tags.DIVERGED in store.get_run(run_id).tags):
                 raise
         return run_id
 
 
-def _train_legs(repetition: Repetition, run: OpenRun, dataset: Dataset, pause: threading.Event) -> None:
+def _train_legs(repetition: Repetition, run: OpenRun, dataset: Dataset) -> None:
     ending, config = repetition.original.tags, run.config
     earlier = legs.earlier_legs(ending)
     last = Leg(int(ending.get(tags.STEPS, 0)), None, ending.get(tags.STOPPED_EARLY))
@@ -181,19 +180,17 @@ def _train_legs(repetition: Repetition, run: OpenRun, dataset: Dataset, pause: t
     for number, leg in list(enumerate([*earlier, last]))[len(legs.earlier_legs(run.tags)) :]:
         part = replace(
             run,
-            cadence=LegCadence(leg, config.checkpoint, stop, ledger, pause),
+            cadence=LegCadence(leg, config.checkpoint, stop, ledger),
             tags={**run.tags, **legs.legs_tag(earlier[:number])},
         )
         if leg.total_steps:
             trainer = replace(config.trainer, epochs=None, max_steps=leg.total_steps)
             part = replace(part, config=replace(config, trainer=trainer), earlier=None)
-        try:
-            train_open_run(part, dataset, repetition.pruner(leg))
-        except Stopped:
-            if not pause.is_set():
-                raise
-        pause.clear()
-        stop.raise_if_requested()
+        # A population replaces a member once it has paused, and a search prunes a trial as it evaluates.
+        is_replaced = leg.stopped_by == "pruning" and config.search.kind == "pbt"
+        halt = Halt(leg.last_step, prunes=is_replaced) if is_replaced or leg.is_interrupted else None
+        with contextlib.suppress(Paused):
+            train_open_run(part, dataset, None if halt else repetition.pruner(leg), halt)
         ledger = TimeLedger()  # the next leg takes the time so far from the checkpoint
         if run.team:
             run.team.forget()

@@ -22,7 +22,7 @@ from orchestrator.inference.model_files import CONFIG, PREPROCESSOR
 from orchestrator.run import folds
 from orchestrator.run.data import prepare_for, weights_source
 from orchestrator.run.history import execute_history
-from orchestrator.run.matching import open_matching_run, reported
+from orchestrator.run.matching import mark_reported, open_matching_run
 from orchestrator.run.open_run import Command, OpenRun, open_run, started_command
 from orchestrator.run.provenance import conventions_of, identity_tags, origin_tags
 from orchestrator.run.result import RunResult
@@ -69,7 +69,7 @@ def train(overrides: Sequence[str] | str = ()) -> RunResult:
     """
     arguments = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     config = compose(arguments)
-    return reported(train_config(config, arguments), config.tracking.uri)
+    return mark_reported(train_config(config, arguments), config.tracking.uri)
 
 
 def train_config(config: Config, overrides: Sequence[str]) -> RunResult:

@@ -19,7 +19,7 @@ _HASHES = {tags.DATA_FINGERPRINT: "data", tags.CODE_HASH: "code", tags.PRESET_HA
 
 
 @dataclass(frozen=True)
-class Parting:
+class FirstDifference:
     """The first point at which two runs' curves differ. A run that has no such point has None."""
 
     step: int
@@ -33,8 +33,8 @@ class Verdict:
     original: RunInfo
     rerun: RunInfo
     points: int  # on the original's curves
-    parting: Parting | None
-    last_equal_step: int | None  # of the points before the parting
+    difference: FirstDifference | None
+    last_equal_step: int | None  # of the points before the first difference
     changes: list[str]  # in the data, code, versions, hardware and numerics
 
     @classmethod
@@ -49,11 +49,11 @@ class Verdict:
         # Only the original's names: a later release may log more.
         before, now = (_points(store, run, learned_names(original)) for run in (original, rerun))
         places = sorted(before.keys() | now.keys())
-        differing = (Parting(*place, before.get(place), now.get(place)) for place in places)
-        parting = next((each for each in differing if not _is_same(each.original, each.rerun)), None)
-        equal = [step for step, _ in places if parting and step < parting.step]
+        differing = (FirstDifference(*place, before.get(place), now.get(place)) for place in places)
+        difference = next((each for each in differing if not _is_same(each.original, each.rerun)), None)
+        equal = [step for step, _ in places if difference and step < difference.step]
         changes = list(dict.fromkeys(_changes(store, original, rerun)))
-        return cls(original, rerun, len(before), parting, max(equal, default=None), changes)
+        return cls(original, rerun, len(before), difference, max(equal, default=None), changes)
 
     @property
     def has_same_end(self) -> bool:
@@ -63,12 +63,12 @@ class Verdict:
 
     @property
     def is_identical(self) -> bool:
-        return self.has_same_end and self.parting is None
+        return self.has_same_end and self.difference is None
 
     def record(self, store: Store) -> None:
         """From here on, the same command starts another rerun."""
         outcome = "bit-identical" if self.is_identical else "differs"
-        where = f" from step {self.parting.step}" if self.parting else ""
+        where = f" from step {self.difference.step}" if self.difference else ""
         with store.errors():
             store.client.set_tag(self.rerun.id, tags.RERUN_OUTCOME, outcome + where, synchronous=True)
 

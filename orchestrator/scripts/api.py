@@ -11,7 +11,7 @@ from orchestrator.config.identity import identify
 from orchestrator.config.script import FIT_CALL
 from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.errors import UserError
-from orchestrator.run.matching import open_matching_run, reported
+from orchestrator.run.matching import mark_reported, open_matching_run
 from orchestrator.run.open_run import started_command
 from orchestrator.run.provenance import identity_tags, origin_tags
 from orchestrator.scripts.command import UNSEEN_DATA, finish, set_aside_if_different
@@ -67,7 +67,7 @@ def fit(model: Any, *arguments: Any, overrides: Sequence[str] | str = (), **name
                     with script.active(), set_aside_if_different(run):
                         history = model.fit(*arguments, **named)
                     model.history.run = finish(script)
-                reported(model.history.run, store.uri)
+                mark_reported(model.history.run, store.uri)
                 return history
             except NotTheSameRun as difference:
                 note(f"Starting anew: {difference}.")

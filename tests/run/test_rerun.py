@@ -9,11 +9,13 @@ import orchestrator
 from orchestrator.checkpoints.folder import Checkpoints
 from orchestrator.config.compose import compose
 from orchestrator.run import provenance
+from orchestrator.run.open_run import started_command
 from orchestrator.run.result import RunResult
-from orchestrator.run.train import Trial, train_trial
+from orchestrator.run.train import Trial, open_trial, prepare_like, train_open_run, train_trial
 from orchestrator.tracking.lookup import find_run
+from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
-from orchestrator.training.cadence import Cadence
+from orchestrator.training.cadence import Cadence, Halt
 from tests.runs import SMALL, assert_same_run, run_ids
 from tests.samples import write_csv
 
@@ -123,6 +125,19 @@ def test_a_pruned_trial_is_repeated_to_the_step_where_it_was_pruned(project, cli
     trial = train_trial(compose(OWN), OWN, Trial(parent.id, "0", "trial"), lambda report: True)
     assert (trial.steps, trial.stopped_by) == (8, "pruning")
     assert_repeats(cli, trial)
+
+
+@pytest.mark.slow
+def test_a_replaced_member_of_a_population_is_repeated_to_its_last_pause(workdir, cli):
+    overrides = [*SMALL, "trainer.log_every=3", "search=pbt"]
+    config, store = compose(overrides), open_store()
+    dataset = prepare_like(None, config, store)
+    with Recorder.create(store, "digits", None, {}) as parent, started_command() as command:
+        trial = Trial(parent.id, "0", "member")
+        with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
+            member = train_open_run(run, dataset, halt=Halt(8, prunes=True))
+    assert (member.steps, member.stopped_by) == (8, "pruning")
+    assert "is bit-identical to member" in cli("rerun", member.id).stdout
 
 
 @pytest.mark.slow
