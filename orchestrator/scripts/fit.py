@@ -153,7 +153,7 @@ def _fit_in_engine(
         checkpoints = Checkpoints(folder, run.config.checkpoint.keep, run.recorder.sync)
         stack.callback(checkpoints.close)
         saver = Saver(state, checkpoints, requires_finite=False)
-        course = FitCourse(script, model, stream, stepper, saver)
+        course = FitCourse(script, model, stream, stepper, saver, callbacks)
         progress = _starting_point(script, epochs, saver)
 
         no_rates = np.zeros(0)  # `_EpochLog` logs the rate

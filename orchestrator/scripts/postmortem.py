@@ -1,6 +1,7 @@
 """The post-mortem of a call of `fit`. The script goes on afterwards, as it does under Keras."""
 
 import contextlib
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,10 +16,11 @@ from orchestrator.data.fields import Batch
 from orchestrator.diagnostics.divergence import DIVERGENCE_FILE
 from orchestrator.run.open_run import OpenRun
 from orchestrator.scripts.epochs import STATE
+from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.scripts.past_batches import PastBatches
 from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.stepper import ModelStepper
-from orchestrator.scripts.stream import Stream
+from orchestrator.scripts.stream import EpochBlock, Stream
 from orchestrator.terminal import warn
 from orchestrator.training.postmortem.course import Course, NamedRow, loaded
 from orchestrator.training.postmortem.culprits import Cell
@@ -44,6 +46,7 @@ class FitCourse(Course):
         stream: Stream,
         stepper: ModelStepper,
         saver: Saver,
+        callbacks: KerasCallbacks,
     ) -> None:
         run = script.run
         self._is_watching = _wants_a_finding(run)
@@ -52,6 +55,8 @@ class FitCourse(Course):
         self._past, self._finite_at = PastBatches(stream.source, script.step), script.step
         rates = map(rate_variable, self.state.optimizers)
         self._rates = [backend_variable(rate) for rate in rates if rate is not None]
+        # Without any, a rate can change only between epochs. TerminateOnNaN only looks.
+        self._has_batch_hooks = bool(set(callbacks.with_train_batch_hooks) - {"TerminateOnNaN"})
         self._first_batch = stream.peek()
 
     @contextlib.contextmanager
@@ -65,7 +70,9 @@ class FitCourse(Course):
             return
         super().after_steps(progress, block)
         self._past.add(block)
-        self._note_rates(block.step, [_read(rate) for rate in self._rates])
+        assert isinstance(block, EpochBlock)
+        if self._has_batch_hooks or block.position.batches == block.count or not self._changes:
+            self._note_rates(block.step, [_read(rate) for rate in self._rates])
         if not _has_finite_losses(self._trainer.logs):
             self._examine(Fault("loss", block.step + 1, progress.step))
 
@@ -185,4 +192,4 @@ def _losses(logs: Any) -> list[Any]:
 
 
 def _has_finite_losses(logs: Any) -> bool:
-    return all(np.isfinite(loss.numpy()).all() for loss in _losses(logs))
+    return all(math.isfinite(each) for loss in _losses(logs) for each in loss.numpy().flat)

@@ -172,3 +172,12 @@ def test_a_fit_that_cannot_be_replayed_says_so(workdir, finding, options, overri
     fit(model, *table(r87c1=np.nan), batch_size=100, verbose=0, overrides=overrides)
     assert verdict(finding()) == ("unknown", None, [])
     assert f"{why} cannot be replayed" in finding()["message"]
+
+
+def test_a_rate_that_a_callback_raises_in_mid_epoch_is_replayed(workdir, finding):
+    model = compiled(faults.linear(1), keras.optimizers.SGD(0.001))
+    raises = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: batch == 9 and model.optimizer.learning_rate.assign(1.0)
+    )
+    fit(model, *table(), batch_size=4, verbose=0, callbacks=[raises])
+    assert (finding()["cause"], finding()["step"] > 10) == ("learning_rate", True), finding()["message"]

@@ -118,7 +118,7 @@ def _evidence(clues: Clues) -> list[str]:
             "When that step is run by itself, its loss and gradient are finite. See the optimizer.",
         ]
     spread = {
-        True: "Other batches are finite, but no single row is to blame.",
+        True: "Some rows are sound, but too many fail to blame them, or they fail only together.",
         False: "Other batches fail too.",
     }
     is_known = clues.spares_other_batches is not None and not clues.obstacle
