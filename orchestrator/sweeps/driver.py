@@ -4,13 +4,14 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from orchestrator.config.placement import SearchSettings
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.reports.summary import is_known_only_at_the_end, number
 from orchestrator.run.result import RunResult
 from orchestrator.sweeps.board import Board
+from orchestrator.sweeps.kernels import OtherKernels
 from orchestrator.sweeps.member import Waiting
 from orchestrator.sweeps.pool import Died, Pool, PoolJob, Started
 from orchestrator.sweeps.record import SweepRecord
@@ -40,6 +41,7 @@ class SweepDriver:
     is_out_of_time: Callable[[], bool] = lambda: False
     refused: set[int] = field(default_factory=set)  # the trials that failed for a mistake of the user's
     _deaths: Counter[int] = field(default_factory=Counter)
+    _kernels: dict[int, str] = field(default_factory=dict)
     _heard_at: dict[int, float] = field(default_factory=dict)
 
     def run(self, stop: Stop, only: Sequence[TrialRecord] | None = None) -> None:
@@ -79,7 +81,10 @@ class SweepDriver:
 
     def _submit(self, trial: TrialRecord) -> None:
         try:
-            self.pool.submit(self.job_for(trial))
+            job = self.job_for(trial)
+            self.pool.submit(
+                replace(job, demand=replace(job.demand, kernels=self._kernels.get(trial.number)))
+            )
         except UserError as error:  # a sampled combination of values that are each fine
             self._end(trial, Ended(error=str(error)))
 
@@ -115,6 +120,9 @@ class SweepDriver:
                 raise RunFailed("The disk is full.\nMake room, then run the same command again.")
             case Ended(stopped=True) if not self.pool.stopping:
                 self._retry(job, trial, "it was interrupted")
+            case Ended(result=OtherKernels(kernels)):
+                trial.state, self._kernels[trial.number] = "waiting", kernels
+                self._submit(trial)
             case Ended(result=Waiting() as waiting):
                 trial.state, trial.run_id, trial.paused_at = "waiting", waiting.run_id, waiting.step
                 self.record.save_trial(trial)

@@ -8,6 +8,7 @@ from pathlib import Path
 from orchestrator.compat.mlflow import import_mlflow
 from orchestrator.config.schema import Config
 from orchestrator.config.user_code import code_root
+from orchestrator.devices import runtime
 from orchestrator.devices.discovery import NO_GPU_MASK
 from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.devices.session import accept_assignment
@@ -15,6 +16,7 @@ from orchestrator.errors import Stopped
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import Trial, train_trial
 from orchestrator.scripts.trial import run_script_trial
+from orchestrator.sweeps.kernels import OtherKernels, other_kernels
 from orchestrator.sweeps.member import Turn, Waiting, train_member
 from orchestrator.sweeps.worker import DriverLink
 from orchestrator.terminal import warn
@@ -34,7 +36,14 @@ class TrialRequest:
     turn: Turn | None = None  # for a member of a population
 
 
-def warm_up(working_folder: Path, variables: Mapping[str, str], trains_here: bool) -> None:
+def warm_up(
+    working_folder: Path,
+    variables: Mapping[str, str],
+    trains_here: bool,
+    may_choose: bool,
+    kernels: str | None,
+) -> None:
+    """`may_choose` says that the driver, and not the user, has set the variables that choose kernels."""
     import ray
 
     os.chdir(working_folder)
@@ -43,12 +52,14 @@ def warm_up(working_folder: Path, variables: Mapping[str, str], trains_here: boo
     if not gpu_ids:
         os.environ.update(NO_GPU_MASK)  # Ray leaves every GPU in sight of a worker that asked for none
     accept_assignment(gpu_ids)
+    runtime.state.owns_onednn_switch = may_choose
     if trains_here:  # a script gets a process of its own
+        runtime.choose_kernels(kernels)
         import_tensorflow()
         import_mlflow()
 
 
-def run_trial(request: TrialRequest, link: DriverLink) -> RunResult | Waiting:
+def run_trial(request: TrialRequest, link: DriverLink) -> RunResult | Waiting | OtherKernels:
     """Train one trial. While the tracking server is unavailable it waits, until the driver stops it."""
     # A fold that was cut short would spoil the mean and the average of the others.
     time_up = None if request.config.data.folds else link.time_up
@@ -65,6 +76,9 @@ def run_trial(request: TrialRequest, link: DriverLink) -> RunResult | Waiting:
                         trial,
                         lambda report: link.ask(report) or link.time_up.is_set(),
                     )
+                inheritance = request.turn and request.turn.inheritance
+                if other := other_kernels(request.config, trial, inheritance.folder if inheritance else None):
+                    return other
                 if request.turn:
                     return train_member(request.config, request.overrides, trial, link.ask, request.turn)
                 return train_trial(request.config, request.overrides, trial, link.ask)

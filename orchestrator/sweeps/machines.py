@@ -19,7 +19,7 @@ from orchestrator.cluster.remote import on_every_node, require_shared_locks, req
 from orchestrator.cluster.session import connect, is_cluster
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.config.schema import Config
-from orchestrator.devices import claims, discovery
+from orchestrator.devices import claims, discovery, runtime
 from orchestrator.devices.advice import why_no_gpu
 from orchestrator.devices.budget import usable_cores, usable_memory
 from orchestrator.devices.gpu import Gpu
@@ -165,7 +165,8 @@ class Capacity:
         self._demands: dict[str, Demand] = {}
         # A cluster's workers have an environment of their own, and need the server's credentials.
         settings = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
-        warm_up = functools.partial(job.warm_up, Path.cwd(), settings, not plan.shared.script.path)
+        trains_here, may_choose = not plan.shared.script.path, runtime.state.owns_onednn_switch
+        warm_up = functools.partial(job.warm_up, Path.cwd(), settings, trains_here, may_choose)
         # Locally, trials reserve no CPUs from Ray, so that tasks that prepare data can still be scheduled.
         self.pool = Pool(found.ray, found.nodes, warm_up, reserve_cpus=not found.local)
         self.slots = max(self.demand(config.device).slots(found.nodes()) for config in plan.checked)

@@ -30,6 +30,7 @@ class Demand:
     gpus: float
     most: int | None  # at a time
     runtime: tuple[Any, ...] = ()  # the other settings that TensorFlow fixes when it starts
+    kernels: str | None = None  # those that a started trial recorded, where a new one would get others
 
     def slots(self, nodes: Sequence[Node]) -> int:
         if self.most:

@@ -1,5 +1,6 @@
 """Warm workers on Ray, and the jobs that wait for them."""
 
+import functools
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -49,7 +50,11 @@ class Pool:
     """A job is given only to a worker that is ready, so one that Ray cannot place holds nothing up."""
 
     def __init__(
-        self, ray: Any, nodes: Callable[[], Sequence[Node]], warm_up: Callable[[], None], reserve_cpus: bool
+        self,
+        ray: Any,
+        nodes: Callable[[], Sequence[Node]],
+        warm_up: Callable[[str | None], None],
+        reserve_cpus: bool,
     ) -> None:
         self.stopping = self.time_up = False
         self.keeps_idle_workers = False  # for jobs that come in rounds
@@ -121,8 +126,8 @@ class Pool:
     def _fit_workers(self) -> None:
         """End the workers that no job waits for, which frees their devices, and start the missing ones."""
         for slot in list(self._slots):
-            is_idle = slot.job is None and not (self._waiting[slot.demand] or self.keeps_idle_workers)
-            if is_idle and (slot.call is None or self.has_room):
+            is_wanted = self._waiting[slot.demand] or (self.keeps_idle_workers and not self.waiting)
+            if slot.job is None and not is_wanted and (slot.call is None or self.has_room):
                 self._retire(slot)
         for demand, jobs in self._waiting.items():
             starting = sum(slot.demand == demand and slot.job is None for slot in self._slots)
@@ -161,7 +166,8 @@ class Pool:
     def _add_worker(self, demand: Demand) -> None:
         cpus = demand.cpus if self._reserve_cpus else 0
         actor = self._actor_class.options(num_cpus=cpus, num_gpus=demand.gpus).remote()
-        self._slots.append(_Slot(demand, actor, actor.warm_up.remote(self._warm_up)))
+        warm_up = functools.partial(self._warm_up, demand.kernels)
+        self._slots.append(_Slot(demand, actor, actor.warm_up.remote(warm_up)))
 
     def _retire(self, slot: _Slot) -> None:
         self._slots.remove(slot)

@@ -27,7 +27,7 @@ def ray():
 
 @pytest.fixture
 def pool(ray):
-    opened = Pool(ray, lambda: NODES, lambda: None, reserve_cpus=True)
+    opened = Pool(ray, lambda: NODES, lambda kernels: None, reserve_cpus=True)
     yield opened
     opened.close()
 
@@ -105,7 +105,7 @@ def test_an_error_a_death_and_printed_lines_reach_the_driver_and_stop_no_other_j
 
 def test_workers_that_cannot_start_end_the_sweep(ray, monkeypatch):
     monkeypatch.setattr(pools, "MOST_FAILED_STARTS", 1)
-    broken = Pool(ray, lambda: NODES, lambda: __import__("no_such_module"), reserve_cpus=True)
+    broken = Pool(ray, lambda: NODES, lambda kernels: __import__("no_such_module"), reserve_cpus=True)
     with pytest.raises(RunFailed, match="no_such_module"):
         drain(broken, [(ALONE, print)])
 

@@ -1,12 +1,15 @@
 """Sweeps with real trials."""
 
 import json
+import os
 from pathlib import Path
 
 import psutil
 import pytest
 
 from orchestrator.devices.budget import usable_cores
+from orchestrator.devices.runtime import kernels_in_use
+from orchestrator.run.open_run import stored_numerics
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import find_run
@@ -55,6 +58,27 @@ def test_a_trial_whose_worker_and_driver_are_killed_has_the_bits_of_the_same_run
         assert alone.tags[tags.WEIGHTS_SHA256] == trial.tags[tags.WEIGHTS_SHA256]
         assert curves(alone.id) == curves(trial.id)
     assert min(json.loads(trials[1].tags[tags.RESUMED_AT])) > 0
+
+
+@pytest.mark.slow
+def test_a_resumed_trial_takes_back_its_kernels_and_a_new_one_does_not_get_them(cli_process):
+    command = ["-m", *HELD, "optimizer.learning_rate=0.002,0.003", "search.parallel=1"]
+    usual = {name: value for name, value in os.environ.items() if name != "TF_ENABLE_ONEDNN_OPTS"}
+    if "oneDNN" not in kernels_in_use():
+        pytest.skip("new runs do not use oneDNN on this machine")
+    Path("hold-0.002").touch()
+    with start(*command, env=usual | {"TF_ENABLE_ONEDNN_OPTS": "0"}) as driver:
+        worker = held_worker(driver)
+        driver.kill()
+    psutil.wait_procs([worker], timeout=10)
+    Path("hold-0.002").unlink()
+    again = cli_process(*command, env=usual)
+    assert again.returncode == 0, again.stderr
+    _, (resumed, new) = trials_of_last_sweep()
+    assert min(json.loads(resumed.tags[tags.RESUMED_AT])) > 0
+    assert tags.NOT_BIT_EXACT not in resumed.tags
+    assert "Eigen" in stored_numerics(open_store(), resumed).kernels
+    assert "oneDNN" in stored_numerics(open_store(), new).kernels
 
 
 @pytest.mark.slow
