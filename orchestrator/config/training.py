@@ -52,6 +52,12 @@ class TrainerSettings:
             is_span = len(steps) == 2 and 0 <= steps[0] < steps[1]
             require(is_span, "trainer.profile_steps", steps, "two rising steps, as in [100,120]")
 
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return min(filter(None, (self.max_steps, (self.epochs or 0) * steps_per_epoch)))
+
+    def evaluation_interval(self, steps_per_epoch: int) -> int:
+        return self.eval_every or steps_per_epoch
+
 
 @dataclass
 class ScheduleSettings:

@@ -24,6 +24,7 @@ PARTS = ("graph", "preprocessor", "config.yaml", "code", "keras.json")
 GRAPH, PREPROCESSOR, CONFIG, CODE, KERAS_CONFIG = PARTS
 # A script's first batch. It lies beside the run's files, so that no rows are sent to a tracking server.
 FIRST_BATCH = "first-batch.npz"
+HARD_NEGATIVES = "hard-negatives.npy"  # among the run's files
 _MANIFEST = "model.json"
 _KINDS = ("model", "other")
 

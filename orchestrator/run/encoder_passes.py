@@ -21,6 +21,7 @@ from orchestrator.data.store.arrays import map_array, offsets_of
 from orchestrator.data.store.cache import explaining_failures, require_room
 from orchestrator.errors import UserError
 from orchestrator.files import whole_file
+from orchestrator.inference.model_files import HARD_NEGATIVES
 from orchestrator.models.pretrained.model import Pretrained
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.open_run import OpenRun
@@ -31,8 +32,6 @@ from orchestrator.tasks.towers import TwoTowers
 from orchestrator.terminal import note
 from orchestrator.training.evaluation import as_tensors, batch_signature
 from orchestrator.training.stepper import StepPlan
-
-HARD_NEGATIVES = "hard-negatives.npy"
 
 
 class EncoderPasses:

@@ -153,13 +153,13 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
 def _intervals(run: OpenRun, task: Task, batches: Batches) -> tuple[int, int, int]:
     """The steps in all, between log points and between evaluations."""
     trainer = run.config.trainer
-    total = min(filter(None, (trainer.max_steps, (trainer.epochs or 0) * batches.steps_per_epoch)))
+    total = trainer.total_steps(batches.steps_per_epoch)
     if total < (trainer.max_steps or 0):
         note(
             f"trainer.epochs={trainer.epochs} ends this run at step {total}, before trainer.max_steps. "
             "To lift it: trainer.epochs=null"
         )
-    eval_every = trainer.eval_every or batches.steps_per_epoch
+    eval_every = trainer.evaluation_interval(batches.steps_per_epoch)
     if (trainer.monitor or "").startswith("train/") and not trainer.log_every:
         return total, eval_every, eval_every  # so that the metric is the mean since the last evaluation
     # A run that is extended keeps the logging interval that its first length gave it.

@@ -21,6 +21,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.training.learning_rates import CONFIGURED_RATES
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver, TrainingState, name_of
 
@@ -103,6 +104,9 @@ def _forked(
         if (config.hooks, config.optimizer) == (before.hooks, before.optimizer)
         else [],
         hook_states=inherited.hook_states if config.hooks == before.hooks else [],
+        callback_states={
+            key: kept for key, kept in inherited.callback_states.items() if key == CONFIGURED_RATES
+        },
     )
 
 

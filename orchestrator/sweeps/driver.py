@@ -148,7 +148,7 @@ class SweepDriver:
             trial.score = objective.best(score for _, score in trial.evaluations)
             if self.search.should_prune(trial, objective):
                 trial.pruned_at = report.step
-            self.record.save_trial(trial)
+        self.record.save_trial(trial)
         return report.step == trial.pruned_at
 
     def _retry(self, job: PoolJob, trial: TrialRecord, reason: str) -> None:

@@ -17,7 +17,7 @@ from orchestrator.run.result import RunResult
 from orchestrator.run.train import Trial, train_trial
 from orchestrator.scripts.trial import run_script_trial
 from orchestrator.sweeps.kernels import OtherKernels, other_kernels
-from orchestrator.sweeps.member import Turn, Waiting, train_member
+from orchestrator.sweeps.member import MemberRound, Waiting, train_member
 from orchestrator.sweeps.worker import DriverLink
 from orchestrator.terminal import warn
 from orchestrator.tracking.store import ServerUnavailable
@@ -33,7 +33,7 @@ class TrialRequest:
     name: str
     overrides: Sequence[str]
     code: Path
-    turn: Turn | None = None  # for a member of a population
+    member_round: MemberRound | None = None  # for a member of a population
 
 
 def warm_up(
@@ -76,11 +76,13 @@ def run_trial(request: TrialRequest, link: DriverLink) -> RunResult | Waiting | 
                         trial,
                         lambda report: link.ask(report) or link.time_up.is_set(),
                     )
-                inheritance = request.turn and request.turn.inheritance
+                inheritance = request.member_round and request.member_round.inheritance
                 if other := other_kernels(request.config, trial, inheritance.folder if inheritance else None):
                     return other
-                if request.turn:
-                    return train_member(request.config, request.overrides, trial, link.ask, request.turn)
+                if request.member_round:
+                    return train_member(
+                        request.config, request.overrides, trial, link.ask, request.member_round
+                    )
                 return train_trial(request.config, request.overrides, trial, link.ask)
         except ServerUnavailable as error:
             if not has_warned:

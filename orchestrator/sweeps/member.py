@@ -8,6 +8,7 @@ from orchestrator.checkpoints import folder as checkpoints
 from orchestrator.config.schema import Config
 from orchestrator.errors import UserError
 from orchestrator.files import link_or_copy, whole_folder
+from orchestrator.inference.model_files import HARD_NEGATIVES
 from orchestrator.run import numerics
 from orchestrator.run.data import prepare_for
 from orchestrator.run.history import WAITING
@@ -21,8 +22,7 @@ from orchestrator.tracking.session import open_store
 from orchestrator.training.cadence import Halt, Paused
 from orchestrator.training.callbacks.pruning import Pruner
 
-# All that a resume reads. The last is a pretrained encoder's, whose module would import TensorFlow.
-_INHERITED = (numerics.FILE, f"{checkpoints.FOLDER}/", "hard-negatives.npy")
+_INHERITED = (numerics.FILE, f"{checkpoints.FOLDER}/", HARD_NEGATIVES)  # all that a resume reads
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Inheritance:
 
 
 @dataclass(frozen=True)
-class Turn:
+class MemberRound:
     halt: Halt
     inheritance: Inheritance | None
 
@@ -47,7 +47,7 @@ class Waiting(Exception):
 
 
 def train_member(
-    config: Config, overrides: Sequence[str], trial: Trial, report: Pruner, turn: Turn
+    config: Config, overrides: Sequence[str], trial: Trial, report: Pruner, member_round: MemberRound
 ) -> RunResult | Waiting:
     with started_command(trial.stop) as command:
         store = open_store(config.tracking.uri)
@@ -56,14 +56,14 @@ def train_member(
         dataset = prepare_for(config, store, describe=False)
         try:
             with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
-                if turn.inheritance:
-                    _inherit(run, turn.inheritance)
+                if member_round.inheritance:
+                    _inherit(run, member_round.inheritance)
                 try:
-                    return train_open_run(run, dataset, report, turn.halt)
+                    return train_open_run(run, dataset, report, member_round.halt)
                 except Paused as paused:
-                    if paused.step > turn.halt.step:
+                    if paused.step > member_round.halt.step:
                         raise UserError(
-                            f"{run.recorder.name} was trained past step {turn.halt.step} outside its sweep.\n"
+                            f"{run.recorder.name} was trained past step {member_round.halt.step} outside its sweep.\n"
                             "Start the sweep anew with resume=never."
                         ) from None
                     run.recorder.status_on_error = WAITING

@@ -16,8 +16,7 @@ from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
 from orchestrator.config.search_path import PACKAGED_CONF, ConfigDir, groups
 from orchestrator.errors import UserError
 from orchestrator.redaction import HIDDEN, value_without_secrets, without_secrets
-from orchestrator.run.folds import trains_all_folds
-from orchestrator.sweeps.rounds import check_population, pinned_overrides
+from orchestrator.sweeps.kinds import KINDS
 from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, read_space
 from orchestrator.terminal import warn
@@ -113,16 +112,10 @@ class SweepPlan:
         configs = TrialConfigs(space, config_dir)
         settings = configs.first.search
         size = planned_trials(settings, space)
-        if settings.kind == "pbt":
-            check_population(space, [configs.of(choices) for choices in space.each_value()], size)
-            if pinned := pinned_overrides(configs.first):
-                return cls.of(Space(_latest(*space.fixed, *pinned), space.axes), config_dir)
         checked = [configs.of(choices) for choices in configs_to_check(settings, space, configs.data_keys)]
-        if settings.kind == "asha" and any(map(trains_all_folds, checked)):
-            raise UserError(
-                "search=asha prunes at evaluations, and the mean of data.folds is known only at the end.\n"
-                "Use search=tpe, random or grid."
-            )
+        KINDS[settings.kind].check(space, checked, size)
+        if pinned := KINDS[settings.kind].pinned_overrides(configs.first):
+            return cls.of(Space(_latest(*space.fixed, *pinned), space.axes), config_dir)
         relative = {config.init_from for config in checked} & _RELATIVE
         if len(relative) > 1:
             raise UserError("A sweep cannot start from both last and best.\nGive the runs' names or ids.")
@@ -231,7 +224,7 @@ def widened(
         )
         _refuse_another_sweep(before, after)
     plan = SweepPlan.of(Space(fixed, {**old.axes, **joined}), config_dir)
-    if plan.shared.search.kind == "pbt" and new.axes:
+    if KINDS[plan.shared.search.kind].has_rounds and new.axes:
         raise UserError(
             "A population cannot take new values once it has started.\nStart a new sweep with -m."
         )
@@ -268,7 +261,7 @@ def _refuse_another_sweep(old: Config, new: Config) -> None:
 
 def _defining_values(config: Config) -> dict[str, Any]:
     search = flatten(dataclasses.asdict(config.search), "search.")
-    adjustable = set(_ADJUSTABLE) - ({"search.trials"} if config.search.kind == "pbt" else set())
+    adjustable = set(_ADJUSTABLE) - ({"search.trials"} if KINDS[config.search.kind].has_rounds else set())
     return essential_values(config) | {key: value for key, value in search.items() if key not in adjustable}
 
 

@@ -19,9 +19,10 @@ from orchestrator.run.data import prepare_for
 from orchestrator.sweeps import rounds
 from orchestrator.sweeps.driver import SweepDriver
 from orchestrator.sweeps.job import TrialRequest
-from orchestrator.sweeps.member import Inheritance, Turn, copy_state
+from orchestrator.sweeps.member import Inheritance, MemberRound, copy_state
 from orchestrator.sweeps.search import Grid, Search, open_search
 from orchestrator.sweeps.session import Sweep
+from orchestrator.sweeps.space import Choices
 from orchestrator.sweeps.trials import TrialRecord
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
@@ -41,8 +42,9 @@ class Population(Sweep):
         trainer, dataset = config.trainer, prepare_for(config, self.data.store, describe=False)
         rows = with_negatives(dataset.splits, config.data.negatives)["train"]
         epoch = Batches(rows, dataset.preprocessor.fields, trainer.batch_size, config.seed).steps_per_epoch
-        total = min(filter(None, (trainer.max_steps, (trainer.epochs or 0) * epoch)))
-        return rounds.round_ends(config.search.rounds, total, trainer.eval_every or epoch)
+        return rounds.round_ends(
+            config.search.rounds, trainer.total_steps(epoch), trainer.evaluation_interval(epoch)
+        )
 
     @property
     def _copies(self) -> Path:
@@ -62,40 +64,43 @@ class Population(Sweep):
             first = open_search(self.plan.shared.search, self.plan.space, self.trials, None)
             for number in range(len(self.trials), self.plan.size):
                 self._add(TrialRecord(number, first.propose(number) or {}))
-        return _NoMore(self.plan.space, [])
+        return _NoProposals(self.plan.space, [])
 
     def train(self, driver: SweepDriver, stop: Stop) -> None:
         driver.pool.keeps_idle_workers = True
         for trial in self.trials:
             if trial.state == "failed" and not self._has_diverged(trial):
                 trial.state, trial.error = "waiting", None
-        members, born = self.trials[: self.plan.size], self.plan.size
+        members, next_number = self.trials[: self.plan.size], self.plan.size
         leaving: list[TrialRecord] = []
+        diverged: list[Choices] = []
         for number, end in enumerate(self._ends, 1):
             self._end = end
             due = [one for one in members if not one.ended and one.paused_at < end]
             driver.run(stop, [*due, *leaving])
-            self._refuse_mishaps(driver)
+            self._raise_for_failures(driver)
+            self._require_evaluated(members, end)
             if due:
                 shutil.rmtree(self._copies, ignore_errors=True)
-            able = rounds.standing(members, end, driver.objective) if driver.objective else []
-            if not able:  # the last round, or all have failed or ended early
+            ranking = rounds.standing(members, end, driver.objective) if driver.objective else []
+            if not ranking:  # the last round, or all have failed or ended early
                 self._prune(members, end)
                 driver.run(stop, members)
                 break
             if due and driver.objective:
-                score = f"{driver.objective.metric} {wording.score(dict(able[0].evaluations)[end])}"
+                score = f"{driver.objective.metric} {wording.score(dict(ranking[0].evaluations)[end])}"
                 note(
-                    f"Round {number} of {len(self._ends)}, step {end}: trial {able[0].number} leads, {score}."
+                    f"Round {number} of {len(self._ends)}, step {end}: trial {ranking[0].number} leads, {score}."
                 )
-            changes = rounds.replacements(driver.settings, self.plan.space, members, able, end)
+            diverged += [one.choices for one in members if one.state == "failed" and one.paused_at < end]
+            changes = rounds.replacements(driver.settings, self.plan.space, members, ranking, end, diverged)
             leaving = [change.worse for change in changes]
             self._prune(leaving, end)
             for change in changes:
-                if born == len(self.trials):
+                if next_number == len(self.trials):
                     self._add_heir(driver, change, end)
-                members = [*(one for one in members if one is not change.worse), self.trials[born]]
-                born += 1
+                members = [*(one for one in members if one is not change.worse), self.trials[next_number]]
+                next_number += 1
         shutil.rmtree(self._copies, ignore_errors=True)
 
     def request(self, trial: TrialRecord) -> TrialRequest:
@@ -103,7 +108,7 @@ class Population(Sweep):
         plain, history = super().request(trial), self._history(trial)
         halt = Halt(trial.pruned_at, prunes=True) if trial.pruned_at else Halt(self._end)
         if trial.source is None:
-            return dataclasses.replace(plain, turn=Turn(halt, None))
+            return dataclasses.replace(plain, member_round=MemberRound(halt, None))
         entries = [{UNTIL: step} | {key: float(text) for key, text in had.items()} for step, had in history]
         trainer = dataclasses.replace(plain.config.trainer, history=entries)
         source = self.trials[trial.source].run_id or ""
@@ -111,7 +116,9 @@ class Population(Sweep):
             plain,
             config=dataclasses.replace(plain.config, trainer=trainer),
             overrides=[*plain.overrides, history_override(history)],
-            turn=Turn(halt, Inheritance(source, trial.since, self._copies / str(trial.number))),
+            member_round=MemberRound(
+                halt, Inheritance(source, trial.since, self._copies / str(trial.number))
+            ),
         )
 
     def _history(self, trial: TrialRecord) -> list[tuple[int, dict[str, str]]]:
@@ -140,7 +147,7 @@ class Population(Sweep):
             if not member.ended:
                 member.pruned_at = step
 
-    def _refuse_mishaps(self, driver: SweepDriver) -> None:
+    def _raise_for_failures(self, driver: SweepDriver) -> None:
         """To replace a member for a lost worker or a full device would make the outcome depend on that."""
         for trial in self.trials:
             if trial.state == "failed" and not self._has_diverged(trial):
@@ -150,11 +157,20 @@ class Population(Sweep):
                     f"{self.how_to_continue()}"
                 )
 
+    def _require_evaluated(self, members: list[TrialRecord], end: int) -> None:
+        """The rounds' ends are worked out here, and a member that disagrees must not pass as a bad one."""
+        for member in members:
+            if member.paused_at == end and (member.steps < end or end == self._ends[-1]):
+                raise RunFailed(
+                    f"Trial {member.number} has other steps than the sweep planned for its round at {end}.\n"
+                    "Start the sweep anew with resume=never."
+                )
+
     def _has_diverged(self, trial: TrialRecord) -> bool:
         runs = runs_tagged(self.data.store, {tags.PARENT: self.parent.id, tags.TRIAL: str(trial.number)})
         return any(tags.DIVERGED in run.tags for run in runs)
 
 
-class _NoMore(Grid):
+class _NoProposals(Grid):
     def propose(self, number: int) -> None:
         return None

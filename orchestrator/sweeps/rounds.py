@@ -16,6 +16,7 @@ from orchestrator.sweeps.trials import Objective, TrialRecord
 from orchestrator.terminal import count
 
 DEFAULT_ROUNDS = 10
+_MOST_DRAWS = 16
 # The values that a member has had go into a param and a tag, which MLflow cuts at 6000 and 8000 characters.
 _LONGEST_HISTORY = 5000
 # These are near 1, and what counts is their distance from it.
@@ -88,31 +89,36 @@ def replaced_each_round(settings: SearchSettings, size: int) -> int:
 
 def standing(members: Sequence[TrialRecord], step: int, objective: Objective) -> list[TrialRecord]:
     """Those that paused at `step` with a score, the best there first. A tie goes to the older."""
-    able = [one for one in members if one.paused_at >= step and step in dict(one.evaluations)]
-    return sorted(able, key=lambda one: (-objective.gain(dict(one.evaluations)[step]), one.number))
+    ranking = [one for one in members if one.paused_at >= step and step in dict(one.evaluations)]
+    return sorted(ranking, key=lambda one: (-objective.gain(dict(one.evaluations)[step]), one.number))
 
 
 def replacements(
-    settings: SearchSettings, space: Space, members: Sequence[TrialRecord], able: list[TrialRecord], step: int
+    settings: SearchSettings,
+    space: Space,
+    members: Sequence[TrialRecord],
+    ranking: list[TrialRecord],
+    step: int,
+    diverged: Sequence[Choices] = (),
 ) -> list[Replacement]:
-    """For the worst members, and for all that are not `able`, which is their `standing` at `step`."""
+    """For the worst of `ranking`, the `standing` at `step`, and for all members that are not in it."""
     share = replaced_each_round(settings, len(members))
-    kept = able[: len(members) - share]
+    kept = ranking[: len(members) - share]
     leaving = sorted((one for one in members if one not in kept), key=lambda one: one.number)
-    taken = [one.choices for one in kept]
-    found = []
+    found: list[Replacement] = []
     for worse in leaving:
         # Only `random()` gives the same numbers in every release of Python.
         draw = random.Random(f"{settings.seed} {step} {worse.number}").random
         better = kept[int(draw() * min(share, len(kept)))]
-        for _ in range(8):  # the same checkpoint with the same values would be the same run
+        # The same checkpoint with the same values would be the same run.
+        avoided = [*diverged, better.choices, *(other.choices for other in found if other.better is better)]
+        for _ in range(_MOST_DRAWS):
             choices = {
                 key: perturbed(key, space.axes[key], better.choices[key], settings.factor, draw() < 0.5)
                 for key in sorted(space.axes)
             }
-            if choices not in taken:
+            if choices not in avoided:
                 break
-        taken.append(choices)
         found.append(Replacement(worse, better, {key: choices[key] for key in space.axes}))
     return found
 

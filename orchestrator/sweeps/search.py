@@ -7,12 +7,10 @@ from typing import Protocol
 from orchestrator.config.placement import SearchSettings
 from orchestrator.errors import UserError
 from orchestrator.reports.summary import is_known_only_at_the_end
+from orchestrator.sweeps.kinds import KINDS
 from orchestrator.sweeps.space import MOST_VALUES, Choices, Space
 from orchestrator.sweeps.trials import Objective, TrialRecord
 
-DEFAULT_TRIALS, DEFAULT_MEMBERS = 20, 8
-# ASHA is cheap enough to try all of a grid up to this size.
-LARGEST_ASHA_GRID = 1000
 # Up to this size every config is checked before the start, and not only every value.
 LARGEST_CHECKED_GRID = 200
 
@@ -64,7 +62,7 @@ def planned_trials(settings: SearchSettings, space: Space, history: Sequence[Tri
             f"search={settings.kind} prunes at evaluations, which do not give {settings.metric}.\n"
             "Use a val/ metric."
         )
-    sampled = DEFAULT_MEMBERS if settings.kind == "pbt" else DEFAULT_TRIALS
+    kind = KINDS[settings.kind]
     if space.size is None:
         if settings.kind == "grid":
             key = next(key for key, axis in space.axes.items() if axis.bounds)
@@ -72,7 +70,7 @@ def planned_trials(settings: SearchSettings, space: Space, history: Sequence[Tri
                 f"A grid cannot try every value in the interval of {key}.\n"
                 "Add search=random, tpe or asha, or list the values, as in a,b,c or range(start,stop,step)."
             )
-        return max(settings.trials or sampled, len(history))
+        return max(settings.trials or kind.default_trials, len(history))
     if settings.kind == "grid" and space.size > MOST_VALUES:
         raise UserError(
             f"The grid has {space.size:,} configs.\nSample it with search=random search.trials=N."
@@ -80,8 +78,7 @@ def planned_trials(settings: SearchSettings, space: Space, history: Sequence[Tri
     listed = {key: set(axis.values) for key, axis in space.axes.items()}
     outside = sum(any(trial.choices.get(key) not in listed[key] for key in listed) for trial in history)
     whole = space.size + outside
-    tries_all = settings.kind == "grid" or (settings.kind == "asha" and whole <= LARGEST_ASHA_GRID)
-    default = whole if tries_all else sampled
+    default = whole if whole <= kind.tries_all_up_to else kind.default_trials
     return max(min(settings.trials or default, whole), len(history))
 
 

@@ -10,6 +10,7 @@ from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import UserError
 from orchestrator.sweeps import parent as parents
 from orchestrator.sweeps.data import SharedData
+from orchestrator.sweeps.kinds import KINDS
 from orchestrator.sweeps.machines import open_capacity
 from orchestrator.sweeps.plan import SweepPlan, widened
 from orchestrator.sweeps.population import Population
@@ -52,7 +53,7 @@ def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> Sweep
         fingerprints = data.prepare_all(plan.checked)
         parent = parents.open_parent(data.store, plan, fingerprints, overrides)
         RunFolder(data.store, parent.id).mark_unreported()
-        return _kind_of(plan)(plan, parent, data, capacity, fingerprints, ledger).run(stop)
+        return _sweep_type(plan)(plan, parent, data, capacity, fingerprints, ledger).run(stop)
 
 
 def resume_sweep(
@@ -70,10 +71,10 @@ def resume_sweep(
                     f"The data has changed since the sweep {run.name} started.\n"
                     "Put it back, pass its new place as data.path, or start a new sweep with -m."
                 )
-            return _kind_of(plan)(
+            return _sweep_type(plan)(
                 plan, Recorder.reopen(store, run), data, capacity, fingerprints, ledger
             ).run(stop)
 
 
-def _kind_of(plan: SweepPlan) -> type[Sweep]:
-    return Population if plan.shared.search.kind == "pbt" else Sweep
+def _sweep_type(plan: SweepPlan) -> type[Sweep]:
+    return Population if KINDS[plan.shared.search.kind].has_rounds else Sweep

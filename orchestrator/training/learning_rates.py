@@ -9,7 +9,7 @@ from orchestrator.compat.keras import rate_variable
 from orchestrator.config.training import ScheduleSettings
 from orchestrator.training.progress import Progress
 
-_CONFIGURED = "configured_rates"  # what the config gave when the user's code last assigned a rate
+CONFIGURED_RATES = "configured_rates"  # what the config gave when the user's code last assigned a rate
 
 
 class LearningRates:
@@ -37,7 +37,7 @@ class LearningRates:
         if (now := self.current()) != before:
             rates = zip(self._bases(progress), before, now, strict=True)
             progress.base_rates = [base if new == old else new / (factor or 1) for base, old, new in rates]
-            progress.callback_states[_CONFIGURED] = self._base_rates
+            progress.callback_states[CONFIGURED_RATES] = self._base_rates
 
     def last(self, progress: Progress) -> np.ndarray:
         """The rates of the step that has just run."""
@@ -57,7 +57,7 @@ class LearningRates:
         """A rate that the user's code has assigned follows later changes of the config's, in proportion."""
         if not progress.base_rates:
             return self._base_rates
-        configured = progress.callback_states.get(_CONFIGURED, self._base_rates)
+        configured = progress.callback_states.get(CONFIGURED_RATES, self._base_rates)
         rates = zip(progress.base_rates, configured, self._base_rates, strict=True)
         return [rate if now == then else rate * now / then if then else now for rate, then, now in rates]
 

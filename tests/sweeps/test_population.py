@@ -35,12 +35,14 @@ def rates_of(result):
     return [pytest.approx(rate) for _, rate in curve(result.id, "train/learning_rate")]
 
 
-def test_a_rate_changes_at_its_step_even_after_a_hook_has_set_it(workdir):
+def test_a_rate_changes_at_its_step_even_after_a_hook_has_set_it_and_in_a_fork(cli):
     Path("halving.py").write_text(HALVING)
     history = "trainer.history=[{until:8,optimizer.learning_rate:0.01}]"
     hooked = ["hooks=[halving.halve]", "trainer.eval_every=4"]
     result = orchestrator.train([*STEADY, *hooked, "optimizer.learning_rate=0.002", history])
     assert rates_of(result) == [0.01, 0.005, 0.001, 0.001]
+    assert cli("fork", result.id, "trainer.max_steps=20", "trainer.epochs=3").returncode == 0
+    assert rates_of(find_run(open_store(), "last")) == [0.001]
 
 
 @pytest.mark.slow

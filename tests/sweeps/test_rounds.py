@@ -73,6 +73,15 @@ def test_all_members_that_failed_are_replaced_and_none_is_a_source():
     assert [(change.worse.number, change.better.number) for change in changes] == [(0, 1), (2, 1), (3, 1)]
 
 
+def test_an_heir_keeps_away_from_values_that_have_diverged():
+    members, space = members_scoring(2, 1), read_space([f"{RATE}=0.0001,0.001,0.002"], None)
+    for seed in range(6):
+        (change,) = replacements(
+            SearchSettings("pbt", seed=seed), space, members, members, 10, [{RATE: "0.002"}]
+        )
+        assert change.choices == {RATE: "0.0001"}
+
+
 @pytest.mark.parametrize(
     ("key", "axis", "value", "down", "up"),
     [
