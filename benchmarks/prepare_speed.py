@@ -9,20 +9,17 @@ FOLDER keeps the generated Parquet files between runs. The baselines run on a sl
 import argparse
 import json
 import shutil
-import subprocess
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow.parquet as pq
 import sentencepiece
 from prepare_data import ROWS_PER_FILE, ROWS_PER_GROUP, generate
+from usage import run
 
 from orchestrator.data.dataset import open_store
 from orchestrator.devices.budget import usable_cores
@@ -54,51 +51,6 @@ def baseline_seconds(path: Path, slice_rows: int, rows: int) -> tuple[float, flo
         started = time.perf_counter()
         done = sum(pool.map(wrap_rows, [path] * len(groups) * cores, groups * cores))
         return alone, (time.perf_counter() - started) * rows / done
-
-
-@dataclass
-class Usage:
-    """Of one command, over all its processes."""
-
-    seconds: float = 0
-    private_bytes: int = 0
-    cpu_seconds: dict[int, float] = field(default_factory=dict)
-
-    def sample(self, root: psutil.Process) -> None:
-        private = 0
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.Error, OSError):
-                private += private_bytes(process)
-                self.cpu_seconds[process.pid] = sum(process.cpu_times()[:2])
-        self.private_bytes = max(self.private_bytes, private)
-
-    def __str__(self) -> str:
-        cpu = sum(self.cpu_seconds.values())
-        return f"{self.seconds:.1f} s, {cpu:.0f} CPU seconds, {self.private_bytes / 1e9:.2f} GB private"
-
-
-def private_bytes(process: psutil.Process) -> int:
-    """What cannot be dropped under pressure: on Linux anonymous and shared memory, but no mapped files."""
-    if sys.platform != "linux":
-        return process.memory_full_info().uss
-    lines = Path(f"/proc/{process.pid}/status").read_text(encoding="utf-8").splitlines()
-    return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
-
-
-def run(arguments: list[str], folder: Path) -> tuple[Usage, str]:
-    started, usage = time.perf_counter(), Usage()
-    with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
-        command = [sys.executable, "-m", "orchestrator", *arguments]
-        process = subprocess.Popen(command, cwd=folder, stdout=output)
-        while process.poll() is None:
-            with suppress(psutil.Error, subprocess.TimeoutExpired):
-                usage.sample(psutil.Process(process.pid))
-                process.wait(0.2)
-        usage.seconds = time.perf_counter() - started
-        if process.returncode:
-            raise SystemExit(f"{' '.join(arguments)} failed")
-        output.seek(0)
-        return usage, output.read()
 
 
 def check_ids(store: Path, paths: list[Path]) -> int:

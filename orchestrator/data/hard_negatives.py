@@ -8,7 +8,7 @@ import numpy as np
 
 from orchestrator.data.fields import Batch, Rows
 from orchestrator.data.negatives import side_hashes
-from orchestrator.data.progress import Progress
+from orchestrator.data.progress import ProgressBar
 from orchestrator.data.store.arrays import mixed, row_hashes
 from orchestrator.errors import UserError
 
@@ -64,7 +64,7 @@ def mine(splits: Mapping[str, Rows], sides: Sequence[str], embed: Embed, count: 
     mined = np.empty((len(queries), count), np.int64)
     with (
         tempfile.TemporaryFile() as file,
-        Progress("Mining hard negatives", len(queries) + len(candidates), "texts") as progress,
+        ProgressBar("Mining hard negatives", len(queries) + len(candidates), "texts") as progress,
     ):
         for start in range(0, len(candidates), _QUERIES_AT_ONCE):
             vectors = embed(1, candidates[start : start + _QUERIES_AT_ONCE])

@@ -9,7 +9,7 @@ SECONDS_BEFORE_BAR = 0.5
 SECONDS_BETWEEN_LINES = 10
 
 
-class Progress:
+class ProgressBar:
     """Shows nothing for a step that is soon done."""
 
     def __init__(self, title: str, total: int | None, unit: str = "rows") -> None:

@@ -15,7 +15,7 @@ from orchestrator.data.dataset import Dataset
 from orchestrator.data.encoded_rows import EncodedRows
 from orchestrator.data.fields import Batch, Rows, input_fields
 from orchestrator.data.hard_negatives import WithHardNegatives, mine
-from orchestrator.data.progress import Progress
+from orchestrator.data.progress import ProgressBar
 from orchestrator.data.sources.fingerprint import digest_of
 from orchestrator.data.store.arrays import map_array, offsets_of
 from orchestrator.data.store.cache import explaining_failures, require_room
@@ -121,7 +121,7 @@ class EncoderPasses:
         task, model, size = self._task, self._frozen[name], self._run.config.trainer.batch_size
         is_tower = isinstance(task, TwoTowers)
         encode = self._batched(lambda batch: model.encode(batch[name] if is_tower else task.inputs(batch)))
-        with path.open("wb") as file, Progress("Encoding", len(rows)) as progress:
+        with path.open("wb") as file, ProgressBar("Encoding", len(rows)) as progress:
             for start in range(0, len(rows), size):
                 batch = rows.take(np.arange(start, min(start + size, len(rows))))
                 vectors = encode(batch)

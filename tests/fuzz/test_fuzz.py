@@ -143,3 +143,15 @@ def test_a_preset_whose_pixels_cannot_be_scaled_is_refused(told, tmp_path):
 def test_an_array_column_of_empty_lists_is_refused():
     path = json_lines({"v": [[]], "y": "a"}, {"v": [[]], "y": "b"})
     assert "v holds mostly empty lists" in refusal(path, kinds=["v:array"], **ALL_ROWS)
+
+
+def test_one_damaged_number_does_not_change_the_columns_of_a_conllu_file():
+    rest = "\t_" * 6
+    text = f"1\t나\t나\tPRON{rest}\n2\t가\t가\tVERB{rest}\n\n" * 4
+    dataset = prepared(write("a.conllu", "\x1b[31m" + text), target_kind="tags", validation_fraction=0)
+    assert list(dataset.preprocessor.target_column.values) == ["PRON", "VERB"]
+
+
+def test_broken_bytes_in_a_conll_file_make_a_bad_row():
+    content = "서울에서 B-LOC\n왔습니다 O\n\n".encode() * 3 + b"a\xff O\n"
+    assert "a.conll, line 10: it holds bytes" in refusal(write("a.conll", content), target_kind="tags")

@@ -18,7 +18,7 @@ import pyarrow as pa
 
 from orchestrator.config.data import DataSettings
 from orchestrator.config.user_code import code_root, user_modules, user_root
-from orchestrator.data.progress import Progress
+from orchestrator.data.progress import ProgressBar
 from orchestrator.data.sources.watch import Seen
 from orchestrator.data.store.arrays import offsets_of
 from orchestrator.data.tables.pieces import BadRow, Chunk, CountedPiece, Findings, ReadOptions
@@ -205,7 +205,7 @@ class Job:
         self, title: str, function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]
     ) -> Iterator[Result]:
         """Each call starts with its piece."""
-        with Progress(title, sum(call[0].rows for call in calls)) as progress:
+        with ProgressBar(title, sum(call[0].rows for call in calls)) as progress:
             for call, result in zip(calls, self.workers.map(function, calls, len(calls)), strict=True):
                 progress.advance(call[0].rows)
                 yield result

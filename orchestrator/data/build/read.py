@@ -14,7 +14,7 @@ from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.transform import Transform
 from orchestrator.data.fields import SPLITS
 from orchestrator.data.formats.data_file import BLOCK_BYTES
-from orchestrator.data.progress import Progress
+from orchestrator.data.progress import ProgressBar
 from orchestrator.data.sources.layouts.listing import Parts
 from orchestrator.data.sources.side_files import SideFiles
 from orchestrator.data.sources.watch import Seen, watching
@@ -69,7 +69,7 @@ def read_pieces(job: Job, parts: Parts, source_bytes: int, *, stage_all: bool) -
                 room_checked = True
                 yield index, piece, job.work / f"read-{index}"
 
-    with Progress("Reading", None) as progress:
+    with ProgressBar("Reading", None) as progress:
         staged: Iterator[tuple[int, StagedPiece]]
         if in_turn:
             staged = itertools.starmap(_stage, calls())

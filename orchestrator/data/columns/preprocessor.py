@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +16,11 @@ import pyarrow as pa
 
 from orchestrator.data.columns.base import Column, Encoded, Oddities, report_rows
 from orchestrator.data.columns.images import ImageColumn
-from orchestrator.data.columns.labels import CategoryColumn, ClassTarget
-from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
-from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, Parsed, VectorColumn
-from orchestrator.data.columns.preset_images import PresetImageColumn
-from orchestrator.data.columns.tags import WordsColumn
-from orchestrator.data.columns.target_types import TARGET_TYPES
+from orchestrator.data.columns.lists import ArrayColumn
+from orchestrator.data.columns.numeric import NumberTarget, Parsed, VectorColumn
+from orchestrator.data.columns.registry import column_as_json, column_from_json
 from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer
 from orchestrator.data.columns.transform import Transform
-from orchestrator.data.columns.weight import WeightColumn
 from orchestrator.data.fields import TARGET, WEIGHT, Field, input_fields
 from orchestrator.data.presets.preset import Preset
 from orchestrator.data.sources import raw_input
@@ -42,11 +38,6 @@ from orchestrator.terminal import count, warn
 FORMAT, _FORMAT_WITHOUT_PRESET = 4, 3
 _PRESET_TOKENIZER_FILE = "tokenizer.json"
 _SETTINGS_FILE, _TOKENIZER_FILE = "preprocessor.json", "tokenizer.model"
-_COLUMNS: tuple[type[Column], ...] = (
-    *(NumberColumn, DateColumn, VectorColumn, CategoryColumn, TextColumn, TokensColumn, ImageColumn),
-    *(ArrayColumn, WordsColumn, WeightColumn, ClassTarget, NumberTarget),
-)
-_COLUMN_TYPES = {column.kind: column for column in (*_COLUMNS, *TARGET_TYPES.values())}
 
 
 @dataclass(frozen=True)
@@ -258,18 +249,13 @@ class Preprocessor:
         stored = read_versioned(folder / _SETTINGS_FILE, FORMAT)
         options = stored["tokenizer"]
         tokenizer = options and Tokenizer((folder / _TOKENIZER_FILE).read_bytes(), **options)
-        preset, types = None, _COLUMN_TYPES
+        preset = None
         if described := stored.get("preset"):
             file = (folder / _PRESET_TOKENIZER_FILE).read_bytes() if described["tokenizer"] else b""
-            preset, types = Preset.from_json(described, file), types | {"image": PresetImageColumn}
+            preset = Preset.from_json(described, file)
             tokenizer = preset.tokenizer
 
-        def column(values: dict[str, Any]) -> Column:
-            column_type = types[values.pop("kind")]
-            if hasattr(column_type, "tokenizer"):
-                values["tokenizer"] = tokenizer
-            return column_type(**values)
-
+        column = partial(column_from_json, tokenizer=tokenizer, has_preset=bool(preset))
         return cls(
             [column(values) for values in stored["columns"]],
             stored["target"] and column(stored["target"]),
@@ -289,14 +275,10 @@ class Preprocessor:
         return replace(readable, rejected=[*chunk.rejected, *bad_rows])
 
     def _as_json(self) -> dict[str, Any]:
-        def plain(column: Column) -> dict[str, Any]:
-            keys = [field.name for field in dataclasses.fields(column) if field.name != "tokenizer"]
-            return {key: getattr(column, key) for key in ("kind", *keys)}
-
         return {
-            "columns": [plain(column) for column in self.columns],
-            "target": self.target_column and plain(self.target_column),
-            "weight": self.weight_column and plain(self.weight_column),
+            "columns": [column_as_json(column) for column in self.columns],
+            "target": self.target_column and column_as_json(self.target_column),
+            "weight": self.weight_column and column_as_json(self.weight_column),
             "tokenizer": {"foreign": self.tokenizer.foreign}
             if isinstance(self.tokenizer, Tokenizer)
             else None,

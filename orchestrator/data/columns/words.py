@@ -71,6 +71,9 @@ class WordMemory:
     processor's cache. Only words that the table lacks are looked for in the dict, which has them all.
     """
 
+    _table: np.ndarray
+    _id_bytes: np.ndarray
+
     def __init__(self, encode_words: Callable[[list[bytes]], Sequence[Sequence[int]]], dtype: str) -> None:
         self._encode_words = encode_words
         self._dtype = np.dtype(dtype)

@@ -5,10 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import pyarrow as pa
 
 from orchestrator.data.formats.data_file import DataFile, Part
+from orchestrator.data.formats.encodings import is_utf8
 from orchestrator.data.tables.pieces import CHUNK_ROWS, MOST_FIELD_BYTES, BadRow, Chunk, Origin, Piece
 from orchestrator.errors import UserError
 
@@ -36,10 +38,9 @@ class ConllPiece:
     def _chunk(self, sentences: Iterable[Lines]) -> Chunk:
         kept, rejected = [], []
         for lines in sentences:
-            if odd := next((line for line in lines if len(line[1]) != len(self.names)), None):
-                reason = f"expected {len(self.names)} fields, a word and its tags, and found {len(odd[1])}"
+            if fault := next(self._faults(lines), None):
                 content = "\n".join("\t".join(fields) for _, fields in lines)
-                rejected.append(BadRow(self.origin.place(odd[0]), reason, content))
+                rejected.append(BadRow(self.origin.place(fault[0]), fault[1], content))
             else:
                 kept.append(lines)
         columns = {
@@ -49,6 +50,20 @@ class ConllPiece:
         return Chunk(
             pa.table(columns), self.origin, pa.array([lines[0][0] for lines in kept], pa.int64()), rejected
         )
+
+    def _faults(self, lines: Lines) -> Iterator[tuple[int, str]]:
+        for number, fields in lines:
+            if len(fields) != len(self.names):
+                yield (
+                    number,
+                    f"expected {len(self.names)} fields, a word and its tags, and found {len(fields)}",
+                )
+            elif self._has_broken_bytes and "\ufffd" in "".join(fields):
+                yield number, "it holds bytes that the file's encoding does not allow"
+
+    @cached_property
+    def _has_broken_bytes(self) -> bool:
+        return not is_utf8(self.data)
 
 
 def recognises(file: DataFile) -> bool:
@@ -90,8 +105,9 @@ def _names(file: DataFile) -> tuple[Sequence[str], str | None]:
     )
     width = max(widths, key=widths.__getitem__, default=1)
     sentences = list(_sentences(file.head, 1, width))
-    is_numbered = width > 1 and all(lines[0][1][0] == "1" for lines in sentences)
-    is_numbered &= all(fields[0].isdecimal() for lines in sentences for _, fields in lines)
+    # By most lines, so that one damaged number does not turn the numbers into the words.
+    is_numbered = width > 1 and _mostly([lines[0][1][0] == "1" for lines in sentences])
+    is_numbered &= _mostly([fields[0].isdecimal() for lines in sentences for _, fields in lines])
     names = [f"column_{position}" for position in range(1, width + 1)]
     names[-1], names[is_numbered] = TAGS, WORDS
     if is_numbered and width == len(_UNIVERSAL):
@@ -99,6 +115,10 @@ def _names(file: DataFile) -> tuple[Sequence[str], str | None]:
     target = options.target if options.target and options.target not in names else TAGS
     words = next((name for name in options.wanted if name not in (*names, options.target)), WORDS)
     return [{WORDS: words, TAGS: target}.get(name, name) for name in names], target if TAGS in names else None
+
+
+def _mostly(truths: Sequence[bool]) -> bool:
+    return sum(truths) >= 0.7 * len(truths)
 
 
 def _fields(line: str) -> list[str]:

@@ -4,7 +4,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from orchestrator.data.progress import Progress
+from orchestrator.data.progress import ProgressBar
 from orchestrator.terminal import byte_size, note
 
 _LEAST_BYTES_ANNOUNCED = 1_000_000
@@ -16,7 +16,7 @@ class DownloadBar(tqdm):
         title = f"Downloading {desc.rpartition('/')[2]}"
         if (total or 0) >= _LEAST_BYTES_ANNOUNCED:
             note(f"{title} ({byte_size(total or 0)}).")
-        self._progress = Progress(title, total, "bytes")
+        self._progress = ProgressBar(title, total, "bytes")
         self._progress.done = initial
 
     def update(self, n: float | None = 1) -> None:

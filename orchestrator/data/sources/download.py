@@ -7,7 +7,7 @@ import sys
 from pathlib import Path, PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from orchestrator.data.progress import Progress
+from orchestrator.data.progress import ProgressBar
 from orchestrator.data.sources.files import File
 from orchestrator.data.store.cache import holding, require_room
 from orchestrator.errors import UserError
@@ -95,7 +95,7 @@ def _was_checked(path: Path, checksum: str) -> bool:
     return True
 
 
-class _Meter(Progress):
+class _Meter(ProgressBar):
     """The progress bar that pooch reports to. pooch sets `total` from the server's answer."""
 
     def __init__(self, path: Path) -> None:
