@@ -63,8 +63,8 @@ def train_member(
                 except Paused as paused:
                     if paused.step > member_round.halt.step:
                         raise UserError(
-                            f"{run.recorder.name} was trained past step {member_round.halt.step} outside its sweep.\n"
-                            "Start the sweep anew with resume=never."
+                            f"{run.recorder.name} was trained past step {member_round.halt.step} "
+                            "outside its sweep.\nStart the sweep anew with resume=never."
                         ) from None
                     run.recorder.status_on_error = WAITING
                     raise Waiting(run.recorder.id, paused.step) from None

@@ -89,9 +89,8 @@ class Population(Sweep):
                 break
             if due and driver.objective:
                 score = f"{driver.objective.metric} {wording.score(dict(ranking[0].evaluations)[end])}"
-                note(
-                    f"Round {number} of {len(self._ends)}, step {end}: trial {ranking[0].number} leads, {score}."
-                )
+                leader = ranking[0].number
+                note(f"Round {number} of {len(self._ends)}, step {end}: trial {leader} leads, {score}.")
             diverged += [one.choices for one in members if one.state == "failed" and one.paused_at < end]
             changes = rounds.replacements(driver.settings, self.plan.space, members, ranking, end, diverged)
             leaving = [change.worse for change in changes]

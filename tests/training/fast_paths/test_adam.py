@@ -1,5 +1,3 @@
-import functools
-
 import keras
 import numpy as np
 import pytest
@@ -89,15 +87,15 @@ def test_a_row_that_is_used_very_often_keeps_kerass_second_moment():
     gradient = tf.IndexedSlices(
         tf.fill([uses, 3], 2.0**-7), tf.zeros([uses], tf.int32), tf.constant([ROWS, 3])
     )
-    moments = []
-    for is_fused in (True, False):
+
+    def second_moment(skips_rows):
         optimizer, table = keras.optimizers.Adam(beta_2=0.9999), keras.Variable(np.ones((ROWS, 3), "float32"))
         optimizer.build([table])
         optimizer.variables[-1].assign(np.full((ROWS, 3), 1e-9))
-        with revision_in_force(ORDERED_SUMS, skips_rows=is_fused):
-            fuse_adam(optimizer)
-            tf.function(functools.partial(optimizer.apply, trainable_variables=[table]), autograph=False)(
-                [gradient]
-            )
-        moments.append(optimizer.variables[-1].numpy())
-    np.testing.assert_allclose(*moments, rtol=0.01)
+        with revision_in_force(ORDERED_SUMS, skips_rows=skips_rows):
+            if skips_rows:
+                fuse_adam(optimizer)
+            tf.function(lambda gradient: optimizer.apply([gradient], [table]), autograph=False)(gradient)
+        return optimizer.variables[-1].numpy()
+
+    np.testing.assert_allclose(second_moment(True), second_moment(False), rtol=0.01)
