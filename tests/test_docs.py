@@ -2,26 +2,31 @@
 
 import io
 import json
-import random
 import re
 import shlex
-import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
-from PIL import Image
 
 from orchestrator.cli.main import COMMANDS
 from orchestrator.config.checks import INCIDENTAL
+from orchestrator.config.compose import compose
 from orchestrator.config.overrides import key_of
 from orchestrator.config.schema import OPEN_SECTIONS, schema_keys
 from orchestrator.config.search_path import groups
+from orchestrator.tracking.session import open_store
+from tests.docs_samples import write_layouts, write_samples
+from tests.scripts import launch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# These start Ray or a server, or download. Their own tests run them, with other values.
+TOO_COSTLY = r"(^| )-m |^(ui|doctor)\b|^resume \S*-sweep-|device\.workers=|ray\.address=|mnist|cifar"
+OF_OTHER_PROGRAMS = r"mlflow models serve |curl localhost|python exported.?predict\.py "
 
 
 def blocks(page):
@@ -38,22 +43,6 @@ def our_arguments(words):
         if words[: len(start)] == start:
             return words[len(start) :]
     return None
-
-
-def write_samples(folder):
-    numbers = random.Random(0)
-    rows = ["text,reply,size,city,price,label"]
-    for index in range(300):
-        size, mood = numbers.uniform(20, 200), index % 2
-        text = f"{numbers.choice(['오늘은', '이 영화는', '점심이'])} {index}번째로 {['좋다', '별로다'][mood]}"
-        reply, label = [("다행이에요", "good"), ("아쉽네요", "bad")][mood]
-        rows.append(f"{text},{reply},{size:.1f},{numbers.choice(['서울', '부산'])},{3 * size:.0f},{label}")
-    (folder / "rows.csv").write_text("\n".join(rows), encoding="utf-8")
-    for index in range(20):
-        path = folder / "images" / ["cat", "dog"][index % 2] / f"{index}.png"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (16, 16), (index % 2 * 200, index, 0)).save(path)
-    shutil.copytree(ROOT / "examples", folder / "examples")
 
 
 @pytest.mark.slow
@@ -91,21 +80,63 @@ def test_the_commands_of_a_page_run(page, workdir, cli, monkeypatch):
             assert done.returncode == 0, f"{shlex.join(words)}\n{done.stderr}"
 
 
+def shown_commands(page):
+    """Those of the `console` blocks. Where some lines have a prompt, the others are output."""
+    for kind, block in blocks(page):
+        lines = block.replace("\\\n", " ").splitlines() if kind == "console" else []
+        prompted = [line[2:] for line in lines if line.startswith(("$ ", "> "))]
+        yield from commands("\n".join(prompted or lines))
+
+
+def can_run(words):
+    arguments = our_arguments(words)
+    return arguments is not None and not re.search(TOO_COSTLY, " ".join(arguments))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if any(map(can_run, shown_commands(page)))], ids=lambda page: page.name
+)
+def test_the_commands_on_a_users_own_files_run_on_samples(page, workdir, cli):
+    write_samples(workdir)
+    write_layouts(workdir)
+    open_store()  # from the tests' template, which a new process would not use
+    Path("train.py").write_text(next(block for _, block in blocks(ROOT / "docs/from-fit.md")))
+    for words in filter(can_run, shown_commands(page)):
+        arguments = [re.sub("hf://.*", "encoder", word) for word in our_arguments(words)]
+        if any(word.endswith(".py") for word in arguments):
+            done = launch.command(workdir, *arguments)
+        else:
+            done = cli(*arguments, *["trainer.max_steps=2"] * (arguments[0] not in COMMANDS))
+        assert done.returncode == 0, f"{shlex.join(words)}\n{done.stderr}"
+
+
 @each_page
-def test_commands_that_cannot_run_here_use_real_keys(page):
-    known = {*schema_keys(), *groups()}
-    shown = (
-        line
-        for kind, block in blocks(page)
-        if kind == "console"
-        for line in block.replace("\\\n", " ").splitlines()
-    )
-    for line in shown:
-        if re.match(r"(\$ )?(python -m )?orchestrator ", line):
-            keys = {key_of(word) for word in commands(line)[0] if "=" in word and word[0] != "-"}
-            assert all(key in known or key.partition(".")[0] in (*OPEN_SECTIONS, "script") for key in keys), (
-                line
-            )
+def test_commands_that_cannot_run_here_name_what_exists(page):
+    for words in (words for words in shown_commands(page) if not can_run(words)):
+        if words[0] == "sbatch":
+            assert_is_understood(words[words.index("train.sbatch") + 1 :])
+        elif (arguments := our_arguments(words)) is not None:
+            assert_is_understood(arguments)
+        elif words[0] == "make":
+            assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text()
+        elif words[0] == "pip":
+            extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+            assert set(re.findall(r"\.\[(\w+)", " ".join(words))) <= extras.keys()
+        elif words[0] == "python" and words[1].startswith("benchmarks/"):
+            source = (ROOT / words[1]).read_text("utf-8")
+            assert all(f'"{word}"' in source for word in words if word.startswith("--")), words
+        else:
+            assert re.match(OF_OTHER_PROGRAMS, " ".join(words)), words
+
+
+def assert_is_understood(arguments):
+    """A run's config is composed. Of a sweep, a script and any other command, the keys are real."""
+    if arguments[0] not in COMMANDS and "-m" not in arguments:
+        compose(arguments)
+    keys = {key_of(word) for word in arguments if "=" in word and word[0] != "-"}
+    unknown = keys - {*schema_keys(), *groups()}
+    assert all(key.partition(".")[0] in (*OPEN_SECTIONS, "script") for key in unknown), arguments
 
 
 @each_page

@@ -123,7 +123,10 @@ def write_archive(file):
     shutil.rmtree("exported/code")
     kill_when_held(SWEEP)
     kill_when_held(KILLED)  # last, so that no command has tidied up after it
+    pack(file)
 
+
+def pack(file):
     def anonymous(entry):
         entry.uid, entry.gid, entry.uname, entry.gname = 0, 0, "", ""
         return None if "__pycache__" in entry.name else entry
