@@ -24,6 +24,10 @@ class Divergence(Finding):
     # For each of `rows`, the offending values by their column.
     values: list[dict[str, str]] = field(default_factory=list)
 
+    @property
+    def may_be_the_rate(self) -> bool:
+        return self.cause in ("learning_rate", "unknown", "not_repeated")
+
 
 def write_divergence(folder: Path, finding: Divergence) -> None:
     write_versioned(folder / DIVERGENCE_FILE, FORMAT, asdict(finding))

@@ -120,16 +120,15 @@ def divergence_explained(run: OpenRun, course: TaskCourse) -> Iterator[None]:
         yield
     except Diverged as error:
         recorder, seconds = run.recorder, run.config.trainer.postmortem_seconds
-        lines, cause = [f"{error} {recorder.name} has failed."], None
+        lines, finding = [f"{error} {recorder.name} has failed."], None
         if seconds:
             fault = Fault(error.what, error.step if error.what == "loss" else 1, error.step)
             finding = examine(course, fault, seconds, run.cadence.stop, recorder.files)
             lines += [line for line in finding.message.splitlines() if line != str(error)]
-            cause = finding.cause
         recorder.set_tags({tags.DIVERGED: error.step})
-        if cause in (None, "learning_rate", "unknown", "not_repeated"):
+        if finding is None or finding.may_be_the_rate:
             if any(recorder.files.glob("checkpoints/*.npz")):
                 lines.append(provenance.after_divergence(run.store, recorder.id, run.config))
-            elif cause != "learning_rate":
+            elif finding is None or finding.cause != "learning_rate":
                 lines.append(_LOWER_THE_RATE)
         raise RunFailed("\n".join(lines)) from None

@@ -14,6 +14,7 @@ from orchestrator.config.identity import LENGTH_KEYS, differences, essential_val
 from orchestrator.config.schema import Config, as_dict, flatten, from_dict
 from orchestrator.config.search_path import ConfigDir
 from orchestrator.config.user_code import code_root, user_module
+from orchestrator.diagnostics.divergence import DIVERGENCE_FILE, read_divergence
 from orchestrator.errors import UserError
 from orchestrator.inference.fold_runs import has_folds, refuse_folds
 from orchestrator.inference.model_files import CONFIG
@@ -52,7 +53,7 @@ def resume(
         if tags.DIVERGED in run.tags:
             raise UserError(
                 f"Run {run.name} diverged at step {run.tags[tags.DIVERGED]}, and would do so again.\n"
-                f"{after_divergence(store, run.id, config)}"
+                f"{_advice_on_divergence(store, run, config)}"
             )
         was_cut_short = run.tags.get(tags.STOPPED_EARLY) == "time"
         if run.has_ended and (changed or was_cut_short):
@@ -77,6 +78,13 @@ def resume(
             )
         with open_run(command, store, config, identity_tags(identity), run) as reopened:
             return train_open_run(reopened, dataset)
+
+
+def _advice_on_divergence(store: Store, run: RunInfo, config: Config) -> str:
+    with contextlib.suppress(FileNotFoundError):
+        if not read_divergence(fetch(store, run, DIVERGENCE_FILE)).may_be_the_rate:
+            return f"For its cause, and what to do: {command_for(store, 'diagnose', run.id[:12])}"
+    return after_divergence(store, run.id, config)
 
 
 def _require_time_left(store: Store, run: RunInfo, config: Config) -> None:

@@ -54,6 +54,19 @@ def test_a_table_is_prepared_like_a_file():
     assert prepared(target="kind", **MINE).preprocessor.kinds == {"size": "number", "colour": "category"}
 
 
+@pytest.mark.parametrize(
+    "returned",
+    [
+        "{'size': list(x[:, 0]), 'label': y}",
+        "[{'size': size, 'label': 'ab'[size > 5]} for size in range(0, 12, 2)]",
+    ],
+)
+def test_a_functions_numbers_are_scaled_when_they_are_declared_as_numbers(returned):
+    module(f"def rows(): return {returned}")
+    numbers = everything(prepared(kinds=["size:number"], **MINE).splits["train"])["numbers"].ravel()
+    np.testing.assert_allclose(numbers, (np.arange(6) - 2.5) / np.arange(6).std(), rtol=1e-5)
+
+
 @pytest.mark.slow
 def test_a_finite_tf_dataset_is_stored_whether_batched_or_not():
     start = (

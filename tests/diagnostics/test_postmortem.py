@@ -79,6 +79,7 @@ def test_a_row_is_found_behind_batch_normalisation_and_a_mask_is_not_blamed(dive
         assert f'The loss became NaN at step {finding["step"]}, first in the output of layer "ratio".' in text
         assert "One row causes it: loans.csv, line 120 (income = 0)." in text
     assert "learning_rate" not in said
+    assert "what to do: python -m orchestrator diagnose" in cli("resume", "last").stderr
 
 
 @pytest.mark.parametrize("saving", ["checkpoint.every_seconds=null", "checkpoint.every_steps=1"])

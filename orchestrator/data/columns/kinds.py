@@ -144,7 +144,9 @@ class Planner:
             return VectorColumn(name, length=max(sorted(evidence.lengths), key=evidence.lengths.__getitem__))
         form = self._date_form(name) if kind == "date" else None
         held = {"number": "numbers", "date": "dates", "vector": "lists"}[kind]
-        if not evidence.counts[held] and not form:
+        # A function's numbers are an array unless `data.kinds` says otherwise, and are not counted.
+        is_from_function = kind == "number" and evidence.hints.get("kind") == "array" and not evidence.shapes
+        if not evidence.counts[held] and not form and not is_from_function:
             raise UserError(
                 f"The column {name} holds no {held}, so it cannot be a {kind}.\nCorrect data.kinds."
             )
