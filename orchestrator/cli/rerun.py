@@ -48,6 +48,8 @@ def rerun(store: Store, found: RunInfo, overrides: Sequence[str], as_json: bool 
         note(f"{found.name} is a rerun that did not reach its verdict.")
         found, first = original_of(store, found)
         overrides = [*first, *(text for text in overrides if text not in first)]
+    elif tags.RERUN_OF in found.tags and has_folds(parent := original_of(store, found)[0]):
+        found = parent  # the command may have been killed between two folds
     originals = folds_of(store, found) if has_folds(found) else [found]
     for original in originals:
         restore_artifacts(store, original)

@@ -148,3 +148,21 @@ def allow_nested_functions() -> None:
 
     if pool_threads:
         type(probe).__call__ = call
+
+
+@contextlib.contextmanager
+def functions_inlined() -> Iterator[None]:
+    """A user's `tf.function` would be called as it was traced before, and show nothing of its inside."""
+    kind, thread = type(tf.function(print)), threading.get_ident()
+    call_traced = kind.__call__
+
+    def call(function: Any, *arguments: Any, **named: Any) -> Any:
+        if threading.get_ident() != thread:
+            return call_traced(function, *arguments, **named)
+        try:
+            return function.python_function(*arguments, **named)
+        except (tf.errors.OperatorNotAllowedInGraphError, TypeError):  # it needs AutoGraph
+            return call_traced(function, *arguments, **named)
+
+    with mock.patch.object(kind, "__call__", call):
+        yield

@@ -32,6 +32,7 @@ class ProcessState:
     assigned: list[str] | None = None  # in a sweep's worker, the GPUs that Ray gave it
     owns_onednn_switch: bool = False  # we set the variable, and the user did not
     recorded_kernels: str | None = None  # those of the run being resumed
+    assigned_kernels: str | None = None  # in a sweep's worker, those that it was started for
     is_without_ynnpack: bool = False
     revision: int = 1  # of the open run's arithmetic
     skips_rows: bool = False  # whether its Adam may leave out an embedding's unused rows

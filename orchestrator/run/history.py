@@ -71,10 +71,10 @@ def execute_history(
 
 
 def _saved_step(run: OpenRun) -> int:
-    """Where the run will resume, which is before its last save if that is damaged."""
+    """The last step that is done with. One that was stopped while it evaluated keeps its period's values."""
     with contextlib.closing(Checkpoints(run.recorder.files, run.config.checkpoint.keep)) as checkpoints:
         newest = checkpoints.newest()
-    return newest.step if newest else 0
+    return newest.step - (newest.progress["reviewed_step"] < newest.step) if newest else 0
 
 
 def _note_changes(step: int, before: Config, after: Config) -> None:

@@ -23,7 +23,7 @@ from orchestrator.tasks.sums import Tensors, split_measures
 from orchestrator.tracking import tags
 from orchestrator.training.evaluation import as_tensors, batch_signature
 from orchestrator.training.fast_paths.layers import fast_layers
-from orchestrator.training.postmortem.course import Course, NamedRow, loaded
+from orchestrator.training.postmortem.course import Advice, Course, NamedRow, loaded
 from orchestrator.training.postmortem.culprits import Cell, row_count
 from orchestrator.training.postmortem.examination import examine
 from orchestrator.training.postmortem.inquiry import Fault
@@ -32,10 +32,12 @@ from orchestrator.training.progress import Diverged, Progress
 from orchestrator.training.state import Saver
 from orchestrator.training.stepper import Stepper
 
-_LOWER_THE_RATE = "Try a lower optimizer.learning_rate, or optimizer.global_clipnorm=1."
-
 
 class TaskCourse(Course):
+    advice = Advice(
+        "Lower optimizer.learning_rate, or set optimizer.global_clipnorm=1.", "trainer.precision="
+    )
+
     def __init__(
         self,
         saver: Saver,
@@ -130,5 +132,5 @@ def divergence_explained(run: OpenRun, course: TaskCourse) -> Iterator[None]:
             if any(recorder.files.glob("checkpoints/*.npz")):
                 lines.append(provenance.after_divergence(run.store, recorder.id, run.config))
             elif finding is None or finding.cause != "learning_rate":
-                lines.append(_LOWER_THE_RATE)
+                lines.append(course.advice.lower_the_rate)
         raise RunFailed("\n".join(lines)) from None

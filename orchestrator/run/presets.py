@@ -14,7 +14,7 @@ from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 
 _MODEL = "orchestrator.models.pretrained.model.pretrained"
-_MOST_RATE_OF_A_VIT = 5e-4
+_MOST_RATE_OF_A_VIT = 3e-4  # below the default for images
 _TOWERS = tuple(f"orchestrator.tasks.{module}." for module in ("pairs", "similarity", "retrieval"))
 
 
@@ -35,7 +35,8 @@ def preset_for(config: Config, earlier: Preprocessor | None = None) -> Preset | 
             "model=pretrained needs model.preset: hf://OWNER/NAME, a folder, or a keras-hub preset's name."
         )
     require_choice("model.pooling", model.get("pooling") or POOLINGS[0], POOLINGS)
-    require(model.get("head_rate") != 0, "model.head_rate", 0, "above 0")
+    if (head_rate := model.get("head_rate")) is not None:
+        require(isinstance(head_rate, int | float) and head_rate > 0, "model.head_rate", head_rate, "above 0")
     if earlier and not kept:
         raise UserError(f"That run has no pretrained encoder, so its weights do not suit {name}.")
     if not kept or name != kept.name:

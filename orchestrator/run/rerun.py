@@ -16,6 +16,7 @@ from orchestrator.devices.budget import usable_cores
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.files import link_or_copy
+from orchestrator.inference.fold_runs import has_folds
 from orchestrator.inference.model_files import CODE
 from orchestrator.run import legs, numerics
 from orchestrator.run.legs import Leg, LegCadence
@@ -40,8 +41,14 @@ _INHERITED_TAGS = (tags.FORKED_FROM, tags.FORKED_AT, tags.INITIALISED_FROM)
 
 
 def original_of(store: Store, rerun: RunInfo) -> tuple[RunInfo, list[str]]:
-    """The run that this one repeats, and the overrides that it was started with."""
-    return store.get_run(rerun.tags[tags.RERUN_OF]), json.loads(rerun.tags[tags.OVERRIDES])[2:]
+    """The run that this one repeats, and the overrides that it was started with.
+
+    For a fold it is their parent, so that no verdict on one fold passes for all.
+    """
+    original = store.get_run(rerun.tags[tags.RERUN_OF])
+    if tags.PARENT in original.tags and has_folds(parent := store.get_run(original.tags[tags.PARENT])):
+        original = parent
+    return original, json.loads(rerun.tags[tags.OVERRIDES])[2:]
 
 
 def require_repeatable(store: Store, run: RunInfo) -> None:

@@ -21,7 +21,7 @@ from orchestrator.training.fast_paths.embedding_rows import skips_rows
 from orchestrator.training.fast_paths.layers import fast_layers
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Progress
-from orchestrator.training.set_aside import values_set_aside
+from orchestrator.training.set_aside import ValuesAside
 from orchestrator.training.state import TrainingState
 from orchestrator.training.stepper import StepPlan, TaskStepper
 from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
@@ -59,17 +59,17 @@ def tuned_stepper(
         note(f"This run goes without XLA: {cause}.")
     if state.is_large and run.recorded and not (run.recorded.jit or jit is True or run.device.cards):
         return stepper  # its plan has worked before, and a rehearsal would write the state to disk
-    with values_set_aside(state, run.store.home) as put_back:
-        tuner = Tuner(stepper, put_back, batches, run.cadence, most_micro_batches)
-        if jit == "auto" and may_use_xla and not run.recorded and not skips_rows(step):
-            seconds = steps_left * rough_step_seconds(count_weights(task), batches.size)
-            if seconds >= XLA_REPAYS_AFTER_S * batches.shape_count() ** 2:
-                machine = repr(Numerics.of(run.device, StepPlan(), log_every=0))
-                choice = choice_file(run.store.home / "tuning", step, state, batches.size, machine)
-                return stepper.with_plan(tuner.quickest_plan(stepper.plan, choice))
-        wants_xla = bool(run.recorded and run.recorded.jit) if jit == "auto" else bool(jit)
-        plan = StepPlan(wants_xla and may_use_xla, stepper.plan.micro_batches)
-        return stepper.with_plan(tuner.working_plan(plan))
+    put_back = ValuesAside(state, run.store.home).put_back
+    tuner = Tuner(stepper, put_back, batches, run.cadence, most_micro_batches)
+    if jit == "auto" and may_use_xla and not run.recorded and not skips_rows(step):
+        seconds = steps_left * rough_step_seconds(count_weights(task), batches.size)
+        if seconds >= XLA_REPAYS_AFTER_S * batches.shape_count() ** 2:
+            machine = repr(Numerics.of(run.device, StepPlan(), log_every=0))
+            choice = choice_file(run.store.home / "tuning", step, state, batches.size, machine)
+            return stepper.with_plan(tuner.quickest_plan(stepper.plan, choice))
+    wants_xla = bool(run.recorded and run.recorded.jit) if jit == "auto" else bool(jit)
+    plan = StepPlan(wants_xla and may_use_xla, stepper.plan.micro_batches)
+    return stepper.with_plan(tuner.working_plan(plan))
 
 
 def divided_stepper(

@@ -22,7 +22,7 @@ from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.stepper import ModelStepper
 from orchestrator.scripts.stream import EpochBlock, Stream
 from orchestrator.terminal import warn
-from orchestrator.training.postmortem.course import Course, NamedRow, loaded
+from orchestrator.training.postmortem.course import Advice, Course, NamedRow, loaded
 from orchestrator.training.postmortem.culprits import Cell
 from orchestrator.training.postmortem.examination import conclude, examine
 from orchestrator.training.postmortem.inquiry import NO_ROOM, Clues, Fault
@@ -37,7 +37,9 @@ class FitCourse(Course):
     Make it where the call of `fit` begins, before a checkpoint is restored.
     """
 
-    is_script = True
+    advice = Advice(
+        "Lower the learning rate, give the optimizer global_clipnorm=1, or scale the inputs.", "the policy "
+    )
 
     def __init__(
         self,
@@ -135,9 +137,9 @@ class FitCourse(Course):
     ) -> list[NamedRow]:
         return self._past.name_rows(step, cells, goes_on)
 
-    def snapshot(self, step: int) -> Checkpoint:
+    def _progress_at(self, step: int) -> Progress:
         counters = {STATE: {"counters": self._trainer.counters.state()}}
-        return self.state.snapshot(Progress(step, callback_states=counters))
+        return Progress(step, callback_states=counters)
 
     def restore(self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS) -> None:
         super().restore(checkpoint, kinds)
@@ -171,7 +173,7 @@ class FitCourse(Course):
 def report_unexamined(run: OpenRun, fault: Fault, why: str) -> None:
     """Record a fault that cannot be looked into, unless the run has a finding or wants none."""
     if _wants_a_finding(run):
-        warn(conclude(Clues(fault, obstacle=why), True, run.recorder.files).message)
+        warn(conclude(Clues(fault, obstacle=why), FitCourse.advice, run.recorder.files).message)
 
 
 def _wants_a_finding(run: OpenRun) -> bool:

@@ -24,7 +24,7 @@ from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.stepper import ModelStepper
 from orchestrator.scripts.stream import Stream
 from orchestrator.training.fast_paths.embedding_rows import skips_rows
-from orchestrator.training.set_aside import values_set_aside
+from orchestrator.training.set_aside import ValuesAside
 from orchestrator.training.state import TrainingState
 from orchestrator.training.stepper import StepPlan
 from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
@@ -76,9 +76,9 @@ def choose_plan(
     plan = StepPlan(xla=xla is True)
     if xla and not (xla is True and (model.jit_compile or stepper.has_run)):
         choice = choice_file(run.store.home / "tuning", stepper.traced_step(), state, repr(machine))
-        with values_set_aside(state, run.store.home) as put_back:
-            tuner = Tuner(stepper, put_back, _SameBatch(stream.peek()), run.cadence, most_micro_batches=1)
-            plan = tuner.quickest_plan(plan, choice) if xla == "auto" else tuner.working_plan(plan)
+        put_back = ValuesAside(state, run.store.home).put_back
+        tuner = Tuner(stepper, put_back, _SameBatch(stream.peek()), run.cadence, most_micro_batches=1)
+        plan = tuner.quickest_plan(plan, choice) if xla == "auto" else tuner.working_plan(plan)
     if earlier and earlier.xla != plan.xla:
         script.not_exact(f"jit was {earlier.xla} and is {plan.xla}")
     if not (stepper.has_run or run.team):

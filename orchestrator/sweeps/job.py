@@ -52,7 +52,7 @@ def warm_up(
     if not gpu_ids:
         os.environ.update(NO_GPU_MASK)  # Ray leaves every GPU in sight of a worker that asked for none
     accept_assignment(gpu_ids)
-    runtime.state.owns_onednn_switch = may_choose
+    runtime.state.owns_onednn_switch, runtime.state.assigned_kernels = may_choose, kernels
     if trains_here:  # a script gets a process of its own
         runtime.choose_kernels(kernels)
         import_tensorflow()

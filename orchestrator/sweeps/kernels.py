@@ -25,7 +25,7 @@ def other_kernels(config: Config, trial: Trial, inherited: Path | None) -> Other
     """What the trial has recorded or inherits in that folder, unless this worker can give it that."""
     recorded = _recorded(config, trial) or (inherited and Numerics.read(inherited))
     # A worker that was started for them has come as near as the machine and the user's settings allow.
-    if not recorded or recorded.kernels == runtime.state.recorded_kernels:
+    if not recorded or recorded.kernels == runtime.state.assigned_kernels:
         return None
     if config.device.workers == 1:
         # Now, or the trial would make the rest of the choice, for all later trials too.

@@ -74,6 +74,7 @@ def _best(newest_first: list[RunInfo], where: str) -> RunInfo:
         if math.isfinite(float(run.tags.get(tags.BEST_SCORE, "nan")))
         and not run.is_sweep
         and tags.DIVERGED not in run.tags
+        and tags.RERUN_OF not in run.tags
         # One lucky fold must not beat the mean of its kin.
         and not (tags.PARENT in run.tags and run.params.get("data.fold", "None") != "None")
     ]

@@ -1,9 +1,9 @@
 """Keep variables' values for later, without a second copy of a large model in memory."""
 
-import contextlib
 import functools
 import tempfile
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,29 +14,33 @@ from orchestrator.training.state import TrainingState
 _LEAST_BYTES_ON_DISK = 1 << 20
 
 
-@contextlib.contextmanager
-def values_set_aside(state: TrainingState, folder: Path) -> Iterator[Callable[[], None]]:
-    """Yields what puts them back. A large state waits in `folder`, in a file that has no name."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryFile(dir=folder) as file:
-        frozen = state.frozen_values()
-        readers = [
-            (each, functools.partial(frozen.__getitem__, id(each)))
+class ValuesAside:
+    """The values of now. Those of a large state wait in `folder`, in a file that goes with this object."""
+
+    def __init__(self, state: TrainingState, folder: Path) -> None:
+        self._state, file, frozen = state, None, state.frozen_values()
+        if state.is_large:
+            folder.mkdir(parents=True, exist_ok=True)
+            file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            weakref.finalize(self, file.close)
+        self._readers = {
+            id(each): functools.partial(frozen.__getitem__, id(each))
             if id(each) in frozen
-            else (each, _kept(each, file, state.is_large))
+            else _kept(each, file)
             for each in state.all_variables()
-        ]
+        }
 
-        def put_back() -> None:
-            for variable, read in readers:
-                state.assign(variable, read())
+    def read(self, variable: Any) -> np.ndarray:
+        return self._readers[id(variable)]()
 
-        yield put_back
+    def put_back(self) -> None:
+        for variable in self._state.all_variables():
+            self._state.assign(variable, self.read(variable))
 
 
-def _kept(variable: Any, file: IO[bytes], is_large: bool) -> Callable[[], np.ndarray]:
+def _kept(variable: Any, file: IO[bytes] | None) -> Callable[[], np.ndarray]:
     values = np.asarray(variable.numpy())
-    if not is_large or values.nbytes < _LEAST_BYTES_ON_DISK or values.dtype.kind != "f":
+    if file is None or values.nbytes < _LEAST_BYTES_ON_DISK or values.dtype.kind != "f":
         return lambda: values
     shape, dtype, size, place = values.shape, values.dtype, values.nbytes, file.tell()
     if not values.reshape(-1).view(np.uint8).any():  # a new optimizer's moments: two thirds of the state

@@ -6,7 +6,7 @@ import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Self
 
 import keras
@@ -64,13 +64,12 @@ class TrainingState:
         moments = [each for optimizer in self.optimizers for each in optimizer.variables]
         return sum(4 * math.prod(each.shape) for each in (*trained, *moments)) >= LARGE_BYTES
 
-    def snapshot(self, progress: Progress) -> Checkpoint:
-        frozen = self._frozen.read()
+    def snapshot(self, progress: Progress, read: Callable[[Any], np.ndarray] | None = None) -> Checkpoint:
+        """`read` gives a variable's values in place of its present ones."""
+        frozen, read = self._frozen.read(), read or _read
         shared = frozen.arrays if frozen else {}
         arrays = {
-            owner: [
-                shared[owner, at] if (owner, at) in shared else _read(each) for at, each in enumerate(own)
-            ]
+            owner: [shared[owner, at] if (owner, at) in shared else read(each) for at, each in enumerate(own)]
             for owner, own in self.variables.items()
         }
         names = {owner: list(map(name_of, variables)) for owner, variables in self.variables.items()}

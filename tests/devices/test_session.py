@@ -36,6 +36,7 @@ def tf(nvml, monkeypatch):
     threads.get_intra_op_parallelism_threads = lambda: (
         threads.set_intra_op_parallelism_threads.call_args.args[0]
     )
+    threads.get_inter_op_parallelism_threads.return_value = 0
     fake.sysconfig.get_build_info.return_value = {"is_cuda_build": True, "cuda_version": "12.5"}
     monkeypatch.setattr(session, "import_tensorflow", lambda: fake)
     monkeypatch.setattr(runtime, "state", runtime.ProcessState())

@@ -90,6 +90,14 @@ def test_a_high_rate_is_shown_by_the_norm_and_blames_no_row(diverge, saving):
 
 
 @pytest.mark.slow
+def test_a_large_model_is_replayed_from_a_start_that_waits_on_disk(diverge, monkeypatch):
+    monkeypatch.setattr("orchestrator.training.state.LARGE_BYTES", 0)
+    monkeypatch.setattr("orchestrator.training.set_aside._LEAST_BYTES_ON_DISK", 0)
+    finding, said = diverge(*RAW, "model._target_=faults.Loans", lines={120: "1.5,0,1.2,1.1"})
+    assert verdict(finding) == ("rows", "ratio", at_lines(120)), said
+
+
+@pytest.mark.slow
 def test_an_overflow_in_half_precision_is_told_by_its_absence_in_float32(diverge):
     model = "model._target_=faults.scaled_squares"
     finding, said = diverge(*RAW, model, "trainer.precision=mixed_float16", lines={40: "1.5,1.2,300,1.1"})

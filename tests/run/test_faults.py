@@ -23,7 +23,8 @@ INTERCEPTED = """
 import os, pkgutil, signal, sys, time
 from orchestrator.devices.quiet import import_tensorflow
 owner, name, calls, action = (sys.argv.pop(1) for _ in range(4))
-if "training" in owner or ".run." in owner:
+# With TensorFlow imported, a new store is created in this process.
+if "training" in owner or ".run." in owner or "alembic" in owner:
     import_tensorflow()
 owner, calls = pkgutil.resolve_name(owner), int(calls)
 original = getattr(owner, name)

@@ -163,5 +163,7 @@ def test_a_run_that_diverged_is_identical_if_it_diverges_alike(workdir, cli):
 def test_each_fold_is_repeated(workdir, cli):
     write_prices("rows.csv")
     parent = orchestrator.train([*TABLE, "data.folds=2"])
-    done = cli("rerun", parent.id)
-    assert (done.returncode, done.stdout.count("is bit-identical to regression-1-fold-")) == (0, 2)
+    for reference in (parent.id, "last"):  # which is then the rerun of one fold
+        done = cli("rerun", reference)
+        assert (done.returncode, done.stdout.count("is bit-identical to regression-1-fold-")) == (0, 2)
+    assert named("best").id == parent.id

@@ -67,6 +67,8 @@ def _made_up_trials(monkeypatch, workdir):
 
     monkeypatch.setattr(job, "warm_up", lambda folder, *_: os.chdir(folder))
     monkeypatch.setattr(job, "run_trial", run_trial)
+    # A stopped command waits only briefly for MLflow, and this process outlives it.
+    monkeypatch.setattr("orchestrator.tracking.recorder._WAIT_WHEN_STOPPED_S", 120)
 
 
 def starts():

@@ -10,12 +10,13 @@ import pytest
 
 import orchestrator
 from orchestrator.config.compose import compose
-from orchestrator.errors import UserError
+from orchestrator.errors import Stopped, UserError
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
 from orchestrator.tracking.lookup import find_run
 from orchestrator.tracking.session import open_store
-from tests.runs import SMALL, assert_resumes_exactly, curve, curves
+from orchestrator.training.evaluation import Scorer
+from tests.runs import SMALL, assert_resumes_exactly, assert_same_run, curve, curves
 from tests.sweeps.processes import TINY, held_worker, start, trials_of_last_sweep
 
 STEADY = [*SMALL, "schedule=constant", "trainer.log_every=4", "trainer.jit=false"]
@@ -61,6 +62,19 @@ def test_a_history_has_the_bits_of_a_fork_with_the_new_value(cli, key, first, se
 def test_a_run_with_a_history_resumes_exactly(workdir):
     history = "trainer.history=[{until:5,optimizer.beta_1:0.5},{until:21,optimizer.beta_1:0.7}]"
     assert_resumes_exactly([*SMALL, "trainer.epochs=3", "optimizer.beta_1=0.9", history])
+
+
+@pytest.mark.slow
+def test_a_stop_while_the_last_step_of_a_period_is_evaluated_changes_nothing(workdir, monkeypatch):
+    overrides = [*STEADY, "trainer.history=[{until:8,optimizer.learning_rate:0.01}]"]
+
+    def stopped(*_):
+        raise Stopped
+
+    with monkeypatch.context() as patch, pytest.raises(Stopped):
+        patch.setattr(Scorer, "gathered", stopped)
+        orchestrator.train(overrides)
+    assert_same_run(orchestrator.train(overrides), orchestrator.train(overrides))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from orchestrator.training import state as state_module
-from orchestrator.training.set_aside import values_set_aside
+from orchestrator.training.set_aside import ValuesAside
 from orchestrator.training.state import TrainingState
 
 
@@ -21,10 +21,10 @@ def test_every_variable_comes_back_each_time_and_no_file_is_left(tmp_path, monke
         return [variable.numpy().tobytes() for variable in state.all_variables()]
 
     before = contents()
-    with values_set_aside(state, tmp_path) as put_back:
-        assert not list(tmp_path.iterdir())
-        for _ in range(2):
-            for variable in state.all_variables():
-                variable.assign(variable.numpy() + 1)
-            put_back()
-            assert contents() == before
+    put_back = ValuesAside(state, tmp_path).put_back
+    assert not list(tmp_path.iterdir())
+    for _ in range(2):
+        for variable in state.all_variables():
+            variable.assign(variable.numpy() + 1)
+        put_back()
+        assert contents() == before

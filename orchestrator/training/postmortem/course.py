@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from orchestrator.checkpoints.file import KINDS, Checkpoint, DamagedCheckpoint, read_checkpoint
 from orchestrator.data.batches import Block
@@ -16,6 +16,7 @@ from orchestrator.training.callbacks.base import Callback
 from orchestrator.training.postmortem.culprits import Cell
 from orchestrator.training.postmortem.probe import StepProbe
 from orchestrator.training.progress import Progress
+from orchestrator.training.set_aside import ValuesAside
 from orchestrator.training.state import Saver
 from orchestrator.training.stepper import DeviceBlock, Stepper
 
@@ -30,19 +31,27 @@ class NamedRow:
     values: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Advice:
+    """The remedies that are spelt otherwise in a config than in a script."""
+
+    lower_the_rate: str
+    precision: str  # what stands before a precision's name
+
+
 class Course(Callback):
     """Follows a training, so that its steps can be run again. Steps are counted from 0 here.
 
     It keeps the first state until there is a checkpoint, and each change that a callback makes to the rates.
     """
 
-    is_script = False
+    advice: ClassVar[Advice]
 
     def __init__(self, saver: Saver, stepper: Stepper, begins_at: int | None) -> None:
         """`begins_at` is the step that has no checkpoint. None where nothing will be replayed."""
         self.state, self._checkpoints, self._stepper = saver.state, saver.checkpoints, stepper
         self.begins_at = begins_at
-        self._first_state: Checkpoint | None = None
+        self._first_state: tuple[Progress, ValuesAside] | None = None
         self._changes: collections.deque[tuple[int, Any]] = collections.deque(maxlen=_MOST_CHANGES)
 
     @property
@@ -81,19 +90,19 @@ class Course(Callback):
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
-        self._first_state = self.snapshot(progress.step) if progress.step == self.begins_at else None
+        self._first_state = None
+        if progress.step == self.begins_at and self.has_room:
+            with contextlib.suppress(OSError):  # a full disk is for the first checkpoint to report
+                values = ValuesAside(self.state, self._checkpoints.path(0).parent)
+                self._first_state = self._progress_at(progress.step), values
         yield
 
     def after_steps(self, progress: Progress, block: Block) -> None:
         if self._checkpoints.write_s:
             self._first_state = None
 
-    def before_saving(self, progress: Progress) -> None:
-        if self.state.is_large:  # or it would be in memory beside the copy that is saved
-            self._first_state = None
-
     def snapshot(self, step: int) -> Checkpoint:
-        return self.state.snapshot(Progress(step))
+        return self.state.snapshot(self._progress_at(step))
 
     def restore(self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS) -> None:
         self.state.restore(checkpoint, kinds)
@@ -105,8 +114,14 @@ class Course(Callback):
                 checkpoint = read_checkpoint(path)
                 if checkpoint.step < before and self.state.is_finite(checkpoint):
                     yield checkpoint
-        if self._first_state and self.state.is_finite(self._first_state):
-            yield self._first_state
+        if self._first_state:
+            progress, values = self._first_state
+            if self.state.is_finite(first := self.state.snapshot(progress, values.read)):
+                yield first
+
+    def _progress_at(self, step: int) -> Progress:
+        """What a snapshot of this step keeps beside the variables."""
+        return Progress(step)
 
     def _note_rates(self, step: int, rates: Any) -> None:
         if not self._changes or self._changes[-1][1] != rates:

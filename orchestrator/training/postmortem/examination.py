@@ -5,7 +5,7 @@ from pathlib import Path
 
 from orchestrator.diagnostics.divergence import Divergence, write_divergence
 from orchestrator.terminal import duration, note, warn
-from orchestrator.training.postmortem.course import Course
+from orchestrator.training.postmortem.course import Advice, Course
 from orchestrator.training.postmortem.inquiry import Clues, Fault, Inquiry
 from orchestrator.training.postmortem.replay import Replay
 from orchestrator.training.postmortem.wording import finding_of
@@ -43,14 +43,14 @@ def examine(course: Course, fault: Fault, seconds: float, stop: Stop, folder: Pa
     except (Exception, SystemExit) as error:  # the user's code runs in it too
         summary = [*str(error).strip().splitlines(), ""][0][:200]
         clues.cause, clues.obstacle = "unknown", f"the search failed ({type(error).__name__}: {summary})"
-    return conclude(clues, course.is_script, folder)
+    return conclude(clues, course.advice, folder)
 
 
-def conclude(clues: Clues, is_script: bool, folder: Path) -> Divergence:
+def conclude(clues: Clues, advice: Advice, folder: Path) -> Divergence:
     """The finding for these clues, which is stored in `folder` if that can be done."""
-    finding = finding_of(Clues(clues.fault), is_script)
+    finding = finding_of(Clues(clues.fault), advice)
     try:
-        finding = finding_of(clues, is_script)  # reads the user's source
+        finding = finding_of(clues, advice)  # reads the user's source
         write_divergence(folder, finding)
     except Exception as error:
         warn(f"the finding could not be stored: {error}")

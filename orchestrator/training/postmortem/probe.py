@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.compat.tensorflow import functions_inlined
 from orchestrator.training.postmortem.dataflow import SCOPE, Dataflow, LayerCall, Site
 
 _HALF_TYPES = ("float16", "bfloat16")
@@ -72,7 +73,7 @@ class StepProbe:
         with (
             _layers_scoped(watched.calls),
             _updates_withheld(self._optimizers, watched.gradients),
-            _functions_inlined(),
+            functions_inlined(),
             _computing_in_float32() if self._in_float32 else contextlib.nullcontext(),
         ):
             losses = step()
@@ -132,24 +133,6 @@ def _updates_withheld(optimizers: Sequence[keras.Optimizer], gradients: list[tf.
         for optimizer in optimizers:
             stack.enter_context(mock.patch.object(optimizer, "apply", apply))
             stack.enter_context(mock.patch.object(optimizer, "scale_loss", lambda loss: loss))
-        yield
-
-
-@contextlib.contextmanager
-def _functions_inlined() -> Iterator[None]:
-    """A user's `tf.function` would be called as it was traced before, and show nothing of its inside."""
-    kind, thread = type(tf.function(print)), threading.get_ident()
-    call_traced = kind.__call__
-
-    def call(function: Any, *arguments: Any, **named: Any) -> Any:
-        if threading.get_ident() != thread:
-            return call_traced(function, *arguments, **named)
-        try:
-            return function.python_function(*arguments, **named)
-        except (tf.errors.OperatorNotAllowedInGraphError, TypeError):  # it needs AutoGraph
-            return call_traced(function, *arguments, **named)
-
-    with mock.patch.object(kind, "__call__", call):
         yield
 
 

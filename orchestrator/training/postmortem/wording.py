@@ -7,7 +7,7 @@ from orchestrator.diagnostics.divergence import KIND, Divergence
 from orchestrator.diagnostics.source import surroundings
 from orchestrator.diagnostics.stacks import shown_path
 from orchestrator.terminal import count
-from orchestrator.training.postmortem.course import NamedRow
+from orchestrator.training.postmortem.course import Advice, NamedRow
 from orchestrator.training.postmortem.dataflow import Site
 from orchestrator.training.postmortem.growth import Rise
 from orchestrator.training.postmortem.inquiry import Clues
@@ -23,17 +23,9 @@ _ADVICE = {
 }
 _OVERFLOWING_GRADIENT = "Bound what that layer computes, normalise its inputs, or start from smaller weights."
 _HALF = 'Give that layer dtype="float32", scale its inputs down, or train with '
-_IN_A_CONFIG = {
-    "learning_rate": "Lower optimizer.learning_rate, or set optimizer.global_clipnorm=1.",
-    "half_precision": f"{_HALF}trainer.precision=",
-}
-_IN_A_SCRIPT = {
-    "learning_rate": "Lower the learning rate, give the optimizer global_clipnorm=1, or scale the inputs.",
-    "half_precision": f"{_HALF}the policy ",
-}
 
 
-def finding_of(clues: Clues, is_script: bool) -> Divergence:
+def finding_of(clues: Clues, own: Advice) -> Divergence:
     site = clues.site or Site()
     file, number = (shown_path(site.line, Path.cwd()), site.line.number) if site.line else (None, None)
     function = surroundings(site.line).function if site.line else None
@@ -44,7 +36,7 @@ def finding_of(clues: Clues, is_script: bool) -> Divergence:
     if clues.skipped and clues.step:
         gone = count(clues.skipped, "batch", "batches")
         lines.append(f"The replay left out {gone} after step {clues.start}, which could not be read again.")
-    if advice := _advice(clues, site, is_script):
+    if advice := _advice(clues, site, own):
         lines.append(advice)
     return Divergence(
         KIND,
@@ -61,10 +53,10 @@ def finding_of(clues: Clues, is_script: bool) -> Divergence:
     )
 
 
-def _advice(clues: Clues, site: Site, is_script: bool) -> str | None:
-    advice = (_ADVICE | (_IN_A_SCRIPT if is_script else _IN_A_CONFIG)).get(clues.cause)
+def _advice(clues: Clues, site: Site, own: Advice) -> str | None:
+    advice = (_ADVICE | {"learning_rate": own.lower_the_rate}).get(clues.cause)
     if clues.cause == "half_precision":
-        return f"{advice}{'mixed_bfloat16' if clues.half_type == 'float16' else 'float32'}."
+        return f"{_HALF}{own.precision}{'mixed_bfloat16' if clues.half_type == 'float16' else 'float32'}."
     if clues.cause == "gradient" and not site.is_undefined:
         return _OVERFLOWING_GRADIENT
     if clues.cause in ("loss", "layer") and clues.growth:
