@@ -34,7 +34,7 @@ def run(arguments: list[str]) -> int:
         "overrides",
         nargs="*",
         metavar="key=value",
-        help="paths, placement and labels, such as data.path=FILE",
+        help="paths, devices and names, such as data.path=FILE",
     )
     parser.add_json()
     options = parser.read(arguments)

@@ -147,7 +147,7 @@ def repetition_of(store: Store, original: RunInfo, overrides: Sequence[str]) -> 
             listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in changes.items())
             raise UserError(
                 f"These changes would make it another run than {original.name}: {listed}.\n"
-                "A rerun takes only paths, placement and labels. Train a new run for the rest."
+                "A rerun takes only paths, devices and names. Train a new run for the rest."
             )
         config = replace(config, trainer=replace(config.trainer, max_minutes=None))
         # More threads than cores are slower, and give the recorded bits.
