@@ -8,7 +8,7 @@ from pathlib import Path
 import absl.logging
 import pytest
 
-from orchestrator.devices.runtime import choose_kernels
+from orchestrator.devices.runtime import choose_kernels, has_started
 
 choose_kernels()  # before a test module imports TensorFlow, so that runs here and in new processes agree
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
@@ -89,10 +89,12 @@ def _stores_from_a_template(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _tensorflow_starts_as_in_a_run():
-    """Whichever test uses it first, so that runs here and in new processes have the same threads and bits."""
-    if "tensorflow" in sys.modules:
+def pytest_collectreport():
+    """Start TensorFlow as a run does, before a later test module makes a tensor as it is imported.
+
+    Runs here and in new processes then have the same threads, kernels and bits.
+    """
+    if "tensorflow" in sys.modules and not has_started():
         from orchestrator.config.placement import DeviceSettings
         from orchestrator.devices.session import use_device
 

@@ -13,7 +13,6 @@ from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.exports.folder import write_export
 from orchestrator.inference.exports.registry import DEFAULT_FORMAT, find_format
 from orchestrator.inference.graph import Graph
-from orchestrator.inference.live_task import live_task
 from orchestrator.inference.model_files import GRAPH, PREPROCESSOR, ModelFiles
 from orchestrator.inference.original import Original
 from orchestrator.inference.predictor import Predictor
@@ -71,6 +70,9 @@ class TrainedModel(Predictor):
         Raises:
             UserError: The model cannot be built again, or then answers differently from the run.
         """
+        # Here, because serving an export lacks the libraries that training needs.
+        from orchestrator.inference.live_task import live_task
+
         with self._own_code():
             task = live_task(self._original())
         if name is not None and name not in task.models:

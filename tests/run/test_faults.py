@@ -63,7 +63,7 @@ def test_kills_in_every_phase_end_in_one_uninterrupted_run(workdir):
             1,
         ),  # MLflow has the run, and we have no folder
         ("orchestrator.checkpoints.file", "_digest", 2),  # half a checkpoint
-        ("orchestrator.training.evaluation:Scorer", "measured", 1),
+        ("orchestrator.training.evaluation:Scorer", "gathered", 1),
         ("orchestrator.tracking.recorder:Recorder", "end", 1),
     ]
     for moment in moments:
