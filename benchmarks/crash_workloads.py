@@ -43,10 +43,11 @@ WORKLOADS = {
         10,
         f"{_PRICES} {_SCORED} trainer.jit=true trainer.max_steps=400",
     ),
+    # Large enough for the second kernel's gradient to be matrix products.
     "cnn": Workload(
         55,
-        "+experiment=digits data.limit=400 model=cnn model.filters=[8,16] model.hidden=[32] "
-        f"model.batch_norm=true {_SCORED} trainer.max_steps=400",
+        "+experiment=digits data.limit=400 model=cnn data.image_size=24 model.filters=[32,32] "
+        f"model.hidden=[32] model.batch_norm=true {_SCORED} trainer.max_steps=400",
     ),
     "gru": Workload(
         18,

@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorflow.python.distribute.distribute_utils import value_container
 from tensorflow.python.eager import context
 from tensorflow.python.framework import config, random_seed
-from tensorflow.python.ops import gen_random_ops, script_ops
+from tensorflow.python.ops import gen_nn_ops, gen_random_ops, script_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.util import _pywrap_util_port
 
@@ -166,3 +166,10 @@ def functions_inlined() -> Iterator[None]:
 
     with mock.patch.object(kind, "__call__", call):
         yield
+
+
+def gradient_operations_replaced(
+    bias: Callable[..., tf.Tensor], kernel: Callable[..., tf.Tensor]
+) -> contextlib.AbstractContextManager[Any]:
+    """Gradients that are taken inside call these for `BiasAddGrad` and `Conv2DBackpropFilter`."""
+    return mock.patch.multiple(gen_nn_ops, bias_add_grad=bias, conv2d_backprop_filter=kernel)

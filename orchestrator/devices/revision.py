@@ -1,7 +1,8 @@
 """The revision of the arithmetic that a run's steps use. It changes the bits, so a run keeps its own.
 
 1. TensorFlow's own sums. They repeat only while a device runs one operation at a time.
-2. Sums in a fixed order, which lets a CPU run independent operations at once.
+2. Sums in a fixed order, which lets a CPU run independent operations at once, and quicker gradients for
+   convolutions.
 """
 
 import contextlib

@@ -131,9 +131,8 @@ def choose_kernels(recorded: str | None = None) -> None:
 def choose_xla_kernels(tf: Any) -> None:
     """Call as the runtime starts. It turns YNNPACK off without AVX-512, where it slows small batches."""
     flags = _NO_YNNPACK_FLAGS.get(".".join(tf.__version__.split(".")[:2]))
-    is_quicker = _is_linux_with_avx2() and not {"AVX512F", "X86_V4"} & set(vector_units())
     recorded = state.recorded_kernels
-    is_wanted = recorded.endswith(WITHOUT_YNNPACK) if recorded else is_quicker
+    is_wanted = recorded.endswith(WITHOUT_YNNPACK) if recorded else has_only_avx2()
     if flags and is_wanted and "XLA_FLAGS" not in os.environ:
         # XLA reads its flags at its first compilation. No other program should inherit them.
         with environment({"XLA_FLAGS": flags}):
@@ -155,6 +154,10 @@ def hardware(cards: Sequence[Gpu]) -> str:
 
 def vector_units() -> list[str]:
     return list(np.show_config(mode="dicts")["SIMD Extensions"].get("found", []))
+
+
+def has_only_avx2() -> bool:
+    return _is_linux_with_avx2() and not {"AVX512F", "X86_V4"} & set(vector_units())
 
 
 def _is_linux_with_avx2() -> bool:

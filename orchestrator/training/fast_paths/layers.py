@@ -1,4 +1,4 @@
-"""Quicker recurrent layers and dropout, for a training step on a CPU."""
+"""Quicker recurrent layers, convolutions and dropout, for a training step on a CPU."""
 
 import contextlib
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from unittest import mock
 import keras
 import tensorflow as tf
 
-from orchestrator.training.fast_paths import recurrence
+from orchestrator.training.fast_paths import convolution, recurrence
 
 
 @contextlib.contextmanager
@@ -32,5 +32,6 @@ def fast_layers() -> Iterator[None]:
     with (
         mock.patch.object(keras.layers.RNN, "inner_loop", inner_loop),
         mock.patch.object(tf.nn.experimental, "stateless_dropout", dropout),
+        convolution.quick_gradients(),
     ):
         yield
