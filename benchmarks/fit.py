@@ -33,6 +33,8 @@ from orchestrator.config.compose import compose
 
 HERE = Path(__file__).resolve().parent
 TURNS_A_ROUND = 2
+# One round is too noisy to choose among the tunings of `fit`, so this many of them run in every round.
+FINALISTS = 3
 # The forward pass reads them, the gradient is written, and Adam reads and writes them and their two moments.
 PASSES_OVER_WEIGHTS = {"with Adam as XLA's three loops": 12, "with Adam as one loop": 9}
 DENSE_WIDTHS = (3072, 512, 256, 256, 128, 128, 64, 64, 10)
@@ -107,7 +109,7 @@ def line_up(work: Workload, options: argparse.Namespace, stack: contextlib.ExitS
     tried = dict(zip(fits, one_round(fits), strict=True))
     for contender, step_s in tried.items():
         print(f"  tried fit with {contender.settings}: {step_s * 1000:.3g} ms a step")
-    tuned = min(tried, key=tried.__getitem__)
+    finalists = sorted(tried, key=tried.__getitem__)[:FINALISTS]
     ours = stack.enter_context(new_process())
     others = {
         "ours": Contender(ours, Ours, _by_turns(work, options.rounds), work.turn_steps),
@@ -120,7 +122,7 @@ def line_up(work: Workload, options: argparse.Namespace, stack: contextlib.ExitS
                 stack, [options.peers, HERE / "fit_peers.py", peer, "rows.npz"], work.turn_steps
             )
     one_round(list(others.values()))
-    return others | {"tuned fit": tuned}
+    return others | {f"finalist {place}": each for place, each in enumerate(finalists, 1)}
 
 
 def _by_turns(work: Workload, rounds: int) -> list[str]:
@@ -149,6 +151,8 @@ def steady_state(name: str, work: Workload, options: argparse.Namespace) -> floa
             else f"validation loss {losses[label]:.3f}"
         )
         print(f"  {label:<24}{spread(speed, ',.0f'):<32}ours is {lead:<24}{loss}")
+    best = np.argmax(np.median(speeds[:, -FINALISTS:], axis=0)) - FINALISTS
+    print(f"  tuned fit is {list(contenders)[best]}: {list(contenders.values())[best].settings}")
     if name == "dense":
         report_bounds(np.median(speeds[:, 0]), np.median(seconds[:, 0]))
     if any(abs(losses["ours"] - loss) > LEARNS_ALIKE * loss for loss in losses.values()):

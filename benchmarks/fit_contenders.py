@@ -21,6 +21,7 @@ from orchestrator.data.fields import END, START, TARGET
 from orchestrator.data.prepare import prepare
 from orchestrator.devices import runtime
 from orchestrator.devices.quiet import import_tensorflow
+from orchestrator.diagnostics.sampler import Sampler
 from orchestrator.tracking.lookup import find_run
 from orchestrator.tracking.session import open_store
 
@@ -198,7 +199,15 @@ def bookkeeping_shares(overrides: list[str]) -> dict[str, float]:
         run(loop, progress)
         spent.update(clocks(loop))
 
-    with mock.patch.object(Loop, "run", counted_run):
+    leave = Sampler.__exit__
+
+    def counted_exit(sampler: Sampler, *error) -> None:
+        # Its thread lives only within the loop.
+        [thread] = (each for each in threading.enumerate() if each.name == "stack-sampler")
+        spent[thread.name] += time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+        leave(sampler, *error)
+
+    with mock.patch.object(Loop, "run", counted_run), mock.patch.object(Sampler, "__exit__", counted_exit):
         _train(overrides)
     parts = {
         "logging and progress": spent["other"],
