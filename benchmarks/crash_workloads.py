@@ -8,6 +8,7 @@ from pathlib import Path
 SCRIPT = """import keras
 import numpy as np
 
+keras.utils.set_random_seed(0)  # importing Keras draws random numbers, and a fork has done that already
 numbers = np.random.default_rng(0)
 x = numbers.normal(size=(400, 8)).astype("float32")
 y = (x[:, :4].sum(axis=1) > 0).astype("float32")
