@@ -20,6 +20,7 @@ from orchestrator.data.build.linked_images import link_images
 from orchestrator.data.build.plan import plan_columns
 from orchestrator.data.build.read import read_pieces, run_transform
 from orchestrator.data.build.split import split_rows
+from orchestrator.data.build.wide import join_wide_pieces
 from orchestrator.data.build.write import write_store
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.target import Target
@@ -77,6 +78,7 @@ def _run_passes(job: Job, order: Order, own: Parts | None, call: SourceCall | No
     read_pieces(job, parts, sum(size for size, _, _ in source.states), stage_all=own is not None)
     fingerprint = source.fingerprint if own is None else _staged_fingerprint(job)
     transform = run_transform(job, settings.transform) if settings.transform else None
+    join_wide_pieces(job)
     plan, preset = plan_columns(job, given), order.preset
     if preset:
         plan, preset = for_encoder(plan, preset, settings)

@@ -255,15 +255,17 @@ def numbered(table: pa.Table, origin: Origin, first: int = 1) -> Chunk:
     return Chunk(table, origin, pa.array(np.arange(first, first + len(table))))
 
 
-def batched(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
-    """Runs of items that each fill a chunk, by their number or by their `size` in bytes."""
-    batch, total = list[Item](), 0
+def batched(
+    items: Iterable[Item], size: Callable[[Item], float], enough: float = CHUNK_BYTES
+) -> Iterator[list[Item]]:
+    """Runs of items that each fill a chunk, by their number or once their `size` adds up to `enough`."""
+    batch, total = list[Item](), 0.0
     for item in items:
         batch.append(item)
         total += size(item)
-        if len(batch) == CHUNK_ROWS or total >= CHUNK_BYTES:
+        if len(batch) == CHUNK_ROWS or total >= enough:
             yield batch
-            batch, total = [], 0
+            batch, total = [], 0.0
     if batch:
         yield batch
 
