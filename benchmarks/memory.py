@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-INPUTS, ROWS, STEPS = 784, 640, 40
+INPUTS, ROWS, STEPS = 784, 320, 16
 PLAIN = """
 import keras, numpy as np
 data = np.load("rows.npz")
@@ -23,17 +23,22 @@ model = keras.Sequential([*(keras.layers.Dense({width}, "relu") for _ in range(5
 model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True), metrics=["accuracy"])
 model.fit(data["x_train"], data["y_train"], 32, epochs=2, verbose=0)
 """
-# The file is there from the copy of the variables until that copy is let go.
+# A file is there from the copy of the variables until the last of its arrays has been freed.
 OURS = """
-import pathlib, weakref, orchestrator
+import pathlib, uuid, weakref, orchestrator
 from orchestrator.devices.quiet import import_tensorflow
 import_tensorflow()
 from orchestrator.training.state import Saver
-snapshot, mark = Saver.snapshot, pathlib.Path("saving")
+snapshot = Saver.snapshot
 def marked(saver, progress):
+    mark = pathlib.Path("saving", uuid.uuid4().hex)
     mark.touch()
     checkpoint = snapshot(saver, progress)
-    weakref.finalize(checkpoint, mark.unlink, missing_ok=True)
+    arrays = [array for own in checkpoint.arrays.values() for array in own]
+    for number, array in enumerate(arrays):
+        (own := mark.with_suffix(f".{{number}}")).touch()
+        weakref.finalize(array, own.unlink)
+    mark.unlink()
     return checkpoint
 Saver.snapshot = marked
 orchestrator.train(["+experiment=digits", "data.path=rows.npz", "model.hidden=[{widths}]", "model.dropout=0",
@@ -49,8 +54,8 @@ def peaks(script: str, folder: Path) -> tuple[float, float, float]:
             [sys.executable, "-c", script], cwd=folder, stdout=log, stderr=subprocess.STDOUT
         )
         while process.poll() is None:
-            was_saving, size = (folder / "saving").exists(), process.memory_info().rss
-            is_saving = was_saving or (folder / "saving").exists()
+            was_saving, size = any((folder / "saving").iterdir()), process.memory_info().rss
+            is_saving = was_saving or any((folder / "saving").iterdir())
             most[is_saving] = max(most[is_saving], size)
             time.sleep(0.005)
     if process.returncode:
@@ -62,6 +67,7 @@ def compare(millions: float) -> None:
     width = round(max(np.roots([4, INPUTS + 15, -millions * 1e6])))
     with tempfile.TemporaryDirectory(dir=".") as scratch:
         folder, random = Path(scratch), np.random.default_rng(0)
+        (folder / "saving").mkdir()
         inputs = random.random((ROWS, INPUTS), np.float32)
         np.savez(folder / "rows.npz", x_train=inputs, y_train=random.integers(0, 10, ROWS))
         plain, _, plain_s = peaks(PLAIN.format(width=width), folder)
