@@ -23,6 +23,8 @@ _XLA_WINS, _XLA_HOPELESS = 0.95, 3.0
 # A close race gets more rounds, so that noise seldom decides a run's bits.
 _CLOSE_FROM, _CLOSE_TO = 0.7, 1.3
 _TIMED_S, _LEAST_ROUNDS, _MOST_ROUNDS = 0.04, 3, 9
+# No round starts after this long. A large model's round takes seconds, with putting its variables back.
+_RACE_S = 4.0
 
 
 @dataclass(frozen=True)
@@ -135,8 +137,8 @@ class Cadence:
     def prefers_xla(self, step_seconds: Callable[[bool, int], float]) -> bool:
         """Race both ways. `step_seconds(xla, count)` rehearses up to `count` steps, and gives one's time."""
         count = max(1, int(_TIMED_S / step_seconds(False, 1)))
-        shares: list[float] = []
-        while len(shares) < _MOST_ROUNDS:
+        shares, deadline = list[float](), self.ledger.clock() + _RACE_S
+        while not shares or (len(shares) < _MOST_ROUNDS and self.ledger.clock() < deadline):
             without = step_seconds(False, count)
             shares.append(step_seconds(True, count) / without)
             share = statistics.median(shares)

@@ -11,6 +11,7 @@ import tensorflow as tf
 from orchestrator.config.compose import compose
 from orchestrator.data.batches import Batches
 from orchestrator.data.prepare import prepare
+from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import RunFailed
 from orchestrator.training.build import build_task, fresh_keras
 from orchestrator.training.cadence import Cadence
@@ -121,6 +122,19 @@ def test_tuning_touches_no_variable_and_repeats_its_choice(workdir, monkeypatch)
         monkeypatch.setattr(Cadence, "prefers_xla", lambda *_: not chosen)
         assert tuner.quickest_plan(StepPlan(), here).xla == chosen
         assert tuner.quickest_plan(StepPlan(), elsewhere).xla != chosen
+
+
+@pytest.mark.parametrize(("step_s", "rounds"), [(0.001, 9), (1.5, 2), (60, 1)])
+def test_a_close_race_for_xla_has_fewer_rounds_where_steps_are_long(step_s, rounds):
+    rehearsals = []
+
+    def step_seconds(xla, count):
+        rehearsals.append((xla, count * step_s))
+        return step_s * (0.9 if xla else 1)
+
+    ledger = TimeLedger(lambda: sum(seconds for _, seconds in rehearsals))
+    assert Cadence(ledger=ledger).prefers_xla(step_seconds)
+    assert sum(xla for xla, _ in rehearsals) == rounds
 
 
 def test_running_out_of_memory_at_the_first_step_falls_back_to_micro_batches(workdir, monkeypatch, capsys):
