@@ -1,4 +1,4 @@
-"""A convolution's gradients by other operations, where oneDNN's AVX2 kernel for them is slow."""
+"""A convolution's gradients by other operations, where oneDNN's kernel for them is slow."""
 
 import contextlib
 import itertools
@@ -12,14 +12,14 @@ from orchestrator.devices.runtime import has_only_avx2
 
 _SIZE = 3  # of the kernel
 _MARGINS = {b"SAME": 1, b"VALID": 0}
-# Measured: with fewer channels, or more, the products are no quicker.
+# Measured: with fewer channels, or more, or with AVX-512, the products are no quicker.
 _CHANNELS, _LEAST_FILTERS = (32, 48, 64), 32
 _MOST_WORK = 1.2  # the products also run over the padding
 
 
 def quick_gradients() -> contextlib.AbstractContextManager[Any]:
     """For what is traced inside. They add in another order, so a run of an earlier revision goes without."""
-    if has_ordered_sums() and uses_onednn() and has_only_avx2():
+    if has_ordered_sums() and uses_onednn():
         return gradient_operations_replaced(bias_gradient, kernel_gradient)
     return contextlib.nullcontext()
 
@@ -58,7 +58,7 @@ def kernel_gradient(
 
 
 def _suits_products(stock: tf.Tensor) -> bool:
-    if not _is_traced_float32(stock):
+    if not (_is_traced_float32(stock) and has_only_avx2()):
         return False
     images, _, gradients = (tensor.shape[1:] for tensor in stock.op.inputs)
     setting = stock.op.get_attr

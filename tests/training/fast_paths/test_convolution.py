@@ -91,7 +91,15 @@ def test_other_convolutions_and_an_earlier_revision_keep_tensorflows_kernel(make
     assert assert_as_in_keras(make(), shape, **options) == 0
 
 
-def test_the_bias_is_summed_over_a_flat_tensor_only_inside():
+def test_a_processor_with_avx512_keeps_tensorflows_kernel(monkeypatch):
+    monkeypatch.setattr(convolution, "has_only_avx2", lambda: False)
+    assert assert_as_in_keras(Conv2D(32, 3, padding="same")) == 0
+
+
+@pytest.mark.parametrize("has_only_avx2", [True, False])
+def test_the_bias_is_summed_over_a_flat_tensor_only_inside(has_only_avx2, monkeypatch):
+    monkeypatch.setattr(convolution, "has_only_avx2", lambda: has_only_avx2)
+
     def summed_rank():
         layer = keras.Sequential([keras.Input(SHAPE), Conv2D(4, 3)])
 
