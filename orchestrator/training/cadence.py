@@ -19,7 +19,7 @@ _CALL_SECONDS = 0.25
 # that writing them takes no more than this share of the time.
 _BEST_WRITTEN_WITHIN_S, _BEST_WRITING_SHARE = 3.0, 0.005
 # XLA's time as a share of the other's. It must win by a margin, which pays for compiling it.
-_XLA_WINS, _XLA_HOPELESS = 0.95, 3.0
+_XLA_WINS = 0.95
 # A close race gets more rounds, so that noise seldom decides a run's bits.
 _CLOSE_FROM, _CLOSE_TO = 0.7, 1.3
 _TIMED_S, _LEAST_ROUNDS, _MOST_ROUNDS = 0.04, 3, 9
@@ -142,9 +142,7 @@ class Cadence:
             without = step_seconds(False, count)
             shares.append(step_seconds(True, count) / without)
             share = statistics.median(shares)
-            if share > _XLA_HOPELESS or (
-                len(shares) >= _LEAST_ROUNDS and not _CLOSE_FROM < share < _CLOSE_TO
-            ):
+            if len(shares) >= _LEAST_ROUNDS and not _CLOSE_FROM < share < _CLOSE_TO:
                 break
         return share < _XLA_WINS
 

@@ -137,6 +137,12 @@ def test_a_close_race_for_xla_has_fewer_rounds_where_steps_are_long(step_s, roun
     assert sum(xla for xla, _ in rehearsals) == rounds
 
 
+def test_one_disturbed_round_does_not_decide_the_race_for_xla():
+    with_xla = iter([0.02, 0.0003, 0.0003])
+    cadence = Cadence(ledger=TimeLedger(lambda: 0.0))
+    assert cadence.prefers_xla(lambda xla, _count: next(with_xla) if xla else 0.001)
+
+
 def test_running_out_of_memory_at_the_first_step_falls_back_to_micro_batches(workdir, monkeypatch, capsys):
     run = TaskStepper.run
 
