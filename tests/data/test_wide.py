@@ -4,6 +4,8 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from orchestrator.data.build import wide
@@ -75,3 +77,20 @@ def test_a_bad_row_in_a_joined_piece_is_named_by_its_line():
     lines = rows(250)
     lines[180] = (1, 2, "")
     assert "rows.csv, line 182" in refusal(write("rows.csv", csv_text([("x", "z", "y"), *lines])), target="y")
+
+
+@pytest.mark.parametrize("writer", [pq.ParquetWriter, pa.ipc.new_stream])
+def test_parts_of_a_file_may_together_have_more_categories_than_their_codes_can_number(writer, monkeypatch):
+    monkeypatch.setattr(wide, "ENOUGH_ROWS", 1000)
+
+    def part(number):
+        codes = pa.array(np.arange(300) % 100, pa.int8())
+        kinds = pa.DictionaryArray.from_arrays(codes, [f"kind {number} {code}" for code in range(100)])
+        return pa.table({"x": np.arange(300.0) % 7, "z": np.arange(300.0) % 5, "y": kinds})
+
+    with writer("rows", part(0).schema) as file:
+        for number in range(3):
+            file.write_table(part(number))
+    dataset = prepared("rows", target="y")
+    expected = [label for number in range(3) for label in part(number)["y"].to_pylist()]
+    assert sorted(labels(dataset) + labels(dataset, "validation")) == sorted(expected)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 import pyarrow as pa
 
 from orchestrator.data.formats.data_file import DataFile, Part, refusing_damage
+from orchestrator.data.tables.arrays import combined
 from orchestrator.data.tables.pieces import (
     CHUNK_BYTES,
     PIECE_ROWS,
@@ -41,7 +42,8 @@ def _pieces(file: DataFile) -> Iterator[Piece]:
             return
         row = 1
         for batches in _filling_pieces(map(_checked, reader)):
-            table = flat_table(pa.Table.from_batches(batches).combine_chunks(), file.options, file.name)
+            columns = list(map(combined, pa.Table.from_batches(batches).columns))
+            table = flat_table(pa.table(columns, reader.schema.names), file.options, file.name)
             yield ParsedPiece(numbered(table, origin, row))
             row += len(table)
 

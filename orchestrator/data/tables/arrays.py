@@ -158,6 +158,15 @@ def is_number(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
 
 
+def combined(cells: pa.ChunkedArray) -> pa.Array:
+    """One array. The chunks' categories together may be too many for the narrow codes that pandas writes."""
+    if cells.num_chunks == 1:
+        return cells.chunk(0)
+    if pa.types.is_dictionary(cells.type) and cells.type.index_type.bit_width < 32:
+        cells = cells.cast(pa.dictionary(pa.int32(), cells.type.value_type, cells.type.ordered))
+    return cells.combine_chunks()
+
+
 def as_text(cells: pa.Array) -> pa.Array:
     """Any cells as text, with nothing for a missing one."""
     if pa.types.is_floating(cells.type):

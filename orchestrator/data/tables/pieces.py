@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.tables import names
-from orchestrator.data.tables.arrays import scalar_text
+from orchestrator.data.tables.arrays import combined, scalar_text
 from orchestrator.errors import UserError
 from orchestrator.files import unfinished_name
 
@@ -136,8 +136,7 @@ class Chunk:
         return len(self.positions)
 
     def column(self, name: str) -> pa.Array:
-        column = self.table[name]
-        return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+        return combined(self.table[name])
 
     def place(self, row: int) -> str:
         return self.origin.place(self.positions[row].as_py())
