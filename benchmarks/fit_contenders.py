@@ -188,11 +188,14 @@ def bookkeeping_shares(overrides: list[str]) -> dict[str, float]:
 
     run, spent = Loop.run, Counter()
 
-    def clocks(loop: Loop) -> Counter:
-        seconds = Counter(loop.cadence.ledger.seconds())
+    def thread_seconds() -> Counter:
+        seconds = Counter()
         for thread in threading.enumerate():
             seconds[thread.name] += time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
         return seconds
+
+    def clocks(loop: Loop) -> Counter:
+        return Counter(loop.cadence.ledger.seconds()) + thread_seconds()
 
     def counted_run(loop: Loop, progress) -> None:
         spent.subtract(clocks(loop))
@@ -203,8 +206,7 @@ def bookkeeping_shares(overrides: list[str]) -> dict[str, float]:
 
     def counted_exit(sampler: Sampler, *error) -> None:
         # Its thread lives only within the loop.
-        [thread] = (each for each in threading.enumerate() if each.name == "stack-sampler")
-        spent[thread.name] += time.clock_gettime(time.pthread_getcpuclockid(thread.ident))
+        spent["stack-sampler"] += thread_seconds()["stack-sampler"]
         leave(sampler, *error)
 
     with mock.patch.object(Loop, "run", counted_run), mock.patch.object(Sampler, "__exit__", counted_exit):
