@@ -6,6 +6,7 @@ Its frozen weights may be in another such file beside it, which a run's checkpoi
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import os
 import re
@@ -110,32 +111,17 @@ def read_checkpoint(
 
     `beside` gives a local path for another file of its folder, or raises FileNotFoundError.
     """
-    with contextlib.ExitStack() as stack:
-        archive = stack.enter_context(_checked(path))
-        elsewhere: dict[Place, zipfile.ZipFile] = {}
-
-        def array(owner: str, position: int, dtype: str) -> np.ndarray:
-            with elsewhere.get((owner, position), archive).open(f"{owner}/{position}.npy") as member:
-                # The .npy format has no name for bfloat16, and keeps it as plain bytes.
-                return np.lib.format.read_array(member, allow_pickle=False).view(dtype)
-
-        header = json.loads(
-            archive.read(_HEADER),
-            object_hook=lambda part: array("progress", *part[_ARRAY]) if _ARRAY in part else part,
-        )
-        refuse_newer_format(path, header["format"], FORMAT)
-        if name := _frozen_name(header):
-            try:
-                shared = stack.enter_context(_checked((beside or path.with_name)(name)))
-            except FileNotFoundError:
-                raise DamagedCheckpoint(f"{name} is missing") from None
-            elsewhere = dict.fromkeys(map(tuple, header["frozen"]["places"]), shared)
-        arrays = {
-            owner: [array(owner, position, dtype) for position, dtype in enumerate(dtypes)]
-            for owner, dtypes in header["dtypes"].items()
-            if owner.partition("/")[0] in kinds
-        }
+    with _opened(path, kinds, beside) as (header, stored):
+        arrays = {owner: list(own) for owner, own in stored.items()}
     return Checkpoint(header["step"], arrays, header["names"], header["progress"])
+
+
+def each_array(path: Path, kinds: Collection[str]) -> Iterator[tuple[Place, np.ndarray]]:
+    """Check the whole file, then read one array at a time, so that they need not all be in memory."""
+    with _opened(path, kinds) as (_, stored):
+        for owner, own in stored.items():
+            for position, array in enumerate(own):
+                yield (owner, position), array
 
 
 def frozen_file_of(path: Path) -> str | None:
@@ -175,6 +161,39 @@ def _write(path: Path, header: str, arrays: dict[Place, np.ndarray]) -> None:
         file.flush()
         os.fsync(file.fileno())
     sync_folder(path.parent)
+
+
+@contextlib.contextmanager
+def _opened(
+    path: Path, kinds: Collection[str], beside: Callable[[str], Path] | None = None
+) -> Iterator[tuple[dict[str, Any], dict[str, Iterator[np.ndarray]]]]:
+    """The header, and each owner's arrays, which are read as they are taken."""
+    with contextlib.ExitStack() as stack:
+        archive = stack.enter_context(_checked(path))
+        elsewhere: dict[Place, zipfile.ZipFile] = {}
+
+        def array(owner: str, position: int, dtype: str) -> np.ndarray:
+            with elsewhere.get((owner, position), archive).open(f"{owner}/{position}.npy") as member:
+                # The .npy format has no name for bfloat16, and keeps it as plain bytes.
+                return np.lib.format.read_array(member, allow_pickle=False).view(dtype)
+
+        header = json.loads(
+            archive.read(_HEADER),
+            object_hook=lambda part: array("progress", *part[_ARRAY]) if _ARRAY in part else part,
+        )
+        refuse_newer_format(path, header["format"], FORMAT)
+        if name := _frozen_name(header):
+            try:
+                shared = stack.enter_context(_checked((beside or path.with_name)(name)))
+            except FileNotFoundError:
+                raise DamagedCheckpoint(f"{name} is missing") from None
+            elsewhere = dict.fromkeys(map(tuple, header["frozen"]["places"]), shared)
+        stored: dict[str, Iterator[np.ndarray]] = {
+            owner: map(functools.partial(array, owner), itertools.count(), dtypes)
+            for owner, dtypes in header["dtypes"].items()
+            if owner.partition("/")[0] in kinds
+        }
+        yield header, stored
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.checkpoints.file import read_checkpoint
+from orchestrator.checkpoints.file import each_array
 from orchestrator.checkpoints.folder import Checkpoints, file_name
 from orchestrator.config.user_code import import_object
 from orchestrator.data.batches import Batches
@@ -268,7 +268,8 @@ def _finish(
     if score and split:
         with ledger.phase("evaluation"):
             if progress.best_step not in (None, progress.step):
-                state.restore(read_checkpoint(best, ("model", "other")), ("model", "other"))
+                for (owner, position), array in each_array(best, ("model", "other")):
+                    state.assign(state.variables[owner][position], array)
             scored = score(splits[split])
             for name, content in draw(scored.rows, dataset.preprocessor).items():
                 write_atomically(recorder.files / name, content)

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from orchestrator.checkpoints.file import read_checkpoint, write_checkpoint
+from orchestrator.checkpoints.file import each_array, read_checkpoint, write_checkpoint
 from orchestrator.checkpoints.folder import Checkpoints, load_choice
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import TrainingState
@@ -63,3 +63,12 @@ def test_a_damaged_file_of_frozen_weights_is_noticed_and_written_again(model, tm
     assert f"{name} does not match its checksum" in capsys.readouterr().err
     save(tmp_path, TrainingState({"model": model}, {}), 2)
     assert_holds(Checkpoints(tmp_path, 2).newest(), model)
+
+
+def test_each_array_gives_frozen_and_trained_weights_with_their_places(model, tmp_path):
+    assert save(tmp_path, TrainingState({"model": model}, {}), 1)
+    (path,) = tmp_path.glob("checkpoints/step-*")
+    read = dict(each_array(path, ["model"]))
+    assert len(read) == len(model.variables)
+    for position, variable in enumerate(model.variables):
+        np.testing.assert_array_equal(read["model/model", position], variable.numpy())
