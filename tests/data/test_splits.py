@@ -3,6 +3,7 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from orchestrator.data.build.split import hold_out
 from orchestrator.data.formats import data_file
@@ -80,3 +81,19 @@ def test_a_class_that_may_mean_no_label_is_kept_and_named():
     assert dataset.preprocessor.target_column.values == ["NA", "none", "yes"]
     [warning] = [warning for warning in dataset.warnings() if "no label" in warning]
     assert warning.startswith("'NA' is a class of y, in 3 rows.")
+
+
+@pytest.mark.parametrize(
+    ("settings", "unit"),
+    [
+        ({"target": ["y", "x"]}, "rows"),
+        ({"target": "y", "target_kind": "labels"}, "rows"),
+        ({"target": "y", "target_kind": "tags"}, "words"),
+    ],
+)
+def test_other_kinds_of_target_name_doubtful_classes_too(settings, unit):
+    classes = ["yes", "no"] * 10 + ["NA", "na", "NA"]
+    lines = [(index, "ab"[index % 2], label) for index, label in enumerate(classes)]
+    warnings = prepared(write("a.csv", csv_text([("x", "words", "y"), *lines])), **settings).warnings()
+    assert any(warning.startswith(f"'NA' is a class of y, in 3 {unit}.") for warning in warnings)
+    assert any("one class: NA = na." in warning for warning in warnings)

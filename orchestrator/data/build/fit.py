@@ -54,6 +54,7 @@ def with_labels(job: Job, target: Target) -> Target:
     for counts in job.run("Finding the labels", _count_labels, calls):
         total.update(counts)
     labelled = target.with_labels(total)
+    job.warnings.extend(labelled.label_warnings(total))
     if target.classes and labelled.classes != target.classes:
         job.remarks.append(
             "This data has labels that the earlier run lacks, so its labels are numbered anew."

@@ -21,12 +21,10 @@ from orchestrator.data.store.arrays import mixed, row_hashes
 from orchestrator.data.tables.arrays import text_bytes, trimmed
 from orchestrator.data.tables.pieces import BadRow, CountedPiece
 from orchestrator.errors import UserError
-from orchestrator.terminal import count, listed
+from orchestrator.terminal import count
 
 MOST_CLASSES = 100_000
 _REGRESSION = "If it is a quantity, use +experiment=regression."
-# Not "none" or "-", which are more often real classes.
-_OFTEN_MEANS_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"}
 
 
 @dataclass
@@ -177,7 +175,7 @@ def _with_classes(
     if classes > max(50, rows / 4):
         size = f"{classes:,} classes in {rows:,} rows"
         job.warnings.append(f"The target {target.name} has {size}. {_REGRESSION}")
-    job.warnings.extend(_doubtful_classes(fitted, counts))
+    job.warnings.extend(fitted.warnings(counts, "empty those cells and pass data.on_bad_row=skip"))
     if given and isinstance(given.target_column, ClassTarget):
         if (given.target_column.indices(fitted.values) >= 0).all():
             return replace(given.target_column, name=target.name, aliases=target.aliases)
@@ -189,25 +187,6 @@ def _with_classes(
         lacking = count(len(untrained), "class has", "classes have")
         job.warnings.append(f"{lacking} no training rows: {', '.join(untrained[:10])}.")
     return fitted
-
-
-def _doubtful_classes(target: ClassTarget, counts: Counter[str]) -> Iterator[str]:
-    spellings = target.merged(counts)
-    if merged := [" = ".join(group) for group in spellings if len(group) > 1]:
-        yield (
-            f"Spellings that count as one class: {listed(merged, 5, '; ')}. "
-            "data.fold_case=false keeps letter cases apart."
-        )
-    known = set(target.values)
-    if twins := [label for label in target.values if label[-1] in ".,;" and label[:-1] in known]:
-        yield f"{twins[0]!r} and {twins[0][:-1]!r} are two classes. If they are one, mend the data."
-    for group in spellings:
-        if group[0].casefold() in _OFTEN_MEANS_MISSING:
-            rows = count(sum(counts[label] for label in group), "row")
-            yield (
-                f"{group[0]!r} is a class of {target.name}, in {rows}. "
-                "If it means no label, empty those cells and pass data.on_bad_row=skip."
-            )
 
 
 def _too_many_classes(name: str, amount: str) -> UserError:

@@ -1,7 +1,7 @@
 """Several labels a row: from a list, from separated text, or from columns of 0 and 1."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -78,10 +78,7 @@ class LabelsTarget(LabelledTarget):
         # A label may hold spaces, so they separate only where no other mark does.
         found = max(_SEPARATORS[:-1], key=lambda mark: counts["cells", mark, None])
         separator = found if counts["cells", found, None] else self.separator or " "
-        labels, lengths = (
-            Counter({key[2]: rows for key, rows in counts.items() if key[:2] == (what, separator)})
-            for what in ("label", "length")
-        )
+        labels, lengths = _counts_of("label", separator, counts), _counts_of("length", separator, counts)
         width = max(lengths, key=lengths.__getitem__)
         if (
             width > 1
@@ -90,6 +87,12 @@ class LabelsTarget(LabelledTarget):
         ):
             return replace(self, values=list(map(str, range(width))), form="vector", separator=separator)
         return replace(super().with_labels(labels), form="list", separator=separator)
+
+    def label_warnings(self, counts: Counter[Any]) -> Iterator[str]:
+        if self.form == "list":
+            yield from self.as_classes.warnings(
+                _counts_of("label", self.separator, counts), "empty those cells"
+            )
 
     def field(self) -> Field:
         return Field("labels", (len(self.values),), "uint8", (len(self.values),))
@@ -134,6 +137,10 @@ class LabelsTarget(LabelledTarget):
 
     def describe(self) -> str:
         return f"any of {len(self.values):,} labels"
+
+
+def _counts_of(what: str, separator: str | None, counts: Counter[Any]) -> Counter[Any]:
+    return Counter({key[2]: rows for key, rows in counts.items() if key[:2] == (what, separator)})
 
 
 def _flags(cells: pa.Array) -> np.ndarray:

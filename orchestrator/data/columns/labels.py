@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -18,10 +18,13 @@ from orchestrator.data.fields import Field
 from orchestrator.data.tables.arrays import as_text, is_list, is_number, is_tensor, reasons, shown
 from orchestrator.data.tables.names import narrow, tidy
 from orchestrator.errors import UserError
+from orchestrator.terminal import count, listed
 
 MOST_CATEGORIES = 1000
 # Users and items are many, and each matters. Beyond this a one-hot batch grows too large.
 MOST_CODES = 10_000
+# Not "none" or "-", which are more often real classes.
+_OFTEN_MEANS_MISSING = {"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?"}
 
 
 def spellings(cells: pa.Array) -> tuple[list[str], np.ndarray]:
@@ -33,9 +36,9 @@ def spellings(cells: pa.Array) -> tuple[list[str], np.ndarray]:
 
 def counted(labels: Sequence[str], rows: np.ndarray) -> Counter[str]:
     counts = Counter[str]()
-    for label, count in zip(labels, np.bincount(rows, minlength=len(labels)).tolist(), strict=True):
-        if label and count:
-            counts[label] += count
+    for label, amount in zip(labels, np.bincount(rows, minlength=len(labels)).tolist(), strict=True):
+        if label and amount:
+            counts[label] += amount
     return counts
 
 
@@ -132,6 +135,23 @@ class ClassTarget(Labels):
             return replace(self, values=[name for name in numbered if name in counts])
         numeric = all(re.fullmatch(r"[+-]?\d+(\.\d+)?", label) for label in classes)
         return replace(self, values=sorted(sorted(classes), key=float if numeric else self.identity))
+
+    def warnings(self, counts: Counter[str], if_missing: str, unit: str = "row") -> Iterator[str]:
+        """Classes that the user may not have meant. `if_missing` says what to do about one such as NA."""
+        groups = self.merged(counts)
+        if merged := [" = ".join(group) for group in groups if len(group) > 1]:
+            yield (
+                f"Spellings that count as one class: {listed(merged, 5, '; ')}. "
+                "data.fold_case=false keeps letter cases apart."
+            )
+        known = set(self.values)
+        if twins := [label for label in self.values if label[-1] in ".,;" and label[:-1] in known]:
+            yield f"{twins[0]!r} and {twins[0][:-1]!r} are two classes. If they are one, mend the data."
+        for group in groups:
+            if group[0].casefold() in _OFTEN_MEANS_MISSING:
+                amount = count(sum(counts[label] for label in group), unit)
+                found = f"{group[0]!r} is a class of {self.name}, in {amount}."
+                yield f"{found} If it means no label, {if_missing}."
 
     def field(self) -> Field:
         return Field("class", (), "int32", (len(self.values),))

@@ -1,7 +1,7 @@
 """Several targets a row, each a class or a number, of which any but one may be missing."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
@@ -94,8 +94,7 @@ class SeveralTargets(Target):
         values = list(self.values)
         for index, (name, earlier) in enumerate(zip(self.names, self.values, strict=True)):
             if earlier is not None:
-                own = Counter({label: rows for (column, label), rows in counts.items() if column == name})
-                values[index] = classes = classes_for(own, earlier, self.fold_case)
+                values[index] = classes = classes_for(_of_column(counts, name), earlier, self.fold_case)
                 if not 2 <= len(classes) <= MOST_LABELS:
                     raise UserError(
                         f"The target {name} has {len(classes):,} different values, and classes need 2 to "
@@ -103,6 +102,11 @@ class SeveralTargets(Target):
                         f"Leave it out of data.target, or pass 'data.kinds=[{name}:number]'."
                     )
         return replace(self, values=values)
+
+    def label_warnings(self, counts: Counter[Any]) -> Iterator[str]:
+        for part in self.parts:
+            if isinstance(part, ClassTarget):
+                yield from part.warnings(_of_column(counts, part.name), "empty those cells")
 
     def measure(self, cells: pa.Array) -> Moments:
         return Moments.of(self._read(cells).fixed)
@@ -164,6 +168,10 @@ class SeveralTargets(Target):
             values[present, index] = read.fixed.reshape(-1)[present]
             rejected = {row: reason for row, reason in read.rejected.items() if present[row]} | rejected
         return Encoded(values, reasons(np.isnan(values).all(axis=1), "every target is missing") | rejected)
+
+
+def _of_column(counts: Counter[Any], name: str) -> Counter[str]:
+    return Counter({label: rows for (column, label), rows in counts.items() if column == name})
 
 
 def _is_number(name: str, planner: Planner) -> bool:

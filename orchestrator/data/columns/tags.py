@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -80,6 +80,9 @@ class TagsTarget(LabelledTarget):
 
     def count_labels(self, chunk: Chunk) -> Counter[Any]:
         return counted(*spellings(read_items(with_label_names(chunk, self.name)).flatten()))
+
+    def label_warnings(self, counts: Counter[Any]) -> Iterator[str]:
+        return self.as_classes.warnings(counts, "tag those words O, or leave their sentences out", "word")
 
     def aligned_with(self, inputs: Sequence[Column]) -> Self:
         (words,) = inputs

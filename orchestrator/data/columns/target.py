@@ -26,8 +26,8 @@ MOST_LABELS = 10_000
 class Target(Column):
     """The base of the kinds in `TARGET_TYPES`. Its fields are stored as JSON.
 
-    A build calls `input_kinds`, `planned`, `input_columns`, `count_labels` and `with_labels`, then `measure`
-    and `fitted` if it is `measured`, and `aligned_with` last.
+    A build calls `input_kinds`, `planned`, `input_columns`, `count_labels`, `with_labels` and
+    `label_warnings`, then `measure` and `fitted` if it is `measured`, and `aligned_with` last.
     """
 
     takes_several_columns: ClassVar[bool] = False
@@ -60,6 +60,10 @@ class Target(Column):
         """With the labels that were counted. Those of an earlier run stay, if they include all."""
         return self
 
+    def label_warnings(self, counts: Counter[Any]) -> Iterable[str]:
+        """About labels that the user may not have meant, from the counts that `with_labels` was given."""
+        return ()
+
     def aligned_with(self, inputs: Sequence[Column]) -> Self:
         """With what it shares with the fitted inputs, such as their tokenizer or their size."""
         return self
@@ -87,6 +91,10 @@ class LabelledTarget(Target):
     def classes(self) -> list[str]:
         return list(self.values)
 
+    @property
+    def as_classes(self) -> ClassTarget:
+        return ClassTarget(self.name, self.values, self.fold_case)
+
     def with_labels(self, counts: Counter[Any]) -> Self:
         if not 0 < len(counts) <= MOST_LABELS:
             raise UserError(
@@ -97,7 +105,7 @@ class LabelledTarget(Target):
 
     def indices(self, labels: Iterable[str]) -> np.ndarray:
         """-1 for a label that is not known."""
-        return ClassTarget(self.name, self.values, self.fold_case).indices(labels)
+        return self.as_classes.indices(labels)
 
 
 def classes_for(counts: Counter[str], earlier: Sequence[str], fold_case: bool) -> list[str]:
