@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.checkpoints.file import each_array
 from orchestrator.checkpoints.folder import Checkpoints, file_name
 from orchestrator.config.user_code import import_object
 from orchestrator.data.batches import Batches
@@ -268,8 +267,7 @@ def _finish(
     if score and split:
         with ledger.phase("evaluation"):
             if progress.best_step not in (None, progress.step):
-                for (owner, position), array in each_array(best, ("model", "other")):
-                    state.assign(state.variables[owner][position], array)
+                state.restore_from(best, ("model", "other"))
             scored = score(splits[split])
             for name, content in draw(scored.rows, dataset.preprocessor).items():
                 write_atomically(recorder.files / name, content)

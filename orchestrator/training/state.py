@@ -7,13 +7,14 @@ import hashlib
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.checkpoints.file import KINDS, Checkpoint
+from orchestrator.checkpoints.file import KINDS, Checkpoint, each_array
 from orchestrator.checkpoints.folder import Checkpoints
 from orchestrator.compat.keras import layers_of
 from orchestrator.compat.tensorflow import mirrored_variable_of
@@ -85,6 +86,22 @@ class TrainingState:
                 variables, stored = self.counterparts(owner, checkpoint, with_seeds)
                 for variable, (_, array) in zip(variables, stored, strict=True):
                     self.assign(variable, array)
+
+    def restore_from(self, path: Path, kinds: Collection[str]) -> None:
+        """From one of this run's own files, an array at a time. A misfit may leave some of them loaded."""
+        waiting = {
+            (owner, at): variable
+            for owner, own in self.variables.items()
+            if owner.partition("/")[0] in kinds
+            for at, variable in enumerate(own)
+        }
+        misfit = UserError(f"{path} does not fit the model of its run. Put back the file that the run wrote.")
+        for place, array in each_array(path, kinds):
+            if place not in waiting or any(_mismatches([waiting[place]], [("", array)])):
+                raise misfit
+            self.assign(waiting.pop(place), array)
+        if waiting:
+            raise misfit
 
     def frozen_values(self) -> dict[int, np.ndarray]:
         """By the id of each variable whose memory a snapshot shares instead of copying it."""

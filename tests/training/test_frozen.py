@@ -6,6 +6,7 @@ import pytest
 
 from orchestrator.checkpoints.file import each_array, read_checkpoint, write_checkpoint
 from orchestrator.checkpoints.folder import Checkpoints, load_choice
+from orchestrator.errors import UserError
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import TrainingState
 
@@ -72,3 +73,25 @@ def test_each_array_gives_frozen_and_trained_weights_with_their_places(model, tm
     assert len(read) == len(model.variables)
     for position, variable in enumerate(model.variables):
         np.testing.assert_array_equal(read["model/model", position], variable.numpy())
+
+
+def dense(*widths, dtype="float32"):
+    return keras.Sequential([keras.Input([3]), *(keras.layers.Dense(n, dtype=dtype) for n in widths)])
+
+
+def test_a_state_is_restored_from_its_file(tmp_path):
+    save(tmp_path, TrainingState({"model": dense(2, 2)}, {}), 1)
+    (path,) = tmp_path.glob("checkpoints/step-*")
+    other = dense(2, 2)
+    TrainingState({"model": other}, {}).restore_from(path, ["model"])
+    assert_holds(read_checkpoint(path), other)
+
+
+@pytest.mark.parametrize(
+    ("widths", "dtype"), [([2], "float32"), ([2, 2, 2], "float32"), ([2, 5], "float32"), ([2, 2], "float64")]
+)
+def test_a_file_with_other_arrays_than_the_state_is_refused(widths, dtype, tmp_path):
+    save(tmp_path, TrainingState({"model": dense(2, 2)}, {}), 1)
+    (path,) = tmp_path.glob("checkpoints/step-*")
+    with pytest.raises(UserError, match="does not fit the model"):
+        TrainingState({"model": dense(*widths, dtype=dtype)}, {}).restore_from(path, ["model"])
