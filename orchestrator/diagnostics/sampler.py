@@ -10,6 +10,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import NamedTuple, Self
 
+from orchestrator.compat.python import current_frames
 from orchestrator.diagnostics.stacks import Line, Role, Stack, lines_of, reduce_stack, role_of
 
 LONGEST_INTERVAL_S = 0.25
@@ -92,7 +93,7 @@ class Sampler:
         phase = self._phase()
         if phase in ("startup", "compile"):
             return StackSample(phase, ())
-        frames = sys._current_frames()
+        frames = current_frames()
         # Holding our own frame would make a cycle, and keep every thread's locals until a collection.
         del frames[threading.get_ident()]
         stack, trace = reduce_stack(frames.pop(self._watched, None), self._outside)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
 
+from orchestrator.compat.python import current_frames
 from orchestrator.devices import discovery
 from orchestrator.diagnostics.attribution import attribute
 from orchestrator.diagnostics.clock import PHASES
@@ -110,7 +111,7 @@ def _run(script: Path, code: CodeType | None) -> int:
 
 
 def _runs_users_code(thread: threading.Thread) -> bool:
-    frame = sys._current_frames().get(thread.ident or 0)
+    frame = current_frames().get(thread.ident or 0)
     frames = traceback.walk_stack(frame) if frame else ()
     return any(is_users_file(frame.f_code.co_filename) for frame, _ in frames)
 

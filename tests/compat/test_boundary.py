@@ -14,7 +14,7 @@ PRIVATE_PATH = re.compile(
     r"|(keras|tensorflow|tf|mlflow|ray|hydra|omegaconf)(\.\w+)*\._[a-zA-Z]"
 )
 # Python documents these, despite the underscore. `_run_exitfuncs` is the exception, and is Python's too.
-PYTHONS_OWN = {"_asdict", "_replace", "_fields", "_exit", "_getframe", "_current_frames", "_run_exitfuncs"}
+PYTHONS_OWN = {"_asdict", "_replace", "_fields", "_exit", "_getframe", "_run_exitfuncs"}
 
 
 def private_names(source):
