@@ -1,15 +1,12 @@
 """Wait for the script to import TensorFlow and Keras in its own way, and then put the engine behind `fit`."""
 
-import argparse
 import functools
-import json
-import sys
 from typing import Any
 
 import wrapt
 
 from orchestrator.devices.runtime import set_threads
-from orchestrator.redaction import redact
+from orchestrator.scripts.arguments import log_parsed_arguments
 from orchestrator.scripts.seeds import undisturbed
 from orchestrator.scripts.session import ScriptRun, current_run
 
@@ -18,7 +15,7 @@ def install(script: ScriptRun) -> None:
     """For the rest of this process. This leaves starting TensorFlow to the script."""
     wrapt.register_post_import_hook(functools.partial(_prepare_tensorflow, script), "tensorflow")
     wrapt.register_post_import_hook(replace_fit, "keras")
-    _log_parsed_arguments(script)
+    log_parsed_arguments(script)
 
 
 def _prepare_tensorflow(script: ScriptRun, tf: Any) -> None:
@@ -46,19 +43,3 @@ def replace_fit(keras: Any) -> None:
         return engine.fit(script, keras_fit, model, FitCall(*arguments, **named))
 
     keras.Model.fit = fit
-
-
-def _log_parsed_arguments(script: ScriptRun) -> None:
-    """Defaults too, which the command line does not show."""
-    parse = argparse.ArgumentParser.parse_known_args
-
-    @functools.wraps(parse)
-    def parse_and_log(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
-        parsed, rest = parse(parser, args, namespace)
-        if current_run() is script and (args is None or list(args) == sys.argv[1:]):
-            values = {name: value for name, value in vars(parsed).items() if not callable(value)}
-            values = redact(json.loads(json.dumps(values, default=str)))
-            script.run.recorder.log_params({f"script.args.{name}": value for name, value in values.items()})
-        return parsed, rest
-
-    argparse.ArgumentParser.parse_known_args = parse_and_log  # type: ignore[method-assign,assignment]
