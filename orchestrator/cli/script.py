@@ -10,6 +10,7 @@ from typing import NoReturn
 from orchestrator.cli.arguments import Parser
 from orchestrator.config.compose import compose
 from orchestrator.config.overrides import script_overrides
+from orchestrator.errors import UserError
 from orchestrator.terminal import note
 from orchestrator.tracking.store import RunInfo, Store
 
@@ -41,14 +42,24 @@ def run(arguments: list[str]) -> None:
     from orchestrator.cli.closing import print_closing_lines
     from orchestrator.scripts.command import run_script
     from orchestrator.scripts.session import NotTheSameRun
+    from orchestrator.scripts.standard_input import StandardInput
 
-    folder, environment = os.getcwd(), dict(os.environ)
+    standard_input = StandardInput()
+    folder = os.getcwd()
+    environment = dict(os.environ)
     try:
-        result = run_script(config, options.overrides)
+        result = run_script(config, options.overrides, standard_input.keep)
     except NotTheSameRun as difference:
-        note(f"Starting anew: {difference}. To go on with that run all the same, name it to `resume`.")
+        handed_over = standard_input.hand_over()
+        if handed_over is None:
+            raise UserError(
+                f"Nothing was trained, because {difference}.\n"
+                "The script has used up its piped input. Run the command again to start a new run."
+            ) from None
+        note(f"Starting anew: {difference}.")
+        note(f"To continue the old run anyway: {difference.resume_command}")
         os.chdir(folder)
-        _start_again(environment)
+        _start_again(environment | handed_over)
     os.chdir(folder)
     with contextlib.redirect_stdout(sys.stderr):  # standard output is the script's
         print_closing_lines(result, config.tracking.uri)

@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -63,8 +64,16 @@ def without_workers(adapter: Any) -> Iterator[None]:
 class EpochReader:
     """Divides the passes that `open_pass()` gives into epochs, by `fit`'s own rules."""
 
-    def __init__(self, adapter: Any, steps: int | None, open_pass: Callable[[], Iterator[Any]]) -> None:
-        self._epochs = EpochIterator(adapter, steps_per_epoch=steps)
+    def __init__(
+        self,
+        adapter: Any,
+        steps: int | None,
+        steps_per_execution: int,
+        open_pass: Callable[[], Iterator[Any]],
+    ) -> None:
+        # Whether the last epoch ended by asking for a batch in vain. `fit` has begun that batch's hooks.
+        self.has_run_out = False
+        self._epochs = EpochIterator(adapter, steps_per_epoch=steps, steps_per_execution=steps_per_execution)
         self._epochs._get_iterator = open_pass
 
     @property
@@ -75,9 +84,16 @@ class EpochReader:
         self._epochs.reset()
 
     def epoch(self) -> Iterator[Any]:
+        self.has_run_out = False
         with self._epochs.catch_stop_iteration():
-            for _, _, items in self._epochs._enumerate_iterator():
-                yield next(items)
+            for first, last, items in self._epochs._enumerate_iterator():
+                try:
+                    item = next(items)
+                except StopIteration:
+                    self.has_run_out = True
+                    raise
+                yield item
+                yield from itertools.islice(items, last - first)
 
     def close(self) -> None:
         self._epochs._current_iterator = None
@@ -90,6 +106,15 @@ def epoch_logs(model: keras.Model, last_logs: Any) -> dict[str, Any]:
 
 def validates_after(model: keras.Model, epoch: int, validation_freq: Any) -> bool:
     return bool(model._should_eval(epoch, validation_freq))
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Return the epoch that `BackupAndRestore` has told `fit` to start from, if it has."""
+    return model._initial_epoch
+
+
+def forget_restored_epoch(model: keras.Model) -> None:
+    model._initial_epoch = None
 
 
 def has_strategy(model: keras.Model) -> bool:

@@ -1,7 +1,9 @@
 """Run any Python script, unchanged, under the sampler."""
 
+import atexit
 import gc
 import io
+import os
 import signal
 import sys
 import threading
@@ -11,6 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import NoReturn
 
 from orchestrator.compat.python import current_frames
 from orchestrator.devices import discovery
@@ -50,6 +53,7 @@ def diagnose_script(
         ended_by: An exception by which the caller ends the script early, with status 0.
     """
     folder = Path.cwd()
+    process = os.getpid()
     exit_status, stopped_by = 0, None
     with _as_main_program(script, command_line), Sampler(SAMPLE_EVERY_S, phase) as sampler:
         try:
@@ -58,6 +62,8 @@ def diagnose_script(
             stopped_by = interrupt.exit_status - 128 if isinstance(interrupt, Stopped) else signal.SIGINT
         except ended_by:
             pass
+        if os.getpid() != process:
+            _end_forked_child(128 + stopped_by if stopped_by else exit_status)
     costs = attribute(sampler.seconds())
     seconds = dict.fromkeys(PHASES, 0.0)
     for cost, spent in costs.items():
@@ -80,6 +86,13 @@ def _as_main_program(script: Path, command_line: Sequence[str]) -> Iterator[None
         _flush_open_files()
 
 
+def _end_forked_child(exit_status: int) -> NoReturn:
+    """End a child that has left the script, as Python would. The run and our threads are its parent's."""
+    atexit._run_exitfuncs()
+    _flush_open_files()
+    os._exit(exit_status)
+
+
 def _flush_open_files() -> None:
     """The script's unclosed files: TensorFlow's references to its globals can outlive Python's clean-up."""
     for each in gc.get_objects():
@@ -97,7 +110,7 @@ def _run(script: Path, code: CodeType | None) -> int:
         exec(code or compile(script.read_bytes(), script, "exec", dont_inherit=True), vars(main))
         # Python waits for the script's own threads too. A pool's workers end only when Python does.
         for thread in set(threading.enumerate()) - threads_before:
-            if not thread.daemon and _runs_users_code(thread):
+            if not thread.daemon and runs_users_code(thread):
                 thread.join()
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
@@ -110,7 +123,7 @@ def _run(script: Path, code: CodeType | None) -> int:
     return 0
 
 
-def _runs_users_code(thread: threading.Thread) -> bool:
+def runs_users_code(thread: threading.Thread) -> bool:
     frame = current_frames().get(thread.ident or 0)
     frames = traceback.walk_stack(frame) if frame else ()
     return any(is_users_file(frame.f_code.co_filename) for frame, _ in frames)

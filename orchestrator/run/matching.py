@@ -2,11 +2,12 @@
 
 import contextlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from orchestrator.config.identity import Identity, lengthened
 from orchestrator.config.schema import Config
+from orchestrator.config.seed import typed_seed
 from orchestrator.errors import RunFailed
 from orchestrator.run.open_run import Command, OpenRun, open_run
 from orchestrator.run.provenance import command_for, identity_tags
@@ -26,6 +27,7 @@ def open_matching_run(
 ) -> Iterator[OpenRun]:
     """Open the unfinished run of this identity, or else a new one with `run_tags`."""
     may_continue = config.resume != "never"
+    overrides = json.loads(run_tags[tags.OVERRIDES])
     with contextlib.ExitStack() as stack:
         # Until the run exists and is locked, the same command in another process has to wait here.
         with store.lock(f"start-{identity.settings[:16]}") if may_continue else contextlib.nullcontext():
@@ -33,7 +35,7 @@ def open_matching_run(
             if run_id := restarted_run():
                 earlier = _restarted(store, run_id, identity)
             else:
-                earlier = unfinished_run(store, identity) if may_continue else None
+                earlier = unfinished_run(store, identity, overrides) if may_continue else None
             run = stack.enter_context(open_run(command, store, config, run_tags, earlier))
         RunFolder(store, run.recorder.id).mark_unreported()
         yield run
@@ -58,10 +60,16 @@ def _restarted(store: Store, run_id: str, identity: Identity) -> RunInfo:
     return run
 
 
-def unfinished_run(store: Store, identity: Identity) -> RunInfo | None:
+def is_seeded_alike(run: RunInfo, overrides: Sequence[str]) -> bool:
+    """Whether these overrides seed a script as the run's did. For a script, no seed is not `seed=0`."""
+    return not run.script or typed_seed(json.loads(run.tags[tags.OVERRIDES])) == typed_seed(overrides)
+
+
+def unfinished_run(store: Store, identity: Identity, overrides: Sequence[str] = ()) -> RunInfo | None:
     """The run to continue. If there is none, one line names the newest that resembles it."""
     same_settings = runs_tagged(store, {tags.SETTINGS_HASH: identity.settings})
     alike = [run for run in same_settings if not run.tags.keys() & {tags.PARENT, tags.RERUN_OF}]
+    alike = [run for run in alike if is_seeded_alike(run, overrides)]
     for run in alike:
         if identity_tags(identity).items() <= run.tags.items() and can_continue(store, run):
             return run

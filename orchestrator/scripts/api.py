@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from orchestrator.config.compose import compose
@@ -11,10 +11,10 @@ from orchestrator.config.identity import identify
 from orchestrator.config.script import FIT_CALL
 from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.errors import UserError
-from orchestrator.run.matching import mark_reported, open_matching_run
+from orchestrator.run.matching import mark_reported
 from orchestrator.run.open_run import started_command
-from orchestrator.run.provenance import identity_tags, origin_tags
 from orchestrator.scripts.command import UNSEEN_DATA, finish, set_aside_if_different
+from orchestrator.scripts.opening import open_script_run
 from orchestrator.scripts.patches import replace_fit
 from orchestrator.scripts.seeds import hashed
 from orchestrator.scripts.session import NotTheSameRun, ScriptRun, current_run
@@ -34,7 +34,7 @@ def fit(model: Any, *arguments: Any, overrides: Sequence[str] | str = (), **name
         Keras's `History`. Its attribute `run` has what `orchestrator.train` returns.
 
     Raises:
-        UserError: For a bad setting.
+        UserError: For a bad setting, or where an unfinished run differs and the data cannot be read twice.
     """
     words = shlex.split(overrides) if isinstance(overrides, str) else list(overrides)
     if current_run():
@@ -58,9 +58,7 @@ def fit(model: Any, *arguments: Any, overrides: Sequence[str] | str = (), **name
         store = open_store(config.tracking.uri)
         while True:
             try:
-                with open_matching_run(
-                    command, store, config, identity, origin_tags(words) | identity_tags(identity)
-                ) as run:
+                with open_script_run(command, store, config, identity, words) as run:
                     script = ScriptRun(run, is_seeded=False)
                     with run.checking():
                         note(f"Training {run.recorder.name}.")
@@ -70,4 +68,10 @@ def fit(model: Any, *arguments: Any, overrides: Sequence[str] | str = (), **name
                 mark_reported(model.history.run, store.uri)
                 return history
             except NotTheSameRun as difference:
+                data = [*arguments, *named.values()]
+                if script.has_read_again or any(isinstance(each, Iterator) for each in data):
+                    raise UserError(
+                        f"This call was not trained, because {difference}.\n"
+                        "Finding that out has used some of its data. Make the data anew, and call fit again."
+                    ) from None
                 note(f"Starting anew: {difference}.")

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from orchestrator.config.identity import identify
 from orchestrator.config.schema import Config
@@ -11,12 +11,13 @@ from orchestrator.diagnostics.findings import write_diagnosis
 from orchestrator.diagnostics.script import diagnose_script
 from orchestrator.errors import RunFailed, Stopped
 from orchestrator.redaction import redact
-from orchestrator.run.matching import open_matching_run
 from orchestrator.run.open_run import OpenRun, open_run, started_command
-from orchestrator.run.provenance import identity_tags, origin_tags
+from orchestrator.run.provenance import command_for, identity_tags
 from orchestrator.run.result import RunResult
 from orchestrator.run.resume import resumed_config, stored_code_if_absent, supervised_on
 from orchestrator.scripts import patches
+from orchestrator.scripts.divergence import diverged_at
+from orchestrator.scripts.opening import open_script_run
 from orchestrator.scripts.session import NotTheSameRun, Pruned, ScriptRun
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
@@ -37,8 +38,13 @@ class ScriptFailed(RunFailed):
         self.exit_status = exit_status
 
 
-def run_script(config: Config, overrides: Sequence[str]) -> RunResult:
+def run_script(
+    config: Config, overrides: Sequence[str], before_continuing: Callable[[], None] = lambda: None
+) -> RunResult:
     """Continue the unfinished run of this script, code and settings, or else start a new one.
+
+    Args:
+        before_continuing: Is called before the script runs in this process for an unfinished run.
 
     Raises:
         NotTheSameRun: The unfinished run turned out to differ. It is set aside, so start again.
@@ -48,9 +54,9 @@ def run_script(config: Config, overrides: Sequence[str]) -> RunResult:
         return supervised(functools.partial(run_script, config, overrides))
     with started_command() as command:
         store, identity = open_store(config.tracking.uri), identify(config, UNSEEN_DATA)
-        with open_matching_run(
-            command, store, config, identity, origin_tags(overrides) | identity_tags(identity)
-        ) as run:
+        with open_script_run(command, store, config, identity, overrides) as run:
+            if run.earlier:
+                before_continuing()
             return execute_script(ScriptRun(run))
 
 
@@ -71,17 +77,21 @@ def execute_script(script: ScriptRun) -> RunResult:
     run, stop = script.run, script.run.cadence.stop
     with run.checking():
         source = Script(run.config.script)
+    with set_aside_if_different(run):
+        if difference := script.files.difference_at_start():
+            script.differs(difference)
     run.recorder.log_params(
         {f"script.set.{name}": value for name, value in redact(source.constants()).items()}
     )
     if not run.is_trial:
         again = "again, to continue" if run.earlier else "as"
-        note(f"Running {source.path} {again} {run.recorder.name}, on {run.device.description}.")
+        where = f"on {run.device.description}, with seed={run.config.seed}"
+        note(f"Running {source.path} {again} {run.recorder.name}, {where}.")
     code = compile(source.syntax_tree(), source.file.absolute(), "exec", dont_inherit=True)
     command_line, ledger = source.command_line(), run.cadence.ledger
     patches.install(script)
     script.seeds.apply()
-    with script.active(), set_aside_if_different(run):
+    with script.active(), set_aside_if_different(run), script.files.watching():
         phase = lambda: ledger.current if script.is_in_fit and ledger.current != "startup" else None  # noqa: E731
         outcome = diagnose_script(source.file, command_line, code, phase, ended_by=Pruned)
     write_diagnosis(run.recorder.files, outcome.diagnosis)
@@ -109,7 +119,9 @@ def set_aside_if_different(run: OpenRun) -> Iterator[None]:
     except NotTheSameRun as difference:
         run.recorder.set_tags({tags.DATA_FINGERPRINT: _OTHER_DATA})
         run.recorder.status_on_error = "KILLED"
-        raise NotTheSameRun(f"{difference} since the unfinished run {run.recorder.name}") from None
+        named = NotTheSameRun(f"{difference} since the unfinished run {run.recorder.name}")
+        named.resume_command = command_for(run.store, "resume", run.recorder.id[:12])
+        raise named from None
 
 
 def finish(script: ScriptRun) -> RunResult:
@@ -122,4 +134,13 @@ def finish(script: ScriptRun) -> RunResult:
         with run.cadence.ledger.phase("saving"):
             weights = store_final_model(run, script.trained, script.step)
     progress = Progress(step=script.step, stopped_by="pruning" if script.is_pruned else None)
-    return run.finish(progress, script.score_tags() | {tags.WEIGHTS_SHA256: weights or ""})
+    ending = script.score_tags() | {tags.WEIGHTS_SHA256: weights or ""}
+    step = diverged_at(script)
+    if step is None:
+        return run.finish(progress, ending)
+    # A good score from before that step is not the score of the model that is left.
+    result = run.finish(progress, ending | {tags.DIVERGED: step, tags.BEST_SCORE: None, tags.BEST_STEP: None})
+    if run.is_trial:
+        raise RunFailed(f"The script diverged: its results stopped being finite by step {step}.")
+    warn(f"{run.recorder.name} diverged by step {step}, so it has no score.")
+    return result

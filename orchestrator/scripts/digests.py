@@ -45,3 +45,17 @@ def graph_digest(function: Any) -> int:
             zlib.crc32(constant.SerializeToString() if constant and is_number else node.op.encode())
         )
     return digest_of(sorted(described))
+
+
+def attributes_digest(function: Any) -> int:
+    """Return a digest of the numbers and switches that configure a traced function's operations.
+
+    A LeakyReLU's slope and a pooling's strides are such attributes, and no constants.
+    """
+    described = []
+    for node in all_nodes(function.graph.as_graph_def()):
+        for name, value in node.attr.items():
+            is_plain = value.WhichOneof("value") in ("f", "i", "b") or value.list.i or value.list.f
+            if (is_plain or name == "padding") and not name.startswith(("_", "seed")):
+                described.append(zlib.crc32(f"{node.op}.{name}".encode() + value.SerializeToString()))
+    return digest_of(sorted(described))

@@ -69,8 +69,8 @@ class DividedStepper(ShardedStepper):
         reader = ShardReader(rows, team.shards, seed=seed)
         super().__init__(parts, reader, team, LearningRates([]), whole.capacity, whole.tracing_context)
 
-    def take_batches(self, one_at_a_time: bool) -> None:
-        """The stream sees to that, and without XLA no block is padded."""
+    def take_batches(self, most: int | None) -> None:
+        """Do nothing: the stream already limits the block size, and sharded steps are never padded."""
 
     def traced_step(self) -> Any:
         """The undivided step, whose variables are this one's too."""

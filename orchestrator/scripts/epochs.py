@@ -1,5 +1,6 @@
 """`fit`'s epochs as a callback of the engine: Keras's hooks, validation, and their state."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from orchestrator.data.batches import Block
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.scripts.random_ops import RandomCounters
+from orchestrator.scripts.read_ahead import ReadAhead, allowed_read_ahead
 from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.stepper import ModelStepper
 from orchestrator.scripts.stream import EpochBlock, Position, Stream
@@ -34,31 +36,41 @@ class Evaluator:
     ledger: TimeLedger
 
     def evaluate(self) -> dict[str, Any]:
-        model, stream, progress, logs = self.model, self.stream, Progress(total_steps=1 << 62), {}
-        has_hooks, hooks = bool(self.callbacks.with_test_batch_hooks), self.callbacks.all
-        model.stop_evaluating = False
-        hooks.on_test_begin()
-        model.reset_metrics()
-        stream.begin_epoch(one_at_a_time=has_hooks)
-        if stream.next_item is not None:
-            stepper, is_over = self.stepper_for(stream), False
-            stepper.take_batches(one_at_a_time=has_hooks)
-            with Feeder(stream, stepper, lambda *_: stepper.capacity) as feeder:
-                while not is_over:
-                    if has_hooks:
-                        hooks.on_test_batch_begin(progress.step)
-                    steps = feeder.take(progress)
-                    if not stepper.is_compiled(steps):
-                        with self.ledger.phase("compile"):
-                            stepper.trace(steps)()
-                    stepper.run(steps, progress)
-                    is_over, logs = stream.is_over_at(steps.block), stepper.logs
-                    if has_hooks:
-                        hooks.on_test_batch_end(progress.step - 1, logs)
-                        is_over |= model.stop_evaluating
-        logs = keras_fit.pythonify_logs(keras_fit.epoch_logs(model, logs))
-        hooks.on_test_end(logs)
+        self.model.stop_evaluating = False
+        self.callbacks.all.on_test_begin()
+        self.model.reset_metrics()
+        self.stream.has_hooks = bool(self.callbacks.with_test_batch_hooks)
+        self.stream.begin_epoch()
+        last_logs = {} if self.stream.next_item is None else self._run_batches()
+        logs = keras_fit.pythonify_logs(keras_fit.epoch_logs(self.model, last_logs))
+        self.callbacks.all.on_test_end(logs)
         return dict(logs)
+
+    def _run_batches(self) -> Any:
+        """Return the logs of the last step."""
+        stream = self.stream
+        hooks = self.callbacks.all
+        stepper = self.stepper_for(stream)
+        stepper.take_batches(stream.most_steps)
+        progress = Progress(total_steps=1 << 62)
+        is_over = False
+        with Feeder(stream, stepper, lambda *_: stepper.capacity) as feeder:
+            while not is_over:
+                if stream.has_hooks and progress.step % stream.steps_per_execution == 0:
+                    hooks.on_test_batch_begin(progress.step)
+                steps = feeder.take(progress)
+                if not stepper.is_compiled(steps):
+                    with self.ledger.phase("compile"):
+                        stepper.trace(steps)()
+                stepper.run(steps, progress)
+                is_over = stream.is_over_at(steps.block)
+                if stream.has_hooks and (is_over or progress.step % stream.steps_per_execution == 0):
+                    hooks.on_test_batch_end(_execution_end(stream, progress.step) - 1, stepper.logs)
+                    if self.model.stop_evaluating:
+                        return stepper.logs
+        if stream.has_hooks and stream.has_run_out:
+            hooks.on_test_batch_begin(_execution_end(stream, progress.step))
+        return stepper.logs
 
 
 @dataclass
@@ -74,6 +86,7 @@ class Epochs(Callback):
     evaluator: Evaluator | None
     epoch: int
     last_epoch: int
+    step_calls_python: bool
     logs: dict[str, Any] | None = None  # of the last epoch that has ended
     _position: Position = field(default_factory=Position)
     _is_in_epoch: bool = True
@@ -81,10 +94,17 @@ class Epochs(Callback):
     _is_over: bool = False
     _stored_graphs: dict[str, int] = field(default_factory=dict)
 
+    def limit_reading(self) -> None:
+        """Decide how far this epoch's data is read ahead. A callback may have given it the model."""
+        makers = self.stream.source.makers()
+        self.stream.read_ahead = allowed_read_ahead(makers, self.model, self.step_calls_python)
+        self.stepper.take_batches(self.stream.most_steps)
+
     def before_steps(self, progress: Progress) -> None:
         while not (self._is_in_epoch or progress.finished):
             self.epoch += 1
             begin_epoch(self.model, self.callbacks, self.stream, self.epoch)
+            self.limit_reading()
             self._position, self._is_in_epoch = Position(), True
             if self.stream.next_item is None:  # the data ran out just where the last epoch ended
                 self._end_epoch(progress)
@@ -94,12 +114,20 @@ class Epochs(Callback):
 
     def after_steps(self, progress: Progress, block: Block) -> None:
         assert isinstance(block, EpochBlock)
-        self._position, self._is_in_batch, self.script.step = block.position, False, progress.step
+        self._position = block.position
+        self.script.step = progress.step
         self._is_over = self.stream.is_over_at(block)
-        hooks = self.callbacks.all if self.callbacks.with_train_batch_hooks else self.callbacks.progress_bars
-        if hooks.callbacks:
-            keras_fit.end_batch(hooks, block.position.batches - 1, self.stepper.logs)
-        self._is_over |= bool(self.model.stop_training)
+        batches = block.position.batches
+        if not self.callbacks.with_train_batch_hooks:
+            if self.callbacks.progress_bars.callbacks:
+                keras_fit.end_batch(self.callbacks.progress_bars, batches - 1, self.stepper.logs)
+        elif self._is_over or batches % self.stream.steps_per_execution == 0:
+            self._is_in_batch = False
+            keras_fit.end_batch(
+                self.callbacks.all, _execution_end(self.stream, batches) - 1, self.stepper.logs
+            )
+        if batches % self.stream.steps_per_execution == 0:
+            self._is_over |= bool(self.model.stop_training)
 
     def is_due(self, progress: Progress) -> bool:
         return self._is_over
@@ -112,6 +140,7 @@ class Epochs(Callback):
             self.script.not_exact("the model's step computes something else for a short batch")
 
     def before_saving(self, progress: Progress) -> None:
+        self.script.files.note_finished_writes()
         callbacks = self.callbacks.state()
         progress.callback_states[STATE] = {
             "epoch": self.epoch,
@@ -134,18 +163,20 @@ class Epochs(Callback):
     def restore(self, progress: Progress, restore_variables: Callable[[], None]) -> None:
         """Go to where a checkpoint was saved, and say if that cannot be done exactly."""
         state, script = progress.callback_states[STATE], self.script
+        if self.stream.read_ahead is ReadAhead.NONE:
+            restore_variables()  # the next batch is made from them
         if not self.stream.restore(state["stream"]):
-            script.not_exact("the training data gave other batches than before")
+            self._report_other_batches(self.stream, "training")
         after_reading = script.seeds.state()
         if self.evaluator and state["validation"] and not self.evaluator.stream.restore(state["validation"]):
-            script.not_exact("the validation data gave other batches than before")
+            self._report_other_batches(self.evaluator.stream, "validation")
         # After the data, whose random layers may be the model's own.
         restore_variables()
         self.counters.restore(state["counters"])
         if lost := self.callbacks.restore(state["callbacks"]):
             script.not_exact(f"{_listed(lost)} could not be restored")
         # A source that was being read ahead had drawn more by the time of the save than it has now.
-        was_reading_ahead = state["is_in_epoch"] and not self.callbacks.with_train_batch_hooks
+        was_reading_ahead = state["is_in_epoch"] and not self.stream.most_steps
         keeps_reading = self.stream.source.draws_from_globals and was_reading_ahead
         script.seeds.restore(after_reading | {"keras": None} if keeps_reading else state["random"])
         script.restore(state["script"], progress)
@@ -155,7 +186,16 @@ class Epochs(Callback):
         if self._is_in_epoch:
             self.callbacks.progress_bars.on_epoch_begin(self.epoch)
 
+    def _report_other_batches(self, stream: Stream, kind: str) -> None:
+        if allowed_read_ahead(stream.source.makers(), self.model, False) is ReadAhead.NONE:
+            self.script.not_exact(f"the {kind} data is made from the model, so it cannot be read again")
+        else:
+            self.script.has_read_again = True
+            self.script.differs(f"the {kind} data of call {self.script.fits} of fit changed")
+
     def _end_epoch(self, progress: Progress) -> None:
+        if self.callbacks.with_train_batch_hooks and self.stream.has_run_out and not self.model.stop_training:
+            self.callbacks.all.on_train_batch_begin(_execution_end(self.stream, self._position.batches))
         logs, evaluator = keras_fit.epoch_logs(self.model, self.stepper.logs), self.evaluator
         with self.script.run.cadence.ledger.phase("evaluation"):
             if evaluator and keras_fit.validates_after(self.model, self.epoch, evaluator.frequency):
@@ -170,7 +210,13 @@ def begin_epoch(model: keras.Model, callbacks: KerasCallbacks, stream: Stream, e
     model.reset_metrics()
     callbacks.all.on_epoch_begin(epoch)
     # `fit` looks at `stop_training` after each batch.
-    stream.begin_epoch(one_at_a_time=bool(callbacks.with_train_batch_hooks or model.stop_training))
+    stream.has_hooks = bool(callbacks.with_train_batch_hooks or model.stop_training)
+    stream.begin_epoch()
+
+
+def _execution_end(stream: Stream, batches: int) -> int:
+    """Round up to whole executions, as `fit` does for its hooks even where the last is short."""
+    return math.ceil(batches / stream.steps_per_execution) * stream.steps_per_execution
 
 
 def _plain(value: Any) -> Any:

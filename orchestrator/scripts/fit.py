@@ -5,36 +5,36 @@ import dataclasses
 import functools
 import io
 import signal
-from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
-from orchestrator.checkpoints.folder import FITS, INDEX, Checkpoints
+from orchestrator.checkpoints.folder import FITS
 from orchestrator.compat import keras_fit
-from orchestrator.diagnostics.graph import stateful_random_ops
+from orchestrator.diagnostics.graph import all_nodes, stateful_random_ops
 from orchestrator.errors import Stopped, UserError
-from orchestrator.scripts.divided import DividedSteppers, require_dividable, undividable
+from orchestrator.scripts.divided import DividedSteppers, require_dividable
+from orchestrator.scripts.epoch_log import EpochLog
 from orchestrator.scripts.epochs import Epochs, Evaluator, begin_epoch
 from orchestrator.scripts.fit_call import FitCall
+from orchestrator.scripts.fit_checkpoints import FitCheckpoints
 from orchestrator.scripts.fit_record import FitRecord
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
-from orchestrator.scripts.postmortem import FitCourse, report_unexamined
+from orchestrator.scripts.keras_loop import KerasFit, fit_in_keras
+from orchestrator.scripts.postmortem import FitCourse
 from orchestrator.scripts.runtime import check_runtime, choose_plan
 from orchestrator.scripts.session import ScriptRun, Trained
 from orchestrator.scripts.sources import FitSource, Unsupported, open_source
-from orchestrator.scripts.stepper import Steppers, optimizers_of
+from orchestrator.scripts.stepper import Steppers, learning_rates, optimizers_of
 from orchestrator.scripts.stream import Stream
 from orchestrator.terminal import note
 from orchestrator.training.callbacks.meter import Meter
 from orchestrator.training.loop import Loop
-from orchestrator.training.postmortem.inquiry import Fault
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver, TrainingState
 
 _UNKNOWN_STEPS = 1 << 62  # until the last epoch has ended
-KerasFit = Callable[..., keras.callbacks.History]
 
 
 def fit(
@@ -47,7 +47,7 @@ def fit(
     script.is_in_fit = True
     try:
         if obstacle := call.obstacle(model):
-            return _fit_in_keras(script, keras_fit_method, model, call, obstacle)
+            return fit_in_keras(script, keras_fit_method, model, call, obstacle)
         training, validation = call.training_and_validation()
         adapter = keras_fit.data_adapter(
             *training,
@@ -61,7 +61,7 @@ def fit(
             *validation, batch_size=size, steps_per_epoch=call.validation_steps
         )
         try:
-            source = open_source(adapter, call.shuffle, (script.seeds.seed, script.fits))
+            source = open_source(adapter, call.shuffle, _shuffle_seeds(script, model))
             validation_source = open_source(held_out, False, ()) if held_out else None
         except Unsupported as obstacle:
             # A generator has given its first batches to the adapter, so Keras must read it through that.
@@ -73,7 +73,7 @@ def fit(
                 validation_data=held_out and (held_out,),
                 validation_split=0.0,
             )
-            return _fit_in_keras(script, keras_fit_method, model, opened, str(obstacle))
+            return fit_in_keras(script, keras_fit_method, model, opened, str(obstacle))
         with script.run.cadence.ledger.phase("other"):
             return _fit_in_engine(script, model, call, source, validation_source)
     except Stopped as stop:
@@ -91,26 +91,41 @@ def _fit_in_engine(
     source: FitSource,
     validation_source: FitSource | None,
 ) -> keras.callbacks.History:
-    run, ledger = script.run, script.run.cadence.ledger
+    run = script.run
+    ledger = run.cadence.ledger
     folder = run.recorder.files / FITS / str(script.fits)
+    earlier = FitRecord.read(folder)
+    if earlier and (difference := script.files.difference_before_fit()):
+        script.differs(difference)
     with contextlib.ExitStack() as stack:
+        checkpoints = stack.enter_context(contextlib.closing(FitCheckpoints(script, folder)))
         steppers = _steppers(script, model, [source, validation_source])
-        open_stream = functools.partial(Stream, seeds=script.seeds, is_divided=bool(run.team))
+        open_stream = functools.partial(
+            Stream,
+            seeds=script.seeds,
+            steps_per_execution=model.steps_per_execution,
+            is_divided=bool(run.team),
+        )
         stream = stack.enter_context(contextlib.closing(open_stream(source, call.steps_per_epoch)))
         stream.restart()
-        given = _without_backups(script, call.callback_list)
         params = {"verbose": call.verbose, "epochs": call.epochs, "steps": stream.steps_per_epoch}
-        callbacks = KerasCallbacks(model, given, _EpochLog(script), **params)
+        data = [call.x, call.validation_data]
+        callbacks = KerasCallbacks(
+            model, call.callback_list, EpochLog(script), data, script.files.written, **params
+        )
         _point_out_batch_hooks(script, callbacks)
+        settings = callbacks.settings().digests
         stack.enter_context(callbacks.noting_saves())
         model.stop_training = False
-        # A resumed call begins as the first one did, so that it traces the same step. That has been shown.
-        with (
-            contextlib.redirect_stdout(io.StringIO())
-            if (folder / INDEX).exists()
-            else contextlib.nullcontext()
-        ):
+        # On resume, the begin hooks run again so that the same step is traced. Their output has been shown.
+        with contextlib.redirect_stdout(io.StringIO()) if checkpoints.had_any else contextlib.nullcontext():
             callbacks.all.on_train_begin()
+            # A script that continues from its own checkpoint goes back to where this call first started.
+            has_own_checkpoint = script.files.has_read_own_checkpoint or callbacks.has_backup
+            first_start = earlier if has_own_checkpoint and checkpoints.had_any else None
+            call = _with_initial_epoch(model, call, first_start)
+            if call.initial_epoch >= call.epochs:
+                return _end(model, callbacks, None)
             begin_epoch(model, callbacks, stream, call.initial_epoch)
         if stream.next_item is None:
             raise UserError("The data that was given to fit has no batches.")
@@ -121,11 +136,15 @@ def _fit_in_engine(
         with ledger.phase("compile"):
             check_runtime(script)
             stepper = steppers.for_training(stream)
-            stepper.take_batches(one_at_a_time=bool(callbacks.with_train_batch_hooks))
+            stepper.take_batches(stream.most_steps)
             step = stepper.traced_step()
             state = TrainingState({"model": model}, optimizers_of(model), step)
-            record = FitRecord.of(call, stream, validation_source, state, step)
-            earlier = record.compare(script, folder)
+            rates = _starting_rates(state, first_start)
+            record = FitRecord.of(call, stream, validation_source, state, step, rates, settings)
+            if earlier:
+                has_own_file = has_own_checkpoint or script.files.has_read_own_file
+                record.compare(earlier, script, expects_other_weights=has_own_file and checkpoints.had_any)
+                script.has_retrained |= not checkpoints.had_any
             stepper.plan = choose_plan(script, model, call, stepper, state, stream, earlier)
             stepper.has_run = True
             dataclasses.replace(record, xla=stepper.plan.xla).write(folder)
@@ -138,7 +157,7 @@ def _fit_in_engine(
             evaluator = Evaluator(
                 model, held_out, callbacks, steppers.for_validation, call.validation_freq, ledger
             )
-        callbacks.watch(skipped=[call.x, call.validation_data])
+        stack.enter_context(callbacks.watching(run.recorder.files.parent / FITS / str(script.fits)))
         epochs = Epochs(
             script,
             model,
@@ -149,22 +168,51 @@ def _fit_in_engine(
             evaluator,
             call.initial_epoch,
             call.epochs - 1,
+            step_calls_python=bool(source.makers()) and _calls_python(step),
         )
-        checkpoints = Checkpoints(folder, run.config.checkpoint.keep, run.recorder.sync)
-        stack.callback(checkpoints.close)
+        epochs.limit_reading()
         saver = Saver(state, checkpoints, requires_finite=False)
         course = FitCourse(script, model, stream, stepper, saver, callbacks)
-        progress = _starting_point(script, epochs, saver)
+        progress = _starting_point(script, epochs, saver, checkpoints.is_always_kept)
 
-        no_rates = np.zeros(0)  # `_EpochLog` logs the rate
+        no_rates = np.zeros(0)  # `EpochLog` logs the rate
         meter = Meter(None, run.recorder, ledger, run.device.sample, lambda _: no_rates)
         # The course is first, since a callback such as TerminateOnNaN may raise on seeing the loss.
         Loop(stepper, stream, run.cadence, saver, [course, epochs, meter]).run(progress)
         script.examples = progress.examples
+    history = _end(model, callbacks, epochs.logs)
+    script.note_changing_values(settings, callbacks.settings().digests)
+    return history
+
+
+def _end(model: keras.Model, callbacks: KerasCallbacks, logs: Any) -> keras.callbacks.History:
     if isinstance(model.optimizer, keras.Optimizer):
         model.optimizer.finalize_variable_values(model.trainable_weights)
-    callbacks.all.on_train_end(epochs.logs)
+    callbacks.all.on_train_end(logs)
     return model.history
+
+
+def _shuffle_seeds(script: ScriptRun, model: keras.Model) -> tuple[int, int]:
+    return script.seeds.for_fit(script.fits, script.step - script.trained_since)
+
+
+def _with_initial_epoch(model: keras.Model, call: FitCall, first_start: FitRecord | None) -> FitCall:
+    """Return the call with the epoch that it starts from, which `BackupAndRestore` may have set."""
+    if first_start and first_start.initial_epoch is not None:
+        keras_fit.forget_restored_epoch(model)
+        return dataclasses.replace(call, initial_epoch=first_start.initial_epoch)
+    return dataclasses.replace(call, initial_epoch=keras_fit.restored_epoch(model) or call.initial_epoch)
+
+
+def _starting_rates(state: TrainingState, first_start: FitRecord | None) -> list[float]:
+    """Return the optimizers' rates, or their first ones if they were loaded from the script's checkpoint."""
+    if first_start and first_start.rates and any(int(each.iterations) for each in state.optimizers):
+        return first_start.rates
+    return learning_rates(state.optimizers)
+
+
+def _calls_python(step: Any) -> bool:
+    return any("PyFunc" in node.op for node in all_nodes(step.graph.as_graph_def()))
 
 
 def _steppers(
@@ -176,10 +224,10 @@ def _steppers(
         return whole
     require_dividable(model, sources)
     run.team.forget()  # the last call's model and data
-    return DividedSteppers(whole, model, run.team, run.config.seed)
+    return DividedSteppers(whole, model, run.team, _shuffle_seeds(script, model)[0])
 
 
-def _starting_point(script: ScriptRun, epochs: Epochs, saver: Saver) -> Progress:
+def _starting_point(script: ScriptRun, epochs: Epochs, saver: Saver, is_kept: bool) -> Progress:
     checkpoint = saver.checkpoints.newest()
     if checkpoint:
         progress = Progress(**checkpoint.progress)
@@ -189,7 +237,8 @@ def _starting_point(script: ScriptRun, epochs: Epochs, saver: Saver) -> Progress
         saver.checkpoints.adopt(checkpoint)
     else:
         progress = Progress(script.step, _UNKNOWN_STEPS, reviewed_step=script.step, examples=script.examples)
-        if epochs.callbacks.appends_to_a_log:  # so that a resume knows where the log ended
+        # The script may load what its callback has saved, and a resume must then find the real start.
+        if is_kept and epochs.callbacks.saves_the_model:
             epochs.before_saving(progress)
             saver.checkpoints.save(saver.snapshot(progress))
     if progress.finished:
@@ -202,17 +251,9 @@ def _starting_point(script: ScriptRun, epochs: Epochs, saver: Saver) -> Progress
     return progress
 
 
-def _without_backups(script: ScriptRun, callbacks: list[Any]) -> list[Any]:
-    kept = [each for each in callbacks if not isinstance(each, keras.callbacks.BackupAndRestore)]
-    if len(kept) < len(callbacks):
-        script.say_once(
-            "BackupAndRestore is left out: the run's own checkpoints resume exactly, and it would not."
-        )
-    return kept
-
-
 def _point_out_batch_hooks(script: ScriptRun, callbacks: KerasCallbacks) -> None:
-    if names := callbacks.with_train_batch_hooks:
+    names = callbacks.with_train_batch_hooks
+    if names and callbacks.all.model.steps_per_execution == 1:
         script.say_once(
             f"{' and '.join(names)} gets every batch, so each step returns to Python. "
             "That costs up to a millisecond a step, which matters only for a small model."
@@ -224,62 +265,4 @@ def _point_out_random_ops(script: ScriptRun, step: Any, is_resumed: bool) -> Non
         cause = f"the step uses {', '.join(names)}, whose state no checkpoint can hold"
         script.not_exact(cause) if is_resumed else script.say_once(
             f"warning: {cause}, so a resume would not be exact."
-        )
-
-
-def _fit_in_keras(
-    script: ScriptRun, keras_fit_method: KerasFit, model: keras.Model, call: FitCall, obstacle: str
-) -> keras.callbacks.History:
-    if script.run.team:
-        raise undividable(obstacle)
-    script.say_once(
-        f"This fit runs in Keras's own loop, because {obstacle}. It is tracked, but is no quicker, "
-        "and after a kill it trains again from its start."
-    )
-    if script.run.earlier:
-        script.not_exact("a call that runs in Keras's own loop is trained again, and may end differently")
-    tracking = _KerasLoopLog(script)
-    if isinstance(call.callbacks, keras.callbacks.CallbackList):
-        tracking.set_model(model)
-        call.callbacks.callbacks.append(tracking)
-        try:
-            return keras_fit_method(model, **vars(call))
-        finally:
-            call.callbacks.callbacks.remove(tracking)
-    return keras_fit_method(model, **vars(call) | {"callbacks": [*call.callback_list, tracking]})
-
-
-class _EpochLog(keras.callbacks.Callback):
-    def __init__(self, script: ScriptRun) -> None:
-        super().__init__()
-        self._script = script
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        scalars = {name: np.asarray(value) for name, value in logs.items() if not keras.tree.is_nested(value)}
-        numbers = {
-            name: float(value)
-            for name, value in scalars.items()
-            if not value.ndim and value.dtype.kind in "biuf"
-        }
-        for optimizer in list(optimizers_of(self.model).values())[-1:]:
-            numbers.setdefault("learning_rate", float(optimizer.learning_rate))
-        self._script.log_epoch(numbers)
-
-
-class _KerasLoopLog(_EpochLog):
-    async_safe = True  # or Keras would wait for each step's results
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._first_step = self._script.step
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._script.step = self._first_step + batch + self.model.steps_per_execution
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not np.isfinite(logs.get("loss", 0)).all():
-            fault = Fault("loss", self._first_step + 1, self._script.step)
-            report_unexamined(self._script.run, fault, "a fit in Keras's own loop cannot be replayed")
-        super().on_epoch_end(epoch, logs)
-        self._script.run.recorder.log_metrics(
-            self._script.step, {"time/total_s": self._script.run.cadence.ledger.metrics()["time/total_s"]}
         )

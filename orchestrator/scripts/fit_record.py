@@ -1,20 +1,21 @@
 """What a call of `fit` started from, by which a script that runs again knows the same call."""
 
 import dataclasses
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.files import read_versioned, write_versioned
-from orchestrator.scripts.digests import digest_of, graph_digest
+from orchestrator.scripts.digests import attributes_digest, digest_of, graph_digest
 from orchestrator.scripts.fit_call import FitCall
-from orchestrator.scripts.session import NotTheSameRun, ScriptRun
+from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.sources import FitSource
 from orchestrator.scripts.stream import Stream
-from orchestrator.terminal import warn
+from orchestrator.terminal import listed, warn
 from orchestrator.training.state import TrainingState
 
-FORMAT = 1
+FORMAT = 2
 _FILE = "fit.json"
 _IN_WORDS = {
     "data": "training data",
@@ -27,7 +28,13 @@ _IN_WORDS = {
 
 @dataclass(frozen=True)
 class FitRecord:
-    """All but `xla` are digests."""
+    """The first five fields are digests. Format 1 ended with `xla`, and what it lacks is not compared.
+
+    Attributes:
+        attributes: A digest of the numbers that the step's operations are configured with.
+        rates: The optimizers' learning rates, which are part of `step` too.
+        settings: The digests of `CallbackSettings`.
+    """
 
     data: int
     validation: int | None
@@ -35,10 +42,21 @@ class FitRecord:
     step: int
     weights: int
     xla: bool = False
+    attributes: int | None = None
+    rates: list[float] | None = None
+    initial_epoch: int | None = None
+    settings: dict[str, int] = field(default_factory=dict)
 
     @classmethod
     def of(
-        cls, call: FitCall, stream: Stream, validation: FitSource | None, state: TrainingState, step: Any
+        cls,
+        call: FitCall,
+        stream: Stream,
+        validation: FitSource | None,
+        state: TrainingState,
+        step: Any,
+        rates: list[float],
+        settings: dict[str, int],
     ) -> Self:
         lengths = (
             call.epochs,
@@ -47,39 +65,66 @@ class FitRecord:
             call.validation_steps,
             call.validation_freq,
         )
-        rates = [float(optimizer.learning_rate) for optimizer in state.optimizers]
         return cls(
             data=stream.source.fingerprint(stream.next_item),
             validation=validation.fingerprint(None) if validation else None,
             arguments=digest_of(lengths),
             step=digest_of([graph_digest(step), rates]),
             weights=digest_of(state.weights_sha256()),
+            attributes=attributes_digest(step),
+            rates=rates,
+            initial_epoch=call.initial_epoch,
+            settings=settings,
         )
 
-    def compare(self, script: ScriptRun, folder: Path) -> Self | None:
-        """The record that an earlier start left in `folder`, if any.
-
-        Raises:
-            NotTheSameRun: It differs from this one, and the run need not be continued.
-        """
+    @classmethod
+    def read(cls, folder: Path) -> Self | None:
+        """Return the record that an earlier start left in `folder`, if any."""
         if not (folder / _FILE).exists():
             return None
-        earlier = type(self)(**read_versioned(folder / _FILE, FORMAT))
-        changed = [part for part in _IN_WORDS if getattr(self, part) != getattr(earlier, part)]
-        if changed == ["weights"] and not script.is_seeded:
-            warn(
-                "the model's weights are replaced by those of the unfinished run.\n"
-                "To start from them, pass resume=never."
-            )
-        elif changed:
-            parts = " and the ".join(_IN_WORDS[part] for part in changed)
-            what = f"the {parts} of call {script.fits} of fit changed"
-            if not script.must_continue:
-                raise NotTheSameRun(what)
-            script.not_exact(what)
-        return earlier
+        return cls(**read_versioned(folder / _FILE, FORMAT))
 
     def write(self, folder: Path) -> None:
         """The first record stays, since the checkpoints go back to it."""
         if not (folder / _FILE).exists():
             write_versioned(folder / _FILE, FORMAT, dataclasses.asdict(self))
+
+    def compare(self, earlier: Self, script: ScriptRun, expects_other_weights: bool) -> None:
+        """Tell the script's run of any difference from the record of an earlier start.
+
+        Args:
+            expects_other_weights: Whether the script has started from a file that this run wrote, and a
+                checkpoint is about to replace those weights.
+
+        Raises:
+            NotTheSameRun: They differ, and the run need not be continued.
+        """
+        changed = self._changed_parts(earlier)
+        if expects_other_weights and "weights" in changed:
+            changed.remove("weights")
+        where = f"of call {script.fits} of fit"
+        if changed == ["weights"] and not script.is_seeded:
+            warn(
+                "the model's weights are replaced by those of the unfinished run.\n"
+                "To start from them, pass resume=never."
+            )
+        elif changed == ["weights"] and script.has_retrained:
+            script.not_exact("an earlier call of fit was trained again, and ended with other weights")
+        elif changed:
+            parts = " and the ".join(_IN_WORDS[part] for part in changed)
+            script.differs(f"the {parts} {where} changed")
+        if names := self._changed_settings(earlier, script.changing_values):
+            script.differs(f"{listed(names, 3)} changed in the callbacks {where}")
+
+    def _changed_parts(self, earlier: Self) -> list[str]:
+        changed = [part for part in _IN_WORDS if getattr(self, part) != getattr(earlier, part)]
+        if earlier.attributes not in (None, self.attributes) and "step" not in changed:
+            changed.append("step")
+        return changed
+
+    def _changed_settings(self, earlier: Self, ignored: Collection[str]) -> list[str]:
+        if earlier.attributes is None:
+            return []
+        names = dict.fromkeys([*earlier.settings, *self.settings])
+        changed = (name for name in names if self.settings.get(name) != earlier.settings.get(name))
+        return [name.removeprefix("__main__.") for name in changed if name not in ignored]

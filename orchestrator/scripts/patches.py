@@ -20,7 +20,8 @@ def install(script: ScriptRun) -> None:
 
 def _prepare_tensorflow(script: ScriptRun, tf: Any) -> None:
     set_threads(tf, script.run.device.threads)
-    tf.random.set_seed(script.seeds.for_tensorflow)
+    with undisturbed():
+        script.seeds.apply_to_tensorflow()
     if script.run.config.device.deterministic:
         tf.config.experimental.enable_op_determinism()
     with undisturbed():

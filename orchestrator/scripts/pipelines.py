@@ -32,8 +32,8 @@ class Pipeline:
     """What a dataset's stages say of its state."""
 
     variables: list[tf.Variable]
+    makers: list[Any]  # every variable that its functions use, and the Python functions that they call
     calls_python: bool
-    caches: bool
     reads_ahead: bool
     # Whether reading one element moves its shuffles on as far as reading all of them does.
     shuffles_once_a_pass: bool
@@ -42,7 +42,9 @@ class Pipeline:
     def of(cls, dataset: tf.data.Dataset) -> "Pipeline":
         stages = dataset_stages(dataset)
         functions = [function for stage in stages for function in dataset_functions(stage)]
-        operations = [node.op for function in functions for node in all_nodes(function.graph.as_graph_def())]
+        nodes = [node for function in functions for node in all_nodes(function.graph.as_graph_def())]
+        operations = [node.op for node in nodes]
+        callbacks = [python_callback(node) for node in nodes if "PyFunc" in node.op]
         names = " ".join(
             [*(type(stage).__name__ for stage in stages), *(op for op in operations if "Dataset" in op)]
         )
@@ -52,8 +54,8 @@ class Pipeline:
         )
         return cls(
             variables=[each for each in variables.values() if each.shape.num_elements() <= _LARGEST_STATE],
-            calls_python=any("PyFunc" in op for op in operations),
-            caches="Cache" in names,
+            makers=[*variables.values(), *callbacks],
+            calls_python=bool(callbacks),
             reads_ahead=bool(re.search("Prefetch|Parallel", names)),
             shuffles_once_a_pass=not restarts,
         )

@@ -19,7 +19,7 @@ from orchestrator.scripts.epochs import STATE
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.scripts.past_batches import PastBatches
 from orchestrator.scripts.session import ScriptRun
-from orchestrator.scripts.stepper import ModelStepper
+from orchestrator.scripts.stepper import ModelStepper, single_optimizers
 from orchestrator.scripts.stream import EpochBlock, Stream
 from orchestrator.terminal import warn
 from orchestrator.training.postmortem.course import Advice, Course, NamedRow, loaded
@@ -55,7 +55,7 @@ class FitCourse(Course):
         super().__init__(saver, stepper, script.step if self._is_watching and not run.team else None)
         self._script, self._model, self._source, self._trainer = script, model, stream.source, stepper
         self._past, self._finite_at = PastBatches(stream.source, script.step), script.step
-        rates = map(rate_variable, self.state.optimizers)
+        rates = map(rate_variable, single_optimizers(self.state.optimizers))
         self._rates = [backend_variable(rate) for rate in rates if rate is not None]
         # Without any, a rate can change only between epochs. TerminateOnNaN only looks.
         self._has_batch_hooks = bool(set(callbacks.with_train_batch_hooks) - {"TerminateOnNaN"})

@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.compat.keras import layers_of
-from orchestrator.compat.tensorflow import global_seed
+from orchestrator.config.seed import is_fresh
 from orchestrator.data.batches import Block
 from orchestrator.devices.budget import usable_cores
 from orchestrator.devices.revision import apply_revision, has_ordered_sums
@@ -41,7 +41,8 @@ def check_runtime(script: ScriptRun) -> None:
         raise UserError(
             "This run needs a GPU, and TensorFlow has none.\npython -m orchestrator doctor says why."
         )
-    if script.is_seeded and config.seed and global_seed() != script.seeds.for_tensorflow:
+    is_seed_chosen = config.seed and not is_fresh(config.seed)
+    if script.is_seeded and is_seed_chosen and script.seeds.scripts_own is not None:
         script.say_once(
             f"warning: the script sets its own seed, so seed={config.seed} changes only how fit "
             "shuffles arrays.\nTo vary the script's seed, use script.set.NAME or script.args.NAME."

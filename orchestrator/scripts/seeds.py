@@ -1,18 +1,15 @@
 """Seed every source of random numbers that a script may use, and keep their state."""
 
+import collections
 import contextlib
-import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from orchestrator.compat.numpy import replace_entropy
-
-
-def hashed(*parts: object, bits: int = 31) -> int:
-    return int.from_bytes(hashlib.shake_128(repr(parts).encode()).digest(-(-bits // 8))) % (1 << bits)
+from orchestrator.config.seed import is_fresh
+from orchestrator.scripts.random_streams import RandomStream, current_stream, hashed, use_stream
 
 
 class Seeds:
@@ -22,17 +19,62 @@ class Seeds:
         self.seed = seed
         # Unlike any seed that people choose, so that a script which sets its own can be told.
         self.for_tensorflow = hashed("tensorflow", seed, bits=30) + (1 << 29)
-        self._draws = 0
+        self._stream = RandomStream(seed)
+        self._traced_operations: collections.Counter[str] = collections.Counter()
 
     def apply(self) -> None:
         random.seed(self.seed)
         np.random.seed(self.seed)
-        replace_entropy(self.draw)  # for `np.random.default_rng()` and `RandomState()`
+        use_stream(self._stream)
+
+    def apply_to_tensorflow(self) -> None:
+        import tensorflow as tf
+
+        from orchestrator.compat.tensorflow_seeds import replace_operation_seeds
+
+        tf.random.set_seed(self.for_tensorflow)
+        replace_operation_seeds(self._operation_seeds)
 
     def draw(self, bits: int = 31) -> int:
-        """In place of the system's entropy."""
-        self._draws += 1
-        return hashed(self.seed, self._draws, bits=bits)
+        """Return random bits in place of the system's entropy."""
+        return current_stream().draw(bits)
+
+    @property
+    def scripts_own(self) -> int | None:
+        """The global seed that the script itself has given to TensorFlow, if any."""
+        from orchestrator.compat.tensorflow import global_seed
+
+        seed = global_seed()
+        return None if seed == self.for_tensorflow else seed
+
+    def for_fit(self, call_number: int, steps_trained: int) -> tuple[int, int]:
+        """Return the seeds from which a call of `fit` shuffles arrays.
+
+        A script that seeds itself gives the same result each time under Python, so a fresh seed has no say.
+        """
+        if is_fresh(self.seed) and self.scripts_own is not None:
+            return self.scripts_own % 2**32, steps_trained % 2**32
+        return self.seed, call_number
+
+    def _operation_seeds(self, original: Callable, operation_seed: int | None) -> tuple[int, int]:
+        """Undo what our global seed would change, besides making unseeded operations repeat."""
+        import tensorflow as tf
+
+        from orchestrator.compat.tensorflow import global_seed
+        from orchestrator.compat.tensorflow_seeds import seeds_without_a_global_seed
+
+        if global_seed() != self.for_tensorflow:
+            return original(operation_seed)
+        if operation_seed is not None:
+            return seeds_without_a_global_seed(operation_seed)
+        if current_stream() is not self._stream:
+            return original(self.draw())  # forked children would all continue one sequence
+        if tf.executing_eagerly():
+            return original(None)
+        # TensorFlow numbers the operations of each function from 0, so all would draw the same numbers.
+        function = getattr(tf.compat.v1.get_default_graph(), "name", "")
+        self._traced_operations[function] += 1
+        return original(hashed(function, self._traced_operations[function]))
 
     def state(self) -> dict[str, Any]:
         """Of the global generators of Python, NumPy, TensorFlow and Keras."""
@@ -42,7 +84,8 @@ class Seeds:
         return {
             "python": _state_of(random),
             "numpy": np.random.get_state(legacy=False),
-            "draws": self._draws,
+            "draws": self._stream.draws,
+            "children": dict(self._stream.children),
             "tensorflow": eager and _state_of(eager),
             "keras": shared and shared.state.numpy().tolist(),
         }
@@ -56,7 +99,8 @@ class Seeds:
             _set_state(eager, state["tensorflow"])
         _set_state(random, state["python"])
         np.random.set_state(state["numpy"])
-        self._draws = state["draws"]
+        self._stream.draws = state["draws"]
+        self._stream.children = dict(state.get("children", {}))
 
 
 @contextlib.contextmanager

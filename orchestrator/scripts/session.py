@@ -9,6 +9,7 @@ from typing import Any
 
 from orchestrator.errors import UserError
 from orchestrator.run.open_run import OpenRun
+from orchestrator.scripts.file_watch import FileWatch
 from orchestrator.scripts.seeds import Seeds
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
@@ -23,7 +24,9 @@ class Pruned(BaseException):
 
 
 class NotTheSameRun(BaseException):
-    """The run that is being continued had other data or another model. The message says which."""
+    """The run that is being continued had other files, data, callbacks or another model."""
+
+    resume_command = ""  # continues that run regardless
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,14 @@ class ScriptRun:
         prune: Is told of each score, in a sweep.
         must_continue: Whether to go on with a warning, rather than start anew, when data or model differ.
         is_seeded: Whether the code before each `fit` repeats its random numbers, as it does under `run`.
+
+    Attributes:
+        trained_since: The step at which the script turned to its present model.
+        lost_at: The step since which that model's loss has not been finite.
+        changing_values: The paths of the callbacks' values that a call of `fit` has changed. They are state,
+            and may hold a duration, so later calls do not compare them as settings.
+        has_retrained: Whether this start has trained a call again that an earlier start had trained.
+        has_read_again: Whether data was read past its first batches, and then turned out to differ.
     """
 
     def __init__(
@@ -49,12 +60,19 @@ class ScriptRun:
         self.run, self.seeds = run, Seeds(run.config.seed)
         self.must_continue, self.is_seeded = must_continue, is_seeded
         self.fits = self.step = self.examples = 0
+        self.files = FileWatch(run.recorder.files, run.store.home)
         self.trained: Trained | None = None
+        self.trained_since = 0
+        self.lost_at: int | None = None
+        self.changing_values: set[str] = set()
+        self.has_retrained = False
+        self.has_read_again = False
         self.is_in_fit = self.is_pruned = self.has_noted_continuation = self.has_recorded_numerics = False
         self._prune, self._process = prune, os.getpid()
         self._main_metric: str | None = None
         self._best: tuple[float, int] | None = None
         self._logged_at: dict[str, int] = {}
+        self._earlier_points: dict[str, dict[int, float]] = {}
         self._restored_seconds: dict[str, float] = {}
         self._said: set[str] = set()
         self._inexact = ""
@@ -69,10 +87,13 @@ class ScriptRun:
 
     def begin_fit(self, model: Any) -> None:
         self.fits += 1
+        self.files.is_training = True
         if self.run.cadence.stop.forget_interrupt():
             self.not_exact("the script caught a Ctrl-C and went on")
         if self.trained and self.trained.model is not model:
             self._best = None  # the run's score is that of its last model
+            self.lost_at = None
+            self.trained_since = self.step
             if self._prune and not self.run.config.search.metric:
                 self.say_once(
                     "warning: this script trains several models, and the sweep ranks by their best epoch.\n"
@@ -87,7 +108,10 @@ class ScriptRun:
             for name, value in logs.items()
         }
         self.run.recorder.log_metrics(self.step, scores)
-        if not math.isfinite(scores.get("train/loss", 0)):
+        if math.isfinite(scores.get("train/loss", 0)):
+            self.lost_at = None
+        else:
+            self.lost_at = self.lost_at or self.step
             self.say_once(
                 f"warning: the loss is not finite in call {self.fits} of fit. It goes on, as in Keras."
             )
@@ -105,9 +129,39 @@ class ScriptRun:
     def log(self, values: Mapping[str, float]) -> None:
         """At the optimizer's step, or one past a name's last point, since MLflow keeps one value a step."""
         step = max(self.step, *(self._logged_at.get(name, -1) + 1 for name in values))
+        step = max(self._step_for(name, value, step) for name, value in values.items())
         self._logged_at |= dict.fromkeys(values, step)
         self.run.recorder.log_metrics(step, values)
         self._report(step, values)
+
+    def _step_for(self, name: str, value: float, step: int) -> int:
+        """Return `step`, or one past the curve if an earlier start logged another value there.
+
+        MLflow keeps the first value of a step, which would hide the result of a script that was mended.
+        """
+        earlier = self.run.earlier
+        if not earlier or name not in earlier.metrics:
+            return step
+        if name not in self._earlier_points:
+            curve = self.run.store.curves([earlier], name)[earlier.id]
+            self._earlier_points[name] = {point.step: point.value for point in curve}
+        points = self._earlier_points[name]
+        if repr(points.get(step, value)) == repr(value):
+            return step
+        return max(points) + 1
+
+    def note_changing_values(self, before: Mapping[str, int], after: Mapping[str, int]) -> None:
+        self.changing_values |= {path for path in {*before, *after} if before.get(path) != after.get(path)}
+
+    def differs(self, what: str) -> None:
+        """Act on a difference from an earlier start of this run.
+
+        Raises:
+            NotTheSameRun: Unless the run must be continued.
+        """
+        if not self.must_continue:
+            raise NotTheSameRun(what)
+        self.not_exact(what)
 
     def score_tags(self) -> dict[str, Any]:
         score, step = self._best or (None, None)
@@ -127,11 +181,17 @@ class ScriptRun:
         return is_new
 
     def state(self) -> dict[str, Any]:
-        return {"main_metric": self._main_metric, "best": self._best, "logged_at": self._logged_at}
+        return {
+            "main_metric": self._main_metric,
+            "best": self._best,
+            "logged_at": self._logged_at,
+            "lost_at": self.lost_at,
+        }
 
     def restore(self, state: Mapping[str, Any], progress: Progress) -> None:
         self._main_metric, self._logged_at = state["main_metric"], dict(state["logged_at"])
         self._best, self.step = state["best"] and tuple(state["best"]), progress.step
+        self.lost_at = state.get("lost_at")
         # Each checkpoint has the time of all calls up to it.
         earlier, self._restored_seconds = self._restored_seconds, progress.seconds
         self.run.cadence.ledger.add(

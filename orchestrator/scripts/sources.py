@@ -30,10 +30,13 @@ class FitSource:
     structure: Any  # the nest of one batch, with a spec for each part
     is_cheap = False  # whether an item costs nothing until it is stacked
     draws_from_globals = False  # whether reading may use Python's or NumPy's global generators
-    must_read_first_pass = False
 
     def open(self) -> Iterator[Any]:
         raise NotImplementedError
+
+    def makers(self) -> list[Any]:
+        """Return the Python objects and the variables that batches are made from as they are read."""
+        return []
 
     def shape_of(self, item: Any) -> object:
         """Equal for items that can be stacked."""
@@ -167,10 +170,7 @@ class DatasetSource(FitSource):
         kinds = tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec | None
         if not all(isinstance(spec, kinds) for spec in tf.nest.flatten(self.structure)):
             raise Unsupported("its dataset's elements are not tensors")
-        self.draws_from_globals, self.must_read_first_pass = (
-            self._pipeline.calls_python,
-            self._pipeline.caches,
-        )
+        self.draws_from_globals = self._pipeline.calls_python
         self._pipeline.settle()
         self._first_random_state = self._pipeline.random_state()
 
@@ -180,6 +180,9 @@ class DatasetSource(FitSource):
             [np.asarray(part) for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
             for batch in pipelines.iterate(self._dataset)
         )
+
+    def makers(self) -> list[Any]:
+        return self._pipeline.makers
 
     def state(self) -> dict[str, Any] | None:
         if self._pipeline.calls_python or not self._pipeline.shuffles_once_a_pass:
@@ -214,7 +217,6 @@ class PythonSource(FitSource):
         if keras_fit.has_workers(adapter) and self._is_random():
             note(f"{type(self._dataset).__name__} is random, so one worker reads it, for an exact resume.")
             keras_fit.drop_workers(adapter)
-        self.must_read_first_pass = keras_fit.has_workers(adapter)
 
     def open(self) -> Iterator[Any]:
         for batch in self.adapter.get_numpy_iterator():
@@ -224,6 +226,9 @@ class PythonSource(FitSource):
                 np.array(part, object if spec.dtype == tf.string else spec.dtype.as_numpy_dtype)
                 for part, spec in zip(parts, self._specs, strict=True)
             ]
+
+    def makers(self) -> list[Any]:
+        return [self.adapter]
 
     def state(self) -> dict[str, Any] | None:
         changes = self._state.changes() if self._state else None

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import keras
@@ -27,6 +27,17 @@ Shapes = tuple[tuple[int | None, ...], ...]
 def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
     """The compiled one, and those that the model holds itself, as a GAN does."""
     return {name: value for name, value in vars(model).items() if isinstance(value, keras.Optimizer)}
+
+
+def single_optimizers(optimizers: Iterable[keras.Optimizer]) -> list[keras.Optimizer]:
+    """Return the optimizers that have a rate, in place of those that scale the loss or combine several."""
+    unscaled = (getattr(each, "inner_optimizer", each) for each in optimizers)
+    return [single for each in unscaled for single in getattr(each, "optimizers", [each])]
+
+
+def learning_rates(optimizers: Iterable[keras.Optimizer]) -> list[float]:
+    # A variable of a distribution strategy is no number until it is converted.
+    return [float(keras.ops.convert_to_numpy(each.learning_rate)) for each in single_optimizers(optimizers)]
 
 
 class ModelStepper:
@@ -62,9 +73,9 @@ class ModelStepper:
         self._loops: dict[tuple[Shapes, bool], Any] = {}
         self._compiled: set[tuple] = set()
 
-    def take_batches(self, one_at_a_time: bool) -> None:
-        """XLA pads every block to the capacity, which would cost a single batch more than its step."""
-        self.capacity = 1 if one_at_a_time else self._most_steps
+    def take_batches(self, most: int | None) -> None:
+        """Expect blocks of up to `most` batches. XLA pads each to the capacity, which would cost time."""
+        self.capacity = min(self._most_steps, most or self._most_steps)
 
     def with_plan(self, plan: StepPlan) -> Self:
         other = copy.copy(self)
@@ -137,7 +148,7 @@ class ModelStepper:
     @contextlib.contextmanager
     def _fast_paths(self) -> Iterator[None]:
         """Only while a step is traced, so that the script gets its optimizer back as Keras made it."""
-        optimizers = [getattr(each, "inner_optimizer", each) for each in optimizers_of(self._model).values()]
+        optimizers = single_optimizers(optimizers_of(self._model).values())
         optimizers = [each for each in optimizers if "update_step" not in vars(each)]
         for optimizer in optimizers:
             fuse_adam(optimizer, asks_for_xla=bool(self._model.jit_compile))

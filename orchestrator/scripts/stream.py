@@ -11,8 +11,11 @@ from typing import Any
 from orchestrator.compat.keras_fit import EpochReader
 from orchestrator.data.batches import Block
 from orchestrator.scripts.digests import digest_of
+from orchestrator.scripts.read_ahead import ReadAhead
 from orchestrator.scripts.seeds import Seeds
 from orchestrator.scripts.sources import ArraySource, FitSource
+
+_UNREAD = object()
 
 
 @dataclass(frozen=True)
@@ -40,8 +43,13 @@ class Stream:
 
     Args:
         steps: `steps_per_epoch` or `validation_steps`.
+        steps_per_execution: How many batches lie between two calls of a batch hook.
         restarts: Whether each epoch starts a new pass, as validation does, even if the last was cut short.
         is_divided: Whether a block has only the numbers of its rows, which the workers read themselves.
+
+    Attributes:
+        has_hooks: Whether blocks end where batch hooks are due. Nothing is read while those run.
+        read_ahead: How far the source may be read before the model has trained on it.
     """
 
     def __init__(
@@ -49,21 +57,29 @@ class Stream:
         source: FitSource,
         steps: int | None,
         seeds: Seeds,
+        steps_per_execution: int = 1,
         restarts: bool = False,
         is_divided: bool = False,
     ) -> None:
+        self.source = source
+        self.steps_per_execution = steps_per_execution
+        self.has_hooks = False
+        self.read_ahead = ReadAhead.FAR
         self._stack = source.row_numbers if is_divided and isinstance(source, ArraySource) else source.stack
-        self.source, self._seeds, self._restarts = source, seeds, restarts
-        self._reader = EpochReader(source.adapter, steps, self._open_pass)
+        self._seeds = seeds
+        self._restarts = restarts
+        self._reader = EpochReader(source.adapter, steps, steps_per_execution, self._open_pass)
         self._has_whole_passes = steps in (None, source.adapter.num_batches)
-        self._lock, self._thread = threading.RLock(), ThreadPoolExecutor(1, "orchestrator-input")
+        self._lock = threading.RLock()
+        self._thread = ThreadPoolExecutor(1, "orchestrator-input")
         self._items: Iterator[Any] = iter(())
-        self._next: Any = None
-        self._position, self._one_at_a_time = Position(), False
-        self._lengths: list[int] = []  # of the epochs before the present one
+        self._next: Any = None  # an item, None at the epoch's end, a Future, an exception, or _UNREAD
+        self._position = Position()
+        self._ended: list[Position] = []  # where each epoch before the present one ended
         self._has_begun = False
         self._skimmed_length: int | None = None
         self._source_state: dict[str, Any] | None = None  # at the start of the present epoch
+        self._first_source_state: dict[str, Any] | None = None
         self._random_states: dict[str, Any] = {}  # by epoch, where other code has drawn since the last
         self._random_digest: int | None = None
 
@@ -72,25 +88,38 @@ class Stream:
         return self._reader.steps_per_epoch
 
     @property
+    def has_run_out(self) -> bool:
+        """Whether the epoch ended because a batch was asked for in vain."""
+        return self._next is None and self._reader.has_run_out
+
+    @property
+    def most_steps(self) -> int | None:
+        """The most batches that a block may have, or None for any number."""
+        if self.read_ahead is not ReadAhead.FAR:
+            return 1
+        return self.steps_per_execution if self.has_hooks else None
+
+    @property
     def next_item(self) -> Any:
-        """None at the end of the epoch."""
-        if isinstance(self._next, Future):
-            self._next = self._next.result()
-        return self._next
+        """None at the end of the epoch. Raises what reading it raised."""
+        item = self._await_next()
+        if isinstance(item, Exception):
+            raise item
+        return item
 
     def is_over_at(self, block: Block) -> bool:
         """Whether `block` is the last of its epoch. After this, a block's reading ahead is done."""
-        return block.is_barrier and self.next_item is None
+        return block.is_barrier and self._await_next() is None
 
     def restart(self) -> None:
         """`fit` does this once before it trains, which calls a PyDataset's `on_epoch_end`."""
         self._reader.restart()
 
-    def begin_epoch(self, one_at_a_time: bool = False) -> None:
-        """With `one_at_a_time`, a block has one batch, and nothing is read while callbacks run."""
+    def begin_epoch(self) -> None:
         if self._has_begun:
-            self._lengths.append(self._position.batches)
-        self._has_begun, self._position, self._one_at_a_time = True, Position(), one_at_a_time
+            self._ended.append(self._position)
+        self._has_begun = True
+        self._position = Position()
         if self._skimmed_length is None:
             self._note_start()
         if self._restarts:
@@ -104,83 +133,120 @@ class Stream:
 
     def take(self, step: int, most: int) -> EpochBlock:
         with self._lock:
-            if self._one_at_a_time:
-                most = 1
+            taken = self._position.batches
+            if self.most_steps:
+                most = min(most, self.most_steps - taken % self.most_steps)
             elif not self.source.is_cheap:
-                most = min(most, self._position.batches + 1)  # so that training starts before much is read
-            items, shape = [self._take_item()], None
-            while len(items) < most and self.next_item is not None:
-                shape = shape or self.source.shape_of(items[0])
-                if self.source.shape_of(self.next_item) != shape:
-                    break
+                most = min(most, taken + 1)  # so that training starts before much is read
+            items = [self._take_item()]
+            shape = self.source.shape_of(items[0])
+            while len(items) < most and self._has_next() and self.source.shape_of(self._next) == shape:
                 items.append(self._take_item())
             arrays = {f"{place:04}": array for place, array in enumerate(self._stack(items))}
-            return EpochBlock(
-                step, len(items), arrays, self._one_at_a_time or self.next_item is None, self._position
-            )
+            is_barrier = bool(self.most_steps) or not self._has_next()
+            return EpochBlock(step, len(items), arrays, is_barrier, self._position)
 
     def state(self, position: Position | None = None) -> dict[str, Any]:
         """For a resume at `position`, which may lie before what has been read ahead."""
         position = position or self._position
+        positions = [*self._ended, position] if self._has_begun else []
         return {
-            "lengths": [*self._lengths, position.batches] if self._has_begun else [],
+            "lengths": [each.batches for each in positions],
             "digest": position.digest,
+            "earlier_digests": [each.digest for each in self._ended],
             "source": self._source_state,
+            "first_source": self._first_source_state,
             "random": self._random_states,
         }
 
     def restore(self, state: dict[str, Any]) -> bool:
-        """Read up to the position of `state`. Returns whether its epoch gave the same batches as before."""
-        lengths, one_at_a_time = state["lengths"], self._one_at_a_time
-        for epoch, length in enumerate(lengths):
-            is_last = epoch == len(lengths) - 1
-            skims = (
-                state["source"] is not None
-                and not is_last
-                and (epoch or not self.source.must_read_first_pass)
-            )
+        """Read up to the position of `state`, and return whether the batches were the same as before.
+
+        Where the source's state is stored, the epochs between the first and the last are only skimmed.
+        """
+        lengths = state["lengths"]
+        # The checkpoints of a call whose record has format 1 hold the last epoch's digest alone.
+        digests = [*state.get("earlier_digests", [None] * (len(lengths) - 1)), state["digest"]]
+        is_same = True
+        for epoch, (length, digest) in enumerate(zip(lengths, digests, strict=False)):
+            skims = state["source"] is not None and 0 < epoch < len(lengths) - 1
             self._skimmed_length = length if skims else None
             with self.source.skimming() if skims else contextlib.nullcontext():
                 if epoch or not self._has_begun:
-                    if is_last and state["source"] is not None:
-                        self.source.restore(state["source"])
-                    if str(epoch) in state["random"]:
-                        self._seeds.restore(state["random"][str(epoch)])
+                    self._restore_start(state, epoch)
                     self.begin_epoch()
-                self._one_at_a_time = False
                 while self._position.batches < length and self.next_item is not None:
-                    self._take_item()
-        self._one_at_a_time, self._random_states = one_at_a_time, state["random"]
-        return not lengths or self._position == Position(lengths[-1], state["digest"])
+                    self._take_item(may_defer=False)
+            if skims or digest is None:
+                self._position = Position(self._position.batches, digest)
+            elif self._position != Position(length, digest):
+                is_same = False
+        self._random_states = state["random"]
+        return is_same
 
     def close(self) -> None:
         with self._lock:
             self._thread.shutdown()
             is_read_to_its_end = self._has_whole_passes and self._next is None
-            self._items, self._next = iter(()), None
+            self._items = iter(())
+            self._next = None
             self._reader.close()
             self.source.close(is_read_to_its_end)
 
     def _note_start(self) -> None:
+        epoch = len(self._ended)
         self._source_state = self.source.state() if self._has_whole_passes else None
-        if self.source.draws_from_globals:
-            random, can_skim = self._seeds.state(), self._source_state is not None
-            if can_skim or digest_of(random) != self._random_digest:
-                # The earlier ones are kept only for a resume that reads every epoch again.
-                self._random_states = ({} if can_skim else self._random_states) | {
-                    str(len(self._lengths)): random
-                }
+        if epoch == 0:
+            self._first_source_state = self._source_state
+        if not self.source.draws_from_globals:
+            return
+        random = self._seeds.state()
+        if self._source_state is not None:
+            # A resume skims the epochs between the first and this one.
+            first = {key: state for key, state in self._random_states.items() if key == "0"}
+            self._random_states = first | {str(epoch): random}
+        elif digest_of(random) != self._random_digest:
+            self._random_states = self._random_states | {str(epoch): random}
 
-    def _take_item(self) -> Any:
-        item, position = self.next_item, self._position
-        digest = position.digest if self._skimmed_length else self.source.digest(item, position.digest)
-        self._position = Position(position.batches + 1, digest)
-        overlaps = self._one_at_a_time and not self.source.is_cheap
-        self._next = self._thread.submit(self._read) if overlaps else self._read()
+    def _restore_start(self, state: dict[str, Any], epoch: int) -> None:
+        source_states = {0: state.get("first_source"), len(state["lengths"]) - 1: state["source"]}
+        if (source_state := source_states.get(epoch)) is not None:
+            self.source.restore(source_state)
+        if str(epoch) in state["random"]:
+            self._seeds.restore(state["random"][str(epoch)])
+
+    def _take_item(self, may_defer: bool = True) -> Any:
+        item = self.next_item
+        digest = self._position.digest
+        if not self._skimmed_length:
+            digest = self.source.digest(item, digest)
+        self._position = Position(self._position.batches + 1, digest)
+        ends_block = may_defer and self.most_steps and self._position.batches % self.most_steps == 0
+        if not ends_block or self.source.is_cheap:
+            self._next = self._read()
+        elif self.read_ahead is ReadAhead.NONE:
+            self._next = _UNREAD
+        else:
+            self._next = self._thread.submit(self._read)
         return item
 
+    def _has_next(self) -> bool:
+        item = self._await_next()
+        return item is not None and not isinstance(item, Exception)
+
+    def _await_next(self) -> Any:
+        if self._next is _UNREAD:
+            self._next = self._read()
+        elif isinstance(self._next, Future):
+            self._next = self._next.result()
+        return self._next
+
     def _read(self) -> Any:
-        item = next(self._items, None)
+        """Return the next item. An error is returned too, since `fit` trains on the batches before it."""
+        try:
+            item = next(self._items, None)
+        except Exception as error:
+            return error
         if item is None and self.source.draws_from_globals:
             self._random_digest = digest_of(self._seeds.state())
         return item

@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 
 import orchestrator
+from orchestrator.errors import UserError
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.training.loop import Loop
 from tests.runs import curve, run_info
@@ -188,8 +189,9 @@ def test_batches_that_differ_only_in_a_later_epoch_are_noticed(workdir, interrup
 
     options = OPTIONS | {"batch_size": None, "steps_per_epoch": 6, "shuffle": False}
     interrupt(model_with(), batches(0), **options)
-    history = orchestrator.fit(model_with(), batches(1), **options)
-    assert "the training data gave other batches" in run_info(history.run.id).tags["not_bit_exact"]
+    with pytest.raises(UserError, match="the training data of call 1 of fit changed"):
+        orchestrator.fit(model_with(), batches(1), **options)
+    assert orchestrator.fit(model_with(), batches(1), **options).run.name == "fit-2"
 
 
 def test_another_loss_is_another_run(workdir, interrupt, capsys):
@@ -253,8 +255,7 @@ def test_the_file_of_each_model_checkpoint_is_put_back(workdir):
     savers = [keras.callbacks.ModelCheckpoint(f"{n}.weights.h5", save_weights_only=True) for n in "ab"]
     callbacks = KerasCallbacks(model, savers, keras.callbacks.Callback(), verbose=0, epochs=1, steps=1)
     callbacks.all.on_train_begin()
-    callbacks.watch([])
-    with callbacks.noting_saves():
+    with callbacks.watching(workdir), callbacks.noting_saves():
         callbacks.all.on_epoch_end(0, {})
     saved, state = {file: file.read_bytes() for file in workdir.glob("*.h5")}, callbacks.state()
     for file in saved:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from numpy.random import bit_generator
+from tensorflow.python.framework import random_seed
 
 from orchestrator.diagnostics.graph import stateful_random_ops
 from orchestrator.scripts.pipelines import make_repeatable
@@ -16,13 +17,14 @@ def start(monkeypatch):
     """Seeds as a script's run does, and undoes that after the test."""
     plain = {name: getattr(tf.data.Dataset, name) for name in ("map", "__iter__")}
     monkeypatch.setattr(bit_generator, "randbits", bit_generator.randbits)
+    monkeypatch.setattr(random_seed, "get_seed", random_seed.get_seed)
 
     def started(seed):
         for name, method in plain.items():
             monkeypatch.setattr(tf.data.Dataset, name, method)
         seeds = Seeds(seed)
         seeds.apply()
-        tf.random.set_seed(seeds.for_tensorflow)
+        seeds.apply_to_tensorflow()
         make_repeatable(seeds)
 
     return started
@@ -50,6 +52,28 @@ def test_unseeded_random_maps_differ_between_passes_and_maps_and_repeat_with_the
     first = draws()
     assert len(set(first)) == 200
     assert draws() == first
+
+
+def test_two_unseeded_functions_draw_different_numbers(start):
+    def draws():
+        start(0)
+        return [float(tf.function(lambda: tf.random.normal([]), autograph=False)()) for _ in range(2)]
+
+    first = draws()
+    assert first[0] != first[1]
+    assert draws() == first
+
+
+def test_an_operation_with_a_seed_of_its_own_draws_what_it_does_under_python(start):
+    def draws():
+        shuffled = tf.data.Dataset.range(20).shuffle(20, seed=42)
+        return [int(each) for each in shuffled], float(tf.random.normal([], seed=3))
+
+    tf.random.set_seed(None)
+    under_python = draws()
+    for seed in (0, 1):
+        start(seed)
+        assert draws() == under_python
 
 
 def test_seeded_operations_draw_what_tensorflows_own_do_with_a_state_that_can_be_restored():

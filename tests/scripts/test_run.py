@@ -121,10 +121,7 @@ def test_other_data_starts_a_new_run_and_resume_goes_on_without_claiming_exactne
     rows[17, 1] += 1
     np.save("x.npy", rows)
     again = command(project, "run", "train.py")
-    assert (
-        "Starting anew: the training data of call 1 of fit changed since the unfinished run train-1"
-        in again.stderr
-    )
+    assert "Starting anew: x.npy changed since the unfinished run train-1" in again.stderr
     assert "Finished train-2" in again.stderr
     resumed = command(project, "resume", "train-1")
     assert "no longer bit-exact: the training data" in resumed.stderr

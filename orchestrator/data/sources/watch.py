@@ -86,21 +86,26 @@ def _listen() -> None:
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if not _watchers or (event not in _UNSEEN and event not in ("open", "os.listdir", "os.scandir")):
         return
-    if _is_a_librarys_own_business():
+    if is_a_librarys_own_business():
         return
     seen = _watchers[-1]
     if event in _UNSEEN:
         seen.unseen.add(_UNSEEN[event])
     elif not isinstance(arguments[0], int):
         path = os.path.abspath(os.fsdecode(arguments[0] or "."))
-        is_code = path.endswith((".py", ".pyc")) or any(word in path for word in _NO_DATA_WORDS)
-        if not is_code and not _is_the_systems(path):
+        if may_be_data(path):
             writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT)
             (seen.written if writes else seen.read).add(path)
 
 
-def _is_a_librarys_own_business() -> bool:
-    """Finding a module, and whatever an installed one does as it is imported."""
+def may_be_data(path: str) -> bool:
+    """Whether an absolute path is neither code nor a file of the system."""
+    is_code = path.endswith((".py", ".pyc")) or any(word in path for word in _NO_DATA_WORDS)
+    return not is_code and not _is_the_systems(path)
+
+
+def is_a_librarys_own_business() -> bool:
+    """Whether the audit hook that calls this runs for finding a module, or for importing an installed one."""
     frame: Any = sys._getframe(2)
     while frame and frame.f_code.co_name != "<module>":
         if frame.f_code.co_filename.startswith(("<frozen importlib", _METADATA)):

@@ -1,0 +1,102 @@
+"""The values that a call's Keras callbacks start with: their attributes, closures and globals."""
+
+import collections
+import os
+import re
+import time
+import types
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import psutil
+
+from orchestrator.scripts.digests import digest_of
+from orchestrator.scripts.object_graph import (
+    KERAS_OBJECTS,
+    SCALARS,
+    children_of,
+)
+
+# A text with a digit or a separator may be a dated name, a temporary folder, an id or a key.
+_PLAIN_WORDS = re.compile(r"[^\d/\\]*")
+_SAMPLED_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class CallbackSettings:
+    """Both parts are keyed by a value's path, such as `EarlyStopping#1.patience`.
+
+    Attributes:
+        digests: The values that should be the same at every start. Readings of a clock are left out.
+        texts: Every text and path, some of which name the folders that the callbacks write to.
+    """
+
+    digests: dict[str, int]
+    texts: dict[str, str]
+
+    @classmethod
+    def of(cls, roots: Mapping[str, Any], skipped: Sequence[Any]) -> Self:
+        """Collect what `roots` lead to, but for the objects in `skipped`."""
+        clocks = _clock_ranges()
+        values: dict[str, list[Any]] = collections.defaultdict(list)
+        texts = {}
+        for path, value in _leaves(roots, skipped):
+            if isinstance(value, str | os.PathLike):
+                texts[path] = os.fsdecode(value)
+            # The items of a container share one digest, so that the record stays small.
+            values[path.partition("[")[0].rstrip(":")].append(_lasting(value, clocks))
+        digests = {path: digest_of(each, _SAMPLED_BYTES) for path, each in values.items()}
+        return cls(digests, texts)
+
+
+def _leaves(roots: Mapping[str, Any], skipped: Sequence[Any]) -> Iterator[tuple[str, Any]]:
+    seen = {id(each): each for each in skipped}
+    paths: set[str] = set()
+    pending = collections.deque(roots.items())
+    while pending:
+        path, value = pending.popleft()
+        if path in paths or id(value) in seen or isinstance(value, KERAS_OBJECTS):
+            continue
+        paths.add(path)
+        if type(value) in SCALARS or isinstance(value, np.generic | np.ndarray | os.PathLike):
+            yield path, value
+            continue
+        seen[id(value)] = value
+        pending.extend(children_of(path, value))
+        pending.extend(_scalars_in(path, value))
+
+
+def _scalars_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what `children_of` leaves out, since it cannot change in place."""
+    if isinstance(value, dict):
+        yield from ((f"{path}[{key!r}]", each) for key, each in value.items() if type(each) in SCALARS)
+    elif isinstance(value, list | tuple | collections.deque):
+        yield from ((f"{path}[{index}]", each) for index, each in enumerate(value) if type(each) in SCALARS)
+    elif isinstance(value, types.FunctionType):
+        # A notebook's code is not hashed, so the numbers in a schedule count here.
+        numbers = [each for each in value.__code__.co_consts if type(each) in (int, float)]
+        yield path, np.array(numbers, float)
+
+
+def _lasting(value: Any, clocks: Sequence[tuple[float, float]]) -> Any:
+    """Return the value, or None for one that may differ at each start of the same script."""
+    if isinstance(value, os.PathLike):
+        return None
+    if isinstance(value, str):
+        return value if _PLAIN_WORDS.fullmatch(value) else None
+    if isinstance(value, np.ndarray | np.generic):
+        return None if value.dtype.kind in "OVMSU" else np.asarray(value)
+    # A small whole number is a setting, even if the machine has been up for as many seconds.
+    may_be_a_time = value is not None and (value > 1e9 or value % 1)
+    if may_be_a_time and any(start <= value <= now for start, now in clocks):
+        return None
+    return value
+
+
+def _clock_ranges() -> list[tuple[float, float]]:
+    """Return what each clock has shown since this process started, in seconds and in smaller units."""
+    age = time.time() - psutil.Process().create_time() + 2
+    readings = (time.time(), time.monotonic(), time.perf_counter())
+    return [((now - age) * unit, now * unit) for now in readings if now > 2 * age for unit in (1, 1e3, 1e9)]
