@@ -17,11 +17,15 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from orchestrator.compat.hydra import overrides_parser
+from orchestrator.config import ranges
 from orchestrator.config.schema import OPEN_SECTIONS, schema_keys
 from orchestrator.errors import UserError
 from orchestrator.terminal import warn
 
-_SWEEP_FUNCTION = re.compile(r"(choice|range|interval|glob|tag|sort|shuffle)\(.*\)", re.DOTALL)
+_SWEEP_FUNCTION = re.compile(
+    r"((int|float|str|bool)\()*(choice|range|interval|glob|tag|sort|shuffle)\(.*\)", re.DOTALL
+)
 # A quoted string, a bracketed list or an interpolation is one piece, whatever commas it holds.
 _PIECE = re.compile(
     r"""\s*('(?:\\.|[^'])*'|"(?:\\.|[^"])*"|\[.*?\]|(?:\$\{.*?\}|[^,])*)\s*(?:,|$)""", re.DOTALL
@@ -95,7 +99,7 @@ def quoted(text: str, multirun: bool = False) -> str:
             left = f"++{key}"
         text = f"{left}={_quoted_value(key, value, multirun)}"
     if not _parses(text):
-        raise UserError(f"Cannot read the override {text}\nCheck its key, brackets and quotes.")
+        raise UserError(f"Cannot read the override {text}\nCheck its key, brackets, quotes and any range.")
     return text
 
 
@@ -170,5 +174,10 @@ def check_hydra_keys(keys: Iterable[str]) -> None:
             raise UserError(f"{key} is not supported.\n{fix}")
 
 
-_parser = functools.cache(OverridesParser.create)
+@functools.cache
+def _parser() -> OverridesParser:
+    casts = dict.fromkeys(("int", "float", "str", "bool"), ranges.exact_cast)
+    return overrides_parser({"range": ranges.checked_range, "sort": ranges.exact_sort, **casts})
+
+
 _warn_once = functools.cache(warn)  # a sweep composes many configs

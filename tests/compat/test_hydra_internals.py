@@ -24,3 +24,19 @@ def test_hydras_parser_has_the_flags_that_we_read():
     assert (options["multirun"], options["overrides"], options["config_dir"]) == (True, ["a=1"], "d")
     assert {"help", "hydra_help", "cfg", "info", "package", "resolve"} <= options.keys()
     assert {"config_path", "config_name", "experimental_rerun", "shell_completion"} <= options.keys()
+
+
+def test_a_file_can_be_composed_without_some_keys(tmp_path):
+    (tmp_path / "config.yaml").write_text("model: {width: 1, depth: 2}")
+    app = compat.new_app(tmp_path, [])
+    [file] = compat.composed_files(app, [])
+    assert (file.path, file.package, file.is_users) == ("config", "", False)
+
+    compat.leave_out_keys(app, {"config": {"model.width"}})
+
+    assert app.compose_config("config", [], RunMode.RUN).model == {"depth": 2}
+
+
+def test_a_function_of_the_override_grammar_can_be_wrapped():
+    parser = compat.overrides_parser({"int": lambda cast, value: cast(value) + 1})
+    assert parser.parse_override("a=int(2.5)").value() == 3
