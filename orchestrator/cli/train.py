@@ -9,7 +9,8 @@ from orchestrator.cli.main import COMMANDS
 from orchestrator.compat.hydra import get_args_parser
 from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import compose, sweeper_params, with_model_defaults
-from orchestrator.config.search_path import groups, hydra_app
+from orchestrator.config.group_choices import app_for_choices
+from orchestrator.config.search_path import groups
 from orchestrator.errors import UserError
 from orchestrator.terminal import note
 
@@ -91,8 +92,8 @@ def _inspect(parser: argparse.ArgumentParser, options: argparse.Namespace) -> No
         if swept:
             note(f"This is the config that the sweep starts from, without {' '.join(swept)}.")
     compose(options.overrides, options.config_dir)  # for our messages in place of Hydra's tracebacks
-    app = hydra_app(options.config_dir)
-    overrides = with_model_defaults(options.overrides, options.config_dir)
+    app = app_for_choices(options.overrides, options.config_dir)
+    overrides = with_model_defaults(app, options.overrides, options.config_dir)
     options.overrides = [syntax.quoted(text) for text in overrides]
     if options.help:
         print(usage(), end="\n\n")

@@ -1,17 +1,19 @@
 """Compose a config through Hydra, from our groups and the user's own `conf/`."""
 
+import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import yaml
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from orchestrator.compat.hydra import group_choices
+from orchestrator.compat.hydra import Hydra, group_choices
 from orchestrator.config import overrides as syntax
 from orchestrator.config.checks import require
 from orchestrator.config.data import SEVERAL, TARGET_KINDS
+from orchestrator.config.group_choices import FOR_ANY_OPTIMIZER, app_for_choices, refuse_contradictions
 from orchestrator.config.history import check_history
 from orchestrator.config.model_defaults import model_overrides
 from orchestrator.config.overrides import check_hydra_keys
@@ -24,12 +26,11 @@ from orchestrator.config.schema import (
     schema_keys,
     unknown_key,
 )
-from orchestrator.config.script import FIT_CALL, Script, applies_to_scripts
+from orchestrator.config.script import FIT_CALL, Script, applies_to_scripts, is_passed_to_script
 from orchestrator.config.search_path import (
     PACKAGED_CONF,
     ConfigDir,
     groups,
-    hydra_app,
     hydra_errors,
     user_file_keys,
     user_folders,
@@ -52,7 +53,7 @@ _ONLY_FOR_KINDS = {
 def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
     if _names_a_script(overrides):
         return _with_script_overrides(as_dict(Config()), overrides)
-    composed = _compose(overrides, config_dir)
+    app, composed = _compose(overrides, config_dir)
     choices = dict(composed.hydra.runtime.choices)
     with hydra_errors():
         values: Any = OmegaConf.to_container(
@@ -65,7 +66,8 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
             f"experiment/{choices.get('experiment')}.yaml must start with the line: # @package _global_"
         )
     typed = {syntax.key_of(text) for text in overrides}
-    in_user_files = user_file_keys(overrides, config_dir)
+    refuse_contradictions(overrides, config_dir)
+    in_user_files = user_file_keys(app, overrides, config_dir)
     check_hydra_keys(typed | in_user_files)
     if needed := _needed_by_target(values, choices, typed | in_user_files):
         return compose([*needed, *overrides], config_dir)
@@ -116,7 +118,8 @@ def sweeper_params(overrides: Sequence[str], config_dir: ConfigDir = None) -> li
         return []
     fixed = [text for text in overrides if not syntax.parse(text).is_sweep_override()]
     with hydra_errors():
-        params = _compose(fixed, config_dir).hydra.sweeper.params or {}
+        _, composed = _compose(fixed, config_dir)
+        params = composed.hydra.sweeper.params or {}
         return [f"{key}={value}" for key, value in params.items()]
 
 
@@ -135,6 +138,7 @@ def _with_script_overrides(values: dict[str, Any], overrides: Sequence[str]) -> 
             )
         _refuse_sweep(override)
         _apply(override, f"{key}.kind" if key in ("device", "search") else key, values)
+    _restore_spelling(values, overrides)
     config = from_dict(values)
     _refuse_unused(config, map(syntax.key_of, overrides))
     if config.script.path != FIT_CALL:
@@ -146,23 +150,37 @@ def _with_script_overrides(values: dict[str, Any], overrides: Sequence[str]) -> 
     return config
 
 
-def with_model_defaults(overrides: Sequence[str], config_dir: ConfigDir = None) -> list[str]:
+def _restore_spelling(values: dict[str, Any], overrides: Sequence[str]) -> None:
+    """Give the script `1.10` where it takes text, although Hydra has read a number."""
+    texts = [text for text in overrides if is_passed_to_script(syntax.key_of(text))]
+    if not texts or values["script"]["path"] == FIT_CALL:
+        return
+    script = Script(from_dict(values).script)
+    for text in texts:
+        key = syntax.key_of(text)
+        typed = text.partition("=")[2].strip()
+        as_meant = functools.partial(script.as_meant, key, typed=typed)
+        _apply(syntax.parse(text, multirun=False), key, values, as_meant)
+
+
+def with_model_defaults(app: Hydra, overrides: Sequence[str], config_dir: ConfigDir = None) -> list[str]:
     """The overrides, after those that the chosen model brings."""
     typed = {syntax.key_of(text) for text in overrides}
     if "model" not in typed and not user_folders(config_dir):
         return list(overrides)  # no experiment of ours chooses such a model
-    choices = group_choices(hydra_app(config_dir), [syntax.quoted(text) for text in overrides])
-    return [*model_overrides(choices, lambda: typed | user_file_keys(overrides, config_dir)), *overrides]
+    choices = group_choices(app, [syntax.quoted(text) for text in overrides])
+    return [*model_overrides(choices, lambda: typed | user_file_keys(app, overrides, config_dir)), *overrides]
 
 
-def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> DictConfig:
+def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> tuple[Hydra, DictConfig]:
     for text in overrides:
         override = syntax.parse(text, multirun=False)
         _refuse_sweep(override)
         _check_key(text, config_dir)
     with hydra_errors(config_dir):
-        quoted = [syntax.quoted(text) for text in with_model_defaults(overrides, config_dir)]
-        return hydra_app(config_dir).compose_config("config", quoted, RunMode.RUN, from_shell=False)
+        app = app_for_choices(overrides, config_dir)
+        quoted = [syntax.quoted(text) for text in with_model_defaults(app, overrides, config_dir)]
+        return app, app.compose_config("config", quoted, RunMode.RUN, from_shell=False)
 
 
 def _needed_by_target(values: dict[str, Any], choices: dict[str, str], chosen: set[str]) -> list[str]:
@@ -179,7 +197,9 @@ def _needed_by_target(values: dict[str, Any], choices: dict[str, str], chosen: s
     ]
 
 
-def _apply(override: Any, key: str, values: dict[str, Any]) -> None:
+def _apply(
+    override: Any, key: str, values: dict[str, Any], convert: Callable[[Any], Any] = lambda value: value
+) -> None:
     *parents, leaf = key.split(".")
     section = values
     for depth, parent in enumerate(parents, 1):
@@ -194,7 +214,7 @@ def _apply(override: Any, key: str, values: dict[str, Any]) -> None:
         return
     with hydra_errors():
         resolved: Any = OmegaConf.to_container(OmegaConf.create([override.value()]), resolve=True)
-    section[leaf] = resolved[0]
+    section[leaf] = convert(resolved[0])
 
 
 def _added_keys(overrides: Sequence[str]) -> set[str]:
@@ -256,5 +276,5 @@ def _drop_inherited_arguments(
         return
     keep = {key.split(".")[1] for key in keep if key.startswith(f"{section}.")} | {TARGET}
     if section == "optimizer":
-        keep |= {"learning_rate", "clipnorm", "global_clipnorm", "clipvalue"}
+        keep |= set(FOR_ANY_OPTIMIZER)
     values[section] = {name: value for name, value in values[section].items() if name in keep}

@@ -1,13 +1,19 @@
 """Settings under `script.`, and what a script's source says of its arguments, constants and modules."""
 
 import ast
+import contextlib
+import functools
 import os
+import re
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from orchestrator.compat.parsers import Flag
+from orchestrator.config.flags import flags_named, passing_of
+from orchestrator.config.script_flags import UNKNOWN, SourceFlags
+from orchestrator.config.spelling import is_literal, typed_entries, typed_items
 from orchestrator.config.user_code import code_root, imported_names, parsed, snapshot_root, user_modules
 from orchestrator.errors import UserError, did_you_mean
 
@@ -19,8 +25,6 @@ _KEYS_OF_A_SCRIPT = (
     *("device.workers", "trainer.postmortem_seconds"),
 )
 FIT_CALL = "orchestrator.fit"  # the `script.path` of a run that is one call from Python
-_SWITCHES = ("store_true", "store_false", "store_const", "count")
-_READS_ARGUMENTS = {"argv", "argparse", "absl", "click", "typer", "fire", "tyro", "docopt", "simple_parsing"}
 
 
 @dataclass
@@ -33,6 +37,10 @@ class ScriptSettings:
 
 def applies_to_scripts(key: str) -> bool:
     return key == "device" or any(f"{key}.".startswith(f"{known}.") for known in _KEYS_OF_A_SCRIPT)
+
+
+def is_passed_to_script(key: str) -> bool:
+    return f"{key}.".startswith(("script.args.", "script.set."))
 
 
 class Script:
@@ -59,9 +67,11 @@ class Script:
             return {self.path.name: self.file.resolve(), **user_modules(imported_names(self.file, []))}
 
     def command_line(self) -> list[str]:
-        """`sys.argv`. The values of `script.args` come last, so that they win."""
-        added = [word for name, value in self._settings.args.items() for word in self._words(name, value)]
-        return [os.fspath(self.path), *shlex.split(self._settings.arguments), *added]
+        """`sys.argv`, until a parser shows where the values of `script.args` belong."""
+        typed = shlex.split(self._settings.arguments)
+        added = [word for name in self.arguments() for word in self.words(name)]
+        end = typed.index("--") if "--" in typed else len(typed)
+        return [os.fspath(self.path), *typed[:end], *added, *typed[end:]]
 
     def syntax_tree(self) -> ast.Module:
         """With the values of `script.set` in place."""
@@ -79,83 +89,158 @@ class Script:
                     "Give the value that should change a name of its own."
                 )
             old = assignments[name]
-            new = _expression(_like(old, value))
+            new = _expression(_like(old, _read_brackets(name, old, value)))
             for node in ast.walk(new):
                 ast.copy_location(node, old)
             tree = _Replacement(old, new).visit(tree)
         return tree
 
     def constants(self) -> dict[str, Any]:
-        """The top-level names that are given one plain value."""
+        """The top-level names that are given one plain value, and all of `script.set`."""
         tree = self.syntax_tree()
         values = {name: _literal(node) for name, node in _assignments(tree).items() if name[0] != "_"}
-        return {
+        plain = {
             name: value[0]
             for name, value in values.items()
             if value and len(_lines_that_bind(tree, name)) == 1
         }
+        return plain | {name: value for name, value in self._settings.set.items() if name not in plain}
 
-    def _words(self, name: str, value: Any) -> list[str]:
-        options = self._options()
-        spellings = (f"--{name}", f"--{name.replace('_', '-')}", f"--{name.replace('-', '_')}", f"-{name}")
-        flag = next((spelling for spelling in spellings if spelling in options), None)
-        if flag is None and (options or not self._mentions(name)):
-            hint = did_you_mean(name, [option.lstrip("-") for option in options])
-            fix = "To change a top-level constant, write script.set.NAME=VALUE."
-            raise UserError(f"script.args.{name}: {self.path} takes no --{name}. {hint}".strip() + f"\n{fix}")
-        flag = flag or f"--{name}"
-        if (action := options.get(flag)) in (*_SWITCHES, "BooleanOptionalAction"):
-            if not isinstance(value, bool):
-                raise UserError(
-                    f"script.args.{name}={value} is not possible: {flag} is a switch, so true or false."
-                )
-            return [flag] if value else [f"--no-{flag[2:]}"] * (action == "BooleanOptionalAction")
-        if value is False and action == "bool":
-            return [flag, ""]  # argparse's `type=bool` takes any other text as true
-        if action == "DEFINE_bool":
-            return [f"{flag}={value}"]
-        values = [str(each) for each in (value if isinstance(value, list) else [value]) if each is not None]
-        # A value such as -1e-3 would be taken for a flag.
-        return (
-            [f"{flag}={values[0]}"]
-            if len(values) == 1 and values[0][:1] == "-"
-            else [flag, *values] * bool(values)
-        )
+    def arguments(self) -> dict[str, Any]:
+        """The values of `script.args`. A flag such as `--model.units` keeps its dotted name."""
+        arguments = {}
+        pending = list(self._settings.args.items())
+        for name, value in pending:
+            if isinstance(value, dict) and value and not flags_named(name, self.flags.flags):
+                pending += [(f"{name}.{key}", item) for key, item in value.items()]
+            else:
+                arguments[name] = value
+        return arguments
 
-    def _options(self) -> dict[str, str | None]:
-        """The flags that are declared through argparse, click or absl, each with its action or type."""
-        options: dict[str, str | None] = {}
-        for call in (node for node in self._nodes() if isinstance(node, ast.Call)):
-            function = ast.unparse(call.func).rpartition(".")[2]
-            texts = [
-                each.value
-                for each in call.args
-                if isinstance(each, ast.Constant) and isinstance(each.value, str)
-            ]
-            named = {
-                word.arg: ast.unparse(word.value).strip("'").rpartition(".")[2] for word in call.keywords
+    def words(self, name: str) -> list[str]:
+        """The words for one of the `arguments`, as far as the source tells."""
+        value = self.arguments()[name]
+        flags = self.flags.flags
+        if not flags_named(name, flags):
+            if not self.flags.may_take(name):
+                known = [spelling.lstrip("-") for flag in flags for spelling in flag.spellings]
+                cause = f"script.args.{name}: {self.path} takes no --{name}. {did_you_mean(name, known)}"
+                fix = "To change a top-level constant, write script.set.NAME=VALUE."
+                raise UserError(f"{cause.strip()}\n{fix}")
+            flags = [Flag((f"--{name}",), name, default=UNKNOWN, takes_several=isinstance(value, list))]
+        has_null_default = all(flag.default is None for flag in flags_named(name, flags))
+        if value is None and not self.flags.is_observable and not has_null_default:
+            raise UserError(
+                f"script.args.{name}=null is not possible: {self.path} may have another default.\n"
+                "Leave the key out, or give the text that the script expects, such as None."
+            )
+        passing = passing_of(name, value, flags)
+        assert passing
+        return list(passing.words)
+
+    def as_meant(self, key: str, value: Any, typed: str) -> Any:
+        """Correct Hydra's reading of an override, such as 1.1 for `1.10`, by what the script takes there."""
+        section, _, name = key.removeprefix("script.").partition(".")
+        named = flags_named(name, self.flags.flags) if section == "args" else []
+        if isinstance(value, dict) and not named and (section == "args" or not name):
+            entries = typed_entries(typed)
+            return {
+                inner: self.as_meant(f"{key}.{inner}", item, entries.get(inner, ""))
+                for inner, item in value.items()
             }
-            if function.startswith("DEFINE_") and texts:
-                options[f"--{texts[0]}"] = function.removesuffix("ean")
-            elif function in ("add_argument", "add_option", "option"):
-                action = (
-                    "store_true" if named.get("is_flag") == "True" else named.get("action", named.get("type"))
-                )
-                options |= {text: action for text in texts if text.startswith("-")}
-        return options
+        if section == "args":
+            return _argument_as_meant(value, typed, named)
+        if section == "set":
+            tree = parsed(self.file)
+            return _constant_as_meant(value, typed, _assignments(tree).get(name), _is_marked_text(tree, name))
+        return value
 
-    def _mentions(self, name: str) -> bool:
-        """For a script whose flags are made in another way, as from a function's parameters."""
-        words = {
-            value.lstrip("-").partition("=")[0].partition(".")[0].replace("-", "_")
-            for node in self._nodes()
-            for _, value in ast.iter_fields(node)
-            if isinstance(value, str)
-        }
-        return name.replace("-", "_") in words and bool(words & _READS_ARGUMENTS)
+    @functools.cached_property
+    def flags(self) -> SourceFlags:
+        return SourceFlags(parsed(file) for file in self.modules().values())
 
-    def _nodes(self) -> Iterator[ast.AST]:
-        return (node for file in self.modules().values() for node in ast.walk(parsed(file)))
+
+def _argument_as_meant(value: Any, typed: str, flags: list[Flag]) -> Any:
+    """A flag that is known to take a number gets one, so that `1e-3` and `0.001` are the same run."""
+    takers = [flag for flag in flags if flag.kind == "value"]
+    if flags and not takers:
+        return value
+    takes_list = any(flag.takes_several or flag.repeats or flag.separator for flag in takers)
+    if isinstance(value, list | dict) and takers and not takes_list and "${" not in typed:
+        return typed
+    if isinstance(value, list):
+        return [_argument_as_meant(item, text, flags) for item, text in _with_texts(value, typed)]
+    if not is_literal(typed) or typed == "null":
+        return value
+    types = {flag.value_type for flag in takers}
+    if isinstance(value, bool):
+        is_text = types == {str} and not any(isinstance(flag.default, bool) for flag in takers)
+        return typed if is_text else value
+    if types & {int, float} and str not in types:
+        return _number(value)
+    return value if str(value) == typed else typed
+
+
+def _constant_as_meant(value: Any, typed: str, old: ast.expr | None, is_marked_text: bool) -> Any:
+    if isinstance(value, list):
+        olds = _old_items(old, len(value))
+        return [
+            _constant_as_meant(item, text, old_item, is_marked_text)
+            for (item, text), old_item in zip(_with_texts(value, typed), olds, strict=True)
+        ]
+    if not is_literal(typed) or value is None or isinstance(value, bool):
+        return value
+    if isinstance(old, ast.Constant) and isinstance(old.value, str):
+        return value if str(value) == typed else typed  # `_like` makes text of the others
+    if is_marked_text or _is_text(old):
+        return typed
+    if isinstance(old, ast.Constant) and type(old.value) in (int, float):
+        return _number(value)
+    return value
+
+
+def _with_texts(items: list[Any], typed: str) -> list[tuple[Any, str]]:
+    """Pair a list's items with their texts, which are empty if a function such as `sort` made the list."""
+    texts = typed_items(typed[1:-1])
+    if not typed.startswith("[") or len(texts) != len(items):
+        texts = [""] * len(items)
+    return list(zip(items, texts, strict=True))
+
+
+def _number(value: Any) -> Any:
+    """Hydra reads `007` as text."""
+    if isinstance(value, str):
+        for kind in (int, float):
+            with contextlib.suppress(ValueError):
+                return kind(value)
+    return value
+
+
+def _old_items(old: ast.expr | None, count: int) -> list[ast.expr | None]:
+    """Return, for each item of a new list, an old item that shows its type."""
+    items: list[Any] = old.elts if isinstance(old, ast.List | ast.Tuple) else []
+    if len(items) == count:
+        return items
+    if items and all(_is_text(item) == _is_text(items[0]) for item in items):
+        return [items[0]] * count
+    return [None] * count
+
+
+def _is_text(node: ast.expr | None) -> bool:
+    if isinstance(node, ast.Constant):
+        return isinstance(node.value, str)
+    if isinstance(node, ast.Call) and ast.unparse(node.func) in ("os.getenv", "os.environ.get"):
+        return len(node.args) == 1 or _is_text(node.args[-1])
+    return isinstance(node, ast.JoinedStr)
+
+
+def _is_marked_text(tree: ast.Module, name: str) -> bool:
+    """Whether an annotation such as `str | None` says that the constant is text."""
+    for node in tree.body:
+        if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) == name:
+            words = set(re.findall(r"\w+", ast.unparse(node.annotation)))
+            return "str" in words and not words & {"int", "float"}
+    return False
 
 
 class _Replacement(ast.NodeTransformer):
@@ -204,10 +289,26 @@ def _literal(node: ast.expr) -> list[Any]:
     )
 
 
+def _read_brackets(name: str, old: ast.expr, value: Any) -> Any:
+    """Hydra cannot read Python's `(3, 4)` or `{"a": 1}`, so they arrive as text."""
+    is_container = isinstance(old, ast.Tuple | ast.List | ast.Dict | ast.Set)
+    if not (is_container and isinstance(value, str) and value.startswith(("(", "[", "{"))):
+        return value
+    try:
+        return ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        raise UserError(f"script.set.{name}: cannot read {value}\nWrite a list as [3,4].") from None
+
+
 def _like(old: ast.expr, value: Any) -> Any:
     """An override has no tuples, and cannot tell 1 from 1.0 or from "1". The value that it replaces can."""
-    if isinstance(old, ast.Tuple) and isinstance(value, list):
-        return tuple(value)
+    if isinstance(value, list):
+        olds = _old_items(old, len(value))
+        pairs = zip(value, olds, strict=True)
+        items = [
+            _like(old_item, item) if old_item and _is_text(old_item) else item for item, old_item in pairs
+        ]
+        return tuple(items) if isinstance(old, ast.Tuple) else items
     kind: Any = type(old.value) if isinstance(old, ast.Constant) else None
     if (kind, type(value)) in ((float, int), (str, int), (str, float)) or (
         kind is int and isinstance(value, float) and value.is_integer()
@@ -217,5 +318,5 @@ def _like(old: ast.expr, value: Any) -> Any:
 
 
 def _expression(value: Any) -> ast.expr:
-    is_container = isinstance(value, list | tuple | dict)
+    is_container = isinstance(value, list | tuple | dict | set)
     return ast.parse(repr(value), mode="eval").body if is_container else ast.Constant(value)

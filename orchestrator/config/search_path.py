@@ -72,13 +72,13 @@ def user_folders(config_dir: ConfigDir) -> list[Path]:
     return folders
 
 
-def user_file_keys(overrides: Sequence[str], config_dir: ConfigDir) -> set[str]:
+def user_file_keys(app: Hydra, overrides: Sequence[str], config_dir: ConfigDir) -> set[str]:
     """The keys that the user's own files give in this config."""
     if not user_folders(config_dir):
         return set()
     keys: set[str] = set()
     quoted = [syntax.quoted(text) for text in overrides]
-    for package, content in user_files(hydra_app(config_dir), quoted):
+    for package, content in user_files(app, quoted):
         if isinstance(content, DictConfig):
             values: Any = OmegaConf.to_container(content)
             keys |= set(flatten(values, f"{package}." if package else ""))

@@ -13,12 +13,13 @@ from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import compose, override_stored
 from orchestrator.config.identity import differences, essential_values, modules_of
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
+from orchestrator.config.script import FIT_CALL, Script
 from orchestrator.config.search_path import PACKAGED_CONF, ConfigDir, groups
 from orchestrator.errors import UserError
 from orchestrator.redaction import HIDDEN, value_without_secrets, without_secrets
 from orchestrator.sweeps.kinds import KINDS
 from orchestrator.sweeps.search import configs_to_check, planned_trials
-from orchestrator.sweeps.space import Choices, Space, read_space
+from orchestrator.sweeps.space import Choices, Space, as_received, read_space
 from orchestrator.terminal import warn
 
 # The search settings that may change while a sweep goes on.
@@ -110,6 +111,9 @@ class SweepPlan:
     @classmethod
     def of(cls, space: Space, config_dir: ConfigDir) -> "SweepPlan":
         configs = TrialConfigs(space, config_dir)
+        if configs.first.script.path not in (None, FIT_CALL):
+            space = as_received(space, Script(configs.first.script))
+            configs = TrialConfigs(space, config_dir)
         settings = configs.first.search
         size = planned_trials(settings, space)
         checked = [configs.of(choices) for choices in configs_to_check(settings, space, configs.data_keys)]

@@ -3,19 +3,22 @@
 import contextlib
 import itertools
 import math
+import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import sweeper_params
+from orchestrator.config.ranges import MOST_VALUES, range_values
 from orchestrator.config.schema import schema_keys
+from orchestrator.config.script import Script, is_passed_to_script
 from orchestrator.config.search_path import ConfigDir, groups
+from orchestrator.config.spelling import typed_choices
 from orchestrator.errors import UserError
 from orchestrator.redaction import value_without_secrets
 from orchestrator.reports import wording
 
-MOST_VALUES = 100_000
 LONGEST_NAME = 200
 # These describe the sweep as a whole.
 _NOT_SWEPT = (
@@ -119,7 +122,7 @@ def read_space(overrides: Sequence[str], config_dir: ConfigDir, swept: Collectio
 
 def _axis(key: str, override: Any, config_dir: ConfigDir) -> SearchAxis:
     if not override.is_sweep_override():
-        return SearchAxis(values=(override.get_value_element_as_str(),))
+        return SearchAxis(values=tuple(_as_typed(key, override, [override.get_value_element_as_str()])))
     sweep = override.value()
     tags: set[str] = getattr(sweep, "tags", set())
     if override.is_interval_sweep() and tags <= {"log"}:
@@ -133,17 +136,57 @@ def _axis(key: str, override: Any, config_dir: ConfigDir) -> SearchAxis:
             raise UserError(f"{key} is not a config group, so glob() has nothing to match.\nList the values.")
         values = sweep.filter(groups(config_dir)[key])
     elif override.is_range_sweep():
-        # Hydra's decimal steps leave rounding errors, as in 0.30000000000000004.
-        numbers = itertools.islice(override.sweep_iterator(), MOST_VALUES + 1)
-        values = [str(number if isinstance(number, int) else float(f"{number:.12g}")) for number in numbers]
+        values = [str(number) for number in itertools.islice(range_values(sweep), MOST_VALUES + 1)]
+        if sweep.shuffle:
+            random.shuffle(values)
     else:
-        values = list(override.sweep_string_iterator())
+        values = _as_typed(key, override, list(override.sweep_string_iterator()))
     if not 0 < len(values) <= MOST_VALUES:
         count = f"over {MOST_VALUES:,} values.\nUse interval(low,high)." if values else "no value to try."
         raise UserError(f"{override.input_line.lstrip('+')} gives {count}")
     return SearchAxis(
         values=tuple(dict.fromkeys(values)), ordered=override.is_range_sweep() and not sweep.shuffle
     )
+
+
+def _as_typed(key: str, override: Any, values: list[str]) -> list[str]:
+    """A script may take `1.10` as text, so its values keep their spelling until `as_received` knows."""
+    if not is_passed_to_script(key):
+        return values
+    typed = override.get_value_string()
+    texts = typed_choices(typed)
+    singles = {text: syntax.parse(f"{key}={text}") for text in texts}
+    if len(texts) != len(values) or any(single.is_sweep_override() for single in singles.values()):
+        return values  # a range or a cast has made them
+    places = {value: place for place, value in enumerate(values)}
+    if typed.startswith(("sort", "shuffle")):
+        texts.sort(key=lambda text: places.get(singles[text].get_value_element_as_str(), len(values)))
+    # Hydra's functions drop quotes, which a plain word does not need.
+    plain = {
+        text: str(word)
+        for text, single in singles.items()
+        if (word := single.value()) in values and syntax.parse(f"{key}={word}").value() == word
+    }
+    return [plain.get(text, text) for text in texts]
+
+
+def as_received(space: Space, script: Script) -> Space:
+    """Write the swept values as the script gets them. Those that it cannot tell apart become one."""
+    axes = dict(space.axes)
+    for key, axis in space.axes.items():
+        if is_passed_to_script(key) and not axis.ordered:
+            values = (_received_text(key, text, script) for text in axis.values)
+            axes[key] = replace(axis, values=tuple(dict.fromkeys(values)))
+    return Space(space.fixed, axes)
+
+
+def _received_text(key: str, text: str, script: Script) -> str:
+    override = syntax.parse(f"{key}={text}", multirun=False)
+    meant = script.as_meant(key, override.value(), text)
+    if isinstance(meant, int | float):
+        return str(meant)
+    usual = override.get_value_element_as_str()
+    return usual if meant == script.as_meant(key, override.value(), usual) else text
 
 
 def _interval(key: str, sweep: Any, log: bool) -> SearchAxis:
