@@ -1,10 +1,13 @@
 """What makes two commands the same run."""
 
+import contextlib
+import contextvars
 import hashlib
 import json
 import math
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -13,16 +16,16 @@ from orchestrator.config.checks import INCIDENTAL
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
 from orchestrator.config.script import FIT_CALL, Script
 from orchestrator.config.targets import named_objects
-from orchestrator.config.user_code import code_hash, user_modules
-from orchestrator.redaction import without_secrets
+from orchestrator.config.user_code import code_hash, earlier_code_hash, parsed, user_modules
+from orchestrator.credentials.arguments import declared_aliases
+from orchestrator.credentials.detection import CREDENTIAL_PARAMETER, set_aliases
+from orchestrator.credentials.stored_files import stored_modules
+from orchestrator.errors import UserError
+from orchestrator.redaction import hashed_form, redact, without_secrets
 
 LENGTH_KEYS = ("trainer.epochs", "trainer.max_steps")
 _QUERY = re.compile(r"://[^\s?]*\?([^\s#\"]*)")
-# What signed addresses and tokens put in a query. It is renewed while the address means the same.
-_CREDENTIAL = re.compile(
-    r"(?i)x-(amz|goog)-.*|.*(signature|token|secret|password|credential|accesskeyid|accessid)|(api_?)?key"
-    r"|expires|policy|key-pair-id|sig|s[eprtv]|spr|sk[a-z]+"
-)
+_has_earlier_rules = contextvars.ContextVar("has_earlier_rules", default=False)
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,60 @@ class Identity:
     data: str
     code: str
     preset: str = ""  # a hash of a pretrained encoder's files
+    # The hashes that earlier releases gave, which told secrets apart by other rules.
+    earlier_settings: str = field(default="", compare=False)
+    earlier_code: str = field(default="", compare=False)
+
+    def as_earlier(self) -> "Identity":
+        """Return the identity that an unfinished run of an earlier release has."""
+        return replace(self, settings=self.earlier_settings, code=self.earlier_code)
+
+    def forked(self, origin: str) -> "Identity":
+        """Return the identity of a run with these settings that starts from the checkpoint `origin`."""
+        settings = hashlib.sha256(f"{self.settings} {origin}".encode()).hexdigest()
+        earlier_settings = hashlib.sha256(f"{self.earlier_settings} {origin}".encode()).hexdigest()
+        return replace(self, settings=settings, earlier_settings=earlier_settings)
 
 
 def identify(config: Config, data_fingerprint: str, preset: str = "") -> Identity:
     values = essential_values(config)
+    modules = modules_of(config)
+    with earlier_rules():
+        earlier_values = essential_values(config)
+    return Identity(
+        settings=_settings_hash(config, values),
+        length=json.dumps([values[key] for key in LENGTH_KEYS]),
+        data=data_fingerprint,
+        code=code_hash(modules),
+        preset=preset,
+        earlier_settings=_settings_hash(config, earlier_values),
+        earlier_code=earlier_code_hash(modules),
+    )
+
+
+@contextlib.contextmanager
+def earlier_rules() -> Iterator[None]:
+    """Within this, `essential_values` hides what earlier releases took for secrets."""
+    token = _has_earlier_rules.set(True)
+    try:
+        yield
+    finally:
+        _has_earlier_rules.reset(token)
+
+
+def learn_secrets(config: Config) -> None:
+    """Find the secrets in a config and its code, so that all that is recorded later can leave them out."""
+    set_aliases({})
+    # A stored config may name code that is gone. Whatever needs that code reports it.
+    with contextlib.suppress(UserError, OSError, SyntaxError):
+        modules = modules_of(config)
+        stored_modules(modules)
+        if config.script.path:
+            set_aliases(declared_aliases(tuple(map(parsed, modules.values()))))
+    redact(as_dict(config))
+
+
+def _settings_hash(config: Config, values: dict[str, Any]) -> str:
     defaults = {name: key.default for name, key in schema_keys().items()}
     # Defaults are left out, so that a key added by a later release does not rename unfinished runs.
     chosen = {
@@ -44,13 +97,7 @@ def identify(config: Config, data_fingerprint: str, preset: str = "") -> Identit
     # The values have lost their queries, which may say which file is meant. Only the hash keeps them.
     typed = flatten(as_dict(config))
     chosen |= {f"{key}?": query for key in chosen if (query := _query_parameters(typed.get(key)))}
-    return Identity(
-        settings=hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest(),
-        length=json.dumps([values[key] for key in LENGTH_KEYS]),
-        data=data_fingerprint,
-        code=code_hash(modules_of(config)),
-        preset=preset,
-    )
+    return hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()
 
 
 def modules_of(config: Config) -> dict[str, Path]:
@@ -64,7 +111,7 @@ def _query_parameters(value: Any) -> list[tuple[str, str]]:
     """Of all addresses in a value, without the credentials."""
     queries = _QUERY.findall(json.dumps(value, sort_keys=True))
     pairs = (pair for query in queries for pair in sorted(parse_qsl(query, keep_blank_values=True)))
-    return [(name, text) for name, text in pairs if not _CREDENTIAL.fullmatch(name)]
+    return [(name, text) for name, text in pairs if not CREDENTIAL_PARAMETER.fullmatch(name)]
 
 
 def lengthened(old: str, new: str) -> dict[str, int | None]:
@@ -78,7 +125,11 @@ def lengthened(old: str, new: str) -> dict[str, int | None]:
 def essential_values(config: Config) -> dict[str, Any]:
     """The config without paths, placement, labels and intervals."""
     incidental = tuple(f"{name}." for name, key in schema_keys().items() if key.metadata.get(INCIDENTAL))
-    flat = flatten(without_secrets(as_dict(config)))
+    if _has_earlier_rules.get():
+        flat = flatten(without_secrets(as_dict(config)))
+    else:
+        learn_secrets(config)
+        flat = flatten(hashed_form(as_dict(config)))
     return {key: value for key, value in flat.items() if not f"{key}.".startswith(incidental)}
 
 

@@ -12,6 +12,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
+from orchestrator.credentials.stored_files import hashed_source, stored_modules
 from orchestrator.errors import UserError, did_you_mean
 
 _snapshots: list[Path] = []
@@ -137,10 +138,17 @@ def _is_package(module: str, file: Path) -> bool:
 
 
 def code_hash(modules: Mapping[str, Path]) -> str:
-    """A hash of the syntax trees, so that comments and layout change nothing."""
+    """Return a hash of the syntax trees, so that comments, layout and renewed secrets change nothing."""
+    digest = hashlib.sha256()
+    for relative, source in sorted(stored_modules(modules).items()):
+        digest.update(f"{relative}\0{hashed_source(source)}\0".encode())
+    return digest.hexdigest()
+
+
+def earlier_code_hash(modules: Mapping[str, Path]) -> str:
+    """Return the hash that earlier releases gave this code. It differs only if the code holds a secret."""
     digest = hashlib.sha256()
     for relative, file in sorted(modules.items()):
-        # Unparsed rather than dumped: the nodes' fields differ between Python versions.
         digest.update(f"{relative}\0{ast.unparse(parsed(file))}\0".encode())
     return digest.hexdigest()
 

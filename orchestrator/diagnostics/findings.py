@@ -10,6 +10,7 @@ from orchestrator.diagnostics.attribution import Cost
 from orchestrator.diagnostics.source import surroundings
 from orchestrator.diagnostics.stacks import Line, shown_path
 from orchestrator.files import read_versioned, write_versioned
+from orchestrator.redaction import redact
 
 FILE_NAME = "diagnosis.json"
 FORMAT = 1
@@ -71,7 +72,7 @@ def find(evidence: Measurements) -> list[Finding]:
 
 
 def write_diagnosis(folder: Path, diagnosis: Diagnosis) -> None:
-    write_versioned(folder / FILE_NAME, FORMAT, asdict(diagnosis))
+    write_versioned(folder / FILE_NAME, FORMAT, redact(asdict(diagnosis)))
 
 
 def read_diagnosis(path: Path) -> Diagnosis:

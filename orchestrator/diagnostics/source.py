@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from orchestrator.diagnostics.stacks import GENERATED, Line, Role, Stack, is_users_file
+from orchestrator.redaction import redact
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
@@ -63,4 +64,5 @@ def surroundings(line: Line) -> SourceContext:
             function, function_start, loop_starts = block.name, block.lineno, []
         else:
             loop_starts.append(block.lineno)
-    return SourceContext(function, function_start, tuple(loop_starts), text.strip(), block_text)
+    quoted = redact(text.strip())
+    return SourceContext(function, function_start, tuple(loop_starts), quoted, block_text)

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.config.identity import differences
+from orchestrator.config.identity import differences, modules_of
 from orchestrator.config.schema import Config, flatten, from_dict, params_of
+from orchestrator.config.user_code import earlier_code_hash
 from orchestrator.devices.runtime import choose_kernels
 from orchestrator.devices.session import Device
 from orchestrator.diagnostics.clock import TimeLedger
@@ -154,6 +155,13 @@ class OpenRun:
             stored_config.write_config(recorder.files, config)
 
 
+def _renewed_tags(earlier: RunInfo, run_tags: Mapping[str, Any], config: Config) -> dict[str, Any]:
+    renewed = {key: run_tags[key] for key in _RENEWED_TAGS}
+    if earlier.tags.get(tags.CODE_HASH) == earlier_code_hash(modules_of(config)):
+        del renewed[tags.CODE_HASH]  # the code is the same, though its hash may now leave out a secret
+    return {**earlier.tags, **renewed}
+
+
 @contextlib.contextmanager
 def open_run(
     command: Command,
@@ -173,7 +181,7 @@ def open_run(
     with contextlib.ExitStack() as stack:
         recorded = inherited
         if earlier:
-            run_tags = {**earlier.tags, **{key: run_tags[key] for key in _RENEWED_TAGS}}
+            run_tags = _renewed_tags(earlier, run_tags, config)
             recorder = stack.enter_context(
                 Recorder.reopen(store, earlier, _TRIAL_WAIT_S * is_trial, is_trial)
             )

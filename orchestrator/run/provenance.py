@@ -13,6 +13,7 @@ from typing import Any
 from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.config.identity import Identity, modules_of
 from orchestrator.config.schema import Config
+from orchestrator.credentials.stored_files import stored_modules
 from orchestrator.files import refuse_newer_format, whole_folder
 from orchestrator.inference.model_files import CODE
 from orchestrator.redaction import override_without_secrets, redact
@@ -99,11 +100,15 @@ def description(config: Config, recorder: Recorder, store: Store) -> str:
 
 
 def store_code(config: Config, files: Path) -> None:
-    sources = {relative: file.read_bytes() for relative, file in modules_of(config).items()}
+    """Keep a copy of the user's modules, without their secrets."""
+    modules = modules_of(config)
+    sources = stored_modules(modules)
     stored = {
         file.relative_to(files / CODE).as_posix(): file.read_bytes() for file in (files / CODE).rglob("*.py")
     }
-    if sources != stored:
+    # A copy that an earlier release made stays, since it may be the only one with the secrets.
+    as_written = {relative: file.read_bytes() for relative, file in modules.items()}
+    if stored not in (sources, as_written):
         with whole_folder(files / CODE) as folder:
             for relative, source in sources.items():
                 (folder / relative).parent.mkdir(parents=True, exist_ok=True)

@@ -99,6 +99,8 @@ class Repetition:
         run_tags = origin_tags(["rerun", original.id, *self.overrides], conventions_of(original.tags))
         run_tags |= {name: original.tags[name] for name in _INHERITED_TAGS if name in original.tags}
         run_tags |= identity_tags(identity) | {tags.RERUN_OF: original.id}
+        if original.tags.get(tags.CODE_HASH) == identity.earlier_code:
+            run_tags[tags.CODE_HASH] = identity.earlier_code  # or the verdict would blame the code
         with contextlib.ExitStack() as stack:
             with store.lock(f"rerun-{original.id[:16]}"):
                 earlier = self._unfinished(run_tags)

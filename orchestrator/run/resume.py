@@ -6,21 +6,23 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from orchestrator.checkpoints.folder import load_choice
 from orchestrator.config.compose import override_stored
 from orchestrator.config.identity import LENGTH_KEYS, differences, essential_values, identify
-from orchestrator.config.schema import Config, as_dict, flatten, from_dict
+from orchestrator.config.schema import Config, from_dict
 from orchestrator.config.search_path import ConfigDir
 from orchestrator.config.user_code import code_root, user_module
 from orchestrator.diagnostics.divergence import DIVERGENCE_FILE, read_divergence
 from orchestrator.errors import UserError
 from orchestrator.inference.fold_runs import has_folds, refuse_folds
 from orchestrator.inference.model_files import CONFIG
-from orchestrator.redaction import holds_hidden, redact
+from orchestrator.redaction import HASHED_SECRET, redact
 from orchestrator.run import stored_config
 from orchestrator.run.folds import trains_all_folds
+from orchestrator.run.hidden_values import with_secrets
 from orchestrator.run.open_run import keep_kernels, open_run, started_command
 from orchestrator.run.provenance import (
     CODE,
@@ -157,7 +159,9 @@ def resumed_config(
 
 def changed_settings(before: Config, config: Config) -> dict[str, tuple[Any, Any]]:
     """Of those that make a run what it is."""
-    return differences(*(redact(essential_values(each)) for each in (before, config)))
+    changed = differences(*(redact(essential_values(each)) for each in (before, config)))
+    # A secret that a script had in its code or from the environment may now come from the command line.
+    return {key: values for key, values in changed.items() if values != (None, HASHED_SECRET)}
 
 
 def stored_configs(
@@ -166,9 +170,7 @@ def stored_configs(
     """The run's config as it is stored, and with the overrides."""
     stored = stored_config.read_config(fetch_required(store, run, CONFIG))
     config = override_stored(stored, overrides, config_dir)
-    needed = (item for item in flatten(as_dict(config)).items() if item[0] not in ("notes", "tracking.uri"))
-    if hidden := ", ".join(key for key, value in needed if holds_hidden(value)):
-        raise UserError(f"{hidden} held a credential, which was not stored.\nGive it again as an override.")
+    stored, config = with_secrets(store, run, stored, config, config_dir)
     tracking = dataclasses.replace(config.tracking, uri=config.tracking.uri and store.uri)
     return from_dict(stored), dataclasses.replace(config, tracking=tracking)
 
@@ -176,17 +178,23 @@ def stored_configs(
 @contextlib.contextmanager
 def stored_code_if_absent(store: Store, run: RunInfo) -> Iterator[None]:
     """In another folder, the user's modules come from the run's own copy."""
-    try:
-        folder = fetch(store, run, CODE)
-    except FileNotFoundError:
-        yield
-        return
-    stored = (file.relative_to(folder) for file in folder.rglob("*.py") if file.name != "__init__.py")
-    if (run.script and os.path.isfile(run.script)) or (
-        not run.script and any(user_module(".".join(file.with_suffix("").parts)) for file in stored)
-    ):
+    folder = code_that_is_absent(store, run)
+    if folder is None:
         yield
         return
     note(f"The modules of {run.name} are not in this folder, so its stored copy of them is used.")
     with code_root(folder):
         yield
+
+
+def code_that_is_absent(store: Store, run: RunInfo) -> Path | None:
+    """Return the run's copy of the user's modules, if the working folder does not have them."""
+    try:
+        folder = fetch(store, run, CODE)
+    except FileNotFoundError:
+        return None
+    if run.script:
+        return None if os.path.isfile(run.script) else folder
+    stored = (file.relative_to(folder) for file in folder.rglob("*.py") if file.name != "__init__.py")
+    is_here = any(user_module(".".join(file.with_suffix("").parts)) for file in stored)
+    return None if is_here else folder

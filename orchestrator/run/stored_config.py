@@ -6,16 +6,19 @@ from typing import Any
 
 import yaml
 
+from orchestrator.config.identity import learn_secrets
 from orchestrator.config.schema import Config, as_dict
 from orchestrator.files import refuse_newer_format, write_atomically
 from orchestrator.inference.model_files import CONFIG
-from orchestrator.redaction import redact, with_environment
+from orchestrator.redaction import needs_its_password, redact, with_environment
 
 FORMAT = 1
 
 
 def stored_values(config: Config) -> dict[str, Any]:
-    return dict(redact(as_dict(config)))
+    learn_secrets(config)
+    values = as_dict(config)
+    return {key: redact(value, key, needs_its_password(key)) for key, value in values.items()}
 
 
 def write_config(files: Path, config: Config) -> None:

@@ -36,6 +36,7 @@ from orchestrator.scripts.object_graph import (
     children_of,
     is_users_class,
 )
+from orchestrator.scripts.state_secrets import StateSecrets
 
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 # A larger array is compared by a sample, and no copy of it is kept.
@@ -65,6 +66,7 @@ class PythonState:
         self._first = {
             path: copy.deepcopy(content) for path, content in contents.items() if not _is_large(content)
         }
+        self._secrets = StateSecrets(self._first)
 
     def changes(self) -> dict[str, Any]:
         """`contents` holds copies of what has changed, by path. `lost` names what it cannot hold."""
@@ -73,12 +75,14 @@ class PythonState:
             content = self._content(path)
             if digest_of(content, _LARGE_BYTES) != digest:
                 contents[path] = copy.deepcopy(content)
-                lost += [f"{path}{where}" for where in _gaps(content)]
+        contents = self._secrets.left_out(contents)
+        lost += _gaps_by_path(contents)
         return {"contents": contents, "lost": lost}
 
     def restore(self, changes: Mapping[str, Any]) -> list[str]:
         """Put back what `changes` gave. Returns the paths that could not be restored."""
-        stored, lost = changes["contents"], list(changes["lost"])
+        stored = self._secrets.put_back(changes["contents"])
+        lost = [*changes["lost"], *_gaps_by_path(stored)]
         undone = {path: self._first.get(path) for path in self.changes()["contents"] if path not in stored}
         for path, content in (undone | stored).items():
             try:
@@ -199,6 +203,10 @@ class PythonState:
             case list():
                 raise _Unstorable
         return encoded
+
+
+def _gaps_by_path(contents: Mapping[str, Any]) -> list[str]:
+    return [f"{path}{where}" for path, content in contents.items() for where in _gaps(content)]
 
 
 def _gaps(encoded: Any) -> Iterator[str]:

@@ -3,8 +3,12 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+
+from omegaconf import Container, OmegaConf
 
 from orchestrator.config.overrides import key_of
+from orchestrator.credentials.stored_files import RESOLVER, resolve_in_yaml, stored_modules, stored_yaml
 from orchestrator.files import read_versioned, write_atomically, write_versioned
 from orchestrator.redaction import override_without_secrets, redact, value_without_secrets
 from orchestrator.sweeps.space import SearchAxis, Space
@@ -18,13 +22,21 @@ PLAN, OBJECTIVE, CODE, CONF = "plan.json", "objective.json", "code", "conf"
 _OF_ONE_COMMAND = ("search.retry_failed", "tracking.uri")
 
 
+def _secret_in_config(lookup: str, *, _root_: Container) -> Any:
+    """Return what a stored config file lacks, which may itself refer to other keys."""
+    return OmegaConf.create({"value": resolve_in_yaml(lookup)}, parent=_root_)["value"]
+
+
 class SweepRecord:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @property
     def config_dir(self) -> Path | None:
-        return self.folder / CONF if (self.folder / CONF).is_dir() else None
+        if not (self.folder / CONF).is_dir():
+            return None
+        OmegaConf.register_new_resolver(RESOLVER, _secret_in_config, replace=True)
+        return self.folder / CONF
 
     def save_plan(self, space: Space, fingerprints: list[str]) -> None:
         axes = {
@@ -33,7 +45,7 @@ class SweepRecord:
             for key, axis in space.axes.items()
         }
         lasting = (text for text in space.fixed if key_of(text) not in _OF_ONE_COMMAND)
-        fixed = [override_without_secrets(text) for text in lasting]
+        fixed = [override_without_secrets(text, marks_users=True) for text in lasting]
         plan = {"fixed": fixed, "axes": axes, "data": fingerprints}
         write_versioned(self.folder / PLAN, FORMAT, plan)
 
@@ -70,7 +82,11 @@ class SweepRecord:
         return sorted(found, key=lambda trial: trial.number)
 
     def snapshot(self, under: str, files: Mapping[str, Path]) -> None:
-        """Copy in the files that the snapshot lacks. What it has stays as it is."""
-        for relative, file in files.items():
+        """Copy in the files that the snapshot lacks, without their secrets. What it has stays as it is."""
+        if under == CODE:
+            contents = stored_modules(files)
+        else:
+            contents = {relative: stored_yaml(file) for relative, file in files.items()}
+        for relative, content in contents.items():
             if not (self.folder / under / relative).exists():
-                write_atomically(self.folder / under / relative, file.read_bytes())
+                write_atomically(self.folder / under / relative, content)

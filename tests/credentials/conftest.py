@@ -1,0 +1,12 @@
+import pytest
+
+from orchestrator.credentials import detection, stored_files
+from orchestrator.tracking import trust
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_new_process(monkeypatch):
+    monkeypatch.setattr(detection, "_remembered", set())
+    monkeypatch.setattr(detection, "_aliases", {})
+    monkeypatch.setattr(stored_files, "_found", {})
+    monkeypatch.setattr(trust, "consent", trust.Consent())
