@@ -6,6 +6,7 @@ import math
 from typing import Any, NoReturn
 
 from orchestrator.errors import UserError
+from orchestrator.tracking import trust
 
 _STORE_KEY = "tracking.uri="
 _STORE_HELP = f"{_STORE_KEY}URI names the MLflow store; default: MLFLOW_TRACKING_URI, or mlflow.db here."
@@ -18,6 +19,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"orchestrator {command}", description=description, allow_abbrev=False)
         self.epilog = _STORE_HELP if has_store else None
         self._has_store = has_store
+        add_trust_option(self)
 
     def add_run(self) -> None:
         self.add_argument("run", metavar="RUN", help="a run's id or a prefix of it, its name, last or best")
@@ -38,12 +40,18 @@ class Parser(argparse.ArgumentParser):
     def read(self, arguments: list[str]) -> argparse.Namespace:
         stores = [text for text in arguments if self._has_store and text.startswith(_STORE_KEY)]
         options = self.parse_intermixed_args([text for text in arguments if text not in stores])
+        trust.consent.trusts_code = options.trust_code
         uri = stores[-1].removeprefix(_STORE_KEY) if stores else "null"
         options.tracking_uri = None if uri == "null" else uri  # as in a config
         return options
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}\n{self.format_usage().strip()}")
+
+
+def add_trust_option(parser: argparse.ArgumentParser) -> None:
+    meaning = "run the code that a run on a shared server has stored, without asking"
+    parser.add_argument(trust.OPTION, action="store_true", help=meaning)
 
 
 def print_json(value: Any) -> None:

@@ -19,6 +19,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.lookup import find_trained_run
 from orchestrator.tracking.session import open_store, restore_artifacts
 from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.tracking.trust import require_trust_to_train
 
 DIFFERS = 3  # an exit status that no error has
 
@@ -56,6 +57,8 @@ def rerun(store: Store, found: RunInfo, overrides: Sequence[str], as_json: bool 
         require_repeatable(store, original)
     if found.script:
         fix_hash_seed()
+    for original in originals:
+        require_trust_to_train(store, original, uses_stored_code=True)
     verdicts = []
     for original in originals:
         with _output_to_stderr() if as_json else contextlib.nullcontext():

@@ -1,7 +1,7 @@
 """The models of a cross-validation: each on the rows that it held out, and their average on new rows."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,9 +54,15 @@ class Ensemble(TrainedModel):
     Each fold encodes the rows with its own preprocessor.
     """
 
-    def __init__(self, run_id: str, name: str, folds: Sequence[ModelFiles]) -> None:
-        super().__init__(folds[0])
-        self.folds = [FoldModel(files) for files in folds]
+    def __init__(
+        self,
+        run_id: str,
+        name: str,
+        folds: Sequence[ModelFiles],
+        require_trust: Callable[[str], None] | None = None,
+    ) -> None:
+        super().__init__(folds[0], require_trust)
+        self.folds = [FoldModel(files, require_trust) for files in folds]
         self.run_id, self.name, self.step = run_id, name, sum(fold.step for fold in self.folds)
         self.description = f"the {len(folds)} folds of {name}"
 

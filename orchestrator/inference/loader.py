@@ -1,9 +1,11 @@
 """Find a trained model, in a run or in a folder. TensorFlow is imported only once it is found."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.inference.exports.format import ExportFormat
@@ -19,6 +21,7 @@ from orchestrator.inference.model_files import (
     read_manifest,
     require_files,
 )
+from orchestrator.tracking import trust
 from orchestrator.tracking.lookup import NoSuchRun, find_trained_run
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import RunInfo, Store
@@ -33,12 +36,14 @@ def load(
     checkpoint: str | int = "best",
     tracking_uri: str | None = None,
     provider: str | None = None,
+    trust_code: bool = False,
 ) -> "TrainedModel | ConvertedModel":
     """A run's model, ready for raw input. It needs neither the training data nor the model's source.
 
     `run` is a run's id or a prefix of it, its name, `last`, `best`, or a folder that `export` wrote.
     `checkpoint` is `best`, `last` or a step. A run with `data.folds` gives the average of its folds.
     `provider` is onnxruntime's execution provider for an ONNX export, and by default the CPU's.
+    `trust_code` lets it run the code that a run on a shared server has stored, without asking.
     """
     folder = Path(os.path.expanduser(run))
     is_folder = is_model_folder(folder) and run not in ("last", "best")
@@ -54,13 +59,24 @@ def load(
             )
         return open_folder(folder, provider)
     store, found = _find(run, tracking_uri)
-    if not has_folds(found):
-        return open_model(files_of_run(store, found, str(checkpoint)))
-    folds = [files_of_run(store, fold, str(checkpoint)) for fold in folds_of(store, found)]
-    _start_tensorflow()
-    from orchestrator.inference.ensemble import Ensemble
+    members = folds_of(store, found) if has_folds(found) else [found]
+    files = [files_of_run(store, member, str(checkpoint)) for member in members]
 
-    return Ensemble(found.id, found.name, folds)
+    def require_trust(what: str) -> None:
+        for member, its_files in zip(members, files, strict=True):
+            if not trust_code and trust.is_from_server(store, member, *its_files.parts.values()):
+                trust.ask(store, found, what)
+
+    if store.is_remote:
+        for its_files in files:
+            if transform := Preprocessor.load(its_files.parts[PREPROCESSOR]).transform:
+                require_trust(transform.function)
+    if has_folds(found):
+        _start_tensorflow()
+        from orchestrator.inference.ensemble import Ensemble
+
+        return Ensemble(found.id, found.name, files, require_trust)
+    return open_model(files[0], require_trust)
 
 
 def open_folder(folder: Path, provider: str | None = None) -> "TrainedModel | ConvertedModel":
@@ -78,11 +94,11 @@ def _format_of(folder: Path) -> ExportFormat:
     return find_format(read_manifest(folder).get("export", DEFAULT_FORMAT))
 
 
-def open_model(files: ModelFiles) -> "TrainedModel":
+def open_model(files: ModelFiles, require_trust: Callable[[str], None] | None = None) -> "TrainedModel":
     _start_tensorflow()
     from orchestrator.inference.trained_model import TrainedModel
 
-    return TrainedModel(files)
+    return TrainedModel(files, require_trust)
 
 
 def _start_tensorflow() -> None:

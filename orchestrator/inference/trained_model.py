@@ -1,28 +1,36 @@
 """What `orchestrator.load` gives: a run's preprocessing and graph, over the weights of one checkpoint."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 import tensorflow as tf
+import yaml
 
+from orchestrator.config.trust import code_in_config
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.devices.quiet import hidden_messages
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.exports.folder import write_export
+from orchestrator.inference.exports.keras_file import KERAS
 from orchestrator.inference.exports.registry import DEFAULT_FORMAT, find_format
 from orchestrator.inference.graph import Graph
-from orchestrator.inference.model_files import GRAPH, PREPROCESSOR, ModelFiles
+from orchestrator.inference.model_files import CODE, CONFIG, GRAPH, PREPROCESSOR, ModelFiles
 from orchestrator.inference.original import Original
 from orchestrator.inference.predictor import Predictor
 from orchestrator.inference.scores import read_settings, score_own_data, score_pieces
 
 
 class TrainedModel(Predictor):
-    """A `Predictor` that has the run's own graph, and so can also be scored and exported."""
+    """A `Predictor` that has the run's own graph, and so can also be scored and exported.
 
-    def __init__(self, files: ModelFiles) -> None:
+    `require_trust` is told which of the run's code is about to run, and raises unless the user agrees.
+    """
+
+    def __init__(self, files: ModelFiles, require_trust: Callable[[str], None] | None = None) -> None:
+        self._require_trust = require_trust
         self.run_id, self.name, self.step = files.run_id, files.name, files.checkpoint.step
         self.description = f"{files.choice} of {files.name}, from step {self.step:,}"
         self._files = files
@@ -38,6 +46,7 @@ class TrainedModel(Predictor):
         scorer = self._graph.scorer
         if data is not None:
             return score_pieces(scorer, self._encoded(data, with_target=True), self._settings)
+        self._check_code(builds_model=False)
         with self._own_code():
             return score_own_data(scorer, self._preprocessor, self._settings, self._files.data_fingerprint)
 
@@ -56,6 +65,7 @@ class TrainedModel(Predictor):
             UserError: The model cannot be converted, or its export answers differently. No folder is left.
         """
         kind, given = find_format(format), None if check_on is None else self._encoded(check_on)
+        self._check_code(builds_model=kind.name == KERAS.name)
         with self._own_code():
             write_export(self._original(), kind, Path(folder).expanduser(), given)
 
@@ -73,11 +83,24 @@ class TrainedModel(Predictor):
         # Here, because serving an export lacks the libraries that training needs.
         from orchestrator.inference.live_task import live_task
 
+        self._check_code(builds_model=True)
         with self._own_code():
             task = live_task(self._original())
         if name is not None and name not in task.models:
             raise UserError(f"{self.name} has no model {name}. {did_you_mean(name, task.models)}")
         return task.model if name is None else task.models[name]
+
+    def _check_code(self, builds_model: bool) -> None:
+        """Call before the run's own data is read, or its model is built anew."""
+        if self._require_trust is None:
+            return
+        values = yaml.safe_load(self._files.parts[CONFIG].read_bytes())
+        if not builds_model:
+            values = {"data": values["data"]}
+        elif CODE in self._files.parts or self._settings.is_script:
+            self._require_trust("the code of its model")
+        if reasons := code_in_config(values, uses_own_modules=False):
+            self._require_trust(", ".join(reasons))
 
     def _original(self) -> Original:
         return Original(self._files, self._preprocessor, self._settings)

@@ -3,8 +3,9 @@
 import textwrap
 from collections.abc import Sequence
 
+from orchestrator.config.identity import earlier_rules
 from orchestrator.config.schema import as_dict, flatten, params_of
-from orchestrator.config.user_code import code_hash
+from orchestrator.config.user_code import code_hash, earlier_code_hash
 from orchestrator.files import write_atomically
 from orchestrator.redaction import redact, value_without_secrets
 from orchestrator.reports.page import comparison_page
@@ -16,6 +17,7 @@ from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.sweeps.trials import Objective, TrialRecord
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
+from orchestrator.tracking.labels import current_notes, follow_labels
 from orchestrator.tracking.lookup import find_trained_run, runs_tagged
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import settle_runs
@@ -31,7 +33,7 @@ def settle_source(data: SharedData, plan: SweepPlan) -> SweepPlan:
     for run in _alike(data.store, plan):
         if can_continue(data.store, run):
             earlier = plan.with_source(run.tags.get(tags.INITIALISED_FROM))
-            if identity_tags(earlier, data.prepare_all(earlier.checked)).items() <= run.tags.items():
+            if _same(earlier, data.prepare_all(earlier.checked), [run]):
                 return earlier
     source = find_trained_run(data.store, plan.relative_source)
     note(f"init_from={plan.relative_source} is {source.name} ({source.id[:8]}) for the whole sweep.")
@@ -43,9 +45,9 @@ def open_parent(store: Store, plan: SweepPlan, fingerprints: list[str], override
     wanted = identity_tags(plan, fingerprints)
     with store.lock("sweeps"):
         alike = _alike(store, plan)
-        same = [run for run in alike if wanted.items() <= run.tags.items()]
+        same = _same(plan, fingerprints, alike)
         if unfinished := [run for run in same if can_continue(store, run)]:
-            return Recorder.reopen(store, unfinished[0])
+            return Recorder.reopen(store, follow_labels(store, unfinished[0], plan.shared))
         if same:
             resume = command_for(store, "resume", same[0].name)
             note(f"Starting anew: {same[0].name} is the same sweep. To add to it: {resume} key=values")
@@ -58,7 +60,25 @@ def open_parent(store: Store, plan: SweepPlan, fingerprints: list[str], override
 
 def _alike(store: Store, plan: SweepPlan) -> list[RunInfo]:
     """The sweeps with these settings, whatever their data and code."""
-    return runs_tagged(store, {tags.SWEEP: plan.identity()}) if plan.shared.resume == "auto" else []
+    if plan.shared.resume != "auto":
+        return []
+    identities = dict.fromkeys([plan.identity(), _earlier_identity(plan)])
+    return [run for identity in identities for run in runs_tagged(store, {tags.SWEEP: identity})]
+
+
+def _same(plan: SweepPlan, fingerprints: list[str], runs: list[RunInfo]) -> list[RunInfo]:
+    """Return those of the runs that are this sweep, by this release's hashes or by those of earlier ones."""
+    wanted = identity_tags(plan, fingerprints)
+    earlier = wanted | {
+        tags.SWEEP: _earlier_identity(plan),
+        tags.CODE_HASH: earlier_code_hash(plan.modules()),
+    }
+    return [run for run in runs if wanted.items() <= run.tags.items() or earlier.items() <= run.tags.items()]
+
+
+def _earlier_identity(plan: SweepPlan) -> str:
+    with earlier_rules():
+        return plan.identity()
 
 
 def identity_tags(plan: SweepPlan, fingerprints: list[str]) -> dict[str, str]:
@@ -81,8 +101,9 @@ def describe_parent(store: Store, parent: Recorder, plan: SweepPlan) -> None:
     parent.log_params(params_of(plan.shared, shared) | swept)
     commands = (command_for(store, command, parent.id[:12]) for command in ("compare", "resume"))
     # Indented lines are code in the MLflow UI, so the notes stay plain text.
+    notes = current_notes(store.get_run(parent.id), plan.shared.notes)
     lines = [
-        textwrap.indent(plan.shared.notes or "", "    "),
+        textwrap.indent(notes, "    "),
         f"A sweep. When it has ended, {PAGE} among its artifacts compares the trials.",
         textwrap.indent("\n".join(commands), "    "),
     ]

@@ -19,6 +19,7 @@ from orchestrator.tracking.journal import Journal
 from orchestrator.tracking.mirror import Mirror
 from orchestrator.tracking.run_folder import RunBusy, RunFolder
 from orchestrator.tracking.store import STALE_AFTER_S, RunInfo, Store, describe
+from orchestrator.tracking.trust import mark_as_downloaded
 
 FORMAT = 1
 _WAIT_WHEN_STOPPED_S = 3.0
@@ -118,7 +119,7 @@ class Recorder:
 
     def log_params(self, values: Mapping[str, Any]) -> None:
         """MLflow keeps the first value of each."""
-        self._journal.append(params=_redacted(values))
+        self._journal.append(params=redact(dict(values)))
 
     def set_tags(self, values: Mapping[str, Any]) -> None:
         """None deletes a tag."""
@@ -153,7 +154,7 @@ class Recorder:
 
 
 def _redacted(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Every param and tag passes through here on its way to the journal or to MLflow."""
+    """Every tag passes through here on its way to the journal or to MLflow."""
     cleaned = zip(values.items(), redact(list(values.values())), strict=True)
     return {key: value if key in tags.NEVER_SECRET else clean for (key, value), clean in cleaned}
 
@@ -183,6 +184,8 @@ def _restore_files(store: Store, run: RunInfo, folder: RunFolder) -> list[str]:
     artifacts = Artifacts(store, run.artifact_uri)
     with store.errors():
         names = artifacts.names()
+        if names and store.is_remote:
+            mark_as_downloaded(folder)
         for name in names:
             artifacts.get(name, folder.files / name)
     return names

@@ -94,7 +94,8 @@ def test_a_lost_machines_run_resumes_from_the_server_alone_and_holds_no_credenti
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     open_store(uri).client.set_terminated(run_id, "RUNNING")  # as a power cut leaves it
     monkeypatch.setattr(recorder, "STALE_AFTER_S", 1)
-    done = cli("resume", run_id, f"tracking.uri={uri}")
+    assert "--trust-code" in cli("resume", run_id, f"tracking.uri={uri}").stderr
+    done = cli("resume", run_id, f"tracking.uri={uri}", "--trust-code")
     assert done.returncode == 0, done.stderr
     assert "from step 10" in done.stderr
     assert run_info(run_id, uri).tags["weights_sha256"] == reference.weights_sha256
