@@ -151,7 +151,8 @@ def _find(lookup: Lookup) -> Any:
     candidates = [*_texts_in_working_folder(lookup), os.environ.get(lookup.variable, "")]
     for text in candidates:
         if not detection.is_placeholder(text) and _fits(lookup.outline, text):
-            detection.remember([text] if lookup.outline == HIDDEN else [])
+            if lookup.outline == HIDDEN or _is_likely_a_secret(text):
+                detection.remember([text])
             return _typed(text, lookup.kind)
     what = "a secret, so it was not stored"
     if lookup.outline.startswith(_DIGEST):
@@ -231,10 +232,13 @@ def _stored_source(
         return by_name_and_form(name, text)
 
     calls = {}
+    likely_secrets = []
     for literal in literals:
         outline = _outline(literal, masked)
         if is_private and outline == literal.text and _is_private_text(literal):
             outline = _digest(literal.text)
+            if _is_likely_a_secret(literal.text):
+                likely_secrets.append(literal.text)
         if outline != literal.text:
             calls[id(literal.node)] = f"{LOOKUP}{tuple(_fields(literal, path, outline))!a}"
     encoding, _ = tokenize.detect_encoding(io.BytesIO(content).readline)
@@ -243,13 +247,18 @@ def _stored_source(
     stored = _edited(source, edits)
     if stored == source:
         return content, []
-    return stored.encode(encoding), secrets
+    return stored.encode(encoding), [*secrets, *likely_secrets]
 
 
 def _is_wholly_secret(literal: Literal, masked: Callable[[str, str], str], is_private: bool) -> bool:
     if is_private and literal.is_assigned and detection.looks_random(literal.text):
         return True
     return literal.text != HIDDEN and _outline(literal, masked) == HIDDEN
+
+
+def _is_likely_a_secret(text: str) -> bool:
+    """Such a text from a git-ignored module is hidden wherever the program passes it."""
+    return detection.looks_generated(text) and "/" not in text
 
 
 def _is_private_text(literal: Literal) -> bool:

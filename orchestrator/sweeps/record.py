@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from omegaconf import Container, OmegaConf
+from omegaconf import OmegaConf
 
 from orchestrator.config.overrides import key_of
 from orchestrator.credentials.stored_files import RESOLVER, resolve_in_yaml, stored_modules, stored_yaml
@@ -22,7 +22,7 @@ PLAN, OBJECTIVE, CODE, CONF = "plan.json", "objective.json", "code", "conf"
 _OF_ONE_COMMAND = ("search.retry_failed", "tracking.uri")
 
 
-def _secret_in_config(lookup: str, *, _root_: Container) -> Any:
+def _secret_in_config(lookup: str, *, _root_: Any) -> Any:
     """Return what a stored config file lacks, which may itself refer to other keys."""
     return OmegaConf.create({"value": resolve_in_yaml(lookup)}, parent=_root_)["value"]
 

@@ -35,6 +35,7 @@ class Report(keras.callbacks.Callback):
         super().__init__()
         self.login = [SERVICE_TOKEN, options.password, options.vendor, private.PHRASE]
         self.first = SERVICE_TOKEN
+        self.phrase = private.PHRASE
         self.epochs = 0
 
     def on_epoch_end(self, epoch, logs):
@@ -59,6 +60,20 @@ class Report:
         print("login", *self.login)
         if event.step > 8 and __import__("os").path.exists("stop"):
             raise KeyboardInterrupt
+"""
+MODEL = """
+import keras
+
+class Licensed(keras.layers.Dense):
+    def __init__(self, vendor, **options):
+        super().__init__(**options)
+        self.vendor = vendor
+
+    def get_config(self):
+        return super().get_config() | {"vendor": self.vendor}
+
+def build(outputs, vendor):
+    return keras.Sequential([keras.layers.Flatten(), Licensed(vendor, units=outputs)])
 """
 EXPERIMENT = """\
 # @package _global_
@@ -168,6 +183,16 @@ def test_a_sweep_stores_no_secret_and_its_trials_have_them(project, cli):
     assert not leaks()
     (project / "reporting.py").unlink()
     assert "API_KEY in reporting.py" in cli("resume", "renamed", "seed=3").stderr
+
+
+@pytest.mark.slow
+def test_a_keras_file_holds_no_secret_from_a_constructor(workdir, cli, monkeypatch):
+    monkeypatch.setenv("VENDOR_KEY", "MADEup501")
+    (workdir / "licensed.py").write_text(MODEL)
+    orchestrator.train([*SMALL, "model._target_=licensed.build", "model.vendor=${oc.env:VENDOR_KEY}"])
+    done = cli("export", "last", "exported", "--format", "keras")
+    assert done.returncode == 0, done.stderr
+    assert not leaks("exported")
 
 
 def test_a_default_from_the_environment_must_be_there_again(workdir, cli, monkeypatch):

@@ -2,18 +2,24 @@
 
 import contextlib
 import functools
+import json
 import warnings
+import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
+from orchestrator.credentials.detection import masker
 from orchestrator.data.fields import Batch
+from orchestrator.files import whole_file
 from orchestrator.inference.exports.format import ExportFormat, NotConvertible, Written
+from orchestrator.redaction import map_texts
 
 if TYPE_CHECKING:
     from orchestrator.inference.original import Original
 
+_CONFIG = "config.json"  # within a .keras file
 _USAGE = """\
 With Keras{alone}:
 
@@ -69,6 +75,7 @@ def _saved_and_loaded(model: Any, file: Path, classes: dict[str, type]) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):
             keras.saving.save_model(model, file)
+            _remove_secrets(file)
             # Not in safe mode: a Lambda layer in it is the code that has just been run.
             return keras.saving.load_model(file, classes, compile=False, safe_mode=False)
     except (NotImplementedError, TypeError, ValueError) as error:
@@ -78,6 +85,19 @@ def _saved_and_loaded(model: Any, file: Path, classes: dict[str, type]) -> Any:
             f"Keras cannot save and load {', '.join(classes)}. Each needs a get_config() that gives "
             "the arguments of its constructor"
         ) from error
+
+
+def _remove_secrets(file: Path) -> None:
+    """Keras writes the arguments of each layer's constructor into the file, a token among them too."""
+    masked = masker()
+    with zipfile.ZipFile(file) as saved:
+        config = json.loads(saved.read(_CONFIG))
+        cleaned = map_texts(config, masked)
+        if json.dumps(cleaned) == json.dumps(config):
+            return
+        with whole_file(file) as unfinished, zipfile.ZipFile(unfinished, "w") as rewritten:
+            for name in saved.namelist():
+                rewritten.writestr(name, json.dumps(cleaned) if name == _CONFIG else saved.read(name))
 
 
 @contextlib.contextmanager
