@@ -19,6 +19,22 @@ def workspace() -> Path:
     return Path.cwd() / ".orchestrator"
 
 
+def views_folder() -> Path:
+    """Return where scripts' trials and reruns have their views of the working folder, by sweep or rerun."""
+    return workspace() / "trials"
+
+
+def remove_tree(folder: Path) -> None:
+    """Remove all that can be removed of a folder, also where a script has made a part of it read-only."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for parent, names, _ in os.walk(folder):
+        for name in names:
+            if not os.path.islink(path := os.path.join(parent, name)):
+                with contextlib.suppress(OSError):
+                    os.chmod(path, 0o700)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def unfinished_name(path: Path) -> Path:
     """A unique sibling of `path` to write to before renaming."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{UNFINISHED_SUFFIX}")

@@ -1,166 +1,219 @@
-"""A trial's own view of the file system: it reads what the script would read, and keeps what it writes.
-
-The view has the working folder's whole path below its root, and links for everything else at each level, so
-`data/rows.csv` and `../rows.csv` are found. Just before a write, the links on its path are replaced.
-So are the links to folders in a folder that is listed, because `os.walk` and `rglob` would pass them by.
-"""
+"""Move a trial's process into its view of the working folder, and keep the script's writes there."""
 
 import contextlib
-import fcntl
 import hashlib
 import os
-import shutil
+import re
 import sys
+import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import wrapt
 from filelock import FileLock, Timeout
 
-from orchestrator.errors import UserError
+from orchestrator.compat.hidden_links import hide_links
+from orchestrator.errors import RunFailed, UserError
+from orchestrator.scripts import write_guard
+from orchestrator.scripts.folder_view import Access, FolderView
+from orchestrator.terminal import listed
 
-_OURS = {".orchestrator", "mlruns", "__pycache__"}
-# Folders become real, up to this many links in all, so that native code too writes its new files here.
+# Folders are real from the start, up to this many links in all, since programs such as `find` skip links.
 _MOST_LINKS = 3000
-_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_APPEND
-# Audit events, with the places of their path and of the folder that it is relative to.
-_CHANGES = {"os.mkdir": [(0, 2)], "os.remove": [(0, 1)], "os.rmdir": [(0, 1)], "os.rename": [(0, 2), (1, 3)]}
+# A larger database is taken for a data set. SQLite opens it read-only, and says so at a write.
+_LARGEST_COPIED_DATABASE = 256_000_000
+_LARGEST_DATABASE_COPIED_AT_START = 16_000_000
+_DATABASE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
+_CACHES_AT_HOME = (".keras", ".cache", ".config", ".local", ".nv", ".triton")
+_CACHE_VARIABLES = ("KERAS_HOME", "XDG_CACHE_HOME", "HF_HOME", "CUDA_CACHE_PATH")
+# For each audit event: what it does, and the positions of the path and of the folder that it is relative to.
+_EVENTS: dict[str, list[tuple[Access, int, int | None]]] = {
+    "os.mkdir": [(Access.CREATE, 0, 2)],
+    "os.symlink": [(Access.CREATE, 1, 2)],
+    "os.link": [(Access.UNLINK, 0, 2), (Access.CREATE, 1, 3)],
+    "os.remove": [(Access.UNLINK, 0, 1)],
+    "os.rmdir": [(Access.MOVE, 0, 1)],
+    "os.rename": [(Access.MOVE, 0, 2), (Access.MOVE, 1, 3)],
+    "os.truncate": [(Access.EDIT, 0, None)],
+    "os.chmod": [(Access.EDIT, 0, 2)],
+    "os.utime": [(Access.EDIT, 0, 3)],
+    "os.chdir": [(Access.ENTER, 0, None)],
+}
+
+
+def view_of_working_folder(root: Path, store_paths: Iterable[Path]) -> FolderView:
+    """Return the view kept at `root`, in which the store and the libraries' caches are shared."""
+    original = Path.cwd()
+    paths = [*store_paths, Path(tempfile.gettempdir()), Path("/dev"), Path("/proc"), Path("/sys")]
+    paths += [Path(os.path.expanduser("~"), name) for name in _CACHES_AT_HOME]
+    paths += [Path(os.environ[name]) for name in _CACHE_VARIABLES if os.environ.get(name)]
+    shared = {path.resolve() for path in paths}
+    return FolderView(root.resolve(), original, tuple(path for path in shared if original in path.parents))
 
 
 class PrivateFolder:
-    """`root` holds the view. `claims` is shared by the trials of a sweep."""
+    """A process's use of a view. The trials of a sweep have their views side by side in one folder."""
 
-    def __init__(self, root: Path, claims: Path) -> None:
-        self._root, self._claims = root.absolute(), claims.absolute()
-        self.working_folder = self.inside(Path.cwd())
-        self._originals: dict[Path, int] = {}  # the times of the files that links lead to
+    def __init__(self, view: FolderView) -> None:
+        self._view = view
+        self._is_watched = False
         self._locks: dict[str, FileLock] = {}
         self._thread = threading.local()
 
-    def inside(self, path: Path) -> Path:
-        return self._root.joinpath(*Path(os.path.abspath(path)).parts[1:])
+    def enter(self, ask_parent: Callable[[Any], Any], script_text: str) -> None:
+        """Make the view this process's working folder, for good. The view must have been created.
 
-    def enter(self) -> None:
-        """Make the view this process's working folder, for good. A resumed trial keeps its files."""
-        if not self._root.exists():
-            unfinished = self._root.with_suffix(".new")
-            shutil.rmtree(unfinished, ignore_errors=True)
-            _link_entries(Path(Path.cwd().anchor), unfinished)
-            unfinished.rename(self._root)
-        self.own(self.working_folder / "file")
-        folders, links = [self.working_folder], 0
+        Args:
+            ask_parent: Reaches `write_guard.answer` in the process that started this one.
+            script_text: The script's code and arguments.
+
+        Raises:
+            UserError: The originals cannot be kept safe on this system.
+        """
+        view = self._view
+        self._prepare_small_folders()
+        if Path(tempfile.gettempdir()).resolve() == view.original:
+            os.environ["TMPDIR"] = tempfile.tempdir = str(view.scratch)
+        self._is_watched = write_guard.have_parent_watch(view, ask_parent)
+        if not self._is_watched:
+            if not write_guard.forbid_writes(view):
+                write_guard.copy_originals(view, script_text)
+            wrapt.register_post_import_hook(self._watch_h5py, "h5py")
+        os.chdir(view.working_folder)
+        os.environ["PWD"] = str(view.working_folder)
+        sys.addaudithook(self._audit)
+        hide_links(str(view.root), view.is_stand_in)
+        wrapt.wrap_function_wrapper(os.path, "realpath", self._resolve_inside)
+        wrapt.wrap_function_wrapper(os, "chdir", self._change_folder_inside)
+        wrapt.register_post_import_hook(self._watch_keras, "keras")
+
+    def raise_if_refused(self, has_failed: bool) -> None:
+        """Fail a script that could not write a file, even if it went on as though it had."""
+        names = self._view.refused(is_fatal=True)
+        if has_failed and not names:
+            names = self._view.refused(is_fatal=False)
+        if names:
+            raise RunFailed(
+                f"The script tried to use {listed(names, 3)} in a way that cannot be private to one trial "
+                "or rerun. Your files are unchanged.\n"
+                "Use a relative path for a file that the script writes, or a path outside the working folder "
+                "for one that all trials share."
+            ) from None
+
+    def _prepare_small_folders(self) -> None:
+        folders = [self._view.working_folder]
+        links = 0
         for folder in folders:
             for entry in sorted(folder.iterdir()):
                 links += 1
-                if entry.is_symlink() and entry.is_file():
-                    self._originals[entry.resolve()] = entry.stat().st_mtime_ns
-                elif (
-                    entry.is_dir() and not entry.name.startswith(".") and links + _count(entry) < _MOST_LINKS
-                ):
-                    self.own(entry / "file")
-                    folders.append(entry)
-        os.chdir(self.working_folder)
-        sys.addaudithook(self._audit)
-        wrapt.wrap_function_wrapper(os.path, "realpath", self._resolve_inside)
-        wrapt.register_post_import_hook(self._watch_h5py, "h5py")
-        wrapt.register_post_import_hook(self._watch_keras, "keras")
+                if entry.suffix in _DATABASE_SUFFIXES:  # for the sake of SQLite in other programs
+                    self._copy_database(entry, _LARGEST_DATABASE_COPIED_AT_START)
+                is_visible_folder = entry.is_dir() and not entry.name.startswith(".")
+                if is_visible_folder and links + _count(entry) < _MOST_LINKS:
+                    place = self._view.make_private(entry, Access.ENTER)
+                    if place == entry:
+                        folders.append(entry)
 
-    def own(self, path: str | os.PathLike[str], keeps_content: bool = False) -> None:
-        """Replace the links that a write to `path` would pass through."""
-        place = Path(os.path.abspath(path))
-        if self._is_busy or not place.is_relative_to(self._root):
-            return
-        with self._changing():
-            for part in reversed([place, *place.parents][: len(place.relative_to(self._root).parts)]):
-                if part.is_symlink():
-                    _replace_link(part, keeps_content)
-
-    def changed_originals(self) -> list[Path]:
-        """Files outside the view that have changed since it was entered."""
-        return [
-            file
-            for file, time in self._originals.items()
-            if file.exists() and file.stat().st_mtime_ns != time and not file.name.startswith("mlflow.db")
-        ]
-
-    def written(self) -> list[tuple[Path, Path]]:
-        """The trial's own files, each with a relative path to keep it under."""
-        files = []
-        with self._changing():
-            for parent, folders, names in os.walk(self._root):
-                folders[:] = [name for name in folders if name not in _OURS]
-                files += [Path(parent, name) for name in names if not Path(parent, name).is_symlink()]
-        return [
-            (file, file.relative_to(self.working_folder))
-            if file.is_relative_to(self.working_folder)
-            else (file, "elsewhere" / file.relative_to(self._root))
-            for file in files
-        ]
-
-    @property
-    def _is_busy(self) -> bool:
-        return getattr(self._thread, "is_busy", False)
-
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        """One thread or forked worker at a time, and unseen by our own hooks."""
-        lock = os.open(self._root, os.O_RDONLY)
+    def _prepare(self, path: Path, access: Access) -> None:
+        """Do what a watching parent does before an access."""
         self._thread.is_busy = True
         try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            yield
+            self._view.prepare(path.absolute(), access)
         finally:
             self._thread.is_busy = False
-            fcntl.flock(lock, fcntl.LOCK_UN)  # a worker that was forked meanwhile has the descriptor too
-            os.close(lock)
-
-    def _show_subfolders(self, path: str) -> None:
-        if self._is_busy or not Path(os.path.abspath(path)).is_relative_to(self._root):
-            return
-        with self._changing(), contextlib.suppress(OSError):  # the listing itself reports those
-            if Path(path).resolve().is_relative_to(self._root.resolve()):
-                for entry in list(os.scandir(path)):
-                    if entry.is_symlink() and entry.is_dir() and self._is_ours(Path(entry)):
-                        _replace_link(Path(entry), keeps_content=False)
-
-    def _is_ours(self, link: Path) -> bool:
-        """A link that the user or the script has made stays one."""
-        original = link.readlink()
-        return original.is_absolute() and original.name == link.name and not original.is_symlink()
-
-    def _resolve_inside(self, realpath: Any, _instance: None, arguments: tuple, named: dict) -> Any:
-        """`Path.resolve` would otherwise follow a link out of the view, and a write would too."""
-        real = realpath(*arguments, **named)
-        if self._is_busy or not arguments or isinstance(real, bytes) or Path(real).is_relative_to(self._root):
-            return real
-        place = self.inside(Path(real))
-        is_in_view = Path(os.path.abspath(arguments[0])).is_relative_to(self._root)
-        return str(place) if is_in_view and place.exists() == os.path.exists(real) else real
 
     def _audit(self, event: str, arguments: tuple) -> None:
-        if (
-            event == "open"
-            and isinstance(arguments[0], str | bytes | os.PathLike)
-            and (arguments[2] or 0) & _WRITE_FLAGS
-        ):
-            self.own(os.fsdecode(arguments[0]), keeps_content=not arguments[2] & os.O_TRUNC)
-        elif event == "os.scandir" and not isinstance(arguments[0], int):
-            self._show_subfolders(os.fsdecode(arguments[0] or "."))
-        elif event in ("shutil.rmtree", "os.chdir") and not isinstance(arguments[0], int):
-            self.own(os.path.join(os.fsdecode(arguments[0]), "file"))
-        for path, folder in _CHANGES.get(event, ()):
-            if arguments[folder] in (None, -1):  # only its folder changes: the entry itself may stay a link
-                self.own(
-                    os.path.join(os.path.dirname(os.path.abspath(os.fsdecode(arguments[path]))), ".none")
-                )
+        if event == "open":
+            self._before_open(arguments[0], arguments[2] or 0)
+        elif event == "sqlite3.connect":
+            self._before_connect(os.fsdecode(arguments[0]))
+        elif event == "shutil.rmtree" and not getattr(self._thread, "is_busy", False):
+            # It works by descriptors, which would lead through a link to the original folder.
+            with contextlib.suppress(OSError):
+                os.unlink(os.path.join(os.fsdecode(arguments[0]), ".orchestrator-absent"))
+        elif event in _EVENTS and self._prepares_writes:
+            for access, path, folder in _EVENTS[event]:
+                has_descriptor = folder is not None and arguments[folder] not in (None, -1)
+                if not has_descriptor and not isinstance(arguments[path], int):
+                    self._prepare(Path(os.fsdecode(arguments[path])), access)
+
+    @property
+    def _prepares_writes(self) -> bool:
+        return not self._is_watched and not getattr(self._thread, "is_busy", False)
+
+    def _before_open(self, name: Any, flags: int) -> None:
+        if isinstance(name, int) or getattr(self._thread, "is_busy", False):
+            return
+        view = self._view
+        text = os.fsdecode(name)
+        access = Access.of_open(flags)
+        if access is None:
+            # The script would read the original, and take it for what it has just written.
+            is_original = text.startswith(str(view.original)) and view.is_original(Path(text))
+            if is_original and not text.endswith(".py") and view.is_written(view.inside(Path(text))):
+                raise view.refuse(Path(text))
+        elif not self._is_watched:
+            self._prepare(Path(text), access)
+
+    def _before_connect(self, database: str) -> None:
+        if database.startswith("file:"):
+            address = urlsplit(database)
+            if re.search(r"\b(mode=(ro|memory)|immutable=1)\b", address.query):
+                return
+            database = unquote(address.path)
+        path = Path(os.path.abspath(database))
+        if not path.is_relative_to(self._view.root):
+            return
+        self._copy_database(path, _LARGEST_COPIED_DATABASE)
+        if not path.exists() and database not in ("", ":memory:"):
+            with contextlib.suppress(OSError):  # SQLite gives its own error
+                path.touch()
+
+    def _copy_database(self, path: Path, largest: int) -> None:
+        """SQLite follows links by itself, so its writes come too late to be made private."""
+        if not path.is_file() or not os.access(path, os.R_OK | os.W_OK) or path.stat().st_size > largest:
+            return
+        for suffix in ("-wal", "-journal", ""):
+            part = Path(f"{path}{suffix}")
+            if not part.exists():
+                continue
+            if self._is_watched:
+                # A change of mode to the same mode has the parent copy it. Closing a descriptor would
+                # release the locks that SQLite holds on the file.
+                with contextlib.suppress(PermissionError):
+                    part.chmod(part.stat().st_mode)
+            else:
+                self._prepare(part, Access.EDIT)
+
+    def _resolve_inside(self, realpath: Any, _instance: None, arguments: tuple, named: dict) -> Any:
+        """`Path.resolve` would otherwise follow one of the user's links out of the view."""
+        real = realpath(*arguments, **named)
+        root = self._view.root
+        if not arguments or isinstance(real, bytes) or Path(real).is_relative_to(root):
+            return real
+        place = self._view.inside(Path(real))
+        is_in_view = Path(os.path.abspath(arguments[0])).is_relative_to(root)
+        if is_in_view and place.exists() == os.path.exists(real):
+            return str(place)
+        return real
+
+    def _change_folder_inside(self, chdir: Any, _instance: None, arguments: tuple, named: dict) -> None:
+        """A script that changes to the working folder by its absolute path stays in the view."""
+        if arguments and not isinstance(arguments[0], int) and os.path.isabs(arguments[0]):
+            folder = Path(os.path.realpath(os.fsdecode(arguments[0])))
+            if self._view.is_original(folder):
+                arguments = (self._view.inside(folder),)
+        chdir(*arguments, **named)
 
     def _watch_h5py(self, h5py: Any) -> None:
         def opening(original: Any, _file: Any, arguments: tuple, named: dict) -> Any:
-            name, mode = (*arguments, named.get("name"))[0], (*arguments[1:], named.get("mode", "r"))[0]
+            name = arguments[0] if arguments else named.get("name")
+            mode = arguments[1] if len(arguments) > 1 else named.get("mode", "r")
             if isinstance(name, str | os.PathLike) and mode != "r":
-                self.own(name, keeps_content=mode != "w")
+                self._prepare(Path(name), Access.OVERWRITE if mode == "w" else Access.EDIT)
             return original(*arguments, **named)
 
         wrapt.wrap_function_wrapper(h5py.File, "__init__", opening)
@@ -175,11 +228,15 @@ class PrivateFolder:
 
     def _claim(self, path: str) -> None:
         """A file outside the view belongs to one trial at a time, or each might read back another's model."""
-        if path in self._locks or (
-            "://" not in path and Path(os.path.abspath(path)).is_relative_to(self._root)
-        ):
+        view = self._view
+        if path in self._locks:
             return
-        lock = FileLock(self._claims / hashlib.sha256(path.encode()).hexdigest()[:16], thread_local=False)
+        if "://" not in path:
+            place = Path(os.path.abspath(path))
+            if place.is_relative_to(view.root) or view.is_original(place):
+                return
+        name = hashlib.sha256(path.encode()).hexdigest()[:16]
+        lock = FileLock(view.root.with_name("claims") / name, thread_local=False)
         try:
             lock.acquire(blocking=False)
             self._locks[path] = lock
@@ -188,28 +245,6 @@ class PrivateFolder:
                 f"Another trial is saving its model to {path} too.\n"
                 "Save under a relative path, which each trial has to itself, or pass search.parallel=1."
             ) from None
-
-
-def _replace_link(link: Path, keeps_content: bool) -> None:
-    """The replacement is made first, since other threads may be reading through the link."""
-    original, new = link.resolve(), link.with_name(f".{os.getpid()}.new")
-    if original.is_dir():
-        _link_entries(original, new)
-    elif keeps_content and original.exists():
-        shutil.copyfile(original, new)
-    link.unlink()
-    if new.exists():
-        new.rename(link)
-
-
-def _link_entries(original: Path, folder: Path) -> None:
-    folder.mkdir(parents=True)
-    try:
-        names = os.listdir(original)
-    except PermissionError:  # a parent that may be passed through, but not listed
-        names = [part.name for part in (Path.cwd(), *Path.cwd().parents) if part.parent == original]
-    for name in set(names) - _OURS:
-        (folder / name).symlink_to(original / name)
 
 
 def _count(folder: Path) -> int:

@@ -1,31 +1,58 @@
 """`rerun` of a script's run. The stored script runs in a private view of the working folder, as a trial does,
 so that it finds its data and overwrites nothing."""
 
-import os
+import functools
 import re
-import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from orchestrator.checkpoints.folder import FITS
 from orchestrator.config.identity import identify
-from orchestrator.errors import RunFailed
-from orchestrator.files import workspace
+from orchestrator.errors import RunFailed, Stopped
+from orchestrator.files import remove_tree, views_folder
 from orchestrator.run.rerun import repetition_of
-from orchestrator.run.resume import supervised_on
+from orchestrator.scripts import write_guard
 from orchestrator.scripts.command import UNSEEN_DATA, ScriptFailed
 from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.trial import execute_privately
 from orchestrator.tracking.artifacts import Artifacts
+from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import RunInfo, Store
-from orchestrator.workers.supervisor import needs_supervisor
+from orchestrator.training.stop import Stop
+from orchestrator.workers.process import Attempts, Crashed, Oversight, run_apart
+from orchestrator.workers.supervisor import needs_supervisor, supervised
 
 
 def rerun_script(store: Store, original: RunInfo, overrides: Sequence[str] = ()) -> str:
-    """Returns the new run's id."""
-    working_folder, views = os.getcwd(), workspace() / "trials"
+    """Run the script in a new process, whose writes this one keeps private. Returns the new run's id."""
+    rerun = functools.partial(_rerun, store.uri, original.id, overrides)
     with repetition_of(store, original, overrides) as repetition:
-        if needs_supervisor(repetition.config):
-            return supervised_on(store, original, rerun_script, overrides)
+        has_workers = needs_supervisor(repetition.config)
+    if has_workers:
+        run_id: str = supervised(rerun, answer=write_guard.answer)
+    else:
+        run_id = _run_once(rerun)
+    remove_tree(views_folder() / run_id)
+    return run_id
+
+
+def _run_once(rerun: Callable[[], str]) -> str:
+    with Stop() as stop, stop.deferred():
+        try:
+            return run_apart(rerun, Oversight(lambda: stop.requested, write_guard.answer), Attempts())
+        except Stopped as saved:
+            # The script's process got another signal than this one did.
+            raise Stopped(saved.message, stop.signal_number or saved.exit_status - 128) from None
+        except Crashed:
+            stop.raise_if_requested()
+            raise RunFailed(
+                "The script's process was killed.\nThe same command continues the rerun."
+            ) from None
+
+
+def _rerun(uri: str, original_id: str, overrides: Sequence[str]) -> str:
+    store = open_store(uri)
+    original = store.get_run(original_id)
+    with repetition_of(store, original, overrides) as repetition:
         with store.errors():
             names = Artifacts(store, original.artifact_uri).names(FITS)
         try:
@@ -34,10 +61,7 @@ def rerun_script(store: Store, original: RunInfo, overrides: Sequence[str] = ())
                 for name in filter(re.compile(rf"{FITS}/\d+/fit\.json").fullmatch, names):
                     repetition.inherit(name, run)
                 script = ScriptRun(run, repetition.pruner(), must_continue=True)
-                execute_privately(script, views / run.recorder.id / "0")
+                execute_privately(script, views_folder() / run.recorder.id / "0")
         except ScriptFailed as failure:  # its own status could be taken for a verdict
             raise RunFailed(str(failure)) from None
-        finally:
-            os.chdir(working_folder)
-    shutil.rmtree(views / run.recorder.id, ignore_errors=True)
     return run.recorder.id

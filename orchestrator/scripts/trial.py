@@ -1,26 +1,29 @@
 """One trial of a sweep over a script. It gets a new process, as the script would under Python."""
 
-import contextlib
 import functools
-import os
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from orchestrator.checkpoints.folder import FITS, FOLDER
 from orchestrator.config.schema import Config
 from orchestrator.config.script import Script
 from orchestrator.config.user_code import code_root
 from orchestrator.errors import RunFailed, Stopped
-from orchestrator.files import link_or_copy, workspace
-from orchestrator.run.open_run import started_command
+from orchestrator.files import link_or_copy, remove_tree, views_folder, workspace
+from orchestrator.run.open_run import OpenRun, started_command
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import Trial, ended_trial, open_trial
-from orchestrator.scripts.command import UNSEEN_DATA, execute_script
-from orchestrator.scripts.private_folder import PrivateFolder
+from orchestrator.scripts import write_guard
+from orchestrator.scripts.command import UNSEEN_DATA, ScriptFailed, execute_script
+from orchestrator.scripts.folder_view import Access, FolderView
+from orchestrator.scripts.private_folder import PrivateFolder, view_of_working_folder
 from orchestrator.scripts.session import NotTheSameRun, ScriptRun
-from orchestrator.terminal import count, listed, note, warn
+from orchestrator.terminal import count, note
+from orchestrator.tracking.artifacts import Artifacts
 from orchestrator.tracking.session import open_store
+from orchestrator.tracking.sqlite import SqliteStore
 from orchestrator.training.callbacks.pruning import Pruner
 from orchestrator.workers.process import Attempts, Crashed, Oversight, current_parent, run_apart
 from orchestrator.workers.supervisor import needs_supervisor, supervised
@@ -30,62 +33,100 @@ OUTPUTS = "outputs"  # among the run's files
 
 def run_script_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: Pruner) -> RunResult:
     """Like `train_trial`, with the script from the snapshot that `code_root` has named."""
-    train = functools.partial(_train, config, overrides, trial.without_events())
-    options: dict[str, Any] = {"answer": prune, "variables": {"PYTHONHASHSEED": "0"}, "stands_alone": True}
+    view = views_folder() / trial.parent / trial.key
+    train = functools.partial(_train, config, overrides, trial.without_events(), view)
+    options: dict[str, Any] = {
+        "answer": functools.partial(write_guard.answer, otherwise=prune),
+        "variables": {"PYTHONHASHSEED": "0"},
+        "stands_alone": True,
+    }
     try:
         if needs_supervisor(config):
-            return supervised(train, trial.stop, **options)
-        return run_apart(
-            train, Oversight(lambda: bool(trial.stop and trial.stop.is_set()), **options), Attempts()
-        )
+            result: RunResult = supervised(train, trial.stop, **options)
+        else:
+            oversight = Oversight(lambda: bool(trial.stop and trial.stop.is_set()), **options)
+            result = run_apart(train, oversight, Attempts())
     except Crashed:
         raise Stopped from None  # it goes on from its checkpoint
     except NotTheSameRun as difference:
         raise RunFailed(
             f"It cannot go on, because {difference}.\nPut the data back, or pass resume=never."
         ) from None
+    remove_tree(view)
+    remove_tree(FolderView(view, Path.cwd()).scratch)
+    return result
 
 
-def _train(config: Config, overrides: Sequence[str], trial: Trial) -> RunResult:
+def _train(config: Config, overrides: Sequence[str], trial: Trial, view: Path) -> RunResult:
     parent = current_parent()
     assert parent
-    with started_command() as command, contextlib.ExitStack() as stack:
+    with started_command() as command:
         store = open_store(config.tracking.uri)
         if result := ended_trial(store, trial):
             return result
-        run = stack.enter_context(open_trial(command, store, config, overrides, trial, UNSEEN_DATA))
-        view = workspace() / "trials" / trial.parent / trial.key
-        result = execute_privately(ScriptRun(run, parent.ask), view)
-    os.chdir(view.parent)
-    shutil.rmtree(view, ignore_errors=True)
-    return result
+        with open_trial(command, store, config, overrides, trial, UNSEEN_DATA) as run:
+            return execute_privately(ScriptRun(run, parent.ask), view)
 
 
-def execute_privately(script: ScriptRun, view: Path) -> RunResult:
+def execute_privately(script: ScriptRun, root: Path) -> RunResult:
     """Run the script in a view of the working folder, and keep what it writes with its run.
 
-    The process stays in the view.
+    The process stays in the view. It must come from `run_apart`, with `write_guard.answer` to answer it.
     """
-    settings, outputs_folder = script.run.config.script, script.run.recorder.files / OUTPUTS
+    parent = current_parent()
+    assert parent
+    settings = script.run.config.script
     modules = Script(settings).modules()
-    folder = PrivateFolder(view, view.with_name("claims"))
-    home = folder.inside(Path(settings.path or "").parent)
-    folder.enter()
+    view = view_of_working_folder(root, _store_paths(script.run))
+    if script.run.earlier and not view.root.exists():
+        _forget_checkpoints(script.run)
+    view.create()
+    home = view.inside(Path(settings.path or "").parent)
     # Real copies, so that a path made from the script's `__file__` stays in the view.
-    for relative, file in modules.items():
-        folder.own(home / relative)
-        (home / relative).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, home / relative)
-    with code_root(home):
-        result = execute_script(script)
-    outputs = [pair for pair in folder.written() if pair[0] not in [home / relative for relative in modules]]
-    for file, place in outputs:
-        link_or_copy(file, outputs_folder / place)
+    copies = [_copy_into(view, file, home / relative) for relative, file in modules.items()]
+    texts = [file.read_text("utf-8", "replace") for file in modules.values()]
+    folder = PrivateFolder(view)
+    folder.enter(parent.ask, " ".join([*texts, str([settings.arguments, settings.args, settings.set])]))
+    try:
+        with code_root(home):
+            result = execute_script(script)
+    except ScriptFailed:
+        folder.raise_if_refused(has_failed=True)
+        raise
+    folder.raise_if_refused(has_failed=False)
+    outputs = [(file, name) for file, name in view.written() if file not in copies]
+    outputs_folder = script.run.recorder.files / OUTPUTS
+    for file, name in outputs:
+        link_or_copy(file, outputs_folder / name)
     if outputs:
         note(f"The script wrote {count(len(outputs), 'file')}, now in {outputs_folder}")
-    if changed := [str(file) for file in folder.changed_originals()]:
-        warn(
-            f"{listed(changed, 3)} changed while this {'trial' if script.run.is_trial else 'script'} ran.\n"
-            "If the script writes there, all its runs share it."
-        )
     return result
+
+
+def _forget_checkpoints(run: OpenRun) -> None:
+    """Without the files that it wrote, a continued script could load an original in place of its own."""
+    folders = list((run.recorder.files / FITS).glob(f"*/{FOLDER}"))
+    for folder in folders:
+        shutil.rmtree(folder)
+    if folders:
+        note(f"The files that {run.recorder.name} wrote are gone, so it trains again from the start.")
+
+
+def _copy_into(view: FolderView, file: Path, path: Path) -> Path:
+    place = view.make_private(path, Access.OVERWRITE)
+    place.parent.mkdir(parents=True, exist_ok=True)
+    place.unlink(missing_ok=True)  # it has the original's mode, which may be read-only
+    shutil.copyfile(file, place)
+    return place
+
+
+def _store_paths(run: OpenRun) -> list[Path]:
+    """Return the places that a run's records are written to."""
+    store = run.store
+    paths = [workspace(), store.home]
+    if isinstance(store, SqliteStore):
+        paths.append(store.database.with_name("mlruns"))
+        paths += [Path(f"{store.database}{suffix}") for suffix in ("", "-journal", "-wal", "-shm")]
+    if artifacts := Artifacts(store, store.get_run(run.recorder.id).artifact_uri).folder:
+        paths.append(artifacts.parent)
+    return paths
