@@ -11,12 +11,14 @@ import errno
 import fcntl
 import os
 import shutil
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from orchestrator.files import unfinished_name
+
 LEFT_OUT = {".orchestrator", "mlruns", "__pycache__"}
+O_PATH = getattr(os, "O_PATH", 0)
 _MOST_LINKS_FOLLOWED = 40
 _AT_FDCWD = -100
 _RENAME_EXCHANGE = 2
@@ -36,6 +38,8 @@ class Access(enum.Enum):
     @classmethod
     def of_open(cls, flags: int) -> "Access | None":
         """Return what opening a file with these flags does to it, or None if that only reads."""
+        if flags & O_PATH:  # `cp` and `mv` open a folder in this way, to write in it
+            return cls.ENTER if flags & os.O_DIRECTORY else None
         if flags & os.O_CREAT and flags & os.O_EXCL:
             return cls.CREATE
         if flags & os.O_TRUNC:
@@ -105,23 +109,23 @@ class FolderView:
 
     def make_private(self, path: Path, access: Access) -> Path:
         """Replace the view's links on an absolute path. Returns the place that the access will reach."""
-        place = Path(path.anchor)
+        # Each write of a trial waits for this, and text is many times quicker to work with than a `Path`.
+        place = os.sep
         names = list(path.parts[1:])
         links_followed = 0
         while names:
             name = names.pop(0)
             if name == "..":
-                place = place.parent
+                place = os.path.dirname(place)
                 continue
-            entry = place / name
-            if entry == Path("/proc"):  # its links mean something else to each process
-                return entry
+            entry = os.path.join(place, name)
+            if entry == "/proc":  # its links mean something else to each process
+                return Path(entry)
             target = _link_target(entry)
             is_followed = bool(names) or access in _FOLLOW_LAST_LINK
-            if target is not None and self._leads_out(entry, target):
-                if self._must_replace(entry, is_followed, access):
-                    self._replace_link(entry, keeps_content=bool(names) or access is not Access.OVERWRITE)
-                    target = None
+            if target is not None and self._must_replace(Path(entry), target, is_followed, access):
+                self._replace_link(Path(entry), keeps_content=access is not Access.OVERWRITE or bool(names))
+                target = None
             if target is None or not is_followed:
                 place = entry
                 continue
@@ -129,26 +133,26 @@ class FolderView:
             if links_followed > _MOST_LINKS_FOLLOWED:
                 raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), str(path))
             if target.is_absolute():
-                place = Path(target.anchor)
+                place = os.sep
                 target = target.relative_to(target.anchor)
             names[:0] = target.parts
-        return place
+        return Path(place)
 
     def is_original(self, place: Path) -> bool:
         """Whether a path without links is one of those in the working folder that no trial may change."""
-        if not place.is_relative_to(self.original) or place.is_relative_to(self.root.parent):
+        if not _is_within(place, self.original) or _is_within(place, self.root.parent):
             return False
         return not self.is_shared(place) and "__pycache__" not in place.parts
 
     def is_shared(self, place: Path) -> bool:
-        return any(place.is_relative_to(shared) for shared in self.shared)
+        return any(_is_within(place, shared) for shared in self.shared)
 
     def is_stand_in(self, path: str) -> bool:
         """Whether a path is a link that only the view has. One that the user or the script made is not."""
-        target = _link_target(Path(path))
+        target = _link_target(path)
         if target is None or not target.is_absolute() or target.name != os.path.basename(path):
             return False
-        return not target.is_relative_to(self.root) and _link_target(target) is None
+        return not _is_within(target, self.root) and _link_target(target) is None
 
     def refuse(self, place: Path, is_fatal: bool = True) -> OSError:
         """Record a refusal, since the script may ignore the error that this returns."""
@@ -199,11 +203,11 @@ class FolderView:
         return self.scratch / ("refused" if is_fatal else "opened-read-only")
 
     def _would_harm(self, place: Path, access: Access) -> bool:
-        if access is Access.MOVE and self.original.is_relative_to(place):
+        if access is Access.MOVE and _is_within(self.original, place):
             return True
         if access is Access.ENTER or not self.is_original(place):
             return False
-        if access is Access.CREATE and any(shared.is_relative_to(place) for shared in self.shared):
+        if access is Access.CREATE and any(_is_within(shared, place) for shared in self.shared):
             return False
         # The system gives its usual error for what is not there.
         if access is Access.UNLINK:
@@ -212,27 +216,22 @@ class FolderView:
             return place.is_file() or place.is_dir()
         return place.parent.is_dir()
 
-    def _leads_out(self, entry: Path, target: Path) -> bool:
-        if not entry.is_relative_to(self.root):
+    def _must_replace(self, link: Path, target: Path, is_followed: bool, access: Access) -> bool:
+        leads_out = target.is_absolute() and not _is_within(target, self.root)
+        if not (leads_out and _is_within(link, self.root)):
             return False
-        return target.is_absolute() and not target.is_relative_to(self.root)
-
-    def _must_replace(self, link: Path, is_followed: bool, access: Access) -> bool:
         if not is_followed:
             return access is Access.MOVE and link.is_dir() and self.is_stand_in(str(link))
         if link.is_file():
-            return not self.is_shared(_behind(link))
+            return access is not Access.ENTER and not self.is_shared(_behind(link))
         return link.is_dir() or not link.exists()  # a pipe or a device is used as it is
 
     def _replace_link(self, link: Path, keeps_content: bool) -> None:
         """The replacement is made first, since other threads may be reading through the link."""
-        with self._locked():
+        with self._locked(), self._unfinished() as new:
             if _link_target(link) is None:
                 return
             original = _behind(link)
-            new = self.scratch / "new"
-            shutil.rmtree(new, ignore_errors=True)
-            new.unlink(missing_ok=True)
             if original.is_dir():
                 self._link_entries(original, new)
                 _put_folder_over_link(new, link)
@@ -263,6 +262,16 @@ class FolderView:
         return self.is_original(place) and not LEFT_OUT & set(place.relative_to(self.original).parts)
 
     @contextlib.contextmanager
+    def _unfinished(self) -> Iterator[Path]:
+        """Yield a name to build under. What a full disk has cut short does not stay to fill it."""
+        path = unfinished_name(self.scratch / "entry")
+        try:
+            yield path
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
+            path.unlink(missing_ok=True)
+
+    @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """Let one thread or process at a time change the view."""
         lock = os.open(self.scratch / "lock", os.O_WRONLY | os.O_CREAT)
@@ -274,7 +283,11 @@ class FolderView:
             os.close(lock)
 
 
-def _link_target(path: Path) -> Path | None:
+def _is_within(path: Path, folder: Path) -> bool:
+    return os.path.join(path, "").startswith(os.path.join(folder, ""))
+
+
+def _link_target(path: Path | str) -> Path | None:
     try:
         return Path(os.readlink(path))
     except OSError:
@@ -287,9 +300,9 @@ def _behind(link: Path) -> Path:
 
 def _put_folder_over_link(folder: Path, link: Path) -> None:
     """Swap the two in one step where the system can, so that a reader never finds the name missing."""
-    if sys.platform == "linux" and (rename := getattr(ctypes.CDLL(None), "renameat2", None)):
-        if rename(_AT_FDCWD, os.fsencode(folder), _AT_FDCWD, os.fsencode(link), _RENAME_EXCHANGE) == 0:
-            folder.unlink()
-            return
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    if rename and rename(_AT_FDCWD, bytes(folder), _AT_FDCWD, bytes(link), _RENAME_EXCHANGE) == 0:
+        folder.unlink()
+        return
     link.unlink()
     folder.rename(link)

@@ -99,8 +99,8 @@ class PrivateFolder:
             raise RunFailed(
                 f"The script tried to use {listed(names, 3)} in a way that cannot be private to one trial "
                 "or rerun. Your files are unchanged.\n"
-                "Use a relative path for a file that the script writes, or a path outside the working folder "
-                "for one that all trials share."
+                "Write it from Python by a relative path, or move it out of the working folder for all "
+                "trials to share."
             ) from None
 
     def _prepare_small_folders(self) -> None:

@@ -1,7 +1,7 @@
 """Have Linux pause each system call that would change a file, until another process has looked at its path.
 
-This is seccomp's user notification (`man 2 seccomp_unotify`), which needs Linux 5.7 and no privilege. Reads are
-not paused. It guards against accidents: a program that meant to get round it could.
+This is seccomp's user notification (`man 2 seccomp_unotify`), which needs Linux 5.7 and no privilege. Reads
+are not paused. It guards against accidents: a program that meant to get round it could.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.scripts.folder_view import Access
+from orchestrator.scripts.folder_view import O_PATH, Access
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ _NO_SUCH_CALL = 0x00050000 | errno.ENOSYS
 _NUMBER_OFFSET = 0
 _ARCHITECTURE_OFFSET = 4
 _ARGUMENTS_OFFSET = 16
-_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | O_PATH
 
 _PR_SET_NO_NEW_PRIVS = 38
 _SET_MODE_FILTER = 1

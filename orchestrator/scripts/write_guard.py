@@ -1,4 +1,4 @@
-"""Keep native code and other programs from writing through a view's links, in the best way that a system has."""
+"""Keep native code and other programs from writing through a view's links, as well as a system can."""
 
 import contextlib
 import ctypes
@@ -115,7 +115,7 @@ def copy_originals(view: FolderView, script_text: str) -> None:
         UserError: Copies would not keep the originals safe, or would be too large.
     """
     problem = (
-        "This system cannot keep native code from changing your files (that needs Linux 5.7, or macOS), "
+        "This system does not let us watch what native code writes (as seccomp does from Linux 5.7), "
         "so a trial or a rerun works on a copy of the working folder."
     )
     if view.original.name and str(view.original) in script_text:

@@ -116,6 +116,11 @@ print(sorted(name for name in os.listdir("data") if "." not in name), len(os.lis
     assert "data/2.txt" not in lines[6].split()
 
 
+def test_cp_and_mv_put_new_files_in_a_big_folder(work):
+    done = in_a_view(work, "assert not os.system('touch a b; cp a data/cats/; mv b data/dogs')")
+    assert done.stdout.split() == ["WROTE", "a", "data/cats/a", "data/dogs/b"]
+
+
 @both_guards
 def test_pyarrow_sqlite_and_h5py_change_copies(work, guard):
     h5py = pytest.importorskip("h5py")
