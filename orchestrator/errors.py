@@ -3,8 +3,12 @@
 import contextlib
 import difflib
 import errno
+import os
 import signal
+import sqlite3
 from collections.abc import Iterable, Iterator
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class OrchestratorError(Exception):
@@ -34,7 +38,35 @@ class Stopped(KeyboardInterrupt):
 
 def is_disk_full(error: BaseException) -> bool:
     """Whether a write failed for want of room: on the disk, in a quota, or under a limit on a file's size."""
-    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return disk_full_error(error) is not None
+
+
+def disk_full_error(error: BaseException) -> OSError | None:
+    """Return a plain `OSError` for a full disk, in whatever error a library has reported that."""
+    for cause in causes_of(error):
+        if isinstance(cause, OSError) and cause.errno in _NO_ROOM:
+            return OSError(cause.errno, os.strerror(cause.errno), cause.filename)
+        is_sqlites = getattr(cause, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+        # TensorFlow and HDF5 give only the system's words.
+        if is_sqlites or os.strerror(errno.ENOSPC) in str(cause):
+            return OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    return None
+
+
+def causes_of(error: BaseException) -> list[Exception]:
+    """Return an error and those that led to it, up to the first that has a message of ours."""
+    causes: list[Exception] = []
+    cause: BaseException | None = error
+    while isinstance(cause, Exception) and not isinstance(cause, OrchestratorError) and cause not in causes:
+        causes.append(cause)
+        cause = cause.__cause__ or cause.__context__
+    return causes
+
+
+def is_forbidden(error: BaseException) -> bool:
+    """Whether a file could not be used because its disk is read-only, or for want of permission."""
+    is_refusal = isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)
+    return is_refusal and getattr(error, "filename", None) is not None
 
 
 @contextlib.contextmanager

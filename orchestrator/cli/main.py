@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean, is_disk_full
+from orchestrator.errors import OrchestratorError, Stopped, UserError, did_you_mean, disk_full_error
 from orchestrator.terminal import discard_output, note, outlive_readers, use_utf8
 
 # Each command's function in this package, its arguments and its purpose. Only the one called is imported.
@@ -80,11 +80,16 @@ def dispatch(arguments: list[str]) -> int:
             raise  # the run has failed on a pipe of the user's own
         # The reader has seen enough, as with `| head`. Python would complain again at exit.
         discard_output(sys.stdout.fileno())
-    except OSError as error:
-        if not is_disk_full(error):
+    except Exception as error:
+        from orchestrator.diagnostics.file_errors import explain_forbidden
+
+        if full := disk_full_error(error):
+            note(f"error: the disk is full ({full}).\nMake room, then run the same command again.")
+            return 1
+        if not (plain := explain_forbidden(error)):
             raise
-        note(f"error: the disk is full ({error}).\nMake room, then run the same command again.")
-        return 1
+        note(f"error: {plain}")
+        return plain.exit_status
     return status
 
 

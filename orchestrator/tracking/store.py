@@ -5,6 +5,7 @@ import functools
 import hashlib
 import itertools
 import math
+import sqlite3
 import sys
 import time
 import uuid
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from filelock import FileLock
 
 from orchestrator.compat.mlflow import import_mlflow, is_outage
-from orchestrator.errors import UserError
+from orchestrator.errors import UserError, causes_of, disk_full_error
 from orchestrator.redaction import redact
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
@@ -174,6 +175,8 @@ class Store(Protocol):
         try:
             yield
         except (import_mlflow().exceptions.MlflowException, requests.RequestException) as error:
+            if not self.is_remote and (full := disk_full_error(error)):
+                raise full from None
             kind = ServerUnavailable if is_outage(error) and self.is_remote else UserError
             raise kind(f"The MLflow store at {self.shown_uri} failed: {describe(error)}") from None
 
@@ -235,6 +238,10 @@ def write_once(write: Callable[[], Any], find: Callable[[], Any]) -> Any:
 
 def describe(error: BaseException) -> str:
     """One short line, without credentials."""
+    # SQLite's own words say more than the statement that SQLAlchemy puts around them.
+    for cause in causes_of(error):
+        if isinstance(cause, sqlite3.OperationalError):
+            return str(cause)
     text: str = redact(" ".join(str(error).split())) or type(error).__name__
     return text if len(text) < 300 else f"{text[:300]}..."
 

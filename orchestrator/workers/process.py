@@ -18,8 +18,9 @@ import psutil
 
 from orchestrator.config.user_code import code_root, snapshot_root
 from orchestrator.devices import runtime
+from orchestrator.diagnostics.file_errors import explain_forbidden
 from orchestrator.diagnostics.stacks import from_users_code
-from orchestrator.errors import OrchestratorError, RunFailed, Stopped, is_disk_full
+from orchestrator.errors import OrchestratorError, RunFailed, Stopped, disk_full_error
 from orchestrator.terminal import outlive_readers, use_utf8
 
 _TICK_S = 0.2
@@ -226,7 +227,9 @@ def serve(descriptor: int) -> None:
 
 
 def _portable(error: BaseException) -> BaseException:
-    is_ours = isinstance(error, OrchestratorError) or not isinstance(error, Exception) or is_disk_full(error)
+    if known := disk_full_error(error) or explain_forbidden(error):
+        return known
+    is_ours = isinstance(error, OrchestratorError) or not isinstance(error, Exception)
     if not is_ours:
         return RunFailed(from_users_code(error))
     if not isinstance(error, RunFailed):
