@@ -13,12 +13,14 @@ from orchestrator.checkpoints.file import DamagedCheckpoint, read_checkpoint
 from orchestrator.checkpoints.folder import FITS, FOLDER, INDEX, INDEX_FORMAT, file_name
 from orchestrator.data.store import cache
 from orchestrator.files import UNFINISHED_SUFFIX, read_versioned, remove_unfinished, write_versioned
+from orchestrator.reports import trial_folders
 from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.store import Query, RunInfo, Store
 
 DATA, CHECKPOINTS, OTHER = "data", "checkpoints", "other run files"
+TRIAL_FOLDERS = "trials' folders"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ def survey(store: Store, cache_dir: str | None) -> list[Item]:
             items += _run_items(store, by_id[path.name], fork_points[path.name])
         else:
             items.append(Item(OTHER, "of runs deleted or in another store", path, _size([path])))
+    items += [_trial_folder_item(store, folder) for folder in trial_folders.trial_folders(store)]
     return [item for item in items if item.bytes]
 
 
@@ -66,6 +69,13 @@ def _data_item(entry: cache.Entry, needed: set[str]) -> Item:
         return item("needed by unfinished runs")
     reason = "prepared, and can be prepared again" if entry.fingerprint else "half prepared"
     return item(reason, remove=partial(cache.remove, entry))
+
+
+def _trial_folder_item(store: Store, folder: trial_folders.TrialFolder) -> Item:
+    item = partial(Item, TRIAL_FOLDERS, folder.reason, folder.path, trial_folders.size_on_disk(folder.path))
+    if folder.is_spare:
+        return item(remove=partial(trial_folders.remove, store, folder.path))
+    return item()
 
 
 def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> Iterator[Item]:
