@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.checkpoints.file import Checkpoint
 from orchestrator.errors import Stopped
@@ -12,6 +12,7 @@ from orchestrator.training.feeder import BatchSource, Feeder
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver
 from orchestrator.training.stepper import DeviceBlock, Stepper
+from orchestrator.training.stop import Hung
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Loop:
         """Train until `progress` has finished, updating it in place.
 
         Raises:
-            Stopped: On a signal, once a checkpoint is on disk.
+            Stopped: On a signal, once a checkpoint is on disk. If the user's code hung where no state is
+                whole, that is an earlier checkpoint.
             Diverged: When the loss or the weights stop being finite.
         """
         with contextlib.ExitStack() as stack:
@@ -49,11 +51,16 @@ class Loop:
         ledger = self.cadence.ledger
         for callback in self.callbacks:
             callback.before_steps(progress)
+            self.cadence.stop.raise_if_hung()
         if progress.finished:  # a callback has found that no batch is left
             self.saver.checkpoints.save(self._snapshot(progress))
             return
-        with ledger.phase("input"):
-            steps = feeder.take(progress)
+        with self._saving_if_stopped(progress), ledger.phase("input"):
+            with self.cadence.stop.saving_if_stuck(
+                lambda: self._save_now(self._unchecked_snapshot(progress))
+            ):
+                steps = feeder.take(progress)
+            self.cadence.stop.raise_if_hung()
         if not self.stepper.is_compiled(steps):
             self._compile(steps, progress)
         with ledger.phase("compute"):
@@ -61,10 +68,12 @@ class Loop:
         self.cadence.adapt(steps.block.count)
         for callback in self.callbacks:
             callback.after_steps(progress, steps.block)
+            self.cadence.stop.raise_if_hung()
 
     def _compile(self, steps: DeviceBlock, progress: Progress) -> None:
         with self.cadence.ledger.phase("compile"):
-            compile_loop = self.stepper.trace(steps)
+            with self._saving_if_stopped(progress):
+                compile_loop = self.stepper.trace(steps)
             # XLA locks the variables while it compiles, and a stop must not have to wait for them.
             snapshot = self._snapshot(progress) if steps.uses_xla and progress.step else None
             with self._saving_if_stopped(progress, snapshot):
@@ -73,11 +82,7 @@ class Loop:
     def _run_due_actions(self, progress: Progress) -> None:
         if progress.reviewed_step == progress.step:
             return
-        logs: dict[str, float] = {}
-        with self._saving_if_stopped(progress):
-            for callback in self.callbacks:
-                if callback.is_due(progress):
-                    callback.on_due(progress, logs)
+        self._call_due_callbacks(progress)
         progress.reviewed_step = progress.step
         # Saved after scoring and logging, so that a resumed run keeps its best score, patience and curve.
         checkpoints, is_best = self.saver.checkpoints, progress.best_step == progress.step
@@ -90,6 +95,37 @@ class Loop:
                 # A large model's best is written at once, or two copies could be in memory together.
                 keep = checkpoints.save if is_due or self.saver.state.is_large else checkpoints.hold_best
                 keep(self._snapshot(progress))
+
+    def _call_due_callbacks(self, progress: Progress) -> None:
+        logs: dict[str, float] = {}
+        stop = self.cadence.stop
+        before = None
+        if any(callback.needs_snapshot and callback.is_due(progress) for callback in self.callbacks):
+            with self.cadence.ledger.phase("saving"):
+                before = self._unchecked_snapshot(progress)
+        for callback in self.callbacks:
+            if not callback.is_due(progress):
+                continue
+            try:
+                with stop.saving_if_stuck(lambda: self._save_now(before)):
+                    callback.on_due(progress, logs)
+                stop.raise_if_hung()
+            except Stopped as stopped:
+                if before:
+                    self._save_now(before)
+                elif callback.can_be_cut_short or not isinstance(stopped, Hung):
+                    self.saver.checkpoints.save(self._snapshot(progress))
+                raise
+
+    def _save_now(self, snapshot: Checkpoint | None) -> None:
+        if snapshot and snapshot.step and self.saver.state.is_finite(snapshot):
+            self.saver.checkpoints.save(snapshot)
+        self.saver.checkpoints.wait()
+
+    def _unchecked_snapshot(self, progress: Progress) -> Checkpoint:
+        """Weights that are not finite are still shown to the callbacks, and reported by the next save."""
+        saver = replace(self.saver, requires_finite=False)
+        return replace(self, saver=saver)._snapshot(progress)
 
     def _steps_for_call(self, step: int, total_steps: int) -> int:
         ahead = [self.cadence.steps_until_due(step), *(each.steps_until_due(step) for each in self.callbacks)]

@@ -29,6 +29,10 @@ class Callback:
     hold JSON values and NumPy arrays. To end the run, set `progress.stopped_by`.
     """
 
+    # These say what can be saved if the user's code hangs inside `on_due`. With neither, nothing can.
+    can_be_cut_short = False  # it changes nothing until it is done
+    needs_snapshot = False  # the loop keeps the state from before this step's first `on_due`
+
     def steps_until_due(self, step: int) -> int | None:
         """The most steps that the loop may run from `step` before it returns to Python; None for any."""
         return None

@@ -11,10 +11,12 @@ from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 from orchestrator.tasks.base import Evaluation, Task
 from orchestrator.training.callbacks.base import Logs, Periodic, Record
+from orchestrator.training.global_generators import generator_states, restore_generators
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Progress
 
 Hook = Callable[[Evaluation], None]
+_GENERATORS = "hook_generators"  # the states of the global random generators that the hooks have drawn from
 
 
 @dataclass
@@ -25,10 +27,17 @@ class Hooks(Periodic):
     record: Record
     ledger: TimeLedger
     rates: LearningRates | None  # None for a run that started when a hook's rates were not kept
+    needs_snapshot = True
+
+    @contextlib.contextmanager
+    def running(self, progress: Progress) -> Iterator[None]:
+        restore_generators(progress.callback_states.get(_GENERATORS, {}))
+        yield
 
     def on_due(self, progress: Progress, logs: Logs) -> None:
         step, states = progress.step, progress.hook_states
         states += [{} for _ in self.hooks[len(states) :]]
+        generators = generator_states()
         for index, hook in enumerate(self.hooks):
             epoch = step / self.steps_per_epoch
             event = Evaluation(step, epoch, dict(logs), self.task, states[index], progress.finished)
@@ -43,6 +52,9 @@ class Hooks(Periodic):
             if event.stops and not progress.finished:
                 progress.stopped_by = "hook"
             logs |= event.numbers
+        for name, state in generator_states().items():
+            if state != generators.get(name):
+                progress.callback_states.setdefault(_GENERATORS, {})[name] = state
 
     @contextlib.contextmanager
     def _changes_applied(self, event: Evaluation, progress: Progress) -> Iterator[None]:

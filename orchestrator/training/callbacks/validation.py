@@ -17,6 +17,7 @@ class Validation(Periodic):
     score: Callable[[], dict[str, float]]
     record: Record
     ledger: TimeLedger
+    can_be_cut_short = True
 
     def on_due(self, progress: Progress, logs: Logs) -> None:
         """A stop can interrupt only the scoring. Put this first, so that `progress` is unchanged then."""
