@@ -49,7 +49,7 @@ class Gan(orchestrator.Task):
         self.optimizers = {name: setup.make_optimizer(beta_1=0.5) for name in self.models}
 
     def generate(self, count, seed, training=False):
-        # Noise made from the step's seed is the same after a resume. tf.random.normal's would not be.
+        # With a fixed seed, the pictures of each evaluation come from the same noise.
         return self.generator(tf.random.stateless_normal([count, self.noise], seed), training=training)
 
     def train_step(self, batch, seed):
@@ -57,9 +57,11 @@ class Gan(orchestrator.Task):
         with tf.GradientTape(persistent=True) as tape:
             fake = self.generate(tf.shape(real)[0], seed, training=True)
             on_real, on_fake = (self.discriminator(images, training=True) for images in (real, fake))
+            # This is the mean on one device, and a replica's share of it on several.
+            average = tf.nn.compute_average_loss
             losses = {
-                "generator": tf.reduce_mean(tf.nn.softplus(-on_fake)),
-                "discriminator": tf.reduce_mean(tf.nn.softplus(-on_real) + tf.nn.softplus(on_fake)),
+                "generator": average(tf.nn.softplus(-on_fake)),
+                "discriminator": average(tf.nn.softplus(-on_real) + tf.nn.softplus(on_fake)),
             }
         weights = {name: model.trainable_variables for name, model in self.models.items()}
         gradients = {name: tape.gradient(losses[name], weights[name]) for name in self.models}

@@ -14,6 +14,7 @@ Widths = dict[str, int]
 
 # Text is sorted by length within a pool of batches, and a stretch of batches shares one shape.
 _POOL_BATCHES, _STRETCH_BATCHES = 512, 4
+_REPEATED_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,21 @@ class Batches:
     def take(self, step: int, most: int) -> Block:
         """Up to `most` steps from `step` on; fewer where the shape changes or the epoch ends."""
         return read_block(self.rows, self.draw(step, most), self.transform, self._seed)
+
+    def require_repeatable_transform(self) -> None:
+        """Raises `UserError` if one of the first batches comes out otherwise when it is made again."""
+        if self.transform is None:
+            return
+        for step in range(_REPEATED_STEPS):
+            first = self.take(step, 1).arrays
+            second = self.take(step, 1).arrays
+            for name, values in first.items():
+                if not np.array_equal(values, second.get(name, []), equal_nan=values.dtype.kind == "f"):
+                    raise UserError(
+                        f"Step {step} got another {name} when its batch was made again, so the run could not "
+                        "be resumed.\nIn data.batch_transform, draw random numbers only from the generator "
+                        "that is its second argument, as in generator.normal(size=3)."
+                    )
 
     def draw(self, step: int, most: int) -> Draw:
         """The rows that `take` reads."""

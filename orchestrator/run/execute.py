@@ -16,7 +16,6 @@ from orchestrator.data.dataset import Dataset
 from orchestrator.data.fields import Rows
 from orchestrator.data.negatives import with_negatives
 from orchestrator.devices.memory import is_out_of_memory
-from orchestrator.diagnostics.graph import stateful_random_ops
 from orchestrator.diagnostics.watch import RunWatch
 from orchestrator.errors import RunFailed
 from orchestrator.files import write_atomically
@@ -34,9 +33,9 @@ from orchestrator.run.postmortem import TaskCourse, divergence_explained
 from orchestrator.run.presets import preset_tags
 from orchestrator.run.restore import starting_point
 from orchestrator.run.result import RunResult
-from orchestrator.run.stepping import divided_stepper, tuned_stepper
+from orchestrator.run.stepping import check_own_step, divided_stepper, tuned_stepper
 from orchestrator.tasks.base import Task, count_weights, overrides
-from orchestrator.terminal import note, warn
+from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.training.build import build_hooks, build_task, fresh_keras
 from orchestrator.training.callbacks.base import Callback
@@ -89,6 +88,7 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
             )
             total_steps, log_every, eval_every = _intervals(run, task, batches)
             rates = LearningRates(task.optimizers.values(), config.schedule)
+            batches.require_repeatable_transform()
             # A batch transform may give the steps other shapes than evaluation sees.
             batch = {name: values[0] for name, values in batches.take(0, 1).arrays.items()}
             capacity = block_capacity(batch, batches.steps_per_epoch, log_every, eval_every)
@@ -107,6 +107,8 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
             with ledger.phase("compile"):
                 step = whole.trace_step()
             saver = Saver(TrainingState.of_task(task, step), checkpoints)
+            with ledger.phase("compile"):
+                check_own_step(run, task, whole, saver.state, batch)
             progress = starting_point(run, task, saver, total_steps)
             with ledger.phase("compile"):
                 if (progress.step or config.init_from) and saver.state.renew_constants():
@@ -133,7 +135,7 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
         numerics = Numerics.of(run.device, stepper.plan, log_every, run.team)
         numerics.record(recorder, run.recorded, progress.step)
         run.recorder.set_tags(score_tags(objective, progress))
-        _announce(run, task, stepper.plan, step, dataset, splits)
+        _announce(run, task, stepper.plan, dataset, splits)
 
         score = functools.partial(_score, run, scorer, saver.state, task, stepper.plan) if scorer else None
         validate = (lambda: score(splits["validation"], calibrates=True).scores) if score and scores else None
@@ -173,7 +175,6 @@ def _announce(
     run: OpenRun,
     task: Task,
     plan: StepPlan,
-    step: Any,
     dataset: Dataset,
     splits: Mapping[str, Rows],
 ) -> None:
@@ -186,13 +187,6 @@ def _announce(
             note("There is no validation, so trainer.patience has no effect.")
         if run.config.schedule.kind == "plateau":
             note("There is no validation, so schedule=plateau has no effect.")
-    if names := stateful_random_ops(step):
-        warn(
-            f"the step uses stateful random ops ({', '.join(names)}), "
-            "so this run cannot be repeated or resumed bit for bit.\n"
-            "Use tf.random.stateless_* with the step's seed, "
-            "or keras.random with a keras.random.SeedGenerator."
-        )
     if not run.is_trial:
         rows = ", ".join(f"{len(rows):,} {name}" for name, rows in splits.items())
         note(

@@ -18,7 +18,6 @@ from orchestrator.errors import RunFailed
 from orchestrator.run import provenance
 from orchestrator.run.open_run import OpenRun
 from orchestrator.tasks.base import Task
-from orchestrator.tasks.model_graph import traced
 from orchestrator.tasks.sums import Tensors, split_measures
 from orchestrator.tracking import tags
 from orchestrator.training.evaluation import as_tensors, batch_signature
@@ -30,6 +29,7 @@ from orchestrator.training.postmortem.inquiry import Fault
 from orchestrator.training.postmortem.probe import StepProbe
 from orchestrator.training.progress import Diverged, Progress
 from orchestrator.training.state import Saver
+from orchestrator.training.step_randomness import traced_from_seed
 from orchestrator.training.stepper import Stepper
 
 
@@ -87,7 +87,7 @@ class TaskCourse(Course):
             if parts not in traces:
                 with fast_layers() if config.trainer.fast_paths else contextlib.nullcontext():
                     signature = batch_signature(batch, task.fields)
-                    traces[parts] = traced(watched, signature, tf.TensorSpec([2], tf.int32))
+                    traces[parts] = traced_from_seed(watched, signature, tf.TensorSpec([2], tf.int32))
             seed = np.array([config.seed, step], np.uint32).astype(np.int32)
             return traces[parts](as_tensors(batch), tf.constant(seed))
 

@@ -3,7 +3,9 @@
 import contextlib
 from typing import Any
 
+from orchestrator.config.conventions import FIRST
 from orchestrator.data.batches import Batches
+from orchestrator.data.fields import Batch
 from orchestrator.diagnostics.bfloat16 import bfloat16_hint
 from orchestrator.errors import UserError
 from orchestrator.run.arithmetic import UNORDERED_SUMS, has_sums_that_vary
@@ -13,18 +15,38 @@ from orchestrator.tasks.base import Task, count_weights, overrides
 from orchestrator.tasks.gradients import Gradients, mean_gradients
 from orchestrator.tasks.sums import Sum, Tensors
 from orchestrator.terminal import note, warn
+from orchestrator.training.distributed.own_step import compare_with_one_device
 from orchestrator.training.distributed.readers import ShardReader
 from orchestrator.training.distributed.sharded_step import StepParts
 from orchestrator.training.distributed.stepper import ShardedStepper
 from orchestrator.training.distributed.team import Team
+from orchestrator.training.evaluation import as_tensors
 from orchestrator.training.fast_paths.embedding_rows import skips_rows
 from orchestrator.training.fast_paths.layers import fast_layers
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Progress
 from orchestrator.training.set_aside import ValuesAside
 from orchestrator.training.state import TrainingState
+from orchestrator.training.step_randomness import traced_from_seed
 from orchestrator.training.stepper import StepPlan, TaskStepper
 from orchestrator.training.tuning import XLA_REPAYS_AFTER_S, Tuner, choice_file, rough_step_seconds
+
+
+def check_own_step(
+    run: OpenRun, task: Task, stepper: TaskStepper, state: TrainingState, batch: Batch
+) -> None:
+    """Make a task's own step log on several replicas what it would on one device.
+
+    Raises:
+        UserError: It would train otherwise than on one device.
+    """
+    strategy = run.device.strategy
+    if strategy.num_replicas_in_sync == 1 or not overrides(task, "train_step") or task.conventions == FIRST:
+        return
+    put_back = ValuesAside(state, run.store.home).put_back
+    if shares := compare_with_one_device(task, strategy, stepper.signature, as_tensors(batch), put_back):
+        stepper.shares = shares
+        stepper.trace_step()
 
 
 def tuned_stepper(
@@ -101,7 +123,7 @@ def divided_stepper(
         return mean_gradients(task.measure, task.models.values(), optimizer, batch, seed, micro_batches)
 
     stepper = ShardedStepper(
-        StepParts(differentiate, optimizer, whole.signature),
+        StepParts(differentiate, optimizer, whole.signature, traced_from_seed),
         ShardReader(batches.rows, team.shards, batches.transform, run.config.seed),
         team,
         rates,

@@ -1,7 +1,6 @@
 """Trace `tf.random.normal` and its kin as operations whose state is a variable, which a checkpoint can hold.
 
-TensorFlow's kernels keep a Philox counter inside themselves. The stateless kernels give the same numbers from
-the same key and counter, so a seeded script draws just what it does under Python.
+A seeded script draws just what it does under Python.
 """
 
 import collections
@@ -13,11 +12,9 @@ from typing import Any
 import tensorflow as tf
 
 from orchestrator.compat.tensorflow import global_seed, random_ops_replaced, untracked_variable
-from orchestrator.scripts.seeds import Seeds, hashed
-
-COUNTER_NAME = "random_counter"
-_PHILOX = 1
-_RESERVED_FOR_EACH_VALUE = 256  # what the stateful kernels skip
+from orchestrator.scripts.seeds import Seeds
+from orchestrator.training.hashing import hashed
+from orchestrator.training.random_ops import COUNTER_NAME, STATELESS, is_replaceable, options_of, seeds_of
 
 
 class RandomCounters:
@@ -56,65 +53,17 @@ class RandomCounters:
             return pair
 
         def operation(name: str, original: Callable, /, *arguments: Any, **named: Any) -> tf.Tensor:
-            pair = named.get("seed", 0), named.get("seed2", 0)
-            # `tf.vectorized_map`, whose scope this is, cannot convert a change of a variable.
-            is_vectorized = "loop_body" in tf.get_current_name_scope()
-            if tf.executing_eagerly() or is_vectorized or (only_unseeded and pair not in unseeded):
+            pair = seeds_of(named)
+            if not is_replaceable() or (only_unseeded and pair not in unseeded):
                 return original(*arguments, **named)
             uses[pair] += 1
             counter = self._counter(f"{function}/{pair[0]}/{pair[1]}/{uses[pair]}")
-            options = {key: value for key, value in named.items() if key not in ("seed", "seed2", "name")}
-            return _STATELESS[name](counter, pair, *arguments, **options)
+            return STATELESS[name](counter, pair, *arguments, **options_of(named))
 
-        with random_ops_replaced(
-            seeds_for, {name: functools.partial(operation, name) for name in _STATELESS}
-        ):
+        with random_ops_replaced(seeds_for, {name: functools.partial(operation, name) for name in STATELESS}):
             yield
 
     def _counter(self, name: str) -> tf.Variable:
         if name not in self._variables:
             self._variables[name] = untracked_variable(self._restored.get(name, 0), COUNTER_NAME)
         return self._variables[name]
-
-
-def _advance(counter: tf.Variable, amount: Any) -> tf.Tensor:
-    return counter.assign_add(amount) - amount
-
-
-def _philox(kernel: Callable, *parameters: str) -> Callable:
-    def draw(counter: tf.Variable, seeds: tuple[int, int], shape: Any, *more: Any, **named: Any) -> tf.Tensor:
-        start = _advance(counter, tf.reduce_prod(tf.cast(shape, tf.int64)) * _RESERVED_FOR_EACH_VALUE)
-        position = tf.bitcast(tf.stack([start, tf.constant(seeds[1], tf.int64)]), tf.uint64)
-        named |= dict(zip(parameters, more, strict=False))
-        return kernel(
-            shape=shape, key=tf.constant([seeds[0]], tf.uint64), counter=position, alg=_PHILOX, **named
-        )
-
-    return draw
-
-
-def _next_seed(counter: tf.Variable, seeds: tuple[int, int]) -> tf.Tensor:
-    return tf.stack([tf.constant(hashed(seeds), tf.int64), _advance(counter, 1)])
-
-
-def _shuffle(counter: tf.Variable, seeds: tuple[int, int], value: Any) -> tf.Tensor:
-    return tf.random.experimental.stateless_shuffle(value, _next_seed(counter, seeds))
-
-
-def _categorical(
-    counter: tf.Variable, seeds: tuple[int, int], logits: Any, num_samples: Any, output_dtype: Any = None
-) -> tf.Tensor:
-    return tf.random.stateless_categorical(
-        logits, num_samples, _next_seed(counter, seeds), output_dtype or tf.int64
-    )
-
-
-# By the names of TensorFlow's own functions. The last two draw other numbers than those do.
-_STATELESS: dict[str, Callable] = {
-    "random_standard_normal": _philox(tf.raw_ops.StatelessRandomNormalV2, "dtype"),
-    "truncated_normal": _philox(tf.raw_ops.StatelessTruncatedNormalV2, "dtype"),
-    "random_uniform": _philox(tf.raw_ops.StatelessRandomUniformV2, "dtype"),
-    "random_uniform_int": _philox(tf.raw_ops.StatelessRandomUniformIntV2, "minval", "maxval"),
-    "random_shuffle": _shuffle,
-    "multinomial": _categorical,
-}

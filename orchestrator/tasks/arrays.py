@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
-from orchestrator.tasks.base import TaskSetup
+from orchestrator.tasks.base import TaskSetup, has_sample_weights
 from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, row_losses
 from orchestrator.tasks.model_graph import ending_of, is_built_in
 from orchestrator.tasks.one_model import OneModel
@@ -62,8 +62,9 @@ class ArrayRegression(OneModel):
             predicted, true = predicted[:, None], true[:, None]
         size = math.prod(self.shape)
         pictured = np.unique(np.linspace(0, size - 1, _PICTURED_VALUES).astype(np.int32))
+        losses = row_losses(self.loss, true, predicted, has_sample_weights(self))
         return {
-            "loss": Sum.of(self.weighted(row_losses(self.loss, true, predicted), batch)),
+            "loss": Sum.of(self.weighted(losses, batch)),
             "mae": Sum.of(tf.abs(predicted - true)),
             "mse": Sum.of(tf.square(predicted - true)),
             "predicted": tf.gather(tf.reshape(predicted, [-1, size]), pictured, axis=1),

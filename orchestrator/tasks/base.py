@@ -131,7 +131,7 @@ class Task:
 
     def sample_weights(self, batch: Tensors) -> tf.Tensor | None:
         """Each row's `data.weight`, or None if the run has none."""
-        return batch[WEIGHT] if WEIGHT in self.fields and self.fields[WEIGHT].kind == "weight" else None
+        return batch[WEIGHT] if has_sample_weights(self) else None
 
     def weighted(self, losses: tf.Tensor, batch: Tensors) -> tf.Tensor:
         """`losses`, whose first axis is the rows, times each row's `data.weight`."""
@@ -231,6 +231,11 @@ class Supervised(Task):
 def overrides(task: Task, method: str) -> bool:
     """Whether the task's class, or its model, has replaced the default `method`."""
     return method in vars(task) or getattr(type(task), method) is not getattr(Task, method)
+
+
+def has_sample_weights(task: Task) -> bool:
+    """Whether the run has a `data.weight`."""
+    return WEIGHT in task.fields and task.fields[WEIGHT].kind == "weight"
 
 
 def count_weights(task: Task) -> int:

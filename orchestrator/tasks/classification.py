@@ -10,7 +10,7 @@ import tensorflow as tf
 from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET, Rows
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.tasks.base import Supervised, TaskSetup
+from orchestrator.tasks.base import Supervised, TaskSetup, has_sample_weights
 from orchestrator.tasks.class_outputs import ClassOutputs, FirstClassOutputs
 from orchestrator.tasks.inputs import Choice
 from orchestrator.tasks.losses import (
@@ -21,6 +21,7 @@ from orchestrator.tasks.losses import (
     row_losses,
     settings_of,
 )
+from orchestrator.tasks.metric_totals import batch_totals, is_scored_by_batch, value_from_totals
 from orchestrator.tasks.model_graph import ending_of, sums_to_one
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 from orchestrator.tasks.thresholds import (
@@ -113,7 +114,12 @@ class Classification(Supervised):
         }
         if self.threshold is not None:
             measures["second_probability"] = self._outputs.probabilities(logits)[:, 1]
-        return measures | ({"logits": logits, "output": output} if self.metrics else {})
+        for name, metric in self.metrics.items():
+            if not is_scored_by_batch(metric, self.classes):
+                measures |= {"logits": logits, "output": output}
+            elif not training:
+                measures |= batch_totals(name, metric, *self._outputs.arguments(metric, true, logits, output))
+        return measures
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
         if self.threshold is not None:
@@ -122,7 +128,7 @@ class Classification(Supervised):
             means = means | f1_scores(*decision_counts(predicted, true))
             means["accuracy"] = tf.reduce_mean(tf.cast(predicted == true, tf.float32))
             means["threshold"] = tf.convert_to_tensor(self._threshold)
-        return means | {name: self._metric_value(metric, rows) for name, metric in self.metrics.items()}
+        return means | {name: self._metric_value(name, metric, rows) for name, metric in self.metrics.items()}
 
     def calibrate(self, rows: Mapping[str, np.ndarray]) -> None:
         if self.threshold == "auto":
@@ -170,7 +176,9 @@ class Classification(Supervised):
             return tf.argmax(logits, axis=1, output_type=dtype)
         return tf.cast(self._outputs.probabilities(logits)[:, 1] >= self._threshold, dtype)
 
-    def _metric_value(self, metric: Callable, rows: Tensors) -> tf.Tensor:
+    def _metric_value(self, name: str, metric: Callable, rows: Tensors) -> tf.Tensor:
+        if is_scored_by_batch(metric, self.classes):
+            return value_from_totals(name, metric, rows)
         logits = rows["logits"]
         if self.threshold is not None and follows_threshold(metric):
             logits = tf.one_hot(self._predicted(logits, tf.int32), 2, _CERTAIN_LOGIT, -_CERTAIN_LOGIT)
@@ -180,7 +188,9 @@ class Classification(Supervised):
         self, true: tf.Tensor, logits: tf.Tensor, output: tf.Tensor, soft: tf.Tensor | None
     ) -> tf.Tensor:
         if self.loss:
-            return row_losses(self.loss, *self._outputs.arguments(self.loss, true, logits, output, soft))
+            targets, predicted = self._outputs.arguments(self.loss, true, logits, output, soft)
+            has_weights = self.weights is not None or has_sample_weights(self)
+            return row_losses(self.loss, targets, predicted, has_weights)
         if soft is None:
             return tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits)
         return tf.nn.softmax_cross_entropy_with_logits(tf.cast(soft, tf.float32), logits)

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
-from orchestrator.tasks.base import TaskSetup
+from orchestrator.tasks.base import TaskSetup, has_sample_weights
 from orchestrator.tasks.losses import (
     family_of,
     make_loss,
@@ -19,6 +19,7 @@ from orchestrator.tasks.losses import (
     row_losses,
     settings_of,
 )
+from orchestrator.tasks.metric_totals import batch_totals, is_scored_by_batch, value_from_totals
 from orchestrator.tasks.model_graph import ending_of, logits_of
 from orchestrator.tasks.one_model import OneModel
 from orchestrator.tasks.sums import Measures, Sum, Tensors
@@ -48,6 +49,10 @@ class MultiLabel(OneModel):
         for function in filter(None, [self.loss, *self.metrics.values()]):
             if family_of(function) not in ("binary", "overlap", "f_score", "scale_free", "own"):
                 raise refusal(function, "it does not take a probability for each label")
+        for metric in self.metrics.values():
+            # Without a threshold Keras's F-scores choose one label a row.
+            if family_of(metric) == "f_score" and metric.threshold is None:  # type: ignore[attr-defined]
+                metric.threshold = USUAL  # type: ignore[attr-defined]
 
     def build(self, setup: TaskSetup) -> None:
         self.require_shape(self.build_model(setup), (self.target.outputs,), "a number for each label")
@@ -63,16 +68,26 @@ class MultiLabel(OneModel):
         output = self.model(self.inputs(batch), training=training)
         logits, true = logits_of(output, is_distribution=False), tf.cast(batch[TARGET], tf.float32)
         if self.loss:
-            losses = row_losses(self.loss, true, _form_for(self.loss, logits, output))
+            losses = row_losses(
+                self.loss, true, _form_for(self.loss, logits, output), has_sample_weights(self)
+            )
         else:
             losses = tf.reduce_mean(tf.nn.sigmoid_cross_entropy_with_logits(true, logits), axis=1)
         probabilities = tf.sigmoid(logits)
-        return {
+        predicted = probabilities >= self._threshold
+        measures = {
             "loss": Sum.of(self.weighted(losses, batch)),
             "probabilities": probabilities,
-            "predicted": probabilities >= self._threshold,
+            "predicted": predicted,
             "true": true > 0.5,
-        } | ({"logits": logits, "output": output} if self.metrics else {})
+        }
+        for name, metric in self.metrics.items():
+            if not self._is_scored_by_batch(metric):
+                measures |= {"logits": logits, "output": output}
+            elif not training:
+                given = predicted if follows_threshold(metric) else _form_for(metric, logits, output)
+                measures |= batch_totals(name, metric, true, tf.cast(given, tf.float32))
+        return measures
 
     def calibrate(self, rows: Mapping[str, np.ndarray]) -> None:
         if self.threshold == "auto":
@@ -87,9 +102,9 @@ class MultiLabel(OneModel):
         scores["exact_match"] = tf.reduce_mean(tf.cast(tf.reduce_all(predicted == true, axis=1), tf.float32))
         scores["threshold"] = tf.convert_to_tensor(self._threshold)
         for name, metric in self.metrics.items():
-            # Without a threshold Keras's F-scores choose one label a row.
-            if family_of(metric) == "f_score" and metric.threshold is None:  # type: ignore[attr-defined]
-                metric.threshold = USUAL  # type: ignore[attr-defined]
+            if self._is_scored_by_batch(metric):
+                scores[name] = value_from_totals(name, metric, rows)
+                continue
             given = (
                 predicted if follows_threshold(metric) else _form_for(metric, rows["logits"], rows["output"])
             )
@@ -100,6 +115,10 @@ class MultiLabel(OneModel):
         logits = logits_of(self.model(self.inputs(batch), training=False), is_distribution=False)
         threshold = tf.ones_like(logits[:, 0]) * self._threshold
         return {"probabilities": tf.sigmoid(logits), "decision_threshold": threshold}
+
+    def _is_scored_by_batch(self, metric: Callable) -> bool:
+        needs_all_rows = self.threshold == "auto" and follows_threshold(metric)
+        return is_scored_by_batch(metric, self.target.outputs) and not needs_all_rows
 
 
 def _form_for(function: Callable, logits: tf.Tensor, output: tf.Tensor) -> tf.Tensor:

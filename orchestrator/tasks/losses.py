@@ -12,7 +12,6 @@ from orchestrator.compat.keras_graph import snake_case
 from orchestrator.config.targets import TARGET, plain_name
 from orchestrator.config.user_code import import_object
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.terminal import warn
 
 _SHORT_NAMES = {
     "mse": "MeanSquaredError",
@@ -63,10 +62,7 @@ REFUSALS = {plain_name(name): reason for names, reason in _UNUSABLE.items() for 
 
 
 def make_loss(choice: Any) -> Callable:
-    loss = _make(choice, keras.losses)
-    if getattr(loss, "reduction", None) == "sum":
-        warn("task.loss asks for reduction=sum, and a loss is always the mean over the rows here.")
-    return loss
+    return _make(choice, keras.losses)
 
 
 def make_metrics(choices: list[Any] | None) -> dict[str, Callable]:
@@ -102,8 +98,17 @@ def settings_of(function: Callable) -> Mapping[str, Any]:
     return function.get_config() if hasattr(function, "get_config") else getattr(function, "keywords", {})
 
 
-def row_losses(loss: Callable, true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
-    """One value for each row, however the loss would reduce them."""
+def row_losses(loss: Callable, true: tf.Tensor, predicted: tf.Tensor, has_weights: bool = False) -> tf.Tensor:
+    """One value for each row, of which the run takes the mean.
+
+    Args:
+        has_weights: Whether the run multiplies the values by sample weights or class weights.
+
+    Raises:
+        UserError: The loss asks for another reduction than that mean.
+    """
+    if isinstance(loss, keras.Loss):
+        _require_mean(loss, has_weights)
     values = tf.cast((loss.call if isinstance(loss, keras.Loss) else loss)(true, predicted), tf.float32)
     if values.shape.rank == 0:
         return tf.fill(tf.shape(true)[:1], values)
@@ -119,6 +124,19 @@ def metric_value(metric: Callable, true: tf.Tensor, predicted: tf.Tensor) -> tf.
 
 def rmse(predicted: tf.Tensor, true: tf.Tensor) -> tf.Tensor:
     return tf.sqrt(tf.reduce_mean(tf.square(predicted - true)))
+
+
+def _require_mean(loss: keras.Loss, has_weights: bool) -> None:
+    if loss.reduction in ("sum_over_batch_size", "mean"):
+        return
+    if loss.reduction == "mean_with_sample_weight" and not has_weights:
+        return
+    raise refusal(
+        loss,
+        f"it has reduction={loss.reduction}, and a run divides the loss by the number of rows",
+        "Give it reduction=mean. To keep the reduction, call fit in a script: "
+        "python -m orchestrator run SCRIPT.py",
+    )
 
 
 def _make(choice: Any, module: Any) -> Callable:

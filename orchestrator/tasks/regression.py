@@ -8,7 +8,7 @@ import tensorflow as tf
 from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
-from orchestrator.tasks.base import Supervised, TaskSetup
+from orchestrator.tasks.base import Supervised, TaskSetup, has_sample_weights
 from orchestrator.tasks.inputs import Choice, Units
 from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, rmse, row_losses
 from orchestrator.tasks.model_graph import ending_of
@@ -84,7 +84,7 @@ class Regression(Supervised):
         if self._outputs.loss_in_units:
             target, output = true, self._outputs.for_loss(self.loss, given, predicted)
         return {
-            "loss": Sum.of(self.weighted(row_losses(self.loss, target, output), batch)),
+            "loss": Sum.of(self.weighted(self._row_losses(target, output), batch)),
             "mae": Sum.of(tf.abs(predicted - true)),
             "predicted": self._rows(predicted),
             "true": self._rows(true),
@@ -110,10 +110,13 @@ class Regression(Supervised):
     def fit_losses(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
         y, columns = self._columns(y), self._columns(output)
         if not self._outputs.loss_in_units:
-            return row_losses(self.loss, y, columns)
+            return self._row_losses(y, columns)
         true = self._units.exactly(y) if self._outputs.reading == "standardised" else y
         predicted = self._outputs.predictions(columns, self._units)
-        return row_losses(self.loss, true, self._outputs.for_loss(self.loss, output, predicted))
+        return self._row_losses(true, self._outputs.for_loss(self.loss, output, predicted))
+
+    def _row_losses(self, true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
+        return row_losses(self.loss, true, predicted, has_sample_weights(self))
 
     def _columns(self, values: tf.Tensor) -> tf.Tensor:
         return tf.reshape(tf.cast(values, tf.float32), [-1, self.width])

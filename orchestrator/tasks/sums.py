@@ -10,6 +10,8 @@ from orchestrator.errors import UserError
 
 Tensors = dict[str, tf.Tensor]
 Measures = dict[str, Any]  # each a Sum, a scalar mean, or a tensor with one entry for each row
+# A tensor under such a name has one entry for its whole batch. Those of a split are added up as they come.
+TOTAL_PREFIX = "batch_total/"
 
 
 class Sum(NamedTuple):

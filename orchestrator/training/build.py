@@ -104,7 +104,7 @@ def build_task(
     with strategy.scope():
         setup = TaskSetup(preprocessor, splits, example, make_model, make_optimizer)
         task.build(setup)
-        _check(task, config, has_own_step, strategy.num_replicas_in_sync)
+        _check(task, config, has_own_step)
         if strategy.num_replicas_in_sync > 1 and conventions > FIRST:
             for optimizer in task.optimizers.values():  # also those that the task has made itself
                 for_replicas(optimizer)
@@ -180,7 +180,7 @@ def _applies_weights(task_type: type) -> bool:
     return bool(vars(owner).get("applies_weights"))
 
 
-def _check(task: Task, config: Config, has_own_step: bool, replicas: int) -> None:
+def _check(task: Task, config: Config, has_own_step: bool) -> None:
     name = type(task).__name__
     if not getattr(task, "models", None) or not getattr(task, "optimizers", None):
         raise UserError(f"{name}.build must set self.models and self.optimizers, each a dict by name.")
@@ -189,12 +189,6 @@ def _check(task: Task, config: Config, has_own_step: bool, replicas: int) -> Non
     if has_own_step and (config.trainer.accumulate or 1) > 1:
         raise UserError(
             f"trainer.accumulate cannot divide the train_step of {name}.\nLower trainer.batch_size instead."
-        )
-    if has_own_step and replicas > 1:
-        warn(
-            f"{name} has its own train_step, and the gradients of its {replicas} replicas are summed.\n"
-            f"A loss from tf.reduce_mean then has {replicas} times one device's gradient. "
-            "Use a keras.Loss, or tf.nn.compute_average_loss."
         )
     if has_own_step and config.trainer.precision == "mixed_float16":
         warn(

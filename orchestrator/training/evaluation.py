@@ -11,8 +11,8 @@ import tensorflow as tf
 from orchestrator.data.batches import in_order
 from orchestrator.data.fields import Batch, Field, Rows
 from orchestrator.tasks.base import Task
-from orchestrator.tasks.model_graph import traced
-from orchestrator.tasks.sums import Tensors, split_measures, with_model_losses
+from orchestrator.tasks.sums import TOTAL_PREFIX, Tensors, split_measures, with_model_losses
+from orchestrator.training.step_randomness import traced_from_seed
 
 _MOST_ROWS, _MOST_VALUES = 1024, 1 << 19
 
@@ -52,13 +52,19 @@ class Scorer:
         """The means and the per-row arrays of all the batches."""
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         parts = defaultdict(list)
+        totals: dict[str, np.ndarray] = {}
         for measured in results:
             for name, pair in measured["sums"].items():
                 sums[name] += np.asarray(pair)
             for name, values in measured["rows"].items():
-                parts[name].append(np.asarray(values))
+                if not name.startswith(TOTAL_PREFIX):
+                    parts[name].append(np.asarray(values))
+                elif name in totals:
+                    totals[name] += np.asarray(values)
+                else:
+                    totals[name] = np.array(values)
         means = {name: np.float32(total / weight if weight else 0) for name, (total, weight) in sums.items()}
-        return means, {name: np.concatenate(values) for name, values in parts.items()}
+        return means, {name: np.concatenate(values) for name, values in parts.items()} | totals
 
     def scored(self, means: dict[str, np.float32], rows: dict[str, np.ndarray]) -> Scored:
         scores = self.finish(as_tensors(means), as_tensors(rows))
@@ -74,14 +80,14 @@ def trace_scorer(task: Task, signature: dict[str, tf.TensorSpec]) -> Scorer:
     def finish(means: Tensors, rows: Tensors) -> Tensors:
         return task.scores(means, rows)
 
-    measuring = traced(measure, signature, tf.TensorSpec([2], tf.int32))
+    measuring = traced_from_seed(measure, signature, tf.TensorSpec([2], tf.int32))
     outputs = measuring.structured_outputs
     means = {name: tf.TensorSpec([], tf.float32) for name in outputs["sums"]}
     rows = {
         name: tf.TensorSpec([None, *values.shape[1:]], values.dtype)
         for name, values in outputs["rows"].items()
     }
-    return Scorer(measuring, traced(finish, means, rows))
+    return Scorer(measuring, traced_from_seed(finish, means, rows, takes_seed=False))
 
 
 def batch_signature(example: Batch, fields: Mapping[str, Field]) -> dict[str, tf.TensorSpec]:

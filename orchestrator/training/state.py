@@ -22,6 +22,7 @@ from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
 from orchestrator.training.frozen import FrozenWeights, view_of
 from orchestrator.training.progress import Diverged, Progress
+from orchestrator.training.step_randomness import is_set_from_seed
 
 Stored = list[tuple[str, np.ndarray]]
 _SHOWN_MISMATCHES = 8
@@ -254,6 +255,7 @@ def _captured_by(step: Any) -> Iterator[Any]:
     by_handle = {
         id(copy.handle): _plain(copy)
         for variable in step.variables
+        if not is_set_from_seed(variable)
         for copy in getattr(variable, "values", [variable])
     }
     return (by_handle[id(handle)] for handle in step.captured_inputs if id(handle) in by_handle)

@@ -15,13 +15,13 @@ from orchestrator.data.fields import Batch
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.gradients import seed_for_slice, slice_of
-from orchestrator.tasks.model_graph import traced
-from orchestrator.tasks.sums import Tensors, split_measures
+from orchestrator.tasks.sums import Sum, Tensors, split_measures
 from orchestrator.training.compiled_loop import compiled_loop
 from orchestrator.training.evaluation import as_tensors
 from orchestrator.training.fast_paths.layers import fast_layers
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Diverged, Progress
+from orchestrator.training.step_randomness import traced_from_seed
 
 _MOST_STEPS, _MOST_BYTES = 1000, 8 << 20
 
@@ -163,6 +163,7 @@ class TaskStepper(LoopStepper):
     ) -> None:
         super().__init__(rates, capacity, seed)
         self.signature = dict(signature)
+        self.shares: list[str] = []  # the step's results that are one replica's share of a mean
         self._task, self._batch_size = task, batch_size
         self._strategy = strategy or tf.distribute.get_strategy()
         self._fast_paths = fast_layers if fast_paths else contextlib.nullcontext
@@ -197,6 +198,8 @@ class TaskStepper(LoopStepper):
 
         def on_replica(batch: Tensors, seed: tf.Tensor) -> tf.Tensor:
             sums, _ = split_measures(self._task.train_step(batch, seed), batch)
+            for name in self.shares:
+                sums[name] = Sum(sums[name].total * self._replicas, sums[name].weight)
             self._sum_names[:] = ["loss", *sorted(sums.keys() - {"loss"})]
             return tf.stack([tf.stack(sums[name]) for name in self._sum_names])
 
@@ -213,15 +216,24 @@ class TaskStepper(LoopStepper):
                 return slice_of(batch, index, self._replicas), seed_for_slice(seed, index)
 
             parts = self._strategy.experimental_distribute_values_from_function(part)
-            results = self._strategy.run(on_replica, parts)
+            with tf.variable_creator_scope(_created_eagerly):
+                results = self._strategy.run(on_replica, parts)
             return self._strategy.reduce("SUM" if is_shared else "MEAN", results, axis=None)
 
         if division not in self._steps:
             self._task.micro_batches = micro_batches
             specs = tf.TensorSpec([2], tf.int32), tf.TensorSpec([len(self._rates.variables)], tf.float32)
             with self._fast_paths():
-                self._steps[division] = traced(step, self.signature, *specs)
+                self._steps[division] = traced_from_seed(step, self.signature, *specs)
         return self._steps[division]
+
+
+def _created_eagerly(create: Callable, **arguments: Any) -> Any:
+    """For a model that its first step builds. TensorFlow cannot mirror a traced initializer."""
+    if not callable(arguments.get("initial_value")):
+        return create(**arguments)
+    with tf.init_scope():
+        return create(**arguments)
 
 
 def _padded(values: np.ndarray, length: int) -> np.ndarray:

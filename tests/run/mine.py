@@ -22,11 +22,6 @@ class Net(keras.Model):
         return self.head(self.dropout(values, training=training))
 
 
-class Noisy(Net):
-    def call(self, images, training=False):
-        return super().call(images + tf.random.normal(tf.shape(images)), training)
-
-
 class Branching(orchestrator.Task):
     def measure(self, batch, seed, training):
         loss = tf.reduce_mean(self.model(self.inputs(batch)) ** 2)

@@ -175,11 +175,6 @@ def test_init_from_lists_what_did_not_fit_and_frozen_layers_stay(project, capsys
         orchestrator.train([*SMALL, "model._target_=mine.Net", "trainer.freeze=[haed]"])
 
 
-def test_stateful_random_ops_are_named(project, capsys):
-    orchestrator.train([*SMALL, "model._target_=mine.Noisy", "trainer.max_steps=1"])
-    assert "RandomStandardNormal" in capsys.readouterr().err
-
-
 def test_a_task_may_branch_on_a_tensor(project):
     assert orchestrator.train([*SMALL, "task._target_=mine.Branching", "trainer.max_steps=2"]).steps == 2
 

@@ -12,7 +12,7 @@ from orchestrator.compat.tensorflow_cluster import written_handles
 from orchestrator.diagnostics.graph import stateful_random_ops
 from orchestrator.errors import UserError
 
-# Those of Keras's SeedGenerator, of tf.random.Generator, and of a script's tf.random operations.
+# Those of Keras's SeedGenerator, of tf.random.Generator, and of tf.random operations.
 _RANDOM_STATES = ("seed_generator_state", "StateVar", "random_counter")
 Result = TypeVar("Result")
 

@@ -22,12 +22,13 @@ class StepParts:
     """A step in two halves.
 
     `differentiate(batch, seed, micro_batches)` gives the sums, and the gradients of their mean loss. With no
-    `optimizer`, the step only updates metrics.
+    `optimizer`, the step only updates metrics. `trace` makes a concrete function of a batch and a seed.
     """
 
     differentiate: Callable[[Tensors, tf.Tensor, int], tuple[dict[str, Sum], Gradients]]
     optimizer: keras.Optimizer | None
     signature: Mapping[str, tf.TensorSpec]
+    trace: Callable[..., Any] = traced
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ def trace_sharded_step(
         trained[:] = [variable for _, variable in gradients]
         return tf.stack([tf.stack(sums[name]) for name in names]), [gradient for gradient, _ in gradients]
 
-    forward = traced(differentiate, dict(parts.signature), _SEED)
+    forward = parts.trace(differentiate, dict(parts.signature), _SEED)
     state = ForwardState(forward)
     shapes = [(len(names), 2), *(tuple(variable.shape) for variable in (*trained, *state.merged))]
     is_double = any(tf.as_dtype(variable.dtype) == tf.float64 for variable in (*trained, *state.merged))
