@@ -5,6 +5,7 @@ import importlib.metadata
 from pathlib import Path
 from typing import NoReturn
 
+from orchestrator.cli.arguments import add_trust_option
 from orchestrator.cli.main import COMMANDS
 from orchestrator.compat.hydra import get_args_parser
 from orchestrator.config import overrides as syntax
@@ -24,6 +25,7 @@ def run(arguments: list[str]) -> None:
         return
     parser = get_args_parser()
     parser.error = _refuse  # type: ignore[method-assign]
+    add_trust_option(parser)
     options = parser.parse_intermixed_args(arguments)
     for flag in ("config_path", "config_name", "experimental_rerun", "shell_completion"):
         if getattr(options, flag):

@@ -5,11 +5,22 @@
 
 import functools
 import multiprocessing.pool
-import multiprocessing.spawn
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
+
+import wrapt
+
+# Each of these sends a new process a dictionary, which that unpickles before it runs the main module.
+_SPAWNING_MODULES = (
+    "multiprocessing.spawn",
+    "multiprocess.spawn",
+    "loky.backend.spawn",
+    "joblib.externals.loky.backend.spawn",
+)
+_setup_makers: list[Callable[[], Callable[[], None] | None]] = []
 
 
 def before_each_thread(notice: Callable[[threading.Thread], None]) -> None:
@@ -24,15 +35,33 @@ def before_each_thread(notice: Callable[[threading.Thread], None]) -> None:
     threading.Thread.start = notice_and_start  # type: ignore[method-assign,assignment]
 
 
-def send_to_each_spawned_child(name: str, make: Callable[[], object]) -> None:
-    """Have each child of `spawn` or `forkserver` unpickle `make()` before it imports the main module."""
-    plain_data = multiprocessing.spawn.get_preparation_data
+def call_in_each_spawned_child(make_setup: Callable[[], Callable[[], None] | None]) -> None:
+    """Have each child of spawn or forkserver call the picklable result of `make_setup()` first, if any."""
+    if not _setup_makers:
+        patch = functools.partial(
+            wrapt.wrap_function_wrapper, name="get_preparation_data", wrapper=_with_setups
+        )
+        for module in _SPAWNING_MODULES:
+            wrapt.register_post_import_hook(patch, module)
+    _setup_makers.append(make_setup)
 
-    @functools.wraps(plain_data)
-    def preparation_data(process_name: str) -> dict[str, Any]:
-        return plain_data(process_name) | {name: make()}
 
-    multiprocessing.spawn.get_preparation_data = preparation_data  # type: ignore[assignment]
+class _CallWhenUnpickled:
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = (function, arguments)
+
+    def __reduce__(self) -> Any:
+        return self._call
+
+
+def _with_setups(prepare: Any, _instance: Any, arguments: tuple, named: dict) -> Any:
+    data = prepare(*arguments, **named)
+    if setups := [setup for make in _setup_makers if (setup := make())]:
+        # A checkout that is not installed may be on no path of the child's. It gets its real path next.
+        home = {"home": str(Path(__file__).parents[2])}
+        find_package = _CallWhenUnpickled(exec, "import sys; sys.path.append(home)", home)
+        data["orchestrator_setups"] = [find_package, *map(_CallWhenUnpickled, setups)]
+    return data
 
 
 def wrap_each_task(new_wrapper: Callable[[], Callable[[Callable, int], Callable]]) -> None:

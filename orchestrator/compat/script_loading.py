@@ -7,19 +7,11 @@ import os
 import runpy
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-import wrapt
+from orchestrator.compat.concurrency import call_in_each_spawned_child
 
-# Each of these sends a new process a dictionary, which that unpickles before it runs the main module.
-_SPAWNING_MODULES = (
-    "multiprocessing.spawn",
-    "multiprocess.spawn",
-    "loky.backend.spawn",
-    "joblib.externals.loky.backend.spawn",
-)
 _replacements: list[CodeType] = []
 _child_setups: list[Callable[[], None]] = []
 
@@ -97,37 +89,21 @@ def _run_as_module(code: CodeType, init_globals: dict[str, Any], name: str) -> d
     return dict(vars(module))
 
 
-class _CallWhenUnpickled:
-    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
-        self._call = (function, arguments)
-
-    def __reduce__(self) -> Any:
-        return self._call
-
-
 def _add_child_setup(setup: Callable[[], None]) -> None:
     _patch_spawning()
     _child_setups.append(setup)
 
 
-def _set_up_child(setup: Callable[[], None]) -> None:
-    setup()
-    _add_child_setup(setup)
+def _set_up_child(setups: list[Callable[[], None]]) -> None:
+    for setup in setups:
+        setup()
+        _add_child_setup(setup)
 
 
 @functools.cache
 def _patch_spawning() -> None:
-    patch = functools.partial(wrapt.wrap_function_wrapper, name="get_preparation_data", wrapper=_with_setups)
-    for module in _SPAWNING_MODULES:
-        wrapt.register_post_import_hook(patch, module)
+    call_in_each_spawned_child(_setup_of_child)
 
 
-def _with_setups(prepare: Any, _instance: Any, arguments: tuple, named: dict) -> Any:
-    data = prepare(*arguments, **named)
-    if _child_setups:
-        # A checkout that is not installed may be on no path of the child's. It gets its real path next.
-        home = {"home": str(Path(__file__).parents[2])}
-        calls = [_CallWhenUnpickled(exec, "import sys; sys.path.append(home)", home)]
-        calls += [_CallWhenUnpickled(_set_up_child, setup) for setup in _child_setups]
-        data["orchestrator_setups"] = calls
-    return data
+def _setup_of_child() -> Callable[[], None] | None:
+    return functools.partial(_set_up_child, list(_child_setups)) if _child_setups else None

@@ -22,7 +22,7 @@ from orchestrator.diagnostics.clock import PHASES
 from orchestrator.diagnostics.findings import Diagnosis, Measurements, find
 from orchestrator.diagnostics.sampler import Sampler
 from orchestrator.diagnostics.stacks import from_users_code, is_users_file
-from orchestrator.errors import Stopped
+from orchestrator.errors import Stopped, is_disk_full
 
 # More often than in a run: here the samples are all there is to count traces and split the time by.
 SAMPLE_EVERY_S = 0.02
@@ -118,6 +118,8 @@ def _run(script: Path, code: CodeType | None) -> int:
         print(request.code, file=sys.stderr)
         return 1
     except Exception as error:
+        if is_disk_full(error):  # no fault of the script's, so a sweep stops and can continue
+            raise
         print(from_users_code(error), file=sys.stderr)
         return 1
     return 0

@@ -25,6 +25,7 @@ from orchestrator.run.result import RunResult
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
+from orchestrator.tracking.labels import follow_labels
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.session import settle_runs
@@ -75,6 +76,8 @@ def open_matching_parent(store: Store, config: Config, overrides: Sequence[str])
     with contextlib.ExitStack() as stack:
         with store.lock(f"start-{identity.settings[:16]}"):
             earlier = unfinished_run(store, identity) if config.resume == "auto" else None
+            if earlier:
+                earlier = follow_labels(store, earlier, config)
             parent = stack.enter_context(open_parent(store, config, run_tags, earlier, config.run_name))
         RunFolder(store, parent.id).mark_unreported()
         yield parent

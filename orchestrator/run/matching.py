@@ -67,11 +67,14 @@ def is_seeded_alike(run: RunInfo, overrides: Sequence[str]) -> bool:
 
 def unfinished_run(store: Store, identity: Identity, overrides: Sequence[str] = ()) -> RunInfo | None:
     """The run to continue. If there is none, one line names the newest that resembles it."""
-    same_settings = runs_tagged(store, {tags.SETTINGS_HASH: identity.settings})
+    earlier = identity.as_earlier()
+    hashes = dict.fromkeys([identity.settings, earlier.settings])
+    same_settings = [run for each in hashes for run in runs_tagged(store, {tags.SETTINGS_HASH: each})]
     alike = [run for run in same_settings if not run.tags.keys() & {tags.PARENT, tags.RERUN_OF}]
     alike = [run for run in alike if is_seeded_alike(run, overrides)]
     for run in alike:
-        if identity_tags(identity).items() <= run.tags.items() and can_continue(store, run):
+        is_same = any(identity_tags(each).items() <= run.tags.items() for each in (identity, earlier))
+        if is_same and can_continue(store, run):
             return run
     if remark := next(filter(None, (_remark(store, run, identity) for run in alike)), None):
         note(f"Starting anew: {remark}")

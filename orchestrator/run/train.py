@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import hashlib
 import shlex
 import threading
 from collections.abc import Sequence
@@ -182,8 +181,7 @@ def start_or_continue(
     preset = dataset.preprocessor.preset
     identity = identify(config, dataset.fingerprint, preset.digest if preset else "")
     if fork_of:
-        origin = f"{identity.settings} {fork_of.id} {run_tags[tags.FORKED_AT]}"
-        identity = dataclasses.replace(identity, settings=hashlib.sha256(origin.encode()).hexdigest())
+        identity = identity.forked(f"{fork_of.id} {run_tags[tags.FORKED_AT]}")
     run_tags = run_tags | identity_tags(identity) | ({} if fork_of else _weights_tags(config, store))
     with open_matching_run(command, store, config, identity, run_tags) as run:
         return train_open_run(run, dataset)

@@ -16,6 +16,7 @@ from orchestrator.run.provenance import command_for, identity_tags
 from orchestrator.run.result import RunResult
 from orchestrator.run.resume import resumed_config, stored_code_if_absent, supervised_on
 from orchestrator.scripts import patches
+from orchestrator.scripts.arguments import passing_settings
 from orchestrator.scripts.divergence import diverged_at
 from orchestrator.scripts.opening import open_script_run
 from orchestrator.scripts.session import NotTheSameRun, Pruned, ScriptRun
@@ -91,7 +92,13 @@ def execute_script(script: ScriptRun) -> RunResult:
     command_line, ledger = source.command_line(), run.cadence.ledger
     patches.install(script)
     script.seeds.apply()
-    with script.active(), set_aside_if_different(run), script.files.watching():
+    with (
+        script.active(),
+        set_aside_if_different(run),
+        script.failed_writes.ending_script(),
+        passing_settings(script, source, code) as arguments,
+        script.files.watching(),
+    ):
         phase = lambda: ledger.current if script.is_in_fit and ledger.current != "startup" else None  # noqa: E731
         outcome = diagnose_script(source.file, command_line, code, phase, ended_by=Pruned)
     write_diagnosis(run.recorder.files, outcome.diagnosis)
@@ -104,6 +111,7 @@ def execute_script(script: ScriptRun) -> RunResult:
         warn(finding.message)
     if outcome.exit_status:
         raise ScriptFailed(str(source.path), outcome.exit_status)
+    arguments.require_parsed()
     if not script.fits:
         note(
             f"{source.path} did not call fit, so it is tracked, but after a kill it would start from the top."

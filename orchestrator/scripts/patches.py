@@ -6,7 +6,6 @@ from typing import Any
 import wrapt
 
 from orchestrator.devices.runtime import set_threads
-from orchestrator.scripts.arguments import log_parsed_arguments
 from orchestrator.scripts.seeds import undisturbed
 from orchestrator.scripts.session import ScriptRun, current_run
 
@@ -15,7 +14,6 @@ def install(script: ScriptRun) -> None:
     """For the rest of this process. This leaves starting TensorFlow to the script."""
     wrapt.register_post_import_hook(functools.partial(_prepare_tensorflow, script), "tensorflow")
     wrapt.register_post_import_hook(replace_fit, "keras")
-    log_parsed_arguments(script)
 
 
 def _prepare_tensorflow(script: ScriptRun, tf: Any) -> None:
@@ -41,6 +39,7 @@ def replace_fit(keras: Any) -> None:
         with undisturbed():
             from orchestrator.scripts import fit as engine
             from orchestrator.scripts.fit_call import FitCall
-        return engine.fit(script, keras_fit, model, FitCall(*arguments, **named))
+        with script.failed_writes.noting():
+            return engine.fit(script, keras_fit, model, FitCall(*arguments, **named))
 
     keras.Model.fit = fit

@@ -5,7 +5,6 @@ A pool's tasks have streams of their own, because timing decides which worker ge
 """
 
 import functools
-import hashlib
 import os
 import random
 import sys
@@ -19,11 +18,8 @@ from typing import Any
 import numpy as np
 
 from orchestrator.compat import concurrency
-from orchestrator.compat.numpy import replace_entropy
-
-
-def hashed(*parts: object, bits: int = 31) -> int:
-    return int.from_bytes(hashlib.shake_128(repr(parts).encode()).digest(-(-bits // 8))) % (1 << bits)
+from orchestrator.compat.numpy import replace_entropy, rewind_when_reseeded
+from orchestrator.training.hashing import hashed
 
 
 @dataclass
@@ -81,7 +77,8 @@ def _draw(bits: int) -> int:
 def _install_hooks() -> None:
     concurrency.before_each_thread(_give_thread_a_stream)
     concurrency.wrap_each_task(_new_task_wrapper)
-    concurrency.send_to_each_spawned_child(__name__, lambda: _SpawnedChild(current_stream().child(_origin())))
+    concurrency.call_in_each_spawned_child(_setup_of_spawned_child)
+    rewind_when_reseeded(lambda: _this_thread.task_stream is not None)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=_before_fork, after_in_child=_start_forked_child)
 
@@ -135,14 +132,8 @@ def _start_forked_child() -> None:
         random.seed(stream.draw(128))
 
 
-@dataclass(frozen=True)
-class _SpawnedChild:
-    """Seeds the process that unpickles it."""
-
-    stream: RandomStream
-
-    def __reduce__(self) -> tuple[Callable, tuple]:
-        return _start_spawned_child, (self.stream,)
+def _setup_of_spawned_child() -> Callable[[], None]:
+    return functools.partial(_start_spawned_child, current_stream().child(_origin()))
 
 
 def _start_spawned_child(stream: RandomStream) -> None:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from orchestrator.config.seed import is_fresh
-from orchestrator.scripts.random_streams import RandomStream, current_stream, hashed, use_stream
+from orchestrator.scripts.random_streams import RandomStream, current_stream, use_stream
+from orchestrator.training.hashing import hashed
 
 
 class Seeds:

@@ -3,12 +3,13 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.errors import UserError
 from orchestrator.run.open_run import OpenRun
+from orchestrator.scripts.failed_writes import FailedWrites
 from orchestrator.scripts.file_watch import FileWatch
 from orchestrator.scripts.seeds import Seeds
 from orchestrator.terminal import note
@@ -61,6 +62,8 @@ class ScriptRun:
         self.must_continue, self.is_seeded = must_continue, is_seeded
         self.fits = self.step = self.examples = 0
         self.files = FileWatch(run.recorder.files, run.store.home)
+        self.failed_writes = FailedWrites(run)
+        self.before_results: Callable[[], None] = lambda: None  # called by each `fit` and `log`
         self.trained: Trained | None = None
         self.trained_since = 0
         self.lost_at: int | None = None
@@ -86,6 +89,7 @@ class ScriptRun:
             _active.pop()
 
     def begin_fit(self, model: Any) -> None:
+        self.before_results()
         self.fits += 1
         self.files.is_training = True
         if self.run.cadence.stop.forget_interrupt():
@@ -128,6 +132,7 @@ class ScriptRun:
 
     def log(self, values: Mapping[str, float]) -> None:
         """At the optimizer's step, or one past a name's last point, since MLflow keeps one value a step."""
+        self.before_results()
         step = max(self.step, *(self._logged_at.get(name, -1) + 1 for name in values))
         step = max(self._step_for(name, value, step) for name, value in values.items())
         self._logged_at |= dict.fromkeys(values, step)
@@ -234,4 +239,5 @@ def log(**values: float) -> None:
                 f"orchestrator.log takes numbers, and {name} is a {type(value).__name__}."
             ) from None
     if numbers and (script := current_run()):
-        script.log(numbers)
+        with script.failed_writes.noting():
+            script.log(numbers)

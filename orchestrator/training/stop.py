@@ -31,6 +31,8 @@ _WARNINGS = [
 GRACE_S = 3.0
 LAST_GRACE_S = 2.0
 _LOOK_EVERY_S = 0.1
+_entered: list["Stop"] = []
+_forking = threading.local()
 
 
 class Hung(Stopped):
@@ -45,7 +47,6 @@ class Stop:
         self._signal: int | None = None
         self._signalled_at = 0.0
         self._is_deferred = False
-        self._process = os.getpid()
         self._previous: dict[int, Any] = {}
         self._thread = threading.get_ident()
         self._outside: set[FrameType] = set()  # the frames that called us, which we do not wait for
@@ -61,6 +62,7 @@ class Stop:
             fatal = [number for number in _WARNINGS if signal.getsignal(number) == signal.SIG_DFL]
             numbers = (signal.SIGINT, signal.SIGTERM, *fatal)
             self._previous = {number: signal.signal(number, self._handle) for number in numbers}
+            _entered.append(self)
         self._thread = threading.get_ident()
         self._outside = set(stack_of(sys._getframe()))
         self._wakeup = SignalWakeup(listens=is_main)
@@ -71,7 +73,9 @@ class Stop:
         self._has_ended.set()
         self._wakeup.close()
         self._outside = set()
-        self._restore_handlers()
+        self.restore_handlers()
+        if self in _entered:
+            _entered.remove(self)
 
     @property
     def requested(self) -> bool:
@@ -138,15 +142,11 @@ class Stop:
             self.raise_if_requested()
         outcome.result()
 
-    def _restore_handlers(self) -> None:
+    def restore_handlers(self) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if os.getpid() != self._process:  # a forked worker of the user's, which has nothing to save
-            self._restore_handlers()
-            signal.raise_signal(number)
-            return
         if hang := self._to_interrupt:  # the signal is from our own thread
             self._to_interrupt = None
             self._signal = self._signal or number
@@ -229,6 +229,34 @@ class Stop:
         finally:
             if not _is_interactive():  # a notebook keeps its kernel
                 _leave(number)
+
+
+def _hold_signals() -> None:
+    """Python drops a signal that reaches a child as it is forked, and a pool then waits for it for ever."""
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, *_WARNINGS])
+
+
+def _release_signals() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _leave_signals_to_child() -> None:
+    """A forked worker of the user's has nothing to save, so it gets the handlers that it has under Python."""
+    own_handlers = {
+        number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, *_WARNINGS)
+    }
+    while _entered:
+        _entered.pop().restore_handlers()
+    for number, handler in own_handlers.items():
+        if handler is not None and not isinstance(getattr(handler, "__self__", None), Stop):
+            signal.signal(number, handler)
+    _release_signals()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hold_signals, after_in_parent=_release_signals, after_in_child=_leave_signals_to_child
+    )
 
 
 def _is_interactive() -> bool:

@@ -193,9 +193,10 @@ out.write(" ".join(history.history))
 
 
 @pytest.mark.slow
-def test_a_rerun_uses_the_stored_script_overwrites_nothing_and_names_changed_data(project):
+def test_a_rerun_uses_the_stored_script_overwrites_nothing_and_names_changed_data(project, cli_process):
     (project / "train.py").write_text(TRAIN.replace('"x.npy"', 'os.path.dirname(__file__) + "/x.npy"'))
-    assert command(project, "run", "script.set.UNITS=6", "train.py", "--lr", "0.05").returncode == 0
+    # A rerun's script has a new process, where importing Keras draws random numbers. So must the original.
+    assert cli_process("run", "script.set.UNITS=6", "train.py", "--lr", "0.05").returncode == 0
     (project / "train.py").write_text("raise SystemExit(7)")
     done = command(project, "rerun", "last", "--json")
     assert json.loads(done.stdout)["identical"] and done.returncode == 0, done.stderr
