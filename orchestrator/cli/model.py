@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from orchestrator.cli.arguments import Parser, print_json
+from orchestrator.destinations import replacing_file
 from orchestrator.errors import UserError
 from orchestrator.terminal import count, note, score_text
 
@@ -78,30 +79,30 @@ def predict(arguments: list[str]) -> None:
     options = parser.read(arguments)
     from orchestrator.inference.prediction_files import check_output, print_tables, write_file
 
-    output = Path(options.output).expanduser() if options.output else None
-    if output:
-        if options.json:
-            parser.error("choose one of --json and --output; a FILE that ends in .json gets JSON")
-        check_output(output, options.input)
     chosen = _task_options(options)
-    model = _load_model(options)
+    if not options.output:
+        print_tables(_load_model(options).stream(options.input, options.embeddings, **chosen), options.json)
+        return
+    if options.json:
+        parser.error("choose one of --json and --output; a FILE that ends in .json gets JSON")
+    output = Path(options.output).expanduser()
+    check_output(output, options.input)
     rows = 0
 
     def counted() -> Iterator[Any]:
         nonlocal rows
+        model = _load_model(options)
         said_at = time.monotonic()
         for table in model.stream(options.input, options.embeddings, **chosen):
             rows += len(table)
             yield table
-            if output and time.monotonic() - said_at > _PROGRESS_EVERY_S:
+            if time.monotonic() - said_at > _PROGRESS_EVERY_S:
                 note(f"{rows:,} rows so far")
                 said_at = time.monotonic()
 
-    if output:
-        write_file(counted(), output)
-        note(f"Wrote {count(rows, 'prediction')} to {output}.")
-    else:
-        print_tables(counted(), options.json)
+    with replacing_file(output, "Choose another --output.") as unfinished:
+        write_file(counted(), unfinished)
+    note(f"Wrote {count(rows, 'prediction')} to {output}.")
 
 
 def chat(arguments: list[str]) -> None:

@@ -14,6 +14,7 @@ from orchestrator.compat.keras import layers_of
 from orchestrator.data.fields import Batch, input_fields
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, whole_folder, write_atomically, write_versioned
+from orchestrator.inference.finite import require_finite_weights
 from orchestrator.inference.runtime import Options, typed_inputs
 from orchestrator.inference.stored_function import (
     NotStorable,
@@ -92,6 +93,7 @@ class Graph:
         self._graphs = {name: (folder / f"{name}.pb").read_bytes() for name in self._wirings}
         self._arrays = checkpoint.arrays
         self._variables: dict[Place, tf.Variable] = {}
+        self._is_known_finite = False
 
     @functools.cached_property
     def predict(self) -> StoredFunction:
@@ -109,6 +111,7 @@ class Graph:
         return {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()}
 
     def run(self, batch: Batch, options: Options) -> Batch:
+        self.require_finite()
         outputs = self.predict(typed_inputs(batch, self.input_types), options)
         return {name: values.numpy() for name, values in outputs.items()}
 
@@ -131,6 +134,14 @@ class Graph:
     @functools.cached_property
     def input_types(self) -> dict[str, Any]:
         return {name: spec.dtype.as_numpy_dtype for name, spec in self.predict.specs()[0].items()}
+
+    def require_finite(self) -> None:
+        """Tags, masks and replies are choices, which would not show that the weights are not numbers."""
+        if not self._is_known_finite:
+            for owner, arrays in self._arrays.items():
+                if owner.startswith("model/"):
+                    require_finite_weights(arrays)
+            self._is_known_finite = True
 
     @functools.cached_property
     def scorer(self) -> Scorer:

@@ -12,8 +12,10 @@ from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import END, Batch, Field, Rows, input_fields
 from orchestrator.data.negatives import with_negatives
 from orchestrator.data.store.arrays import ArrayRows, Arrays, Ragged, offsets_of
+from orchestrator.inference.finite import require_finite_predictions
 from orchestrator.inference.graph import Graph
 from orchestrator.inference.model_files import GRAPH, ModelFiles
+from orchestrator.inference.outputs import in_user_terms
 from orchestrator.inference.runtime import cause_of
 from orchestrator.inference.scores import RunSettings, own_data
 
@@ -86,10 +88,13 @@ class Original:
 
         Raises:
             Mismatch: An output is missing, has another shape, or differs by more than `TOLERANCE`.
+            UserError: The run's own predictions are not finite, so that equal ones would show nothing.
         """
         rows, largest, random = 0, 0.0, set[str]()
         for batch in batches:
             expected, found = self.graph.run(batch, self.graph.options), copy(batch)
+            answers = in_user_terms(expected, self.preprocessor, embeddings=False)
+            require_finite_predictions(answers, self.files.name, rows)
             rows += len(next(iter(batch.values())))
             for name, values in expected.items():
                 if name not in found:

@@ -16,6 +16,7 @@ from orchestrator.data.columns.target import PREDICTION, Columns
 from orchestrator.data.fields import Rows
 from orchestrator.data.tables.arrays import to_arrow
 from orchestrator.errors import UserError, did_you_mean
+from orchestrator.inference.finite import require_finite_predictions
 from orchestrator.inference.model_files import CODE
 from orchestrator.inference.outputs import EMBEDDING, holds_label_lists, in_user_terms, joined
 from orchestrator.inference.runtime import Runtime
@@ -56,14 +57,19 @@ class Predictor:
     def predict(self, data: Any, embeddings: bool = False, **options: float) -> Columns:
         """Arrays by name, starting with `prediction`. `options` are the task's, such as `beam`."""
         parts = [self._predict(rows, embeddings, options) for rows in self._encoded(data)]
-        return {name: joined([part[name] for part in parts]) for name in parts[0]}
+        columns = {name: joined([part[name] for part in parts]) for name in parts[0]}
+        require_finite_predictions(columns, self.name)
+        return columns
 
     def stream(
         self, path: str | os.PathLike[str], embeddings: bool = False, **options: float
     ) -> Iterator[pa.Table]:
         """The input's columns and the predictions, piece by piece, for files of any size."""
+        rows_before = 0
         for index, (table, rows) in enumerate(self._read(path)):
             columns = self._predict(rows, embeddings, options)
+            require_finite_predictions(columns, self.name, rows_before)
+            rows_before += len(table)
             for name in columns.keys() & set(table.column_names):
                 free = _free_name(name, [*columns, *table.column_names])
                 table = table.rename_columns({name: free})

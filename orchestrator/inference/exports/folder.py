@@ -11,9 +11,9 @@ import yaml
 
 from orchestrator.checkpoints.file import write_checkpoint
 from orchestrator.data.fields import Batch, Rows
+from orchestrator.destinations import new_folder
 from orchestrator.devices.quiet import hidden_messages
-from orchestrator.errors import OrchestratorError, UserError, writing_to
-from orchestrator.files import whole_folder
+from orchestrator.errors import OrchestratorError, UserError
 from orchestrator.inference.exports.format import ExportFormat, NotConvertible, Written
 from orchestrator.inference.mlflow_model import SERVING_LIBRARIES, write_description
 from orchestrator.inference.model_files import CONFIG, DATA, GRAPH, KERAS_CONFIG, WEIGHTS, write_parts
@@ -65,16 +65,16 @@ def write_export(
     """The folder appears only once it is whole and its model has agreed with the run.
 
     Raises:
-        UserError: The folder is in use, the model cannot be converted, or the export answers differently.
+        UserError: The folder is in use, the model has diverged or cannot be converted, or the export
+            answers differently.
     """
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir()) or folder.samefile(Path.cwd())):
-        raise UserError(f"{folder} exists already.\nName a new folder, or remove that one.")
     kind.require_converter()
-    why_made_up = original.data.why_made_up if check_on is None else None
-    batches = original.sample() if check_on is None else original.batches(check_on)
+    original.graph.require_finite()
     # A conversion is checked on the CPU, and a GPU's TensorFloat-32 alone would exceed the tolerance.
     device = tf.device("CPU:0") if kind.open else contextlib.nullcontext()
-    with writing_to(folder, "Name another folder."), _new_folder(folder.resolve()) as unfinished, device:
+    with new_folder(folder) as unfinished, device:
+        why_made_up = original.data.why_made_up if check_on is None else None
+        batches = original.sample() if check_on is None else original.batches(check_on)
         written, agreement = _write_checked(original, kind, unfinished / kind.file, batches)
         check = {**dataclasses.asdict(agreement), "rows_are_real": not why_made_up}
         _write_the_rest(original, kind, unfinished, written, check)
@@ -89,20 +89,6 @@ def write_export(
         f"The export agrees with the run on {count(agreement.rows, 'row')}: "
         f"the largest difference is {agreement.largest_difference:.2g}."
     )
-
-
-@contextlib.contextmanager
-def _new_folder(folder: Path) -> Iterator[Path]:
-    """A failure also takes back the parents that were made for it."""
-    made = [parent for parent in folder.parents if not parent.exists()]
-    try:
-        with whole_folder(folder) as unfinished:
-            yield unfinished
-    except BaseException:
-        for parent in made:
-            with contextlib.suppress(OSError):
-                parent.rmdir()
-        raise
 
 
 def _write_checked(
