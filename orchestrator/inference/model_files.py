@@ -11,6 +11,7 @@ from typing import Any
 from orchestrator.checkpoints.file import Checkpoint, DamagedCheckpoint, read_checkpoint
 from orchestrator.checkpoints.folder import load_choice
 from orchestrator.config.conventions import FIRST, LATEST
+from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.tracking import artifacts, tags
@@ -27,6 +28,7 @@ FIRST_BATCH = "first-batch.npz"
 HARD_NEGATIVES = "hard-negatives.npy"  # among the run's files
 _MANIFEST = "model.json"
 _KINDS = ("model", "other")
+_SECOND_CONVENTIONS = 2  # not `LATEST`: a later version has to be recorded in the manifest
 
 
 @dataclass(frozen=True)
@@ -94,8 +96,19 @@ def files_in_folder(folder: Path) -> ModelFiles:
         checkpoint = read_checkpoint(data / WEIGHTS, _KINDS)
     except DamagedCheckpoint as damage:
         raise UserError(f"Cannot load {folder}: {damage}.\nCopy or export it again.") from None
-    name, conventions = data.parent.name, manifest.get("conventions", LATEST)
+    name = data.parent.name
+    conventions = manifest.get("conventions") or _unrecorded_conventions(data)
     return ModelFiles(manifest["run_id"], name, parts_in(data), checkpoint, "the weights", None, conventions)
+
+
+def _unrecorded_conventions(data: Path) -> int:
+    """Tell the conventions of a run's own model, or of an export by the first release.
+
+    That release also read files by the first rules, and a run that goes on from it keeps both.
+    """
+    if Preprocessor.load(data / PREPROCESSOR).reading.has_first_rules:
+        return FIRST
+    return _SECOND_CONVENTIONS
 
 
 def parts_in(folder: Path) -> dict[str, Path]:
