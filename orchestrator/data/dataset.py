@@ -49,6 +49,8 @@ class Dataset:
     cached: bool
     folder: Path
     report: Report
+    # Without what the files' names decided. Earlier releases recorded this one.
+    content_fingerprint: str | None = None
 
     def summary(self) -> dict[str, Any]:
         report = self.report
@@ -154,7 +156,10 @@ def open_store(folder: Path, cached: bool) -> Dataset | None:
     }
     cache.mark_in_use(folder, splits["train"])
     fingerprints = manifest["fingerprint"], manifest["validation_fingerprint"]
-    return Dataset(splits, preprocessor, *fingerprints, cached, folder, Report(**manifest["report"]))
+    report = Report(**manifest["report"])
+    return Dataset(
+        splits, preprocessor, *fingerprints, cached, folder, report, manifest.get("content_fingerprint")
+    )
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ def prepare(
                 dataset = (_stored(order) if is_replaced or not stale else None) or _build(order, pool, stale)
     release_tokenizer()
     own = OwnCode.load(order.folder)
-    if own and (own.random or own.plain_fingerprint != dataset.fingerprint):
+    if own and (own.random or own.plain_fingerprint != dataset.content_fingerprint):
         if is_grandfathered(own.plain_fingerprint):
             dataset = replace(dataset, fingerprint=own.plain_fingerprint)
         elif own.random and not settings.freeze_random:
@@ -175,7 +175,7 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
     preprocessor = indexed.with_all_classes(sample.preprocessor, sources["train"])
     require_two_classes(preprocessor.target, preprocessor.classes, preprocessor.reading)
     lengths = {split: len(rows) for split, rows in sources.items()}
-    fingerprint = digest_of([sample.fingerprint, lengths])
+    fingerprint = digest_of([sample.content_fingerprint, lengths])
     validation = selections["validation"].index.data if "validation" in selections else b""
     remark = f"{function} is read as needed. Statistics come from {sample.report.rows_read:,} of its rows."
     varies = (
@@ -190,6 +190,7 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
         },
         preprocessor=preprocessor,
         fingerprint=fingerprint,
+        content_fingerprint=fingerprint,
         validation_fingerprint=digest_of([fingerprint, hashlib.sha256(validation).hexdigest()]),
         report=replace(sample.report, remarks=[*sample.report.remarks, remark], warnings=warnings),
     )

@@ -69,7 +69,7 @@ def score_own_data(
         raise UserError(
             f"{error}\nWithout the run's own data, name a file to score: evaluate RUN FILE"
         ) from None
-    if fingerprint not in (None, dataset.fingerprint):
+    if fingerprint not in (None, dataset.fingerprint, dataset.content_fingerprint):
         warn(
             "the data has changed since the run was trained, so these are not the rows that it was scored on."
         )

@@ -1,6 +1,6 @@
 """A config's data, prepared as its run needs it. This imports no TensorFlow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,14 +13,16 @@ from orchestrator.data.dataset import Dataset, measure_drift
 from orchestrator.data.prepare import prepare
 from orchestrator.data.tables.pieces import LATEST_RULES, ReadOptions
 from orchestrator.errors import UserError
-from orchestrator.inference.fold_runs import refuse_folds
+from orchestrator.inference.fold_runs import has_folds, refuse_folds
 from orchestrator.inference.model_files import PREPROCESSOR
+from orchestrator.run.matching import can_continue
 from orchestrator.run.presets import preset_for
 from orchestrator.terminal import listed, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.lookup import find_trained_run, runs_tagged
 from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.workers.process import restarted_run
 
 _KERAS_FILES = (".keras", ".h5")
 
@@ -63,6 +65,38 @@ def prepare_for(config: Config, store: Store, stored: Path | None = None, descri
     return dataset
 
 
+def as_recorded(dataset: Dataset, runs: Iterable[RunInfo]) -> Dataset:
+    """Give the data its earlier fingerprint, if one of the `runs` that may be continued has recorded that.
+
+    Earlier releases left out what the files' names decided. The validation rows still have to be the same.
+    """
+    earlier = dataset.content_fingerprint
+    if earlier in (None, dataset.fingerprint):
+        return dataset
+    for run in runs:
+        # A sweep lists the data of all its trials, and the parent of folds has the rows of all its folds.
+        has_same_files = earlier in run.tags.get(tags.DATA_FINGERPRINT, "").split(",")
+        rows = None if has_folds(run) else run.tags.get(tags.VALIDATION_FINGERPRINT)
+        if earlier and has_same_files and rows in (None, dataset.validation_fingerprint):
+            return replace(dataset, fingerprint=earlier)
+    return dataset
+
+
+def continuable_runs(store: Store, config: Config, settings_hash: str) -> list[RunInfo]:
+    """Return the unfinished runs that the command of this config may continue, whatever their data."""
+    if run_id := restarted_run():
+        return [store.get_run(run_id)]
+    if config.resume == "never":
+        return []
+    alike = runs_tagged(store, {tags.SETTINGS_HASH: settings_hash})
+    length = identify(config, "").length
+    return [
+        run
+        for run in alike
+        if run.tags[tags.LENGTH] == length and tags.PARENT not in run.tags and can_continue(store, run)
+    ]
+
+
 def prepare_anew(config: Config, describe: bool = True) -> Dataset:
     """The config's data, whatever run its weights start from."""
     return prepare(
@@ -82,7 +116,7 @@ def _as_an_unfinished_run_read_it(
             own = Preprocessor.load(fetch(store, run, PREPROCESSOR))
             if own.reading.rules < LATEST_RULES:
                 dataset = prepared(preprocessor=own)
-                if dataset.fingerprint == run.tags.get(tags.DATA_FINGERPRINT):
+                if as_recorded(dataset, [run]).fingerprint == run.tags.get(tags.DATA_FINGERPRINT):
                     return dataset
     return None
 
@@ -92,12 +126,12 @@ def _report_scaling(config: Config, store: Store, dataset: Dataset, source: RunI
     if not drifts:
         return
     if source:
-        origin, is_new = source.name, source.tags.get(tags.DATA_FINGERPRINT) != dataset.fingerprint
+        origin = source.name
+        is_new = source.tags.get(tags.DATA_FINGERPRINT) != as_recorded(dataset, [source]).fingerprint
     else:
-        origin, is_new = (
-            "the earlier run",
-            not runs_tagged(store, {tags.DATA_FINGERPRINT: dataset.fingerprint}),
-        )
+        origin = "the earlier run"
+        fingerprints = {dataset.fingerprint, dataset.content_fingerprint or dataset.fingerprint}
+        is_new = not any(runs_tagged(store, {tags.DATA_FINGERPRINT: each}) for each in fingerprints)
     if config.data.refit_scaling:
         if source or is_new:
             note(f"The scaling of numbers is fitted to these rows, in place of that of {origin}.")

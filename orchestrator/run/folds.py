@@ -19,7 +19,7 @@ from orchestrator.inference.model_files import CONFIG
 from orchestrator.inference.prediction_files import write_file
 from orchestrator.reports.summary import TOTAL_TIME, is_known_only_at_the_end
 from orchestrator.run import provenance, stored_config
-from orchestrator.run.data import prepare_anew, prepare_for
+from orchestrator.run.data import as_recorded, continuable_runs, prepare_anew, prepare_for
 from orchestrator.run.matching import unfinished_run
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note
@@ -49,14 +49,17 @@ def fold_name(parent: Recorder, fold: int) -> str:
     return f"{parent.name[:200]}-fold-{fold}"
 
 
-def prepare_folds(config: Config, store: Store) -> str:
-    """Prepare every fold's data, so that bad input is refused before any trains. Returns its fingerprint."""
+def prepare_folds(config: Config, store: Store, continued: Sequence[RunInfo] = ()) -> str:
+    """Prepare every fold's data, so that bad input is refused before any trains. Returns its fingerprint.
+
+    `continued` are the runs that this command may continue.
+    """
     if config.init_from in ("last", "best"):
         raise UserError(
             f"init_from={config.init_from} would mean another run for each fold.\nGive the run's name or id."
         )
     first, *others = fold_configs(config)
-    dataset = prepare_for(first, store)
+    dataset = as_recorded(prepare_for(first, store), continued)
     for fold in others:
         if fold.init_from:
             prepare_for(fold, store)
@@ -70,7 +73,8 @@ def prepare_folds(config: Config, store: Store) -> str:
 @contextlib.contextmanager
 def open_matching_parent(store: Store, config: Config, overrides: Sequence[str]) -> Iterator[Recorder]:
     """Prepare the data, and open the unfinished parent that this command started, or else a new one."""
-    identity = identify(config, prepare_folds(config, store))
+    continued = continuable_runs(store, config, identify(config, "").settings)
+    identity = identify(config, prepare_folds(config, store, continued))
     run_tags = provenance.origin_tags(overrides) | provenance.identity_tags(identity)
     with contextlib.ExitStack() as stack:
         with store.lock(f"start-{identity.settings[:16]}"):

@@ -1,33 +1,65 @@
 """The trials' data, prepared by the driver, so that a trial only ever finds it in the cache."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from orchestrator.config.schema import Config
-from orchestrator.run.data import prepare_for
+from orchestrator.run.data import as_recorded, prepare_for
 from orchestrator.run.folds import prepare_folds, trains_all_folds
+from orchestrator.run.matching import can_continue
 from orchestrator.scripts.command import UNSEEN_DATA
-from orchestrator.tracking.store import Store
+from orchestrator.sweeps.plan import SweepPlan
+from orchestrator.tracking import tags
+from orchestrator.tracking.lookup import runs_tagged
+from orchestrator.tracking.store import RunInfo, Store
+
+_PRESET_MARK = "preset:"
 
 
 class SharedData:
-    def __init__(self, store: Store) -> None:
+    """`continued` are the sweeps that this command may continue. They keep their fingerprints."""
+
+    def __init__(self, store: Store, continued: Sequence[RunInfo] = ()) -> None:
         self.store = store
+        self._continued = continued
         self._fingerprints: dict[str, str] = {}
 
+    @classmethod
+    def for_plan(cls, store: Store, plan: SweepPlan) -> "SharedData":
+        if plan.shared.resume != "auto":
+            return cls(store)
+        alike = runs_tagged(store, {tags.SWEEP: plan.identity()})
+        return cls(store, [run for run in alike if can_continue(store, run)][:1])
+
     def prepare(self, config: Config) -> str:
-        """Returns the data's fingerprint."""
+        """Return the fingerprint of the data, and of the pretrained model if there is one."""
         if config.script.path:
             return UNSEEN_DATA
         settings = repr(
             (config.data, config.init_from, config.model.get("preset"), config.model.get("revision"))
         )
         if settings not in self._fingerprints:
-            self._fingerprints[settings] = (
-                prepare_folds(config, self.store)
-                if trains_all_folds(config)
-                else prepare_for(config, self.store).fingerprint
-            )
+            self._fingerprints[settings] = self._fingerprint(config)
         return self._fingerprints[settings]
+
+    def _fingerprint(self, config: Config) -> str:
+        if trains_all_folds(config):
+            return prepare_folds(config, self.store, self._continued)
+        dataset = as_recorded(prepare_for(config, self.store), self._continued)
+        preset = dataset.preprocessor.preset
+        if not preset or any(self._began_without(sweep, config, preset.digest) for sweep in self._continued):
+            return dataset.fingerprint
+        return f"{dataset.fingerprint},{_PRESET_MARK}{preset.digest}"
+
+    def _began_without(self, sweep: RunInfo, config: Config, digest: str) -> bool:
+        """Whether an earlier release left the model out of the sweep's identity, and no trial differs."""
+        if _PRESET_MARK in sweep.tags.get(tags.DATA_FINGERPRINT, ""):
+            return False
+        named = {f"model.{key}": str(config.model.get(key)) for key in ("preset", "revision")}
+        return all(
+            trial.tags.get(tags.PRESET_HASH, digest) == digest
+            for trial in runs_tagged(self.store, {tags.PARENT: sweep.id})
+            if all(trial.params.get(key, "None") == value for key, value in named.items())
+        )
 
     def prepare_all(self, configs: Iterable[Config]) -> list[str]:
         return sorted({self.prepare(config) for config in configs})

@@ -79,7 +79,7 @@ def resume_folds(
             note(f"The folds of {run.name} have finished.")
             return RunResult.from_record(run.id, run.name, run.metrics, run.tags)
         with Stop() as stop, open_capacity(FoldPlan(config), store) as capacity:
-            if folds.prepare_folds(config, store) != run.tags[tags.DATA_FINGERPRINT]:
+            if folds.prepare_folds(config, store, [run]) != run.tags[tags.DATA_FINGERPRINT]:
                 raise UserError(
                     f"The data has changed since {run.name} started.\n"
                     "Put it back, pass its new place as data.path, or train the folds anew."

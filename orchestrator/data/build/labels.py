@@ -1,5 +1,6 @@
 """What the labels mean beyond their cells, and the checks that a classifier can learn from them."""
 
+import os
 import re
 import shlex
 from collections import Counter
@@ -43,10 +44,10 @@ def drop_unlabelled_test(job: Job, targets: Sequence[str]) -> None:
     for origin, why in unlabelled.items():
         job.findings.left_out.append(origin.file)
         job.rows_read -= sum(piece.rows for piece in files[origin])
-        job.remarks.append(
-            f"The test split in {origin.file} {why}, so it is not scored. "
-            f"To predict it: python -m orchestrator predict RUN {shlex.quote(origin.file)}"
-        )
+        remark = f"The test split in {origin.file} {why}, so it is not scored."
+        if os.path.exists(origin.file):  # no command can name a member of an archive
+            remark += f" To predict it: python -m orchestrator predict RUN {shlex.quote(origin.file)}"
+        job.remarks.append(remark)
     kept = [(piece, role) for piece, role in pieces if role != TEST or piece.origin not in unlabelled]
     job.set_pieces([piece for piece, _ in kept], [role for _, role in kept])
 

@@ -176,7 +176,8 @@ def _finish(job: Job, order: Order, ignored: dict[str, str], fingerprint: str, v
         job.rows_read, job.set_aside, beyond_limit, seconds, ignored, remarks, job.warnings, layout, left_out
     )
     manifest = {
-        "fingerprint": fingerprint,
+        "fingerprint": _with_layout(fingerprint, job, order.source),
+        "content_fingerprint": fingerprint,
         "validation_fingerprint": digest_of([fingerprint, validation]),
         "recipe": order.recipe,
         "report": asdict(report),
@@ -189,6 +190,16 @@ def _finish(job: Job, order: Order, ignored: dict[str, str], fingerprint: str, v
     # The manifest comes last, after all that it vouches for is on the disk.
     sync_folder(job.folder)
     write_versioned(job.folder / cache.MANIFEST, cache.FORMAT, manifest)
+
+
+def _with_layout(fingerprint: str, job: Job, source: Source) -> str:
+    """Add what the names of the user's files decided. A lone file's name decides nothing."""
+    settings = source.settings
+    locations = {"train": settings.path, "validation": settings.validation_path, "test": settings.test_path}
+    has_several = any(locations[role] and len(files) > 1 for role, files in source.files.items())
+    if has_several and job.findings.decisions:
+        return digest_of([fingerprint, job.findings.decisions])
+    return fingerprint
 
 
 def _staged_fingerprint(job: Job) -> str:

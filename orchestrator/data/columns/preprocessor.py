@@ -174,7 +174,10 @@ class Preprocessor:
             for column in self.columns
             if not (isinstance(column, Parsed) and column.strays is None and column.marks_missing)
         ]
-        chunks = raw_input.file_chunks(os.fspath(path), options, only.name if only else None)
+        array_input = only.name if only else None
+        chunks = raw_input.file_chunks(
+            os.fspath(path), options, array_input, keeps_empty_rows=not with_target
+        )
         for chunk in map(self._readable, chunks):
             if chunk.origin != origin and len(chunk):
                 origin = chunk.origin

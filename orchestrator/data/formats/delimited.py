@@ -51,8 +51,7 @@ class DelimitedPiece:
                 row.text.replace(_STAND_IN, "\t"),
             )
             for row, line in zip(malformed, malformed_lines, strict=True)
-            if row.text.strip(f' \t"{self.origin.delimiter}')
-            and not (self.comment and row.text.startswith(self.comment))
+            if self._is_record(row.text) and not (self.comment and row.text.startswith(self.comment))
         ]
         chunk = Chunk(table, self.origin, pa.array(lines))
         faults = {"the header is repeated here": _all_cells(table, lambda name, cells: pc.equal(cells, name))}
@@ -61,6 +60,8 @@ class DelimitedPiece:
                 table, lambda _, cells: pc.invert(pc.match_substring(cells, _UNDECODABLE))
             )
         keep = ~_all_cells(table, lambda _, cells: pc.equal(pc.ascii_trim_whitespace(cells), ""))
+        if self.origin.keeps_empty_rows and not keep.all():
+            keep = ~self._are_blank(lines)
         if self.comment:
             keep &= ~self._are_comments(lines)
         for reason, faulty in faults.items():
@@ -69,6 +70,16 @@ class DelimitedPiece:
             keep &= ~faulty
         bad_rows = [BadRow(self.origin.place(line), reason, text) for line, reason, text in sorted(rejected)]
         yield replace(chunk.where(keep), rejected=bad_rows).select(columns)
+
+    def _is_record(self, malformed: str) -> bool:
+        if self.origin.keeps_empty_rows:
+            return bool(malformed.strip(" "))
+        return bool(malformed.strip(f' \t"{self.origin.delimiter}'))
+
+    def _are_blank(self, lines: np.ndarray) -> np.ndarray:
+        """Tell which of these lines have nothing on them. The parser gives those empty cells too."""
+        texts = self.data.split(b"\n")
+        return np.array([not texts[line - self.first_line] for line in lines.tolist()], bool)
 
     def _are_comments(self, lines: np.ndarray) -> np.ndarray:
         """Of the records that start at these lines. The text decides, as a quoted cell is no comment."""

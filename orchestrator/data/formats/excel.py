@@ -39,13 +39,17 @@ def read(source: DataFile) -> Iterator[Part]:
             f"{file} has {len(rows[0])} columns, and data.columns names {len(names)}.\n"
             "Give it one name for each column."
         )
-    kept = [index for index in range(header.end, len(rows)) if _holds_anything(rows[index])]
+    origin = source.origin(remark=remark.strip(), spreadsheet=True)
+    kept = list(range(header.end, len(rows)))
+    if not origin.keeps_empty_rows:
+        kept = [index for index in kept if _holds_anything(rows[index])]
+    elif len(names) > 1:  # in a lone column, a sheet has no other way to hold an empty cell
+        kept = [index for index in kept if any(cell != "" for cell in rows[index])]
     columns = [
         cells_to_arrow([None if rows[index][column] == "" else rows[index][column] for index in kept])
         for column in range(len(names))
     ]
     positions = pa.array([index + 1 for index in kept], pa.int64())
-    origin = source.origin(remark=remark.strip(), spreadsheet=True)
     yield None, memory_pieces(Chunk(pa.table(columns, names), origin, positions))
 
 

@@ -57,12 +57,15 @@ def input_files(location: str) -> list[File]:
     return list_files(location, if_text=advice)
 
 
-def file_chunks(location: str, options: ReadOptions, array_input: str | None) -> Iterator[Chunk]:
+def file_chunks(
+    location: str, options: ReadOptions, array_input: str | None, keeps_empty_rows: bool = False
+) -> Iterator[Chunk]:
     """`array_input` is the name of the run's only input, where that is an image or an array."""
     findings, rows_of_totals = Findings(), list[str]()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         files = [fetched(location, Path(scratch))] if is_address(location) else input_files(location)
-        for _, pieces in read_files(Listing(files, None, options, Path(scratch), findings)):
+        listing = Listing(files, None, options, Path(scratch), findings, keeps_empty_rows)
+        for _, pieces in read_files(listing):
             first = last = None
             for chunk in (chunk for piece in pieces for chunk in piece.chunks()):
                 chunk.require_utf8()

@@ -43,8 +43,8 @@ class Source:
     def names_digest(self) -> str:
         """A hash of the names that a layout reads and the fingerprint leaves out, for the store's key.
 
-        The fingerprint cannot take them in: stored runs are found by it. A lone table's folder counts if
-        images are looked for beside it.
+        What they mean is known only once they are read, and then joins the data set's fingerprint. A lone
+        table's folder counts if images are looked for beside it.
         """
         settings = self.settings
         has_images = "image" in (settings.input_kind, *settings.kind_by_column().values())

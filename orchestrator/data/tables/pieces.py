@@ -67,6 +67,7 @@ class Findings:
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     guesses: dict[str, str] = field(default_factory=dict)
+    decisions: list[Any] = field(default_factory=list)  # what the files' names meant, for the fingerprint
 
     def leave_out(self, files: Sequence[str], why: str) -> None:
         if files:
@@ -95,6 +96,7 @@ class Origin:
 
     A `spreadsheet`, which CSV counts as, may be laid out for people to read. `kinds` and `class_names` are
     what the file itself declares about its columns, and `target` is the column that it has for labels.
+    With `keeps_empty_rows`, a record whose cells are all empty is a row, as each record needs a prediction.
     """
 
     file: str
@@ -107,6 +109,7 @@ class Origin:
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict, hash=False)
     target: str | None = None
     images: ImageFolders | None = None
+    keeps_empty_rows: bool = False
 
     def place(self, position: int | str) -> str:
         """A position is a line or a row in the file, or else a whole place, such as an image's path."""

@@ -37,7 +37,9 @@ def read(listing: Listing) -> Parts:
     listing.understood("images and their masks", splits)
     target = listing.options.target or MASK
     for split, members in splits.items():
-        paths = [mask.path_text() if (mask := masks.get(_key(file))) else None for file in members]
+        paired = [masks.get(_key(file)) for file in members]
+        listing.decided("masks", paired)
+        paths = [mask.path_text() if mask else None for mask in paired]
         columns = {IMAGE: [file.path_text() for file in members], target: pa.array(paths, pa.string())}
         table = table_of(columns, "the images", {IMAGE: {"kind": "image"}})
         chunk = Chunk(

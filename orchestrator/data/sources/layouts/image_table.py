@@ -44,6 +44,8 @@ def read(listing: Listing) -> Parts:
     unlisted = [file for file in listing.images if listing.split_of(file) == "test" and "test" not in splits]
     if listing.role == "train" and None not in splits:
         listing.leave_out(unlisted, "test images that no table lists")
+    # The tables' cells find the images by their names.
+    listing.findings.decisions.append([file.parts for file in listing.images])
     opened = [
         listing.opened(file, kinds={image: "image"}, target=_target(image, columns))
         for file, (image, columns) in tables.items()

@@ -33,6 +33,7 @@ class Listing:
     options: ReadOptions
     scratch: Path
     findings: Findings
+    keeps_empty_rows: bool = False
 
     @cached_property
     def images(self) -> list[File]:
@@ -50,6 +51,7 @@ class Listing:
         partition = {key: unquote(value) for key, _, value in folders if value}
         if not self.options.has_first_rules:
             declared.setdefault("images", self.image_folders(file))
+        declared["keeps_empty_rows"] = self.keeps_empty_rows
         return DataFile(file.path, file.name, self.options, self.scratch, partition, self.findings, declared)
 
     def image_folders(self, table: File) -> ImageFolders:
@@ -109,6 +111,17 @@ class Listing:
         if list(files) == ["train"]:
             places = [place_of(files["train"])]
         self.findings.layouts.append(f"{layout} ({'; '.join(places)})")
+        for split, members in files.items():
+            self.decided(split, members)
+
+    def decided(self, meaning: str, files: Iterable[File | None]) -> None:
+        """Record what the names of these files meant. The fingerprint then changes if a renaming matters."""
+        numbers = [self._numbers[file] if file else None for file in files]
+        self.findings.decisions.append([self.role, meaning, numbers])
+
+    @cached_property
+    def _numbers(self) -> dict[File, int]:
+        return {file: number for number, file in enumerate(self.files)}
 
 
 def has_header(file: DataFile, wanted: Sequence[str]) -> bool:

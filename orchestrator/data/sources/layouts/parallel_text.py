@@ -52,6 +52,8 @@ def read(listing: Listing) -> Parts:
         for split, firsts in splits.items()
     }
     listing.understood("parallel text", files)
+    for column in sorted({name for group in groups for name in group}):
+        listing.decided(column, [group.get(column) for group in groups])
     for split, firsts in splits.items():
         for first in firsts:
             yield split, _pieces(by_first[first], listing)
@@ -94,7 +96,8 @@ def _rows(files: dict[str, File], listing: Listing) -> Iterator[tuple[int, tuple
         for file in files.values()
     ]
     for number, lines in enumerate(itertools.zip_longest(*sides), 1):
-        if not any(line and line.strip() for line in lines):
+        is_record = listing.keeps_empty_rows and None not in lines and any(lines)
+        if not is_record and not any(line and line.strip() for line in lines):
             continue
         if None in lines:
             short = list(files.values())[lines.index(None)]

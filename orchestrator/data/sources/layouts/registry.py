@@ -77,5 +77,7 @@ def _without_descriptions(listing: Listing) -> Listing:
         or len(described) > max(10, len(listing.files) / 2)
     ):
         return listing
-    listing.leave_out([file for file in listing.files if file in described], NO_DATA)
+    descriptions = [file for file in listing.files if file in described]
+    listing.leave_out(descriptions, NO_DATA)
+    listing.decided("descriptions", descriptions)
     return replace(listing, files=[file for file in listing.files if file not in described])
