@@ -28,8 +28,8 @@ from orchestrator.inference.model_files import (
     write_parts,
 )
 from orchestrator.inference.outputs import EMBEDDING, holds_label_lists, in_user_terms, with_typed_labels
+from orchestrator.tracking.logged_model import FOLDER
 
-FOLDER = "model"
 # Our dependencies but for those that only training uses. A checkout that is not installed has no metadata.
 SERVING_LIBRARIES = (
     "chardet",

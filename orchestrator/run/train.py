@@ -16,20 +16,21 @@ from orchestrator.config.placement import SearchSettings
 from orchestrator.config.schema import Config
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset
-from orchestrator.errors import RunFailed
+from orchestrator.errors import RunFailed, UserError
 from orchestrator.files import whole_folder
 from orchestrator.inference.model_files import CONFIG, PREPROCESSOR
 from orchestrator.run import folds
-from orchestrator.run.data import prepare_for, weights_source
+from orchestrator.run.data import as_recorded, continuable_runs, prepare_for, weights_source
 from orchestrator.run.history import execute_history
 from orchestrator.run.matching import mark_reported, open_matching_run
 from orchestrator.run.open_run import Command, OpenRun, open_run, started_command
-from orchestrator.run.provenance import conventions_of, identity_tags, origin_tags
+from orchestrator.run.provenance import command_for, conventions_of, identity_tags, origin_tags
 from orchestrator.run.result import RunResult
 from orchestrator.run.stored_config import read_config, stored_values
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
+from orchestrator.tracking.logged_model import versions_that_follow
 from orchestrator.tracking.lookup import runs_tagged
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store, open_store_for_training
@@ -98,6 +99,7 @@ def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: P
         if result := ended_trial(store, trial):
             return result
         dataset = prepare_like(_trial_under_first_rules(store, config, trial), config, store)
+        dataset = as_recorded(dataset, [store.get_run(trial.parent)])
         with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
             return train_open_run(run, dataset, prune)
 
@@ -156,7 +158,8 @@ def _train_folded_trial(config: Config, overrides: Sequence[str], trial: Trial) 
     store = open_store(config.tracking.uri)
     if result := ended_trial(store, trial):
         return result
-    run_tags, earlier = _trial_record(store, config, overrides, trial, folds.prepare_folds(config, store))
+    fingerprint = folds.prepare_folds(config, store, [store.get_run(trial.parent)])
+    run_tags, earlier = _trial_record(store, config, overrides, trial, fingerprint)
     with folds.open_parent(store, config, run_tags, earlier, trial.name) as parent:
         return _train_folds_in_turn(store, config, overrides, parent, trial.stop)
 
@@ -184,6 +187,8 @@ def start_or_continue(
     if fork_of:
         origin = f"{identity.settings} {fork_of.id} {run_tags[tags.FORKED_AT]}"
         identity = dataclasses.replace(identity, settings=hashlib.sha256(origin.encode()).hexdigest())
+    dataset = as_recorded(dataset, continuable_runs(store, config, identity.settings))
+    identity = dataclasses.replace(identity, data=dataset.fingerprint)
     run_tags = run_tags | identity_tags(identity) | ({} if fork_of else _weights_tags(config, store))
     with open_matching_run(command, store, config, identity, run_tags) as run:
         return train_open_run(run, dataset)
@@ -194,12 +199,13 @@ def prepare_like(run: RunInfo | None, config: Config, store: Store) -> Dataset:
     stored = None
     with contextlib.suppress(FileNotFoundError):
         stored = fetch(store, run, PREPROCESSOR) if run else None
-    return prepare_for(config, store, stored)
+    return as_recorded(prepare_for(config, store, stored), [run] if run else [])
 
 
 def train_open_run(
     run: OpenRun, dataset: Dataset, prune: Pruner | None = None, halt: Halt | None = None
 ) -> RunResult:
+    _refuse_to_change_a_registered_model(run)
     # A run keeps the preprocessor that it started with, even where a later release would fit another.
     folder = run.recorder.files / PREPROCESSOR
     if not folder.exists():
@@ -208,6 +214,27 @@ def train_open_run(
     elif Preprocessor.load(folder) != dataset.preprocessor:
         dataset = prepare_for(run.config, run.store, folder)
     return execute_history(run, dataset, prune, halt)
+
+
+def _refuse_to_change_a_registered_model(run: OpenRun) -> None:
+    """Most versions point at a logged model, which an extension leaves alone. Some point at the run."""
+    earlier = run.earlier
+    if not earlier or not earlier.has_ended:
+        return
+    is_as_long = earlier.tags[tags.LENGTH] == run.tags[tags.LENGTH]
+    if is_as_long and earlier.tags.get(tags.STOPPED_EARLY) != "time":
+        return  # it only gives its result again
+    with run.store.errors():
+        versions = versions_that_follow(run.store, earlier.id)
+    if versions:
+        trainer = dataclasses.asdict(run.config.trainer)
+        limits = [name for name in ("epochs", "max_steps", "max_minutes") if trainer[name] is not None]
+        overrides = [f"trainer.{name}={trainer[name]}" for name in limits]
+        fork = command_for(run.store, "fork", earlier.id[:12], *overrides)
+        raise UserError(
+            f"Extending {earlier.name} would change the registered model {versions[0]}, which points at it.\n"
+            f"To go on from its checkpoint as a new run: {fork}"
+        )
 
 
 def point_out_search_keys(config: Config, used: Sequence[str] = ()) -> None:

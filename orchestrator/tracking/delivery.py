@@ -18,6 +18,7 @@ from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, Stamp, stamps
 from orchestrator.tracking.journal import Entry, last_status, read_entries
+from orchestrator.tracking.logged_model import is_in_model, log_model, versions_that_follow
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.store import Store, describe, write_once
 
@@ -42,6 +43,9 @@ class Delivery:
         journal_size = folder.journal.stat().st_size if folder.journal.exists() else 0
         self._offset: int = min(sent.get("offset", 0), journal_size)
         self._files: dict[str, Stamp] = sent.get("files", {})
+        # Earlier releases kept the model among the run's artifacts, and such a run goes on doing so.
+        self._mirrors_model = any(map(is_in_model, self._files))
+        self._is_model_registered = False
         self._run: Any = None  # as MLflow had it when this began, or after the last failure
         self._steps: dict[str, set[int]] = {}
         self._ending: Entry | None = None  # a final status that waits for the files
@@ -70,6 +74,7 @@ class Delivery:
     def count_as_sent(self, names: list[str]) -> None:
         """For files that were just downloaded from the store."""
         self._files |= {name: stamp for name, stamp in stamps(self._folder.files).items() if name in names}
+        self._mirrors_model = any(map(is_in_model, self._files))
 
     def send(self) -> None:
         """Send the records, then the files, then the final status. Raises RunLost, or what MLflow raises."""
@@ -81,6 +86,8 @@ class Delivery:
             self._send_files(artifacts, source, files)
         # The status goes last, so that a FINISHED run is whole.
         if ending:
+            if ending["status"] == "FINISHED" and not self.is_cancelled:
+                self.send_model()
             with self._snapshot(artifacts) as (source, files):
                 self._send_files(artifacts, source, files)
             if self.is_cancelled:
@@ -90,6 +97,28 @@ class Delivery:
         if self._saved != (offset, self._files) and not self.is_cancelled:
             write_versioned(self._folder.delivered, FORMAT, {"offset": offset, "files": self._files})
             self._saved = offset, dict(self._files)
+
+    def send_model(self) -> None:
+        """Log the model of a run that has finished, unless MLflow has all of it."""
+        if not self._mirrors_model:
+            self._mirrors_model = not log_model(self._store, self._folder.run_id, self._folder.files)
+
+    def mirrored_files(self) -> dict[str, Stamp]:
+        """Return the files that belong among the run's artifacts."""
+        files = stamps(self._folder.files)
+        model = {name: stamp for name, stamp in files.items() if is_in_model(name)}
+        sent = {name: stamp for name, stamp in self._files.items() if is_in_model(name)}
+        if self._mirrors_model and (model == sent or not sent or not self._must_keep_model()):
+            return files
+        return {name: stamp for name, stamp in files.items() if name not in model} | sent
+
+    def _must_keep_model(self) -> bool:
+        """A registered run is not extended, but a run may be registered while it is being extended."""
+        if not self._is_model_registered:
+            if versions := versions_that_follow(self._store, self._folder.run_id):
+                warn(f"the artifact `model` stays as it was, since it is registered as {versions[0]}.")
+            self._is_model_registered = bool(versions)
+        return self._is_model_registered
 
     def send_records(self) -> tuple[int, Entry | None]:
         """Send new metrics, params and tags. Returns the journal's offset, and a final status yet to send."""
@@ -125,7 +154,8 @@ class Delivery:
 
         During a slow upload, training replaces the checkpoints and their index.
         """
-        source, files = self._folder.files, stamps(self._folder.files)
+        source = self._folder.files
+        files = self.mirrored_files()
         if artifacts.folder or files == self._files:
             yield source, files
             return
@@ -134,7 +164,7 @@ class Delivery:
                 for name in self._unsent(files):
                     with contextlib.suppress(FileNotFoundError):
                         link_or_copy(source / name, Path(kept, name))
-                linked, files = files, stamps(source)
+                linked, files = files, self.mirrored_files()
                 if linked == files:
                     break
             yield Path(kept), linked

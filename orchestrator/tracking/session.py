@@ -10,7 +10,7 @@ from orchestrator.compat.mlflow import NAMED_STORES, import_mlflow, is_outage, l
 from orchestrator.errors import UserError
 from orchestrator.terminal import count, note, warn
 from orchestrator.tracking import tags
-from orchestrator.tracking.artifacts import Artifacts, stamps
+from orchestrator.tracking.artifacts import Artifacts
 from orchestrator.tracking.delivery import Delivery, RunLost
 from orchestrator.tracking.journal import Journal
 from orchestrator.tracking.run_folder import RunFolder
@@ -60,12 +60,16 @@ def restore_artifacts(store: Store, run: RunInfo) -> None:
     folder = RunFolder(store, run.id)
     if not (store.is_ours(run.tags) and folder.journal.exists()):
         return
+    delivery = Delivery(store, folder)
     with store.errors():
-        missing = stamps(folder.files).keys() - Artifacts(store, run.artifact_uri).names()
+        missing = delivery.mirrored_files().keys() - Artifacts(store, run.artifact_uri).names()
     if missing:
         note(f"Putting back {count(len(missing), 'file')} of {run.name} that MLflow lacks.")
         folder.mark_unsettled()
         settle_runs(store)
+        with folder.if_free() as is_free, store.errors():
+            if is_free and run.status == "FINISHED":
+                delivery.send_model()
 
 
 def _settle(store: Store, folder: RunFolder) -> None:

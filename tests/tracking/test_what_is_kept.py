@@ -38,6 +38,8 @@ def test_resume_puts_back_deleted_artifacts(cli, workdir, extension):
     shutil.rmtree("mlruns")
     assert cli("resume", "last", *extension).returncode == 0
     names = set(Artifacts(store, store.get_run(run_id).artifact_uri).names())
+    newest = store.client.search_logged_models([store.get_run(run_id).experiment_id])[0]
+    names |= {f"model/{name}" for name in Artifacts(store, newest.artifact_location).names()}
     assert names == set(stamps(workdir / ".orchestrator/runs" / run_id / "files"))
     assert {name.partition("/")[0] for name in names} >= {"graph", "preprocessor", "numerics.json"}
 
