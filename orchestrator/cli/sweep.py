@@ -1,6 +1,5 @@
 """`-m`, and `resume SWEEP`."""
 
-import shlex
 from collections.abc import Sequence
 
 from orchestrator.config.search_path import ConfigDir
@@ -20,21 +19,21 @@ SHOWN_TRIALS = 30
 
 
 def run(overrides: Sequence[str], config_dir: ConfigDir = None) -> None:
-    _report(start_sweep(overrides, config_dir), config_dir)
+    _report(start_sweep(overrides, config_dir))
 
 
 def resume(store: Store, sweep: RunInfo, overrides: Sequence[str], config_dir: ConfigDir = None) -> None:
-    _report(resume_sweep(store, sweep, overrides, config_dir), config_dir)
+    _report(resume_sweep(store, sweep, overrides, config_dir))
 
 
-def _report(sweep: SweepResult, config_dir: ConfigDir) -> None:
+def _report(sweep: SweepResult) -> None:
     _print_ranking(sweep)
     print(f"Finished {sweep.name} ({sweep.id[:12]}): {tally(sweep.trials)}.")
     if (best := best_trial(sweep.trials, sweep.objective)) and sweep.objective:
         score = wording.score(best.score)
         print(f"  best  {sweep.objective.metric} {score} with {sweep.space.name(best.choices)}")
         if best.paused_at or best.since:
-            _print_replay(sweep.store.get_run(best.run_id or ""), config_dir)
+            _print_replay(sweep.store, sweep.store.get_run(best.run_id or ""))
     if sweep.left:
         more = command_for(sweep.store, "resume", sweep.name)
         print(f"search.max_minutes left no time for {count(sweep.left, 'trial')}. To go on: {more}")
@@ -55,7 +54,6 @@ def _print_ranking(sweep: SweepResult) -> None:
         print(f"... and {len(order) - len(shown):,} more.")
 
 
-def _print_replay(member: RunInfo, config_dir: ConfigDir) -> None:
-    where = f" --config-dir {shlex.quote(str(config_dir))}" if config_dir else ""
+def _print_replay(store: Store, member: RunInfo) -> None:
     print(f"  weights_sha256 {member.tags[tags.WEIGHTS_SHA256]}")
-    print(f"Replay its schedule as one run: {Summary.of(member, '').repeat_command()}{where}")
+    print(f"Replay its schedule as one run: {Summary.of(member, '').repeat_command(store)}")

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.cli.arguments import Parser, print_json
+from orchestrator.destinations import replacing_file
 from orchestrator.errors import UserError, writing_to
 from orchestrator.files import write_atomically
 from orchestrator.reports.comparison import Comparison, compare
-from orchestrator.reports.selection import Condition, select
+from orchestrator.reports.selection import Condition, select, sort_remark
 from orchestrator.reports.summary import Summary
 from orchestrator.reports.tables import csv_table, fold
 from orchestrator.reports.text import comparison_text, runs_text
@@ -76,6 +77,8 @@ def list_runs(arguments: list[str]) -> None:
     )
     if conditions or options.sort:
         found = select(list(found), conditions, options.sort)
+        if options.sort and (remark := sort_remark(found, options.sort)):
+            note("\n".join(fold(remark, terminal_width())))
     found = iter(list(found)[::-1] if options.reverse else found)
     shown = list(itertools.islice(found, options.limit))
 
@@ -113,7 +116,7 @@ def compare_runs(arguments: list[str]) -> None:
     comparison = compare(store, [find_run(store, reference) for reference in options.runs])
 
     if options.json:
-        content = comparison.as_dict()
+        content = comparison.as_dict(store)
         print_json(content | {key: content[key][: options.limit] for key in ("runs", "groups")})
     elif options.csv:
         print_csv(one.facts() | comparison.settings(one) for one in comparison.runs[: options.limit])
@@ -128,9 +131,18 @@ def compare_runs(arguments: list[str]) -> None:
 def _write_page(store: Store, comparison: Comparison, file: Path) -> None:
     from orchestrator.reports.page import page_of
 
-    page, fix = page_of(store, comparison), "Give --html a file that you can write."
-    with writing_to(file, fix):
-        if file.is_dir():
-            raise UserError(f"Cannot write {file}: it is a folder.\n{fix}")
-        write_atomically(file, page)
+    fix = "Give --html a file that you can write."
+    with replacing_file(file, fix) as unfinished:
+        if file.suffix.lower() not in (".html", ".htm") and file.exists() and not _is_a_page(file):
+            raise UserError(f"--html {file} would replace a file that is no page.\nName another file.")
+        page = page_of(store, comparison)
+        with writing_to(file, fix):
+            write_atomically(unfinished, page)
     note(f"Wrote {file}")
+
+
+def _is_a_page(file: Path) -> bool:
+    """An empty file counts, as one that was just made for the page does."""
+    opening = b"<!doctype html"
+    with file.open("rb") as stream:
+        return stream.read(len(opening)).lower() in (opening, b"")

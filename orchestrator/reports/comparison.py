@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from orchestrator.errors import UserError
 from orchestrator.reports import wording
-from orchestrator.reports.summary import Summary, is_known_only_at_the_end, number
+from orchestrator.reports.summary import Summary, is_known_only_at_the_end, number, order_of_bases
 from orchestrator.tracking import tags
+from orchestrator.tracking.comparable import ScoreBasis
 from orchestrator.tracking.store import Query, RunInfo, Store
 
 MEASURES = ("best", "last", "test", "examples_per_s", "seconds")
@@ -66,7 +67,13 @@ class Comparison:
     @cached_property
     def runs(self) -> list[Summary]:
         members = (member for group in self.groups for member in group.members)
-        return sorted(members, key=lambda member: _rank(member, member.best))
+        order = order_of_bases(member for group in self.groups for member in group.members)
+        return sorted(members, key=lambda member: _rank(member, member.best, order))
+
+    @cached_property
+    def is_ranked(self) -> bool:
+        """Whether all the scores compare with each other."""
+        return len(self.metrics) == 1 and len(order_of_bases(self.runs)) == 1
 
     @property
     def metrics(self) -> list[str]:
@@ -75,8 +82,8 @@ class Comparison:
     @property
     def best(self) -> Summary | None:
         first = self.runs[0]
-        is_ranked = len(self.metrics) == 1 and first.best is not None and first.state in _STATE_ORDER
-        return first if is_ranked else None
+        has_score = first.best is not None and first.state in _STATE_ORDER
+        return first if self.is_ranked and has_score else None
 
     @cached_property
     def labels(self) -> dict[str, str]:
@@ -86,7 +93,7 @@ class Comparison:
         settings = _settings(summary)
         return {key: settings.get(key) for key in self.keys}
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self, store: Store) -> dict[str, Any]:
         groups = [
             {"runs": [member.run.id for member in group.members], "settings": group.settings}
             | {measure: (spread := group.spread(measure)) and spread._asdict() for measure in MEASURES}
@@ -96,7 +103,7 @@ class Comparison:
             "settings": self.keys,
             "runs": [run.facts() | {"settings": self.settings(run)} for run in self.runs],
             "groups": groups,
-            "best": self.best and {"id": self.best.run.id, "command": self.best.repeat_command()},
+            "best": self.best and {"id": self.best.run.id, "command": self.best.repeat_command(store)},
             "warnings": self.warnings,
         }
 
@@ -108,6 +115,7 @@ def compare(store: Store, chosen: Sequence[RunInfo]) -> Comparison:
     summaries = [Summary.of(run, experiments.get(run.experiment_id, "")) for run in runs.values()]
     if len(chosen) == 1 and chosen[0].is_sweep:
         summaries = _scored_as_the_sweep(store, summaries, Summary.of(chosen[0], ""))
+        summaries = _without_rows_that_seeds_chose(summaries)
     settings = [_settings(summary) for summary in summaries]
     keys = _differing(settings)
     title = ", ".join(run.name for run in chosen) if len(chosen) <= 3 else f"{len(summaries):,} runs"
@@ -141,6 +149,21 @@ def _scored_as_the_sweep(store: Store, trials: list[Summary], sweep: Summary) ->
     return [rescored.get(trial.run.id, trial) for trial in trials]
 
 
+def _without_rows_that_seeds_chose(trials: list[Summary]) -> list[Summary]:
+    """A script may split its rows by its seed. Trials whose rows differ for that reason alone are samples."""
+    rows_by_seed = defaultdict(set)
+    for trial in trials:
+        if trial.validation_fingerprint:
+            rows_by_seed[trial.params.get("seed")].add(trial.validation_fingerprint)
+    if not trials[0].run.script or any(len(rows) > 1 for rows in rows_by_seed.values()):
+        return trials
+    plain = []
+    for trial in trials:
+        kept = {key: value for key, value in trial.run.tags.items() if key != tags.VALIDATION_FINGERPRINT}
+        plain.append(replace(trial, run=replace(trial.run, tags=kept)))
+    return plain
+
+
 def _settings(summary: Summary) -> dict[str, str]:
     run_tags = summary.run.tags
     sources = {name: run_tags.get(name) for name in (tags.FORKED_FROM, tags.DESCENDS_FROM)}
@@ -164,8 +187,7 @@ def _grouped(
     alike: defaultdict[object, list[tuple[Summary, dict[str, str]]]] = defaultdict(list)
     repeats: Counter[object] = Counter()
     for summary, values in zip(summaries, settings, strict=True):
-        data = summary.data_fingerprint, summary.validation_fingerprint
-        identity = (*(values.get(key) for key in keys if key != "seed"), summary.metric, data)
+        identity = (*(values.get(key) for key in keys if key != "seed"), summary.basis)
         # The same seed again is no new sample, and would shrink the spread.
         repeats[identity, values.get("seed")] += summary.state == "finished"
         is_sample = summary.state == "finished" and repeats[identity, values.get("seed")] == 1
@@ -177,20 +199,28 @@ def _grouped(
             seeds = (values.get("seed", "") for _, values in members)
             shared["seed"] = ",".join(sorted(seeds, key=lambda seed: (len(seed), seed)))
         groups.append(Group([summary for summary, _ in members], shared))
-    return sorted(groups, key=lambda group: _rank(group.members[0], group.mean("best")))
+    order = order_of_bases(summaries)
+    return sorted(groups, key=lambda group: _rank(group.members[0], group.mean("best"), order))
 
 
-def _rank(summary: Summary, score: float | None) -> tuple[int, bool, str, float]:
+def _rank(
+    summary: Summary, score: float | None, order: dict[ScoreBasis, int]
+) -> tuple[int, bool, int, float]:
     signed = (score or 0.0) * (-1 if summary.maximize else 1)
-    return _STATE_ORDER.get(summary.state, 4), score is None, summary.metric or "", signed
+    return _STATE_ORDER.get(summary.state, 4), score is None, order.get(summary.basis, 0), signed
 
 
 def warnings_about(store: Store, summaries: Sequence[Summary]) -> list[str]:
     warnings = []
-    if sides := _sides(summaries, lambda one: one.data_fingerprint):
-        warnings.append(f"The runs used different data, so their scores do not compare: {sides}.")
-    elif sides := _sides(summaries, lambda one: one.validation_fingerprint):
-        warnings.append(f"The runs were validated on different rows, so scores do not compare: {sides}.")
+    scored = [summary for summary in summaries if summary.best is not None]
+    apart = "so each side is ranked by itself, and none is called best"
+    has_one_metric = not _sides(scored, lambda one: one.metric)
+    if sides := _sides(scored, lambda one: str(one.basis.data)):
+        warnings.append(f"The runs used different data, {apart}: {sides}.")
+    elif has_one_metric and (sides := _sides(scored, lambda one: str(one.basis.target))):
+        warnings.append(f"The runs have different targets, weights or losses, {apart}: {sides}.")
+    elif sides := _sides(scored, lambda one: str(one.basis.rows)):
+        warnings.append(f"The runs were validated on different rows, {apart}: {sides}.")
     if sides := _sides(summaries, lambda one: one.metric):
         warnings.append(f"The runs have different main metrics, so none is called best: {sides}.")
     if crowded := _shared_their_machine(store, summaries):

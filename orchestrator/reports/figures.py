@@ -129,7 +129,7 @@ def settings(comparison: Comparison) -> tuple[list[Scatter], list[Bar]]:
         for rank, summary in ranked_runs(comparison)
         if summary.best is not None and summary.state in ("finished", "pruned")
     ]
-    if len(comparison.metrics) != 1 or len(scored) < 2 or not comparison.keys:
+    if not comparison.is_ranked or len(scored) < 2 or not comparison.keys:
         return [], []
     scores = [score for _, _, score in scored]
     chosen = [comparison.settings(summary) for _, summary, _ in scored]

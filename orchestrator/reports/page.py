@@ -30,6 +30,7 @@ def page_of(store: Store, comparison: Comparison) -> str:
         "page.html",
         comparison=comparison,
         best=best,
+        command=best and best.repeat_command(store),
         groups=groups,
         columns=[*text.differences(comparison, groups), *text.measures(groups)],
         curves=figures.curves(store, comparison),

@@ -9,10 +9,14 @@ from typing import Any, Self
 
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.reports.summary import Summary, number
+from orchestrator.tracking import tags
+from orchestrator.tracking.comparable import ScoreBasis, basis_of
 
 _ORDERINGS: dict[str, Any] = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 # The words of the table's headings.
 _ALIASES = {"score": "best", "throughput": "examples_per_s", "time": "seconds", "age": "started"}
+_SCORES = ("best", "last", "test")
+_SPLITS = ("train/", "val/", "test/")
 _LARGEST_FIRST = ("examples_per_s", "started")
 # An ISO time or the start of one, which sorts as text.
 _DATE = re.compile(r"\d{4}(-\d\d(-\d\d(T\d\d(:\d\d){0,2}(\+00:00)?)?)?)?")
@@ -79,21 +83,52 @@ def select(
 ) -> list[Summary]:
     _check_keys(summaries, [condition.key for condition in conditions] + ([sort_key] if sort_key else []))
     chosen = [summary for summary in summaries if all(condition.holds(summary) for condition in conditions)]
-    return sorted(chosen, key=lambda summary: _place(summary, sort_key)) if sort_key else chosen
+    if not sort_key:
+        return chosen
+    sets = _comparable_sets(chosen, sort_key)
+    return sorted(chosen, key=lambda summary: _place(summary, sort_key, sets.get(summary.run.id, 0)))
 
 
-def _place(summary: Summary, key: str) -> tuple[Any, ...]:
-    """Scores go best first, and each metric by itself. Runs without the value go last."""
+def sort_remark(summaries: Sequence[Summary], key: str) -> str | None:
+    """Say how to choose, if sorting by `key` gives several rankings one after another."""
+    sets = len(set(_comparable_sets(summaries, key).values()))
+    if sets < 2:
+        return None
+    return (
+        f"These runs fall into {sets} sets with other data, targets or metrics. Each is sorted by itself. "
+        "A filter such as data.target=NAME picks one."
+    )
+
+
+def _comparable_sets(summaries: Sequence[Summary], key: str) -> dict[str, int]:
+    """Give each run that has this score the number of the set that it compares with."""
+    key = _ALIASES.get(key, key)
+    if key not in _SCORES and not key.startswith(_SPLITS):
+        return {}
+    by_id = {summary.run.id: summary for summary in summaries}
+    numbers: dict[ScoreBasis, int] = {}
+    sets = {}
+    for summary in sorted(summaries, key=lambda summary: -summary.run.start_time):
+        if number(value_of(summary, key)) is not None:
+            # A sweep has the score of its best trial.
+            scored = by_id.get(summary.run.tags.get(tags.BEST_TRIAL, ""), summary)
+            basis = basis_of(scored.run, summary.metric if key in _SCORES else key)
+            sets[summary.run.id] = numbers.setdefault(basis, len(numbers))
+    return sets
+
+
+def _place(summary: Summary, key: str, comparable_set: int) -> tuple[Any, ...]:
+    """Scores go best first, and each comparable set by itself. Runs without the value go last."""
     key = _ALIASES.get(key, key)
     value = summary.run.start_time if key == "started" else value_of(summary, key)
     amount = number(value)
     if amount is None:
         return (1, value) if isinstance(value, str) else (2,)
-    if key in ("best", "last", "test"):
-        return 0, summary.metric, -amount if summary.maximize else amount
+    if key in _SCORES:
+        return 0, summary.metric, comparable_set, -amount if summary.maximize else amount
     is_main_metric = "/" in key and key.partition("/")[2] == (summary.metric or "").partition("/")[2]
     largest_first = key in _LARGEST_FIRST or (is_main_metric and summary.maximize)
-    return 0, "", -amount if largest_first else amount
+    return 0, comparable_set, -amount if largest_first else amount
 
 
 def _check_keys(summaries: Sequence[Summary], keys: Iterable[str]) -> None:

@@ -4,13 +4,16 @@ import json
 import math
 import shlex
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
+from orchestrator.config.script import FIT_CALL
 from orchestrator.tracking import tags
-from orchestrator.tracking.store import RunInfo
+from orchestrator.tracking.comparable import ScoreBasis, basis_of
+from orchestrator.tracking.store import RunInfo, Store
 
 THROUGHPUT, MEAN_THROUGHPUT = "throughput/examples_per_s", "throughput/mean_examples_per_s"
 TOTAL_TIME = "time/total_s"
@@ -81,10 +84,6 @@ class Summary:
         return self.run.tags.get(tags.DEVICE)
 
     @property
-    def data_fingerprint(self) -> str | None:
-        return self.run.tags.get(tags.DATA_FINGERPRINT)
-
-    @property
     def validation_fingerprint(self) -> str | None:
         return self.run.tags.get(tags.VALIDATION_FINGERPRINT)
 
@@ -104,20 +103,40 @@ class Summary:
     def params(self) -> dict[str, str]:
         return {**self.run.params, **self.changes}
 
-    def repeat_command(self) -> str | None:
-        """The thread count and XLA are spelled out, because they change the bits."""
+    @cached_property
+    def basis(self) -> ScoreBasis:
+        return basis_of(self.run, self.metric)
+
+    def repeat_command(self, store: Store) -> str | None:
+        """Return the command that trains this run again, or None if there is none."""
         run_tags = self.run.tags
-        if tags.OVERRIDES not in run_tags:
+        if tags.OVERRIDES not in run_tags or self.run.script == FIT_CALL:
             return None
+        typed = json.loads(run_tags[tags.OVERRIDES])
+        if self.run.script or tags.RERUN_OF in run_tags:
+            # Only the record has a script's seed, arguments and code as they were.
+            if not self.run.has_ended:
+                return None
+            arguments = ["rerun", self.run.id[:12]]
+        else:
+            later = self.changes | self._pinned_settings()
+            arguments = [text for text in typed if text.partition("=")[0].lstrip("+") not in later]
+            arguments += [f"{key}={value}" for key, value in later.items()]
+        if not store.is_default:
+            arguments = [text for text in arguments if not text.startswith("tracking.uri=")]
+            arguments.append(f"tracking.uri={store.shown_uri}")
+        return shlex.join(["python", "-m", "orchestrator", *arguments])
+
+    def _pinned_settings(self) -> dict[str, str]:
+        """The thread count and XLA change the bits, and `last` and `best` mean another run by now."""
+        run_tags = self.run.tags
         pinned = {
             "device.threads": run_tags.get(tags.THREADS),
             "trainer.jit": run_tags.get(tags.JIT, "").lower(),
         }
-        later = self.changes | {key: value for key, value in pinned.items() if value}
-        typed = json.loads(run_tags[tags.OVERRIDES])
-        arguments = [text for text in typed if text.partition("=")[0].lstrip("+") not in later]
-        arguments += [f"{key}={value}" for key, value in later.items()]
-        return shlex.join(["python", "-m", "orchestrator", *arguments])
+        if self.run.params.get("init_from") in ("last", "best"):
+            pinned["init_from"] = run_tags.get(tags.INITIALISED_FROM)
+        return {key: value for key, value in pinned.items() if value}
 
     def facts(self) -> dict[str, Any]:
         """The same names in JSON, in CSV and in filters."""
@@ -139,6 +158,15 @@ class Summary:
             "seconds": self.seconds,
             "device": self.device,
         }
+
+
+def order_of_bases(summaries: Iterable[Summary]) -> dict[ScoreBasis, int]:
+    """Number the sets of runs whose scores compare, starting with that of the newest run."""
+    scored = [summary for summary in summaries if summary.best is not None]
+    order: dict[ScoreBasis, int] = {}
+    for summary in sorted(scored, key=lambda summary: -summary.run.start_time):
+        order.setdefault(summary.basis, len(order))
+    return order
 
 
 def is_known_only_at_the_end(metric: str | None) -> bool:

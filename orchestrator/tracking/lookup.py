@@ -7,8 +7,9 @@ import re
 from collections.abc import Mapping
 
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.terminal import note
+from orchestrator.terminal import count, note
 from orchestrator.tracking import tags
+from orchestrator.tracking.comparable import basis_of
 from orchestrator.tracking.store import Query, RunInfo, Store
 
 
@@ -80,8 +81,15 @@ def _best(newest_first: list[RunInfo], where: str) -> RunInfo:
     ]
     if not scored:
         raise UserError(f"No run of {where} has a validation score yet.\nName a run instead.")
-    newest = scored[0].tags
-    sign = 1 if newest[tags.DIRECTION] == "maximize" else -1
+    newest = scored[0]
+    basis = basis_of(newest, newest.tags[tags.MAIN_METRIC])
     # Oldest first, so that a tie goes to the earlier run, as in a sweep's table.
-    alike = (run for run in reversed(scored) if run.tags[tags.MAIN_METRIC] == newest[tags.MAIN_METRIC])
+    alike = [run for run in reversed(scored) if basis_of(run, run.tags[tags.MAIN_METRIC]) == basis]
+    if len(alike) < len(scored):
+        others = count(len(scored) - len(alike), "run")
+        note(
+            f"The best is chosen among the runs that are scored as {newest.name} is, and not among "
+            f"{others} with other data, another target or another metric. To use one of those, name it."
+        )
+    sign = 1 if newest.tags[tags.DIRECTION] == "maximize" else -1
     return max(alike, key=lambda run: sign * float(run.tags[tags.BEST_SCORE]))
