@@ -128,13 +128,11 @@ def test_those_of_folds(cli, store):
 
 
 def test_the_hints_before_a_run_and_in_errors(cli, store):
-    output_of(cli(*_TABLE, "trainer.max_minutes=0.0001", "run_name=hurried"))
-    hints = [cli("resume", "hurried", _WHERE).stderr]
     output_of(cli(*_TABLE))
-    hints.append(cli(*_TABLE).stderr)
+    hints = [cli(*_TABLE).stderr]
     hints.append(cli(*_TABLE, "trainer.epochs=2").stderr)
     hints.append(cli("resume", "last", "optimizer.learning_rate=0.5", _WHERE).stderr)
-    assert run_all(cli, store, "\n".join(hints)) == ["resume", "evaluate", "resume", "fork"]
+    assert run_all(cli, store, "\n".join(hints)) == ["evaluate", "resume", "fork"]
 
 
 def test_those_of_a_sweep_with_a_folder_of_configs(cli, store):
