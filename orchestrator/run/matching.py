@@ -7,6 +7,7 @@ from typing import Any
 
 from orchestrator.config.identity import Identity, lengthened
 from orchestrator.config.schema import Config
+from orchestrator.config.script import FIT_CALL
 from orchestrator.config.seed import typed_seed
 from orchestrator.errors import RunFailed
 from orchestrator.run.open_run import Command, OpenRun, open_run
@@ -92,7 +93,7 @@ def _remark(store: Store, run: RunInfo, identity: Identity) -> str | None:
         return None
     if run.script:  # only the script itself can tell whether its data is the same
         command = command_for(store, "resume", reference)
-        is_edited = changed == "code" and not run.has_ended
+        is_edited = changed == "code" and not run.has_ended and run.script != FIT_CALL
         return (
             f"the code changed since the unfinished run {run.name}. To go on with that: {command}"
             if is_edited

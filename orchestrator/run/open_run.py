@@ -10,6 +10,7 @@ from typing import Any
 
 from orchestrator.config.identity import differences, modules_of
 from orchestrator.config.schema import Config, flatten, from_dict, params_of
+from orchestrator.config.script import FIT_CALL, is_passed_to_script
 from orchestrator.config.user_code import earlier_code_hash
 from orchestrator.devices.runtime import choose_kernels
 from orchestrator.devices.session import Device
@@ -129,6 +130,8 @@ class OpenRun:
         recorder, is_pruned = self.recorder, progress.stopped_by == "pruning"
         ending = {**ending, tags.STEPS: progress.step, tags.STOPPED_EARLY: progress.stopped_by}
         recorder.log_metrics(progress.step, self.cadence.ledger.metrics() | self.device.sample())
+        if self.config.script.path:  # only now is it known whether there is a model to use
+            recorder.set_tags({tags.DESCRIPTION: provenance.description(self.config, recorder, self.store)})
         recorder.set_tags(ending | {tags.PRUNED: "true" if is_pruned else None})
         metrics = {**(self.earlier.metrics if self.earlier else {}), **recorder.metrics}
         return RunResult.from_record(recorder.id, recorder.name, metrics, ending)
@@ -147,7 +150,9 @@ class OpenRun:
                 recorder.set_tags({tags.NAME: recorder.name})
         else:
             changed = values
-            recorder.log_params(params_of(config, values))
+            # A script's own values are recorded as it receives them.
+            params = params_of(config, values)
+            recorder.log_params({key: value for key, value in params.items() if not is_passed_to_script(key)})
         if "notes" in changed:
             recorder.set_tags({tags.DESCRIPTION: provenance.description(config, recorder, self.store)})
         provenance.store_code(config, recorder.files)
@@ -204,5 +209,7 @@ def open_run(
         except Stopped as stop:
             can_repeat = config.resume == "auto" and tags.FORKED_FROM not in run_tags  # `last` has changed
             advice = provenance.how_to_continue(store, recorder.id[:12], can_repeat)
+            if config.script.path == FIT_CALL:
+                advice = "To continue, make the same call again."
             stop.message = f"Stopped {recorder.name}.\n{advice}"
             raise

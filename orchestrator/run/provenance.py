@@ -17,7 +17,9 @@ from orchestrator.credentials.stored_files import stored_modules
 from orchestrator.files import refuse_newer_format, whole_folder
 from orchestrator.inference.model_files import CODE
 from orchestrator.redaction import override_without_secrets, redact
+from orchestrator.run.next_commands import next_commands
 from orchestrator.tracking import tags
+from orchestrator.tracking.logged_model import FOLDER as MODEL
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import Store
 
@@ -87,13 +89,7 @@ def description(config: Config, recorder: Recorder, store: Store) -> str:
     def verbatim(text: str) -> str:
         return "".join(f"    {line}\n" for line in text.splitlines())
 
-    reference = recorder.id[:12]
-    commands = [
-        ("resume", reference),
-        ("evaluate", reference),
-        ("predict", reference, "INPUT"),
-        ("export", reference, "DIR"),
-    ]
+    commands = next_commands(config, recorder.id[:12], has_model=(recorder.files / MODEL).exists())
     notes = f"Notes:\n\n{verbatim(redact(config.notes)[:4000])}\n" if config.notes else ""
     lines = "\n".join(command_for(store, *words) for words in commands)
     return f"{notes}To continue or use this run:\n\n{verbatim(lines)}"

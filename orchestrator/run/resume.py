@@ -23,6 +23,7 @@ from orchestrator.redaction import HASHED_SECRET, redact
 from orchestrator.run import stored_config
 from orchestrator.run.folds import trains_all_folds
 from orchestrator.run.hidden_values import with_secrets
+from orchestrator.run.next_commands import fork_words
 from orchestrator.run.open_run import keep_kernels, open_run, started_command
 from orchestrator.run.provenance import (
     CODE,
@@ -51,7 +52,7 @@ def resume(
         config, changed = resumed_config(store, run, overrides, config_dir)
         if needs_supervisor(config):
             return supervised_on(store, run, resume, overrides, config_dir)
-        as_fork = command_for(store, "fork", run.id[:12], *overrides)
+        as_fork = command_for(store, *fork_words(run, config, overrides, config_dir))
         if tags.DIVERGED in run.tags:
             raise UserError(
                 f"Run {run.name} diverged at step {run.tags[tags.DIVERGED]}, and would do so again.\n"
@@ -147,7 +148,7 @@ def resumed_config(
     changed = changed_settings(before, config)
     if refused := {key: values for key, values in changed.items() if key not in LENGTH_KEYS}:
         listed = ", ".join(f"{key} ({old} -> {new})" for key, (old, new) in refused.items())
-        as_fork = command_for(store, "fork", run.id[:12], *overrides)
+        as_fork = command_for(store, *fork_words(run, config, overrides, config_dir))
         fix = (
             f"Run the {'script' if run.script else 'folds'} anew with them."
             if run.script or has_folds(run)

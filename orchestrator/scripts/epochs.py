@@ -13,6 +13,7 @@ from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.scripts.random_ops import RandomCounters
 from orchestrator.scripts.read_ahead import ReadAhead, allowed_read_ahead
+from orchestrator.scripts.scored_rows import StreamedTargets
 from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.stepper import ModelStepper
 from orchestrator.scripts.stream import EpochBlock, Position, Stream
@@ -34,6 +35,7 @@ class Evaluator:
     stepper_for: Callable[[Stream], ModelStepper]
     frequency: Any
     ledger: TimeLedger
+    targets: StreamedTargets | None = None
 
     def evaluate(self) -> dict[str, Any]:
         self.model.stop_evaluating = False
@@ -43,6 +45,8 @@ class Evaluator:
         self.stream.begin_epoch()
         last_logs = {} if self.stream.next_item is None else self._run_batches()
         logs = keras_fit.pythonify_logs(keras_fit.epoch_logs(self.model, last_logs))
+        if self.targets:
+            self.targets.end_pass()
         self.callbacks.all.on_test_end(logs)
         return dict(logs)
 
@@ -63,6 +67,8 @@ class Evaluator:
                     with self.ledger.phase("compile"):
                         stepper.trace(steps)()
                 stepper.run(steps, progress)
+                if self.targets:
+                    self.targets.add(steps.block)
                 is_over = stream.is_over_at(steps.block)
                 if stream.has_hooks and (is_over or progress.step % stream.steps_per_execution == 0):
                     hooks.on_test_batch_end(_execution_end(stream, progress.step) - 1, stepper.logs)

@@ -24,6 +24,7 @@ from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.scripts.keras_loop import KerasFit, fit_in_keras
 from orchestrator.scripts.postmortem import FitCourse
 from orchestrator.scripts.runtime import check_runtime, choose_plan
+from orchestrator.scripts.scored_rows import StreamedTargets, tag_scored_rows
 from orchestrator.scripts.session import ScriptRun, Trained
 from orchestrator.scripts.sources import FitSource, Unsupported, open_source
 from orchestrator.scripts.stepper import Steppers, learning_rates, optimizers_of
@@ -149,13 +150,17 @@ def _fit_in_engine(
             stepper.has_run = True
             dataclasses.replace(record, xla=stepper.plan.xla).write(folder)
         _point_out_random_ops(script, step, is_resumed=earlier is not None)
+        tag_scored_rows(script.run.recorder, call)
 
         evaluator = None
         if validation_source:
             held_out = open_stream(validation_source, call.validation_steps, restarts=True)
             stack.callback(held_out.close)
+            targets = None
+            if not validation_source.is_cheap:
+                targets = StreamedTargets(run.recorder, validation_source.structure)
             evaluator = Evaluator(
-                model, held_out, callbacks, steppers.for_validation, call.validation_freq, ledger
+                model, held_out, callbacks, steppers.for_validation, call.validation_freq, ledger, targets
             )
         stack.enter_context(callbacks.watching(run.recorder.files.parent / FITS / str(script.fits)))
         epochs = Epochs(

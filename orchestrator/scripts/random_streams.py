@@ -83,16 +83,22 @@ def _install_hooks() -> None:
         os.register_at_fork(before=_before_fork, after_in_child=_start_forked_child)
 
 
-def _origin() -> str:
-    """Name the function that is handing out work, past the standard library and our hooks."""
+def _origin(kind: str) -> str:
+    """Name the function that is starting a thread, a child or a task, and what it has called to do so.
+
+    An executor starts as many workers as timing asks for, so those are counted apart from all else.
+    """
+    called = ""
     frame: FrameType | None = sys._getframe(1)
     while frame:
         module = str(frame.f_globals.get("__name__"))
-        is_hook = module == __name__ or module.startswith("orchestrator.compat.")
+        is_hook = module == __name__ or module.startswith(("orchestrator.compat.", "wrapt"))
         if not is_hook and module.partition(".")[0] not in sys.stdlib_module_names:
-            return f"{module}:{frame.f_code.co_qualname}"
+            return f"{module}:{frame.f_code.co_qualname} {kind} {called}"
+        if not is_hook:
+            called = module
         frame = frame.f_back
-    return ""
+    return kind
 
 
 def _is_ours(origin: str) -> bool:
@@ -100,13 +106,13 @@ def _is_ours(origin: str) -> bool:
 
 
 def _give_thread_a_stream(thread: threading.Thread) -> None:
-    origin = _origin()
+    origin = _origin("thread")
     if not _is_ours(origin):
         _thread_streams[thread] = current_stream().child(origin)
 
 
 def _new_task_wrapper() -> Callable[[Callable, int], Callable]:
-    origin = _origin()
+    origin = _origin("task")
     if _is_ours(origin):
         return lambda function, _number: function
     seed = current_stream().child(origin).seed
@@ -122,7 +128,7 @@ def _run_task(seed: int, function: Callable, /, *arguments: Any, **named: Any) -
 
 
 def _before_fork() -> None:
-    _this_thread.fork_stream = current_stream().child(_origin())
+    _this_thread.fork_stream = current_stream().child(_origin("fork"))
 
 
 def _start_forked_child() -> None:
@@ -133,7 +139,7 @@ def _start_forked_child() -> None:
 
 
 def _setup_of_spawned_child() -> Callable[[], None]:
-    return functools.partial(_start_spawned_child, current_stream().child(_origin()))
+    return functools.partial(_start_spawned_child, current_stream().child(_origin("spawn")))
 
 
 def _start_spawned_child(stream: RandomStream) -> None:

@@ -10,12 +10,13 @@ from orchestrator.files import write_atomically
 from orchestrator.redaction import redact, value_without_secrets
 from orchestrator.reports.page import comparison_page
 from orchestrator.run.history import WAITING
-from orchestrator.run.matching import can_continue
+from orchestrator.run.matching import can_continue, is_seeded_alike
 from orchestrator.run.provenance import command_for, origin_tags
 from orchestrator.sweeps.data import SharedData
 from orchestrator.sweeps.plan import SweepPlan
+from orchestrator.sweeps.script_sweep import changed_inputs
 from orchestrator.sweeps.trials import Objective, TrialRecord
-from orchestrator.terminal import note, warn
+from orchestrator.terminal import listed, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.labels import current_notes, follow_labels
 from orchestrator.tracking.lookup import find_trained_run, runs_tagged
@@ -44,15 +45,23 @@ def open_parent(store: Store, plan: SweepPlan, fingerprints: list[str], override
     """The unfinished sweep that this command started, or else a new one."""
     wanted = identity_tags(plan, fingerprints)
     with store.lock("sweeps"):
-        alike = _alike(store, plan)
+        alike = [run for run in _alike(store, plan) if is_seeded_alike(run, overrides)]
         same = _same(plan, fingerprints, alike)
-        if unfinished := [run for run in same if can_continue(store, run)]:
-            return Recorder.reopen(store, follow_labels(store, unfinished[0], plan.shared))
-        if same:
+        changes = []
+        for run in (run for run in same if can_continue(store, run)):
+            changed = changed_inputs(store, run)
+            if not changed:
+                return Recorder.reopen(store, follow_labels(store, run, plan.shared))
+            changes.append(f"{listed(changed, 3)} changed since the unfinished sweep {run.name}")
+        if changes:
+            note(f"Starting anew: {changes[0]}.")
+        elif same:
             resume = command_for(store, "resume", same[0].name)
             note(f"Starting anew: {same[0].name} is the same sweep. To add to it: {resume} key=values")
         elif other := next((run for run in alike if not run.has_ended), None):
-            what = "code" if other.tags.get(tags.CODE_HASH) != wanted[tags.CODE_HASH] else "data"
+            what = "data or the pretrained model" if plan.shared.model.get("preset") else "data"
+            if other.tags.get(tags.CODE_HASH) != wanted[tags.CODE_HASH]:
+                what = "code"
             note(f"Starting anew: the {what} changed since the unfinished sweep {other.name}.")
         first_tags = origin_tags(overrides) | wanted
         return Recorder.create(store, plan.shared.name, plan.shared.run_name, first_tags, kind="sweep")

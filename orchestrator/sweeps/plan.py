@@ -15,6 +15,7 @@ from orchestrator.config.identity import differences, essential_values, modules_
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
 from orchestrator.config.script import FIT_CALL, Script
 from orchestrator.config.search_path import PACKAGED_CONF, ConfigDir, groups
+from orchestrator.config.seed import is_fresh
 from orchestrator.errors import UserError
 from orchestrator.redaction import HIDDEN, value_without_secrets, without_secrets
 from orchestrator.sweeps.kinds import KINDS
@@ -272,4 +273,6 @@ def _defining_values(config: Config) -> dict[str, Any]:
 def _chosen_values(config: Config) -> dict[str, Any]:
     """Without defaults, so that a key added by a later release does not rename unfinished sweeps."""
     defaults = {name: key.default for name, key in schema_keys().items()}
+    if config.script.path and is_fresh(config.seed):
+        defaults["seed"] = config.seed  # the sweep drew it, and the command that continues it has none
     return {key: value for key, value in _defining_values(config).items() if value != defaults.get(key)}

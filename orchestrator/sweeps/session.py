@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -62,6 +63,7 @@ class Sweep:
     ledger: TimeLedger  # runs from the command's start
     trials: list[TrialRecord] = field(default_factory=list)
     _best: TrialRecord | None = None  # so far
+    _where: Sequence[str] = ()  # without these arguments, a trial's command could not find its configs
 
     @property
     def record(self) -> SweepRecord:
@@ -102,7 +104,7 @@ class Sweep:
     def request(self, trial: TrialRecord) -> job.TrialRequest:
         config, overrides = self.plan.config_of(trial.choices), self.plan.overrides_alone(trial.choices)
         name, code = self.plan.space.name(trial.choices), self.record.folder / CODE
-        return job.TrialRequest(config, self.parent.id, trial.number, name, overrides, code)
+        return job.TrialRequest(config, self.parent.id, trial.number, name, [*self._where, *overrides], code)
 
     def _save_plan(self) -> None:
         plan, record = self.plan, self.record
@@ -110,6 +112,8 @@ class Sweep:
         folders = [] if plan.shared.script.path else user_conf_folders(plan.configs.config_dir)
         files = ((folder, file) for folder in folders for file in folder.rglob("*.yaml"))
         record.snapshot(CONF, {file.relative_to(folder).as_posix(): file for folder, file in files})
+        if plan.configs.config_dir:
+            self._where = ["--config-dir", str(plan.configs.config_dir)]
         plan.configs.config_dir = record.config_dir
         record.save_plan(plan.space, self.fingerprints)
         self.parent.set_tags(parents.identity_tags(plan, self.fingerprints))

@@ -15,6 +15,7 @@ from orchestrator.sweeps.machines import open_capacity
 from orchestrator.sweeps.plan import SweepPlan, widened
 from orchestrator.sweeps.population import Population
 from orchestrator.sweeps.record import CODE, FOLDER, SweepRecord
+from orchestrator.sweeps.script_sweep import with_shared_seed
 from orchestrator.sweeps.session import Sweep, SweepResult
 from orchestrator.sweeps.space import space_of_command
 from orchestrator.tracking import tags
@@ -48,11 +49,14 @@ def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> Sweep
     ledger = TimeLedger()
     plan = SweepPlan.of(space_of_command(overrides, config_dir), config_dir)
     with Stop() as stop, open_capacity(plan, store_at(plan.shared.tracking.uri)) as capacity:
-        data = SharedData(open_store(plan.shared.tracking.uri, create=not plan.relative_source))
+        data = SharedData.for_plan(
+            open_store(plan.shared.tracking.uri, create=not plan.relative_source), plan
+        )
         plan = parents.settle_source(data, plan)
         fingerprints = data.prepare_all(plan.checked)
         parent = parents.open_parent(data.store, plan, fingerprints, overrides)
         RunFolder(data.store, parent.id).mark_unreported()
+        plan = with_shared_seed(plan, SweepRecord(parent.files / FOLDER))
         return _sweep_type(plan)(plan, parent, data, capacity, fingerprints, ledger).run(stop)
 
 
@@ -64,11 +68,11 @@ def resume_sweep(
         source_id = run.tags.get(tags.INITIALISED_FROM)
         plan = widened(stored.space(), overrides, stored.config_dir or config_dir, source_id)
         with Stop() as stop, open_capacity(plan, store) as capacity:
-            data = SharedData(store)
+            data = SharedData(store, [run])
             fingerprints = data.prepare_all(plan.checked)
             if not set(stored.fingerprints()) <= set(fingerprints):
                 raise UserError(
-                    f"The data has changed since the sweep {run.name} started.\n"
+                    f"The data or the pretrained model has changed since the sweep {run.name} started.\n"
                     "Put it back, pass its new place as data.path, or start a new sweep with -m."
                 )
             return _sweep_type(plan)(

@@ -21,7 +21,7 @@ from orchestrator.tracking.run_folder import RunBusy, RunFolder
 from orchestrator.tracking.store import STALE_AFTER_S, RunInfo, Store, describe
 from orchestrator.tracking.trust import mark_as_downloaded
 
-FORMAT = 1
+FORMAT = 2  # 2 has its model as a logged model, and no longer among its artifacts
 _WAIT_WHEN_STOPPED_S = 3.0
 _LONGEST_NAME = 250
 

@@ -54,7 +54,7 @@ def _python(arguments):
 
     tf.config.threading.set_inter_op_parallelism_threads(1)  # or fit itself would vary from run to run
     sys.argv, sys.path[0] = arguments, str(Path(arguments[0]).resolve().parent)
-    runpy.run_path(arguments[0], run_name="__main__")
+    runpy.run_path(os.path.abspath(arguments[0]), run_name="__main__")
 
 
 def _command(arguments, kill_at, number):

@@ -95,7 +95,8 @@ if __name__ == "__main__":
     callbacks = [{callbacks}]
     print(model.fit(**data, epochs=3, shuffle=False, verbose=0, callbacks=callbacks).history)
     if {trains_twice}:
-        print(model.fit(x, y, epochs=2, validation_split=0.5, shuffle=False, verbose=0, callbacks=callbacks).history)
+        data = dict(x=x, y=y, validation_split=0.5)
+        print(model.fit(**data, epochs=2, shuffle=False, verbose=0, callbacks=callbacks).history)
     if os.path.exists("best.weights.h5"):
         model.load_weights("best.weights.h5")
     print([each.tolist() for each in model.get_weights()], model.evaluate(x, y, verbose=0))

@@ -153,6 +153,15 @@ def test_data_is_read_far_ahead_only_where_nothing_can_tell():
         actor.join()
 
 
+def test_runs_compare_if_their_datasets_validate_on_the_same_targets(workdir):
+    def rows_of(targets, size):
+        held_out = tf.data.Dataset.from_tensor_slices((X, targets)).shuffle(44, seed=size).batch(size)
+        history = our_fit(linear(), X, Y, validation_data=held_out, **QUIET)
+        return run_info(history.run.id).tags["validation_fingerprint"]
+
+    assert rows_of(Y, 44) == rows_of(Y, 22) != rows_of(Y + 1, 44)
+
+
 @pytest.mark.parametrize("changed", ["a slope", "a patience", "a schedule's closure"])
 def test_another_setting_of_a_layer_or_a_callback_is_another_run(changed, workdir, capsys):
     def call(values, leaves):

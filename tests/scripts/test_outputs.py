@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import orchestrator
+from orchestrator.config.seed import is_fresh
 from orchestrator.scripts import fit_checkpoints
 from tests.runs import run_ids, run_info
 from tests.scripts.launch import command
@@ -101,3 +102,14 @@ def test_a_script_has_no_score_if_it_leaves_a_diverged_model(restores, workdir):
     assert command(workdir, "run", *settings, "train.py").returncode == 0
     run_tags = run_info(run_ids()[0]).tags
     assert ("best_score" in run_tags, "diverged_at_step" in run_tags) == (restores, not restores)
+
+
+@pytest.mark.slow
+def test_a_sweeps_trials_share_a_fresh_seed_and_a_diverged_one_fails(workdir, cli_process):
+    (workdir / "train.py").write_text(DIVERGING)
+    done = cli_process("run", "-m", "trainer.postmortem_seconds=0", "script.set.PEAK=0.01,1e6", "train.py")
+    assert done.returncode == 1
+    assert "1 of 2 trials failed" in done.stderr
+    assert "with script.set.PEAK=0.01" in done.stdout
+    (seed,) = {run_info(run).params["seed"] for run in run_ids()}
+    assert is_fresh(int(seed))
