@@ -110,6 +110,6 @@ def test_a_sweeps_trials_share_a_fresh_seed_and_a_diverged_one_fails(workdir, cl
     done = cli_process("run", "-m", "trainer.postmortem_seconds=0", "script.set.PEAK=0.01,1e6", "train.py")
     assert done.returncode == 1
     assert "1 of 2 trials failed" in done.stderr
-    assert "with script.set.PEAK=0.01" in done.stdout
+    assert "with PEAK=0.01" in done.stdout
     (seed,) = {run_info(run).params["seed"] for run in run_ids()}
     assert is_fresh(int(seed))
