@@ -1,6 +1,7 @@
 """The values that a call's Keras callbacks start with: their attributes, closures and globals."""
 
 import collections
+import itertools
 import os
 import re
 import time
@@ -12,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 import psutil
 
+from orchestrator.credentials.detection import masker
 from orchestrator.scripts.digests import digest_of
 from orchestrator.scripts.object_graph import (
     KERAS_OBJECTS,
@@ -22,6 +24,9 @@ from orchestrator.scripts.object_graph import (
 # A text with a digit or a separator may be a dated name, a temporary folder, an id or a key.
 _PLAIN_WORDS = re.compile(r"[^\d/\\]*")
 _SAMPLED_BYTES = 1 << 20
+# A callback may refer to a whole data set, of which the start has to do. Nearer values come first.
+_MOST_ITEMS = 200
+_MOST_VALUES = 10_000
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,14 @@ class CallbackSettings:
     def of(cls, roots: Mapping[str, Any], skipped: Sequence[Any]) -> Self:
         """Collect what `roots` lead to, but for the objects in `skipped`."""
         clocks = _clock_ranges()
+        masked = masker()
         values: dict[str, list[Any]] = collections.defaultdict(list)
         texts = {}
-        for path, value in _leaves(roots, skipped):
+        for path, value in itertools.islice(_leaves(roots, skipped), _MOST_VALUES):
             if isinstance(value, str | os.PathLike):
                 texts[path] = os.fsdecode(value)
+            if isinstance(value, str) and _PLAIN_WORDS.fullmatch(value):
+                value = masked(_name_in(path), value)  # a renewed password changes nothing
             # The items of a container share one digest, so that the record stays small.
             values[path.partition("[")[0].rstrip(":")].append(_lasting(value, clocks))
         digests = {path: digest_of(each, _SAMPLED_BYTES) for path, each in values.items()}
@@ -64,8 +72,8 @@ def _leaves(roots: Mapping[str, Any], skipped: Sequence[Any]) -> Iterator[tuple[
             yield path, value
             continue
         seen[id(value)] = value
-        pending.extend(children_of(path, value))
-        pending.extend(_scalars_in(path, value))
+        pending.extend(itertools.islice(children_of(path, value), _MOST_ITEMS))
+        pending.extend(itertools.islice(_scalars_in(path, value), _MOST_ITEMS))
 
 
 def _scalars_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -78,6 +86,11 @@ def _scalars_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
         # A notebook's code is not hashed, so the numbers in a schedule count here.
         numbers = [each for each in value.__code__.co_consts if type(each) in (int, float)]
         yield path, np.array(numbers, float)
+
+
+def _name_in(path: str) -> str:
+    """Return the last attribute, variable or key of a path."""
+    return re.findall(r"\w+", path)[-1]
 
 
 def _lasting(value: Any, clocks: Sequence[tuple[float, float]]) -> Any:

@@ -75,7 +75,7 @@ class ScriptRun:
         self._main_metric: str | None = None
         self._best: tuple[float, int] | None = None
         self._logged_at: dict[str, int] = {}
-        self._earlier_points: dict[str, dict[int, float]] = {}
+        self._points: dict[str, dict[int, float]] = {}  # of its own curves, in a continued run
         self._restored_seconds: dict[str, float] = {}
         self._said: set[str] = set()
         self._inexact = ""
@@ -134,26 +134,28 @@ class ScriptRun:
         """At the optimizer's step, or one past a name's last point, since MLflow keeps one value a step."""
         self.before_results()
         step = max(self.step, *(self._logged_at.get(name, -1) + 1 for name in values))
-        step = max(self._step_for(name, value, step) for name, value in values.items())
         self._logged_at |= dict.fromkeys(values, step)
         self.run.recorder.log_metrics(step, values)
+        for name, value in values.items():
+            self._log_correction(name, value, step)
         self._report(step, values)
 
-    def _step_for(self, name: str, value: float, step: int) -> int:
-        """Return `step`, or one past the curve if an earlier start logged another value there.
+    def _log_correction(self, name: str, value: float, step: int) -> None:
+        """Add the value to the end of its curve if an earlier start has logged another one at `step`.
 
         MLflow keeps the first value of a step, which would hide the result of a script that was mended.
         """
         earlier = self.run.earlier
         if not earlier or name not in earlier.metrics:
-            return step
-        if name not in self._earlier_points:
+            return
+        if name not in self._points:
             curve = self.run.store.curves([earlier], name)[earlier.id]
-            self._earlier_points[name] = {point.step: point.value for point in curve}
-        points = self._earlier_points[name]
-        if repr(points.get(step, value)) == repr(value):
-            return step
-        return max(points) + 1
+            self._points[name] = {point.step: point.value for point in curve}
+        points = self._points[name]
+        if repr(points.setdefault(step, value)) != repr(value):  # NaN equals NaN here
+            end = max(points) + 1
+            points[end] = value
+            self.run.recorder.log_metrics(end, {name: value})
 
     def note_changing_values(self, before: Mapping[str, int], after: Mapping[str, int]) -> None:
         self.changing_values |= {path for path in {*before, *after} if before.get(path) != after.get(path)}
