@@ -13,7 +13,6 @@ from orchestrator.credentials import detection
 from orchestrator.credentials.arguments import map_values
 from orchestrator.credentials.detection import HIDDEN as HIDDEN
 from orchestrator.credentials.detection import VARIABLE_REFERENCE
-from orchestrator.credentials.detection import is_secret as is_secret
 
 HASHED_SECRET = "<secret>"
 ARGUMENTS = "arguments"  # the last part of the key that holds a script's command line

@@ -79,16 +79,6 @@ _remembered: set[str] = set()
 _aliases: dict[str, Sequence[str]] = {}
 
 
-def is_secret(name: str, text: str) -> bool:
-    """Return whether a text that is held under this name is a secret, or has one in it.
-
-    Args:
-        name: That of a variable, attribute, key or flag. Only its last dotted part counts. It may be empty.
-        text: The value.
-    """
-    return masker()(name, text) != text
-
-
 def masker(with_remembered: bool = True) -> Callable[[str, str], str]:
     """Return a function from a name and a text to the text with `***` in place of each secret.
 

@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from orchestrator.credentials.arguments import declared_aliases
-from orchestrator.credentials.detection import is_secret, set_aliases
+from orchestrator.credentials.detection import masker, set_aliases
 from orchestrator.redaction import hashed_form, override_without_secrets, redact
 
 GITHUB = "ghp_" + "madeUp0" * 5
@@ -31,7 +31,7 @@ GITHUB = "ghp_" + "madeUp0" * 5
     ],
 )
 def test_a_secret_is_told_by_its_name_or_by_its_value(name, text):
-    assert is_secret(name, text)
+    assert masker()(name, text) != text
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_secret_is_told_by_its_name_or_by_its_value(name, text):
     ],
 )
 def test_ordinary_settings_are_no_secrets(name, text):
-    assert not is_secret(name, text)
+    assert masker()(name, text) == text
 
 
 def test_a_value_from_the_environment_is_a_secret_under_any_name(monkeypatch):

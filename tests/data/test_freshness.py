@@ -177,7 +177,8 @@ def test_rows_whose_parts_are_equally_long_are_not_taken_for_batches():
     "noisy", ["x + tf.random.normal([2], dtype=x.dtype)", "layer(x, training=True)"], ids=["op", "layer"]
 )
 def test_a_random_map_is_refused_unless_one_draw_is_asked_for(noisy):
-    layer = "layer = keras.layers.GaussianNoise(1.0, seed=1)\n"
+    # Under the global seed of an earlier test, every pass would draw the same numbers.
+    layer = "tf.random.set_seed(None)\nlayer = keras.layers.GaussianNoise(1.0, seed=1)\n"
     module(f"{TF}{layer}def rows(): return data.map(lambda x, y: ({noisy}, y))")
     assert "data.freeze_random=true" in refusal(**MINE)
     assert counts(prepared(freeze_random=True, **MINE)) == (6, 0, 0)

@@ -139,7 +139,8 @@ def test_the_fingerprint_of_an_image_folder_or_an_archive_is_that_of_its_files()
     picture("photos/a/1.png"), picture("photos/b/2.png")
     for path in ("photos", shutil.make_archive("photos", "zip", "photos")):
         files = find_source(DataSettings(path=path), Path("memos"))
-        assert prepared(path, **ALL).fingerprint == files.fingerprint and prepared(path, **ALL).cached
+        assert prepared(path, **ALL).content_fingerprint == files.fingerprint
+        assert prepared(path, **ALL).cached
 
 
 def test_a_parquet_column_of_encoded_images_is_an_image():

@@ -15,10 +15,16 @@ import pandas as pd
 import pytest
 
 import orchestrator
+from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import import_mlflow
-from tests.runs import curves, run_info
+from tests.runs import curves
 from tests.samples import OVERRIDES
 from tests.server import free_port
+
+
+def mlflow_model(run):
+    return import_mlflow().pyfunc.load_model(open_store().client.download_artifacts(run.id, "model"))
+
 
 every_task = pytest.mark.parametrize("task", OVERRIDES)
 
@@ -50,7 +56,7 @@ def test_the_command_python_and_the_mlflow_model_agree(trained, cli, task):
     assert f"the best checkpoint of {task}, from step {run.best_step}" in done.stderr
     assert_same(json.loads(done.stdout), expected)
 
-    model = import_mlflow().pyfunc.load_model(f"{run_info(run.id).artifact_uri}/model")
+    model = mlflow_model(run)
     assert model.metadata.get_output_schema().input_names() == list(expected)
     assert_same(model.predict(pd.DataFrame(rows)).to_dict("records"), expected)
 
@@ -126,7 +132,7 @@ def test_the_mlflow_server_answers_raw_json_alike(trained, tmp_path, task):
 
 def test_a_request_may_hold_pixels_but_cannot_name_a_file(trained):
     mlflow = import_mlflow()
-    model = mlflow.pyfunc.load_model(f"{run_info(trained('images').id).artifact_uri}/model")
+    model = mlflow_model(trained("images"))
     pixels = [[[200] * 3] * 6] * 6
     assert_same(
         model.predict(pd.DataFrame([{"image": pixels}])).to_dict("records"),
