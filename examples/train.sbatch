@@ -21,6 +21,11 @@ status=$?
 
 # The command stopped for the warning. Slurm itself requeues only after preemption or a lost node.
 if [ $status -eq $((128 + $(kill -l USR1))) ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # In an array, one task's SLURM_JOB_ID is that of the whole array.
+    if [ -n "${SLURM_ARRAY_TASK_ID:-}" ]; then
+        scontrol requeue "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}"
+    else
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
 fi
 exit $status

@@ -89,9 +89,12 @@ def _team_in(room: Room, config: Config) -> Iterator[Workers]:
 
         @functools.cache
         def team() -> Team:
+            from orchestrator.training.distributed.self_check import check_sums
             from orchestrator.workers.ray_team import RayTeam
 
-            return RayTeam(ray, followers, watch, joining, config.trainer.shards)
+            joined = RayTeam(ray, followers, watch, joining, config.trainer.shards)
+            check_sums(joined)
+            return joined
 
         # A script imports TensorFlow itself. That draws from its random numbers, as it does on one worker.
         wrapt.register_post_import_hook(join, "tensorflow")

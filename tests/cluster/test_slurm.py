@@ -123,12 +123,15 @@ def test_a_node_that_does_not_start_is_reported_with_what_srun_said(job, install
 
 
 @pytest.mark.parametrize(
-    ("sent", "status", "is_requeued"),
-    [(signal.SIGUSR1, 138, True), (signal.SIGTERM, 143, False), (0, 3, False)],
+    ("sent", "status", "requeued"),
+    [(signal.SIGUSR1, 138, "7"), (signal.SIGUSR1, 138, "7_0"), (signal.SIGTERM, 143, ""), (0, 3, "")],
 )
 def test_the_batch_script_waits_for_the_save_and_requeues_only_after_the_warning(
-    job, install, workdir, sent, status, is_requeued
+    job, install, workdir, sent, status, requeued, monkeypatch
 ):
+    if "_" in requeued:
+        monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
     (workdir / "command.py").write_text("""
 import pathlib, sys, time
 from orchestrator.training.stop import Stop
@@ -152,4 +155,4 @@ sys.exit(3)
         (os.killpg if sent == signal.SIGTERM else os.kill)(shell.pid, sent)
     assert (shell.returncode, (workdir / "saved").exists()) == (status, True)
     asked = (workdir / "asked").read_text() if (workdir / "asked").exists() else ""
-    assert asked == "requeue 7\n" * is_requeued
+    assert asked == (f"requeue {requeued}\n" if requeued else "")

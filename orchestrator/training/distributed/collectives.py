@@ -31,7 +31,9 @@ def ordered_sum(own: Iterable[tf.Tensor], workers: int) -> tf.Tensor:
     width = -(-length // workers)
     padded = [tf.pad(vector, [[0, workers * width - length]]) for vector in vectors]
     by_receiver = tf.stack([tf.reshape(vector, [workers, width]) for vector in padded], axis=1)
-    by_sender = tf.raw_ops.CollectiveAllToAllV2(input=by_receiver, **_collective(workers))
+    # TensorFlow's NCCL all-to-all exchanges only within a process, and reports no error.
+    across_processes = _collective(workers) | {"communication_hint": "ring"}
+    by_sender = tf.raw_ops.CollectiveAllToAllV2(input=by_receiver, **across_processes)
     slices = tf.unstack(tf.reshape(by_sender, [workers * len(vectors), width]))
     gathered = tf.raw_ops.CollectiveGatherV2(input=_added_in_order(slices), **_collective(workers))
     return tf.reshape(gathered, [workers * width])[:length]
