@@ -139,8 +139,9 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
 
         score = functools.partial(_score, run, scorer, saver.state, task, stepper.plan) if scorer else None
         validate = (lambda: score(splits["validation"], calibrates=True).scores) if score and scores else None
+        variables = list(saver.state.all_variables())
         evaluation = evaluation_callbacks(
-            run, task, batches, rates, validate, scores, hooks, objective, eval_every
+            run, task, batches, rates, validate, scores, hooks, objective, eval_every, variables
         )
         callbacks = _callbacks(run, batches, step, rates, evaluation, objective, prune, log_every, eval_every)
         # Divided steps are replayed whole, in this process.

@@ -54,11 +54,14 @@ def evaluation_callbacks(
     hooks: list[Hook],
     objective: Objective,
     every: int,
+    variables: list[Any],
 ) -> list[Any]:
     """The callbacks that give scores, with the monitor right after the one that gives its metric."""
     record, ledger, trainer = run.recorder, run.cadence.ledger, run.config.trainer
     kept_rates = rates if task.conventions > FIRST else None
-    calls = hooks and Hooks(every, hooks, task, batches.steps_per_epoch, record, ledger, kept_rates)
+    calls = hooks and Hooks(
+        every, hooks, task, batches.steps_per_epoch, record, ledger, kept_rates, variables
+    )
     monitor = (validate or trainer.monitor) and Monitor(every, objective, trainer.patience, rates, record)
     rest = [monitor, calls] if objective.metric in scores else [calls, monitor]
     return [validate and Validation(every, validate, record, ledger), *rest]

@@ -21,6 +21,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.training.callbacks.hook_memory import HOOK_OBJECTS
 from orchestrator.training.learning_rates import CONFIGURED_RATES
 from orchestrator.training.progress import Progress
 from orchestrator.training.state import Saver, TrainingState, name_of
@@ -95,6 +96,9 @@ def _forked(
     else:
         note("The optimizer or the layers that it trains have changed, so it starts with no state.")
     inherited = Progress(**checkpoint.progress)
+    kept_states = [CONFIGURED_RATES]
+    if config.hooks == before.hooks:
+        kept_states.append(HOOK_OBJECTS)
     return Progress(
         step=checkpoint.step,
         reviewed_step=checkpoint.step,
@@ -104,9 +108,7 @@ def _forked(
         if (config.hooks, config.optimizer) == (before.hooks, before.optimizer)
         else [],
         hook_states=inherited.hook_states if config.hooks == before.hooks else [],
-        callback_states={
-            key: kept for key, kept in inherited.callback_states.items() if key == CONFIGURED_RATES
-        },
+        callback_states={key: kept for key, kept in inherited.callback_states.items() if key in kept_states},
     )
 
 

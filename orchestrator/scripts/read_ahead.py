@@ -20,7 +20,7 @@ import tensorflow as tf
 from orchestrator.compat.keras import backend_variable, layers_of
 from orchestrator.diagnostics.script import runs_users_code
 from orchestrator.diagnostics.stacks import is_users_file
-from orchestrator.scripts.object_graph import SCALARS, is_users_class
+from orchestrator.training.object_graph import SCALARS, is_users_class
 
 _LEAVES = frozenset({*SCALARS, bytes})
 # With these, code can reach an object without naming it.

@@ -7,10 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.data.batches import Block
-from orchestrator.scripts.digests import digest_of
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.tracking import tags
 from orchestrator.tracking.recorder import Recorder
+from orchestrator.training.digests import digest_of
 
 _DIGESTED_BYTES = 8 << 20
 

@@ -12,9 +12,9 @@ from orchestrator.config.compose import compose
 from orchestrator.config.identity import identify
 from orchestrator.diagnostics.source import surroundings
 from orchestrator.diagnostics.stacks import Line
-from orchestrator.scripts.python_state import PythonState
 from orchestrator.tracking import tags
 from orchestrator.tracking.session import open_store
+from orchestrator.training.python_state import PythonState
 from tests.runs import SMALL, run_ids, run_info
 from tests.scripts.launch import command
 

@@ -11,7 +11,7 @@ import pandas as pd
 import tensorflow as tf
 
 from orchestrator.checkpoints.file import Checkpoint, read_checkpoint, write_checkpoint
-from orchestrator.scripts.python_state import PythonState
+from orchestrator.training.python_state import PythonState
 
 CALLS = 0
 

@@ -3,14 +3,18 @@
 import contextlib
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from orchestrator.compat.keras import layers_of, rate_variable
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 from orchestrator.tasks.base import Evaluation, Task
+from orchestrator.terminal import listed, warn
+from orchestrator.tracking import tags
 from orchestrator.training.callbacks.base import Logs, Periodic, Record
+from orchestrator.training.callbacks.hook_memory import HookMemory
 from orchestrator.training.global_generators import generator_states, restore_generators
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Progress
@@ -27,16 +31,24 @@ class Hooks(Periodic):
     record: Record
     ledger: TimeLedger
     rates: LearningRates | None  # None for a run that started when a hook's rates were not kept
+    variables: Sequence[Any]  # those that a checkpoint holds
+    _memory: HookMemory = field(init=False)
+    _named_losses: set[str] = field(init=False, default_factory=set)
     needs_snapshot = True
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
         restore_generators(progress.callback_states.get(_GENERATORS, {}))
+        self._memory = HookMemory(self.hooks, self.task, self.variables)
+        if lost := self._memory.restore(progress):
+            reason = f"{listed(lost, 3)} could not be restored"
+            warn(f"the run goes on, but is no longer bit-exact: {reason}.")
+            self.record.set_tags({tags.NOT_BIT_EXACT: f"from step {progress.step}: {reason}"})
         yield
 
     def on_due(self, progress: Progress, logs: Logs) -> None:
-        step, states = progress.step, progress.hook_states
-        states += [{} for _ in self.hooks[len(states) :]]
+        step = progress.step
+        states = self._memory.states
         generators = generator_states()
         for index, hook in enumerate(self.hooks):
             epoch = step / self.steps_per_epoch
@@ -55,6 +67,10 @@ class Hooks(Periodic):
         for name, state in generator_states().items():
             if state != generators.get(name):
                 progress.callback_states.setdefault(_GENERATORS, {})[name] = state
+        lost = [name for name in self._memory.save(progress) if name not in self._named_losses]
+        if lost:
+            warn(f"a checkpoint cannot hold {listed(lost, 3)}, so a resume would not be exact.")
+            self._named_losses.update(lost)
 
     @contextlib.contextmanager
     def _changes_applied(self, event: Evaluation, progress: Progress) -> Iterator[None]:

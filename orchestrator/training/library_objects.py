@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.compat.tensorflow import dataset_stages
-from orchestrator.scripts.digests import digest_of
+from orchestrator.training.digests import digest_of
 
 _SAMPLED_ROWS = 1000
 

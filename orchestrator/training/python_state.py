@@ -19,15 +19,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.scripts.digests import digest_of
-from orchestrator.scripts.library_objects import (
+from orchestrator.training.digests import digest_of
+from orchestrator.training.library_objects import (
     generator_state,
     is_written_file,
     moves_unseen,
     outline,
     set_generator_state,
 )
-from orchestrator.scripts.object_graph import (
+from orchestrator.training.object_graph import (
     ABSENT,
     SCALARS,
     Binding,
@@ -36,7 +36,7 @@ from orchestrator.scripts.object_graph import (
     children_of,
     is_users_class,
 )
-from orchestrator.scripts.state_secrets import StateSecrets
+from orchestrator.training.state_secrets import StateSecrets
 
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 # A larger array is compared by a sample, and no copy of it is kept.
@@ -48,9 +48,20 @@ class _Unstorable(Exception):
 
 
 class PythonState:
-    """Watches `roots` and all that they lead to, but for the objects in `skipped`."""
+    """Watches `roots` and all that they lead to, but for the objects in `skipped`.
 
-    def __init__(self, roots: Mapping[str, Any], skipped: Collection[Any] = ()) -> None:
+    Args:
+        stores_unchanged_attributes: Whether an object that has changed is stored whole. Without that, its
+            other attributes keep the values that the code of the resumed run gives them.
+    """
+
+    def __init__(
+        self,
+        roots: Mapping[str, Any],
+        skipped: Collection[Any] = (),
+        stores_unchanged_attributes: bool = True,
+    ) -> None:
+        self._stores_unchanged_attributes = stores_unchanged_attributes
         self._objects: dict[str, Any] = {f"skipped[{index}]": each for index, each in enumerate(skipped)}
         self._paths = {id(each): path for path, each in self._objects.items()}
         watched, pending = [], collections.deque(roots.items())
@@ -74,7 +85,7 @@ class PythonState:
         for path, digest in self._digests.items():
             content = self._content(path)
             if digest_of(content, _LARGE_BYTES) != digest:
-                contents[path] = copy.deepcopy(content)
+                contents[path] = copy.deepcopy(self._to_store(path, content))
         contents = self._secrets.left_out(contents)
         lost += _gaps_by_path(contents)
         return {"contents": contents, "lost": lost}
@@ -90,6 +101,16 @@ class PythonState:
             except (KeyError, AttributeError, TypeError, ValueError, _Unstorable):
                 lost.append(path)
         return list(dict.fromkeys(lost))
+
+    def _to_store(self, path: str, content: list[Any]) -> list[Any]:
+        if self._stores_unchanged_attributes or content[0] != "attributes":
+            return content
+        first = self._first[path][1]
+        changed = {}
+        for name, encoded in content[1].items():
+            if name not in first or digest_of(encoded) != digest_of(first[name]):
+                changed[name] = encoded
+        return ["attributes", changed]
 
     def _content(self, path: str) -> list[Any]:
         value = self._objects[path]
@@ -154,6 +175,8 @@ class PythonState:
     def _encoded_anew(self, value: Any) -> list[Any]:
         if isinstance(value, np.ndarray) and value.dtype.kind in "OV" and value.dtype.name != "bfloat16":
             return ["objects", list(value.shape), [self._encoded(each) for each in value.ravel().tolist()]]
+        if tf.is_symbolic_tensor(value):
+            return ["lost"]
         if isinstance(value, np.ndarray | np.generic | tf.Tensor):
             kind = "tensor" if tf.is_tensor(value) else "array" if isinstance(value, np.ndarray) else "scalar"
             return [kind, np.asarray(value) if kind != "tensor" else self._encoded_anew(np.asarray(value))]
