@@ -10,7 +10,7 @@ from orchestrator.run.provenance import command_for
 from orchestrator.sweeps.board import tally, trial_table
 from orchestrator.sweeps.session import SweepResult
 from orchestrator.sweeps.sweep import resume_sweep, start_sweep
-from orchestrator.sweeps.trials import best_trial, ranked
+from orchestrator.sweeps.trials import ranked
 from orchestrator.terminal import count, terminal_width
 from orchestrator.tracking import tags
 from orchestrator.tracking.store import RunInfo, Store
@@ -29,7 +29,9 @@ def resume(store: Store, sweep: RunInfo, overrides: Sequence[str], config_dir: C
 def _report(sweep: SweepResult) -> None:
     _print_ranking(sweep)
     print(f"Finished {sweep.name} ({sweep.id[:12]}): {tally(sweep.trials)}.")
-    if (best := best_trial(sweep.trials, sweep.objective)) and sweep.objective:
+    if sweep.unranked:
+        print(f"  None is called the best, because {sweep.unranked}.")
+    if (best := sweep.best) and sweep.objective:
         score = wording.score(best.score)
         print(f"  best  {sweep.objective.metric} {score} with {sweep.space.name(best.choices)}")
         if best.paused_at or best.since:
@@ -46,7 +48,8 @@ def _report(sweep: SweepResult) -> None:
 
 def _print_ranking(sweep: SweepResult) -> None:
     """The best trials, and the failed ones, which rank last."""
-    order = ranked((trial for trial in sweep.trials if trial.ended), sweep.objective)
+    objective = None if sweep.unranked else sweep.objective  # without one, they stay in their own order
+    order = ranked((trial for trial in sweep.trials if trial.ended), objective)
     failed = [trial for trial in order[SHOWN_TRIALS:] if trial.state == "failed"]
     shown = order[:SHOWN_TRIALS] + failed[:SHOWN_TRIALS]
     print(trial_table(sweep.space, shown, sweep.objective, terminal_width()))

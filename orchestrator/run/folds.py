@@ -79,7 +79,9 @@ def open_matching_parent(store: Store, config: Config, overrides: Sequence[str])
     run_tags = provenance.origin_tags(overrides) | provenance.identity_tags(identity)
     with contextlib.ExitStack() as stack:
         with store.lock(f"start-{identity.settings[:16]}"):
-            earlier = unfinished_run(store, identity) if config.resume == "auto" else None
+            earlier = None
+            if config.resume == "auto":
+                earlier = unfinished_run(store, identity, experiment=config.name)
             if earlier:
                 earlier = follow_labels(store, earlier, config)
             parent = stack.enter_context(open_parent(store, config, run_tags, earlier, config.run_name))

@@ -15,7 +15,7 @@ from orchestrator.run.provenance import command_for, identity_tags
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import runs_tagged
+from orchestrator.tracking.lookup import is_in_experiment, runs_tagged
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.session import store_at
 from orchestrator.tracking.store import RunInfo, Store
@@ -36,7 +36,7 @@ def open_matching_run(
             if run_id := restarted_run():
                 earlier = _restarted(store, run_id, identity)
             else:
-                earlier = unfinished_run(store, identity, overrides) if may_continue else None
+                earlier = unfinished_run(store, identity, overrides, config.name) if may_continue else None
             run = stack.enter_context(open_run(command, store, config, run_tags, earlier))
         RunFolder(store, run.recorder.id).mark_unreported()
         yield run
@@ -66,18 +66,33 @@ def is_seeded_alike(run: RunInfo, overrides: Sequence[str]) -> bool:
     return not run.script or typed_seed(json.loads(run.tags[tags.OVERRIDES])) == typed_seed(overrides)
 
 
-def unfinished_run(store: Store, identity: Identity, overrides: Sequence[str] = ()) -> RunInfo | None:
-    """The run to continue. If there is none, one line names the newest that resembles it."""
+def unfinished_run(
+    store: Store, identity: Identity, overrides: Sequence[str] = (), experiment: str | None = None
+) -> RunInfo | None:
+    """The run to continue. If there is none, one line names the newest that resembles it.
+
+    Args:
+        experiment: The run must be in it, since MLflow cannot move a run to another.
+    """
     earlier = identity.as_earlier()
     hashes = dict.fromkeys([identity.settings, earlier.settings])
     same_settings = [run for each in hashes for run in runs_tagged(store, {tags.SETTINGS_HASH: each})]
     alike = [run for run in same_settings if not run.tags.keys() & {tags.PARENT, tags.RERUN_OF}]
     alike = [run for run in alike if is_seeded_alike(run, overrides)]
+    elsewhere = None
     for run in alike:
         is_same = any(identity_tags(each).items() <= run.tags.items() for each in (identity, earlier))
         if is_same and can_continue(store, run):
-            return run
-    if remark := next(filter(None, (_remark(store, run, identity) for run in alike)), None):
+            if experiment is None or is_in_experiment(store, run, experiment):
+                return run
+            elsewhere = elsewhere or run
+    if elsewhere:
+        command = command_for(store, "resume", elsewhere.id[:12])
+        note(
+            f"Starting anew: the unfinished run {elsewhere.name} is in another experiment. "
+            f"To go on with that: {command}"
+        )
+    elif remark := next(filter(None, (_remark(store, run, identity) for run in alike)), None):
         note(f"Starting anew: {remark}")
     return None
 

@@ -9,7 +9,7 @@ from orchestrator.run.matching import can_continue
 from orchestrator.scripts.command import UNSEEN_DATA
 from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import runs_tagged
+from orchestrator.tracking.lookup import is_in_experiment, runs_tagged
 from orchestrator.tracking.store import RunInfo, Store
 
 _PRESET_MARK = "preset:"
@@ -22,29 +22,39 @@ class SharedData:
         self.store = store
         self._continued = continued
         self._fingerprints: dict[str, str] = {}
+        self._scored_rows: dict[str, str] = {}
 
     @classmethod
     def for_plan(cls, store: Store, plan: SweepPlan) -> "SharedData":
         if plan.shared.resume != "auto":
             return cls(store)
         alike = runs_tagged(store, {tags.SWEEP: plan.identity()})
+        alike = [run for run in alike if is_in_experiment(store, run, plan.shared.name)]
         return cls(store, [run for run in alike if can_continue(store, run)][:1])
 
     def prepare(self, config: Config) -> str:
         """Return the fingerprint of the data, and of the pretrained model if there is one."""
         if config.script.path:
             return UNSEEN_DATA
-        settings = repr(
-            (config.data, config.init_from, config.model.get("preset"), config.model.get("revision"))
-        )
+        settings = _data_settings(config)
         if settings not in self._fingerprints:
             self._fingerprints[settings] = self._fingerprint(config)
         return self._fingerprints[settings]
 
+    def scored_rows(self, config: Config) -> str:
+        """Return a text that is the same for configs that are validated on the same rows of the same data."""
+        self.prepare(config)
+        return self._scored_rows[_data_settings(config)]
+
     def _fingerprint(self, config: Config) -> str:
         if trains_all_folds(config):
-            return prepare_folds(config, self.store, self._continued)
+            fingerprint = prepare_folds(config, self.store, self._continued)
+            data = config.data
+            rows = (fingerprint.partition(",")[0], data.limit, data.folds, data.split_seed, data.group)
+            self._scored_rows[_data_settings(config)] = repr(rows)
+            return fingerprint
         dataset = as_recorded(prepare_for(config, self.store), self._continued)
+        self._scored_rows[_data_settings(config)] = f"{dataset.fingerprint} {dataset.validation_fingerprint}"
         preset = dataset.preprocessor.preset
         if not preset or any(self._began_without(sweep, config, preset.digest) for sweep in self._continued):
             return dataset.fingerprint
@@ -63,3 +73,7 @@ class SharedData:
 
     def prepare_all(self, configs: Iterable[Config]) -> list[str]:
         return sorted({self.prepare(config) for config in configs})
+
+
+def _data_settings(config: Config) -> str:
+    return repr((config.data, config.init_from, config.model.get("preset"), config.model.get("revision")))

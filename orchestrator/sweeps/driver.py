@@ -39,6 +39,7 @@ class SweepDriver:
     job_for: Callable[[TrialRecord], PoolJob]
     on_end: Callable[[TrialRecord], None]
     is_out_of_time: Callable[[], bool] = lambda: False
+    check_objective: Callable[[Objective], None] = lambda objective: None  # raises UserError
     refused: set[int] = field(default_factory=set)  # the trials that failed for a mistake of the user's
     _deaths: Counter[int] = field(default_factory=Counter)
     _kernels: dict[int, str] = field(default_factory=dict)
@@ -184,6 +185,8 @@ class SweepDriver:
     def _objective(self, source: PruningReport | RunResult, logged: Mapping[str, float]) -> Objective:
         if self.objective is None:
             main = Objective.of(source.main_metric, source.higher_is_better)
-            self.objective = choose_objective(self.settings, main, logged)
+            objective = choose_objective(self.settings, main, logged)
+            self.check_objective(objective)
+            self.objective = objective
             self.record.save_objective(self.objective)
         return self.objective

@@ -19,7 +19,7 @@ from orchestrator.sweeps.trials import Objective, TrialRecord
 from orchestrator.terminal import listed, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.labels import current_notes, follow_labels
-from orchestrator.tracking.lookup import find_trained_run, runs_tagged
+from orchestrator.tracking.lookup import find_trained_run, is_in_experiment, runs_tagged
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import settle_runs
 from orchestrator.tracking.store import RunInfo, Store, describe
@@ -68,11 +68,12 @@ def open_parent(store: Store, plan: SweepPlan, fingerprints: list[str], override
 
 
 def _alike(store: Store, plan: SweepPlan) -> list[RunInfo]:
-    """The sweeps with these settings, whatever their data and code."""
+    """The experiment's sweeps with these settings, whatever their data and code."""
     if plan.shared.resume != "auto":
         return []
     identities = dict.fromkeys([plan.identity(), _earlier_identity(plan)])
-    return [run for identity in identities for run in runs_tagged(store, {tags.SWEEP: identity})]
+    runs = [run for identity in identities for run in runs_tagged(store, {tags.SWEEP: identity})]
+    return [run for run in runs if is_in_experiment(store, run, plan.shared.name)]
 
 
 def _same(plan: SweepPlan, fingerprints: list[str], runs: list[RunInfo]) -> list[RunInfo]:
@@ -125,6 +126,13 @@ def record_best(parent: Recorder, best: TrialRecord | None, ended: int, objectiv
         direction = "maximize" if objective.direction == "max" else "minimize"
         scored = {tags.MAIN_METRIC: objective.metric, tags.DIRECTION: direction, tags.BEST_SCORE: best.score}
         parent.set_tags({**scored, tags.BEST_TRIAL: best.run_id})
+
+
+def record_ranking(parent: Recorder, why_unranked: str | None) -> None:
+    """A sweep that was ranked may since have been given other data or another target."""
+    parent.set_tags({tags.UNRANKED: why_unranked})
+    if why_unranked:
+        parent.set_tags({tags.BEST_TRIAL: None, tags.BEST_SCORE: None})
 
 
 def mark_failed(store: Store, parent: Recorder, trial: TrialRecord) -> None:

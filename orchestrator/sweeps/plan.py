@@ -21,7 +21,6 @@ from orchestrator.redaction import HIDDEN, value_without_secrets, without_secret
 from orchestrator.sweeps.kinds import KINDS
 from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, as_received, read_space
-from orchestrator.terminal import warn
 
 # The search settings that may change while a sweep goes on.
 _ADJUSTABLE = (
@@ -124,12 +123,6 @@ class SweepPlan:
         relative = {config.init_from for config in checked} & _RELATIVE
         if len(relative) > 1:
             raise UserError("A sweep cannot start from both last and best.\nGive the runs' names or ids.")
-        fractions = {config.data.validation_fraction for config in checked}
-        if len(fractions) > 1 and "model" in space.axes and "data.validation_fraction" not in space.axes:
-            warn(
-                "these models are validated on different shares of the rows, so scores do not compare.\n"
-                f"Give them one, as in data.validation_fraction={max(fractions)}."
-            )
         return cls(configs, checked, size, next(iter(relative), None))
 
     def with_source(self, run_id: str | None) -> "SweepPlan":

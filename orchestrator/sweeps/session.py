@@ -13,6 +13,7 @@ from orchestrator.run.provenance import how_to_continue
 from orchestrator.sweeps import job
 from orchestrator.sweeps import parent as parents
 from orchestrator.sweeps.board import Board
+from orchestrator.sweeps.comparable import require_usable_scores, why_unranked
 from orchestrator.sweeps.data import SharedData
 from orchestrator.sweeps.driver import SweepDriver
 from orchestrator.sweeps.machines import Capacity
@@ -40,9 +41,13 @@ class SweepResult:
     objective: Objective | None
     store: Store
     left: int = 0  # trials that search.max_minutes left no time for
+    unranked: str | None = None  # why the trials' scores do not compare
 
     @property
     def best(self) -> TrialRecord | None:
+        """None if no trial has a score, or if the scores do not compare."""
+        if self.unranked:
+            return None
         return best_trial(self.trials, self.objective)
 
     def reported(self) -> Self:
@@ -63,6 +68,7 @@ class Sweep:
     ledger: TimeLedger  # runs from the command's start
     trials: list[TrialRecord] = field(default_factory=list)
     _best: TrialRecord | None = None  # so far
+    _unranked: str | None = None
     _where: Sequence[str] = ()  # without these arguments, a trial's command could not find its configs
 
     @property
@@ -83,7 +89,14 @@ class Sweep:
             raise Stopped(message, stopped.exit_status - 128) from None
         parent, objective = self.parent, self.record.objective()
         return SweepResult(
-            parent.id, parent.name, self.plan.space, self.trials, objective, self.data.store, left
+            parent.id,
+            parent.name,
+            self.plan.space,
+            self.trials,
+            objective,
+            self.data.store,
+            left,
+            self._unranked,
         )
 
     def how_to_continue(self) -> str:
@@ -140,6 +153,7 @@ class Sweep:
         else:
             at_once = min(self.capacity.slots, self.plan.size)
             note(f"Sweep {name}: {self.in_words(planned)}, {at_once} at a time.")
+        self._decide_ranking(objective)
         driver = SweepDriver(
             settings=settings,
             trials=trials,
@@ -152,15 +166,29 @@ class Sweep:
             job_for=self._job,
             on_end=self._on_end,
             is_out_of_time=functools.partial(TimeBudget(settings.max_minutes).is_spent, self.ledger),
+            check_objective=self._check_objective,
         )
         with contextlib.closing(driver.pool):
             self.train(driver, stop)
         ended = sum(trial.ended for trial in trials)
-        parents.record_best(self.parent, best_trial(trials, driver.objective), ended, driver.objective)
+        if not self._unranked:
+            parents.record_best(self.parent, best_trial(trials, driver.objective), ended, driver.objective)
         if failed := sum(trial.state == "failed" for trial in trials):
             self.parent.set_tags({tags.ERROR: f"{failed} of {len(trials)} trials failed."})
         self.parent.set_tags({tags.STOPPED_EARLY: "time" if driver.pool.time_up else None})
         return max(driver.planned, len(trials)) - ended
+
+    def _check_objective(self, objective: Objective) -> None:
+        require_usable_scores(self.plan, self.data, objective.metric)
+        self._decide_ranking(objective)
+
+    def _decide_ranking(self, objective: Objective | None) -> None:
+        """Whether a loss matters is known only once a trial has said what it is scored by."""
+        reason = why_unranked(self.plan, self.data, objective.metric if objective else None)
+        if reason and not self._unranked:
+            note(f"No trial will be called the best, because {reason}.")
+        self._unranked = reason
+        parents.record_ranking(self.parent, reason)
 
     def _job(self, trial: TrialRecord) -> PoolJob:
         request = self.request(trial)
@@ -170,6 +198,8 @@ class Sweep:
 
     def _on_end(self, trial: TrialRecord) -> None:
         if trial.state != "failed":
+            if self._unranked:
+                return
             objective = self.record.objective()
             self._best = best_trial([self._best, trial] if self._best else self.trials, objective)
             parents.record_best(self.parent, self._best, sum(one.ended for one in self.trials), objective)

@@ -9,6 +9,7 @@ from orchestrator.config.user_code import code_root
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import UserError
 from orchestrator.sweeps import parent as parents
+from orchestrator.sweeps.comparable import require_one_validation_share, require_usable_scores
 from orchestrator.sweeps.data import SharedData
 from orchestrator.sweeps.kinds import KINDS
 from orchestrator.sweeps.machines import open_capacity
@@ -54,6 +55,8 @@ def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> Sweep
         )
         plan = parents.settle_source(data, plan)
         fingerprints = data.prepare_all(plan.checked)
+        require_one_validation_share(plan, data)
+        require_usable_scores(plan, data)
         parent = parents.open_parent(data.store, plan, fingerprints, overrides)
         RunFolder(data.store, parent.id).mark_unreported()
         plan = with_shared_seed(plan, SweepRecord(parent.files / FOLDER))
@@ -75,6 +78,9 @@ def resume_sweep(
                     f"The data or the pretrained model has changed since the sweep {run.name} started.\n"
                     "Put it back, pass its new place as data.path, or start a new sweep with -m."
                 )
+            if plan.space.axes != stored.space().axes:
+                objective = stored.objective()
+                require_usable_scores(plan, data, objective.metric if objective else None)
             return _sweep_type(plan)(
                 plan, Recorder.reopen(store, run), data, capacity, fingerprints, ledger
             ).run(stop)

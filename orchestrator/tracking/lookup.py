@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 
 from orchestrator.errors import UserError, did_you_mean
+from orchestrator.redaction import redact
 from orchestrator.terminal import count, note
 from orchestrator.tracking import tags
 from orchestrator.tracking.comparable import basis_of
@@ -20,6 +21,12 @@ class NoSuchRun(UserError):
 def runs_tagged(store: Store, wanted: Mapping[str, str]) -> list[RunInfo]:
     """Newest first, from every experiment."""
     return list(store.search(Query(tagged=wanted)))
+
+
+def is_in_experiment(store: Store, run: RunInfo, name: str) -> bool:
+    """Whether the run was started with this `name=`, or its experiment has been given that name since."""
+    name = redact(name)
+    return run.params.get("name") == name or store.experiment_names().get(run.experiment_id) == name
 
 
 def find_run(store: Store, reference: str) -> RunInfo:
@@ -60,6 +67,11 @@ def find_trained_run(store: Store, reference: str) -> RunInfo:
     run = find_run(store, reference)
     if not run.is_sweep:
         return run
+    if reason := run.tags.get(tags.UNRANKED):
+        raise UserError(
+            f"The sweep {run.name} has no best trial, because {reason}.\n"
+            "Name one of its trials, which the command compare lists."
+        )
     trials = runs_tagged(store, {tags.PARENT: run.id})
     # The sweep's own choice, since it may rank by another metric than its trials' main one.
     chosen = (trial for trial in trials if trial.id == run.tags.get(tags.BEST_TRIAL))

@@ -26,6 +26,7 @@ DESCENDS_FROM = "descends_from"  # on a population's member: the id of the run w
 DESCENDS_AT = "descends_at_step"
 PRUNED = "pruned"
 BEST_TRIAL = "best_trial"  # on a sweep's parent run: the id of the run that it ranks first
+UNRANKED = "unranked"  # on a sweep's parent run: why its trials' scores do not compare
 
 # Where and how it ran
 GIT_COMMIT = "mlflow.source.git.commit"

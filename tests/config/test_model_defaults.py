@@ -67,10 +67,7 @@ def test_the_printed_config_is_the_one_that_trains(cli):
     assert printed["trainer"]["batch_size"] == 64
 
 
-def test_a_sweep_over_models_gives_each_its_defaults_and_points_out_unequal_validation_rows(capsys):
+def test_a_sweep_over_models_gives_each_its_defaults():
     swept = ["+experiment=table", "model=mlp,table_ensemble"]
     plan = SweepPlan.of(read_space(swept, None), None)
     assert [config.trainer.batch_size for config in plan.checked] == [32, 64]
-    assert "data.validation_fraction" in capsys.readouterr().err
-    SweepPlan.of(read_space([*swept, "data.validation_fraction=0.2"], None), None)
-    assert not capsys.readouterr().err
