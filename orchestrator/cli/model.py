@@ -94,7 +94,7 @@ def predict(arguments: list[str]) -> None:
         model = _load_model(options)
         said_at = time.monotonic()
         for table in model.stream(options.input, options.embeddings, **chosen):
-            rows += len(table)
+            rows += len(table) - table["prediction"].null_count
             yield table
             if time.monotonic() - said_at > _PROGRESS_EVERY_S:
                 note(f"{rows:,} rows so far")

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.batches import in_order
+from orchestrator.data.columns.records import Records
 from orchestrator.data.columns.target import PREDICTION, Columns
 from orchestrator.data.fields import Rows
 from orchestrator.errors import UserError
@@ -28,13 +29,13 @@ class FoldModel(TrainedModel):
             table = table.append_column(name, arrow_column(values))
         return table
 
-    def encoded(self, data: Any, with_target: bool) -> Iterable[Rows]:
+    def encoded(self, data: Any, with_target: bool, may_skip: bool) -> Iterable[Rows]:
         """The rows of `data`, as this fold's preprocessor encodes them."""
-        return self._encoded(data, with_target)
+        return self._encoded(data, with_target, may_skip)
 
-    def read(self, path: str | os.PathLike[str], with_target: bool) -> Iterator[tuple[pa.Table, Rows]]:
+    def read(self, path: str | os.PathLike[str], with_target: bool, may_skip: bool) -> Iterator[Records]:
         """A file's own columns beside this fold's encoding, piece by piece."""
-        return self._read(path, with_target)
+        return self._read(path, with_target, may_skip)
 
     def outputs(self, rows: Rows, options: dict[str, float]) -> Columns:
         """The task's own outputs, without embeddings."""
@@ -78,14 +79,14 @@ class Ensemble(TrainedModel):
     def keras_model(self, name: str | None = None) -> Any:
         raise self._needs_one_model("each has a Keras model of its own")
 
-    def _encoded(self, data: Any, with_target: bool = False) -> Iterable[Any]:
-        return zip(*(fold.encoded(data, with_target) for fold in self.folds), strict=True)
+    def _encoded(self, data: Any, with_target: bool = False, may_skip: bool = True) -> Iterable[Any]:
+        return zip(*(fold.encoded(data, with_target, may_skip) for fold in self.folds), strict=True)
 
     def _read(
-        self, path: str | os.PathLike[str], with_target: bool = False
-    ) -> Iterator[tuple[pa.Table, Any]]:
-        for pieces in zip(*(fold.read(path, with_target) for fold in self.folds), strict=True):
-            yield pieces[0][0], [rows for _, rows in pieces]
+        self, path: str | os.PathLike[str], with_target: bool = False, may_skip: bool = True
+    ) -> Iterator[Records]:
+        for pieces in zip(*(fold.read(path, with_target, may_skip) for fold in self.folds), strict=True):
+            yield Records(pieces[0].chunk, pieces[0].kept, [piece.rows for piece in pieces])
 
     def _predict(self, rows: Any, embeddings: bool, options: dict[str, float]) -> Columns:
         """`rows` has the same rows as each fold encodes them."""

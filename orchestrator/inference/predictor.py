@@ -1,6 +1,7 @@
 """From raw rows to predictions in the user's terms, whatever runs the model. This imports no TensorFlow."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ import pyarrow as pa
 from orchestrator.config.user_code import code_root
 from orchestrator.data.batches import in_order
 from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.columns.records import Records, spread, with_malformed_rows
 from orchestrator.data.columns.target import PREDICTION, Columns
 from orchestrator.data.fields import Rows
 from orchestrator.data.tables.arrays import to_arrow
@@ -56,7 +58,8 @@ class Predictor:
 
     def predict(self, data: Any, embeddings: bool = False, **options: float) -> Columns:
         """Arrays by name, starting with `prediction`. `options` are the task's, such as `beam`."""
-        parts = [self._predict(rows, embeddings, options) for rows in self._encoded(data)]
+        pieces = self._encoded(data, may_skip=False)  # an array has no way to show a missing prediction
+        parts = [self._predict(rows, embeddings, options) for rows in pieces]
         columns = {name: joined([part[name] for part in parts]) for name in parts[0]}
         require_finite_predictions(columns, self.name)
         return columns
@@ -64,20 +67,26 @@ class Predictor:
     def stream(
         self, path: str | os.PathLike[str], embeddings: bool = False, **options: float
     ) -> Iterator[pa.Table]:
-        """The input's columns and the predictions, piece by piece, for files of any size."""
+        """The input's columns and the predictions, piece by piece, for files of any size.
+
+        A bad row that the run skips keeps its place, and its predictions are null.
+        """
         rows_before = 0
-        for index, (table, rows) in enumerate(self._read(path)):
-            columns = self._predict(rows, embeddings, options)
-            require_finite_predictions(columns, self.name, rows_before)
+        predictions: dict[str, pa.Array] = {}
+        waiting = []  # pieces of bad rows alone, until a prediction shows which columns they need
+        for table, kept, rows in with_malformed_rows(self._read(path)):
+            waiting.append((table, kept))
+            if kept.any():
+                columns = self._predict(rows, embeddings, options)
+                require_finite_predictions(columns, self.name, rows_before)
+                is_first = not predictions
+                predictions = {name: arrow_column(values) for name, values in columns.items()}
+                if is_first:
+                    for name, free in _new_names(table, predictions).items():
+                        note(f"The input has a column {name} of its own, which is written as {free}.")
             rows_before += len(table)
-            for name in columns.keys() & set(table.column_names):
-                free = _free_name(name, [*columns, *table.column_names])
-                table = table.rename_columns({name: free})
-                if not index:
-                    note(f"The input has a column {name} of its own, which is written as {free}.")
-            for name, values in columns.items():
-                table = table.append_column(name, arrow_column(values))
-            yield table
+            while predictions and waiting:
+                yield _beside(*waiting.pop(0), predictions)
 
     def reply(self, text: str, **options: float) -> str:
         if not self.can_chat:
@@ -108,9 +117,9 @@ class Predictor:
                 raise UserError(f"{name}={value} is not possible: it must be a whole number from {least} up.")
         return {name: type(default)(options.get(name, default)) for name, default in defaults.items()}
 
-    def _encoded(self, data: Any, with_target: bool = False) -> Iterable[Rows]:
+    def _encoded(self, data: Any, with_target: bool = False, may_skip: bool = True) -> Iterable[Rows]:
         if isinstance(data, str | os.PathLike):
-            return (rows for _, rows in self._read(data, with_target))
+            return (piece.rows for piece in self._read(data, with_target, may_skip) if piece.kept.any())
         if hasattr(data, "iloc") and hasattr(data, "columns"):
             # Column by column: Arrow refuses a whole DataFrame for one column of mixed values.
             data = {
@@ -128,16 +137,19 @@ class Predictor:
             return [self._preprocessor.encode(data, with_target)]
 
     def _read(
-        self, path: str | os.PathLike[str], with_target: bool = False
-    ) -> Iterator[tuple[pa.Table, Rows]]:
-        pieces = self._preprocessor.read(os.path.expanduser(path), with_target)
+        self, path: str | os.PathLike[str], with_target: bool = False, may_skip: bool = True
+    ) -> Iterator[Records]:
+        preprocessor = self._preprocessor
+        if preprocessor.skips_bad_rows and not may_skip:
+            preprocessor = dataclasses.replace(preprocessor, skips_bad_rows=False)
+        pieces = preprocessor.records(os.path.expanduser(path), with_target)
         is_empty = True
         while True:
             with self._own_code():  # not across the yield: the caller may run other code there
                 piece = next(pieces, None)
             if piece is None:
                 break
-            is_empty = False
+            is_empty = is_empty and not piece.kept.any()
             yield piece
         if is_empty:
             raise UserError(f"{path} has no rows.")
@@ -174,6 +186,27 @@ def arrow_column(values: np.ndarray) -> pa.Array:
     return pa.ListArray.from_arrays(
         np.arange(rows + 1) * width, arrow_column(values.reshape(rows * width, *inner))
     )
+
+
+def _beside(table: pa.Table, kept: np.ndarray, predictions: Mapping[str, pa.Array]) -> pa.Table:
+    """Return the table with the predictions in the rows that are `kept`."""
+    table = table.rename_columns(_new_names(table, predictions))
+    for name, values in predictions.items():
+        if not kept.all():
+            values = values.take(spread(kept))
+        table = table.append_column(name, values)
+    return table
+
+
+def _new_names(table: pa.Table, predictions: Mapping[str, pa.Array]) -> dict[str, str]:
+    """Return another name for each of the input's columns that has a prediction's."""
+    taken = [*predictions, *table.column_names]
+    names = {}
+    for name in predictions:
+        if name in table.column_names:
+            names[name] = _free_name(name, taken)
+            taken.append(names[name])
+    return names
 
 
 def _free_name(name: str, taken: list[str]) -> str:

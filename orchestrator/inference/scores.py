@@ -17,7 +17,6 @@ from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CONFIG, ModelFiles
 from orchestrator.inference.outputs import joined
 from orchestrator.redaction import with_environment
-from orchestrator.terminal import warn
 from orchestrator.training.evaluation import Scorer, evaluation_batch_size
 
 _PREFIXES = {"validation": "val", "test": "test"}
@@ -70,8 +69,10 @@ def score_own_data(
             f"{error}\nWithout the run's own data, name a file to score: evaluate RUN FILE"
         ) from None
     if fingerprint not in (None, dataset.fingerprint, dataset.content_fingerprint):
-        warn(
-            "the data has changed since the run was trained, so these are not the rows that it was scored on."
+        # Rows that it was trained on could now fall among the validation rows.
+        raise UserError(
+            "The data has changed since the run was trained, so its validation rows are not known.\n"
+            "Put the data back, or name a file to score: evaluate RUN FILE"
         )
     splits = with_negatives(dataset.splits, settings.data["negatives"])
     if not splits.keys() & _PREFIXES.keys():

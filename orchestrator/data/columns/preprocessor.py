@@ -18,6 +18,7 @@ from orchestrator.data.columns.base import Column, Encoded, Oddities, report_row
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.lists import ArrayColumn
 from orchestrator.data.columns.numeric import NumberTarget, Parsed, VectorColumn
+from orchestrator.data.columns.records import Records
 from orchestrator.data.columns.registry import column_as_json, column_from_json
 from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer
 from orchestrator.data.columns.transform import Transform
@@ -145,7 +146,7 @@ class Preprocessor:
             Origin("the input"),
         )
         raw_input.require_columns(chunk, self._raw_columns(with_target), self.needed_columns(with_target))
-        if bad_rows := self._readable(chunk).rejected:
+        if bad_rows := self._readable(chunk)[0].rejected:
             raise UserError(f"{bad_rows[0]}\nMend or remove that row.")
         prepared = self.transformed(chunk)
         if len(prepared) != len(chunk):
@@ -164,7 +165,13 @@ class Preprocessor:
     def read(
         self, path: str | os.PathLike[str], with_target: bool = False
     ) -> Iterator[tuple[pa.Table, ArrayRows]]:
-        """Stream a file, a folder, a glob or an address: its own columns beside their encoding."""
+        """Stream a file, a folder, a glob or an address: its good rows' own columns beside their encoding."""
+        for piece in self.records(path, with_target):
+            if piece.kept.any():
+                yield piece.chunk.where(piece.kept).table, piece.rows
+
+    def records(self, path: str | os.PathLike[str], with_target: bool = False) -> Iterator[Records]:
+        """Stream the same with the bad rows. Raises `UserError` at one, unless such rows are skipped."""
         oddities, skipped = Oddities(), list[BadRow]()
         options = replace(self.reading, wanted=self._raw_columns(with_target), target=self.target)
         only, origin = self._array_input(), None
@@ -178,7 +185,8 @@ class Preprocessor:
         chunks = raw_input.file_chunks(
             os.fspath(path), options, array_input, keeps_empty_rows=not with_target
         )
-        for chunk in map(self._readable, chunks):
+        for whole in chunks:
+            chunk, is_readable = self._readable(whole)
             if chunk.origin != origin and len(chunk):
                 origin = chunk.origin
                 raw_input.require_columns(chunk, options.wanted, self.needed_columns(with_target))
@@ -188,9 +196,13 @@ class Preprocessor:
             if skipped and not self.skips_bad_rows:
                 raise UserError(f"{skipped[0]}\nMend or remove that row.")
             oddities += encoded.oddities
-            if encoded.kept.any():
-                own = chunk if len(prepared) == len(chunk) else prepared
-                yield own.where(encoded.kept).table, ArrayRows(encoded.arrays)
+            if len(prepared) == len(chunk):
+                kept = is_readable.copy()
+                kept[is_readable] = encoded.kept
+                yield Records(whole, kept, ArrayRows(encoded.arrays))
+            else:
+                # The step chooses its own rows, so the output follows those and not the file's.
+                yield Records(replace(prepared, rejected=()), encoded.kept, ArrayRows(encoded.arrays))
         for sentence in oddities.sentences():
             warn(sentence)
         if skipped:
@@ -269,13 +281,14 @@ class Preprocessor:
             preset,
         )
 
-    def _readable(self, chunk: Chunk) -> Chunk:
-        """With the rows rejected that the preparation step could not be given as they are."""
+    def _readable(self, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
+        """Reject the rows that the preparation step could not be given. Also returns which rows are left."""
+        is_readable = np.ones(len(chunk), bool)
         if not (reasons := self.transform.unreadable(chunk) if self.transform else {}):
-            return chunk
+            return chunk, is_readable
         bad_rows = [chunk.bad_row(row, reasons[row]) for row in sorted(reasons)]
-        readable = chunk.where(~np.isin(np.arange(len(chunk)), list(reasons)))
-        return replace(readable, rejected=[*chunk.rejected, *bad_rows])
+        is_readable[list(reasons)] = False
+        return replace(chunk.where(is_readable), rejected=[*chunk.rejected, *bad_rows]), is_readable
 
     def _as_json(self) -> dict[str, Any]:
         return {
