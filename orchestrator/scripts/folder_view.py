@@ -34,6 +34,7 @@ class Access(enum.Enum):
     UNLINK = enum.auto()  # it loses its name, or gets a second one
     MOVE = enum.auto()  # it is renamed, replaced, or removed as a folder
     ENTER = enum.auto()  # it becomes the current folder
+    READ = enum.auto()  # it is opened only to be read
 
     @classmethod
     def of_open(cls, flags: int) -> "Access | None":
@@ -99,13 +100,24 @@ class FolderView:
         """Make an access to an absolute path harmless.
 
         Raises:
-            OSError: The access would change an original. It is then on record as refused.
+            OSError: The access would change an original, or read an outdated one. It is then on record.
         """
+        if access is Access.READ:
+            self.refuse_outdated(os.fspath(path))
+            return
         if access is Access.CREATE and os.path.lexists(path):
             return
         place = self.make_private(path, access)
         if self._would_harm(place, access):
             raise self.refuse(place, is_fatal=access is not Access.READ_WRITE or not place.exists())
+
+    def refuse_outdated(self, name: str) -> None:
+        """Refuse to read an original that the trial has written anew, which it would take for its own."""
+        if not name.startswith(str(self.original)) or name.endswith(".py"):
+            return
+        path = Path(os.path.normpath(name))
+        if self.is_original(path) and self.is_written(self.inside(path)):
+            raise self.refuse(path)
 
     def make_private(self, path: Path, access: Access) -> Path:
         """Replace the view's links on an absolute path. Returns the place that the access will reach."""

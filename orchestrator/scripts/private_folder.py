@@ -77,7 +77,9 @@ class PrivateFolder:
         self._prepare_small_folders()
         if Path(tempfile.gettempdir()).resolve() == view.original:
             os.environ["TMPDIR"] = tempfile.tempdir = str(view.scratch)
-        self._is_watched = write_guard.have_parent_watch(view, ask_parent)
+        # Pausing every read is slow, so it is done only for a script that may spell out the folder's path.
+        names_folder = re.search(rf"/{re.escape(view.original.name)}(?![\w.-])", script_text) is not None
+        self._is_watched = write_guard.have_parent_watch(view, ask_parent, pauses_reads=names_folder)
         if not self._is_watched:
             if not write_guard.forbid_writes(view):
                 write_guard.copy_originals(view, script_text)
@@ -147,14 +149,10 @@ class PrivateFolder:
     def _before_open(self, name: Any, flags: int) -> None:
         if isinstance(name, int) or getattr(self._thread, "is_busy", False):
             return
-        view = self._view
         text = os.fsdecode(name)
         access = Access.of_open(flags)
         if access is None:
-            # The script would read the original, and take it for what it has just written.
-            is_original = text.startswith(str(view.original)) and view.is_original(Path(text))
-            if is_original and not text.endswith(".py") and view.is_written(view.inside(Path(text))):
-                raise view.refuse(Path(text))
+            self._view.refuse_outdated(text)
         elif not self._is_watched:
             self._prepare(Path(text), access)
 

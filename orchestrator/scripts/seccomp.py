@@ -1,7 +1,7 @@
 """Have Linux pause each system call that would change a file, until another process has looked at its path.
 
 This is seccomp's user notification (`man 2 seccomp_unotify`), which needs Linux 5.7 and no privilege. Reads
-are not paused. It guards against accidents: a program that meant to get round it could.
+are paused only on request. It guards against accidents: a program that meant to get round it could.
 """
 
 import contextlib
@@ -143,14 +143,14 @@ def can_read_memory(process: int) -> bool:
     return True
 
 
-def pause_writes() -> int | None:
+def pause_writes(pauses_reads: bool) -> int | None:
     """Pause the writes of this process and of all that it starts, for good.
 
     Returns:
         The descriptor to give to `serve` in another process, or None if the system cannot do this.
     """
     libc = ctypes.CDLL(None)
-    instructions = _filter()
+    instructions = _filter(pauses_reads)
     program = _Program(len(instructions), b"".join(instructions))
     libc.prctl(*map(ctypes.c_ulong, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))
     for flags in (_FILTER_FLAGS | _WAIT_KILLABLE, _FILTER_FLAGS):
@@ -186,7 +186,7 @@ def serve(listener: int, prepare: Callable[[Path, Access], None]) -> None:
         os.close(listener)  # any later write fails
 
 
-def _filter() -> list[bytes]:
+def _filter(pauses_reads: bool) -> list[bytes]:
     """Return the BPF program that tells the kernel which calls to pause."""
     program = [
         _instruction(_LOAD, _ARCHITECTURE_OFFSET),
@@ -202,7 +202,7 @@ def _filter() -> list[bytes]:
         if number is None:
             continue
         action = [_instruction(_RETURN, _NOTIFY)]
-        if call.paths[0].access is None:
+        if call.paths[0].access is None and not pauses_reads:
             action = [
                 _instruction(_LOAD, _ARGUMENTS_OFFSET + 8 * (call.paths[0].path + 1)),
                 _instruction(_JUMP_IF_ANY_BIT, _WRITE_FLAGS, skip_if_false=1),
@@ -221,13 +221,13 @@ def _instruction(code: int, value: int, skip_if_true: int = 0, skip_if_false: in
 def _paths(thread: int, name: str, arguments: list[int]) -> Iterator[tuple[Path, Access]]:
     """Yield the absolute paths of a paused call, each with what the call will do to it."""
     for index, argument in enumerate(_CALLS[name].paths):
-        access = argument.access or Access.of_open(arguments[argument.path + 1])
+        access = argument.access or Access.of_open(arguments[argument.path + 1]) or Access.READ
         if index == 0 and name in _FLAGGED:
             position, flag, other_access = _FLAGGED[name]
             if arguments[position] & flag:
                 access = other_access
         text = _read_text(thread, arguments[argument.path])
-        if not text or access is None:  # the call is about a file that is open already
+        if not text:  # the call is about a file that is open already
             continue
         if not os.path.isabs(text):
             text = os.path.join(_folder(thread, argument, arguments), text)

@@ -33,17 +33,22 @@ class WatchRequest:
     process: int
 
 
-def have_parent_watch(view: FolderView, ask: Callable[[WatchRequest], str | None]) -> bool:
+def have_parent_watch(
+    view: FolderView, ask: Callable[[WatchRequest], str | None], pauses_reads: bool
+) -> bool:
     """Make every write of this process and its children private. Returns whether the system can.
 
     A thread of this process could not do the work, since native code may write while it holds the GIL.
+
+    Args:
+        pauses_reads: Whether to look at the files that are opened only to be read too.
     """
     address = ask(WatchRequest(view, os.getpid())) if seccomp.is_possible() else None
     if address is None:
         return False
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(address)
-        listener = seccomp.pause_writes()
+        listener = seccomp.pause_writes(pauses_reads)
         if listener is None:
             return False
         socket.send_fds(connection, [b"."], [listener])
