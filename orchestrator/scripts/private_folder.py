@@ -101,7 +101,7 @@ class PrivateFolder:
             raise RunFailed(
                 f"The script tried to use {listed(names, 3)} in a way that cannot be private to one trial "
                 "or rerun. Your files are unchanged.\n"
-                "Write it from Python by a relative path, or move it out of the working folder for all "
+                "Use it from Python by a relative path, or move it out of the working folder for all "
                 "trials to share."
             ) from None
 

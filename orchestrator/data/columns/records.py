@@ -43,7 +43,7 @@ def with_malformed_rows(pieces: Iterable[Records]) -> Iterator[tuple[pa.Table, n
         if not len(chunk):
             continue
         last = piece
-        gaps = []
+        gaps: list[Any] = []
         if waiting and pa.types.is_integer(chunk.positions.type):
             positions = chunk.positions.to_numpy()
             gaps = [np.searchsorted(positions, each) for each in waiting if each <= positions[-1]]
