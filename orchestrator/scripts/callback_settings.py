@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 
 from orchestrator.credentials.detection import masker
-from orchestrator.scripts.digests import digest_of
-from orchestrator.scripts.object_graph import (
+from orchestrator.training.digests import digest_of
+from orchestrator.training.object_graph import (
     KERAS_OBJECTS,
     SCALARS,
     children_of,

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.files import read_versioned, write_versioned
-from orchestrator.scripts.digests import attributes_digest, digest_of, graph_digest
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.sources import FitSource
 from orchestrator.scripts.stream import Stream
 from orchestrator.terminal import listed, warn
+from orchestrator.training.digests import attributes_digest, digest_of, graph_digest
 from orchestrator.training.state import TrainingState
 
 FORMAT = 2

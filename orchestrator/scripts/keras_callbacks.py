@@ -12,8 +12,8 @@ from orchestrator.compat.keras import layers_of
 from orchestrator.compat.keras_fit import is_default, is_profiling
 from orchestrator.scripts.callback_settings import CallbackSettings
 from orchestrator.scripts.csv_logs import CsvLog
-from orchestrator.scripts.python_state import PythonState
 from orchestrator.scripts.saved_files import SavedFiles
+from orchestrator.training.python_state import PythonState
 
 _TRAIN_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
 _TEST_BATCH_HOOKS = ("on_test_batch_begin", "on_test_batch_end")

@@ -100,7 +100,7 @@ class ScriptRun:
             self.trained_since = self.step
             if self._prune and not self.run.config.search.metric:
                 self.say_once(
-                    "warning: this script trains several models, and the sweep ranks by their best epoch.\n"
+                    "warning: this script trains several models, and the sweep ranks by the last.\n"
                     "To rank by their mean, call orchestrator.log(mean_loss=...) and set search.metric."
                 )
         self.trained = Trained(model)

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from orchestrator.compat import keras_fit
 from orchestrator.scripts import pipelines
-from orchestrator.scripts.digests import array_digest, digest_of
-from orchestrator.scripts.python_state import PythonState
 from orchestrator.scripts.seeds import undisturbed
 from orchestrator.terminal import note
+from orchestrator.training.digests import array_digest, digest_of
+from orchestrator.training.python_state import PythonState
 
 _DIGESTED_BYTES = 32 << 10  # of each array of a streamed batch
 

@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.data.batches import Block
-from orchestrator.scripts.digests import graph_digest
 from orchestrator.scripts.random_ops import RandomCounters
 from orchestrator.scripts.seeds import Seeds
 from orchestrator.scripts.sources import FitSource
 from orchestrator.scripts.stream import Stream
 from orchestrator.tasks.model_graph import traced
+from orchestrator.training.digests import graph_digest
 from orchestrator.training.fast_paths.adam import fuse_adam
 from orchestrator.training.fast_paths.layers import fast_layers
 from orchestrator.training.progress import Progress

@@ -10,10 +10,10 @@ from typing import Any
 
 from orchestrator.compat.keras_fit import EpochReader
 from orchestrator.data.batches import Block
-from orchestrator.scripts.digests import digest_of
 from orchestrator.scripts.read_ahead import ReadAhead
 from orchestrator.scripts.seeds import Seeds
 from orchestrator.scripts.sources import ArraySource, FitSource
+from orchestrator.training.digests import digest_of
 
 _UNREAD = object()
 

@@ -40,6 +40,7 @@ class SweepDriver:
     on_end: Callable[[TrialRecord], None]
     is_out_of_time: Callable[[], bool] = lambda: False
     check_objective: Callable[[Objective], None] = lambda objective: None  # raises UserError
+    is_of_scripts: bool = False
     refused: set[int] = field(default_factory=set)  # the trials that failed for a mistake of the user's
     _deaths: Counter[int] = field(default_factory=Counter)
     _kernels: dict[int, str] = field(default_factory=dict)
@@ -179,6 +180,9 @@ class SweepDriver:
         trial.run_id, trial.steps = outcome.id, outcome.steps
         scores = [score for _, score in trial.evaluations]
         trial.score = objective.best(scores) if scores else number(outcome.metrics.get(objective.metric))
+        is_runs_own = objective == Objective.of(outcome.main_metric, outcome.higher_is_better)
+        if self.is_of_scripts and is_runs_own and outcome.best_score is not None:
+            trial.score = outcome.best_score  # the evaluations may include those of its earlier models
         if trial.score is None:
             self.board.say(trial, f"has no {objective.metric}, so it is not ranked. See search.metric.")
 

@@ -165,6 +165,7 @@ class Sweep:
             board=Board(space, trials, planned),
             job_for=self._job,
             on_end=self._on_end,
+            is_of_scripts=bool(self.plan.shared.script.path),
             is_out_of_time=functools.partial(TimeBudget(settings.max_minutes).is_spent, self.ledger),
             check_objective=self._check_objective,
         )

@@ -1,5 +1,7 @@
 """What a script's run leaves on disk, and what a resume does to files that it shares."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -86,6 +88,9 @@ for _ in range(20):
 DIVERGING = f"""{MODEL}
 PEAK = 0.01
 RESTORES = False
+baseline = keras.Sequential([keras.layers.Dense(1, kernel_initializer="zeros")])
+baseline.compile("sgd", "mse")
+baseline.fit(x, 0 * y, verbose=0)  # its loss of 0 is not the script's score
 model.compile("sgd", "mse")
 callbacks = [keras.callbacks.LearningRateScheduler(lambda epoch: PEAK if epoch else 0.01 + 0.1 * (PEAK > 1))]
 if RESTORES:
@@ -110,6 +115,6 @@ def test_a_sweeps_trials_share_a_fresh_seed_and_a_diverged_one_fails(workdir, cl
     done = cli_process("run", "-m", "trainer.postmortem_seconds=0", "script.set.PEAK=0.01,1e6", "train.py")
     assert done.returncode == 1
     assert "1 of 2 trials failed" in done.stderr
-    assert "with PEAK=0.01" in done.stdout
+    assert float(re.search(r"best  train/loss (\S+) with PEAK=0.01", done.stdout)[1]) > 0
     (seed,) = {run_info(run).params["seed"] for run in run_ids()}
     assert is_fresh(int(seed))
