@@ -5,6 +5,7 @@
 
 import contextlib
 import itertools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,14 +14,34 @@ import numpy as np
 from keras.src.trainers import data_adapters
 from keras.src.trainers.data_adapters import array_slicing
 from keras.src.trainers.epoch_iterator import EpochIterator
-from keras.src.utils.python_utils import is_default, pythonify_logs
+from keras.src.utils.python_utils import pythonify_logs
 
-__all__ = ["is_default", "pythonify_logs"]
+__all__ = ["pythonify_logs"]
 
 
 def data_adapter(x: Any, y: Any, sample_weight: Any, **arguments: Any) -> Any:
     """Checks the data as `fit` does, with its errors and warnings. `fit` itself takes the result as `x`."""
     return data_adapters.get_data_adapter(x, y, sample_weight, **arguments)
+
+
+def validation_adapter(x: Any, y: Any, sample_weight: Any, **arguments: Any) -> Any:
+    """Return an adapter that reads nothing yet, as `fit` leaves this data alone until it first validates."""
+    if isinstance(x, types.GeneratorType) and y is None and sample_weight is None:
+        return _LateGeneratorAdapter(x)
+    return data_adapter(x, y, sample_weight, **arguments)
+
+
+class _LateGeneratorAdapter(data_adapters.GeneratorDataAdapter):
+    """Takes its first batches when it is asked for its dataset, and not when it is made."""
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        self._unread: Iterator[Any] | None = generator
+
+    def get_tf_dataset(self) -> Any:
+        if self._unread is not None:
+            super().__init__(self._unread)
+            self._unread = None
+        return super().get_tf_dataset()
 
 
 def arrays_of(adapter: Any) -> Any:
@@ -121,6 +142,12 @@ def has_strategy(model: keras.Model) -> bool:
     return getattr(model, "_distribute_strategy", None) is not None
 
 
+def is_made_by_keras(function: Any) -> bool:
+    """Return whether a `train_function` or `test_function` does no more than run the model's step."""
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_qualname == "Trainer._make_function.<locals>.function"
+
+
 def end_batch(callbacks: keras.callbacks.CallbackList, batch: int, logs: Any) -> None:
     """At once. Keras may call these hooks on another thread, which a checkpoint could not wait for."""
     callbacks._on_train_batch_end(batch, logs)
@@ -137,7 +164,7 @@ def split_off_validation(arrays: Any, fraction: float) -> tuple[Any, Any]:
     def part(span: slice) -> Any:
         return keras.tree.map_structure(lambda leaf: None if leaf is None else leaf[span], arrays)
 
-    return part(slice(cut)), part(slice(cut, None))
+    return part(slice(cut)), part(slice(cut, rows))
 
 
 def is_profiling(tensorboard: keras.callbacks.TensorBoard) -> bool:

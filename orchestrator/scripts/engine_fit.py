@@ -12,6 +12,7 @@ from orchestrator.checkpoints.folder import FITS
 from orchestrator.compat import keras_fit
 from orchestrator.diagnostics.graph import all_nodes, stateful_random_ops
 from orchestrator.errors import UserError
+from orchestrator.scripts.callback_reach import reachable_arrays
 from orchestrator.scripts.divided import DividedSteppers, require_dividable
 from orchestrator.scripts.epoch_log import EpochLog
 from orchestrator.scripts.epochs import Epochs, Evaluator, begin_epoch
@@ -21,7 +22,7 @@ from orchestrator.scripts.fit_record import FitRecord
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.scripts.postmortem import FitCourse
 from orchestrator.scripts.runtime import check_runtime, choose_plan
-from orchestrator.scripts.scored_rows import StreamedTargets, tag_scored_rows
+from orchestrator.scripts.scored_rows import tag_scored_rows
 from orchestrator.scripts.session import ScriptRun, Trained
 from orchestrator.scripts.sources import FitSource
 from orchestrator.scripts.stepper import ModelStepper, Steppers, learning_rates, optimizers_of
@@ -54,10 +55,14 @@ class EngineFit:
         self._earlier = FitRecord.read(self._folder)
         if self._earlier and (difference := script.files.difference_before_fit()):
             script.differs(difference)
+        _shield_from_callbacks([source, validation_source], call, model)
+        self._first_start: FitRecord | None = None
+        self._is_in_batch = False
         with contextlib.ExitStack() as stack:
             self._checkpoints = FitCheckpoints(script, self._folder)
             stack.callback(self._checkpoints.close)
             self._steppers = _steppers(script, model, [source, validation_source])
+            self._train_function = model.train_function
             self._stream = self._open_stream(source, call.steps_per_epoch, restarts=False)
             stack.callback(self._stream.close)
             self._stream.restart()
@@ -112,11 +117,20 @@ class EngineFit:
             if self._call.initial_epoch >= self._call.epochs:
                 return False
             begin_epoch(model, self._callbacks, self._stream, self._call.initial_epoch)
-        if self._stream.next_item is None:
-            raise UserError("The data that was given to fit has no batches.")
+            if self._stream.next_item is None:
+                raise UserError("The data that was given to fit has no batches.")
+            self._begin_batch()
         first_batch = self._stream.source.packer()(self._stream.peek())
         self._script.trained = Trained(model, keras.utils.unpack_x_y_sample_weight(first_batch)[0])
         return True
+
+    def _begin_batch(self) -> None:
+        """Call the first batch's hook now, since `fit` traces the step with the values that it sets."""
+        # A record of format 1 has no attributes, and holds the rates and weights from before this hook.
+        is_old = self._earlier is not None and self._earlier.attributes is None
+        if self._callbacks.with_train_batch_hooks and not is_old:
+            self._callbacks.all.on_train_batch_begin(0)
+            self._is_in_batch = True
 
     def _compile(self) -> tuple[ModelStepper, TrainingState]:
         """Trace the step, compare the call with that of an earlier start, and decide on XLA."""
@@ -155,9 +169,6 @@ class EngineFit:
         run = self._script.run
         stream = self._open_stream(source, self._call.validation_steps, restarts=True)
         self._stack.callback(stream.close)
-        targets = None
-        if not source.is_cheap:
-            targets = StreamedTargets(run.recorder, source.structure)
         return Evaluator(
             self._model,
             stream,
@@ -165,7 +176,7 @@ class EngineFit:
             self._steppers.for_validation,
             self._call.validation_freq,
             run.cadence.ledger,
-            targets,
+            run.recorder,
         )
 
     def _train(self, stepper: ModelStepper, state: TrainingState) -> dict[str, Any] | None:
@@ -187,6 +198,8 @@ class EngineFit:
             self._call.initial_epoch,
             self._call.epochs - 1,
             step_calls_python=bool(stream.source.makers()) and _calls_python(stepper.traced_step()),
+            train_function=self._train_function,
+            is_in_batch=self._is_in_batch,
         )
         epochs.limit_reading()
         saver = Saver(state, self._checkpoints, requires_finite=False)
@@ -210,6 +223,13 @@ class EngineFit:
 
 def shuffle_seeds(script: ScriptRun) -> tuple[int, int]:
     return script.seeds.for_fit(script.fits, script.step - script.trained_since)
+
+
+def _shield_from_callbacks(sources: list[FitSource | None], call: FitCall, model: keras.Model) -> None:
+    """Copy the arrays that a callback could write to. `fit` trains on a copy of all of them."""
+    arrays = [array for callback in call.callback_list for array in reachable_arrays(callback, model)]
+    for source in filter(None, sources):
+        source.copy_shared(arrays)
 
 
 def _with_initial_epoch(model: keras.Model, call: FitCall, first_start: FitRecord | None) -> FitCall:

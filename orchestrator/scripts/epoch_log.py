@@ -17,7 +17,7 @@ class EpochLog(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         scalars = {name: np.asarray(value) for name, value in logs.items() if not keras.tree.is_nested(value)}
         numbers = {
-            name: float(value)
+            str(name): float(value)
             for name, value in scalars.items()
             if not value.ndim and value.dtype.kind in "biuf"
         }

@@ -1,5 +1,6 @@
 """`fit`'s epochs as a callback of the engine: Keras's hooks, validation, and their state."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ import keras
 from orchestrator.compat import keras_fit
 from orchestrator.data.batches import Block
 from orchestrator.diagnostics.clock import TimeLedger
+from orchestrator.errors import UserError
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.scripts.random_ops import RandomCounters
 from orchestrator.scripts.read_ahead import ReadAhead, allowed_read_ahead
@@ -18,6 +20,7 @@ from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.stepper import ModelStepper
 from orchestrator.scripts.stream import EpochBlock, Position, Stream
 from orchestrator.terminal import listed
+from orchestrator.tracking.recorder import Recorder
 from orchestrator.training.callbacks.base import Callback, Logs
 from orchestrator.training.feeder import Feeder
 from orchestrator.training.progress import Progress
@@ -35,15 +38,29 @@ class Evaluator:
     stepper_for: Callable[[Stream], ModelStepper]
     frequency: Any
     ledger: TimeLedger
-    targets: StreamedTargets | None = None
+    recorder: Recorder
+
+    @functools.cached_property
+    def targets(self) -> StreamedTargets | None:
+        """Made at the first batch, since the structure of the data may not be known before."""
+        source = self.stream.source
+        if source.is_cheap:
+            return None
+        return StreamedTargets(self.recorder, source.structure)
 
     def evaluate(self) -> dict[str, Any]:
         self.model.stop_evaluating = False
         self.callbacks.all.on_test_begin()
         self.model.reset_metrics()
-        self.stream.has_hooks = bool(self.callbacks.with_test_batch_hooks)
+        self.callbacks.find_batch_hooks()
+        # `fit` looks at `stop_evaluating` after each batch.
+        self.stream.has_hooks = bool(self.callbacks.with_test_batch_hooks or self.model.stop_evaluating)
         self.stream.begin_epoch()
-        last_logs = {} if self.stream.next_item is None else self._run_batches()
+        last_logs = {}
+        if self.stream.next_item is None:
+            self.callbacks.all.on_test_batch_begin(0)
+        else:
+            last_logs = self._run_batches()
         logs = keras_fit.pythonify_logs(keras_fit.epoch_logs(self.model, last_logs))
         if self.targets:
             self.targets.end_pass()
@@ -81,7 +98,12 @@ class Evaluator:
 
 @dataclass
 class Epochs(Callback):
-    """The first epoch has begun when this is made, because its first batch was needed to trace the step."""
+    """The first epoch has begun when this is made, because its first batch was needed to trace the step.
+
+    Attributes:
+        train_function: Keras's own, which the stepper stands in for.
+        is_in_batch: Whether `on_train_batch_begin` has been called for the steps that come next.
+    """
 
     script: ScriptRun
     model: keras.Model
@@ -93,10 +115,11 @@ class Epochs(Callback):
     epoch: int
     last_epoch: int
     step_calls_python: bool
+    train_function: Any
+    is_in_batch: bool
     logs: dict[str, Any] | None = None  # of the last epoch that has ended
     _position: Position = field(default_factory=Position)
     _is_in_epoch: bool = True
-    _is_in_batch: bool = False
     _is_over: bool = False
     _stored_graphs: dict[str, int] = field(default_factory=dict)
 
@@ -114,9 +137,14 @@ class Epochs(Callback):
             self._position, self._is_in_epoch = Position(), True
             if self.stream.next_item is None:  # the data ran out just where the last epoch ended
                 self._end_epoch(progress)
-        if self.callbacks.with_train_batch_hooks and not (self._is_in_batch or progress.finished):
+        if self.callbacks.with_train_batch_hooks and not (self.is_in_batch or progress.finished):
             self.callbacks.all.on_train_batch_begin(self._position.batches)
-            self._is_in_batch = True
+            self.is_in_batch = True
+        if not progress.finished and self.model.train_function is not self.train_function:
+            raise UserError(
+                "A callback compiled the model again, or replaced its train_function, during fit.\n"
+                "Compile between two calls of fit, and give the second one initial_epoch."
+            )
 
     def after_steps(self, progress: Progress, block: Block) -> None:
         assert isinstance(block, EpochBlock)
@@ -128,7 +156,7 @@ class Epochs(Callback):
             if self.callbacks.progress_bars.callbacks:
                 keras_fit.end_batch(self.callbacks.progress_bars, batches - 1, self.stepper.logs)
         elif self._is_over or batches % self.stream.steps_per_execution == 0:
-            self._is_in_batch = False
+            self.is_in_batch = False
             keras_fit.end_batch(
                 self.callbacks.all, _execution_end(self.stream, batches) - 1, self.stepper.logs
             )
@@ -151,7 +179,7 @@ class Epochs(Callback):
         progress.callback_states[STATE] = {
             "epoch": self.epoch,
             "is_in_epoch": self._is_in_epoch,
-            "is_in_batch": self._is_in_batch,
+            "is_in_batch": self.is_in_batch,
             "logs": self.logs and keras.tree.map_structure(_plain, self.logs),
             "stream": self.stream.state(self._position),
             "validation": self.evaluator and self.evaluator.stream.state(),
@@ -187,7 +215,7 @@ class Epochs(Callback):
         script.seeds.restore(after_reading | {"keras": None} if keeps_reading else state["random"])
         script.restore(state["script"], progress)
         self.epoch, self.logs, self._stored_graphs = state["epoch"], state["logs"], state["graphs"]
-        self._is_in_epoch, self._is_in_batch = state["is_in_epoch"], state["is_in_batch"]
+        self._is_in_epoch, self.is_in_batch = state["is_in_epoch"], state["is_in_batch"]
         self._position = Position(state["stream"]["lengths"][-1], state["stream"]["digest"])
         if self._is_in_epoch:
             self.callbacks.progress_bars.on_epoch_begin(self.epoch)
@@ -215,6 +243,7 @@ class Epochs(Callback):
 def begin_epoch(model: keras.Model, callbacks: KerasCallbacks, stream: Stream, epoch: int) -> None:
     model.reset_metrics()
     callbacks.all.on_epoch_begin(epoch)
+    callbacks.find_batch_hooks()
     # `fit` looks at `stop_training` after each batch.
     stream.has_hooks = bool(callbacks.with_train_batch_hooks or model.stop_training)
     stream.begin_epoch()

@@ -11,7 +11,7 @@ from orchestrator.scripts.engine_fit import EngineFit, shuffle_seeds
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.scripts.keras_loop import KerasFit, fit_in_keras
 from orchestrator.scripts.session import ScriptRun
-from orchestrator.scripts.sources import Unsupported, open_source
+from orchestrator.scripts.sources import Unsupported, open_source, open_validation_source
 
 
 def fit(
@@ -34,12 +34,14 @@ def fit(
             class_weight=call.class_weight,
         )
         size = call.validation_batch_size or call.batch_size
-        held_out = validation and keras_fit.data_adapter(
+        held_out = validation and keras_fit.validation_adapter(
             *validation, batch_size=size, steps_per_epoch=call.validation_steps
         )
         try:
+            if adapter.num_batches == 0:
+                raise Unsupported("its data has no batches")
             source = open_source(adapter, call.shuffle, shuffle_seeds(script))
-            validation_source = open_source(held_out, False, ()) if held_out else None
+            validation_source = open_validation_source(held_out) if held_out else None
         except Unsupported as obstacle:
             # A generator has given its first batches to the adapter, so Keras must read it through that.
             opened = dataclasses.replace(

@@ -1,6 +1,5 @@
 """The arguments of one call of `fit`, and whether the engine can take it."""
 
-import inspect
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +8,11 @@ import keras
 import tensorflow as tf
 
 from orchestrator.compat import keras_fit
+from orchestrator.scripts.callback_reach import replaces_train_function
 
 # The engine does the work of these itself, and would pass over a model's own version.
 _REPLACED_METHODS = ("make_train_function", "make_test_function", "evaluate")
+_REPLACED_FUNCTIONS = ("train_function", "test_function")
 _COUNTS = ("epochs", "initial_epoch", "batch_size", "steps_per_epoch", "validation_steps")
 
 
@@ -41,12 +42,12 @@ class FitCall:
 
     def obstacle(self, model: keras.Model) -> str | None:
         """Why only Keras's own `fit` can run this call, as far as that shows before its data is opened."""
-        own = [
-            name
-            for name in _REPLACED_METHODS
-            if _is_overridden(model, name) and (self.validates or "train" in name)
+        own = [name for name in _REPLACED_METHODS if _is_overridden(model, name)]
+        own += [name for name in _REPLACED_FUNCTIONS if _is_own_function(getattr(model, name, None))]
+        own = [name for name in own if self.validates or "train" in name]
+        recompiling = [
+            type(each).__name__ for each in self.callback_list if replaces_train_function(each, model)
         ]
-        recompiling = [type(each).__name__ for each in self.callback_list if _recompiles(each)]
         causes = {
             f"Keras runs on {keras.backend.backend()}": keras.backend.backend() != "tensorflow",
             "the model runs eagerly": model.run_eagerly or tf.config.functions_run_eagerly(),
@@ -84,11 +85,5 @@ def _is_overridden(model: keras.Model, method: str) -> bool:
     return method in vars(model) or getattr(type(model), method) is not getattr(keras.Model, method)
 
 
-def _recompiles(callback: Any) -> bool:
-    members = [
-        *vars(callback).values(),
-        *(each for kind in type(callback).__mro__ for each in vars(kind).values()),
-    ]
-    return any(
-        "make_train_function" in each.__code__.co_names for each in members if inspect.isfunction(each)
-    )
+def _is_own_function(function: Any) -> bool:
+    return function is not None and not keras_fit.is_made_by_keras(function)

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from orchestrator.compat.keras import layers_of
-from orchestrator.compat.keras_fit import is_default, is_profiling
+from orchestrator.compat.keras_fit import is_profiling
 from orchestrator.scripts.callback_settings import CallbackSettings
 from orchestrator.scripts.csv_logs import CsvLog
 from orchestrator.scripts.python_state import PythonState
@@ -47,8 +47,7 @@ class KerasCallbacks:
         stateful = [each for each in self.all.callbacks if not _is_bar(each) and each is not ours]
         # Checkpoints know callbacks by their places, and stored ones count no BackupAndRestore.
         self._stateful = sorted(stateful, key=_is_backup)
-        self.with_train_batch_hooks = _with_hooks(self._stateful, _TRAIN_BATCH_HOOKS)
-        self.with_test_batch_hooks = _with_hooks(self._stateful, _TEST_BATCH_HOOKS)
+        self.find_batch_hooks()
         self.saves_the_model = any(isinstance(each, _SAVERS) for each in given)
         self.has_backup = any(map(_is_backup, given))
         self._logs: list[CsvLog] = []
@@ -58,6 +57,11 @@ class KerasCallbacks:
     @property
     def _roots(self) -> dict[str, Any]:
         return {f"{type(each).__name__}#{place + 1}": each for place, each in enumerate(self._stateful)}
+
+    def find_batch_hooks(self) -> None:
+        """Note the names of the callbacks that have batch hooks. One may be given a hook at any time."""
+        self.with_train_batch_hooks = _with_hooks(self._stateful, _TRAIN_BATCH_HOOKS)
+        self.with_test_batch_hooks = _with_hooks(self._stateful, _TEST_BATCH_HOOKS)
 
     def settings(self) -> CallbackSettings:
         return CallbackSettings.of(self._roots, self._skipped)
@@ -119,14 +123,14 @@ def _is_local_csv_logger(callback: Any) -> bool:
 def _with_hooks(callbacks: Sequence[Any], hooks: Sequence[str]) -> list[str]:
     """The names of the callbacks that have one of these hooks, and use it."""
     return [
-        type(callback).__name__
-        for callback in callbacks
-        if any(_is_used(callback, hook) for hook in hooks if not is_default(getattr(callback, hook)))
+        type(callback).__name__ for callback in callbacks if any(_is_used(callback, hook) for hook in hooks)
     ]
 
 
 def _is_used(callback: Any, hook: str) -> bool:
-    function = getattr(getattr(callback, hook), "__func__", None)
+    function = getattr(getattr(callback, hook, None), "__func__", None)
+    if function is getattr(keras.callbacks.Callback, hook):
+        return False
     if any(function is getattr(saver, hook) for saver in _SAVERS):
         return bool(callback.save_freq != "epoch")
     if function is getattr(keras.callbacks.TensorBoard, hook):

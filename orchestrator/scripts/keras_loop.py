@@ -49,7 +49,8 @@ class _KerasLoopLog(EpochLog):
         self._script.step = self._first_step + batch + self.model.steps_per_execution
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        if not np.isfinite(logs.get("loss", 0)).all():
+        loss = np.asarray(logs.get("loss", 0))
+        if loss.dtype.kind == "f" and not np.isfinite(loss).all():
             fault = Fault("loss", self._first_step + 1, self._script.step)
             report_unexamined(self._script.run, fault, "a fit in Keras's own loop cannot be replayed")
         super().on_epoch_end(epoch, logs)

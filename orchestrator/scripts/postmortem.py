@@ -119,9 +119,9 @@ class FitCourse(Course):
         def watched(batch: Any) -> Any:
             return probe.watch(lambda: _losses(model.train_step(batch)), batch)
 
-        watched.__name__ = model.train_step.__name__  # which chooses the step's random numbers
+        trainer = self._trainer
         stepper = ModelStepper(
-            model, watched, self._source, self._first_batch, self._trainer.counters, fast_paths
+            model, watched, trainer.name, self._source, self._first_batch, trainer.counters, fast_paths
         )
 
         def run(rows: Batch, step: int) -> Any:

@@ -31,6 +31,12 @@ class FitSource:
     is_cheap = False  # whether an item costs nothing until it is stacked
     draws_from_globals = False  # whether reading may use Python's or NumPy's global generators
 
+    def find_structure(self) -> None:
+        """Set `structure`, where that takes a look at the data."""
+
+    def copy_shared(self, arrays: Sequence[np.ndarray]) -> None:
+        """Copy the data that shares memory with these arrays. `fit` does not see later writes to it."""
+
     def open(self) -> Iterator[Any]:
         raise NotImplementedError
 
@@ -91,6 +97,13 @@ def open_source(adapter: Any, shuffle: Any, shuffle_seed: Sequence[int]) -> FitS
     raise Unsupported("its data comes from another library's loader")
 
 
+def open_validation_source(adapter: Any) -> FitSource:
+    """Leave Python's batches unread for now, as `fit` does. They may be random, or made from the model."""
+    if keras_fit.is_made_in_python(adapter):
+        return PythonSource(adapter, is_late=True)
+    return open_source(adapter, False, ())
+
+
 class ArraySource(FitSource):
     """Gathers rows from the script's own arrays. An item is a range of its pass's order."""
 
@@ -104,6 +117,11 @@ class ArraySource(FitSource):
         self.structure = tf.nest.map_structure(
             lambda array: None if array is None else tf.TensorSpec(None), arrays
         )
+
+    def copy_shared(self, arrays: Sequence[np.ndarray]) -> None:
+        for place, own in enumerate(self._arrays):
+            if any(np.may_share_memory(own, other) for other in arrays):
+                self._arrays[place] = np.array(own)
 
     def open(self) -> Iterator[Any]:
         yield from self._items(next(self._passes), 0)
@@ -155,6 +173,8 @@ def _as_numpy(array: Any) -> Any:
     converted = keras_fit.as_fit_converts(array)
     if not isinstance(converted, np.ndarray | tf.Tensor):
         raise Unsupported("its arrays are sparse or ragged (a tf.data.Dataset of them is supported)")
+    if hasattr(array, "iloc"):
+        return np.array(converted)  # a view would show what a callback writes to the table
     return np.asarray(converted)
 
 
@@ -200,25 +220,44 @@ class DatasetSource(FitSource):
 
 
 class PythonSource(FitSource):
-    """A `PyDataset` or a generator."""
+    """A `PyDataset` or a generator. One that `is_late` has no `structure` until it is asked to find it."""
 
     draws_from_globals = True
 
-    def __init__(self, adapter: Any) -> None:
+    def __init__(self, adapter: Any, is_late: bool = False) -> None:
         self.adapter, self._dataset = adapter, getattr(adapter, "py_dataset", None)
+        self.structure = None
+        self._is_late = is_late
+        if not is_late:
+            self.find_structure()
+        self._state = None if self._dataset is None else PythonState({"dataset": self._dataset})
+
+    def find_structure(self) -> None:
+        if self.structure is not None:
+            return
+        adapter = self.adapter
         specs = adapter.get_tf_dataset().element_spec  # as `fit` finds them, from the first two batches
         self.structure = tf.nest.map_structure(
             lambda spec: None if isinstance(spec, tf.OptionalSpec) else spec, specs
         )
         self._specs = [spec for spec in tf.nest.flatten(self.structure) if spec is not None]
-        if not all(isinstance(spec, tf.TensorSpec) for spec in self._specs):
+        self._is_dense = all(isinstance(spec, tf.TensorSpec) for spec in self._specs)
+        if not (self._is_dense or self._is_late):
             raise Unsupported("its batches are sparse or ragged (a tf.data.Dataset of them is supported)")
-        self._state = None if self._dataset is None else PythonState({"dataset": self._dataset})
         if keras_fit.has_workers(adapter) and self._is_random():
             note(f"{type(self._dataset).__name__} is random, so one worker reads it, for an exact resume.")
             keras_fit.drop_workers(adapter)
 
     def open(self) -> Iterator[Any]:
+        return self._dense_batches() if self._is_dense else self._composite_batches()
+
+    def _composite_batches(self) -> Iterator[Any]:
+        """Let Keras convert sparse or ragged batches, since it is too late to leave the call to it."""
+        for batch in self.adapter.get_tf_dataset():
+            parts = [part for part in tf.nest.flatten(batch) if tf.is_tensor(part)]
+            yield [np.asarray(part) for part in tf.nest.flatten(parts, expand_composites=True)]
+
+    def _dense_batches(self) -> Iterator[Any]:
         for batch in self.adapter.get_numpy_iterator():
             parts = [part for part in tf.nest.flatten(batch) if part is not None]
             # Copied, because the code may fill the same arrays again for its next batch.

@@ -15,6 +15,7 @@ from orchestrator.scripts.random_ops import RandomCounters
 from orchestrator.scripts.seeds import Seeds
 from orchestrator.scripts.sources import FitSource
 from orchestrator.scripts.stream import Stream
+from orchestrator.tasks.losses import keras_name
 from orchestrator.tasks.model_graph import traced
 from orchestrator.training.fast_paths.adam import fuse_adam
 from orchestrator.training.fast_paths.layers import fast_layers
@@ -45,6 +46,7 @@ class ModelStepper:
 
     Args:
         step: `model.train_step` or `model.test_step`.
+        name: Tells the step from the model's other one. It chooses the step's random numbers.
         first_batch: Its arrays, flattened.
         uses_fast_paths: Whether Adam, dropout and recurrent layers may take our quicker forms.
     """
@@ -53,6 +55,7 @@ class ModelStepper:
         self,
         model: keras.Model,
         step: Callable[[Any], Any],
+        name: str,
         source: FitSource,
         first_batch: Sequence[np.ndarray],
         counters: RandomCounters,
@@ -63,6 +66,7 @@ class ModelStepper:
         self.has_run = False  # in a call of `fit`, after which its plan is settled
         self.logs: Any = {}  # of the last step
         self.graph_digests: dict[str, int] = {}
+        self.name = name
         self._model, self._step, self._pack = model, step, source.packer()
         self.counters, self._uses_fast_paths = counters, uses_fast_paths
         self._first_shapes: Shapes = tuple(part.shape for part in first_batch)
@@ -86,7 +90,7 @@ class ModelStepper:
         """For the first batch's shapes, unless others are given. Tracing builds the model."""
         shapes = shapes or self._first_shapes
         if shapes not in self._steps:
-            name = f"{self._step.__name__}{shapes}"
+            name = f"{self.name}{shapes}"
 
             def step(*tensors: tf.Tensor) -> Any:
                 with self.counters.tracing(name):
@@ -124,12 +128,8 @@ class ModelStepper:
         progress.step += steps.block.count
 
     def _shapes(self, block: Block) -> Shapes:
-        return tuple(
-            tuple(
-                size if size == first else None for size, first in zip(values.shape[1:], shape, strict=True)
-            )
-            for values, shape in zip(block.arrays.values(), self._first_shapes, strict=True)
-        )
+        parts = zip(block.arrays.values(), self._first_shapes, strict=True)
+        return tuple(_relaxed(values.shape[1:], first) for values, first in parts)
 
     def _loop(self, steps: DeviceBlock) -> Any:
         shapes = self._shapes(steps.block)
@@ -165,7 +165,7 @@ class Steppers:
 
     def __init__(self, model: keras.Model, counters: RandomCounters, uses_fast_paths: bool) -> None:
         self.counters, self._model, self._uses_fast_paths = counters, model, uses_fast_paths
-        self._made: dict[str, ModelStepper] = {}
+        self._made: dict[tuple[Any, str], ModelStepper] = {}
 
     @classmethod
     def of(cls, model: keras.Model, seeds: Seeds, call_number: int, uses_fast_paths: bool) -> "Steppers":
@@ -177,33 +177,57 @@ class Steppers:
         return kept[uses_fast_paths]
 
     def for_training(self, stream: Stream) -> ModelStepper:
-        return self._stepper(self._model.train_step, stream, self._uses_fast_paths)
+        model = self._model
+        name = keras_name(model.train_step)
+        return self._stepper(model.train_function, model.train_step, name, stream, self._uses_fast_paths)
 
     def for_validation(self, stream: Stream) -> ModelStepper:
-        stepper = self._stepper(self._model.test_step, stream, uses_fast_paths=False)
+        model = self._model
+        model.make_test_function()
+        stepper = self._stepper(model.test_function, model.test_step, "test_step", stream, False)
         stepper.plan = StepPlan(xla=bool(self._model.jit_compile))
         return stepper
 
-    def _stepper(self, step: Callable[[Any], Any], stream: Stream, uses_fast_paths: bool) -> ModelStepper:
+    def _stepper(
+        self, function: Any, step: Callable[[Any], Any], name: str, stream: Stream, uses_fast_paths: bool
+    ) -> ModelStepper:
+        """Return the stepper that stands in for Keras's `function`. A new function traces its step anew."""
         batch = stream.peek()
         shapes = [(part.shape if stream.source.is_cheap else part.ndim, part.dtype) for part in batch]
-        key = repr((step.__name__, stream.source.structure, shapes))
+        key = (function, repr((stream.source.structure, shapes)))
         if key not in self._made:
             self._made[key] = ModelStepper(
-                self._model, step, stream.source, batch, self.counters, uses_fast_paths
+                self._model, step, name, stream.source, batch, self.counters, uses_fast_paths
             )
         return self._made[key]
+
+
+def _relaxed(shape: Sequence[int], first: Sequence[int | None]) -> tuple[int | None, ...]:
+    """Return the shape with None for each size that is not the first batch's."""
+    if len(shape) != len(first):
+        return (None,) * len(shape)
+    return tuple(size if size == other else None for size, other in zip(shape, first, strict=True))
+
+
+def _tensors_in(logs: Any) -> list[tf.Tensor]:
+    return [each for each in tf.nest.flatten(logs, expand_composites=True) if each is not None]
+
+
+def _with_tensors(logs: Any, tensors: Iterable[tf.Tensor]) -> Any:
+    remaining = iter(tensors)
+    parts = tf.nest.flatten(logs, expand_composites=True)
+    flat = [None if part is None else next(remaining) for part in parts]
+    return tf.nest.pack_sequence_as(logs, flat, expand_composites=True)
 
 
 def _repeated(step: Any) -> Callable:
     """`loop(count, *block)` gives the logs of the last step."""
     logs = step.structured_outputs
-    outputs = [tf.convert_to_tensor(0.0) if each is None else each for each in tf.nest.flatten(logs)]
+    outputs = _tensors_in(logs)
 
     def loop(count: tf.Tensor, *block: tf.Tensor) -> Any:
         def advance(index: tf.Tensor, _: list[tf.Tensor]) -> tuple[tf.Tensor, list[tf.Tensor]]:
-            results = tf.nest.flatten(step(*(values[index] for values in block)))
-            return index + 1, [tf.constant(float("nan")) if each is None else each for each in results]
+            return index + 1, _tensors_in(step(*(values[index] for values in block)))
 
         zeros = [
             tf.zeros([size or 0 for size in each.shape] if each.shape.rank else [], each.dtype)
@@ -216,6 +240,6 @@ def _repeated(step: Any) -> Callable:
             shape_invariants=(tf.TensorShape([]), [each.shape for each in outputs]),
             parallel_iterations=1,
         )
-        return tf.nest.pack_sequence_as(logs, last)
+        return _with_tensors(logs, last)
 
     return loop

@@ -122,6 +122,7 @@ class Stream:
         self._position = Position()
         if self._skimmed_length is None:
             self._note_start()
+        self.source.find_structure()  # after the start is noted, since it may draw random numbers
         if self._restarts:
             self._reader.restart()
         self._items = self._reader.epoch()
