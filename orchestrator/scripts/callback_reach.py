@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from orchestrator.diagnostics.stacks import is_users_file
-from orchestrator.scripts.object_graph import SCALARS, children_of
+from orchestrator.training.object_graph import SCALARS, children_of, names_in
 
 _TRAIN_FUNCTION_NAMES = frozenset({"make_train_function", "train_function"})
 
@@ -25,7 +25,7 @@ def replaces_train_function(callback: Any, model: keras.Model) -> bool:
     # A library's callback is not followed, but its own methods are read.
     members = [each for kind in type(callback).__mro__ for each in vars(kind).values()]
     functions = filter(inspect.isfunction, [*members, *_reachable(callback, model)])
-    return any(name in _TRAIN_FUNCTION_NAMES for each in functions for name in _names_in(each.__code__))
+    return any(name in _TRAIN_FUNCTION_NAMES for each in functions for name in names_in(each.__code__))
 
 
 def _reachable(callback: Any, model: keras.Model) -> Sequence[Any]:
@@ -46,7 +46,7 @@ def _members_named_by(function: types.FunctionType, model: keras.Model) -> Itera
     """Yield what the function may mean by `self.model.NAME`, or by `MODULE.NAME` for the script's modules."""
     if not is_users_file(function.__code__.co_filename):
         return
-    names = set(_names_in(function.__code__))
+    names = set(names_in(function.__code__))
     modules = filter(_is_users_module, map(function.__globals__.get, names))
     for owner in [model, *modules]:
         for name in names:
@@ -57,10 +57,3 @@ def _members_named_by(function: types.FunctionType, model: keras.Model) -> Itera
 
 def _is_users_module(value: Any) -> bool:
     return inspect.ismodule(value) and is_users_file(vars(value).get("__file__") or "<>")
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)

@@ -197,7 +197,7 @@ class EngineFit:
             evaluator,
             self._call.initial_epoch,
             self._call.epochs - 1,
-            step_calls_python=bool(stream.source.makers()) and _calls_python(stepper.traced_step()),
+            step_calls_python=_calls_python(stepper.traced_step()),
             train_function=self._train_function,
             is_in_batch=self._is_in_batch,
         )

@@ -20,7 +20,7 @@ import tensorflow as tf
 from orchestrator.compat.keras import backend_variable, layers_of
 from orchestrator.diagnostics.script import runs_users_code
 from orchestrator.diagnostics.stacks import is_users_file
-from orchestrator.training.object_graph import SCALARS, is_users_class
+from orchestrator.training.object_graph import SCALARS, is_users_class, names_in
 
 _LEAVES = frozenset({*SCALARS, bytes})
 # With these, code can reach an object without naming it.
@@ -39,9 +39,10 @@ def allowed_read_ahead(makers: Sequence[Any], model: keras.Model, step_calls_pyt
     Args:
         makers: What `FitSource.makers` returns.
         step_calls_python: Whether the training step calls back into Python, where it may change anything.
+            It may set `stop_training` too, so its blocks have one step whatever the data.
     """
     if not makers:
-        return ReadAhead.FAR
+        return ReadAhead.ONE if step_calls_python else ReadAhead.FAR
     trained = _trained_objects(model)
     has_unknown_maker = any(maker is None for maker in makers)
     is_unclear = step_calls_python or has_unknown_maker or _has_threads_of_its_own()
@@ -78,7 +79,7 @@ def _has_threads_of_its_own() -> bool:
 
 def _hides_what_it_uses(value: Any) -> bool:
     if isinstance(value, types.FunctionType) and is_users_file(value.__code__.co_filename):
-        return not _REFLECTION.isdisjoint(_names_in(value.__code__))
+        return not _REFLECTION.isdisjoint(names_in(value.__code__))
     return issubclass(type(value), tf.types.experimental.ConcreteFunction)
 
 
@@ -104,13 +105,6 @@ def _referents(value: Any) -> Sequence[Any]:
 def _globals_of(function: types.FunctionType) -> Iterator[Any]:
     if not is_users_file(function.__code__.co_filename):
         return
-    for name in _names_in(function.__code__):
+    for name in names_in(function.__code__):
         yield function.__globals__.get(name)
         yield sys.modules.get(name)  # which the function may import itself
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)

@@ -81,6 +81,14 @@ def _used_by(path: str, function: types.FunctionType) -> Iterator[tuple[str, Any
             yield f"{function.__module__}.{name}", Binding(function.__globals__, name)
 
 
+def names_in(code: types.CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that this code names, in its inner functions too."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from names_in(constant)
+
+
 def attributes_of(value: Any) -> dict[str, Any] | None:
     """None for an object whose attributes are its library's own business."""
     if isinstance(value, KERAS_OBJECTS):

@@ -114,6 +114,18 @@ def test_a_generator_that_reads_the_model_sees_every_step_before_its_batch(workd
     assert steps_seen[2:] == list(range(2, 80))  # `fit` itself takes the first two before it trains
 
 
+def test_a_step_that_calls_python_can_stop_the_training_at_once(workdir):
+    def stop_at_the_sixth():
+        steps.append(True)
+        model.stop_training = len(steps) >= 6
+        return 0.0
+
+    steps = []
+    model = linear(metrics=[lambda *_: tf.reshape(tf.py_function(stop_at_the_sixth, [], tf.float32), [])])
+    our_fit(model, X, Y, batch_size=1, **QUIET)
+    assert int(model.optimizer.iterations) == 6
+
+
 def test_the_batches_before_a_generators_error_are_trained_on(workdir):
     def failing():
         yield from [(X[:4], Y[:4])] * 21
