@@ -4,14 +4,12 @@ import collections
 import itertools
 import os
 import re
-import time
 import types
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import psutil
 
 from orchestrator.credentials.detection import masker
 from orchestrator.training.digests import digest_of
@@ -20,10 +18,13 @@ from orchestrator.training.object_graph import (
     SCALARS,
     children_of,
 )
+from orchestrator.training.small_tables import is_small_table
 
+BEGUN = " (begun)"  # marks the path of a value as it is after the begin hooks
 # A text with a digit or a separator may be a dated name, a temporary folder, an id or a key.
 _PLAIN_WORDS = re.compile(r"[^\d/\\]*")
 _SAMPLED_BYTES = 1 << 20
+_LARGEST_SETTING = 1e9
 # A callback may refer to a whole data set, of which the start has to do. Nearer values come first.
 _MOST_ITEMS = 200
 _MOST_VALUES = 10_000
@@ -34,7 +35,7 @@ class CallbackSettings:
     """Both parts are keyed by a value's path, such as `EarlyStopping#1.patience`.
 
     Attributes:
-        digests: The values that should be the same at every start. Readings of a clock are left out.
+        digests: The values that should be the same at every start. Measurements, such as times, are left out.
         texts: Every text and path, some of which name the folders that the callbacks write to.
     """
 
@@ -42,19 +43,25 @@ class CallbackSettings:
     texts: dict[str, str]
 
     @classmethod
-    def of(cls, roots: Mapping[str, Any], skipped: Sequence[Any]) -> Self:
-        """Collect what `roots` lead to, but for the objects in `skipped`."""
-        clocks = _clock_ranges()
+    def of(cls, roots: Mapping[str, Any], skipped: Sequence[Any], has_begun: bool = False) -> Self:
+        """Collect what `roots` lead to, but for the objects in `skipped`.
+
+        Args:
+            has_begun: Whether the begin hooks have run. What they measure, load or find on the disk differs
+                at each start, so then only numbers and words such as people type count.
+        """
         masked = masker()
         values: dict[str, list[Any]] = collections.defaultdict(list)
         texts = {}
         for path, value in itertools.islice(_leaves(roots, skipped), _MOST_VALUES):
             if isinstance(value, str | os.PathLike):
                 texts[path] = os.fsdecode(value)
+            if is_small_table(value):
+                value = value.select_dtypes("number").to_numpy(float)
             if isinstance(value, str) and _PLAIN_WORDS.fullmatch(value):
                 value = masked(_name_in(path), value)  # a renewed password changes nothing
             # The items of a container share one digest, so that the record stays small.
-            values[path.partition("[")[0].rstrip(":")].append(_lasting(value, clocks))
+            values[path.partition("[")[0].rstrip(":")].append(_lasting(value, has_begun))
         digests = {path: digest_of(each, _SAMPLED_BYTES) for path, each in values.items()}
         return cls(digests, texts)
 
@@ -68,7 +75,11 @@ def _leaves(roots: Mapping[str, Any], skipped: Sequence[Any]) -> Iterator[tuple[
         if path in paths or id(value) in seen or isinstance(value, KERAS_OBJECTS):
             continue
         paths.add(path)
-        if type(value) in SCALARS or isinstance(value, np.generic | np.ndarray | os.PathLike):
+        if (
+            type(value) in SCALARS
+            or isinstance(value, np.generic | np.ndarray | os.PathLike)
+            or is_small_table(value)
+        ):
             yield path, value
             continue
         seen[id(value)] = value
@@ -93,23 +104,18 @@ def _name_in(path: str) -> str:
     return re.findall(r"\w+", path)[-1]
 
 
-def _lasting(value: Any, clocks: Sequence[tuple[float, float]]) -> Any:
+def _lasting(value: Any, has_begun: bool) -> Any:
     """Return the value, or None for one that may differ at each start of the same script."""
-    if isinstance(value, os.PathLike):
+    if value is None or isinstance(value, os.PathLike):
         return None
     if isinstance(value, str):
         return value if _PLAIN_WORDS.fullmatch(value) else None
+    if has_begun and type(value) not in (int, float):
+        return None
     if isinstance(value, np.ndarray | np.generic):
         return None if value.dtype.kind in "OVMSU" else np.asarray(value)
-    # A small whole number is a setting, even if the machine has been up for as many seconds.
-    may_be_a_time = value is not None and (value > 1e9 or value % 1)
-    if may_be_a_time and any(start <= value <= now for start, now in clocks):
+    # A time, a deadline or a size has many digits. So has a computed rate, but that is below 1.
+    has_many_digits = abs(value) > _LARGEST_SETTING or float(f"{value:.6g}") != value
+    if has_many_digits and (has_begun or abs(value) >= 1):
         return None
     return value
-
-
-def _clock_ranges() -> list[tuple[float, float]]:
-    """Return what each clock has shown since this process started, in seconds and in smaller units."""
-    age = time.time() - psutil.Process().create_time() + 2
-    readings = (time.time(), time.monotonic(), time.perf_counter())
-    return [((now - age) * unit, now * unit) for now in readings if now > 2 * age for unit in (1, 1e3, 1e9)]

@@ -136,6 +136,7 @@ class EngineFit:
         """Trace the step, compare the call with that of an earlier start, and decide on XLA."""
         script = self._script
         stream = self._stream
+        settings = self._settings | self._callbacks.begun_settings()
         with script.run.cadence.ledger.phase("compile"):
             check_runtime(script)
             stepper = self._steppers.for_training(stream)
@@ -143,9 +144,7 @@ class EngineFit:
             step = stepper.traced_step()
             state = TrainingState({"model": self._model}, optimizers_of(self._model), step)
             rates = _starting_rates(state, self._first_start)
-            record = FitRecord.of(
-                self._call, stream, self._validation_source, state, step, rates, self._settings
-            )
+            record = FitRecord.of(self._call, stream, self._validation_source, state, step, rates, settings)
             if self._earlier:
                 self._compare(record, self._earlier)
             stepper.plan = choose_plan(script, self._model, self._call, stepper, state, stream, self._earlier)

@@ -19,7 +19,7 @@ from orchestrator.scripts.file_history import FILE, Content, Event, FileFacts, c
 from orchestrator.terminal import listed
 from orchestrator.tracking.journal import Journal
 
-_EVENTS = frozenset({"open", NATIVE_OPEN, "os.rename", "os.remove"})
+_EVENTS = frozenset({"open", NATIVE_OPEN, "os.rename", "os.remove", "sqlite3.connect"})
 _OUR_THREADS = ("orchestrator-mirror", "orchestrator-saver")
 _watches: list["FileWatch"] = []
 
@@ -54,6 +54,7 @@ class FileWatch:
         self._is_busy = False
         self._opened: set[str] = set()  # in this start
         self._being_written: set[str] = set()
+        self._databases: set[str] = set()  # which the script may be writing, unseen
         self._surprises: list[str] = []
 
     @contextlib.contextmanager
@@ -88,9 +89,12 @@ class FileWatch:
 
     def note_finished_writes(self) -> None:
         """Record what the script's writes have left, so that a later change by someone else can be told."""
-        if not self._being_written or os.getpid() != self._process:
+        if not (self._being_written or self._databases) or os.getpid() != self._process:
             return
         with self._busy():
+            for path in [path for path in self._databases if self._is_database_written(path)]:
+                self._record(path, "appended")
+                self._databases.remove(path)
             still_open = {file.path for file in psutil.Process().open_files()}
             for path in sorted(self._being_written):
                 file = self._folder / path
@@ -115,6 +119,8 @@ class FileWatch:
                 self._being_written.discard(path)
             if event == "os.rename" and (target := self._name_of(arguments[1])):
                 self._note_write(target)
+        elif path and event == "sqlite3.connect":
+            self._note_database(path)
         elif path and arguments[2] & os.O_APPEND:
             if not self._history.get(path, FileFacts()).is_log:
                 self._record(path, "appended")
@@ -122,6 +128,22 @@ class FileWatch:
             self._note_write(path)
         elif path:
             self._note_read(path)
+
+    def _note_database(self, path: str) -> None:
+        """A database is an input until the script writes to it. From then on it is a log."""
+        if self._history.get(path, FileFacts()).is_log:
+            return
+        if (self._folder / path).is_file():
+            self._note_read(path)
+            self._databases.add(path)
+        else:
+            self._record(path, "appended")
+
+    def _is_database_written(self, path: str) -> bool:
+        file = self._folder / path
+        write_ahead_log = Path(f"{file}-wal")
+        has_pending_writes = write_ahead_log.exists() and write_ahead_log.stat().st_size > 0
+        return has_pending_writes or self._history[path].has_changed(file)
 
     def _note_write(self, path: str) -> None:
         self._opened.add(path)
@@ -172,6 +194,8 @@ class FileWatch:
         if not isinstance(opened, str | bytes | os.PathLike):
             return None
         path = os.path.abspath(os.fsdecode(opened))
+        if os.path.basename(path).startswith("mlflow.db"):
+            return None
         if not may_be_data(path) or f"{os.sep}.git{os.sep}" in path:
             return None
         file = Path(path)

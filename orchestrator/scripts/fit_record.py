@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from orchestrator.files import read_versioned, write_versioned
+from orchestrator.scripts.callback_settings import BEGUN
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.sources import FitSource
@@ -112,6 +113,10 @@ class FitRecord:
             script.not_exact("an earlier call of fit was trained again, and ended with other weights")
         elif changed:
             parts = " and the ".join(_IN_WORDS[part] for part in changed)
+            if earlier.rates not in (None, self.rates) and changed == ["step"]:
+                parts = "learning rate"
+            if script.files.has_read_own_checkpoint:
+                where += ", which follows the loading of a file that this run saved,"
             script.differs(f"the {parts} {where} changed")
         if names := self._changed_settings(earlier, script.changing_values):
             script.differs(f"{listed(names, 3)} changed in the callbacks {where}")
@@ -127,4 +132,5 @@ class FitRecord:
             return []
         names = dict.fromkeys([*earlier.settings, *self.settings])
         changed = (name for name in names if self.settings.get(name) != earlier.settings.get(name))
-        return [name.removeprefix("__main__.") for name in changed if name not in ignored]
+        paths = dict.fromkeys(name.removesuffix(BEGUN) for name in changed)
+        return [path.removeprefix("__main__.") for path in paths if path not in ignored]

@@ -10,9 +10,10 @@ import numpy as np
 
 from orchestrator.compat.keras import layers_of
 from orchestrator.compat.keras_fit import is_profiling
-from orchestrator.scripts.callback_settings import CallbackSettings
+from orchestrator.scripts.callback_settings import BEGUN, CallbackSettings
 from orchestrator.scripts.csv_logs import CsvLog
 from orchestrator.scripts.saved_files import SavedFiles
+from orchestrator.training.object_graph import is_users_class
 from orchestrator.training.python_state import PythonState
 
 _TRAIN_BATCH_HOOKS = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
@@ -66,6 +67,12 @@ class KerasCallbacks:
     def settings(self) -> CallbackSettings:
         return CallbackSettings.of(self._roots, self._skipped)
 
+    def begun_settings(self) -> dict[str, int]:
+        """Return digests of what the script's own callbacks hold once their begin hooks have run."""
+        own = {name: each for name, each in self._roots.items() if _runs_users_hooks(each)}
+        digests = CallbackSettings.of(own, self._skipped, has_begun=True).digests
+        return {f"{path}{BEGUN}": digest for path, digest in digests.items()}
+
     def noting_saves(self) -> contextlib.AbstractContextManager[None]:
         return self._saved_files.noting_saves()
 
@@ -110,6 +117,10 @@ class KerasCallbacks:
 
 def _is_bar(callback: Any) -> bool:
     return type(callback) is keras.callbacks.ProgbarLogger
+
+
+def _runs_users_hooks(callback: Any) -> bool:
+    return is_users_class(type(callback)) or isinstance(callback, keras.callbacks.LambdaCallback)
 
 
 def _is_backup(callback: Any) -> bool:

@@ -36,6 +36,7 @@ from orchestrator.training.object_graph import (
     children_of,
     is_users_class,
 )
+from orchestrator.training.small_tables import fill_table, is_small_table, table_from, table_parts
 from orchestrator.training.state_secrets import StateSecrets
 
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
@@ -122,7 +123,7 @@ class PythonState:
             return ["variable", self._encoded(np.asarray(value.numpy()))]
         if isinstance(value, np.random.Generator | np.random.RandomState | random.Random):
             return ["generator", self._encoded(generator_state(value))]
-        if isinstance(value, list | set | collections.deque | dict | np.ndarray):
+        if isinstance(value, list | set | collections.deque | dict | np.ndarray) or is_small_table(value):
             return ["items", self._encoded_anew(value)]
         if (attributes := attributes_of(value)) is not None:
             return ["attributes", {name: self._encoded(each) for name, each in attributes.items()}]
@@ -155,6 +156,8 @@ class PythonState:
             set_generator_state(target, value)
         elif isinstance(target, np.ndarray):
             target[...] = value
+        elif kind == "items" and stored[0] == "table":
+            fill_table(target, value)
         elif kind == "items":
             target.clear()
             (target.extend if hasattr(target, "extend") else target.update)(value)
@@ -185,6 +188,8 @@ class PythonState:
         for sequence, kind_of_sequence in _SEQUENCES.items():
             if isinstance(value, kind_of_sequence) and not hasattr(value, "_fields"):
                 return [sequence, [each if type(each) in SCALARS else self._encoded(each) for each in value]]
+        if is_small_table(value):
+            return ["table", [self._encoded_anew(table_parts(value))]]
         if isinstance(value, bytes):
             return ["bytes", np.frombuffer(value, np.uint8)]
         if isinstance(value, pathlib.Path):
@@ -209,6 +214,8 @@ class PythonState:
                 return tf.convert_to_tensor(self._decoded(array))
             case ["objects", shape, items]:
                 return np.fromiter(map(self._decoded, items), object, len(items)).reshape(shape)
+            case ["table", [parts]]:
+                return table_from(self._decoded(parts))
             case ["bytes", array]:
                 return array.tobytes()
             case ["path", text]:

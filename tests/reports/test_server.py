@@ -27,7 +27,9 @@ def test_reading_the_database_directly_gives_what_a_real_server_gives(cli, store
             assert runs == list(server.search(Query(**query)))
         assert store.curves(runs, "train/loss") == server.curves(runs, "train/loss")
         assert store.get_run(deleted) == server.get_run(deleted)
-        assert comparison_page(store, [sweep]) == comparison_page(server, [sweep])
+        # A command about a server's run names the server.
+        served_page = comparison_page(server, [sweep]).replace(f" tracking.uri={address}", "")
+        assert comparison_page(store, [sweep]) == served_page
         assert cli("ui", "--no-browser", f"tracking.uri={address}").stdout.startswith(
             f"{address}/#/experiments/"
         )

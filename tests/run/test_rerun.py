@@ -81,12 +81,14 @@ def test_moved_data_is_found_by_an_override_and_other_changes_are_refused(workdi
 
 
 @pytest.mark.slow
-def test_randomness_that_no_run_stores_gives_another_status_and_no_false_cause(project, cli):
+def test_an_input_that_no_run_stores_gives_another_status_and_no_false_cause(project, cli, monkeypatch):
     Path("noise.py").write_text(
-        "import numpy as np\n\ndef add(batch, generator):\n"
-        "    return batch | {'image': np.random.default_rng().normal(batch['image'])}"
+        "import os\n\ndef add(batch, generator):\n"
+        "    return batch | {'image': batch['image'] + float(os.environ['NOISE'])}"
     )
+    monkeypatch.setenv("NOISE", "0.5")
     orchestrator.train([*OWN, "data.batch_transform=noise.add"])
+    monkeypatch.setenv("NOISE", "-0.5")
     done = cli("rerun", "last")
     assert done.returncode == 3 and "bit-identical" not in done.stdout
     assert "first at step 3" in done.stdout and "Nothing differs in what the two recorded" in done.stdout

@@ -1,11 +1,14 @@
 """`orchestrator.fit` against Keras's own `fit`, and against itself across an interruption."""
 
+import os
+import time
 import tracemalloc
 import warnings
 
 import keras
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 
@@ -174,12 +177,45 @@ def test_state_that_no_checkpoint_can_hold_is_named_and_the_run_is_not_called_ex
 ):
     class Tabulates(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs):
-            self.table = pd.DataFrame([logs])
+            self.table = pa.table({"loss": [logs["loss"]]})
 
     interrupt(model_with(), X, Y, callbacks=[Tabulates()], **OPTIONS)
     assert "a checkpoint cannot hold Tabulates#1.table" in capsys.readouterr().err
     history = orchestrator.fit(model_with(), X, Y, callbacks=[Tabulates()], **OPTIONS)
     assert "Tabulates#1.table could not be restored" in run_info(history.run.id).tags["not_bit_exact"]
+
+
+def test_a_callbacks_tables_keep_the_rows_from_before_an_interruption(workdir, interrupt):
+    class Tabulates(keras.callbacks.Callback):
+        def __init__(self):
+            self.deadline = time.time() + 3600
+            self.filled = pd.DataFrame(columns=["loss", "note"])
+
+        def on_epoch_end(self, epoch, logs):
+            self.filled.loc[epoch] = logs["loss"], f"{epoch}번째"
+            self.latest = pd.concat([getattr(self, "latest", None), pd.DataFrame([logs | {"kind": "가"}])])
+
+    interrupt(model_with(), X, Y, callbacks=[Tabulates()], **OPTIONS)
+    resumed, whole = Tabulates(), Tabulates()
+    history = orchestrator.fit(model_with(), X, Y, callbacks=[resumed], **OPTIONS)
+    assert run_info(history.run.id).tags["resumed_at_steps"] == "[14]"
+    assert "not_bit_exact" not in run_info(history.run.id).tags
+    orchestrator.fit(model_with(), X, Y, callbacks=[whole], **OPTIONS)
+    pd.testing.assert_frame_equal(resumed.filled, whole.filled)
+    pd.testing.assert_frame_equal(resumed.latest, whole.latest)
+
+
+def test_a_setting_that_a_begin_hook_reads_belongs_to_the_run(workdir, interrupt, monkeypatch, capsys):
+    class WarmsUp(keras.callbacks.Callback):
+        def on_train_begin(self, logs):
+            self.factor = float(os.environ["FACTOR"])
+            self.measured = time.process_time() % 1
+
+    monkeypatch.setenv("FACTOR", "1")
+    interrupt(model_with(), X, Y, callbacks=[WarmsUp()], **OPTIONS)
+    monkeypatch.setenv("FACTOR", "0.5")
+    assert orchestrator.fit(model_with(), X, Y, callbacks=[WarmsUp()], **OPTIONS).run.name == "fit-2"
+    assert "Starting anew: WarmsUp#1.factor changed" in capsys.readouterr().err
 
 
 def test_batches_that_differ_only_in_a_later_epoch_are_noticed(workdir, interrupt):

@@ -1,7 +1,9 @@
 """When the same command continues a script's run, and when it starts a new one."""
 
+import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 
@@ -9,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tensorflow as tf
 
 from orchestrator.scripts.file_watch import FileWatch
 from tests.runs import curve, run_ids, run_info
@@ -63,6 +66,30 @@ def test_a_file_that_the_run_wrote_is_no_change_until_someone_else_edits_it(work
     assert started(workdir).difference_at_start() == "state.json changed"
 
 
+def test_files_that_native_code_reads_count_too_but_not_a_database_that_the_run_writes(workdir):
+    def write_all(value):
+        pq.write_table(pa.table({"rate": [value]}), "rates.parquet")
+        (workdir / "factor.txt").write_text(str(value))
+        for name in ("settings.db", "log.db"):
+            add_row(name)
+
+    def add_row(name):
+        with contextlib.closing(sqlite3.connect(name, isolation_level=None)) as database:
+            database.executescript("create table if not exists rows (n); insert into rows values (1)")
+
+    write_all(1)
+    with started(workdir).watching():
+        pq.read_table("rates.parquet")
+        tf.io.read_file("factor.txt")
+        sqlite3.connect("settings.db").close()
+        add_row("log.db")
+        assert len(list(tf.data.Dataset.from_tensors("factor.txt").map(tf.io.read_file))) == 1
+    add_row("log.db")
+    assert started(workdir).difference_at_start() is None
+    write_all(2)
+    assert started(workdir).difference_at_start() == "rates.parquet, factor.txt, settings.db changed"
+
+
 def test_a_file_that_was_not_there_at_the_first_start_is_a_change(workdir):
     with started(workdir).watching():
         assert not (workdir / "overrides.json").exists()
@@ -76,11 +103,12 @@ def test_a_file_that_was_not_there_at_the_first_start_is_a_change(workdir):
 @pytest.mark.slow
 def test_labels_that_are_mended_past_the_point_of_the_kill_start_a_new_run(workdir):
     def write_labels(last):
-        pq.write_table(pa.table({"y": np.float32([1] * 31 + [last])}), "labels.parquet")
+        (workdir / "labels").mkdir(exist_ok=True)  # which files of a folder pyarrow opens is not seen
+        pq.write_table(pa.table({"y": np.float32([1] * 31 + [last])}), "labels/0.parquet")
 
     (workdir / "train.py").write_text(f"""{MODEL}
 import pyarrow.parquet as pq
-labels = pq.read_table("labels.parquet")["y"].to_numpy()
+labels = pq.read_table("labels")["y"].to_numpy()
 model.fit(tf.data.Dataset.from_tensor_slices((x, labels)).batch(4), epochs=4, verbose=0)
 """)
     write_labels(0)

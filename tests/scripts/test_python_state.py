@@ -93,8 +93,8 @@ def test_a_namespace_and_a_file_being_written_are_restored(tmp_path):
     assert ((tmp_path / "log").read_text(), args.best) == ("첫째\n둘째\n", 3)
 
 
-def test_iterators_shuffled_datasets_and_changed_dataframes_are_named_as_lost():
-    rows, frame = tf.data.Dataset.range(9), pd.DataFrame({"id": [1, 2]})
+def test_iterators_shuffled_datasets_and_large_dataframes_that_change_are_named_as_lost():
+    rows, frame = tf.data.Dataset.range(9), pd.DataFrame({"id": range(30_000)})
     roots = {"count": itertools.count(), "rows": rows, "shuffled": rows.shuffle(9).batch(2), "frame": frame}
     state = PythonState(roots | {"unchanged": frame.copy()})
     frame["id"] += 1
