@@ -58,7 +58,7 @@ def test_a_script_with_terminate_on_nan_keeps_its_status_and_names_the_index(wor
         "stop = keras.callbacks.TerminateOnNaN(raise_error=True)\n"
         "compiled(Loans(1)).fit(*table(r87c1=0), validation_split=0.2, verbose=0, callbacks=[stop])\n"
     )
-    done = launch.command(workdir, "run", AMPLE_TIME, "train.py")
+    done = launch.command(workdir, "run", "seed=0", AMPLE_TIME, "train.py")
     assert done.returncode == 1
     assert "NaN or Inf loss encountered" in done.stderr
     assert "One row causes it: index 87 of the arrays (x[87, 1] = 0)." in done.stderr

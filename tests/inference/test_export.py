@@ -243,7 +243,7 @@ def test_a_run_whose_data_is_gone_exports_and_says_how_it_was_checked(workdir, c
 @pytest.mark.slow
 def test_a_scripts_run_exports_to_each_format(workdir, cli_process):
     Path("train.py").write_text(SCRIPT)
-    done = cli_process("run", "train.py")
+    done = cli_process("run", "seed=0", "train.py")
     assert done.returncode == 0, done.stderr
     Path("train.py").unlink()
     model, expected = orchestrator.load("last"), np.load("outputs.npy")

@@ -30,7 +30,13 @@ REPEATABLE = ["text_vectorization", "seq2seq", "vae", "gan", "two_outputs", "col
 @pytest.mark.parametrize("name", CASES)
 def test_a_program_learns_and_ends_identically_after_two_kills(name, workdir):
     *kills, least_score = CASES[name]
-    arguments = ["run", f"tracking.uri={workdir}", "checkpoint.every_steps=7", PROGRAMS / f"{name}.py"]
+    arguments = [
+        "run",
+        "seed=0",
+        f"tracking.uri={workdir}",
+        "checkpoint.every_steps=7",
+        PROGRAMS / f"{name}.py",
+    ]
     whole = result_of(command(workdir / "whole", *arguments))
     assert whole["score"] >= least_score
     for step in kills:

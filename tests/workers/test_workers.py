@@ -137,9 +137,9 @@ def test_an_error_on_another_worker_is_reported_once_with_its_line(command, sett
 
 def test_a_script_runs_once_and_has_the_same_bits_on_two_workers(command):
     Path("train.py").write_text(SCRIPT, "utf-8")
-    command("run", "trainer.shards=2", "train.py")
+    command("run", "seed=0", "trainer.shards=2", "train.py")
     alone = outcome(last())
-    assert "on 2 workers" in command("run", "trainer.shards=2", "device.workers=2", "train.py")
+    assert "on 2 workers" in command("run", "seed=0", "trainer.shards=2", "device.workers=2", "train.py")
     assert outcome(last()) == alone
     first, second = Path("ran.txt").read_text().splitlines()
     assert first == second
