@@ -11,6 +11,7 @@ from typing import Any
 
 from orchestrator.credentials import detection
 from orchestrator.credentials.arguments import map_values
+from orchestrator.credentials.connection_strings import ODD_USER_INFO
 from orchestrator.credentials.detection import HIDDEN as HIDDEN
 from orchestrator.credentials.detection import VARIABLE_REFERENCE
 
@@ -18,7 +19,8 @@ HASHED_SECRET = "<secret>"
 ARGUMENTS = "arguments"  # the last part of the key that holds a script's command line
 # A password may hold any of /?#@, and so may a path. These are tried in order.
 USER_INFO = re.compile(
-    r"""(?<=://)(?:
+    ODD_USER_INFO.pattern
+    + r"""| (?<=://)(?:
         # A password that ends at the first @ before a host with a dot or a port,
         [^\s/?\#:\[]*:(?!\d+[/?\#]) (?:(?!://)\S){0,2000}? @(?=[\w-]+(?:\.[\w.-]+|:\d+)(?![^\s/?\#]*@))
         # or else at the last @.
@@ -34,8 +36,12 @@ _QUERY = re.compile(r"(://[^\s?]{0,2000}\?)[^\s'\")}\]\\]*")
 _HASHED_USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 _HASHED_QUERY = re.compile(r"(://[^\s?]*\?)[^\s'\")}\]]*")
 # Three stars in place of a value. Between spaces, or among more stars, they are the user's own.
-_HIDDEN_PART = re.compile(r"^\*\*\*$|(?:[?=:/'\"]|--[\w-]+ |Bearer |/bot)\*\*\*(?![*\w])")
+_HIDDEN_PART = re.compile(
+    r"^\*\*\*$|(?:[?=:/'\"]|(?<=\S),(?=\*\*\*\])|--[\w-]+ |Bearer |/bot)\*\*\*(?![*\w])"
+)
 _INNER_PAIR = re.compile(r"""(?<=[{,]) ?(\w+) ?: ?(\$\{.*?\}|'[^']*'|"[^"]*"|[^,{}[\]]+)""")
+_TWO_ITEMS = re.compile(r"""\[ ?('[^']*'|"[^"]*"|[^,[\]]+), ?('[^']*'|"[^"]*"|[^,[\]]+)\]""")
+_PARSED_ARGUMENT = "script.args."  # the start of such a param's key
 # What earlier releases left out of a run's hash.
 _EARLIER_VARIABLE = re.compile(r"(?i)TOKEN$|SECRET|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY")
 _EARLIER_KEY = re.compile(r"(?i)password|passwd|secret|(api|access)_?key|^((api|access|auth|hf)_)?token$")
@@ -76,6 +82,9 @@ def redact(value: Any, name: str = "", marks_users: bool = False) -> Any:
     redact_text = text_redactor(marks_users)
 
     def redact_named(name: str, text: str) -> str:
+        # A default may come from a file. A password that is a plain word is looked for only here.
+        if name.startswith(_PARSED_ARGUMENT) and text in detection.from_files():
+            return HIDDEN
         cleaned = redact_text(text)
         if VARIABLE_REFERENCE.fullmatch(cleaned) or not detection.is_named_secret(name, text):
             return cleaned
@@ -92,8 +101,9 @@ def map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> 
     """
     if isinstance(value, dict):
         return {key: map_texts(item, change, str(key)) for key, item in value.items()}
-    if isinstance(value, list):
-        return [map_texts(item, change, name) for item in value]
+    if isinstance(value, list) or type(value) is tuple:
+        items = [map_texts(item, change, held_as) for held_as, item in detection.named_items(name, value)]
+        return items if isinstance(value, list) else tuple(items)
     if isinstance(value, str):
         return map_values(value, change) if name.rpartition(".")[2] == ARGUMENTS else change(name, value)
     is_pin = type(value) is int and value > 999 and re.search("(?i)pass", name)
@@ -107,11 +117,12 @@ def hashed_form(value: Any) -> Any:
 
     Stored runs are found by that hash, so a change of these rules needs a way to find the earlier ones.
     """
-    masked = detection.masker()
+    masked = detection.masker(with_files=False)
 
     def hashed(name: str, text: str) -> str:
         if detection.is_named_secret(name, text):
             return HASHED_SECRET
+        text = ODD_USER_INFO.sub("", text)
         without_credentials = _HASHED_QUERY.sub(r"\1", _HASHED_USER_INFO.sub("", text))
         cleaned = masked("", without_credentials)
         if cleaned != without_credentials or holds_hidden(cleaned):
@@ -162,6 +173,11 @@ def override_without_secrets(override: str, marks_users: bool = False) -> str:
 def value_without_secrets(key: str, value: str, marks_users: bool = False) -> str:
     """`redact` for the text that an override gives to a dotted key."""
     quoted = re.fullmatch(r"""(['"])((?:\\.|(?!\1).)*)\1""", value, re.DOTALL)
+    if pair := _TWO_ITEMS.fullmatch(value):
+        user = pair[1].strip("'\"")
+        password = pair[2].strip("'\"")
+        if detection.is_login(key, user, password) and redact(password, "password") == HIDDEN:
+            return f"[{value_without_secrets(key, pair[1])},{HIDDEN}]"
     if not quoted:
         value = _INNER_PAIR.sub(_redacted_pair, value)
         return str(redact(value, key, marks_users))

@@ -19,6 +19,7 @@ from orchestrator.config.targets import named_objects
 from orchestrator.config.user_code import code_hash, earlier_code_hash, parsed, user_modules
 from orchestrator.credentials.arguments import declared_aliases
 from orchestrator.credentials.detection import CREDENTIAL_PARAMETER, set_aliases
+from orchestrator.credentials.read_files import watch_reads
 from orchestrator.credentials.stored_files import stored_modules
 from orchestrator.errors import UserError
 from orchestrator.redaction import hashed_form, redact, without_secrets
@@ -79,6 +80,7 @@ def earlier_rules() -> Iterator[None]:
 def learn_secrets(config: Config) -> None:
     """Find the secrets in a config and its code, so that all that is recorded later can leave them out."""
     set_aliases({})
+    watch_reads()
     # A stored config may name code that is gone. Whatever needs that code reports it.
     with contextlib.suppress(UserError, OSError, SyntaxError):
         modules = modules_of(config)

@@ -38,7 +38,7 @@ def split_arguments(line: str) -> list[Argument]:
         elif _is_short_flag_with_value(word):
             arguments.append(Argument(word[1], word[:2], word[2:]))
             flag = None
-        elif re.match(r"--?[A-Za-z]", word):
+        elif re.match(r"--?[A-Za-z]|--[^\W\d_]", word):
             arguments.append(Argument("", word, ""))
             flag = _full_name(word)
         else:

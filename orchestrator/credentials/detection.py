@@ -8,12 +8,16 @@ import functools
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from orchestrator.credentials.connection_strings import ODD_USER_INFO, replace_passwords
+from orchestrator.credentials.korean_names import in_english
 
 HIDDEN = "***"
 VARIABLE_REFERENCE = re.compile(r"\$\{oc\.env:(\w+)\}")
 SHORTEST_TO_SEARCH_FOR = 8
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\x00-\x7f]+")
 _CERTAIN_NAME = re.compile(
     r"password|passwd|passphrase|secret(?!ar|ion)|credential"
     r"|(?:^|_)(?:api|access|private|auth|license|subscription|signing|encryption)_?key"
@@ -21,6 +25,9 @@ _CERTAIN_NAME = re.compile(
     r"_?(?:token|pass|pwd|pw)(?:_|$)"
 )
 _POSSIBLE_NAME = re.compile(r"(?:^|_)(?:token|key|auth|authorization|pass|pwd|pw|login|cookie)(?:_\d+)?$")
+_LOGIN_NAME = re.compile(r"(?:^|_)(?:login|auth|creds|credentials?)(?:_info|_pair)?$")
+_MAIL_ADDRESS = re.compile(r"[\w.+-]+@[\w-]+(?:\.[\w-]+)+")
+_APP_PASSWORD = re.compile(r"[a-z]{4}(?:[ -][a-z]{4}){3}")  # as Google and Apple issue them
 # The last word of a name that only says where a secret is, or what it is like.
 _DESCRIBING_NAME = re.compile(
     r"(?:^|_)(?:file|path|dir|folder|name|env|var|variable|column|col|field|header|prompt|url|uri|type|kind"
@@ -70,16 +77,19 @@ _QUOTED_PAIR = re.compile(
 )
 # `name=text` and `--name text`, as in a command or a connection string.
 _BARE_PAIR = re.compile(
-    r"""(?:(?<![\w-])--(?P<flag>[\w-]{1,80})[= ]|\b(?P<name>\w{1,80})=)(?P<text>[^\s'"\\,;&(){}\[\]<>$%]+)"""
+    r"(?:(?<![\w-])--(?P<flag>[\w-]{1,80})[= ]|\b(?P<name>\w{1,80})=)"
+    r"""(?P<text>(?![$%])(?:(?!\$\{)[^\s'"\\,;&(){}\[\]<>])+)"""
 )
 
 # The secrets that this process has met, which are then recognised under any name.
 _remembered: set[str] = set()
+# Those in files that the user's code has read, each with its file and its label there.
+_from_files: dict[str, tuple[str, str]] = {}
 # The other names of the current script's arguments, such as `password` for `p`.
 _aliases: dict[str, Sequence[str]] = {}
 
 
-def masker(with_remembered: bool = True) -> Callable[[str, str], str]:
+def masker(with_remembered: bool = True, with_files: bool = True) -> Callable[[str, str], str]:
     """Return a function from a name and a text to the text with `***` in place of each secret.
 
     It reads the environment once, so it suits many texts.
@@ -87,6 +97,8 @@ def masker(with_remembered: bool = True) -> Callable[[str, str], str]:
     known = set(environment_secrets())
     if with_remembered:
         known |= _remembered
+    if with_remembered and with_files:
+        known.update(_from_files)
     longest_first = sorted(filter(is_distinctive, known), key=len, reverse=True)
 
     def masked(name: str, text: str) -> str:
@@ -104,6 +116,8 @@ def mask_by_form(text: str) -> str:
     if len(text) < SHORTEST_TO_SEARCH_FOR:
         return text
     text = _KNOWN_FORM.sub(HIDDEN, text)
+    if "=" in text or "jdbc:" in text:
+        text = replace_passwords(text, HIDDEN)
     if "=" in text or "': " in text or "--" in text:
         text = _QUOTED_PAIR.sub(_masked_quoted_pair, text)
         text = _BARE_PAIR.sub(_masked_bare_pair, text)
@@ -116,6 +130,22 @@ def is_named_secret(name: str, text: str, with_aliases: bool = True) -> bool:
     if _is_secret_under(name, text):
         return True
     return with_aliases and any(_is_secret_under(other, text) for other in _aliases.get(name, ()))
+
+
+def is_login(name: str, user: Any, password: Any) -> bool:
+    """Return whether a pair under this name is a user and a password. An unknown item is None."""
+    if _LOGIN_NAME.search(in_english(normal_name(name.rpartition(".")[2]))):
+        return not isinstance(password, str) or password.isascii()
+    if not (isinstance(user, str) and isinstance(password, str) and _MAIL_ADDRESS.fullmatch(user)):
+        return False
+    return not _MAIL_ADDRESS.fullmatch(password) and "/" not in password and _is_secret_under("pw", password)
+
+
+def named_items(name: str, items: Sequence[Any]) -> list[tuple[str, Any]]:
+    """Return the items of a list, each under the list's name, or under `password` if it is a login's."""
+    if len(items) == 2 and is_login(name, *items):
+        return [(name, items[0]), ("password", items[1])]
+    return [(name, item) for item in items]
 
 
 def may_name_a_secret(name: str) -> bool:
@@ -154,7 +184,17 @@ def remember(secrets: Iterable[str]) -> None:
 
 def remembered() -> list[str]:
     """Return the secrets that this process has met, the longest first."""
-    return sorted(_remembered, key=len, reverse=True)
+    return sorted(_remembered.union(filter(is_distinctive, from_files())), key=len, reverse=True)
+
+
+def remember_from_file(secret: str, file: str, label: str) -> None:
+    """Recognise a secret that the user's code has read. It does not bear on any run's identity."""
+    _from_files[secret] = (file, label)
+
+
+def from_files() -> dict[str, tuple[str, str]]:
+    """Return the secrets that the user's code has read, each with its file and its label there."""
+    return _from_files.copy()  # another thread may be reading a file
 
 
 def set_aliases(aliases: Mapping[str, Sequence[str]]) -> None:
@@ -195,7 +235,7 @@ def normal_name(name: str) -> str:
 def _secrets_among(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
     found = {}
     for name, text in variables:
-        if len(text) >= SHORTEST_TO_SEARCH_FOR and _is_secret_variable(normal_name(name), text):
+        if len(text) >= SHORTEST_TO_SEARCH_FOR and _is_secret_variable(in_english(normal_name(name)), text):
             found[text] = name
     return found
 
@@ -211,6 +251,7 @@ def _is_secret_variable(name: str, text: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _strength(name: str) -> str | None:
+    name = in_english(name)
     if _DESCRIBING_NAME.search(name) or _MODELLING_NAME.search(name):
         return None
     if _CERTAIN_NAME.search(name):
@@ -229,10 +270,16 @@ def _is_secret_under(name: str, text: str) -> bool:
     is_name_of_a_variable = re.fullmatch(r"[A-Z]+(_[A-Z]+)+", text) and may_name_a_secret(text)
     if is_name_of_a_variable:
         return False
+    is_korean_sentence = not name.isascii() and not text.isascii() and " " in text
+    if is_korean_sentence:
+        return False
+    name = in_english(name)
     if strength == "certain" or looks_generated(text):
         return True
     if "key" in name.split("_"):  # the keys of dicts and tables are often words with numbers
         return False
+    if _APP_PASSWORD.fullmatch(text) and "token" not in name:
+        return True
     has_a_long_number = re.fullmatch(r"[\w-]*[A-Za-z][_-]?\d{3,}[\w-]*", text)
     return bool(has_a_long_number or re.search(r"(?i)\wsecret|secret[\w-]|-secret", text))
 
@@ -240,11 +287,17 @@ def _is_secret_under(name: str, text: str) -> bool:
 def _mask_addresses(text: str) -> str:
     if "://" not in text:
         return text
+    text = ODD_USER_INFO.sub(_masked_user_info, text)
     text = _PASSWORD_IN_ADDRESS.sub(_masked_password, text)
     parameters = _QUERY_PARAMETER.findall(text)
     if any(name.lower().endswith(("sig", "signature")) for name, _ in parameters):
         return _QUERY_PARAMETER.sub(_masked_part_of_a_signature, text)
     return _QUERY_PARAMETER.sub(_masked_parameter, text)
+
+
+def _masked_user_info(found: re.Match[str]) -> str:
+    user, _, password = found[0].removesuffix("@").partition(":")
+    return found[0] if is_placeholder(password) else f"{user}:{HIDDEN}@"
 
 
 def _masked_password(found: re.Match[str]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from orchestrator.credentials.detection import mask_by_form, may_name_a_secret
+from orchestrator.credentials.detection import is_login, mask_by_form, may_name_a_secret
 
 # The function that a stored file calls in place of a secret. Stored files depend on this text.
 LOOKUP = "__import__('orchestrator.credentials.stored_files').credentials.stored_files.secret"
@@ -45,11 +45,18 @@ class Literal:
 def python_literals(tree: ast.Module) -> list[Literal]:
     """Return the texts in a module, without its docstrings."""
     uses = _uses_of_variables(tree)
+    passwords = _passwords_of_logins(tree, uses)
+    for variable in passwords:
+        if isinstance(variable, ast.Name):
+            uses[variable.id].append("password")
     literals = []
     for node, name, scope, is_assigned in _held(tree):
         if isinstance(node, ast.Constant) and isinstance(node.value, str | bytes):
             label = ".".join(filter(None, [*scope, name])) or "text"
-            literals.append(Literal(node, node.value, (name, *uses.get(name, ())), label, is_assigned))
+            names = (name, *uses.get(name, ()))
+            if node in passwords:
+                names += ("password",)
+            literals.append(Literal(node, node.value, names, label, is_assigned))
     return _numbered(literals)
 
 
@@ -109,6 +116,8 @@ def _names_given_by(node: ast.AST, name: str) -> dict[int, str]:
             return dict(zip(map(id, items), name.split(","), strict=False))
         case ast.Tuple(elts=items) | ast.List(elts=items) | ast.BoolOp(values=items):
             return dict.fromkeys(map(id, items), name)
+        case ast.Starred(value=value):
+            return {id(value): name}
         case ast.IfExp(body=body, orelse=other):
             return {id(body): name, id(other): name}
         case ast.keyword(arg=argument, value=value):
@@ -169,6 +178,29 @@ def _uses_of_variables(tree: ast.Module) -> dict[str, list[str]]:
     return uses
 
 
+def _passwords_of_logins(tree: ast.Module, uses: dict[str, list[str]]) -> set[ast.AST]:
+    """Return the second of each pair such as `LOGIN = (user, password)` or `server.login(user, password)`."""
+    passwords: set[ast.AST] = set()
+    pending: list[tuple[ast.AST, str]] = [(tree, "")]
+    while pending:
+        node, name = pending.pop()
+        pending += _named_children(node, name)
+        match node:
+            case ast.Call(func=function, args=[user, password]):
+                names = [_name_of(function)]
+            case ast.Tuple(elts=[user, password]) | ast.List(elts=[user, password]) if "," not in name:
+                names = [name, *uses.get(name, ())]
+            case _:
+                continue
+        if any(is_login(each, _constant(user), _constant(password)) for each in names):
+            passwords.add(password)
+    return passwords
+
+
+def _constant(node: ast.AST) -> Any:
+    return node.value if isinstance(node, ast.Constant) else None
+
+
 def _scalars(node: yaml.Node, path: tuple[str, ...], seen: set[int]) -> Iterator[Literal]:
     if id(node) in seen:  # an alias
         return
@@ -177,8 +209,14 @@ def _scalars(node: yaml.Node, path: tuple[str, ...], seen: set[int]) -> Iterator
         for key, value in node.value:
             yield from _scalars(value, (*path, str(key.value)), seen)
     elif isinstance(node, yaml.SequenceNode):
+        name = "".join(path[-1:])
+        holds_a_login = len(node.value) == 2 and is_login(name, *(item.value for item in node.value))
         for item in node.value:
-            yield from _scalars(item, path, seen)
+            for literal in _scalars(item, path, seen):
+                if holds_a_login and literal.node is node.value[1]:
+                    yield dataclasses.replace(literal, names=(name, "password"))
+                else:
+                    yield literal
     elif node.tag.endswith(":str"):
         yield Literal(node, node.value, path[-1:], ".".join(path))
     elif node.tag.endswith(":int") and len(node.value) >= 4:

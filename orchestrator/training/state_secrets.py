@@ -1,21 +1,25 @@
 """Keep secrets out of the Python state that a checkpoint holds.
 
 A script that runs again makes its objects anew, with its secrets in them. So a checkpoint only says where
-each secret was at the start, and the one that is there now takes its place.
+each secret was at the start, and the one that is there now takes its place. The same goes for each
+attribute whose text has not changed since the start, which may be a secret that no rule tells.
 """
 
 import functools
 import os
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from orchestrator.credentials import detection
+from orchestrator.credentials.read_files import secrets_in
 
-_LOST = ["lost"]
+_LOST = ["withheld", ["lost"]]  # a gap whose cause is a secret
 _LONGEST_KEY = 40
+_MOST_KEYS = 20  # more random texts than this are the ids of records
 _WITHOUT_TEXT = (
     "same",
     "named",
@@ -26,9 +30,10 @@ _WITHOUT_TEXT = (
     "generator",
     "opaque",
     "lost",
+    "withheld",
     "file",
 )
-_REFERENCES = ("secret", "environment")
+_REFERENCES = ("secret", "environment", "read", "joined")
 
 # Takes a place, a name, and the encoded text or reference that is held there. Returns its substitute.
 Change = Callable[[str, str, Any], Any]
@@ -43,38 +48,80 @@ class StateSecrets:
             is_sequence = content[0] == "items" and content[1][0] != "dict"  # which may be a whole data set
             if not is_sequence:
                 _mapped(content, path, _last_name(path), _remember_if_secret)
-        self._masked = detection.masker()
+        self._random_texts = _random_texts(first)
+        self._look_around()
 
     def left_out(self, contents: Mapping[str, Any]) -> dict[str, Any]:
         """Return the contents with a reference for each secret, or a gap for one that will not be found."""
-        self._masked = detection.masker()
+        self._look_around()
         cleaned = {}
         for path, content in contents.items():
             if content[0] == "file":
                 cleaned[path] = ["file", ["bytes", _without_known_secrets(content[1][1])]]
             else:
-                cleaned[path] = _mapped(content, path, _last_name(path), self._reference)
+                changed = self._without_unchanged_texts(path, content)
+                cleaned[path] = _mapped(changed, path, _last_name(path), self._reference)
         return cleaned
 
     def put_back(self, contents: Mapping[str, Any]) -> dict[str, Any]:
         """Return the contents with today's secrets, also in place of those that an earlier release stored."""
         return {path: _mapped(each, path, _last_name(path), self._live) for path, each in contents.items()}
 
+    def _look_around(self) -> None:
+        """Take in the secrets that the process has met by now."""
+        self._masked = detection.masker()
+        self._variables = detection.environment_secrets()
+        self._from_files = detection.from_files()
+
+    def _without_unchanged_texts(self, path: str, content: list[Any]) -> list[Any]:
+        if content[0] != "attributes" or path not in self._first:
+            return content
+        first = self._first[path][1]
+        attributes = dict(content[1])
+        for name, encoded in content[1].items():
+            if isinstance(encoded, str) and encoded == first.get(name):
+                attributes[name] = ["secret", f"{path}.{name}"]
+        return ["attributes", attributes]
+
+    def _holds_secret(self, name: str, text: str) -> bool:
+        return self._masked(name, text) != text or any(each in text for each in self._random_texts)
+
     def _reference(self, place: str, name: str, encoded: Any) -> Any:
         text = _text_of(encoded)
-        if text is None or self._masked(name, text) == text:
+        if text is None or not self._holds_secret(name, text):
             return encoded
         at_start = _text_of(self._at_start.get(place))
         if text == at_start:
             return ["secret", place]
-        if text in self._places:
-            return ["secret", self._places[text]]
-        variables = detection.environment_secrets()
-        if text in variables:
-            return ["environment", variables[text]]
-        if at_start in variables or at_start in detection.remembered():
+        if source := self._source_of(text):
+            return source
+        if isinstance(encoded, str) and (joined := self._joined(name, text)):
+            return joined
+        if at_start in self._variables or at_start in detection.remembered():
             return ["secret", place]  # it has been renewed
         return _LOST
+
+    def _source_of(self, text: str) -> list[Any] | None:
+        if text in self._places:
+            return ["secret", self._places[text]]
+        if text in self._variables:
+            return ["environment", self._variables[text]]
+        if text in self._from_files:
+            return ["read", list(self._from_files[text])]
+        return None
+
+    def _joined(self, name: str, text: str) -> list[Any] | None:
+        """Return a text that was built from secrets as its plain parts and references."""
+        known = (*self._secrets_at_start, *self._variables, *self._from_files)
+        within = [each for each in known if each in text and detection.is_distinctive(each)]
+        if not within:
+            return None
+        longest_first = sorted(within, key=len, reverse=True)
+        parts: list[Any] = re.split(f"({'|'.join(map(re.escape, longest_first))})", text)
+        if self._holds_secret(name, detection.HIDDEN.join(parts[::2])):
+            return None
+        parts[1::2] = map(self._source_of, parts[1::2])
+        return ["joined", parts]
 
     def _live(self, place: str, name: str, encoded: Any) -> Any:
         match encoded:
@@ -82,6 +129,13 @@ class StateSecrets:
                 return self._at_start.get(first_place, _LOST)
             case ["environment", variable]:
                 return os.environ.get(variable, _LOST)
+            case ["read", [file, label]]:
+                return secrets_in(Path(file)).get(label, _LOST)
+            case ["joined", parts]:
+                texts = [
+                    each if isinstance(each, str) else _text_of(self._live("", "", each)) for each in parts
+                ]
+                return _LOST if None in texts else "".join(map(str, texts))
         if self._reference(place, name, encoded) == ["secret", place]:
             return self._at_start[place]
         return encoded
@@ -102,6 +156,42 @@ class StateSecrets:
     @functools.cached_property
     def _places(self) -> dict[str | None, str]:
         return {_text_of(encoded): place for place, encoded in reversed(self._at_start.items())}
+
+    @functools.cached_property
+    def _secrets_at_start(self) -> list[str]:
+        return [text for text in self._places if text and self._holds_secret("", text)]
+
+
+def with_causes(lost: list[str], contents: Mapping[str, Any]) -> list[str]:
+    """Return the names of what could not be restored, with a remark on those that lack a secret."""
+    withheld = set()
+    for path, content in contents.items():
+        if content[0] == "attributes":
+            withheld |= {f"{path}.{name}" for name, each in content[1].items() if _lacks_a_secret(each)}
+        elif _lacks_a_secret(content):
+            withheld.add(path)
+    return [f"{name} (which held a secret)" if name in withheld else name for name in lost]
+
+
+def _lacks_a_secret(encoded: Any) -> bool:
+    match encoded:
+        case ["withheld", ["lost"]]:
+            return True
+        case list():
+            return any(map(_lacks_a_secret, encoded))
+    return False
+
+
+def _random_texts(first: Mapping[str, Any]) -> list[str]:
+    """Return the attributes and globals that may be keys from a prompt or a vault, under whatever name."""
+    values = []
+    for content in first.values():
+        if content[0] == "attributes":
+            values += content[1].values()
+        elif content[0] == "value":
+            values.append(content[1])
+    texts = [each for each in values if isinstance(each, str) and detection.looks_random(each)]
+    return texts if len(texts) <= _MOST_KEYS else []
 
 
 def _mapped(encoded: Any, place: str, name: str, change: Change) -> Any:
@@ -161,7 +251,7 @@ def _text_of(encoded: Any) -> str | None:
 
 def _last_name(path: str) -> str:
     """Return `token` for `__main__.token:` and for `settings['token']`."""
-    names = re.findall(r"[A-Za-z_][\w-]*", path)
+    names = re.findall(r"[^\W\d][\w-]*", path)
     return names[-1] if names else ""
 
 

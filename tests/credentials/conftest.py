@@ -7,6 +7,7 @@ from orchestrator.tracking import trust
 @pytest.fixture(autouse=True)
 def _as_in_a_new_process(monkeypatch):
     monkeypatch.setattr(detection, "_remembered", set())
+    monkeypatch.setattr(detection, "_from_files", {})
     monkeypatch.setattr(detection, "_aliases", {})
     monkeypatch.setattr(stored_files, "_found", {})
     monkeypatch.setattr(trust, "consent", trust.Consent())
