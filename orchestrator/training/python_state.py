@@ -37,7 +37,7 @@ from orchestrator.training.object_graph import (
     is_users_class,
 )
 from orchestrator.training.small_tables import fill_table, is_small_table, table_from, table_parts
-from orchestrator.training.state_secrets import StateSecrets
+from orchestrator.training.state_secrets import StateSecrets, with_causes
 
 _SEQUENCES = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 # A larger array is compared by a sample, and no copy of it is kept.
@@ -101,7 +101,7 @@ class PythonState:
                 self._fill(self._objects[path], content)
             except (KeyError, AttributeError, TypeError, ValueError, _Unstorable):
                 lost.append(path)
-        return list(dict.fromkeys(lost))
+        return with_causes(list(dict.fromkeys(lost)), stored)
 
     def _to_store(self, path: str, content: list[Any]) -> list[Any]:
         if self._stores_unchanged_attributes or content[0] != "attributes":

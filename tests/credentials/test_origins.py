@@ -93,4 +93,4 @@ def test_a_text_with_a_second_secret_that_has_no_source_is_not_stored():
         notify.sent.append(f"https://me:madeup@chat.example/bot{BOT}")
 
     (lost,) = restored(SimpleNamespace(bot=BOT, sent=[]), send, SimpleNamespace(bot=BOT, sent=[]))
-    assert lost.startswith("notify.sent")
+    assert lost == "notify.sent (which held a secret)"
