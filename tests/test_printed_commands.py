@@ -23,6 +23,7 @@ _WHERE = f"tracking.uri={_STORE}"
 _TABLE = ["+experiment=regression", "data.path=내 표.csv", "data.target=y", "trainer.epochs=1", _WHERE]
 _MODEL = """
 import sys, keras, numpy as np, orchestrator
+keras.utils.set_random_seed(0)  # importing Keras draws numbers, which a preloaded process has done already
 x = np.linspace(0, 1, 64, dtype="float32")[:, None]
 y = x * float(sys.argv[1] if sys.argv[1:] else 2)
 model = keras.Sequential([keras.layers.Dense(1)])

@@ -1,6 +1,7 @@
 """What one script's run keeps from one call of `fit` to the next, and what the script logs itself."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -61,7 +62,6 @@ class ScriptRun:
         self.run, self.seeds = run, Seeds(run.config.seed)
         self.must_continue, self.is_seeded = must_continue, is_seeded
         self.fits = self.step = self.examples = 0
-        self.files = FileWatch(run.recorder.files, run.store.home)
         self.failed_writes = FailedWrites(run)
         self.before_results: Callable[[], None] = lambda: None  # called by each `fit` and `log`
         self.trained: Trained | None = None
@@ -79,6 +79,11 @@ class ScriptRun:
         self._restored_seconds: dict[str, float] = {}
         self._said: set[str] = set()
         self._inexact = ""
+
+    @functools.cached_property
+    def files(self) -> FileWatch:
+        """Made at its first use, when a trial has entered the working folder that its paths start from."""
+        return FileWatch(self.run.recorder.files, self.run.store.home)
 
     @contextlib.contextmanager
     def active(self) -> Iterator[None]:

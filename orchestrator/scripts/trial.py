@@ -15,7 +15,7 @@ from orchestrator.files import link_or_copy, remove_tree, views_folder, workspac
 from orchestrator.run.open_run import OpenRun, started_command
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import Trial, ended_trial, open_trial
-from orchestrator.scripts import write_guard
+from orchestrator.scripts import file_history, write_guard
 from orchestrator.scripts.command import UNSEEN_DATA, ScriptFailed, execute_script
 from orchestrator.scripts.folder_view import Access, FolderView
 from orchestrator.scripts.private_folder import PrivateFolder, view_of_working_folder
@@ -108,6 +108,7 @@ def _forget_checkpoints(run: OpenRun) -> None:
     folders = list((run.recorder.files / FITS).glob(f"*/{FOLDER}"))
     for folder in folders:
         shutil.rmtree(folder)
+    (run.recorder.files / file_history.FILE).unlink(missing_ok=True)
     if folders:
         note(f"The files that {run.recorder.name} wrote are gone, so it trains again from the start.")
 

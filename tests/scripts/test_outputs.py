@@ -9,6 +9,9 @@ import pytest
 import orchestrator
 from orchestrator.config.seed import is_fresh
 from orchestrator.scripts import fit_checkpoints
+from orchestrator.sweeps.script_sweep import changed_inputs
+from orchestrator.tracking.lookup import find_run
+from orchestrator.tracking.session import open_store
 from tests.runs import run_ids, run_info
 from tests.scripts.launch import command
 from tests.scripts.test_identity import MODEL, OFTEN
@@ -111,10 +114,17 @@ def test_a_script_has_no_score_if_it_leaves_a_diverged_model(restores, workdir):
 
 @pytest.mark.slow
 def test_a_sweeps_trials_share_a_fresh_seed_and_a_diverged_one_fails(workdir, cli_process):
-    (workdir / "train.py").write_text(DIVERGING)
+    (workdir / "train.py").write_text(f"{DIVERGING}\nopen('settings.txt').read()")
+    (workdir / "settings.txt").write_text("first")
     done = cli_process("run", "-m", "trainer.postmortem_seconds=0", "script.set.PEAK=0.01,1e6", "train.py")
     assert done.returncode == 1
     assert "1 of 2 trials failed" in done.stderr
     assert float(re.search(r"best  train/loss (\S+) with PEAK=0.01", done.stdout)[1]) > 0
     (seed,) = {run_info(run).params["seed"] for run in run_ids()}
     assert is_fresh(int(seed))
+
+    store = open_store()
+    sweep = find_run(store, "train-sweep-1")
+    assert changed_inputs(store, sweep) == []
+    (workdir / "settings.txt").write_text("second")
+    assert changed_inputs(store, sweep) == ["settings.txt"]
