@@ -22,7 +22,7 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
 from orchestrator.tracking.lookup import find_trained_run, runs_tagged
 from orchestrator.tracking.store import RunInfo, Store
-from orchestrator.workers.process import restarted_run
+from orchestrator.workers.process import current_parent
 
 _KERAS_FILES = (".keras", ".h5")
 
@@ -84,8 +84,9 @@ def as_recorded(dataset: Dataset, runs: Iterable[RunInfo]) -> Dataset:
 
 def continuable_runs(store: Store, config: Config, settings_hash: str) -> list[RunInfo]:
     """Return the unfinished runs that the command of this config may continue, whatever their data."""
-    if run_id := restarted_run():
-        return [store.get_run(run_id)]
+    parent = current_parent()
+    if parent and parent.run_id:  # `restarted_run` would use the id up before the run is opened
+        return [store.get_run(parent.run_id)]
     if config.resume == "never":
         return []
     alike = runs_tagged(store, {tags.SETTINGS_HASH: settings_hash})
