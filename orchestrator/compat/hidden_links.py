@@ -8,7 +8,7 @@ import wrapt
 
 
 def hide_links(folder: str, is_hidden: Callable[[str], bool]) -> None:
-    """For the rest of this process, hide the links below `folder` for whose path `is_hidden` is true.
+    """Hide the links below `folder` for whose path `is_hidden` is true, for the rest of this process.
 
     Calls with a descriptor still see them. `shutil.rmtree` makes those, and so removes only the links.
     """

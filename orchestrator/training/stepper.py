@@ -229,7 +229,7 @@ class TaskStepper(LoopStepper):
 
 
 def _created_eagerly(create: Callable, **arguments: Any) -> Any:
-    """For a model that its first step builds. TensorFlow cannot mirror a traced initializer."""
+    """Create a variable outside the trace, since TensorFlow cannot mirror a traced initializer."""
     if not callable(arguments.get("initial_value")):
         return create(**arguments)
     with tf.init_scope():
