@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from orchestrator.diagnostics.stacks import is_users_file
-from orchestrator.training.object_graph import SCALARS, children_of, names_in
+from orchestrator.training.object_graph import SCALARS, children_of, is_users_module, names_in
 
 _TRAIN_FUNCTION_NAMES = frozenset({"make_train_function", "train_function"})
 
@@ -47,13 +47,9 @@ def _members_named_by(function: types.FunctionType, model: keras.Model) -> Itera
     if not is_users_file(function.__code__.co_filename):
         return
     names = set(names_in(function.__code__))
-    modules = filter(_is_users_module, map(function.__globals__.get, names))
+    modules = filter(is_users_module, map(function.__globals__.get, names))
     for owner in [model, *modules]:
         for name in names:
             member = inspect.getattr_static(owner, name, None)
             if not inspect.isfunction(member) or is_users_file(member.__code__.co_filename):
                 yield member
-
-
-def _is_users_module(value: Any) -> bool:
-    return inspect.ismodule(value) and is_users_file(vars(value).get("__file__") or "<>")

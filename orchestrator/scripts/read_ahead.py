@@ -20,7 +20,7 @@ import tensorflow as tf
 from orchestrator.compat.keras import backend_variable, layers_of
 from orchestrator.diagnostics.script import runs_users_code
 from orchestrator.diagnostics.stacks import is_users_file
-from orchestrator.training.object_graph import SCALARS, is_users_class, names_in
+from orchestrator.training.object_graph import SCALARS, is_users_class, is_users_module, names_in
 
 _LEAVES = frozenset({*SCALARS, bytes})
 # With these, code can reach an object without naming it.
@@ -87,8 +87,7 @@ def _referents(value: Any) -> Sequence[Any]:
     """Return what a value leads to. A library's modules, classes and globals hold nothing of the script's."""
     kind = type(value)
     if issubclass(kind, types.ModuleType):
-        is_users = is_users_file(vars(value).get("__file__") or "<>")
-        return list(vars(value).values()) if is_users else []
+        return list(vars(value).values()) if is_users_module(value) else []
     if issubclass(kind, type):
         return [*vars(value).values(), *value.__bases__] if is_users_class(value) else []
     if kind is types.FunctionType:

@@ -74,19 +74,19 @@ def _used_by(path: str, function: types.FunctionType) -> Iterator[tuple[str, Any
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     yield from ((f"{path}.{name}", cell) for name, cell in cells)
     yield f"{path}.__defaults__", function.__defaults__
-    codes = [function.__code__]
+    for name in names_in(function.__code__):
+        yield f"{function.__module__}.{name}", Binding(function.__globals__, name)
+
+
+def names_in(outermost: types.CodeType) -> Iterator[str]:
+    """Yield the globals and attributes that this code names, in its inner functions too.
+
+    The order decides the paths that checkpoints know objects by, so it must stay breadth first.
+    """
+    codes = [outermost]
     for code in codes:
         codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-        for name in code.co_names:
-            yield f"{function.__module__}.{name}", Binding(function.__globals__, name)
-
-
-def names_in(code: types.CodeType) -> Iterator[str]:
-    """Yield the globals and attributes that this code names, in its inner functions too."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from names_in(constant)
+        yield from code.co_names
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
@@ -108,6 +108,10 @@ def is_users_class(kind: Any) -> bool:
     return isinstance(kind, type) and (
         is_in_notebook or is_users_file(getattr(module, "__file__", None) or "<>")
     )
+
+
+def is_users_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and is_users_file(vars(value).get("__file__") or "<>")
 
 
 def cell_contents(cell: types.CellType) -> Any:
