@@ -1,0 +1,48 @@
+"""Machines with cards. The fixtures mark the tests that use them, so a test needs no marker of its own."""
+
+import os
+import platform
+import sys
+
+import pytest
+
+from orchestrator.devices import nvidia
+from tests.gpu.machines import RealMachine, StandinMachine
+
+# Read before any test can change it.
+MASK = os.environ.get("CUDA_VISIBLE_DEVICES")
+
+ON_STANDIN = pytest.param("standin", marks=pytest.mark.slow)
+ON_REAL_CARDS = pytest.param("real", marks=pytest.mark.gpu)
+
+
+@pytest.fixture(scope="session", params=[ON_STANDIN, ON_REAL_CARDS])
+def gpus(request, tmp_path_factory):
+    """The stand-in under `make test-slow`, and this machine's cards under `make test-gpu`."""
+    if request.param == "standin":
+        machine = _standin_machine(tmp_path_factory)
+    else:
+        machine = RealMachine(tmp_path_factory, _real_card_ids())
+    yield machine
+    machine.close()
+
+
+@pytest.fixture(scope="session", params=[ON_STANDIN])
+def standin(tmp_path_factory):
+    """The stand-in alone, for a test of counts or of an imitated fault."""
+    machine = _standin_machine(tmp_path_factory)
+    yield machine
+    machine.close()
+
+
+def _standin_machine(folders):
+    if sys.platform != "linux" or platform.machine() != "x86_64":
+        pytest.skip("the stand-in GPU needs Linux on x86-64")
+    return StandinMachine(folders)
+
+
+def _real_card_ids():
+    count = len(nvidia.cards())
+    if MASK is None:
+        return [str(index) for index in range(count)]
+    return [entry for entry in MASK.split(",") if entry and entry != "-1"][:count]

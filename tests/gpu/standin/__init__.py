@@ -1,0 +1,1 @@
+"""A stand-in for NVIDIA cards, on which unmodified TensorFlow runs. README.md gives its limits."""
