@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.data.batches import Block
+from orchestrator.devices.memory import is_out_of_memory
 from orchestrator.scripts.random_ops import RandomCounters
 from orchestrator.scripts.seeds import Seeds
 from orchestrator.scripts.sources import FitSource
@@ -21,6 +22,7 @@ from orchestrator.training.fast_paths.adam import fuse_adam
 from orchestrator.training.fast_paths.layers import fast_layers
 from orchestrator.training.progress import Progress
 from orchestrator.training.stepper import DeviceBlock, StepPlan, block_capacity
+from orchestrator.training.xla_tracing import differentiates_control_flow, needs_xla_trace, under_xla
 
 Shapes = tuple[tuple[int | None, ...], ...]
 
@@ -73,7 +75,7 @@ class ModelStepper:
         self.dtypes = [
             tf.string if part.dtype.kind in "OSU" else tf.as_dtype(part.dtype) for part in first_batch
         ]
-        self._steps: dict[Shapes, Any] = {}
+        self._steps: dict[tuple[Shapes, bool], Any] = {}
         self._loops: dict[tuple[Shapes, bool], Any] = {}
         self._compiled: set[tuple] = set()
 
@@ -88,18 +90,27 @@ class ModelStepper:
 
     def traced_step(self, shapes: Shapes | None = None) -> Any:
         """For the first batch's shapes, unless others are given. Tracing builds the model."""
+        return self._traced(shapes or self._first_shapes, is_compiled=False)
+
+    def step_for_xla(self, shapes: Shapes | None = None) -> Any:
+        """Return the step in a form that XLA can compile as part of a loop."""
         shapes = shapes or self._first_shapes
-        if shapes not in self._steps:
+        return self._traced(shapes, is_compiled=needs_xla_trace(self.traced_step(shapes)))
+
+    def _traced(self, shapes: Shapes, is_compiled: bool) -> Any:
+        if (shapes, is_compiled) not in self._steps:
             name = f"{self.name}{shapes}"
 
             def step(*tensors: tf.Tensor) -> Any:
                 with self.counters.tracing(name):
                     return self._step(self._pack(tensors))
 
+            function = under_xla(step) if is_compiled else step
             with self.tracing_context():
-                self._steps[shapes] = traced(step, *map(tf.TensorSpec, shapes, self.dtypes))
-            self.graph_digests[name] = graph_digest(self._steps[shapes])
-        return self._steps[shapes]
+                concrete = traced(function, *map(tf.TensorSpec, shapes, self.dtypes))
+            self._steps[shapes, is_compiled] = concrete
+            self.graph_digests[f"{name} under XLA" if is_compiled else name] = graph_digest(concrete)
+        return self._steps[shapes, is_compiled]
 
     def tracing_context(self) -> contextlib.AbstractContextManager[None]:
         return self._fast_paths() if self._uses_fast_paths else contextlib.nullcontext()
@@ -114,10 +125,17 @@ class ModelStepper:
 
     def trace(self, steps: DeviceBlock) -> Callable[[], None]:
         loop = self._loop(steps)
+        shapes = self._shapes(steps.block)
 
         def run_no_step() -> None:
-            loop(tf.constant(0), *steps.tensors.values())
-            self._compiled.add((self._shapes(steps.block), steps.shape))
+            try:
+                loop(tf.constant(0), *steps.tensors.values())
+            except tf.errors.OpError as error:
+                if is_out_of_memory(error) or not (steps.uses_xla and self._model.jit_compile):
+                    raise
+                # XLA can take a size from the values of a step's batch, and not from those of a loop's.
+                self._loops[shapes, True] = self._loop_of_compiled_steps(shapes)
+            self._compiled.add((shapes, steps.shape))
 
         return run_no_step
 
@@ -134,16 +152,31 @@ class ModelStepper:
     def _loop(self, steps: DeviceBlock) -> Any:
         shapes = self._shapes(steps.block)
         if (shapes, steps.uses_xla) not in self._loops:
-            specs = [
-                tf.TensorSpec([None, *shape], dtype) for shape, dtype in zip(shapes, self.dtypes, strict=True)
-            ]
-            loop = tf.function(
-                _repeated(self.traced_step(shapes)), autograph=False, jit_compile=steps.uses_xla
-            )
-            self._loops[shapes, steps.uses_xla] = loop.get_concrete_function(
-                tf.TensorSpec([], tf.int32), *specs
-            )
+            if not steps.uses_xla:
+                loop = self._traced_loop(self.traced_step(shapes), shapes, uses_xla=False)
+            elif self._suits_compiled_loop(self.traced_step(shapes)):
+                loop = self._traced_loop(self.step_for_xla(shapes), shapes, uses_xla=True)
+            else:
+                loop = self._loop_of_compiled_steps(shapes)
+            self._loops[shapes, steps.uses_xla] = loop
         return self._loops[shapes, steps.uses_xla]
+
+    def _suits_compiled_loop(self, step: Any) -> bool:
+        if not _has_fixed_logs(step):
+            return False
+        # Within a loop XLA rounds such a step otherwise than `fit` does, which only the fast paths may.
+        return self._uses_fast_paths or not differentiates_control_flow(step)
+
+    def _loop_of_compiled_steps(self, shapes: Shapes) -> Any:
+        """Return a loop that leaves only the step to XLA, as `fit` does. It is slower, and takes any step."""
+        return self._traced_loop(self._traced(shapes, is_compiled=True), shapes, uses_xla=False)
+
+    def _traced_loop(self, step: Any, shapes: Shapes, uses_xla: bool) -> Any:
+        specs = [
+            tf.TensorSpec([None, *shape], dtype) for shape, dtype in zip(shapes, self.dtypes, strict=True)
+        ]
+        loop = tf.function(_repeated(step), autograph=False, jit_compile=uses_xla)
+        return loop.get_concrete_function(tf.TensorSpec([], tf.int32), *specs)
 
     @contextlib.contextmanager
     def _fast_paths(self) -> Iterator[None]:
@@ -211,6 +244,11 @@ def _relaxed(shape: Sequence[int], first: Sequence[int | None]) -> tuple[int | N
 
 def _tensors_in(logs: Any) -> list[tf.Tensor]:
     return [each for each in tf.nest.flatten(logs, expand_composites=True) if each is not None]
+
+
+def _has_fixed_logs(step: Any) -> bool:
+    """Whether the shapes of the step's results are known. A loop under XLA can carry no others."""
+    return all(each.shape.is_fully_defined() for each in _tensors_in(step.structured_outputs))
 
 
 def _with_tensors(logs: Any, tensors: Iterable[tf.Tensor]) -> Any:

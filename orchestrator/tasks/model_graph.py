@@ -34,14 +34,14 @@ _WITH_A_CONSTANT: dict[str, Callable[[float, float], float]] = {
 }
 
 
-def traced(function: Callable, *specs: Any) -> Any:
+def traced(function: Callable, *specs: Any, **options: Any) -> Any:
     """A concrete function. AutoGraph takes seconds to rewrite all that a step calls, so it is used only when
     the code turns out to branch or loop on a tensor."""
     try:
-        return tf.function(function, autograph=False).get_concrete_function(*specs)
+        return tf.function(function, autograph=False, **options).get_concrete_function(*specs)
     except (tf.errors.OperatorNotAllowedInGraphError, TypeError):
         pass
-    return tf.function(function).get_concrete_function(*specs)
+    return tf.function(function, **options).get_concrete_function(*specs)
 
 
 @dataclass(frozen=True)
