@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 import re
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -27,12 +27,17 @@ def all_cards() -> list[Gpu]:
 def visible_gpus() -> list[Gpu]:
     """The cards of the installed TensorFlow's back end, within the user's mask and in its order."""
     complete_gpu_masks()  # before TensorFlow looks, which would take the cards of other Slurm jobs
+    return within(os.environ)
+
+
+def within(masks: Mapping[str, str]) -> list[Gpu]:
+    """Return the cards that a process with these environment variables would see."""
     if is_installed("tensorflow-rocm"):
-        by_runtime = _masked(amd.cards(), os.environ.get(ROCR_MASK))
+        by_runtime = _masked(amd.cards(), masks.get(ROCR_MASK))
         # HIP counts within the runtime's mask, and reads CUDA's when it has none of its own.
         renumbered = [replace(gpu, mask_entry=str(gpu.index)) for gpu in by_runtime]
-        return _masked(renumbered, os.environ.get(HIP_MASK, os.environ.get(CUDA_MASK)))
-    return _masked(nvidia.cards(), os.environ.get(CUDA_MASK))
+        return _masked(renumbered, masks.get(HIP_MASK, masks.get(CUDA_MASK)))
+    return _masked(nvidia.cards(), masks.get(CUDA_MASK))
 
 
 def named_gpus(names: Sequence[str]) -> list[Gpu]:
@@ -88,17 +93,17 @@ def _masked(cards: list[Gpu], mask: str | None) -> list[Gpu]:
             break
         if earlier := next((gpu for gpu in kept if gpu.identity == matches[0].identity), None):
             # CUDA refuses a mask that names a card twice, unless once by index and once by UUID.
-            return [] if (_index_in(entry) is None) == (_index_in(earlier.mask_entry) is None) else kept
+            return [] if (index_in(entry) is None) == (index_in(earlier.mask_entry) is None) else kept
         # Keep the entry as the user wrote it, so that any mask we build from it stays within theirs.
         kept.append(replace(matches[0], index=len(kept), mask_entry=entry))
     return kept
 
 
 def _names(entry: str, card: Gpu) -> bool:
-    return _index_in(entry) == card.index or bool(re.match("GPU-.", entry) and entry in card.identity)
+    return index_in(entry) == card.index or bool(re.match("GPU-.", entry) and entry in card.identity)
 
 
-def _index_in(entry: str) -> int | None:
+def index_in(entry: str) -> int | None:
     """CUDA reads the leading digits, and ignores the rest."""
     digits = re.match(r"\+?[0-9]+", entry)
     return int(digits[0]) if digits else None

@@ -12,8 +12,8 @@ import numpy as np
 
 from orchestrator.cluster.environment import environment
 from orchestrator.devices.gpu import Gpu
-from orchestrator.devices.memory import memory_cap
-from orchestrator.terminal import warn
+from orchestrator.devices.memory import MIB, memory_cap
+from orchestrator.terminal import note, warn
 
 # The choice of CPU kernels changes a run's bits, so a run records it in these words.
 ONEDNN, EIGEN, WITHOUT_YNNPACK = "oneDNN", "Eigen", " without YNNPACK"
@@ -65,7 +65,11 @@ def start(tf: Any, gpus: Sequence[Gpu], share: float, threads: int, cpu_replicas
         physical = [physical[gpu.index] for gpu in gpus]
     tf.config.set_visible_devices(physical, "GPU")
     for device, gpu in zip(physical, gpus, strict=True):
-        _limit_memory(tf, device, gpu, share)
+        if memory_cap(gpu, share) is None:
+            with suppress(ValueError):  # the user has configured this device
+                tf.config.experimental.set_memory_growth(device, True)
+        if share < 1:
+            cap_memory(tf, device, gpu, share)
     if cpu_replicas > 1:
         [cpu] = tf.config.list_physical_devices("CPU")
         tf.config.set_logical_device_configuration(
@@ -100,15 +104,21 @@ def after_start(tf: Any, *, chooses_kernels: bool) -> None:
         allow_nested_functions()
 
 
-def _limit_memory(tf: Any, device: Any, gpu: Gpu, share: float) -> None:
-    if cap := memory_cap(gpu, share):
-        capped = tf.config.LogicalDeviceConfiguration(memory_limit=cap // 2**20)
-        tf.config.set_logical_device_configuration(device, [capped])
-        return
-    if share < 1:
+def cap_memory(tf: Any, device: Any, gpu: Gpu, share: float) -> None:
+    """Limit a physical device to a share of its card. The user's own limits shrink to fit within that."""
+    cap = memory_cap(gpu, share)
+    if cap is None:
         warn(f"the memory of {gpu} is not known, so device.gpus={share} does not cap it.")
-    with suppress(ValueError):  # the user has configured this device
-        tf.config.experimental.set_memory_growth(device, True)
+        return
+    most = cap // MIB
+    parts = tf.config.get_logical_device_configuration(device)
+    if not parts:
+        parts = [tf.config.LogicalDeviceConfiguration(memory_limit=most)]
+    elif (asked := sum(part.memory_limit for part in parts)) > most:
+        note(f"device.gpus={share:g} allows {most:,} MiB on {gpu}, of the {asked:,.0f} that are asked for.")
+        limits = [part.memory_limit * most // asked for part in parts]
+        parts = [tf.config.LogicalDeviceConfiguration(memory_limit=limit) for limit in limits]
+    tf.config.set_logical_device_configuration(device, parts)
 
 
 def choose_kernels(recorded: str | None = None) -> None:

@@ -7,11 +7,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.cluster import slurm
 from orchestrator.cluster.environment import environment
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.devices import amd, claims, discovery, nvidia, runtime
 from orchestrator.devices.advice import why_no_gpu
 from orchestrator.devices.budget import HostLoad, usable_cores
+from orchestrator.devices.confinement import confined_to
 from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.memory import memory_cap
 from orchestrator.devices.quiet import hidden_messages, import_tensorflow
@@ -48,15 +50,25 @@ def accept_assignment(gpu_ids: Sequence[str]) -> None:
 
 @contextmanager
 def reserve_device(settings: DeviceSettings, threads: int | None = None) -> Iterator[Device]:
-    """Like `use_device`, for a script that starts TensorFlow itself. With no setting it sees every GPU."""
+    """Like `use_device`, for a script that starts TensorFlow itself.
+
+    A script that is given cards chooses only among them. With no setting it chooses as under Python.
+    """
     cards = discovery.visible_gpus() if settings.may_use_gpu else []
     threads = settings.threads or min(threads or usable_cores(), usable_cores())
     with ExitStack() as stack:
         if settings.needs_gpu or not settings.may_use_gpu or runtime.state.assigned is not None:
             cards = stack.enter_context(_chosen(cards, settings))
-            mask = discovery.mask_for(cards) if cards or not settings.may_use_gpu else {}
-            stack.enter_context(environment({"TF_FORCE_GPU_ALLOW_GROWTH": "true", **mask}))
-        yield Device(_description(cards, settings, threads), threads, None, cards)
+            for card in cards:
+                memory_cap(card, settings.gpus or 1)  # refuses a share that is too small
+            stack.enter_context(environment({"TF_FORCE_GPU_ALLOW_GROWTH": "true"}))
+            # With no card found there may still be one that only TensorFlow knows, so nothing is masked.
+            if cards or not settings.may_use_gpu or runtime.state.assigned == []:
+                stack.enter_context(environment(discovery.mask_for(cards)))
+                stack.enter_context(confined_to(cards))
+        elif slurm.this_node() and discovery.user_masks():  # the other cards are other jobs'
+            stack.enter_context(confined_to(cards))
+        yield Device(describe(cards, settings, threads), threads, None, cards)
 
 
 @contextmanager
@@ -89,7 +101,7 @@ def use_device(settings: DeviceSettings, threads: int | None = None) -> Iterator
             if cards or runtime.state.assigned is not None
             else [gpu.name for gpu in discovery.visible_gpus()]
         )
-        yield Device(_description(cards, settings, used_threads), used_threads, strategy, cards, idle)
+        yield Device(describe(cards, settings, used_threads), used_threads, strategy, cards, idle)
 
 
 def _start(settings: DeviceSettings, threads: int, stack: ExitStack) -> list[Gpu]:
@@ -175,7 +187,7 @@ def _cpu_names(tf: Any, replicas: int) -> list[str]:
     return [f"CPU:{number}" for number in range(replicas)]
 
 
-def _description(cards: Sequence[Gpu], settings: DeviceSettings, threads: int) -> str:
+def describe(cards: Sequence[Gpu], settings: DeviceSettings, threads: int) -> str:
     if cards:
         share = f"{settings.gpus:.0%} of " if settings.gpus and settings.gpus < 1 else ""
         return share + ", ".join(map(str, cards))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from orchestrator.training.stepper import StepPlan
 
 FILE = "numerics.json"
-FORMAT = 3
+FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,14 @@ class Numerics:
     kernels: str = "unrecorded"  # by format 1
     revision: int = STOCK_SUMS  # before format 3
     skips_rows: bool = False
+    # False on a GPU without op determinism, since format 4. The repr is a key of stored tuning results.
+    deterministic: bool = dataclasses.field(default=True, repr=False)
 
     @classmethod
     def of(cls, device: Device, plan: "StepPlan", log_every: int, team: Team | None = None) -> Self:
         """`replicas` counts the parts whose sum depends on their number, so a run with shards has one."""
+        from orchestrator.compat.tensorflow_devices import is_deterministic
+
         replicas = device.strategy.num_replicas_in_sync if device.strategy else 1
         return cls(
             hardware=" and ".join(sorted({hardware(device.cards), *(team.hardware if team else ())})),
@@ -51,6 +55,7 @@ class Numerics:
             kernels=kernels_in_use(),
             revision=state.revision,
             skips_rows=state.skips_rows,
+            deterministic=not device.cards or is_deterministic(),
         )
 
     @classmethod
@@ -59,14 +64,26 @@ class Numerics:
 
     def record(self, recorder: Recorder, earlier: "Numerics | None", step: int) -> None:
         """Store these for a run that goes on from `step`, and warn if they give other bits than `earlier`."""
-        now, then = dataclasses.asdict(self), dataclasses.asdict(earlier or self)
-        changed = [name for name in now if name != "log_every" and now[name] != then[name]]
-        if step and changed:
-            changes = "; ".join(f"{name} was {then[name]} and is {now[name]}" for name in changed)
-            warn(f"{recorder.name} goes on, but is no longer bit-exact: {changes}.")
-            recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {changes}"})
+        if step and earlier and (causes := "; ".join(self.why_inexact(earlier))):
+            warn(f"{recorder.name} goes on, but is no longer bit-exact: {causes}.")
+            recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {causes}"})
+        self.store(recorder, earlier)
+
+    def why_inexact(self, earlier: "Numerics") -> list[str]:
+        """Return the reasons why a run that began with `earlier` may end with other bits under these."""
+        now = dataclasses.asdict(self)
+        then = dataclasses.asdict(earlier)
+        compared = [name for name in now if name not in ("log_every", "deterministic")]
+        causes = [
+            f"{name} was {then[name]} and is {now[name]}" for name in compared if now[name] != then[name]
+        ]
+        if not (self.deterministic and earlier.deterministic):
+            causes.append("a GPU repeats its bits only with device.deterministic=true from the first step on")
+        return causes
+
+    def store(self, recorder: Recorder, earlier: "Numerics | None") -> None:
         if self != earlier:
-            write_versioned(recorder.files / FILE, FORMAT, now)
+            write_versioned(recorder.files / FILE, FORMAT, dataclasses.asdict(self))
         recorder.set_tags(
             {
                 tags.THREADS: self.threads,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 
 from orchestrator.config.identity import identify
@@ -101,6 +102,8 @@ def execute_script(script: ScriptRun) -> RunResult:
     ):
         phase = lambda: ledger.current if script.is_in_fit and ledger.current != "startup" else None  # noqa: E731
         outcome = diagnose_script(source.file, command_line, code, phase, ended_by=Pruned)
+        if not (script.fits or outcome.exit_status) and "tensorflow" in sys.modules:
+            script.device.note_allocations(sys.modules["tensorflow"])
     write_diagnosis(run.recorder.files, outcome.diagnosis)
     if outcome.stopped_by:
         raise Stopped(signal_number=outcome.stopped_by)

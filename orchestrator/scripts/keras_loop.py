@@ -5,6 +5,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 from orchestrator.scripts.divided import undividable
 from orchestrator.scripts.epoch_log import EpochLog
@@ -21,6 +22,7 @@ def fit_in_keras(
 ) -> keras.callbacks.History:
     if script.run.team:
         raise undividable(obstacle)
+    script.device.check(tf)
     script.say_once(
         f"This fit runs in Keras's own loop, because {obstacle}. It is tracked, but is no quicker, "
         "and after a kill it trains again from its start."
@@ -49,6 +51,7 @@ class _KerasLoopLog(EpochLog):
         self._script.step = self._first_step + batch + self.model.steps_per_execution
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._script.device.note_allocations(tf)
         loss = np.asarray(logs.get("loss", 0))
         if loss.dtype.kind == "f" and not np.isfinite(loss).all():
             fault = Fault("loss", self._first_step + 1, self._script.step)

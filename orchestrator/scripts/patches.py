@@ -18,6 +18,7 @@ def install(script: ScriptRun) -> None:
 
 def _prepare_tensorflow(script: ScriptRun, tf: Any) -> None:
     set_threads(tf, script.run.device.threads)
+    script.device.follow(tf)
     with undisturbed():
         script.seeds.apply_to_tensorflow()
     if script.run.config.device.deterministic:

@@ -15,7 +15,6 @@ from orchestrator.devices.revision import apply_revision, has_ordered_sums
 from orchestrator.devices.runtime import after_start
 from orchestrator.diagnostics.bfloat16 import bfloat16_hint
 from orchestrator.diagnostics.graph import all_nodes
-from orchestrator.errors import UserError
 from orchestrator.run.arithmetic import UNORDERED_SUMS, has_sums_that_vary
 from orchestrator.run.numerics import Numerics
 from orchestrator.scripts.fit_call import FitCall
@@ -36,11 +35,9 @@ _SIDE_EFFECTS = ("PyFunc", "Print", "Summary", "Assert", "CheckNumerics")
 
 def check_runtime(script: ScriptRun) -> None:
     """The script has started TensorFlow in its own way, which shows only at its first `fit`."""
-    config, gpus = script.run.config, tf.config.list_logical_devices("GPU")
-    if config.device.needs_gpu and not gpus:
-        raise UserError(
-            "This run needs a GPU, and TensorFlow has none.\npython -m orchestrator doctor says why."
-        )
+    script.device.check(tf)
+    config = script.run.config
+    gpus = tf.config.list_logical_devices("GPU")
     is_seed_chosen = config.seed and not is_fresh(config.seed)
     if script.is_seeded and is_seed_chosen and script.seeds.scripts_own is not None:
         script.say_once(
@@ -64,6 +61,7 @@ def choose_plan(
     earlier: FitRecord | None,
 ) -> StepPlan:
     """XLA as before a resume, as `trainer.jit` or the script asks, or else if it wins a race."""
+    script.device.note_variables(tf, model.weights)
     run, trainer = script.run, script.run.config.trainer
     threads = tf.config.threading.get_intra_op_parallelism_threads() or usable_cores()
     machine = replace(Numerics.of(run.device, StepPlan(), 0, run.team), threads=threads)
@@ -80,6 +78,8 @@ def choose_plan(
         put_back = ValuesAside(state, run.store.home).put_back
         tuner = Tuner(stepper, put_back, _SameBatch(stream.peek()), run.cadence, most_micro_batches=1)
         plan = tuner.quickest_plan(plan, choice) if xla == "auto" else tuner.working_plan(plan)
+    if plan.xla:
+        stepper.step_for_xla()  # now, since a resume goes on to restore the Python values that it may read
     if earlier and earlier.xla != plan.xla:
         script.not_exact(f"jit was {earlier.xla} and is {plan.xla}")
     if not (stepper.has_run or run.team):
@@ -91,8 +91,11 @@ def choose_plan(
         if not run.is_trial and (hint := bfloat16_hint(stepper.traced_step(), _steps(call, stream), how)):
             script.say_once(hint)
     if not script.has_recorded_numerics:
-        recorded = run.recorded and replace(run.recorded, jit=plan.xla)
-        replace(machine, jit=plan.xla).record(run.recorder, recorded, script.step + bool(earlier))
+        numerics = replace(machine, jit=plan.xla)
+        if run.recorded and (script.step or earlier):
+            for cause in numerics.why_inexact(replace(run.recorded, jit=plan.xla)):
+                script.not_exact(cause)
+        numerics.store(run.recorder, run.recorded)
         script.has_recorded_numerics = True
     return plan
 

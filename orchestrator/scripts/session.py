@@ -5,11 +5,13 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from orchestrator.devices.session import Device
 from orchestrator.errors import UserError
 from orchestrator.run.open_run import OpenRun
+from orchestrator.scripts.device import ScriptDevice
 from orchestrator.scripts.failed_writes import FailedWrites
 from orchestrator.scripts.file_watch import FileWatch
 from orchestrator.scripts.seeds import Seeds
@@ -63,6 +65,7 @@ class ScriptRun:
         self.must_continue, self.is_seeded = must_continue, is_seeded
         self.fits = self.step = self.examples = 0
         self.failed_writes = FailedWrites(run)
+        self.device = ScriptDevice(run.device, run.config.device, self._record_device)
         self.before_results: Callable[[], None] = lambda: None  # called by each `fit` and `log`
         self.trained: Trained | None = None
         self.trained_since = 0
@@ -209,6 +212,11 @@ class ScriptRun:
         self.run.cadence.ledger.add(
             {phase: spent - earlier.get(phase, 0) for phase, spent in progress.seconds.items()}
         )
+
+    def _record_device(self, device: Device) -> None:
+        if current_run() is self and device.description != self.run.device.description:
+            self.run.recorder.set_tags({tags.DEVICE: device.description})
+        self.run = replace(self.run, device=device)
 
     def _report(self, step: int, scores: Mapping[str, float]) -> None:
         """Only the score that the sweep ranks by, which not every epoch or log has."""

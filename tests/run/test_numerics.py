@@ -1,0 +1,48 @@
+"""A resume on a GPU is exact only under op determinism."""
+
+import dataclasses
+import json
+
+import pytest
+
+import orchestrator
+from orchestrator.compat.tensorflow import deterministic_ops
+from orchestrator.devices.gpu import Gpu
+from orchestrator.devices.session import Device
+from orchestrator.run.numerics import FILE, Numerics
+from orchestrator.training.stepper import StepPlan
+from tests.runs import SMALL, run_info
+
+ON_A_CARD = Device("GPU 0", 1, None, [Gpu("CUDA", 0, "RTX 4090", "GPU-a", "GPU-a")])
+
+
+def test_both_starts_on_a_gpu_need_determinism():
+    loose = Numerics.of(ON_A_CARD, StepPlan(), 1)
+    with deterministic_ops():
+        strict = Numerics.of(ON_A_CARD, StepPlan(), 1)
+
+    assert strict.why_inexact(strict) == []
+    for now, earlier in [(loose, loose), (loose, strict), (strict, loose)]:
+        [cause] = now.why_inexact(earlier)
+        assert "device.deterministic=true" in cause
+
+
+def test_a_cpu_run_of_format_3_resumes_exactly(tmp_path):
+    now = Numerics.of(Device("CPU", 1, None), StepPlan(), 1)
+    stored = dataclasses.asdict(now)
+    del stored["deterministic"]
+    (tmp_path / FILE).write_text(json.dumps({"format": 3, **stored}))
+
+    assert now.why_inexact(Numerics.read(tmp_path)) == []
+
+
+@pytest.mark.slow
+def test_a_configs_run_is_tagged_when_it_resumes_on_a_gpu(stop_early, monkeypatch):
+    on_this_machine = Numerics.of
+    monkeypatch.setattr(Numerics, "of", lambda _, *rest, **named: on_this_machine(ON_A_CARD, *rest, **named))
+    run_id = stop_early(SMALL, step=8)
+    assert "not_bit_exact" not in run_info(run_id).tags
+
+    orchestrator.train(SMALL)
+
+    assert run_info(run_id).tags["not_bit_exact"].startswith("from step 8: a GPU repeats its bits only")
