@@ -111,7 +111,7 @@ def cap_memory(tf: Any, device: Any, gpu: Gpu, share: float) -> None:
         warn(f"the memory of {gpu} is not known, so device.gpus={share} does not cap it.")
         return
     most = cap // MIB
-    parts = tf.config.get_logical_device_configuration(device)
+    parts = list(tf.config.get_logical_device_configuration(device) or ())
     if not parts:
         parts = [tf.config.LogicalDeviceConfiguration(memory_limit=most)]
     elif (asked := sum(part.memory_limit for part in parts)) > most:

@@ -126,3 +126,13 @@ def test_a_share_caps_the_memory_however_the_script_configures_it(run_script, se
 
     assert "fits True False" in done.stdout, done.output
     assert only_run().tags["device"].startswith("25% of GPU")
+
+
+def test_trials_whose_script_names_another_card_keep_to_the_sweeps(run_script):
+    parts = ["RATE = 1", IMPORTS, sets_mask("1"), TRAINS]
+
+    done = run_script(*parts, overrides=["-m", "script.set.RATE=1,2", "device.select=[2,3]"])
+
+    assert done.returncode == 0, done.output
+    assert len(done.cards_by_process) == 2
+    assert all(cards in ([2], [3]) for cards in done.cards_by_process)

@@ -40,9 +40,10 @@ def test_a_cpu_run_of_format_3_resumes_exactly(tmp_path):
 def test_a_configs_run_is_tagged_when_it_resumes_on_a_gpu(stop_early, monkeypatch):
     on_this_machine = Numerics.of
     monkeypatch.setattr(Numerics, "of", lambda _, *rest, **named: on_this_machine(ON_A_CARD, *rest, **named))
-    run_id = stop_early(SMALL, step=8)
+    config = [*SMALL, "trainer.epochs=3", "checkpoint.every_steps=8"]
+    run_id = stop_early(config, step=8)
     assert "not_bit_exact" not in run_info(run_id).tags
 
-    orchestrator.train(SMALL)
+    orchestrator.train(config)
 
     assert run_info(run_id).tags["not_bit_exact"].startswith("from step 8: a GPU repeats its bits only")
