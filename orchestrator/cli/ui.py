@@ -5,9 +5,10 @@ import sys
 import webbrowser
 
 from orchestrator.cli.arguments import Parser
-from orchestrator.errors import RunFailed
+from orchestrator.errors import RunFailed, UserError
 from orchestrator.reports.ui import USUAL_PORT, page_address, running_server
 from orchestrator.terminal import is_interactive, note
+from orchestrator.tracking.drive import DriveStore
 from orchestrator.tracking.lookup import find_run, no_runs
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import Query
@@ -35,6 +36,11 @@ def run(arguments: list[str]) -> None:
         note("The tracking server has the UI:")
         announce(store.shown_uri)
         return
+    if isinstance(store, DriveStore) and not store.has_locks:
+        raise UserError(
+            f"MLflow's server needs file locks, which do not work in {store.database.parent}.\n"
+            "Copy that folder to this machine's own disk and run ui there, or use compare --html."
+        )
     note("Starting the MLflow UI. Ctrl-C stops it.")
     with Stop(), running_server(store, options.port) as (address, server):
         announce(address)

@@ -10,6 +10,10 @@ from unittest import mock
 
 import psutil
 
+# Ray sets this for a job's entry point, and unpacks the job's `working_dir` in a folder of this name.
+JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
+PACKAGES_FOLDER = "working_dir_files"
+
 
 def forget_token(ray: Any) -> None:
     """Make Ray read its authentication token again."""

@@ -15,6 +15,7 @@ import psutil
 
 from orchestrator.compat.native_files import NATIVE_OPEN, report_native_opens
 from orchestrator.data.sources.watch import is_a_librarys_own_business, may_be_data
+from orchestrator.mounts import machine_folder
 from orchestrator.scripts.file_history import FILE, Content, Event, FileFacts, changed_inputs, read_history
 from orchestrator.terminal import listed
 from orchestrator.tracking.journal import Journal
@@ -43,6 +44,7 @@ class FileWatch:
         self.has_read_own_checkpoint = False
         self._journal_path = files / FILE
         self._home = home.absolute()
+        self._own_locks = machine_folder() / "locks"
         self._folder = Path.cwd()
         self._has_history = self._journal_path.exists()
         self._history = read_history(self._journal_path)
@@ -199,6 +201,8 @@ class FileWatch:
         if not may_be_data(path) or f"{os.sep}.git{os.sep}" in path:
             return None
         file = Path(path)
+        if file.is_relative_to(self._own_locks):
+            return None
         # A trial's working folder lies among the store's files.
         if file.is_relative_to(self._home) and not file.is_relative_to(self._home / "trials"):
             return None

@@ -1,7 +1,8 @@
 """All that a run logs, as JSON lines on the local disk.
 
 The first line gives the format. Each other has `time` in milliseconds and one of `metrics` (with `step`),
-`params`, `tags` or `status`. A tag whose value is null is deleted.
+`params`, `tags` or `status`. A tag whose value is null is deleted. Readers pass over other entries, such as
+those of `recovery.py`.
 """
 
 import contextlib

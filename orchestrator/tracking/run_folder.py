@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from filelock import FileLock, Timeout
 
 from orchestrator.errors import UserError
+from orchestrator.mounts import lock_folder
 from orchestrator.tracking.store import Store
 
 
@@ -18,6 +19,7 @@ class RunBusy(UserError):
 class RunFolder:
     def __init__(self, store: Store, run_id: str) -> None:
         self.run_id = run_id
+        self._store = store
         self.path = store.home / "runs" / run_id
         self.files = self.path / "files"  # mirrored to the run's artifacts
         self.journal = self.path / "journal.jsonl"
@@ -27,8 +29,9 @@ class RunFolder:
         self._marker = store.unsettled / run_id
         # The system frees both locks when their process dies. A process that only tests the writer's lock
         # holds the gate meanwhile, so that a new writer waits instead of reporting the run as busy.
-        self._writer = FileLock(self.path / "writer.lock", thread_local=False)
-        self._gate = FileLock(self.path / "gate.lock")
+        locks = lock_folder(store.home) / "runs" / run_id
+        self._writer = FileLock(locks / "writer.lock", thread_local=False)
+        self._gate = FileLock(locks / "gate.lock")
 
     def acquire(self, name: str, wait_s: float = 0) -> None:
         with self._gate:
@@ -40,8 +43,8 @@ class RunFolder:
                     "Wait for that process or stop it. To train a second copy, pass resume=never."
                 ) from None
             try:
+                self.files.mkdir(parents=True, exist_ok=True)
                 self._holder.write_text(f"process {os.getpid()} on {socket.gethostname()}", "utf-8")
-                self.files.mkdir(exist_ok=True)
             except BaseException:
                 self.release()
                 raise
@@ -69,6 +72,7 @@ class RunFolder:
         self._marker.touch()
 
     def mark_settled(self) -> None:
+        self._store.on_settled(self.run_id)
         self._marker.unlink(missing_ok=True)
 
     @property

@@ -8,10 +8,12 @@ from urllib.parse import urlsplit
 
 from orchestrator.compat.mlflow import NAMED_STORES, import_mlflow, is_outage, local_path
 from orchestrator.errors import UserError
+from orchestrator.mounts import abilities
 from orchestrator.terminal import count, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts
 from orchestrator.tracking.delivery import Delivery, RunLost
+from orchestrator.tracking.drive import DriveStore
 from orchestrator.tracking.journal import Journal
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.server import ServerStore
@@ -23,12 +25,17 @@ def store_at(uri: str | None) -> Store:
     """The store at an address, or else at MLFLOW_TRACKING_URI, or else in this folder. It is not opened."""
     uri = uri or os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"
     database = _database_of(uri)
-    return SqliteStore(database) if database else ServerStore(uri)
+    if not database:
+        return ServerStore(uri)
+    if abilities(database.parent).is_drive:
+        return DriveStore(database)
+    return SqliteStore(database)
 
 
 def open_store(uri: str | None = None, create: bool = True) -> Store:
     """Raises UserError if it cannot be used. With `create=False`, a local store that is absent stays so."""
     store = store_at(uri)
+    store.recover()
     store.check()
     if create or store.exists:
         store.prepare()

@@ -14,18 +14,21 @@ import sqlite3
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from orchestrator.cluster import ray_job
 from orchestrator.compat import mlflow as compat
 from orchestrator.errors import UserError, writing_to
 from orchestrator.files import UNFINISHED_SUFFIX, unfinished_name, workspace
+from orchestrator.mounts import abilities
 from orchestrator.redaction import text_redactor
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.store import MetricPoint, Query, RunInfo, Store, metric_value
+from orchestrator.tracking.unlocked import connect_guarded
 
 _START_ANEW = "Move it away to start a new store, or pass another tracking.uri."
 _FIXES = {
@@ -60,7 +63,7 @@ class SqliteStore(Store):
 
     def __init__(self, database: Path) -> None:
         self.database, self.name = database, database.name
-        self.uri = self.shown_uri = _sqlite_uri(database)
+        self.uri = self.shown_uri = sqlite_uri(database)
         self.artifact_root: str = _location(database.parent / "mlruns")
         self.is_default = database == Path("mlflow.db").resolve()
         # Beside the database, so that all who share it share its locks.
@@ -72,6 +75,7 @@ class SqliteStore(Store):
         return self.database.is_file() and self.database.stat().st_size > 0
 
     def check(self) -> None:
+        ray_job.require_lasting(self.home)
         if self.exists or self.database.is_dir():
             _check_schema(self.database)
 
@@ -104,7 +108,7 @@ class SqliteStore(Store):
         return super().client
 
     def experiment_names(self) -> dict[str, str]:
-        with _connected(self.database) as connection:
+        with connected(self.database) as connection:
             sql = "SELECT experiment_id, name FROM experiments WHERE lifecycle_stage = 'active'"
             return {str(number): name for number, name in connection.execute(sql)}
 
@@ -127,7 +131,7 @@ class SqliteStore(Store):
         raise UserError(f"There is no run {run_id} in {self.shown_uri}.")
 
     def curves(self, runs: Sequence[RunInfo], key: str) -> dict[str, list[MetricPoint]]:
-        with _connected(self.database) as connection:
+        with connected(self.database) as connection:
             return {
                 run.id: [
                     MetricPoint(step, math.nan if is_nan else metric_value(value), time_ms / 1000)
@@ -142,14 +146,14 @@ class SqliteStore(Store):
         for leftover in self.database.parent.glob(f".{self.name}.*{UNFINISHED_SUFFIX}*"):
             leftover.unlink()
         unfinished = unfinished_name(self.database)
-        compat.create_tables(_sqlite_uri(unfinished), self.artifact_root)
+        compat.create_tables(sqlite_uri(unfinished), self.artifact_root)
         with unfinished.open("r+b") as file:
             os.fsync(file.fileno())
         unfinished.replace(self.database)
 
     def _read_runs(self, condition: str, values: Sequence[str]) -> Iterator[RunInfo]:
         redact = text_redactor()
-        with _connected(self.database) as connection:
+        with connected(self.database) as connection:
 
             def rows(columns: str, table: str, run_id: str) -> sqlite3.Cursor:
                 return connection.execute(f"SELECT {columns} FROM {table} WHERE run_uuid = ?", (run_id,))
@@ -163,7 +167,7 @@ class SqliteStore(Store):
                 yield RunInfo.from_row([run_id, *columns], [params, metrics, run_tags], redact)
 
 
-def _sqlite_uri(database: Path) -> str:
+def sqlite_uri(database: Path) -> str:
     if re.search("[%?]", str(database)):
         from sqlalchemy import URL
 
@@ -177,10 +181,9 @@ def _location(path: Path) -> str:
 
 
 @contextmanager
-def _connected(database: Path) -> Iterator[sqlite3.Connection]:
+def connected(database: Path) -> Iterator[sqlite3.Connection]:
     try:
-        # `mode=rw` never creates the file, and can roll back what a killed writer left, as `ro` cannot.
-        with closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", timeout=60, uri=True)) as connection:
+        with _connection(database) as connection:
             yield connection
     except sqlite3.Error as error:
         primary_code = getattr(error, "sqlite_errorcode", 0) & 0xFF
@@ -188,9 +191,16 @@ def _connected(database: Path) -> Iterator[sqlite3.Connection]:
         raise UserError(f"Cannot use the MLflow store {database}: {error}.\n{fix}") from None
 
 
+def _connection(database: Path) -> AbstractContextManager[sqlite3.Connection]:
+    if not abilities(database.parent).locks:
+        return connect_guarded(database)
+    # `mode=rw` never creates the file, and can roll back what a killed writer left, as `ro` cannot.
+    return closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", timeout=60, uri=True))
+
+
 def _check_schema(database: Path) -> None:
     """Left alone, MLflow migrates some older stores unasked, and advises an upgrade for newer ones."""
-    with _connected(database) as connection:
+    with connected(database) as connection:
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
         is_mlflows = {"alembic_version", "experiments"} <= tables
         rows = is_mlflows and connection.execute("SELECT version_num FROM alembic_version").fetchall()
@@ -201,7 +211,7 @@ def _check_schema(database: Path) -> None:
     if revision in superseded:
         raise UserError(
             f"The MLflow store {database} was written by an older MLflow than the one installed.\n"
-            f"Keep a copy of that file, then run: mlflow db upgrade {shlex.quote(_sqlite_uri(database))}"
+            f"Keep a copy of that file, then run: mlflow db upgrade {shlex.quote(sqlite_uri(database))}"
         )
     if known and revision not in known:
         raise UserError(
@@ -212,7 +222,7 @@ def _check_schema(database: Path) -> None:
 
 def _follow_move(database: Path) -> None:
     """Artifact locations are absolute. Point those under the store's old folder at its present one."""
-    with _connected(database) as connection:
+    with connected(database) as connection:
         if _recorded_folder(connection) == str(database.parent):
             return
         with connection:

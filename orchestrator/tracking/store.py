@@ -18,6 +18,7 @@ from filelock import FileLock
 
 from orchestrator.compat.mlflow import import_mlflow, is_outage
 from orchestrator.errors import UserError, causes_of, disk_full_error
+from orchestrator.mounts import lock_folder
 from orchestrator.redaction import redact
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
@@ -120,6 +121,14 @@ class Store(Protocol):
     def owner(self) -> str:
         """Tells this working folder from others that write to the same store."""
 
+    def recover(self) -> None:
+        """Mend what a lost machine has left half written. Only a store on a drive needs that."""
+        return
+
+    def on_settled(self, run_id: str) -> None:
+        """Is called under a run's lock, once MLflow has all of its records."""
+        return
+
     def check(self) -> None:
         """Raises UserError for a store that is there and cannot be used. This changes nothing."""
 
@@ -165,7 +174,7 @@ class Store(Protocol):
         return not self.is_remote or run_tags.get(tags.OWNER) == self.owner
 
     def lock(self, name: str) -> FileLock:
-        return FileLock(self.home / "locks" / name)
+        return FileLock(lock_folder(self.home) / "locks" / name)
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:

@@ -21,6 +21,7 @@ from orchestrator.config.checks import INCIDENTAL
 from orchestrator.config.data import DataSettings
 from orchestrator.errors import RunFailed, UserError, is_disk_full
 from orchestrator.files import read_versioned, workspace
+from orchestrator.mounts import lock_folder
 from orchestrator.terminal import byte_size, note
 
 FORMAT = 1
@@ -87,7 +88,7 @@ def discard(folder: Path) -> None:
 
 
 def build_lock(folder: Path) -> Path:
-    return folder.parent / "locks" / f"{folder.name}.lock"
+    return lock_folder(folder.parent) / "locks" / f"{folder.name}.lock"
 
 
 def mark_in_use(folder: Path, reader: object) -> None:
