@@ -124,7 +124,9 @@ class Checkpoints:
         kept = [step for step in on_disk if step in wanted]
         self._write_index(last, kept)
         for step in set(on_disk) - set(kept):
-            self.path(step).unlink()
+            # Windows cannot remove a file that is being read. The next save tries again.
+            with contextlib.suppress(PermissionError):
+                self.path(step).unlink()
         self._remove_unused_frozen(kept)
         self.write_s = time.monotonic() - started
 

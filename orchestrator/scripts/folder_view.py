@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import enum
 import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -286,6 +285,8 @@ class FolderView:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         """Let one thread or process at a time change the view."""
+        import fcntl  # Windows has none
+
         lock = os.open(self.scratch / "lock", os.O_WRONLY | os.O_CREAT)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -18,12 +18,13 @@ from orchestrator.tracking.artifacts import Artifacts
 from orchestrator.tracking.session import open_store
 from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.training.stop import Stop
-from orchestrator.workers.process import Attempts, Crashed, Oversight, run_apart
+from orchestrator.workers.process import Attempts, Crashed, Oversight, require_posix, run_apart
 from orchestrator.workers.supervisor import needs_supervisor, supervised
 
 
 def rerun_script(store: Store, original: RunInfo, overrides: Sequence[str] = ()) -> str:
     """Run the script in a new process, whose writes this one keeps private. Returns the new run's id."""
+    require_posix("A rerun of a script")
     rerun = functools.partial(_rerun, store.uri, original.id, overrides)
     with repetition_of(store, original, overrides) as repetition:
         has_workers = needs_supervisor(repetition.config)

@@ -7,7 +7,6 @@ are paused only on request. It guards against accidents: a program that meant to
 import contextlib
 import ctypes
 import errno
-import fcntl
 import os
 import platform
 import select
@@ -163,6 +162,8 @@ def pause_writes(pauses_reads: bool) -> int | None:
 
 def serve(listener: int, prepare: Callable[[Path, Access], None]) -> None:
     """Call `prepare` before each paused write, until no process is left. Its `OSError` fails the write."""
+    import fcntl  # Windows has none
+
     names = {getattr(call, platform.machine()): name for name, call in _CALLS.items()}
     waiting = select.poll()
     waiting.register(listener, select.POLLIN)

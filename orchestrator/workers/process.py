@@ -20,7 +20,7 @@ from orchestrator.config.user_code import code_root, snapshot_root
 from orchestrator.devices import runtime
 from orchestrator.diagnostics.file_errors import explain_forbidden
 from orchestrator.diagnostics.stacks import from_users_code
-from orchestrator.errors import OrchestratorError, RunFailed, Stopped, disk_full_error
+from orchestrator.errors import OrchestratorError, RunFailed, Stopped, UserError, disk_full_error
 from orchestrator.terminal import outlive_readers, use_utf8
 
 _TICK_S = 0.2
@@ -111,6 +111,14 @@ def restarted_run() -> str | None:
         run_id, parent.run_id = parent.run_id, None
         return run_id
     return None
+
+
+def require_posix(what: str) -> None:
+    """Refuse work that needs `run_apart`, on a system that cannot ask a process to save and end."""
+    if not hasattr(signal, "SIGUSR1"):
+        raise UserError(
+            f"{what} needs Linux or macOS.\nOn Windows, use WSL2, or `run` the script on its own."
+        )
 
 
 def run_apart(function: Callable[[], Any], oversight: Oversight, attempts: Attempts) -> Any:
