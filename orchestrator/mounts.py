@@ -32,7 +32,7 @@ class Abilities:
 @functools.cache
 def abilities(folder: Path) -> Abilities:
     """Try each ability in the folder, or in its nearest parent that exists."""
-    place = next(path for path in (folder, *folder.parents) if os.path.isdir(path))
+    place = _place_to_probe(folder)
     try:
         with tempfile.TemporaryDirectory(".unfinished", ".probe-", place, ignore_cleanup_errors=True) as name:
             file = Path(name, "file")
@@ -75,6 +75,15 @@ def machine_folder() -> Path:
         # Not TMPDIR: two processes that differ in it must still meet at one lock.
         return Path("/tmp", f"orchestrator-{os.getuid()}-{host}").resolve()
     return Path(tempfile.gettempdir(), f"orchestrator-{host}")
+
+
+def _place_to_probe(folder: Path) -> Path:
+    nearest = next(path for path in (folder, *folder.parents) if os.path.isdir(path))
+    # Our own folder is better, since a trial may be listing the user's.
+    ours = nearest / ".orchestrator"
+    if os.path.isdir(ours) and ours.stat().st_dev == nearest.stat().st_dev:
+        return ours
+    return nearest
 
 
 def _can_link(link: Callable[[Path, Path], None], file: Path, name: str) -> bool:

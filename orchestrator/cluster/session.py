@@ -18,7 +18,7 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
 
-from orchestrator.cluster import allocation, slurm
+from orchestrator.cluster import allocation, ray_job, slurm
 from orchestrator.cluster.environment import environment
 from orchestrator.compat.ray import bare_node, forget_token, shut_down_at_once
 from orchestrator.errors import UserError
@@ -43,7 +43,7 @@ _PREFIX, _LOCK, _MARK = "ray", "lock", "private-ray-of-orchestrator"
 
 def is_cluster(address: str | None = None) -> bool:
     """Whether `connect(address)` gives other machines than this one."""
-    return bool(address or slurm.other_node_count())
+    return bool(address or ray_job.address() or slurm.other_node_count())
 
 
 @contextmanager
@@ -55,7 +55,7 @@ def connect(
     modules: Mapping[str, Path] | None = None,
     stays_here: bool = False,
 ) -> Iterator[Any]:
-    """Yield the `ray` module, connected to the cluster at `address` or else to a private Ray.
+    """Yield the `ray` module, connected to `address`, or this Ray Job's cluster, or else a private Ray.
 
     A private Ray has all nodes of this Slurm job, unless it `stays_here`. Otherwise it is local, and `cores`
     and `gpus` size it. Its workers import from the working folder. `modules` are the user's files, by
@@ -66,6 +66,9 @@ def connect(
     os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     import ray
 
+    address = address or ray_job.address()
+    if ray_job.has_working_dir():
+        modules = None  # the job has brought them
     with ExitStack() as stack:
         if not ray.is_initialized():
             with _keeping_sigterm_handler():

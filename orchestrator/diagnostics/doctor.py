@@ -9,7 +9,7 @@ from typing import Literal
 
 import psutil
 
-from orchestrator.cluster import slurm
+from orchestrator.cluster import ray_job, slurm
 from orchestrator.cluster.remote import live_nodes, on_every_node
 from orchestrator.cluster.session import connect, is_cluster
 from orchestrator.devices import amd, capability, discovery, nvidia
@@ -118,6 +118,7 @@ def check_ray(address: str | None) -> Check:
             nodes, held = len(live_nodes(ray)), ray.cluster_resources()
     except Exception as error:
         return _problem("ray", error, "Reinstall Ray, and check that /tmp and /dev/shm have room.")
+    address = address or ray_job.address()
     if is_cluster(address):
         size = f"{nodes} nodes, {held.get('CPU', 0):.0f} cores and {held.get('GPU', 0):.0f} GPUs"
         where = f"at {address}" if address else f"in Slurm job {slurm.job()}"

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
+from orchestrator.cluster import ray_job
 from orchestrator.cluster.environment import environment
 from orchestrator.cluster.remote import on_every_node, require_shared_locks, require_shared_storage
 from orchestrator.cluster.session import connect, is_cluster
@@ -30,9 +31,12 @@ from orchestrator.files import workspace
 from orchestrator.sweeps import job
 from orchestrator.sweeps.placement import Demand, Node, cluster_nodes, demand_of, describe
 from orchestrator.sweeps.pool import Pool, PoolJob
+from orchestrator.sweeps.shipping import trial_with_its_code
 from orchestrator.terminal import note, warn
+from orchestrator.tracking.drive import DriveStore
 from orchestrator.tracking.store import Store
 from orchestrator.workers.placement import threads_for_shards
+from orchestrator.workers.process import require_posix
 
 
 class Workload(Protocol):
@@ -85,9 +89,11 @@ def this_machine(devices: Sequence[DeviceSettings], trials: int, parallel: int |
 
 @contextmanager
 def cluster(config: Config, store: Store, modules: Mapping[str, Path]) -> Iterator[Machines]:
-    """The cluster at `ray.address`, or else the nodes of this Slurm job, which may share a local store."""
+    """Join the cluster at `ray.address`, or that of this Ray or Slurm job, which may share a local store."""
     has_server = urlsplit(store.uri).scheme in ("http", "https")
-    if config.ray.address and not has_server:
+    is_in_ray_job = bool(ray_job.address())
+    needs_server = isinstance(store, DriveStore) or (config.ray.address and not is_in_ray_job)
+    if needs_server and not has_server:
         raise UserError(
             "A sweep on a Ray cluster needs a tracking server that all nodes reach.\n"
             "Start `mlflow server`, and pass tracking.uri=http://HOST:PORT."
@@ -101,11 +107,19 @@ def cluster(config: Config, store: Store, modules: Mapping[str, Path]) -> Iterat
     with connect(config.ray.address, modules=modules) as ray:
         if has_server:
             _require_server(ray, store.uri)
-        if not config.ray.address:
+        if is_in_ray_job:
+            note(f"Trials use this Ray Job's cluster: {describe(cluster_nodes(ray))}.")
+        elif not config.ray.address:
             note(f"Trials use this Slurm job: {describe(cluster_nodes(ray))}.")
-            require_shared_storage(ray, [store.home])
-            require_shared_locks(ray, store.home)
+        if not config.ray.address or not has_server:
+            _require_shared_home(ray, store)
         yield Machines(ray, None)
+
+
+def _require_shared_home(ray: Any, store: Store) -> None:
+    if not ray_job.within_package(store.home):
+        require_shared_storage(ray, [store.home])
+        require_shared_locks(ray, store.home)
 
 
 def require_storage(machines: Machines, configs: Sequence[Config]) -> None:
@@ -116,7 +130,10 @@ def require_storage(machines: Machines, configs: Sequence[Config]) -> None:
     paths = (path for data in settings for path in (data.path, data.validation_path, data.test_path))
     named = {Path(path) for path in paths if path}
     # An address or a pattern is not a path to look for.
-    require_shared_storage(machines.ray, [workspace(), *caches], [path for path in named if path.exists()])
+    inputs = [path for path in named if path.exists() and not ray_job.within_package(path)]
+    # Each node has its own copy of a Ray Job's folder, and prepares the data there.
+    folders = [folder for folder in (workspace(), *caches) if not ray_job.within_package(folder)]
+    require_shared_storage(machines.ray, folders, inputs)
 
 
 def _usable_gpus(devices: Sequence[DeviceSettings]) -> list[Gpu]:
@@ -165,8 +182,11 @@ class Capacity:
         self._demands: dict[str, Demand] = {}
         # A cluster's workers have an environment of their own, and need the server's credentials.
         settings = {name: value for name, value in os.environ.items() if name.startswith("MLFLOW_")}
+        settings |= ray_job.worker_variables()
+        # A worker starts in its node's copy of a Ray Job's folder.
+        folder = ray_job.within_package(Path.cwd()) or Path.cwd()
         trains_here, may_choose = not plan.shared.script.path, runtime.state.owns_onednn_switch
-        warm_up = functools.partial(job.warm_up, Path.cwd(), settings, trains_here, may_choose)
+        warm_up = functools.partial(job.warm_up, folder, settings, trains_here, may_choose)
         # Locally, trials reserve no CPUs from Ray, so that tasks that prepare data can still be scheduled.
         self.pool = Pool(found.ray, found.nodes, warm_up, reserve_cpus=not found.local)
         self.slots = max(self.demand(config.device).slots(found.nodes()) for config in plan.checked)
@@ -187,6 +207,8 @@ class Capacity:
             ),
             overrides=[*request.overrides, f"device.threads={threads}"],
         )
+        if ray_job.within_package(request.code):
+            return PoolJob(request.number, demand, trial_with_its_code(placed))
         return PoolJob(request.number, demand, functools.partial(job.run_trial, placed))
 
     def demand(self, device: DeviceSettings, earlier_threads: int | None = None) -> Demand:
@@ -203,6 +225,8 @@ class Capacity:
 
 @contextlib.contextmanager
 def open_capacity(plan: Workload, store: Store) -> Iterator[Capacity]:
+    if plan.shared.script.path:
+        require_posix("A sweep over a script")
     if is_cluster(plan.shared.ray.address):
         opening = cluster(plan.shared, store, plan.modules())
     else:
@@ -210,6 +234,8 @@ def open_capacity(plan: Workload, store: Store) -> Iterator[Capacity]:
         opening = this_machine(devices, plan.size, plan.shared.search.parallel)
     with opening as found:
         require_storage(found, plan.checked)
+        if plan.shared.search.kind == "pbt" and ray_job.within_package(store.home):
+            require_shared_storage(found.ray, [store.home])  # members take each other's checkpoints there
         capacity = Capacity(plan, found)
         with contextlib.closing(capacity.pool):
             if found.local:
