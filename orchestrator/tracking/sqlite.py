@@ -90,7 +90,8 @@ class SqliteStore(Store):
 
     def prepare_meanwhile(self) -> None:
         # Importing TensorFlow takes as long as creating a store, and leaves a core idle.
-        if "tensorflow" in sys.modules or not os.access(self.database.parent, os.W_OK):
+        can_create = os.path.isdir(self.database.parent) and os.access(self.database.parent, os.W_OK)
+        if "tensorflow" in sys.modules or not can_create:
             self.prepare()
             return
         command = [sys.executable, "-m", __package__, str(self.database)]
