@@ -1,6 +1,7 @@
 """Files that are whole or absent after a crash, and that carry their format's version."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.errors import UserError
+from orchestrator.mounts import link_folder
 
 UNFINISHED_SUFFIX = ".unfinished"
 
@@ -21,7 +23,7 @@ def workspace() -> Path:
 
 def views_folder() -> Path:
     """Return where scripts' trials and reruns have their views of the working folder, by sweep or rerun."""
-    return workspace() / "trials"
+    return link_folder(workspace()) / "trials"
 
 
 def remove_tree(folder: Path) -> None:
@@ -96,6 +98,9 @@ def sync_folder(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # some mounts cannot
+                raise
         finally:
             os.close(descriptor)
 

@@ -17,6 +17,7 @@ from filelock import FileLock
 from orchestrator.devices.memory import failed_allocation, is_out_of_memory
 from orchestrator.errors import RunFailed
 from orchestrator.files import read_versioned, write_versioned
+from orchestrator.mounts import lock_folder
 from orchestrator.terminal import note, warn
 from orchestrator.training.cadence import Cadence
 from orchestrator.training.feeder import BatchSource
@@ -83,7 +84,7 @@ class Tuner:
     def quickest_plan(self, plan: StepPlan, choice: Path) -> StepPlan:
         """Time `plan` with and without XLA, or repeat what the file `choice` says of an earlier race."""
         # Under a lock, so that trials which start together make one choice.
-        with FileLock(choice.with_suffix(".lock")):
+        with FileLock(lock_folder(choice.parent) / f"{choice.stem}.lock"):
             if not choice.exists():
                 plan = self.working_plan(replace(plan, xla=False))
                 write_versioned(choice, FORMAT, {"xla": self._xla_is_quicker(plan)})

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.cluster import ray_job
 from orchestrator.config.data import DataSettings
 from orchestrator.config.user_code import code_root, user_modules, user_root
 from orchestrator.data.progress import ProgressBar
@@ -85,7 +86,8 @@ class Workers(ExitStack):
             # Other nodes of a Slurm job may not see the data: it is often copied to this one's disk.
             connection = connect(self._address, cores=self._count, modules=modules, stays_here=True)
             self._ray = self.enter_context(connection)
-            self._task = self._ray.remote(num_cpus=1)(_call)
+            options = {"num_cpus": 1} if self._address else ray_job.task_options(self._ray, self._count)
+            self._task = self._ray.remote(**options)(_call)
             for _ in range(self._count):
                 self._task.remote(_import_passes, (), None)
 
