@@ -11,6 +11,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.ops import gen_math_ops
 
+from orchestrator.compat.tensorflow_devices import grappler_options
+
 _add_n = gen_math_ops.add_n
 _MERGES_SUMS = "arithmetic_optimization"
 _users_options: dict[str, bool] = {}
@@ -19,7 +21,7 @@ _users_options: dict[str, bool] = {}
 def order_sums(is_ordered: bool) -> None:
     """Applies to `tf.add_n` and to gradients, in the whole process."""
     was_ordered = gen_math_ops.add_n is _add_in_pairs
-    merges = tf.config.optimizer.get_experimental_options().get(_MERGES_SUMS, True)
+    merges = grappler_options().get(_MERGES_SUMS, True)
     gen_math_ops.add_n = _add_in_pairs if is_ordered else _add_n
     if is_ordered and not was_ordered:
         _users_options[_MERGES_SUMS] = merges

@@ -22,6 +22,7 @@ from orchestrator.training.fast_paths.layers import fast_layers
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Diverged, Progress
 from orchestrator.training.step_randomness import traced_from_seed
+from orchestrator.training.xla_tracing import needs_xla_trace, under_xla
 
 _MOST_STEPS, _MOST_BYTES = 1000, 8 << 20
 
@@ -185,7 +186,10 @@ class TaskStepper(LoopStepper):
     def _loop(self, steps: DeviceBlock) -> Callable:
         key = self._division(steps.block.rows), steps.uses_xla
         if key not in self._loops:
-            self._loops[key] = compiled_loop(self._traced_step(key[0]), self.capacity, steps.uses_xla)
+            step = self._traced_step(key[0])
+            if steps.uses_xla and needs_xla_trace(step):
+                step = self._traced_step(key[0], for_xla=True)
+            self._loops[key] = compiled_loop(step, self.capacity, steps.uses_xla)
         return lambda *arguments: self._loops[key](steps.tensors, *map(tf.convert_to_tensor, arguments))
 
     def _division(self, rows: int) -> tuple[bool, int]:
@@ -193,7 +197,7 @@ class TaskStepper(LoopStepper):
         is_shared = rows >= self._replicas
         return is_shared, min(self.plan.micro_batches, rows // self._replicas if is_shared else rows)
 
-    def _traced_step(self, division: tuple[bool, int]) -> Any:
+    def _traced_step(self, division: tuple[bool, int], for_xla: bool = False) -> Any:
         is_shared, micro_batches = division
 
         def on_replica(batch: Tensors, seed: tf.Tensor) -> tf.Tensor:
@@ -220,12 +224,13 @@ class TaskStepper(LoopStepper):
                 results = self._strategy.run(on_replica, parts)
             return self._strategy.reduce("SUM" if is_shared else "MEAN", results, axis=None)
 
-        if division not in self._steps:
+        if (division, for_xla) not in self._steps:
             self._task.micro_batches = micro_batches
             specs = tf.TensorSpec([2], tf.int32), tf.TensorSpec([len(self._rates.variables)], tf.float32)
             with self._fast_paths():
-                self._steps[division] = traced_from_seed(step, self.signature, *specs)
-        return self._steps[division]
+                function = under_xla(step) if for_xla else step
+                self._steps[division, for_xla] = traced_from_seed(function, self.signature, *specs)
+        return self._steps[division, for_xla]
 
 
 def _created_eagerly(create: Callable, **arguments: Any) -> Any:
