@@ -1,4 +1,4 @@
-"""Why TensorFlow sees no GPU, and what to do about it."""
+"""Why TensorFlow sees no GPU or cannot start on one, and what to do about it."""
 
 import importlib.metadata
 import platform
@@ -13,6 +13,7 @@ from typing import Any
 from orchestrator.cluster import slurm
 from orchestrator.devices import discovery, nvidia
 from orchestrator.devices.budget import text_of
+from orchestrator.errors import UserError, causes_of
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _VENDORS = {"0x10de": "NVIDIA", "0x1002": "AMD"}
@@ -69,6 +70,23 @@ def why_no_gpu(build: Mapping[str, Any], log: str = "") -> Advice:
         "Pass device=cpu. In a container, start it with access to the GPUs.",
         has_gpu=False,
     )
+
+
+def why_start_failed(message: str) -> Advice | None:
+    """Explain the error with which TensorFlow failed to start on a GPU that it sees, if it is a known one."""
+    if "does not support CUDA Virtual Memory Management" not in message:
+        return None
+    return Advice(
+        "This TensorFlow needs CUDA's virtual memory management, and the GPU lacks it, as some vGPUs do.",
+        "Use a whole card or a vGPU profile that has it, or pass device=cpu.",
+    )
+
+
+def raise_if_start_failed(error: BaseException) -> None:
+    """Raise a `UserError` with the cause and the fix, if this error is a known failure to start on a GPU."""
+    for cause in causes_of(error):
+        if advice := why_start_failed(str(cause)):
+            raise UserError(str(advice)) from None
 
 
 def cuda_version(build: Mapping[str, Any]) -> str | None:

@@ -73,6 +73,8 @@ def _examine(multiply: bool) -> None:
     for device in tf.config.list_physical_devices("GPU"):
         tf.config.experimental.set_memory_growth(device, True)
     tf.config.set_soft_device_placement(False)
+    _tell(stage="starting its devices")
+    tf.config.list_logical_devices()
     products = []
     for name in ("CPU", *(f"GPU {index}" for index in range(len(gpu_names(tf))))):
         _tell(stage=f"multiplying on {name}")
@@ -83,6 +85,24 @@ def _examine(multiply: bool) -> None:
         except tf.errors.OpError as error:
             products.append({"device": name, "failure": error.message})
         _tell(products=products)
+    if len(gpu_names(tf)) > 1 and (failure := _failure_to_add(tf)):
+        _tell(products=[*products, {"device": "Adding across the GPUs", "failure": failure}])
+
+
+def _failure_to_add(tf: Any) -> str | None:
+    """Add known numbers as `device=multi_gpu` adds gradients, and return what went wrong."""
+    from orchestrator.devices.replica_check import check_replica_sums
+    from orchestrator.errors import RunFailed
+
+    _tell(stage="adding across the GPUs")
+    tf.config.set_soft_device_placement(True)
+    try:
+        check_replica_sums(tf, tf.distribute.MirroredStrategy())
+    except RunFailed as error:
+        return str(error).partition("\n")[0]
+    except tf.errors.OpError as error:
+        return error.message
+    return None
 
 
 def _multiply(tf: Any, device: str) -> dict[str, float]:
