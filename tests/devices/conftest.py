@@ -9,7 +9,10 @@ GB = 10**9
 
 
 class FakeNvml:
-    """NVML's calls, over cards given as (name, free gigabytes). With no cards, there is no driver."""
+    """NVML's calls, over cards given as (name, free gigabytes). With no cards, there is no driver.
+
+    Unlike the stand-in GPU's, these can differ in name and free memory, be lost, or have an old driver.
+    """
 
     NVMLError = pynvml.NVMLError
     nvmlMemory_v2 = pynvml.nvmlMemory_v2

@@ -1,10 +1,10 @@
-"""A GPU in sight of Keras and of our code, and cuDNN's recurrent kernel written with ordinary operations."""
+"""cuDNN's recurrent kernel written with ordinary operations. The stand-in GPU gives it no values."""
 
 import tensorflow as tf
 
 
-def show_a_gpu(monkeypatch):
-    """Steps are then traced as they are on a GPU. They can run only with `imitate_cudnn`."""
+def _show_a_gpu(monkeypatch):
+    """Steps are then traced as they are on a GPU."""
     listed = tf.config.list_logical_devices
     card = tf.config.LogicalDevice("/device:GPU:0", "GPU")
     monkeypatch.setattr(
@@ -41,6 +41,6 @@ def imitate_cudnn(monkeypatch):
         outputs, hidden, carry = tf.scan(advance, tf.range(tf.shape(input)[1]), start)
         return tf.transpose(outputs, [1, 0, 2]), hidden[-1][:, None], carry[-1][:, None], None, None
 
-    show_a_gpu(monkeypatch)
+    _show_a_gpu(monkeypatch)
     monkeypatch.setattr(tf.raw_ops, "CudnnRNNV3", kernel)
     return calls

@@ -17,13 +17,6 @@ def test_a_machine_with_no_gpu_has_nothing_to_mend():
     assert not why_no_gpu(CUDA_BUILD).has_gpu
 
 
-def test_a_missing_library_is_named(nvml):
-    nvml.cards = [("A100", 20)]
-    found = why_no_gpu(CUDA_BUILD, "Could not load dynamic library 'libcudnn.so.9'; dlerror: no such file")
-    assert "missing: libcudnn.so.9" in found.cause
-    assert "tensorflow[and-cuda]" in found.fix
-
-
 def test_a_driver_too_old_for_the_build_is_named_with_both_versions(nvml):
     nvml.cards, nvml.cuda = [("A100", 20)], 11040
     assert "470.57 runs CUDA up to 11.4, and this TensorFlow was built for CUDA 12.5.1" in str(

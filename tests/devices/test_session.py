@@ -1,31 +1,38 @@
-"""TensorFlow starts once in a process and has no GPU here, so its configuration calls are faked."""
+"""Starting TensorFlow on a device. tests/gpu does that for real, on equal NVIDIA cards.
+
+The fake here is for what those cannot show: cards that differ, a plug-in's, and more cores than there are.
+"""
 
 import os
 import subprocess
 import sys
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from orchestrator.config.placement import DeviceSettings
-from orchestrator.devices import nvidia, runtime, session
+from orchestrator.devices import runtime, session
+from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.memory import memory_cap
 from orchestrator.devices.quiet import hidden_messages
 from orchestrator.devices.session import use_device
 from orchestrator.errors import UserError
+
+CARD = Gpu("CUDA", 0, "RTX 4090", "GPU-0", "GPU-0", total_bytes=24 * 10**9, capability=(8, 9))
 
 
 @pytest.fixture
 def tf(nvml, monkeypatch):
     """A TensorFlow that sees the fake cards within the mask that is in force when it first looks."""
     nvml.cards = [("RTX 3060", 10), ("RTX 4090", 22), ("RTX 4090", 15)]
-    fake = mock.MagicMock(mask=None, extra_gpus=[], libraries_load=True, __version__="2.0.0")
+    fake = mock.MagicMock(mask=None, extra_gpus=[], __version__="2.0.0")
 
     def physical(kind):
         fake.mask = fake.mask or os.environ.get("CUDA_VISIBLE_DEVICES", "")
-        masked = [entry for entry in fake.mask.split(",") if entry.startswith("GPU") and fake.libraries_load]
+        masked = [entry for entry in fake.mask.split(",") if entry.startswith("GPU")]
         return [SimpleNamespace(name=name) for name in masked + fake.extra_gpus]
 
     fake.config.list_physical_devices = physical
@@ -64,72 +71,24 @@ def test_a_cpu_run_sees_no_gpu_and_lists_the_idle_ones(tf):
         pass
 
 
-def test_a_cpu_run_after_a_gpu_run_in_one_process_is_put_on_the_cpu(tf):
-    with use_device(DeviceSettings("gpu")):
-        tf.device.assert_not_called()
-    with use_device(DeviceSettings("cpu")):
-        tf.device.assert_called_once_with("CPU:0")
-
-
 @pytest.mark.parametrize(("capability", "outside"), [((7, 5), 1050), ((8, 9), 1536), ((12, 0), 1800)])
-def test_four_quarters_of_a_card_fit_on_it_with_what_each_takes_outside_its_cap(
-    tf, nvml, capability, outside
-):
-    nvml.capability = capability
-    with use_device(DeviceSettings(gpus=0.25)):
-        [cap] = tf.config.set_logical_device_configuration.call_args.args[1]
-    assert 23.9e9 < 4 * (cap["memory_limit"] + outside) * 2**20 <= 24e9
+def test_four_quarters_of_a_card_fit_on_it_with_what_each_takes_outside_its_cap(capability, outside):
+    card = replace(CARD, capability=capability)
+    assert 4 * (memory_cap(card, 0.25) + outside * 2**20) == card.total_bytes
 
 
-def test_a_share_that_cuda_alone_would_fill_is_refused_with_one_that_works(tf, monkeypatch):
-    with (
-        pytest.raises(UserError, match=r"at least device\.gpus=0\.08"),
-        use_device(DeviceSettings(gpus=0.07)),
-    ):
-        pass
-    assert memory_cap(nvidia.cards()[0], 0.08) >= 256 * 2**20
+def test_the_smallest_share_that_an_error_names_works_and_follows_tensorflows_setting(monkeypatch):
+    with pytest.raises(UserError, match=r"at least device\.gpus=0\.08"):
+        memory_cap(CARD, 0.07)
+    assert memory_cap(CARD, 0.08) >= 256 * 2**20
     monkeypatch.setenv("TF_DEVICE_MIN_SYS_MEMORY_IN_MB", "600")
-    assert memory_cap(nvidia.cards()[0], 0.07) == pytest.approx(0.07 * 24e9 - 600 * 2**20, abs=1)
-
-
-def test_multi_gpu_mirrors_the_selected_cards(tf):
-    with use_device(DeviceSettings("multi_gpu", select="4090")):
-        assert tf.mask == "GPU-1abc-def,GPU-2abc-def"
-        tf.distribute.MirroredStrategy.assert_called_once_with(["GPU:0", "GPU:1"])
-
-
-def test_more_gpus_than_there_are_is_refused_with_what_there_is(tf):
-    with pytest.raises(UserError, match="RTX 3060"), use_device(DeviceSettings("multi_gpu", gpus=4)):
-        pass
-
-
-@pytest.mark.parametrize(
-    "settings", [DeviceSettings("gpu"), DeviceSettings(gpus=0.5), DeviceSettings(select="1")]
-)
-def test_a_gpu_that_was_asked_for_never_becomes_the_cpu(tf, settings):
-    tf.libraries_load = False
-    with pytest.raises(UserError, match="could not load the CUDA libraries"), use_device(settings):
-        pass
-
-
-def test_auto_says_why_it_falls_back_to_the_cpu(tf, capsys):
-    tf.libraries_load = False
-    with use_device(DeviceSettings()) as device:
-        assert device.description == "CPU (8 threads)"
-    assert "warning: training on the CPU. There is an NVIDIA GPU" in capsys.readouterr().err
+    assert memory_cap(CARD, 0.07) == pytest.approx(0.07 * 24e9 - 600 * 2**20, abs=1)
 
 
 def test_a_plug_ins_device_is_chosen_through_tensorflow(tf, nvml):
     nvml.cards, tf.extra_gpus = [], ["Intel(R) UHD Graphics", "Radeon RX 5500M"]
     with use_device(DeviceSettings("gpu")):
         assert [gpu.name for gpu in tf.config.set_visible_devices.call_args.args[0]] == ["Radeon RX 5500M"]
-
-
-def test_a_worker_uses_the_card_that_ray_gave_it(tf, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-2abc-def")
-    session.accept_assignment(["GPU-2abc-def"])
-    with use_device(DeviceSettings(select="1")) as device:
-        assert [card.identity for card in device.cards] == ["GPU-2abc-def"]
 
 
 @pytest.mark.parametrize(

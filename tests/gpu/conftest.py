@@ -1,16 +1,12 @@
 """Machines with cards. The fixtures mark the tests that use them, so a test needs no marker of its own."""
 
-import os
 import platform
 import sys
 
 import pytest
 
-from orchestrator.devices import nvidia
+from orchestrator.devices.discovery import visible_gpus
 from tests.gpu.machines import RealMachine, StandinMachine
-
-# Read before any test can change it.
-MASK = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 ON_STANDIN = pytest.param("standin", marks=pytest.mark.slow)
 ON_REAL_CARDS = pytest.param("real", marks=pytest.mark.gpu)
@@ -22,7 +18,7 @@ def gpus(request, tmp_path_factory):
     if request.param == "standin":
         machine = _standin_machine(tmp_path_factory)
     else:
-        machine = RealMachine(tmp_path_factory, _real_card_ids())
+        machine = RealMachine(tmp_path_factory, visible_gpus())
     yield machine
     machine.close()
 
@@ -39,10 +35,3 @@ def _standin_machine(folders):
     if sys.platform != "linux" or platform.machine() != "x86_64":
         pytest.skip("the stand-in GPU needs Linux on x86-64")
     return StandinMachine(folders)
-
-
-def _real_card_ids():
-    count = len(nvidia.cards())
-    if MASK is None:
-        return [str(index) for index in range(count)]
-    return [entry for entry in MASK.split(",") if entry and entry != "-1"][:count]

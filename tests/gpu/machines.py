@@ -1,10 +1,12 @@
-"""Runs commands on a machine with NVIDIA cards: the stand-in, or this one if it has real cards."""
+"""Runs commands on a machine with GPUs: the stand-in, or this one if it has real cards."""
 
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from orchestrator.devices.discovery import mask_for
+from orchestrator.devices.gpu import Gpu
 from tests.gpu.standin.environment import prepend, with_cards
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -89,6 +93,7 @@ class Machine:
     """A machine with cards. Every method takes the options of `start`."""
 
     is_standin: bool
+    tolerance: float  # how far a loss may be from the CPU's, relatively
 
     def __init__(self, folders: pytest.TempPathFactory) -> None:
         self._folders = folders
@@ -122,7 +127,7 @@ class Machine:
             skip_xla: Whether the stand-in runs `jit_compile=True` as a plain graph, so that values are real.
                 Real cards compile either way.
             memory_mb: The size of a card. The test is skipped on real cards.
-            fault: "no-cuda" or "no-vmm". The test is skipped on real cards.
+            fault: "no-cuda", "no-vmm" or "bad-nccl". The test is skipped on real cards.
             env: Further environment variables.
             trust_values: Pass False if the test looks only at counts, errors or compilation. Otherwise it
                 fails when the stand-in leaves anything uncomputed.
@@ -158,24 +163,36 @@ class Machine:
 
 class StandinMachine(Machine):
     is_standin = True
+    tolerance = 1e-4
+
+    def __init__(self, folders: pytest.TempPathFactory) -> None:
+        super().__init__(folders)
+        # Cards are claimed in the temporary folder, and another test process has cards of the same names.
+        # Pytest's own folders have paths too long for Ray's sockets.
+        self._temporary = tempfile.mkdtemp(prefix="gpu")
+
+    def close(self) -> None:
+        super().close()
+        shutil.rmtree(self._temporary, ignore_errors=True)
 
     def _environment(self, cards: int, settings: dict[str, str], extra: Mapping[str, str]) -> dict[str, str]:
-        return with_cards(cards, _inherited(extra) | settings)
+        return with_cards(cards, _inherited({"TMPDIR": self._temporary, **extra}) | settings)
 
 
 class RealMachine(Machine):
     is_standin = False
+    tolerance = 2e-2  # recent cards multiply in TF32
 
-    def __init__(self, folders: pytest.TempPathFactory, card_ids: list[str]) -> None:
+    def __init__(self, folders: pytest.TempPathFactory, cards: list[Gpu]) -> None:
         super().__init__(folders)
-        self._card_ids = card_ids
+        self._cards = cards
 
     def _environment(self, cards: int, settings: dict[str, str], extra: Mapping[str, str]) -> dict[str, str]:
         if "STANDIN_FAULT" in settings or "STANDIN_MEMORY_MB" in settings:
             pytest.skip("only the stand-in can imitate a fault or a card's size")
-        if cards > len(self._card_ids):
-            pytest.skip(f"the test needs {cards} NVIDIA cards, and there are {len(self._card_ids)}")
-        return {"CUDA_VISIBLE_DEVICES": ",".join(self._card_ids[:cards])} | _inherited(extra)
+        if cards > len(self._cards):
+            pytest.skip(f"the test needs {cards} of this machine's {len(self._cards)} GPUs")
+        return _inherited({**mask_for(self._cards[:cards]), **extra})
 
 
 def _inherited(extra: Mapping[str, str]) -> dict[str, str]:

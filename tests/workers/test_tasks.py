@@ -10,7 +10,16 @@ import orchestrator
 from orchestrator.training.distributed.team import Alone
 from orchestrator.workers import session
 from orchestrator.workers.portable import PortableFunction, pickled, variable_values
-from tests.devices.test_gpu_kernels import STEPS, folder  # noqa: F401
+from tests.gpu.tasks import TASKS, WITH_CUDNN, write_task_files
+
+STEPS = TASKS | WITH_CUDNN
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("steps")
+    write_task_files(folder)
+    return folder
 
 
 class Shadowed(Alone):
@@ -39,7 +48,7 @@ class Shadowed(Alone):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", STEPS)
-def test_a_follower_computes_what_the_chief_does(folder, monkeypatch, name):  # noqa: F811
+def test_a_follower_computes_what_the_chief_does(folder, monkeypatch, name):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(session, "Alone", Shadowed)
     monkeypatch.setattr(Shadowed, "compared", 0)

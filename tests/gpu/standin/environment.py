@@ -8,7 +8,7 @@ from pathlib import Path
 from tests.gpu.standin.build import HERE, built_folder
 
 MAX_CARDS = 8
-CHOICES = {"STANDIN_XLA": ("compile", "skip"), "STANDIN_FAULT": ("no-cuda", "no-vmm")}
+CHOICES = {"STANDIN_XLA": ("compile", "skip"), "STANDIN_FAULT": ("no-cuda", "no-vmm", "bad-nccl")}
 # Autotuning compares values and command buffers need CUDA graphs. The stand-in offers neither.
 XLA_FLAGS = "--xla_gpu_autotune_level=0 --xla_gpu_enable_command_buffer="
 
@@ -52,7 +52,7 @@ def _check(count: int, environment: Mapping[str, str]) -> None:
         raise ValueError(f"The stand-in has 1 to {MAX_CARDS} cards, not {count}.")
     for name, choices in CHOICES.items():
         if environment.get(name) and environment[name] not in choices:
-            raise ValueError(f"{name} is {' or '.join(choices)}, not {environment[name]!r}.")
+            raise ValueError(f"{name} is one of {', '.join(choices)}, not {environment[name]!r}.")
     memory = environment.get("STANDIN_MEMORY_MB")
     if memory and not (memory.isdecimal() and int(memory) > 0):
         raise ValueError(f"STANDIN_MEMORY_MB is a whole number above 0, not {memory!r}.")

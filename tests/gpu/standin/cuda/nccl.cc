@@ -5,6 +5,7 @@
 
 #include <Eigen/Core>
 #include <atomic>
+#include <cstring>
 #include <fstream>
 #include <functional>
 #include <map>
@@ -68,6 +69,8 @@ void receive(ncclComm_t comm, int sender, void* data, size_t bytes) {
   while (access(path.c_str(), F_OK) && !comm->is_aborted) usleep(500);
   std::ifstream(path).read(static_cast<char*>(data), bytes);
   unlink(path.c_str());
+  static const bool loses_data = standin::setting("STANDIN_FAULT") == "bad-nccl";
+  if (loses_data && sender != comm->rank) memset(data, 0, bytes);
 }
 
 template <typename Value>
