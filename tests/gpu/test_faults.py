@@ -20,11 +20,12 @@ def doctors_checks(machine, folder, status, **options):
     return json.loads(done.stdout)["checks"]
 
 
-def test_doctor_finds_a_working_card_well(gpus, workdir):
-    checks = doctors_checks(gpus, workdir, status=0)
+def test_doctor_finds_working_cards_well(gpus, workdir):
+    cards = 2 if gpus.is_standin else 1
+    checks = doctors_checks(gpus, workdir, status=0, cards=cards)
 
     products = [check["message"] for check in checks if check["topic"] == "product"]
-    assert [message.partition(":")[0] for message in products] == ["CPU", "GPU 0"]
+    assert [message.partition(":")[0] for message in products] == ["CPU", "GPU 0", "GPU 1"][: 1 + cards]
 
 
 @pytest.mark.parametrize(
