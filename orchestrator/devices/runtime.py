@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.cluster.environment import environment
+from orchestrator.devices.advice import raise_if_start_failed
 from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.memory import MIB, memory_cap
 from orchestrator.terminal import note, warn
@@ -76,7 +77,11 @@ def start(tf: Any, gpus: Sequence[Gpu], share: float, threads: int, cpu_replicas
             cpu, [tf.config.LogicalDeviceConfiguration()] * cpu_replicas
         )
     set_threads(tf, threads, devices=max(cpu_replicas, len(gpus)), has_gpu=bool(gpus))
-    tf.config.list_logical_devices()
+    try:
+        tf.config.list_logical_devices()
+    except RuntimeError as error:
+        raise_if_start_failed(error)
+        raise
     after_start(tf, chooses_kernels=not gpus)
 
 

@@ -17,6 +17,7 @@ from orchestrator.devices.confinement import confined_to
 from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.memory import memory_cap
 from orchestrator.devices.quiet import hidden_messages, import_tensorflow
+from orchestrator.devices.replica_check import check_replica_sums
 from orchestrator.errors import UserError
 from orchestrator.terminal import byte_size, count, note, warn
 
@@ -176,7 +177,9 @@ def _explain_cpu(tf: Any, settings: DeviceSettings) -> None:
 @functools.cache
 def _mirrored(tf: Any, names: tuple[str, ...]) -> Any:
     """Cached, because a second strategy would reuse the first one's collective keys and clash with it."""
-    return tf.distribute.MirroredStrategy(list(names))
+    strategy = tf.distribute.MirroredStrategy(list(names))
+    check_replica_sums(tf, strategy)
+    return strategy
 
 
 def _cpu_names(tf: Any, replicas: int) -> list[str]:

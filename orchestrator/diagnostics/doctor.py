@@ -13,7 +13,7 @@ from orchestrator.cluster import ray_job, slurm
 from orchestrator.cluster.remote import live_nodes, on_every_node
 from orchestrator.cluster.session import connect, is_cluster
 from orchestrator.devices import amd, capability, discovery, nvidia
-from orchestrator.devices.advice import cuda_version, why_no_gpu
+from orchestrator.devices.advice import cuda_version, why_no_gpu, why_start_failed
 from orchestrator.devices.budget import usable_cores, usable_memory
 from orchestrator.devices.probe import Probe, probe_tensorflow
 from orchestrator.errors import UserError
@@ -87,7 +87,9 @@ def check_tensorflow(probe: Probe) -> Iterator[Check]:
         status: Status = "problem" if advice.has_gpu else "ok"
         yield Check("tensorflow", status, message, advice.fix if advice.has_gpu else None)
     yield from map(_check_product, probe.products)
-    if probe.failure:
+    if probe.failure and (known := why_start_failed(probe.log)):
+        yield Check("tensorflow", "problem", known.cause, known.fix)
+    elif probe.failure:
         last_lines = "\n".join(probe.log.strip().splitlines()[-3:])
         message = f"{probe.failure} while {probe.stage}\n{last_lines}".strip()
         yield Check("tensorflow", "problem", message, _crash_fix(probe))

@@ -17,6 +17,7 @@ from typing import NoReturn
 
 from orchestrator.compat.python import current_frames
 from orchestrator.devices import discovery
+from orchestrator.devices.advice import raise_if_start_failed
 from orchestrator.diagnostics.attribution import attribute
 from orchestrator.diagnostics.clock import PHASES
 from orchestrator.diagnostics.findings import Diagnosis, Measurements, find
@@ -120,6 +121,7 @@ def _run(script: Path, code: CodeType | None) -> int:
     except Exception as error:
         if is_disk_full(error):  # no fault of the script's, so a sweep stops and can continue
             raise
+        raise_if_start_failed(error)
         print(from_users_code(error), file=sys.stderr)
         return 1
     return 0
