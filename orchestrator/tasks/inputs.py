@@ -12,6 +12,7 @@ from orchestrator.config.checks import require
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import PAD, Field, input_fields
 from orchestrator.errors import UserError
+from orchestrator.tasks.integers import widened
 from orchestrator.tasks.model_graph import before_weights, is_built_in
 from orchestrator.tasks.sums import Tensors
 from orchestrator.terminal import note
@@ -65,7 +66,8 @@ def model_inputs(batch: Tensors, fields: Mapping[str, Field], scaling: InputScal
             units = scaling.number_units
             features.append(units.exactly(values) if units else tf.cast(values, tf.float32))
         elif field.kind == "categories":
-            features += [tf.one_hot(values[:, column], size) for column, size in enumerate(field.sizes)]
+            ids = widened(values)
+            features += [tf.one_hot(ids[:, column], size) for column, size in enumerate(field.sizes)]
         else:
             inputs[name] = values
     if features:

@@ -10,6 +10,7 @@ from orchestrator.config.checks import require_choice
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.tasks.base import TaskSetup
+from orchestrator.tasks.integers import widened
 from orchestrator.tasks.model_graph import logits_of, sums_to_one
 from orchestrator.tasks.one_model import OneModel
 from orchestrator.tasks.sums import Measures, Sum, Tensors
@@ -55,8 +56,10 @@ class Segmentation(OneModel):
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
         batch = self._flipped(batch, seed) if training else batch
-        logits, true = self._logits(batch, training), tf.cast(batch[TARGET], tf.int32)
-        counted, predicted = true != self._ignored, self._classes(logits)
+        logits = self._logits(batch, training)
+        true = widened(tf.cast(batch[TARGET], tf.int32))
+        counted = true != self._ignored
+        predicted = widened(self._classes(logits))
         losses = self.weighted(tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits), batch)
         measures = {"loss": Sum.of(losses, counted), "accuracy": Sum.of(predicted == true, counted)}
         if training:

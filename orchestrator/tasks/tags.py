@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from orchestrator.data.fields import TARGET
 from orchestrator.tasks.base import TaskSetup
+from orchestrator.tasks.integers import widened
 from orchestrator.tasks.model_graph import logits_of, sums_to_one
 from orchestrator.tasks.one_model import OneModel
 from orchestrator.tasks.sums import Measures, Sum, Tensors
@@ -44,7 +45,8 @@ class Tagging(OneModel):
         is_word, true = batch[TARGET] > 0, tf.maximum(batch[TARGET] - 1, 0)
         losses = self.weighted(tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits), batch)
         predicted = tf.argmax(logits, axis=2, output_type=tf.int32)
-        measures = {"loss": Sum.of(losses, is_word), "accuracy": Sum.of(predicted == true, is_word)}
+        is_right = widened(predicted) == widened(true)
+        measures = {"loss": Sum.of(losses, is_word), "accuracy": Sum.of(is_right, is_word)}
         if training:
             return measures
         words = {

@@ -2,13 +2,14 @@
 
 import hashlib
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from orchestrator.compat.tensorflow import call_with_captures
 from orchestrator.tasks.sums import Tensors
+from orchestrator.training.gpu_loop import trace_gpu_loop
 
 # Trials that differ only in their seed or rates have the same graph, and compiling it can take a third of a
 # short trial. A remembered loop keeps the variables of its first run alive, so only small ones are kept.
@@ -16,17 +17,23 @@ _MOST_REMEMBERED, _MOST_REMEMBERED_BYTES = 4, 32 << 20
 _remembered: OrderedDict[str, tuple[Any, list[int]]] = OrderedDict()
 
 
-def compiled_loop(step: Any, capacity: int, uses_xla: bool) -> Callable:
+def compiled_loop(
+    step: Any, capacity: int, uses_xla: bool, gpu_batch: Mapping[str, tf.TensorSpec] | None = None
+) -> Callable:
     """`loop(block, [seed, first step, count], rates, sums)` gives the steps done and the new sums.
 
     `step(batch, seed, rates)` is a concrete function that gives a row of `[total, weight]` for each sum, the
-    loss first. The loop ends early at a loss that is not finite.
+    loss first. The loop ends early at a loss that is not finite. With `gpu_batch`, the types and shapes
+    of a block's batches, it is the loop of `trace_gpu_loop`.
     """
-    key = _graph_key(step, capacity, uses_xla)
+    key = _graph_key(step, capacity, uses_xla, gpu_batch)
     if key and key in _remembered:
         loop, places = _remembered[key]
     else:
-        loop = _trace(step, capacity, uses_xla)
+        if gpu_batch:
+            loop = trace_gpu_loop(step, gpu_batch, capacity, uses_xla)
+        else:
+            loop = _trace(step, capacity, uses_xla)
         if key is None:
             return loop
         place_of = {id(captured): place for place, captured in enumerate(step.captured_inputs)}

@@ -19,6 +19,7 @@ from orchestrator.tasks.sums import Sum, Tensors, split_measures
 from orchestrator.training.compiled_loop import compiled_loop
 from orchestrator.training.evaluation import as_tensors
 from orchestrator.training.fast_paths.layers import fast_layers
+from orchestrator.training.fast_paths.placement import without_round_trips
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Diverged, Progress
 from orchestrator.training.step_randomness import traced_from_seed
@@ -167,6 +168,8 @@ class TaskStepper(LoopStepper):
         self._task, self._batch_size = task, batch_size
         self._strategy = strategy or tf.distribute.get_strategy()
         self._fast_paths = fast_layers if fast_paths else contextlib.nullcontext
+        self._spares_copies = fast_paths and bool(tf.config.list_logical_devices("GPU"))
+        self._placement = without_round_trips if self._spares_copies else contextlib.nullcontext
         self._replicas: int = self._strategy.num_replicas_in_sync
         self._steps: dict[tuple, Any] = {}
         self._loops: dict[tuple, Any] = {}
@@ -183,10 +186,32 @@ class TaskStepper(LoopStepper):
         return DeviceBlock.of(block, self.plan.xla and block.rows >= self._batch_size, self.capacity)
 
     def _loop(self, steps: DeviceBlock) -> Callable:
-        key = self._division(steps.block.rows), steps.uses_xla
+        division = self._division(steps.block.rows)
+        # A GPU would otherwise be sent the number of rows at each step, for every mean that is taken.
+        is_full = all(values.shape[1] == self._batch_size for values in steps.block.arrays.values())
+        rows = self._batch_size if self._spares_copies and is_full else None
+        key = division, steps.uses_xla, rows
         if key not in self._loops:
-            self._loops[key] = compiled_loop(self._traced_step(key[0]), self.capacity, steps.uses_xla)
+            gpu_batch = _with_rows(self.signature, rows) if self._spares_copies else None
+            step = self._traced_step(division)
+            self._loops[key] = compiled_loop(step, self.capacity, steps.uses_xla, gpu_batch)
         return lambda *arguments: self._loops[key](steps.tensors, *map(tf.convert_to_tensor, arguments))
+
+    def _step_signature(self, micro_batches: int) -> dict[str, tf.TensorSpec]:
+        """Return `signature`, with classes and categories as int64 where that keeps their block on a GPU.
+
+        They stay on the host if the batch is sliced or has text, as int32 arithmetic is done there.
+        """
+        signature = dict(self.signature)
+        if not self._spares_copies or self._replicas > 1 or micro_batches > 1:
+            return signature
+        if any(None in spec.shape.as_list()[1:] for spec in signature.values()):
+            return signature
+        for name, field in self._task.fields.items():
+            spec = signature.get(name)
+            if field.kind in ("class", "categories") and spec is not None and spec.dtype == tf.int32:
+                signature[name] = tf.TensorSpec(spec.shape, tf.int64)
+        return signature
 
     def _division(self, rows: int) -> tuple[bool, int]:
         """Whether the replicas share out a batch, and in how many micro-batches. No part may be empty."""
@@ -197,13 +222,15 @@ class TaskStepper(LoopStepper):
         is_shared, micro_batches = division
 
         def on_replica(batch: Tensors, seed: tf.Tensor) -> tf.Tensor:
-            sums, _ = split_measures(self._task.train_step(batch, seed), batch)
+            with self._placement():
+                sums, _ = split_measures(self._task.train_step(batch, seed), batch)
             for name in self.shares:
                 sums[name] = Sum(sums[name].total * self._replicas, sums[name].weight)
             self._sum_names[:] = ["loss", *sorted(sums.keys() - {"loss"})]
             return tf.stack([tf.stack(sums[name]) for name in self._sum_names])
 
         def step(batch: Tensors, seed: tf.Tensor, rates: tf.Tensor) -> tf.Tensor:
+            batch = {name: tf.cast(values, self.signature[name].dtype) for name, values in batch.items()}
             for index, rate in enumerate(self._rates.variables):
                 rate.assign(rates[index])
             if self._replicas == 1:
@@ -224,8 +251,12 @@ class TaskStepper(LoopStepper):
             self._task.micro_batches = micro_batches
             specs = tf.TensorSpec([2], tf.int32), tf.TensorSpec([len(self._rates.variables)], tf.float32)
             with self._fast_paths():
-                self._steps[division] = traced_from_seed(step, self.signature, *specs)
+                self._steps[division] = traced_from_seed(step, self._step_signature(micro_batches), *specs)
         return self._steps[division]
+
+
+def _with_rows(signature: Mapping[str, tf.TensorSpec], rows: int | None) -> dict[str, tf.TensorSpec]:
+    return {name: tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype) for name, spec in signature.items()}
 
 
 def _created_eagerly(create: Callable, **arguments: Any) -> Any:
