@@ -18,9 +18,14 @@ from orchestrator.training.random_ops import COUNTER_NAME, STATELESS, is_replace
 
 
 class RandomCounters:
-    """The counters of some traced functions. `salt()` tells these functions from all others in the script."""
+    """The counters of some traced functions. `salt()` tells these functions from all others in the script.
 
-    def __init__(self, seeds: Seeds, salt: Callable[[], object]) -> None:
+    Args:
+        on_host: Whether the functions run on the host even where there is a GPU, as those of `tf.data` do.
+    """
+
+    def __init__(self, seeds: Seeds, salt: Callable[[], object], on_host: bool = False) -> None:
+        self._on_host = on_host
         self._seeds, self._salt = seeds, functools.cache(salt)
         self._variables: dict[str, tf.Variable] = {}
         self._restored: dict[str, int] = {}
@@ -65,5 +70,6 @@ class RandomCounters:
 
     def _counter(self, name: str) -> tf.Variable:
         if name not in self._variables:
-            self._variables[name] = untracked_variable(self._restored.get(name, 0), COUNTER_NAME)
+            with tf.init_scope(), tf.device("CPU:0") if self._on_host else contextlib.nullcontext():
+                self._variables[name] = untracked_variable(self._restored.get(name, 0), COUNTER_NAME)
         return self._variables[name]

@@ -1,7 +1,7 @@
 """Place a step's operations so that a GPU never has to send a value back to the host.
 
-Shapes and int32 inputs, such as tokens, are in the host's memory. TensorFlow still puts a product, a lookup or
-a cast of them on the GPU. Where the result is a shape again, as in a `Dense` over text of unknown length, the
+Shapes and int32 inputs, such as tokens, are in the host's memory. TensorFlow still puts a product, a lookup
+or a cast of them on the GPU. Where the result is a shape again, as in a `Dense` over text of any length, the
 host must wait for the GPU to get it back. Integers are the same wherever they are computed.
 """
 

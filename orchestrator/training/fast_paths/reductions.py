@@ -1,4 +1,4 @@
-"""The gradients of a sum and a mean, for tensors whose shape is only partly known. They have the same values.
+"""The gradients of a sum and a mean, for tensors whose shape is only partly known.
 
 TensorFlow's own work out a sum's shape on the GPU and fetch it back, and send it each mean's divisor.
 """
