@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 from tensorflow.python.framework import ops
 
@@ -14,7 +15,7 @@ def gradients_replaced(gradients: Mapping[str, Callable]) -> Iterator[None]:
     Args:
         gradients: By the operation's type. Each is called with TensorFlow's function, then its arguments.
     """
-    registry = getattr(ops, "_gradient_registry", None)
+    registry: Any = getattr(ops, "_gradient_registry", None)
     if registry is None:
         yield
         return
