@@ -100,7 +100,7 @@ def make_repeatable(seeds: Seeds) -> None:
         *more: Any,
         **named: Any,
     ) -> Any:
-        counters = RandomCounters(seeds, seeds.draw)
+        counters = RandomCounters(seeds, seeds.draw, on_host=True)
 
         def mapped(calls: Any) -> Any:
             in_order = None if calls is None or deterministic is None else True

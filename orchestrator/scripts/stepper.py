@@ -164,6 +164,8 @@ class ModelStepper:
     def _suits_compiled_loop(self, step: Any) -> bool:
         if not _has_fixed_logs(step):
             return False
+        if tf.config.list_logical_devices("GPU"):
+            return False  # XLA's own loop would copy its condition to the host at each step
         # Within a loop XLA rounds such a step otherwise than `fit` does, which only the fast paths may.
         return self._uses_fast_paths or not differentiates_control_flow(step)
 

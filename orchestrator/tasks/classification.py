@@ -13,6 +13,7 @@ from orchestrator.errors import UserError, did_you_mean
 from orchestrator.tasks.base import Supervised, TaskSetup, has_sample_weights
 from orchestrator.tasks.class_outputs import ClassOutputs, FirstClassOutputs
 from orchestrator.tasks.inputs import Choice
+from orchestrator.tasks.integers import widened
 from orchestrator.tasks.losses import (
     family_of,
     make_loss,
@@ -108,7 +109,7 @@ class Classification(Supervised):
         ignored = settings_of(self.loss).get("ignore_class") if self.loss else None
         measures = {
             "loss": Sum.of(losses, None if ignored is None or self.conventions == FIRST else true != ignored),
-            "accuracy": Sum.of(predicted == true),
+            "accuracy": Sum.of(widened(predicted) == widened(true)),
             "predicted": predicted,
             "true": true,
         }
