@@ -36,6 +36,14 @@ class Stopped(KeyboardInterrupt):
         self.exit_status = 128 + signal_number
 
 
+def refuse_newer_format(what: object, found: int, known: int) -> None:
+    if found > known:
+        raise UserError(
+            f"{what} has format version {found}, and this release reads up to version {known}.\n"
+            "Upgrade orchestrator to open it."
+        )
+
+
 def is_disk_full(error: BaseException) -> bool:
     """Whether a write failed for want of room: on the disk, in a quota, or under a limit on a file's size."""
     return disk_full_error(error) is not None

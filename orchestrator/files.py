@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import UserError
+from orchestrator.errors import refuse_newer_format as refuse_newer_format
 
 UNFINISHED_SUFFIX = ".unfinished"
 
@@ -108,11 +108,3 @@ def read_versioned(path: Path, version: int) -> dict[str, Any]:
     content: dict[str, Any] = json.loads(path.read_bytes())
     refuse_newer_format(path, content.pop("format"), version)
     return content
-
-
-def refuse_newer_format(what: object, found: int, known: int) -> None:
-    if found > known:
-        raise UserError(
-            f"{what} has format version {found}, and this release reads up to version {known}.\n"
-            "Upgrade orchestrator to open it."
-        )

@@ -42,7 +42,7 @@ _HIDDEN_PART = re.compile(
 _INNER_PAIR = re.compile(r"""(?<=[{,]) ?(\w+) ?: ?(\$\{.*?\}|'[^']*'|"[^"]*"|[^,{}[\]]+)""")
 _TWO_ITEMS = re.compile(r"""\[ ?('[^']*'|"[^"]*"|[^,[\]]+), ?('[^']*'|"[^"]*"|[^,[\]]+)\]""")
 _PARSED_ARGUMENT = "script.args."  # the start of such a param's key
-# What earlier releases left out of a run's hash.
+# What `without_secrets` leaves out. Stored hashes depend on these.
 _EARLIER_VARIABLE = re.compile(r"(?i)TOKEN$|SECRET|PASSWORD|PASSWD|CREDENTIAL|(API|ACCESS|PRIVATE)_?KEY")
 _EARLIER_KEY = re.compile(r"(?i)password|passwd|secret|(api|access)_?key|^((api|access|auth|hf)_)?token$")
 
@@ -133,7 +133,7 @@ def hashed_form(value: Any) -> Any:
 
 
 def without_secrets(value: Any) -> Any:
-    """Return the form in which earlier releases hashed settings. Their runs are found by it."""
+    """Return the form in which a sweep's values are hashed, and in which earlier releases hashed a run's."""
     if isinstance(value, dict):
         cleaned = {key: without_secrets(item) for key, item in value.items()}
         return {key: HIDDEN if _was_hidden(key, item) else item for key, item in cleaned.items()}

@@ -18,10 +18,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from orchestrator.files import link_or_copy, refuse_newer_format, sync_folder, whole_file
+from orchestrator.files import link_or_copy, sync_folder, whole_file
+from orchestrator.store import migrations
 
-# Format 1 had no arrays in `progress`. Format 3 adds `frozen`, and is written only with that.
-FORMAT, _FORMAT_OF_ONE_FILE = 3, 2
 FROZEN_FILES = "frozen-*.npz"
 KINDS = ("model", "optimizer", "other")
 _DIGEST_LENGTH = 64
@@ -69,15 +68,16 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     """Its `frozen` arrays are left out: `write_frozen` must have put them in the same folder."""
     dtypes = {owner: [array.dtype.name for array in arrays] for owner, arrays in checkpoint.arrays.items()}
     header = {
-        "format": _FORMAT_OF_ONE_FILE,
+        "format": migrations.CHECKPOINT.version,
         "step": checkpoint.step,
         "names": checkpoint.names,
         "dtypes": dtypes,
         "progress": checkpoint.progress,
+        "frozen": None,
     }
     frozen = checkpoint.frozen
     if frozen:
-        header |= {"format": FORMAT, "frozen": {"file": frozen.file_name, "places": list(frozen.arrays)}}
+        header["frozen"] = {"file": frozen.file_name, "places": list(frozen.arrays)}
     in_progress: list[np.ndarray] = []
 
     def reference(array: np.ndarray) -> dict[str, Any]:
@@ -101,7 +101,7 @@ def write_frozen(folder: Path, frozen: Frozen) -> None:
         with _checked(path):
             pass
     except DamagedCheckpoint:
-        _write(path, json.dumps({"format": FORMAT}), frozen.arrays)
+        _write(path, json.dumps({"format": migrations.CHECKPOINT.version}), frozen.arrays)
 
 
 def read_checkpoint(
@@ -142,8 +142,10 @@ def link_checkpoint(source: Path, path: Path) -> None:
 
 
 def _frozen_name(header: dict[str, Any]) -> str | None:
-    name = header.get("frozen", {}).get("file")
-    if name and not re.fullmatch(r"frozen-[0-9a-f]+\.npz", name):
+    if not header.get("frozen"):
+        return None
+    name: str = header["frozen"]["file"]
+    if not re.fullmatch(r"frozen-[0-9a-f]+\.npz", name):
         raise DamagedCheckpoint(f"of step {header['step']} names {name}, which is no file of frozen weights")
     return name
 
@@ -181,7 +183,7 @@ def _opened(
             archive.read(_HEADER),
             object_hook=lambda part: array("progress", *part[_ARRAY]) if _ARRAY in part else part,
         )
-        refuse_newer_format(path, header["format"], FORMAT)
+        header = migrations.CHECKPOINT.upgrade(header, path)
         if name := _frozen_name(header):
             try:
                 shared = stack.enter_context(_checked((beside or path.with_name)(name)))

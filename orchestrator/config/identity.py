@@ -1,13 +1,12 @@
 """What makes two commands the same run."""
 
 import contextlib
-import contextvars
 import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -16,17 +15,16 @@ from orchestrator.config.checks import INCIDENTAL
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
 from orchestrator.config.script import FIT_CALL, Script
 from orchestrator.config.targets import named_objects
-from orchestrator.config.user_code import code_hash, earlier_code_hash, parsed, user_modules
+from orchestrator.config.user_code import code_hash, parsed, user_modules
 from orchestrator.credentials.arguments import declared_aliases
 from orchestrator.credentials.detection import CREDENTIAL_PARAMETER, set_aliases
 from orchestrator.credentials.read_files import watch_reads
 from orchestrator.credentials.stored_files import stored_modules
 from orchestrator.errors import UserError
-from orchestrator.redaction import hashed_form, redact, without_secrets
+from orchestrator.redaction import hashed_form, redact
 
 LENGTH_KEYS = ("trainer.epochs", "trainer.max_steps")
 _QUERY = re.compile(r"://[^\s?]*\?([^\s#\"]*)")
-_has_earlier_rules = contextvars.ContextVar("has_earlier_rules", default=False)
 
 
 @dataclass(frozen=True)
@@ -36,45 +34,22 @@ class Identity:
     data: str
     code: str
     preset: str = ""  # a hash of a pretrained encoder's files
-    # The hashes that earlier releases gave, which told secrets apart by other rules.
-    earlier_settings: str = field(default="", compare=False)
-    earlier_code: str = field(default="", compare=False)
 
-    def as_earlier(self) -> "Identity":
-        """Return the identity that an unfinished run of an earlier release has."""
-        return replace(self, settings=self.earlier_settings, code=self.earlier_code)
 
-    def forked(self, origin: str) -> "Identity":
-        """Return the identity of a run with these settings that starts from the checkpoint `origin`."""
-        settings = hashlib.sha256(f"{self.settings} {origin}".encode()).hexdigest()
-        earlier_settings = hashlib.sha256(f"{self.earlier_settings} {origin}".encode()).hexdigest()
-        return replace(self, settings=settings, earlier_settings=earlier_settings)
+def forked_hash(settings: str, origin: str) -> str:
+    """Return the settings' hash for a run that starts from the checkpoint `origin`."""
+    return hashlib.sha256(f"{settings} {origin}".encode()).hexdigest()
 
 
 def identify(config: Config, data_fingerprint: str, preset: str = "") -> Identity:
     values = essential_values(config)
-    modules = modules_of(config)
-    with earlier_rules():
-        earlier_values = essential_values(config)
     return Identity(
-        settings=_settings_hash(config, values),
+        settings=settings_hash(config, values),
         length=json.dumps([values[key] for key in LENGTH_KEYS]),
         data=data_fingerprint,
-        code=code_hash(modules),
+        code=code_hash(modules_of(config)),
         preset=preset,
-        earlier_settings=_settings_hash(config, earlier_values),
-        earlier_code=earlier_code_hash(modules),
     )
-
-
-@contextlib.contextmanager
-def earlier_rules() -> Iterator[None]:
-    """Within this, `essential_values` hides what earlier releases took for secrets."""
-    token = _has_earlier_rules.set(True)
-    try:
-        yield
-    finally:
-        _has_earlier_rules.reset(token)
 
 
 def learn_secrets(config: Config) -> None:
@@ -90,7 +65,7 @@ def learn_secrets(config: Config) -> None:
     redact(as_dict(config))
 
 
-def _settings_hash(config: Config, values: dict[str, Any]) -> str:
+def settings_hash(config: Config, values: dict[str, Any]) -> str:
     defaults = {name: key.default for name, key in schema_keys().items()}
     # Defaults are left out, so that a key added by a later release does not rename unfinished runs.
     chosen = {
@@ -124,14 +99,11 @@ def lengthened(old: str, new: str) -> dict[str, int | None]:
     return {} if has_fallen else {key: now for key, (_, now) in changed.items()}
 
 
-def essential_values(config: Config) -> dict[str, Any]:
-    """The config without paths, placement, labels and intervals."""
+def essential_values(config: Config, hide: Callable[[Any], Any] = hashed_form) -> dict[str, Any]:
+    """The config without paths, placement, labels and intervals, and with its secrets hidden by `hide`."""
     incidental = tuple(f"{name}." for name, key in schema_keys().items() if key.metadata.get(INCIDENTAL))
-    if _has_earlier_rules.get():
-        flat = flatten(without_secrets(as_dict(config)))
-    else:
-        learn_secrets(config)
-        flat = flatten(hashed_form(as_dict(config)))
+    learn_secrets(config)
+    flat = flatten(hide(as_dict(config)))
     return {key: value for key, value in flat.items() if not f"{key}.".startswith(incidental)}
 
 

@@ -15,6 +15,8 @@ from orchestrator.config.signatures import names_in, signature_of
 from orchestrator.errors import UserError, did_you_mean
 
 TARGET = "_target_"
+# A task of the user's own takes these too, whatever its constructor names.
+COMMON_TASK_KEYS = ("scale_images", "scale_numbers", "standardize", "ignore_methods")
 _KERAS_SHORT_NAMES = {
     "losses": ("mse", "mae", "mape", "msle", "kld", "bce"),
     "metrics": ("accuracy", "acc", "mse", "mae", "mape", "msle", "rmse"),
@@ -75,6 +77,8 @@ def _check_section(section: str, values: Any, forced: Collection[str]) -> None:
     for name, value in values.items():
         key = f"{section}.{name}"
         if name == TARGET or value is None:
+            continue
+        if section == "task" and name in COMMON_TASK_KEYS and not is_ours:
             continue
         if name not in signature.annotations and (is_ours or not signature.takes_more or key not in forced):
             hint = key_hint(key, [f"{section}.{known}" for known in signature.annotations], schema_keys())

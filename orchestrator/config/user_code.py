@@ -145,14 +145,6 @@ def code_hash(modules: Mapping[str, Path]) -> str:
     return digest.hexdigest()
 
 
-def earlier_code_hash(modules: Mapping[str, Path]) -> str:
-    """Return the hash that earlier releases gave this code. It differs only if the code holds a secret."""
-    digest = hashlib.sha256()
-    for relative, file in sorted(modules.items()):
-        digest.update(f"{relative}\0{ast.unparse(parsed(file))}\0".encode())
-    return digest.hexdigest()
-
-
 def module_file(root: Path, module: str) -> Path | None:
     stem = root.joinpath(*module.split("."))
     return next((file for file in (stem / "__init__.py", Path(f"{stem}.py")) if file.is_file()), None)

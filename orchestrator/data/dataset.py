@@ -1,7 +1,8 @@
 """Prepared data, ready to train on: its store's files, its description, and its drift from a kept scaling."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +43,15 @@ class Report:
 
 @dataclass(frozen=True)
 class Dataset:
+    """The splits of a store.
+
+    Attributes:
+        content_fingerprint: The fingerprint without what the files' names decided.
+        partial_fingerprints: Those that leave out the names or the side files, each with the validation
+            fingerprint that goes with it.
+        rows_digest: A digest of the encoded rows and their splits.
+    """
+
     splits: dict[str, Rows]
     preprocessor: Preprocessor
     fingerprint: str
@@ -49,8 +59,18 @@ class Dataset:
     cached: bool
     folder: Path
     report: Report
-    # Without what the files' names decided. Earlier releases recorded this one.
-    content_fingerprint: str | None = None
+    content_fingerprint: str
+    partial_fingerprints: dict[str, str]
+    rows_digest: str
+
+    def under_fingerprint(self, *recorded: str) -> "Dataset | None":
+        """Return the data as a run knows it that has recorded one of these. None if that is other data."""
+        if self.fingerprint in recorded:
+            return self
+        for fingerprint, validation in self.partial_fingerprints.items():
+            if fingerprint in recorded:
+                return replace(self, fingerprint=fingerprint, validation_fingerprint=validation)
+        return None
 
     def summary(self) -> dict[str, Any]:
         report = self.report
@@ -155,11 +175,30 @@ def open_store(folder: Path, cached: bool) -> Dataset | None:
         split: ArrayRows(arrays, index) for split, index in indexes.items() if len(index)
     }
     cache.mark_in_use(folder, splits["train"])
-    fingerprints = manifest["fingerprint"], manifest["validation_fingerprint"]
-    report = Report(**manifest["report"])
     return Dataset(
-        splits, preprocessor, *fingerprints, cached, folder, report, manifest.get("content_fingerprint")
+        splits=splits,
+        preprocessor=preprocessor,
+        fingerprint=manifest["fingerprint"],
+        validation_fingerprint=manifest["validation_fingerprint"],
+        cached=cached,
+        folder=folder,
+        report=Report(**manifest["report"]),
+        content_fingerprint=manifest["content_fingerprint"],
+        partial_fingerprints=manifest["partial_fingerprints"],
+        rows_digest=manifest["rows_digest"],
     )
+
+
+def rows_digest(folder: Path, files: Iterable[str]) -> str:
+    """Return a checksum of the arrays and the splits among a store's files."""
+    checksum = 0
+    for name in sorted(files):
+        if name.endswith((".values", ".offsets", ".rows")):
+            checksum = zlib.crc32(name.encode(), checksum)
+            with (folder / name).open("rb") as file:
+                while block := file.read(1 << 20):
+                    checksum = zlib.crc32(block, checksum)
+    return f"{checksum:08x}"
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,14 +40,11 @@ def prepare(
     preset: Preset | None = None,
     workers: int | None = None,
     describe: bool = True,
-    is_grandfathered: Callable[[str], bool] = lambda fingerprint: False,
 ) -> Dataset:
     """A given preprocessor, of an earlier run, is used in place of a new one for every column that it fits.
 
     The columns are made for the pretrained encoder `preset`, or else for that of the given preprocessor.
     `workers=1` stays in this process, and more always start Ray. The bytes of the store are the same.
-    `is_grandfathered` says whether a stored run was trained on a fingerprint before side files and random
-    streams were looked for. Such data keeps that fingerprint, and is not refused.
     """
     cache_dir = cache.cache_folder(settings.cache_dir)
     with explaining_failures(cache_dir):
@@ -75,11 +71,8 @@ def prepare(
                 dataset = (_stored(order) if is_replaced or not stale else None) or _build(order, pool, stale)
     release_tokenizer()
     own = OwnCode.load(order.folder)
-    if own and (own.random or own.plain_fingerprint != dataset.content_fingerprint):
-        if is_grandfathered(own.plain_fingerprint):
-            dataset = replace(dataset, fingerprint=own.plain_fingerprint)
-        elif own.random and not settings.freeze_random:
-            refuse_random(settings)
+    if own and own.random and not settings.freeze_random:
+        refuse_random(settings)
     if describe:
         note("\n".join(dataset.outline() if dataset.cached else [dataset.headline(), *dataset.description()]))
         if dataset.cached and own:
@@ -173,7 +166,7 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
         sample = open_store(folder, cached=False)
     assert sample is not None
     preprocessor = indexed.with_all_classes(sample.preprocessor, sources["train"])
-    require_two_classes(preprocessor.target, preprocessor.classes, preprocessor.reading)
+    require_two_classes(preprocessor.target, preprocessor.classes)
     lengths = {split: len(rows) for split, rows in sources.items()}
     fingerprint = digest_of([sample.content_fingerprint, lengths])
     validation = selections["validation"].index.data if "validation" in selections else b""
@@ -191,6 +184,7 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
         preprocessor=preprocessor,
         fingerprint=fingerprint,
         content_fingerprint=fingerprint,
+        partial_fingerprints={},
         validation_fingerprint=digest_of([fingerprint, hashlib.sha256(validation).hexdigest()]),
         report=replace(sample.report, remarks=[*sample.report.remarks, remark], warnings=warnings),
     )

@@ -94,19 +94,15 @@ def predict_eagerly(task: Task, original: Original, batch: Batch) -> Batch:
 
 def _configured_task(original: Original) -> Task:
     files, data = original.files, original.data
-    config = from_dict(with_environment(yaml.safe_load(files.parts[CONFIG].read_bytes())))
+    values = yaml.safe_load(files.parts[CONFIG].read_bytes())
+    values["task"] |= files.task_changes
+    config = from_dict(with_environment(values))
     example = as_tensors(data.splits["train"].take(np.arange(min(2, len(data.splits["train"])))))
     strategy = tf.distribute.get_strategy()
     try:
         with _callers_random_state_kept(), fresh_keras(config):
             return build_task(
-                config,
-                original.preprocessor,
-                data.splits,
-                example,
-                strategy,
-                files.conventions,
-                loads_preset=False,
+                config, original.preprocessor, data.splits, example, strategy, loads_preset=False
             )
     except UserError as error:
         raise _differs(original, cause_of(error)) from None

@@ -2,23 +2,25 @@
 
 import contextlib
 import functools
+import json
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from orchestrator.checkpoints.file import Checkpoint, DamagedCheckpoint, read_checkpoint
 from orchestrator.checkpoints.folder import load_choice
-from orchestrator.config.conventions import FIRST, LATEST
-from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.columns.preprocessor import SETTINGS_FILE
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
+from orchestrator.store import migrations
 from orchestrator.tracking import artifacts, tags
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.store import RunInfo, Store
 
-FORMAT = 2  # 2 is a converted model's folder, which has no graph and no weights. All others are still 1.
 DATA = "data"  # within a model's folder, as MLflow lays it out
 WEIGHTS = "weights.npz"
 PARTS = ("graph", "preprocessor", "config.yaml", "code", "keras.json")
@@ -28,7 +30,6 @@ FIRST_BATCH = "first-batch.npz"
 HARD_NEGATIVES = "hard-negatives.npy"  # among the run's files
 _MANIFEST = "model.json"
 _KINDS = ("model", "other")
-_SECOND_CONVENTIONS = 2  # not `LATEST`: a later version has to be recorded in the manifest
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ class ModelFiles:
     checkpoint: Checkpoint
     choice: str  # which checkpoint it is, in words
     data_fingerprint: str | None = None
-    conventions: int = LATEST
+    validation_fingerprint: str | None = None
+    task_changes: dict[str, Any] = field(
+        default_factory=dict
+    )  # to the config's, to predict as the graph does
     first_batch: Path | None = None
 
 
@@ -63,9 +67,17 @@ def files_of_run(store: Store, run: RunInfo, choice: str) -> ModelFiles:
     if choice == "best" and checkpoint.progress["best_step"] is None:
         choice = "last"  # the run has no validation score
     words = "the checkpoint" if choice.isdecimal() else f"the {choice} checkpoint"
-    fingerprint, conventions = run.tags.get(tags.DATA_FINGERPRINT), int(run.tags.get(tags.CONVENTIONS, FIRST))
-    first_batch = RunFolder(store, run.id).path / FIRST_BATCH
-    return ModelFiles(run.id, run.name, parts, checkpoint, words, fingerprint, conventions, first_batch)
+    return ModelFiles(
+        run_id=run.id,
+        name=run.name,
+        parts=parts,
+        checkpoint=checkpoint,
+        choice=words,
+        data_fingerprint=run.tags.get(tags.DATA_FINGERPRINT),
+        validation_fingerprint=run.tags.get(tags.VALIDATION_FINGERPRINT),
+        task_changes=migrations.task_changes_of_run(yaml.safe_load(parts[CONFIG].read_bytes()), run.tags),
+        first_batch=RunFolder(store, run.id).path / FIRST_BATCH,
+    )
 
 
 def _has_graph(fetch: Callable[[str], Path]) -> bool:
@@ -79,8 +91,8 @@ def is_model_folder(folder: Path) -> bool:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """What a model's folder says of itself. Only an export's has more than `run_id`."""
-    return read_versioned(folder / DATA / _MANIFEST, FORMAT)
+    """What a model's folder says of itself. Only an export's names its kind and its step."""
+    return read_versioned(folder / DATA / _MANIFEST, migrations.MODEL.version)
 
 
 def require_files(folder: Path, *names: str) -> None:
@@ -90,25 +102,28 @@ def require_files(folder: Path, *names: str) -> None:
 
 
 def files_in_folder(folder: Path) -> ModelFiles:
-    data, manifest = folder.resolve() / DATA, read_manifest(folder)
+    data = folder.resolve() / DATA
     require_files(folder, *(f"{DATA}/{part}" for part in (CONFIG, GRAPH, PREPROCESSOR)))
+    manifest = _migrated_manifest(data)
     try:
         checkpoint = read_checkpoint(data / WEIGHTS, _KINDS)
     except DamagedCheckpoint as damage:
         raise UserError(f"Cannot load {folder}: {damage}.\nCopy or export it again.") from None
-    name = data.parent.name
-    conventions = manifest.get("conventions") or _unrecorded_conventions(data)
-    return ModelFiles(manifest["run_id"], name, parts_in(data), checkpoint, "the weights", None, conventions)
+    return ModelFiles(
+        run_id=manifest["run_id"],
+        name=data.parent.name,
+        parts=parts_in(data),
+        checkpoint=checkpoint,
+        choice="the weights",
+        task_changes=manifest["task_changes"],
+    )
 
 
-def _unrecorded_conventions(data: Path) -> int:
-    """Tell the conventions of a run's own model, or of an export by the first release.
-
-    That release also read files by the first rules, and a run that goes on from it keeps both.
-    """
-    if Preprocessor.load(data / PREPROCESSOR).reading.has_first_rules:
-        return FIRST
-    return _SECOND_CONVENTIONS
+def _migrated_manifest(data: Path) -> dict[str, Any]:
+    stored = json.loads((data / _MANIFEST).read_bytes())
+    stored["config"] = yaml.safe_load((data / CONFIG).read_bytes())
+    stored["reading"] = json.loads((data / PREPROCESSOR / SETTINGS_FILE).read_bytes())["reading"]
+    return migrations.MODEL.upgrade(stored, data / _MANIFEST)
 
 
 def parts_in(folder: Path) -> dict[str, Path]:
@@ -120,7 +135,8 @@ def write_parts(
 ) -> None:
     """All of a model's folder but its weights. `facts` go into its manifest."""
     data = folder / DATA
-    write_versioned(data / _MANIFEST, 1 if GRAPH in parts else FORMAT, {"run_id": run_id, **facts})
+    manifest = {"run_id": run_id, "task_changes": {}, **facts}
+    write_versioned(data / _MANIFEST, migrations.MODEL.version, manifest)
     for name, source in parts.items():
         for file in source.rglob("*") if source.is_dir() else [source]:
             if file.is_file() and "__pycache__" not in file.parts:

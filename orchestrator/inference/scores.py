@@ -55,24 +55,29 @@ def own_data(
         with_own_downloads(DataSettings(**with_environment(settings.data)), fingerprint),
         preprocessor=preprocessor,
         describe=describe,
-        is_grandfathered=lambda found: found == fingerprint,
     )
 
 
 def score_own_data(
-    scorer: Scorer, preprocessor: Preprocessor, settings: RunSettings, fingerprint: str | None
+    scorer: Scorer, preprocessor: Preprocessor, settings: RunSettings, files: ModelFiles
 ) -> dict[str, float]:
     try:
-        dataset = own_data(preprocessor, settings, fingerprint)
+        dataset = own_data(preprocessor, settings, files.data_fingerprint)
     except UserError as error:
         raise UserError(
             f"{error}\nWithout the run's own data, name a file to score: evaluate RUN FILE"
         ) from None
-    if fingerprint not in (None, dataset.fingerprint, dataset.content_fingerprint):
+    known = dataset.under_fingerprint(files.data_fingerprint or dataset.fingerprint)
+    if known is None:
         # Rows that it was trained on could now fall among the validation rows.
         raise UserError(
             "The data has changed since the run was trained, so its validation rows are not known.\n"
             "Put the data back, or name a file to score: evaluate RUN FILE"
+        )
+    if files.validation_fingerprint not in (None, known.validation_fingerprint):
+        raise UserError(
+            "The data is now read otherwise than when the run was trained, so its validation rows are not "
+            "known.\nName a file to score: evaluate RUN FILE"
         )
     splits = with_negatives(dataset.splits, settings.data["negatives"])
     if not splits.keys() & _PREFIXES.keys():

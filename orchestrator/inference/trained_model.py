@@ -48,7 +48,7 @@ class TrainedModel(Predictor):
             return score_pieces(scorer, self._encoded(data, with_target=True), self._settings)
         self._check_code(builds_model=False)
         with self._own_code():
-            return score_own_data(scorer, self._preprocessor, self._settings, self._files.data_fingerprint)
+            return score_own_data(scorer, self._preprocessor, self._settings, self._files)
 
     def export(
         self, folder: str | os.PathLike[str], format: str = DEFAULT_FORMAT, check_on: Any = None

@@ -1,17 +1,11 @@
-"""Choose the revision of a run's arithmetic as it takes its device, and keep it in force."""
+"""Choose how a run adds as it takes its device, and keep that in force."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.config.schema import Config
-from orchestrator.devices.revision import (
-    ORDERED_SUMS,
-    STOCK_SUMS,
-    has_ordered_sums,
-    overlapping_allowed,
-    revision_in_force,
-)
+from orchestrator.devices.ordered_sums import has_ordered_sums, overlapping_allowed, sums_in_force
 from orchestrator.devices.runtime import state
 from orchestrator.devices.session import NEW_PROCESS
 from orchestrator.diagnostics.graph import has_unordered_sums
@@ -34,21 +28,21 @@ def workers_with_numerics(config: Config, recorded: Numerics | None) -> Iterator
         raise UserError(f"{_OVERLAPS}, which would change the bits of trainer.shards.\n{NEW_PROCESS}")
     is_single = config.device.workers == config.device.cpu_replicas == 1 and not config.trainer.shards
     is_quicker = config.trainer.fast_paths and is_single
-    revision = recorded.revision if recorded else ORDERED_SUMS if is_quicker else STOCK_SUMS
+    ordered_sums = recorded.ordered_sums if recorded else is_quicker
     with (
-        overlapping_allowed(is_single and revision == ORDERED_SUMS),
+        overlapping_allowed(is_single and ordered_sums),
         use_workers(config, recorded.threads if recorded else None) as (device, team),
     ):
         if device.cards and not recorded:
-            revision = STOCK_SUMS
+            ordered_sums = False
         # XLA cannot compile the skipping.
-        may_skip = revision == ORDERED_SUMS and config.trainer.jit is not True
-        if state.overlaps and revision == STOCK_SUMS:
+        may_skip = ordered_sums and config.trainer.jit is not True
+        if state.overlaps and not ordered_sums:
             warn(f"this run's bits will differ from those in a new process. {_OVERLAPS}.")
-            revision = ORDERED_SUMS
+            ordered_sums = True
         with (
             overlapping_allowed(state.may_overlap and not device.cards),  # a script starts the runtime later
-            revision_in_force(revision, recorded.skips_rows if recorded else may_skip),
+            sums_in_force(ordered_sums, recorded.skips_rows if recorded else may_skip),
         ):
             yield device, team
 

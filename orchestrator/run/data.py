@@ -1,25 +1,28 @@
 """A config's data, prepared as its run needs it. This imports no TensorFlow."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from orchestrator.config.identity import identify
-from orchestrator.config.schema import Config
+from orchestrator.config.identity import essential_values, identify
+from orchestrator.config.schema import Config, from_dict
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset, measure_drift
 from orchestrator.data.prepare import prepare
-from orchestrator.data.tables.pieces import LATEST_RULES, ReadOptions
+from orchestrator.data.tables.pieces import ReadOptions
 from orchestrator.errors import UserError
 from orchestrator.inference.fold_runs import has_folds, refuse_folds
-from orchestrator.inference.model_files import PREPROCESSOR
+from orchestrator.inference.model_files import CONFIG, PREPROCESSOR
+from orchestrator.redaction import redact
+from orchestrator.run.earlier_runs import runs_with_settings
 from orchestrator.run.matching import can_continue
 from orchestrator.run.presets import preset_for
+from orchestrator.run.reading import has_other_reader, require_same_reading, with_recorded_fingerprint
+from orchestrator.run.stored_config import read_config
 from orchestrator.terminal import listed, note, warn
 from orchestrator.tracking import tags
-from orchestrator.tracking.artifacts import fetch, fetch_required
+from orchestrator.tracking.artifacts import fetch_required
 from orchestrator.tracking.lookup import find_trained_run, runs_tagged
 from orchestrator.tracking.store import RunInfo, Store
 from orchestrator.workers.process import current_parent
@@ -27,69 +30,64 @@ from orchestrator.workers.process import current_parent
 _KERAS_FILES = (".keras", ".h5")
 
 
-def prepare_for(config: Config, store: Store, stored: Path | None = None, describe: bool = True) -> Dataset:
-    """`stored` is the preprocessor's folder in a run that is being continued or forked."""
+def prepare_for(
+    config: Config,
+    store: Store,
+    stored: Path | None = None,
+    describe: bool = True,
+    continued: Sequence[RunInfo] = (),
+) -> Dataset:
+    """Prepare the config's data.
+
+    Args:
+        stored: The preprocessor's folder in a run that is being continued or forked.
+        continued: The runs that this command may continue. The data takes their fingerprint for it.
+    """
     source = None if stored else weights_source(config, store)
     folder = fetch_required(store, source, PREPROCESSOR) if isinstance(source, RunInfo) else stored
-
-    def is_grandfathered(fingerprint: str) -> bool:
-        return any(
-            tags.CONVENTIONS not in run.tags
-            and run.params.get("data.transform") == str(config.data.transform)
-            and (stored is not None or not run.has_ended)
-            for run in runs_tagged(store, {tags.DATA_FINGERPRINT: fingerprint})
-        )
-
     given = Preprocessor.load(folder) if folder else None
-    prepared = partial(
-        prepare,
-        config.data,
-        ray_address=_preparing_cluster(config),
-        preset=preset_for(config, given),
-        is_grandfathered=is_grandfathered,
-        describe=describe,
-    )
+    preset = preset_for(config, given)
     if given and not stored:
         # Only the weights' inputs are kept. The files are read as any new run reads them.
         given = replace(given, reading=ReadOptions())
-    try:
-        dataset = prepared(preprocessor=given)
-    except UserError:
-        if stored or (continued := _as_an_unfinished_run_read_it(config, store, prepared)) is None:
-            raise
-        return continued
+    cluster = _preparing_cluster(config)
+    dataset = prepare(config.data, ray_address=cluster, preprocessor=given, preset=preset, describe=describe)
     if folder:
         _report_scaling(config, store, dataset, source if isinstance(source, RunInfo) else None)
     elif config.data.refit_scaling:
         warn("data.refit_scaling has no effect here: only init_from=RUN and fork keep a run's scaling.")
-    return dataset
+    return with_recorded_fingerprint(dataset, continued)
 
 
-def as_recorded(dataset: Dataset, runs: Iterable[RunInfo]) -> Dataset:
-    """Give the data its earlier fingerprint, if one of the `runs` that may be continued has recorded that.
+def require_children_read_alike(store: Store, parent: RunInfo, config: Config, dataset: Dataset) -> None:
+    """Stop a sweep or folds whose later runs would get other rows than the earlier ones did."""
+    wanted = _data_values(config)
+    for child in runs_tagged(store, {tags.PARENT: parent.id}):
+        is_trained = tags.VALIDATION_FINGERPRINT in child.tags and not has_folds(child)
+        if not is_trained or not has_other_reader(child):
+            continue
+        if child.tags[tags.DATA_FINGERPRINT] != with_recorded_fingerprint(dataset, [child]).fingerprint:
+            continue
+        theirs = from_dict(read_config(fetch_required(store, child, CONFIG)))
+        if _data_values(theirs) == wanted:
+            folder = fetch_required(store, child, PREPROCESSOR)
+            as_theirs = prepare_for(config, store, folder, describe=False, continued=[child])
+            require_same_reading(store, child, replace(theirs, data=config.data), as_theirs)
+            return
 
-    Earlier releases left out what the files' names decided. The validation rows still have to be the same.
-    """
-    earlier = dataset.content_fingerprint
-    if earlier in (None, dataset.fingerprint):
-        return dataset
-    for run in runs:
-        # A sweep lists the data of all its trials, and the parent of folds has the rows of all its folds.
-        has_same_files = earlier in run.tags.get(tags.DATA_FINGERPRINT, "").split(",")
-        rows = None if has_folds(run) else run.tags.get(tags.VALIDATION_FINGERPRINT)
-        if earlier and has_same_files and rows in (None, dataset.validation_fingerprint):
-            return replace(dataset, fingerprint=earlier)
-    return dataset
+
+def _data_values(config: Config) -> dict[str, Any]:
+    return {key: value for key, value in redact(essential_values(config)).items() if key.startswith("data.")}
 
 
-def continuable_runs(store: Store, config: Config, settings_hash: str) -> list[RunInfo]:
+def continuable_runs(store: Store, config: Config, fork_origin: str | None = None) -> list[RunInfo]:
     """Return the unfinished runs that the command of this config may continue, whatever their data."""
     parent = current_parent()
     if parent and parent.run_id:  # `restarted_run` would use the id up before the run is opened
         return [store.get_run(parent.run_id)]
     if config.resume == "never":
         return []
-    alike = runs_tagged(store, {tags.SETTINGS_HASH: settings_hash})
+    alike = runs_with_settings(store, config, fork_origin)
     length = identify(config, "").length
     return [
         run
@@ -105,33 +103,16 @@ def prepare_anew(config: Config, describe: bool = True) -> Dataset:
     )
 
 
-def _as_an_unfinished_run_read_it(
-    config: Config, store: Store, prepared: Callable[..., Dataset]
-) -> Dataset | None:
-    """Data that a new run refuses is still that of a run which started under earlier rules."""
-    for run in runs_tagged(store, {tags.SETTINGS_HASH: identify(config, "").settings}):
-        whole = store.get_run(run.tags[tags.PARENT]) if tags.PARENT in run.tags else run
-        if config.resume == "never" or whole.has_ended:
-            continue
-        with suppress(FileNotFoundError, UserError):
-            own = Preprocessor.load(fetch(store, run, PREPROCESSOR))
-            if own.reading.rules < LATEST_RULES:
-                dataset = prepared(preprocessor=own)
-                if as_recorded(dataset, [run]).fingerprint == run.tags.get(tags.DATA_FINGERPRINT):
-                    return dataset
-    return None
-
-
 def _report_scaling(config: Config, store: Store, dataset: Dataset, source: RunInfo | None) -> None:
     drifts = measure_drift(dataset)
     if not drifts:
         return
     if source:
         origin = source.name
-        is_new = source.tags.get(tags.DATA_FINGERPRINT) != as_recorded(dataset, [source]).fingerprint
+        is_new = not dataset.under_fingerprint(source.tags.get(tags.DATA_FINGERPRINT, ""))
     else:
         origin = "the earlier run"
-        fingerprints = {dataset.fingerprint, dataset.content_fingerprint or dataset.fingerprint}
+        fingerprints = {dataset.fingerprint, *dataset.partial_fingerprints}
         is_new = not any(runs_tagged(store, {tags.DATA_FINGERPRINT: each}) for each in fingerprints)
     if config.data.refit_scaling:
         if source or is_new:

@@ -23,7 +23,6 @@ from orchestrator.inference.graph import export_graph
 from orchestrator.inference.mlflow_model import write_model
 from orchestrator.inference.model_files import GRAPH
 from orchestrator.reports.pictures import draw
-from orchestrator.run import provenance
 from orchestrator.run.encoder_passes import EncoderPasses
 from orchestrator.run.held_out import write_held_out
 from orchestrator.run.monitor import evaluation_callbacks, run_objective, score_tags
@@ -31,6 +30,7 @@ from orchestrator.run.numerics import Numerics
 from orchestrator.run.open_run import OpenRun
 from orchestrator.run.postmortem import TaskCourse, divergence_explained
 from orchestrator.run.presets import preset_tags
+from orchestrator.run.reading import reading_tags
 from orchestrator.run.restore import starting_point
 from orchestrator.run.result import RunResult
 from orchestrator.run.stepping import check_own_step, divided_stepper, tuned_stepper
@@ -76,10 +76,8 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
             transform = import_object(config.data.batch_transform) if config.data.batch_transform else None
             example = splits["train"].take(np.arange(min(_EXAMPLE_ROWS, len(splits["train"]))))
             hooks = build_hooks(config)
-            strategy, conventions = run.device.strategy, provenance.conventions_of(run.tags)
-            task = build_task(
-                config, dataset.preprocessor, splits, as_tensors(example), strategy, conventions
-            )
+            strategy = run.device.strategy
+            task = build_task(config, dataset.preprocessor, splits, as_tensors(example), strategy)
             hooks = [task.after_evaluation, *hooks] if overrides(task, "after_evaluation") else hooks
 
             passes = EncoderPasses(run, task, dataset, splits)
@@ -133,7 +131,7 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
         with ledger.phase("compile"):
             stepper = divided or tuned_stepper(run, task, whole, step, saver.state, batches, progress)
         numerics = Numerics.of(run.device, stepper.plan, log_every, run.team)
-        numerics.record(recorder, run.recorded, progress.step)
+        numerics.record(recorder, run.recorded, progress.step, run.changes)
         run.recorder.set_tags(score_tags(objective, progress))
         _announce(run, task, stepper.plan, dataset, splits)
 
@@ -179,7 +177,7 @@ def _announce(
     dataset: Dataset,
     splits: Mapping[str, Rows],
 ) -> None:
-    run.recorder.set_tags({tags.VALIDATION_FINGERPRINT: dataset.validation_fingerprint})
+    run.recorder.set_tags(reading_tags(dataset))
     run.recorder.set_tags(
         {tags.SCALING: json.dumps(task.scaling())} | preset_tags(dataset.preprocessor.preset)
     )

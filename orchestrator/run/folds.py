@@ -19,7 +19,8 @@ from orchestrator.inference.model_files import CONFIG
 from orchestrator.inference.prediction_files import write_file
 from orchestrator.reports.summary import TOTAL_TIME, is_known_only_at_the_end
 from orchestrator.run import provenance, stored_config
-from orchestrator.run.data import as_recorded, continuable_runs, prepare_anew, prepare_for
+from orchestrator.run.data import continuable_runs, prepare_anew, prepare_for, require_children_read_alike
+from orchestrator.run.earlier_runs import runs_with_settings
 from orchestrator.run.matching import unfinished_run
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note
@@ -60,7 +61,9 @@ def prepare_folds(config: Config, store: Store, continued: Sequence[RunInfo] = (
             f"init_from={config.init_from} would mean another run for each fold.\nGive the run's name or id."
         )
     first, *others = fold_configs(config)
-    dataset = as_recorded(prepare_for(first, store), continued)
+    dataset = prepare_for(first, store, continued=continued)
+    for parent in continued:
+        require_children_read_alike(store, parent, first, dataset)
     for fold in others:
         if fold.init_from:
             prepare_for(fold, store)
@@ -74,14 +77,14 @@ def prepare_folds(config: Config, store: Store, continued: Sequence[RunInfo] = (
 @contextlib.contextmanager
 def open_matching_parent(store: Store, config: Config, overrides: Sequence[str]) -> Iterator[Recorder]:
     """Prepare the data, and open the unfinished parent that this command started, or else a new one."""
-    continued = continuable_runs(store, config, identify(config, "").settings)
+    continued = continuable_runs(store, config)
     identity = identify(config, prepare_folds(config, store, continued))
     run_tags = provenance.origin_tags(overrides) | provenance.identity_tags(identity)
     with contextlib.ExitStack() as stack:
         with store.lock(f"start-{identity.settings[:16]}"):
             earlier = None
             if config.resume == "auto":
-                earlier = unfinished_run(store, identity, experiment=config.name)
+                earlier = unfinished_run(store, runs_with_settings(store, config), identity, config.name)
             if earlier:
                 earlier = follow_labels(store, earlier, config)
             parent = stack.enter_context(open_parent(store, config, run_tags, earlier, config.run_name))

@@ -10,12 +10,13 @@ from orchestrator.config.schema import Config
 from orchestrator.config.script import FIT_CALL
 from orchestrator.config.seed import typed_seed
 from orchestrator.errors import RunFailed
+from orchestrator.run.earlier_runs import runs_with_settings
 from orchestrator.run.open_run import Command, OpenRun, open_run
 from orchestrator.run.provenance import command_for, identity_tags
 from orchestrator.run.result import RunResult
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import is_in_experiment, runs_tagged
+from orchestrator.tracking.lookup import is_in_experiment
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.session import store_at
 from orchestrator.tracking.store import RunInfo, Store
@@ -32,14 +33,22 @@ def open_matching_run(
     with contextlib.ExitStack() as stack:
         # Until the run exists and is locked, the same command in another process has to wait here.
         with store.lock(f"start-{identity.settings[:16]}") if may_continue else contextlib.nullcontext():
-            earlier: RunInfo | None
+            earlier = None
             if run_id := restarted_run():
                 earlier = _restarted(store, run_id, identity)
-            else:
-                earlier = unfinished_run(store, identity, overrides, config.name) if may_continue else None
+            elif may_continue:
+                candidates = runs_with_settings(store, config, fork_origin(run_tags))
+                earlier = unfinished_run(store, candidates, identity, config.name, overrides)
             run = stack.enter_context(open_run(command, store, config, run_tags, earlier))
         RunFolder(store, run.recorder.id).mark_unreported()
         yield run
+
+
+def fork_origin(run_tags: Mapping[str, Any]) -> str | None:
+    """Return the checkpoint that a fork starts from, which is part of its identity."""
+    if tags.FORKED_FROM not in run_tags:
+        return None
+    return f"{run_tags[tags.FORKED_FROM]} {run_tags[tags.FORKED_AT]}"
 
 
 def can_continue(store: Store, run: RunInfo) -> bool:
@@ -67,23 +76,24 @@ def is_seeded_alike(run: RunInfo, overrides: Sequence[str]) -> bool:
 
 
 def unfinished_run(
-    store: Store, identity: Identity, overrides: Sequence[str] = (), experiment: str | None = None
+    store: Store,
+    same_settings: Sequence[RunInfo],
+    identity: Identity,
+    experiment: str,
+    overrides: Sequence[str] = (),
 ) -> RunInfo | None:
     """The run to continue. If there is none, one line names the newest that resembles it.
 
     Args:
         experiment: The run must be in it, since MLflow cannot move a run to another.
     """
-    earlier = identity.as_earlier()
-    hashes = dict.fromkeys([identity.settings, earlier.settings])
-    same_settings = [run for each in hashes for run in runs_tagged(store, {tags.SETTINGS_HASH: each})]
     alike = [run for run in same_settings if not run.tags.keys() & {tags.PARENT, tags.RERUN_OF}]
     alike = [run for run in alike if is_seeded_alike(run, overrides)]
     elsewhere = None
     for run in alike:
-        is_same = any(identity_tags(each).items() <= run.tags.items() for each in (identity, earlier))
+        is_same = identity_tags(identity).items() <= run.tags.items()
         if is_same and can_continue(store, run):
-            if experiment is None or is_in_experiment(store, run, experiment):
+            if is_in_experiment(store, run, experiment):
                 return run
             elsewhere = elsewhere or run
     if elsewhere:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from orchestrator.config.conventions import FIRST
 from orchestrator.config.training import TrainerSettings
 from orchestrator.data.batches import Batches
 from orchestrator.errors import UserError, did_you_mean
@@ -58,10 +57,7 @@ def evaluation_callbacks(
 ) -> list[Any]:
     """The callbacks that give scores, with the monitor right after the one that gives its metric."""
     record, ledger, trainer = run.recorder, run.cadence.ledger, run.config.trainer
-    kept_rates = rates if task.conventions > FIRST else None
-    calls = hooks and Hooks(
-        every, hooks, task, batches.steps_per_epoch, record, ledger, kept_rates, variables
-    )
+    calls = hooks and Hooks(every, hooks, task, batches.steps_per_epoch, record, ledger, rates, variables)
     monitor = (validate or trainer.monitor) and Monitor(every, objective, trainer.patience, rates, record)
     rest = [monitor, calls] if objective.metric in scores else [calls, monitor]
     return [validate and Validation(every, validate, record, ledger), *rest]

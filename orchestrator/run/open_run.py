@@ -4,14 +4,15 @@ import contextlib
 import json
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from orchestrator.config.identity import differences, modules_of
 from orchestrator.config.schema import Config, flatten, from_dict, params_of
 from orchestrator.config.script import FIT_CALL, is_passed_to_script
-from orchestrator.config.user_code import earlier_code_hash
+from orchestrator.config.targets import COMMON_TASK_KEYS
 from orchestrator.devices.runtime import choose_kernels
 from orchestrator.devices.session import Device
 from orchestrator.diagnostics.clock import TimeLedger
@@ -19,8 +20,10 @@ from orchestrator.errors import Stopped, UserError
 from orchestrator.inference.model_files import CONFIG, GRAPH
 from orchestrator.run import numerics, provenance, stored_config
 from orchestrator.run.arithmetic import workers_with_numerics
+from orchestrator.run.earlier_runs import with_current_code_hash
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.result import RunResult
+from orchestrator.store import migrations
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
@@ -83,6 +86,7 @@ class OpenRun:
     recorded: Numerics | None  # what it has been computed with so far
     is_trial: bool
     get_team: Callable[[], Team | None] = lambda: None
+    changes: Sequence[str] = ()  # why it cannot go on with the same bits
 
     @property
     def team(self) -> Team | None:
@@ -106,7 +110,7 @@ class OpenRun:
             raise
         self.recorder.status_on_error = "FAILED"
         # Before the new hash is on record, or a kill could leave the old graph for good.
-        if self.has_new_code:
+        if self.has_new_code or self.changes:
             shutil.rmtree(self.recorder.files / GRAPH, ignore_errors=True)
         if self.earlier:
             self.recorder.set_tags({key: self.tags[key] for key in _RENEWED_TAGS})
@@ -121,6 +125,12 @@ class OpenRun:
             note(f"Continuing {recorder.name} from step {step}{where}{why}.")
             resumed_at = json.loads(self.earlier.tags.get(tags.RESUMED_AT, "[]"))
             recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], step])})
+            if step and self.changes:
+                reason = "; ".join(self.changes)
+                warn(f"{recorder.name} goes on, but is no longer bit-exact: {reason}.")
+                recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {reason}"})
+            # From here on its config and its graph need no migration.
+            recorder.set_tags({tags.FORMAT: migrations.RUN_VERSION})
         if self.has_new_code:
             warn(f"your code has changed since {recorder.name} was saved; it goes on with the new code.")
             recorder.set_tags({tags.CODE_CHANGED: step})
@@ -160,11 +170,13 @@ class OpenRun:
             stored_config.write_config(recorder.files, config)
 
 
-def _renewed_tags(earlier: RunInfo, run_tags: Mapping[str, Any], config: Config) -> dict[str, Any]:
-    renewed = {key: run_tags[key] for key in _RENEWED_TAGS}
-    if earlier.tags.get(tags.CODE_HASH) == earlier_code_hash(modules_of(config)):
-        del renewed[tags.CODE_HASH]  # the code is the same, though its hash may now leave out a secret
-    return {**earlier.tags, **renewed}
+def _with_stored_task_keys(config: Config, earlier: RunInfo, files: Path) -> Config:
+    """Add the keys that a migration has given the run, and which its first command therefore lacks."""
+    if not (files / CONFIG).exists():
+        return config
+    stored = migrations.run_config(stored_config.read_config(files / CONFIG), earlier.tags)["task"]
+    kept = {key: stored[key] for key in COMMON_TASK_KEYS if key in stored and config.task.get(key) is None}
+    return replace(config, task=config.task | kept)
 
 
 @contextlib.contextmanager
@@ -185,13 +197,17 @@ def open_run(
     is_trial = trial_name is not None
     with contextlib.ExitStack() as stack:
         recorded = inherited
+        changes = []
         if earlier:
-            run_tags = _renewed_tags(earlier, run_tags, config)
+            (earlier,) = with_current_code_hash([earlier], modules_of(config))
+            run_tags = {**earlier.tags, **{key: run_tags[key] for key in _RENEWED_TAGS}}
             recorder = stack.enter_context(
                 Recorder.reopen(store, earlier, _TRIAL_WAIT_S * is_trial, is_trial)
             )
             if earlier.status in ("FINISHED", "KILLED") and not is_trial:
                 recorder.status_on_error = earlier.status  # until `checking` has passed
+            config = _with_stored_task_keys(config, earlier, recorder.files)
+            changes = migrations.corrections(earlier.tags)
             if recorded := Numerics.read(recorder.files) or inherited:
                 choose_kernels(recorded.kernels)
         device, team = stack.enter_context(workers_with_numerics(config, recorded))
@@ -204,7 +220,7 @@ def open_run(
         cadence = Cadence(saving.every_steps, saving.every_seconds, command.stop, command.ledger, budget)
         try:
             yield OpenRun(
-                store, config, recorder, device, cadence, run_tags, earlier, recorded, is_trial, team
+                store, config, recorder, device, cadence, run_tags, earlier, recorded, is_trial, team, changes
             )
         except Stopped as stop:
             can_repeat = config.resume == "auto" and tags.FORKED_FROM not in run_tags  # `last` has changed

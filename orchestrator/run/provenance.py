@@ -6,15 +6,14 @@ import json
 import platform
 import shlex
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.config.identity import Identity, modules_of
 from orchestrator.config.schema import Config
 from orchestrator.credentials.stored_files import stored_modules
-from orchestrator.files import refuse_newer_format, whole_folder
+from orchestrator.files import whole_folder
 from orchestrator.inference.model_files import CODE
 from orchestrator.redaction import override_without_secrets, redact
 from orchestrator.run.next_commands import next_commands
@@ -33,20 +32,13 @@ def identity_tags(identity: Identity) -> dict[str, str]:
     } | ({tags.PRESET_HASH: identity.preset} if identity.preset else {})
 
 
-def conventions_of(run_tags: Mapping[str, Any]) -> int:
-    found = int(run_tags.get(tags.CONVENTIONS, FIRST))
-    refuse_newer_format("This run", found, LATEST)
-    return found
-
-
-def origin_tags(overrides: Sequence[str], conventions: int = LATEST) -> dict[str, Any]:
+def origin_tags(overrides: Sequence[str]) -> dict[str, Any]:
     versions = {f"{tags.VERSION_PREFIX}{name}": version for name, version in library_versions().items()}
     commit = _git("rev-parse", "HEAD")
     changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
     shown = [override_without_secrets(text) for text in overrides]
     return {
         tags.OVERRIDES: json.dumps(shown, ensure_ascii=False),
-        tags.CONVENTIONS: conventions,
         tags.LEGS: "[]",  # unlike a run that may have been extended with no record of it
         tags.GIT_COMMIT: commit,
         tags.GIT_DIRTY: json.dumps(bool(changes)) if commit else None,
@@ -102,7 +94,7 @@ def store_code(config: Config, files: Path) -> None:
     stored = {
         file.relative_to(files / CODE).as_posix(): file.read_bytes() for file in (files / CODE).rglob("*.py")
     }
-    # A copy that an earlier release made stays, since it may be the only one with the secrets.
+    # A copy that holds the secrets stays, since it may be the only one.
     as_written = {relative: file.read_bytes() for relative, file in modules.items()}
     if stored not in (sources, as_written):
         with whole_folder(files / CODE) as folder:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from orchestrator.checkpoints.folder import file_name
-from orchestrator.config.identity import LENGTH_KEYS, Identity, identify
+from orchestrator.config.identity import LENGTH_KEYS, Identity, identify, modules_of
 from orchestrator.config.schema import Config
 from orchestrator.config.script import FIT_CALL
 from orchestrator.config.user_code import code_root
@@ -19,10 +19,11 @@ from orchestrator.files import link_or_copy
 from orchestrator.inference.fold_runs import has_folds
 from orchestrator.inference.model_files import CODE
 from orchestrator.run import legs, numerics
+from orchestrator.run.earlier_runs import with_current_code_hash
 from orchestrator.run.legs import Leg, LegCadence
 from orchestrator.run.numerics import Numerics
 from orchestrator.run.open_run import Command, OpenRun, keep_kernels, open_run, started_command
-from orchestrator.run.provenance import command_for, conventions_of, identity_tags, origin_tags
+from orchestrator.run.provenance import command_for, identity_tags, origin_tags
 from orchestrator.run.resume import changed_settings, stored_configs, supervised_on
 from orchestrator.run.train import prepare_like, train_open_run
 from orchestrator.run.verdict import last_logged_step, learned_names
@@ -96,11 +97,12 @@ class Repetition:
     def open(self, identity: Identity) -> Iterator[OpenRun]:
         """The unfinished rerun that the same command started, or else a new one."""
         store, original = self.store, self.original
-        run_tags = origin_tags(["rerun", original.id, *self.overrides], conventions_of(original.tags))
+        run_tags = origin_tags(["rerun", original.id, *self.overrides])
         run_tags |= {name: original.tags[name] for name in _INHERITED_TAGS if name in original.tags}
         run_tags |= identity_tags(identity) | {tags.RERUN_OF: original.id}
-        if original.tags.get(tags.CODE_HASH) == identity.earlier_code:
-            run_tags[tags.CODE_HASH] = identity.earlier_code  # or the verdict would blame the code
+        (rehashed,) = with_current_code_hash([original], modules_of(self.config))
+        if rehashed.tags[tags.CODE_HASH] == identity.code:
+            run_tags[tags.CODE_HASH] = original.tags[tags.CODE_HASH]  # or the verdict would blame the code
         with contextlib.ExitStack() as stack:
             with store.lock(f"rerun-{original.id[:16]}"):
                 earlier = self._unfinished(run_tags)

@@ -150,8 +150,8 @@ def _load_weights(store: Store, source: RunInfo, config: Config, state: Training
 def _compare_scaling(source: RunInfo, task: Task) -> None:
     before = json.loads(source.tags.get(tags.SCALING, "{}"))
     for name, now in task.scaling().items():
-        always = "0 to 1" if task.fields[name].kind == "image" else "standardised"  # before runs recorded it
-        if (then := before.get(name, always)) != now:
+        usual = "0 to 1" if task.fields[name].kind == "image" else "standardised"
+        if (then := before.get(name, usual)) != now:
             warn(
                 f"{source.name} had {name} as {then}, and this run has it as {now}.\n"
                 "Set task.scale_images, task.scale_numbers or task.standardize to scale as it did."

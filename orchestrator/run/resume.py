@@ -29,12 +29,12 @@ from orchestrator.run.provenance import (
     CODE,
     after_divergence,
     command_for,
-    conventions_of,
     identity_tags,
     origin_tags,
 )
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import prepare_like, start_or_continue, train_open_run
+from orchestrator.store import migrations
 from orchestrator.terminal import note
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch, fetch_required
@@ -126,7 +126,7 @@ def fork(
         note(f"Forking {run.name} from its checkpoint of step {step}.")
         link = {tags.FORKED_FROM: run.id, tags.FORKED_AT: str(step)}
         arguments = ["fork", run.id, "--checkpoint", str(step), *overrides]
-        origin = origin_tags(arguments, conventions_of(run.tags))
+        origin = origin_tags(arguments)
         return start_or_continue(command, store, config, origin | link, fork_of=run)
 
 
@@ -169,7 +169,7 @@ def stored_configs(
     store: Store, run: RunInfo, overrides: Sequence[str], config_dir: ConfigDir
 ) -> tuple[Config, Config]:
     """The run's config as it is stored, and with the overrides."""
-    stored = stored_config.read_config(fetch_required(store, run, CONFIG))
+    stored = migrations.run_config(stored_config.read_config(fetch_required(store, run, CONFIG)), run.tags)
     config = override_stored(stored, overrides, config_dir)
     stored, config = with_secrets(store, run, stored, config, config_dir)
     tracking = dataclasses.replace(config.tracking, uri=config.tracking.uri and store.uri)

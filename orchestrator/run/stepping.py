@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-from orchestrator.config.conventions import FIRST
 from orchestrator.data.batches import Batches
 from orchestrator.data.fields import Batch
 from orchestrator.diagnostics.bfloat16 import bfloat16_hint
@@ -41,7 +40,7 @@ def check_own_step(
         UserError: It would train otherwise than on one device.
     """
     strategy = run.device.strategy
-    if strategy.num_replicas_in_sync == 1 or not overrides(task, "train_step") or task.conventions == FIRST:
+    if strategy.num_replicas_in_sync == 1 or not overrides(task, "train_step"):
         return
     put_back = ValuesAside(state, run.store.home).put_back
     if shares := compare_with_one_device(task, strategy, stepper.signature, as_tensors(batch), put_back):

@@ -8,7 +8,8 @@ import yaml
 
 from orchestrator.config.identity import learn_secrets
 from orchestrator.config.schema import Config, as_dict
-from orchestrator.files import refuse_newer_format, write_atomically
+from orchestrator.errors import refuse_newer_format
+from orchestrator.files import write_atomically
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.redaction import needs_its_password, redact, with_environment
 

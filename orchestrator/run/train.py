@@ -8,24 +8,24 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from orchestrator.config.compose import compose, override_stored
-from orchestrator.config.conventions import FIRST
-from orchestrator.config.identity import differences, identify
+from orchestrator.config.compose import compose
+from orchestrator.config.identity import differences, forked_hash, identify
 from orchestrator.config.placement import SearchSettings
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import Config, as_dict
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.files import whole_folder
-from orchestrator.inference.model_files import CONFIG, PREPROCESSOR
+from orchestrator.inference.model_files import PREPROCESSOR
 from orchestrator.run import folds
-from orchestrator.run.data import as_recorded, continuable_runs, prepare_for, weights_source
+from orchestrator.run.data import continuable_runs, prepare_for, weights_source
 from orchestrator.run.history import execute_history
-from orchestrator.run.matching import mark_reported, open_matching_run
+from orchestrator.run.matching import fork_origin, mark_reported, open_matching_run
 from orchestrator.run.open_run import Command, OpenRun, open_run, started_command
-from orchestrator.run.provenance import command_for, conventions_of, identity_tags, origin_tags
+from orchestrator.run.provenance import command_for, identity_tags, origin_tags
+from orchestrator.run.reading import has_other_rows, require_same_reading, with_recorded_fingerprint
 from orchestrator.run.result import RunResult
-from orchestrator.run.stored_config import read_config, stored_values
+from orchestrator.store import migrations
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import fetch
@@ -97,8 +97,7 @@ def train_trial(config: Config, overrides: Sequence[str], trial: Trial, prune: P
         store = open_store(config.tracking.uri)
         if result := ended_trial(store, trial):
             return result
-        dataset = prepare_like(_trial_under_first_rules(store, config, trial), config, store)
-        dataset = as_recorded(dataset, [store.get_run(trial.parent)])
+        dataset = prepare_for(config, store, continued=[store.get_run(trial.parent)])
         with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
             return train_open_run(run, dataset, prune)
 
@@ -107,24 +106,6 @@ def _train_as_chief(config: Config, overrides: Sequence[str], trial: Trial) -> R
     parent = current_parent()
     assert parent
     return train_trial(config, overrides, dataclasses.replace(trial, time_up=parent.time_up), parent.ask)
-
-
-def _trial_under_first_rules(store: Store, config: Config, trial: Trial) -> RunInfo | None:
-    """A sweep's trials must read their data alike, even if it began under earlier rules of reading."""
-    if conventions_of(store.get_run(trial.parent).tags) != FIRST:
-        return None
-    wanted = stored_values(config)["data"]
-    for sibling in runs_tagged(store, {tags.PARENT: trial.parent}):
-        with contextlib.suppress(FileNotFoundError):
-            theirs = stored_values(override_stored(read_config(fetch(store, sibling, CONFIG)), [], None))[
-                "data"
-            ]
-            if (
-                theirs == wanted
-                and Preprocessor.load(fetch(store, sibling, PREPROCESSOR)).reading.has_first_rules
-            ):
-                return sibling
-    return None
 
 
 def ended_trial(store: Store, trial: Trial) -> RunResult | None:
@@ -140,6 +121,9 @@ def ended_trial(store: Store, trial: Trial) -> RunResult | None:
 def open_trial(
     command: Command, store: Store, config: Config, overrides: Sequence[str], trial: Trial, fingerprint: str
 ) -> contextlib.AbstractContextManager[OpenRun]:
+    # The trials of a sweep must scale alike, whichever release started it.
+    task = migrations.run_config(as_dict(config), store.get_run(trial.parent).tags)["task"]
+    config = dataclasses.replace(config, task=task)
     run_tags, earlier = _trial_record(store, config, overrides, trial, fingerprint)
     return open_run(command, store, config, run_tags, earlier, trial.name)
 
@@ -148,8 +132,7 @@ def _trial_record(
     store: Store, config: Config, overrides: Sequence[str], trial: Trial, fingerprint: str
 ) -> tuple[dict, RunInfo | None]:
     """The tags of the trial's run, and that run if it has started before."""
-    origin = origin_tags(overrides, conventions_of(store.get_run(trial.parent).tags))
-    run_tags = origin | trial.tags | identity_tags(identify(config, fingerprint))
+    run_tags = origin_tags(overrides) | trial.tags | identity_tags(identify(config, fingerprint))
     return run_tags | _weights_tags(config, store), next(iter(runs_tagged(store, trial.tags)), None)
 
 
@@ -180,13 +163,13 @@ def _train_folds_in_turn(
 def start_or_continue(
     command: Command, store: Store, config: Config, run_tags: dict, fork_of: RunInfo | None = None
 ) -> RunResult:
+    origin = fork_origin(run_tags)
     dataset = prepare_like(fork_of, config, store)
+    dataset = with_recorded_fingerprint(dataset, continuable_runs(store, config, origin))
     preset = dataset.preprocessor.preset
     identity = identify(config, dataset.fingerprint, preset.digest if preset else "")
-    if fork_of:
-        identity = identity.forked(f"{fork_of.id} {run_tags[tags.FORKED_AT]}")
-    dataset = as_recorded(dataset, continuable_runs(store, config, identity.settings))
-    identity = dataclasses.replace(identity, data=dataset.fingerprint)
+    if origin:
+        identity = dataclasses.replace(identity, settings=forked_hash(identity.settings, origin))
     run_tags = run_tags | identity_tags(identity) | ({} if fork_of else _weights_tags(config, store))
     with open_matching_run(command, store, config, identity, run_tags) as run:
         return train_open_run(run, dataset)
@@ -197,7 +180,7 @@ def prepare_like(run: RunInfo | None, config: Config, store: Store) -> Dataset:
     stored = None
     with contextlib.suppress(FileNotFoundError):
         stored = fetch(store, run, PREPROCESSOR) if run else None
-    return as_recorded(prepare_for(config, store, stored), [run] if run else [])
+    return prepare_for(config, store, stored, continued=[run] if run else [])
 
 
 def train_open_run(
@@ -210,8 +193,21 @@ def train_open_run(
         with whole_folder(folder) as unfinished:
             dataset.preprocessor.save(unfinished)
     elif Preprocessor.load(folder) != dataset.preprocessor:
-        dataset = prepare_for(run.config, run.store, folder)
-    return execute_history(run, dataset, prune, halt)
+        continued = [run.earlier] if run.earlier else []
+        dataset = prepare_for(run.config, run.store, folder, continued=continued)
+    return execute_history(_with_data_checked(run, dataset), dataset, prune, halt)
+
+
+def _with_data_checked(run: OpenRun, dataset: Dataset) -> OpenRun:
+    """Compare the rows with those that a continued run has trained on."""
+    data = run.config.data
+    has_new_data_code = run.has_new_code and (data.transform or data.source_function)
+    if not run.earlier or has_new_data_code:
+        return run
+    require_same_reading(run.store, run.earlier, run.config, dataset)
+    if has_other_rows(run.earlier, dataset):
+        return dataclasses.replace(run, changes=[*run.changes, "the same files have given other rows"])
+    return run
 
 
 def _refuse_to_change_a_registered_model(run: OpenRun) -> None:

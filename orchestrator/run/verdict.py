@@ -11,6 +11,7 @@ from typing import Self
 from orchestrator.errors import RunFailed
 from orchestrator.run.legs import earlier_legs
 from orchestrator.run.open_run import stored_numerics
+from orchestrator.store import migrations
 from orchestrator.tracking import tags
 from orchestrator.tracking.store import RunInfo, Store
 
@@ -124,6 +125,8 @@ def _circumstances(store: Store, run: RunInfo) -> dict[str, object]:
 
 def _history(run: RunInfo) -> Iterator[str]:
     """What happened to the original on its way, which its record cannot repeat."""
+    for correction in migrations.corrections(run.tags):
+        yield f"{run.name} cannot be repeated exactly, as {correction}"
     if int(run.tags.get(tags.CODE_CHANGED, 0)):
         yield f"{run.name} had other code before step {run.tags[tags.CODE_CHANGED]}, which is not stored"
     if tags.NOT_BIT_EXACT in run.tags and tags.RERUN_OF not in run.tags:

@@ -126,9 +126,8 @@ class EngineFit:
 
     def _begin_batch(self) -> None:
         """Call the first batch's hook now, since `fit` traces the step with the values that it sets."""
-        # A record of format 1 has no attributes, and holds the rates and weights from before this hook.
-        is_old = self._earlier is not None and self._earlier.attributes is None
-        if self._callbacks.with_train_batch_hooks and not is_old:
+        is_hook_first = self._earlier is None or self._earlier.follows_batch_hook
+        if self._callbacks.with_train_batch_hooks and is_hook_first:
             self._callbacks.all.on_train_batch_begin(0)
             self._is_in_batch = True
 

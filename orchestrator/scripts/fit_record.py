@@ -2,21 +2,21 @@
 
 import dataclasses
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from orchestrator.files import read_versioned, write_versioned
+from orchestrator.files import write_versioned
 from orchestrator.scripts.callback_settings import BEGUN
 from orchestrator.scripts.fit_call import FitCall
 from orchestrator.scripts.session import ScriptRun
 from orchestrator.scripts.sources import FitSource
 from orchestrator.scripts.stream import Stream
+from orchestrator.store import migrations
 from orchestrator.terminal import listed, warn
 from orchestrator.training.digests import attributes_digest, digest_of, graph_digest
 from orchestrator.training.state import TrainingState
 
-FORMAT = 2
 _FILE = "fit.json"
 _IN_WORDS = {
     "data": "training data",
@@ -29,12 +29,13 @@ _IN_WORDS = {
 
 @dataclass(frozen=True)
 class FitRecord:
-    """The first five fields are digests. Format 1 ended with `xla`, and what it lacks is not compared.
+    """The first five fields are digests. A field that is None was not recorded, and is not compared.
 
     Attributes:
         attributes: A digest of the numbers that the step's operations are configured with.
         rates: The optimizers' learning rates, which are part of `step` too.
         settings: The digests of `CallbackSettings`.
+        follows_batch_hook: Whether the first batch's hook had run when the record was taken.
     """
 
     data: int
@@ -42,11 +43,12 @@ class FitRecord:
     arguments: int
     step: int
     weights: int
+    attributes: int | None
+    rates: list[float] | None
+    initial_epoch: int | None
+    settings: dict[str, int] | None
     xla: bool = False
-    attributes: int | None = None
-    rates: list[float] | None = None
-    initial_epoch: int | None = None
-    settings: dict[str, int] = field(default_factory=dict)
+    follows_batch_hook: bool = True
 
     @classmethod
     def of(
@@ -83,12 +85,12 @@ class FitRecord:
         """Return the record that an earlier start left in `folder`, if any."""
         if not (folder / _FILE).exists():
             return None
-        return cls(**read_versioned(folder / _FILE, FORMAT))
+        return cls(**migrations.FIT_RECORD.read(folder / _FILE))
 
     def write(self, folder: Path) -> None:
         """The first record stays, since the checkpoints go back to it."""
         if not (folder / _FILE).exists():
-            write_versioned(folder / _FILE, FORMAT, dataclasses.asdict(self))
+            write_versioned(folder / _FILE, migrations.FIT_RECORD.version, dataclasses.asdict(self))
 
     def compare(self, earlier: Self, script: ScriptRun, expects_other_weights: bool) -> None:
         """Tell the script's run of any difference from the record of an earlier start.
@@ -128,7 +130,7 @@ class FitRecord:
         return changed
 
     def _changed_settings(self, earlier: Self, ignored: Collection[str]) -> list[str]:
-        if earlier.attributes is None:
+        if earlier.settings is None or self.settings is None:
             return []
         names = dict.fromkeys([*earlier.settings, *self.settings])
         changed = (name for name in names if self.settings.get(name) != earlier.settings.get(name))

@@ -79,7 +79,7 @@ class SavedFiles:
         return renamed(stored) if renames else stored
 
     def restore(self, state: Mapping[str, Any], writers: list[Any]) -> None:
-        """`writers` are the callbacks, which a call whose record has format 1 names by their places."""
+        """`writers` are the callbacks. A stored file that names one goes where that callback saves now."""
         renames = self._renames(state)
         for file in self._written() if renames else []:
             moved = Path(_renamed(str(file), renames))
@@ -93,7 +93,7 @@ class SavedFiles:
                 write_atomically(Path(path), content.tobytes())
 
     def _renames(self, state: Mapping[str, Any]) -> dict[str, str]:
-        pairs = ((old, self._parts.get(name, old)) for name, old in state.get("path_parts", {}).items())
+        pairs = ((old, self._parts.get(name, old)) for name, old in state["path_parts"].items())
         return {old: new for old, new in pairs if old != new}
 
     def _note(self, path: str) -> None:

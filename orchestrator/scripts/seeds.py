@@ -78,30 +78,17 @@ class Seeds:
         return original(hashed(function, self._traced_operations[function]))
 
     def state(self) -> dict[str, Any]:
-        """Of the global generators of Python, NumPy, TensorFlow and Keras."""
-        from orchestrator.compat import keras, tensorflow
+        """Return the state of the global generators, and of the draws that stand in for entropy."""
+        from orchestrator.training.global_generators import generator_states
 
-        eager, shared = tensorflow.eager_seed_generator(), keras.global_seed_generator()
-        return {
-            "python": _state_of(random),
-            "numpy": np.random.get_state(legacy=False),
-            "draws": self._stream.draws,
-            "children": dict(self._stream.children),
-            "tensorflow": eager and _state_of(eager),
-            "keras": shared and shared.state.numpy().tolist(),
-        }
+        return generator_states() | {"draws": self._stream.draws, "children": dict(self._stream.children)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        from orchestrator.compat import keras, tensorflow
+        from orchestrator.training.global_generators import restore_generators
 
-        if state["keras"]:
-            keras.global_seed_generator(create=True).state.assign(state["keras"])
-        if state["tensorflow"] and (eager := tensorflow.eager_seed_generator()):
-            _set_state(eager, state["tensorflow"])
-        _set_state(random, state["python"])
-        np.random.set_state(state["numpy"])
+        restore_generators(state)
         self._stream.draws = state["draws"]
-        self._stream.children = dict(state.get("children", {}))
+        self._stream.children = dict(state["children"])
 
 
 @contextlib.contextmanager
@@ -113,12 +100,3 @@ def undisturbed() -> Iterator[None]:
     finally:
         random.setstate(python)
         np.random.set_state(numpy)
-
-
-def _state_of(generator: Any) -> list[Any]:
-    version, words, gaussian = generator.getstate()
-    return [version, np.array(words, np.uint32), gaussian]
-
-
-def _set_state(generator: Any, state: list[Any]) -> None:
-    generator.setstate((state[0], tuple(state[1].tolist()), state[2]))

@@ -166,8 +166,7 @@ class Stream:
         Where the source's state is stored, the epochs between the first and the last are only skimmed.
         """
         lengths = state["lengths"]
-        # The checkpoints of a call whose record has format 1 hold the last epoch's digest alone.
-        digests = [*state.get("earlier_digests", [None] * (len(lengths) - 1)), state["digest"]]
+        digests = [*state["earlier_digests"], state["digest"]]
         is_same = True
         for epoch, (length, digest) in enumerate(zip(lengths, digests, strict=False)):
             skims = state["source"] is not None and 0 < epoch < len(lengths) - 1
@@ -210,7 +209,7 @@ class Stream:
             self._random_states = self._random_states | {str(epoch): random}
 
     def _restore_start(self, state: dict[str, Any], epoch: int) -> None:
-        source_states = {0: state.get("first_source"), len(state["lengths"]) - 1: state["source"]}
+        source_states = {0: state["first_source"], len(state["lengths"]) - 1: state["source"]}
         if (source_state := source_states.get(epoch)) is not None:
             self.source.restore(source_state)
         if str(epoch) in state["random"]:

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 
 from orchestrator.config.schema import Config
-from orchestrator.run.data import as_recorded, prepare_for
+from orchestrator.redaction import without_secrets
+from orchestrator.run.data import prepare_for, require_children_read_alike
+from orchestrator.run.earlier_runs import runs_with_hash
 from orchestrator.run.folds import prepare_folds, trains_all_folds
 from orchestrator.run.matching import can_continue
 from orchestrator.scripts.command import UNSEEN_DATA
@@ -13,6 +15,15 @@ from orchestrator.tracking.lookup import is_in_experiment, runs_tagged
 from orchestrator.tracking.store import RunInfo, Store
 
 _PRESET_MARK = "preset:"
+
+
+def sweeps_alike(store: Store, plan: SweepPlan) -> list[RunInfo]:
+    """Return the experiment's sweeps with these settings, whatever their data and code."""
+    if plan.shared.resume != "auto":
+        return []
+    hashes = [plan.identity(), plan.identity(without_secrets)]
+    runs = runs_with_hash(store, tags.SWEEP, hashes, plan.modules())
+    return [run for run in runs if is_in_experiment(store, run, plan.shared.name)]
 
 
 class SharedData:
@@ -26,10 +37,7 @@ class SharedData:
 
     @classmethod
     def for_plan(cls, store: Store, plan: SweepPlan) -> "SharedData":
-        if plan.shared.resume != "auto":
-            return cls(store)
-        alike = runs_tagged(store, {tags.SWEEP: plan.identity()})
-        alike = [run for run in alike if is_in_experiment(store, run, plan.shared.name)]
+        alike = sweeps_alike(store, plan)
         return cls(store, [run for run in alike if can_continue(store, run)][:1])
 
     def prepare(self, config: Config) -> str:
@@ -53,7 +61,9 @@ class SharedData:
             rows = (fingerprint.partition(",")[0], data.limit, data.folds, data.split_seed, data.group)
             self._scored_rows[_data_settings(config)] = repr(rows)
             return fingerprint
-        dataset = as_recorded(prepare_for(config, self.store), self._continued)
+        dataset = prepare_for(config, self.store, continued=self._continued)
+        for sweep in self._continued:
+            require_children_read_alike(self.store, sweep, config, dataset)
         self._scored_rows[_data_settings(config)] = f"{dataset.fingerprint} {dataset.validation_fingerprint}"
         preset = dataset.preprocessor.preset
         if not preset or any(self._began_without(sweep, config, preset.digest) for sweep in self._continued):

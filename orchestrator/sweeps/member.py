@@ -10,7 +10,7 @@ from orchestrator.errors import UserError
 from orchestrator.files import link_or_copy, whole_folder
 from orchestrator.inference.model_files import HARD_NEGATIVES
 from orchestrator.run import numerics
-from orchestrator.run.data import as_recorded, prepare_for
+from orchestrator.run.data import prepare_for
 from orchestrator.run.history import WAITING
 from orchestrator.run.open_run import OpenRun, started_command
 from orchestrator.run.result import RunResult
@@ -53,7 +53,7 @@ def train_member(
         store = open_store(config.tracking.uri)
         if result := ended_trial(store, trial):
             return result
-        dataset = as_recorded(prepare_for(config, store, describe=False), [store.get_run(trial.parent)])
+        dataset = prepare_for(config, store, describe=False, continued=[store.get_run(trial.parent)])
         try:
             with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
                 if member_round.inheritance:

@@ -3,23 +3,22 @@
 import textwrap
 from collections.abc import Sequence
 
-from orchestrator.config.identity import earlier_rules
 from orchestrator.config.schema import as_dict, flatten, params_of
-from orchestrator.config.user_code import code_hash, earlier_code_hash
+from orchestrator.config.user_code import code_hash
 from orchestrator.files import write_atomically
 from orchestrator.redaction import redact, value_without_secrets
 from orchestrator.reports.page import comparison_page
 from orchestrator.run.history import WAITING
 from orchestrator.run.matching import can_continue, is_seeded_alike
 from orchestrator.run.provenance import command_for, origin_tags
-from orchestrator.sweeps.data import SharedData
+from orchestrator.sweeps.data import SharedData, sweeps_alike
 from orchestrator.sweeps.plan import SweepPlan
 from orchestrator.sweeps.script_sweep import changed_inputs
 from orchestrator.sweeps.trials import Objective, TrialRecord
 from orchestrator.terminal import listed, note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.labels import current_notes, follow_labels
-from orchestrator.tracking.lookup import find_trained_run, is_in_experiment, runs_tagged
+from orchestrator.tracking.lookup import find_trained_run, runs_tagged
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import settle_runs
 from orchestrator.tracking.store import RunInfo, Store, describe
@@ -31,7 +30,7 @@ def settle_source(data: SharedData, plan: SweepPlan) -> SweepPlan:
     """Decide which run `init_from=last` or `best` means. A sweep that this command continues has decided."""
     if not plan.relative_source:
         return plan
-    for run in _alike(data.store, plan):
+    for run in sweeps_alike(data.store, plan):
         if can_continue(data.store, run):
             earlier = plan.with_source(run.tags.get(tags.INITIALISED_FROM))
             if _same(earlier, data.prepare_all(earlier.checked), [run]):
@@ -45,7 +44,7 @@ def open_parent(store: Store, plan: SweepPlan, fingerprints: list[str], override
     """The unfinished sweep that this command started, or else a new one."""
     wanted = identity_tags(plan, fingerprints)
     with store.lock("sweeps"):
-        alike = [run for run in _alike(store, plan) if is_seeded_alike(run, overrides)]
+        alike = [run for run in sweeps_alike(store, plan) if is_seeded_alike(run, overrides)]
         same = _same(plan, fingerprints, alike)
         changes = []
         for run in (run for run in same if can_continue(store, run)):
@@ -67,28 +66,9 @@ def open_parent(store: Store, plan: SweepPlan, fingerprints: list[str], override
         return Recorder.create(store, plan.shared.name, plan.shared.run_name, first_tags, kind="sweep")
 
 
-def _alike(store: Store, plan: SweepPlan) -> list[RunInfo]:
-    """The experiment's sweeps with these settings, whatever their data and code."""
-    if plan.shared.resume != "auto":
-        return []
-    identities = dict.fromkeys([plan.identity(), _earlier_identity(plan)])
-    runs = [run for identity in identities for run in runs_tagged(store, {tags.SWEEP: identity})]
-    return [run for run in runs if is_in_experiment(store, run, plan.shared.name)]
-
-
 def _same(plan: SweepPlan, fingerprints: list[str], runs: list[RunInfo]) -> list[RunInfo]:
-    """Return those of the runs that are this sweep, by this release's hashes or by those of earlier ones."""
     wanted = identity_tags(plan, fingerprints)
-    earlier = wanted | {
-        tags.SWEEP: _earlier_identity(plan),
-        tags.CODE_HASH: earlier_code_hash(plan.modules()),
-    }
-    return [run for run in runs if wanted.items() <= run.tags.items() or earlier.items() <= run.tags.items()]
-
-
-def _earlier_identity(plan: SweepPlan) -> str:
-    with earlier_rules():
-        return plan.identity()
+    return [run for run in runs if wanted.items() <= run.tags.items()]
 
 
 def identity_tags(plan: SweepPlan, fingerprints: list[str]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from orchestrator.config.script import FIT_CALL, Script
 from orchestrator.config.search_path import PACKAGED_CONF, ConfigDir, groups
 from orchestrator.config.seed import is_fresh
 from orchestrator.errors import UserError
-from orchestrator.redaction import HIDDEN, value_without_secrets, without_secrets
+from orchestrator.redaction import HIDDEN, hashed_form, value_without_secrets, without_secrets
 from orchestrator.sweeps.kinds import KINDS
 from orchestrator.sweeps.search import configs_to_check, planned_trials
 from orchestrator.sweeps.space import Choices, Space, as_received, read_space
@@ -151,10 +151,10 @@ class SweepPlan:
     def modules(self) -> dict[str, Path]:
         return dict(sorted(pair for config in self._samples() for pair in modules_of(config).items()))
 
-    def identity(self) -> str:
+    def identity(self, hide: Callable[[Any], Any] = hashed_form) -> str:
         """A hash of all that makes two commands the same sweep, but for the data and the user's code."""
         axes = {key: [axis.values, axis.bounds, axis.log] for key, axis in self._in_order().axes.items()}
-        described = [axes, [_chosen_values(config) for config in self._samples()]]
+        described = [axes, [_chosen_values(config, hide) for config in self._samples()]]
         return hashlib.sha256(json.dumps(without_secrets(described), sort_keys=True).encode()).hexdigest()
 
     def with_secrets(self, choices: Choices) -> Choices:
@@ -257,15 +257,17 @@ def _refuse_another_sweep(old: Config, new: Config) -> None:
         )
 
 
-def _defining_values(config: Config) -> dict[str, Any]:
+def _defining_values(config: Config, hide: Callable[[Any], Any] = hashed_form) -> dict[str, Any]:
     search = flatten(dataclasses.asdict(config.search), "search.")
     adjustable = set(_ADJUSTABLE) - ({"search.trials"} if KINDS[config.search.kind].has_rounds else set())
-    return essential_values(config) | {key: value for key, value in search.items() if key not in adjustable}
+    fixed = {key: value for key, value in search.items() if key not in adjustable}
+    return essential_values(config, hide) | fixed
 
 
-def _chosen_values(config: Config) -> dict[str, Any]:
+def _chosen_values(config: Config, hide: Callable[[Any], Any]) -> dict[str, Any]:
     """Without defaults, so that a key added by a later release does not rename unfinished sweeps."""
     defaults = {name: key.default for name, key in schema_keys().items()}
     if config.script.path and is_fresh(config.seed):
         defaults["seed"] = config.seed  # the sweep drew it, and the command that continues it has none
-    return {key: value for key, value in _defining_values(config).items() if value != defaults.get(key)}
+    values = _defining_values(config, hide)
+    return {key: value for key, value in values.items() if value != defaults.get(key)}

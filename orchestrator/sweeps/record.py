@@ -11,12 +11,11 @@ from orchestrator.config.overrides import key_of
 from orchestrator.credentials.stored_files import RESOLVER, resolve_in_yaml, stored_modules, stored_yaml
 from orchestrator.files import read_versioned, write_atomically, write_versioned
 from orchestrator.redaction import override_without_secrets, redact, value_without_secrets
+from orchestrator.store import migrations
 from orchestrator.sweeps.space import SearchAxis, Space
 from orchestrator.sweeps.trials import Objective, TrialRecord
 
 FORMAT = 1
-MEMBER_FORMAT = 2  # of a trial that has paused or has a source. All others are still written as 1.
-_OF_MEMBERS = ("paused_at", "source", "since")
 FOLDER = "sweep"  # among the parent run's files
 PLAN, OBJECTIVE, CODE, CONF = "plan.json", "objective.json", "code", "conf"
 _OF_ONE_COMMAND = ("search.retry_failed", "tracking.uri")
@@ -70,13 +69,12 @@ class SweepRecord:
     def save_trial(self, trial: TrialRecord) -> None:
         choices = {key: value_without_secrets(key, value) for key, value in trial.choices.items()}
         content = dataclasses.asdict(trial) | {"choices": choices, "error": redact(trial.error)}
-        version = MEMBER_FORMAT if trial.paused_at or trial.since else FORMAT
-        kept = {key: value for key, value in content.items() if version > FORMAT or key not in _OF_MEMBERS}
-        write_versioned(self.folder / "trials" / f"{trial.number}.json", version, kept)
+        file = self.folder / "trials" / f"{trial.number}.json"
+        write_versioned(file, migrations.TRIAL_RECORD.version, content)
 
     def trials(self) -> list[TrialRecord]:
         files = self.folder.glob("trials/*.json")
-        found = [TrialRecord(**read_versioned(file, MEMBER_FORMAT)) for file in files]
+        found = [TrialRecord(**migrations.TRIAL_RECORD.read(file)) for file in files]
         for trial in found:
             trial.evaluations = [(step, score) for step, score in trial.evaluations]
         return sorted(found, key=lambda trial: trial.number)

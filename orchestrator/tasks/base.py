@@ -11,7 +11,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.config.conventions import FIRST, LATEST
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import TARGET, WEIGHT, Field, Rows
 from orchestrator.errors import UserError
@@ -109,7 +108,6 @@ class Task:
 
     # The loop sets these before `build`, and before it traces a step.
     fields: dict[str, Field]
-    conventions = LATEST
     micro_batches = 1
 
     def build(self, setup: TaskSetup) -> None:
@@ -148,7 +146,7 @@ class Task:
         if self._input_scaling is not None:
             return
         # Nothing is known of how a task with its own `inputs` feeds its models.
-        can_inspect = self.conventions != FIRST and not overrides(self, "inputs")
+        can_inspect = not overrides(self, "inputs")
         models = [model for model in self.models.values() if can_inspect and model.built]
         choices = self.scale_images, self.scale_numbers
         self._input_scaling = choose_input_scaling(models, setup.preprocessor, setup.example, *choices)

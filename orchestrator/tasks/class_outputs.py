@@ -1,14 +1,12 @@
 """Read a classifier's output, and give each loss and metric the form that it needs."""
 
-import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 import keras
 import tensorflow as tf
 
 from orchestrator.errors import UserError
-from orchestrator.tasks.losses import family_of, is_from_keras, keras_name, refusal, settings_of
+from orchestrator.tasks.losses import family_of, keras_name, refusal, settings_of
 from orchestrator.tasks.model_graph import Ending, finite_log, log_odds, logits_of, two_columns
 from orchestrator.terminal import warn
 
@@ -16,8 +14,6 @@ from orchestrator.terminal import warn
 _DISTANCES = ("scale_free", "distance", "logarithmic")
 _TAKE_THE_OUTPUT = (*_DISTANCES, "hinge", "categorical_hinge", "cosine", "correlation")
 _SHARPNESS = 50.0
-# Under the first conventions, a loss or metric with such a name gets the second of two probabilities.
-_BINARY_NAME = re.compile("binary|auc|precision|recall|positives|negatives|sensitivity|specificity")
 
 
 class ClassOutputs:
@@ -124,44 +120,6 @@ class ClassOutputs:
             raise refusal(function, "it compares units, and the model has one", "End the model in two units.")
         if counted is not None and counted < self._classes:
             raise refusal(function, f"it has num_classes={counted}, and the data has {self._classes} classes")
-
-
-@dataclass(frozen=True)
-class FirstClassOutputs:
-    """For runs that started under the first conventions: nearly every loss and metric gets a softmax."""
-
-    classes: int
-    is_distribution: bool
-
-    def logits(self, output: tf.Tensor) -> tf.Tensor:
-        return two_columns(logits_of(output, self.is_distribution), self.classes)
-
-    def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
-        return tf.nn.softmax(logits)
-
-    def arguments(
-        self,
-        function: Callable,
-        true: tf.Tensor,
-        logits: tf.Tensor,
-        output: tf.Tensor,
-        soft: tf.Tensor | None = None,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        if not is_from_keras(function):
-            return _own_arguments(true, output, soft, self.classes)
-        name, settings = keras_name(function).lower(), settings_of(function)
-        from_logits = settings.get("from_logits", False)
-        predicted = logits if from_logits else keras.ops.softmax(logits)
-        if name in ("accuracy", "iou", "meaniou"):
-            return true, tf.argmax(logits, axis=1)
-        if "sparse" in name or "generalized" in name:
-            return true, logits if "generalized" in name else predicted
-        one_hot = tf.one_hot(true, self.classes) if soft is None else soft
-        is_binary = _BINARY_NAME.search(name) and settings.get("class_id") is None
-        if self.classes == 2 and is_binary:
-            margin = logits[:, 1:] - logits[:, :1]
-            return one_hot[:, 1:], margin if from_logits else keras.ops.sigmoid(margin)
-        return one_hot, predicted
 
 
 def _own_arguments(

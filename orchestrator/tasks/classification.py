@@ -7,11 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET, Rows
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.tasks.base import Supervised, TaskSetup, has_sample_weights
-from orchestrator.tasks.class_outputs import ClassOutputs, FirstClassOutputs
+from orchestrator.tasks.class_outputs import ClassOutputs
 from orchestrator.tasks.inputs import Choice
 from orchestrator.tasks.losses import (
     family_of,
@@ -86,14 +85,10 @@ class Classification(Supervised):
         self._is_one_unit = is_one_unit
         self.settle_scaling(setup)
         self.is_distribution = len(shape) == 2 and sums_to_one(output)
-        self._outputs: ClassOutputs | FirstClassOutputs
-        if self.conventions == FIRST:
-            self._outputs = FirstClassOutputs(self.classes, self.is_distribution)
-        else:
-            ending = ending_of(self.model, self.inputs(setup.example))
-            self._outputs = ClassOutputs(
-                self.classes, is_one_unit, self.is_distribution, ending, self.loss, self.metrics.values()
-            )
+        ending = ending_of(self.model, self.inputs(setup.example))
+        self._outputs = ClassOutputs(
+            self.classes, is_one_unit, self.is_distribution, ending, self.loss, self.metrics.values()
+        )
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
         output = self.model(self.inputs(batch), training=training)
@@ -107,7 +102,7 @@ class Classification(Supervised):
         predicted = self._predicted(logits, true.dtype)
         ignored = settings_of(self.loss).get("ignore_class") if self.loss else None
         measures = {
-            "loss": Sum.of(losses, None if ignored is None or self.conventions == FIRST else true != ignored),
+            "loss": Sum.of(losses, None if ignored is None else true != ignored),
             "accuracy": Sum.of(predicted == true),
             "predicted": predicted,
             "true": true,

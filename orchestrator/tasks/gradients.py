@@ -45,8 +45,7 @@ def mean_gradients(
 ) -> tuple[dict[str, Sum], Gradients]:
     """Traced. The batch's sums, and the gradients of its mean loss as the optimizer scales that."""
     variables = trainable_variables(models)
-    # The mean is taken over all replicas below, so Keras must not divide by their number too. Runs under the
-    # first conventions, whose optimizers sum last, were trained with both divisions.
+    # The mean is taken over all replicas below, so Keras must not divide by their number too.
     loss_scope = undivided_losses if expects_summed_gradients(optimizer) else contextlib.nullcontext
 
     def differentiate(part: Tensors, part_seed: tf.Tensor) -> tuple[dict[str, Sum], list[tf.Tensor | None]]:

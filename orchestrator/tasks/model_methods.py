@@ -9,7 +9,6 @@ import tensorflow as tf
 
 from orchestrator.compat.keras_graph import compile_arguments, forget_compiled_metrics
 from orchestrator.config.checks import require
-from orchestrator.config.conventions import FIRST
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Supervised, Task, overrides
 from orchestrator.tasks.losses import is_from_keras, keras_name, make_loss, make_metrics, settings_of
@@ -22,7 +21,7 @@ _METHODS = (*_USABLE, "predict_step", "fit", "make_train_function")
 
 def own_methods(task: Task, model: keras.Layer) -> list[str]:
     """Those of `_METHODS` that the user wrote on `model`, and that the run does not ignore."""
-    if task.conventions == FIRST or not isinstance(model, keras.Model):
+    if not isinstance(model, keras.Model):
         return []
     names = (name for name in _METHODS if name not in task.ignore_methods)
     return [name for name in names if not is_from_keras(getattr(model, name))]
@@ -36,7 +35,7 @@ def use_model_methods(task: Task, replicas: int, micro_batches: int) -> None:
     """
     is_valid = all(name in _METHODS for name in task.ignore_methods)
     require(is_valid, "task.ignore_methods", task.ignore_methods, f"a list of some of {', '.join(_METHODS)}")
-    for model in task.models.values() if task.conventions != FIRST else ():
+    for model in task.models.values():
         own = own_methods(task, model)
         if "compile" not in task.ignore_methods and (found := _disagreement(task, model)):
             raise _refusal(task, model, ["compile"], found)

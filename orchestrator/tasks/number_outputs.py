@@ -26,7 +26,6 @@ _LINK_FOR = {
     "focal": "softmax",
     "poisson": "exponential",
 }
-_RELATIVE_LOSSES = ("percentage", "logarithmic", "poisson")
 _SCORES = ("hinge", "categorical_hinge", "cosine")
 _ACROSS_COLUMNS = ("categorical", "focal", "categorical_hinge", "cosine", "one_hot_label")
 _UNIT_RANGE = ("targets from 0 to 1", lambda values: (values >= 0) & (values <= 1))
@@ -135,12 +134,6 @@ def choose_number_outputs(
         cause = f"{name} is your own loss" if ending.is_linear else "the model does not end in a linear layer"
         note(f"The target is not standardised, as {cause} (task.standardize).")
     return NumberOutputs("own units", gives_probabilities=ending.is_probability)
-
-
-def first_number_outputs(loss: Callable) -> NumberOutputs:
-    """For runs that started under the first conventions, whose output is always standardised."""
-    is_relative = any(word in type(loss).__name__.lower() for word in _RELATIVE_LOSSES)
-    return NumberOutputs("standardised", loss_in_units=is_relative, exact_targets=False)
 
 
 def _check(function: Callable, targets: Targets, is_loss: bool) -> None:

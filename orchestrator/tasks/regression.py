@@ -5,7 +5,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from orchestrator.config.conventions import FIRST
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Supervised, TaskSetup, has_sample_weights
@@ -13,7 +12,7 @@ from orchestrator.tasks.inputs import Choice, Units
 from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, rmse, row_losses
 from orchestrator.tasks.model_graph import ending_of
 from orchestrator.tasks.model_methods import own_methods
-from orchestrator.tasks.number_outputs import Targets, choose_number_outputs, first_number_outputs
+from orchestrator.tasks.number_outputs import Targets, choose_number_outputs
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 from orchestrator.terminal import count, note
 
@@ -54,9 +53,6 @@ class Regression(Supervised):
             )
         self.settle_scaling(setup)
         self._units = Units(setup.preprocessor.target_mean, setup.preprocessor.target_scale)
-        if self.conventions == FIRST and self.standardize == "auto":
-            self._outputs = first_number_outputs(self.loss)
-            return
         ending = ending_of(self.model, self.inputs(setup.example))
         targets = Targets(setup.splits, self._units, self.width)
         standardize = self.standardize

@@ -43,7 +43,7 @@ class Delivery:
         journal_size = folder.journal.stat().st_size if folder.journal.exists() else 0
         self._offset: int = min(sent.get("offset", 0), journal_size)
         self._files: dict[str, Stamp] = sent.get("files", {})
-        # Earlier releases kept the model among the run's artifacts, and such a run goes on doing so.
+        # A model that is among the artifacts stays there, as on a server without logged models.
         self._mirrors_model = any(map(is_in_model, self._files))
         self._is_model_registered = False
         self._run: Any = None  # as MLflow had it when this began, or after the last failure

@@ -8,9 +8,10 @@ import time
 from collections.abc import Mapping
 from typing import Any, Self
 
-from orchestrator.errors import RunFailed
-from orchestrator.files import refuse_newer_format, remove_unfinished
+from orchestrator.errors import RunFailed, refuse_newer_format
+from orchestrator.files import remove_unfinished
 from orchestrator.redaction import redact
+from orchestrator.store import migrations
 from orchestrator.terminal import note, warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.artifacts import Artifacts, stamps
@@ -21,7 +22,7 @@ from orchestrator.tracking.run_folder import RunBusy, RunFolder
 from orchestrator.tracking.store import STALE_AFTER_S, RunInfo, Store, describe
 from orchestrator.tracking.trust import mark_as_downloaded
 
-FORMAT = 2  # 2 has its model as a logged model, and no longer among its artifacts
+FORMAT = migrations.RUN_VERSION
 _WAIT_WHEN_STOPPED_S = 3.0
 _LONGEST_NAME = 250
 

@@ -16,7 +16,7 @@ FORKED_AT = "forked_at_step"
 INITIALISED_FROM = "initialised_from"
 RERUN_OF = "rerun_of"
 SCALING = "orchestrator.scaling"  # JSON: how the inputs and targets of its weights are scaled
-CONVENTIONS = "orchestrator.conventions"  # see config/conventions.py
+READING = "orchestrator.reading"  # JSON: digests of its files, of the code that read them and of its rows
 
 # Sweeps
 SWEEP = "orchestrator.sweep"  # on a sweep's parent run: its identity

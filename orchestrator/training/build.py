@@ -11,9 +11,9 @@ import keras
 import tensorflow as tf
 
 from orchestrator.compat.keras import layers_of
-from orchestrator.config.conventions import FIRST, LATEST
+from orchestrator.config.checks import require
 from orchestrator.config.schema import Config
-from orchestrator.config.targets import TARGET
+from orchestrator.config.targets import COMMON_TASK_KEYS, TARGET
 from orchestrator.config.user_code import import_object
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import Rows
@@ -51,7 +51,6 @@ def build_task(
     splits: Mapping[str, Rows],
     example: Tensors,
     strategy: Any,
-    conventions: int = LATEST,
     loads_preset: bool = True,
 ) -> Task:
     """Without `loads_preset` a pretrained encoder needs no files, and a checkpoint must give its weights."""
@@ -61,11 +60,7 @@ def build_task(
         import_object(section[TARGET]) for section in (config.task, config.model, config.optimizer)
     )
     keras.utils.set_random_seed(config.seed)
-    task = _call("task", task_type, config.task)
-    if not isinstance(task, Task):
-        raise UserError(
-            f"task.{TARGET} must be a subclass of orchestrator.Task, and {config.task[TARGET]} is not."
-        )
+    task = _make_task(task_type, config.task)
     has_own_step = overrides(task, "train_step")
     if preprocessor.weight_column and not _applies_weights(type(task)):
         raise UserError(
@@ -98,14 +93,14 @@ def build_task(
             optimizer = keras.optimizers.LossScaleOptimizer(optimizer)
         return optimizer
 
-    task.fields, task.conventions = fields, conventions
+    task.fields = fields
     if preprocessor.preset and preprocessor.preset.tokenizer and config.trainer.fast_paths:
         task.suits_xla = False  # each batch has another number of tokens
     with strategy.scope():
         setup = TaskSetup(preprocessor, splits, example, make_model, make_optimizer)
         task.build(setup)
         _check(task, config, has_own_step)
-        if strategy.num_replicas_in_sync > 1 and conventions > FIRST:
+        if strategy.num_replicas_in_sync > 1:
             for optimizer in task.optimizers.values():  # also those that the task has made itself
                 for_replicas(optimizer)
         if overrides(task, "measure") and not all(model.built for model in task.models.values()):
@@ -116,6 +111,26 @@ def build_task(
         use_model_methods(task, strategy.num_replicas_in_sync, config.trainer.accumulate or 1)
         if not has_own_step and (variables := trainable_variables(task.models.values())):
             next(iter(task.optimizers.values())).build(variables)
+    return task
+
+
+def _make_task(task_type: Any, section: Mapping[str, Any]) -> Task:
+    """The keys that every task has are set as attributes, unless the constructor names them."""
+    named = inspect.signature(task_type).parameters
+    common = {key: section[key] for key in COMMON_TASK_KEYS if key in section and key not in named}
+    task = _call("task", task_type, {key: value for key, value in section.items() if key not in common})
+    if not isinstance(task, Task):
+        raise UserError(
+            f"task.{TARGET} must be a subclass of orchestrator.Task, and {section[TARGET]} is not."
+        )
+    for key, value in common.items():
+        if value is None:
+            continue
+        if key != "ignore_methods":
+            require(value == "auto" or type(value) is bool, f"task.{key}", value, "auto, true or false")
+        if key == "standardize" and not hasattr(task, key):
+            require(value is not False, "task.standardize", "false", "true, unless the task is a regression")
+        setattr(task, key, value)
     return task
 
 

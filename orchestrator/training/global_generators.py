@@ -1,6 +1,7 @@
 """The state of the generators behind `random`, `np.random`, and eager `tf.random` and `keras.random`."""
 
 import random
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,33 +11,34 @@ from orchestrator.compat.tensorflow import eager_seed_generator
 
 
 def generator_states() -> dict[str, Any]:
-    """Each generator's state as JSON values, by its library."""
-    name, words, *rest = np.random.get_state()
-    states = {"python": _state_of(random), "numpy": [name, np.asarray(words).tolist(), *rest]}
-    if eager := eager_seed_generator():
-        states["tensorflow"] = _state_of(eager)
-    if shared := global_seed_generator():
-        states["keras"] = shared.state.numpy().tolist()
-    return states
+    """Return each generator's state by its library, or None for one that does not exist yet."""
+    eager = eager_seed_generator()
+    shared = global_seed_generator()
+    return {
+        "python": _state_of(random),
+        "numpy": np.random.get_state(legacy=False),
+        "tensorflow": eager and _state_of(eager),
+        "keras": shared and shared.state.numpy().tolist(),
+    }
 
 
-def restore_generators(states: dict[str, Any]) -> None:
-    """Set those generators that `states` has."""
-    if "keras" in states:  # first, because making it draws from Python's
+def restore_generators(states: Mapping[str, Any]) -> None:
+    """Set those generators that have a state."""
+    if states.get("keras"):  # first, because making it draws from Python's
         global_seed_generator(create=True).state.assign(states["keras"])
-    if "tensorflow" in states:
-        _set_state(eager_seed_generator(), states["tensorflow"])
-    if "python" in states:
+    if states.get("tensorflow") and (eager := eager_seed_generator()):
+        _set_state(eager, states["tensorflow"])
+    if states.get("python"):
         _set_state(random, states["python"])
-    if "numpy" in states:
-        np.random.set_state(tuple(states["numpy"]))
+    if states.get("numpy"):
+        np.random.set_state(states["numpy"])
 
 
 def _state_of(generator: Any) -> list[Any]:
     version, words, gaussian = generator.getstate()
-    return [version, list(words), gaussian]
+    return [version, np.array(words, np.uint32), gaussian]
 
 
 def _set_state(generator: Any, state: list[Any]) -> None:
     version, words, gaussian = state
-    generator.setstate((version, tuple(words), gaussian))
+    generator.setstate((version, tuple(map(int, words)), gaussian))

@@ -9,9 +9,11 @@ import pytest
 
 import orchestrator
 from orchestrator.config.compose import compose
-from orchestrator.config.identity import identify
+from orchestrator.config.identity import essential_values, modules_of, settings_hash
 from orchestrator.diagnostics.source import surroundings
 from orchestrator.diagnostics.stacks import Line
+from orchestrator.redaction import without_secrets
+from orchestrator.run.earlier_runs import earlier_code_hash
 from orchestrator.tracking import tags
 from orchestrator.tracking.session import open_store
 from orchestrator.training.python_state import PythonState
@@ -162,11 +164,12 @@ def test_an_unfinished_run_under_the_earlier_hashes_is_found_by_its_command(proj
     (project / "stop").touch()
     cli(*OWN)
     (run_id,) = run_ids()
-    earlier = identify(compose(OWN), "").as_earlier()
-    assert earlier.settings != run_info(run_id).tags[tags.SETTINGS_HASH]
+    config = compose(OWN)
+    earlier = settings_hash(config, essential_values(config, without_secrets))
+    assert earlier != run_info(run_id).tags[tags.SETTINGS_HASH]
     client = open_store().client
-    client.set_tag(run_id, tags.SETTINGS_HASH, earlier.settings)
-    client.set_tag(run_id, tags.CODE_HASH, earlier.code)
+    client.set_tag(run_id, tags.SETTINGS_HASH, earlier)
+    client.set_tag(run_id, tags.CODE_HASH, earlier_code_hash(modules_of(config)))
     (project / "stop").unlink()
     assert orchestrator.train(OWN).id == run_id
     assert tags.CODE_CHANGED not in run_info(run_id).tags

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.data.formats import data_file, encodings, json_document
+from orchestrator.data.formats import data_file, json_document
 from orchestrator.data.tables import pieces
 from tests.data.preparing import (
     contents,
@@ -233,9 +233,8 @@ def test_valid_utf8_is_never_refused_or_guessed_at(odd):
     assert counts(dataset) == (2, 0, 0) and not dataset.preprocessor.reading.guesses
 
 
-def test_a_run_keeps_its_guess_when_the_library_would_guess_otherwise(monkeypatch):
+def test_a_run_keeps_its_guess_for_a_file_that_is_too_short_to_tell():
     first = prepared(write("a.csv", "x,tree\n1,참나무\n2,느릅나무\n", "cp949"), **ALL).preprocessor
-    monkeypatch.setattr(encodings, "_detected", lambda _: "cp1252")
     assert prepared("a.csv", preprocessor=first, cache_dir="other", **ALL).preprocessor == first
     [(table, _)] = first.read(write("b.csv", "x,note\n1,솔\n", "cp949"))
     assert table["note"].to_pylist() == ["솔"]

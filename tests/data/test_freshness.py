@@ -128,13 +128,13 @@ def test_a_step_that_reads_in_native_code_is_watched_by_the_paths_in_its_code(ca
     assert raw_values(prepared("data.csv", **STEP)) == pytest.approx([0, 3, 6], abs=1e-5)
 
 
-def test_data_keeps_the_fingerprint_that_a_stored_run_has():
+def test_data_is_known_by_the_fingerprint_that_leaves_out_the_side_files():
     module(SCALING_STEP)
     write("factor", "1")
     plain = prepared(numbers_csv(), target="y").fingerprint
     settings = DataSettings(path="data.csv", **STEP)
     assert prepare(settings).fingerprint != plain
-    assert prepare(settings, is_grandfathered=lambda found: found == plain).fingerprint == plain
+    assert prepare(settings).under_fingerprint(plain).fingerprint == plain
 
 
 def test_an_indexed_source_that_draws_at_random_is_warned_of():

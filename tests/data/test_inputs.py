@@ -1,9 +1,6 @@
 """Columns that are not what they seem, and the last checks of what a model would learn."""
 
-import json
 import random
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -11,14 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from orchestrator.config.compose import compose
-from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.data.tables.pieces import FIRST_RULES
-from orchestrator.errors import UserError
-from orchestrator.run.data import prepare_for
-from orchestrator.tracking import tags
 from tests.data.preparing import (
-    counts,
     csv_text,
     everything,
     labels,
@@ -191,49 +181,3 @@ def test_an_input_that_gives_the_target_away_is_named(case):
     y = sorted(row % 3 if kind == "class" else random.random() for row in range(120))
     warnings = prepared(table("hint", list(map(cell, y)), y), target_kind=kind, **ALL).warnings()
     assert [warning.startswith("hint alone gives") for warning in warnings] == [True] * leaks
-
-
-def of_the_first_rules(path, **settings):
-    """A preprocessor as format 1 stored it, which has none of the later fields."""
-    folder = prepared(path, **settings).folder
-    stored = json.loads((folder / "preprocessor.json").read_bytes())
-    for part in (stored["reading"], stored["target"], *stored["columns"]):
-        for key in ("rules", "guesses", "comment", "keeps_structs", "form", "ranges", "most", "aliases"):
-            part.pop(key, None)
-    return Preprocessor.load(write("old/preprocessor.json", json.dumps(stored | {"format": 1})).parent)
-
-
-def test_a_run_of_the_first_rules_keeps_its_splits_its_columns_and_its_encoding():
-    rows = [(index, 20240101 + index % 9, f"{index % 2}0°C") for index in range(30)]
-    content = csv_text([("n", "day", "y"), *rows])
-    old = of_the_first_rules(write("a.csv", content), inputs=["n", "day"], kinds=["day:number"], **ALL)
-    write("set/학습.csv", content, "cp1252"), write("set/시험.csv", content, "cp1252")
-    dataset = prepared("set", preprocessor=old, **ALL)
-    assert counts(dataset) == (60, 0, 0) and dataset.preprocessor.kinds == {"n": "number", "day": "number"}
-    assert (
-        dataset.preprocessor.classes == ["00°C", "10°C"] and dataset.preprocessor.reading.rules == FIRST_RULES
-    )
-
-
-def test_a_run_of_the_first_rules_keeps_its_one_class_and_its_black_images():
-    for name in ("set/train/1.tif", "other/train/1.tif", "other/zoo/1.tif"):
-        Image.fromarray(np.full((2, 2), 0.4, "f4")).save(write(name, b""))
-    old = of_the_first_rules("other", validation_fraction=0)
-    dataset = prepared("set", preprocessor=old, validation_fraction=0)
-    assert labels(dataset) == ["train"] and not everything(dataset.splits["train"])["image"].any()
-
-
-def test_the_same_command_finds_the_data_of_an_unfinished_run_that_a_new_run_refuses(monkeypatch):
-    old = of_the_first_rules(numbers_csv(), **ALL)
-    path = write("one.csv", "x,y\n1.5,odd\n4.5,odd\n")
-    fingerprint = prepared(path, preprocessor=old, **ALL).fingerprint
-    run = SimpleNamespace(tags={tags.DATA_FINGERPRINT: fingerprint}, has_ended=False)
-    monkeypatch.setattr("orchestrator.run.data.runs_tagged", lambda *_: [run])
-    monkeypatch.setattr("orchestrator.run.data.fetch", lambda *_: Path("old"))
-    config = compose(
-        ["+experiment=table", "data.path=one.csv", "data.target=y", "data.validation_fraction=0"]
-    )
-    assert prepare_for(config, None).preprocessor.reading.rules == FIRST_RULES
-    run.has_ended = True
-    with pytest.raises(UserError, match="two classes"):
-        prepare_for(config, None)

@@ -59,7 +59,7 @@ def test_skipped_rows_are_counted_and_written_aside():
         "a.csv",
         b"x,y\n1,a\n2\n3,\n4,b\nx,y\n\xec\x95\x88\xeb\x85\x95\xec\x95\x88\xec\x95\x88\xec\x95\x88,a\n\xff,b\n",
     )
-    summary = prepared(path, on_bad_row="skip", **ALL).summary()
+    summary = prepared(path, on_bad_row="skip", encoding="utf-8", **ALL).summary()
     with open(summary["set_aside_file"], encoding="utf-8") as file:
         aside = {row["place"]: row["reason"] for row in map(json.loads, file)}
     assert aside == {

@@ -7,11 +7,9 @@ predictions that the finished one made, and its export (less the export's copy o
 
 import csv
 import json
-from pathlib import Path
 
 import pytest
 
-from orchestrator.data.columns.preprocessor import Preprocessor
 from tests.release.project import curves, run_named, unpack
 
 
@@ -40,6 +38,7 @@ def test_a_stored_unfinished_run_is_continued_by_its_command(stored, cli):
     done = cli(*json.loads(run_named("unfinished").data.tags["orchestrator.overrides"]))
     step = {"formats-1": 3, "formats-2": 4}[stored]
     assert f"Continuing unfinished from step {step}" in done.stderr
+    assert "no longer bit-exact" in done.stderr
     assert ("kernels was unrecorded" in done.stderr) == (stored == "formats-1")
     # Close rather than equal: this may be another processor.
     continued, finished = (dict(curves(run_named(name))["val/loss"]) for name in ("unfinished", "finished"))
@@ -55,5 +54,3 @@ def test_a_stored_sweep_is_compared_used_and_widened(cli, cli_process):
     done = cli_process("resume", "table-sweep-1", "optimizer.learning_rate=0.01,0.1")
     assert "Finished table-sweep-1 (399e4148efaa): 3 finished." in done.stdout
     assert done.stderr.count("finished at step") == 1
-    stored = list(Path().glob(".orchestrator/runs/*/files/preprocessor"))
-    assert stored and all(Preprocessor.load(folder).reading.has_first_rules for folder in stored)

@@ -59,9 +59,7 @@ def test_a_stored_diagnosis_and_a_stored_population_are_shown(stored, cli):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("archive", "name"), [(ARCHIVE, "table"), ("project-0.1.0", "binary")])
-def test_a_stored_run_is_rerun_with_its_lengths_and_under_its_rules(workdir, cli, archive, name):
-    unpack(archive)
+def test_a_stored_run_is_rerun_with_its_lengths(stored, cli):
     # Close rather than identical: this may be another processor.
-    assert cli("rerun", name, "run_name=anew").returncode in (0, 3)
-    assert not list(differences(curves(run_named(name)), curves(run_named("anew"))))
+    assert cli("rerun", "table", "run_name=anew").returncode in (0, 3)
+    assert not list(differences(curves(run_named("table")), curves(run_named("anew"))))

@@ -6,6 +6,7 @@ import pytest
 import orchestrator
 from orchestrator.errors import Stopped, UserError
 from orchestrator.run.matching import can_continue
+from orchestrator.store import migrations
 from orchestrator.tracking.lookup import find_run
 from orchestrator.tracking.recorder import Recorder
 from orchestrator.tracking.session import open_store
@@ -235,12 +236,11 @@ def test_a_resumed_run_keeps_the_cpu_kernels_that_it_started_with(workdir, cli_p
 
 
 def test_a_checkpoint_of_a_newer_format_is_refused(workdir, stop_early, monkeypatch):
-    from orchestrator.checkpoints import file as checkpoint_file
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoint_file, "_FORMAT_OF_ONE_FILE", checkpoint_file.FORMAT + 1)
+        patch.setattr(migrations, "CHECKPOINT", migrations.Format([*migrations.CHECKPOINT.steps, dict]))
         run_id = stop_early(QUICK)
-    with pytest.raises(UserError, match=f"format version {checkpoint_file.FORMAT + 1}"):
+    with pytest.raises(UserError, match=f"format version {migrations.CHECKPOINT.version + 1}"):
         orchestrator.train(QUICK)
     assert (
         json.loads(next(workdir.glob(f"mlruns/*/{run_id}/artifacts/checkpoints/index.json")).read_text())[

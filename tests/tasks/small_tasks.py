@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.config.conventions import LATEST
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.numeric import NumberTarget, VectorColumn
@@ -26,7 +25,7 @@ def dense(units, activation=None, *more):
     return keras.Sequential([keras.Input([4]), layer, *more])
 
 
-def build(task, model, y, images=False, conventions=LATEST):
+def build(task, model, y, images=False):
     """Build the task on `model`, and return its batch. Whole-number `y` are classes."""
     if y.dtype.kind == "i":
         target, stored = ClassTarget("y", [str(label) for label in range(y.max() + 1)]), y.astype("int32")
@@ -38,7 +37,7 @@ def build(task, model, y, images=False, conventions=LATEST):
     column = ImageColumn("x", shape=(6, 6, 3)) if images else VectorColumn("x", X_MEAN, X_SCALE, length=4)
     arrays = ({"image": PIXELS} if images else {"numbers": X}) | {"target": stored}
     preprocessor, batch = Preprocessor([column], target), as_tensors(arrays)
-    task.fields, task.conventions = preprocessor.fields, conventions
+    task.fields = preprocessor.fields
     setup = TaskSetup(preprocessor, {"train": ArrayRows(arrays)}, batch, lambda **_: model, lambda: None)
     task.build(setup)
     task.settle_scaling(setup)

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from orchestrator.config.conventions import FIRST
 from orchestrator.config.targets import plain_name
 from orchestrator.errors import UserError
 from orchestrator.tasks.classification import Classification
@@ -140,10 +139,3 @@ def test_a_losses_own_arguments_count(arguments):
     task = Classification({"_target_": "keras.losses.SparseCategoricalCrossentropy", **arguments})
     expected = keras_loss(dense(3), keras.losses.SparseCategoricalCrossentropy(**arguments), THREE)
     assert scores(task, build(task, dense(3), THREE))["loss"] == pytest.approx(expected, rel=1e-5)
-
-
-def test_a_run_under_the_first_conventions_still_gives_a_hinge_loss_the_softmax():
-    task = Classification("squared_hinge")
-    batch = build(task, dense(3), THREE, conventions=FIRST)
-    expected = keras_loss(dense(3, "softmax"), "squared_hinge", np.eye(3, dtype="float32")[THREE])
-    assert scores(task, batch)["loss"] == pytest.approx(expected, rel=1e-5)

@@ -4,7 +4,6 @@ import pytest
 from keras import layers
 
 import orchestrator
-from orchestrator.config.conventions import FIRST
 from orchestrator.errors import UserError
 from orchestrator.tasks.classification import Classification
 from tests.tasks.small_tasks import PIXELS, ROWS, X_MEAN, X_SCALE, X, build
@@ -90,9 +89,3 @@ def test_a_normalization_that_was_never_adapted_changes_nothing():
     task = Classification()
     build(task, after(layers.Normalization()), LABELS)
     assert task.scaling() == {"numbers": "standardised"}
-
-
-def test_a_run_under_the_first_conventions_keeps_its_scaled_images():
-    task = Classification()
-    batch = build(task, after(layers.Rescaling(1 / 255)), LABELS, images=True, conventions=FIRST)
-    assert np.allclose(task.inputs(batch), PIXELS / 255)

@@ -4,7 +4,6 @@ import pytest
 import tensorflow as tf
 
 import orchestrator
-from orchestrator.config.conventions import FIRST
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import overrides
 from orchestrator.tasks.classification import Classification
@@ -97,10 +96,6 @@ def test_a_compile_that_agrees_with_the_config_is_accepted():
     assert not overrides(
         prepared(Classification(metrics=["AUC"]), compiled(3, metric="AUC"))[0], "train_step"
     )
-
-
-def test_a_run_of_the_first_conventions_goes_without_the_models_step():
-    assert not overrides(prepared(Classification(), OwnStep(3), conventions=FIRST)[0], "train_step")
 
 
 @pytest.mark.slow

@@ -4,7 +4,6 @@ import pytest
 import tensorflow as tf
 
 import orchestrator
-from orchestrator.config.conventions import FIRST
 from orchestrator.errors import UserError
 from orchestrator.tasks.regression import Regression
 from tests.tasks.small_tasks import ROWS, X, build, dense, keras_loss, scores
@@ -139,13 +138,6 @@ def test_a_subclass_with_its_own_measure_must_say_what_its_model_learns():
     task = Mine(standardize=True)
     build(task, dense(1, "leaky_relu"), GRAMS)
     assert task.scaling()["target"] == "standardised"
-
-
-def test_a_run_under_the_first_conventions_keeps_its_standardised_target():
-    task, model = Regression("huber"), dense(1, "sigmoid")
-    batch = build(task, model, GRAMS, conventions=FIRST)
-    assert scores(task, batch)["loss"] == pytest.approx(keras_loss(model, "huber", batch["target"][:, None]))
-    assert np.allclose(task.predict(batch)["value"], model(X)[:, 0] * GRAMS.std() + GRAMS.mean())
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from orchestrator.data.fields import SPLITS
 from orchestrator.data.tables import names
 from orchestrator.data.tables.arrays import trimmed
 from orchestrator.data.tables.names import tidy
-from orchestrator.data.tables.pieces import CountedPiece, Origin, ReadOptions
+from orchestrator.data.tables.pieces import CountedPiece, Origin
 from orchestrator.errors import UserError
 from orchestrator.terminal import listed
 
@@ -128,7 +128,7 @@ def require_learnable(job: Job, target: ClassTarget, counts: Mapping[str, Counte
     """
     settings = job.settings
     trained = [group[0] for group in target.merged(counts["train"])]
-    require_two_classes(target.name, trained, job.options)
+    require_two_classes(target.name, trained)
     known = set(map(target.identity, trained))
     for split in SPLITS[1:]:
         unknown = Counter(
@@ -157,8 +157,8 @@ def require_learnable(job: Job, target: ClassTarget, counts: Mapping[str, Counte
             )
 
 
-def require_two_classes(target: str | None, classes: Sequence[str], options: ReadOptions) -> None:
-    if len(classes) == 1 and not options.has_first_rules:
+def require_two_classes(target: str | None, classes: Sequence[str]) -> None:
+    if len(classes) == 1:
         raise UserError(
             f"Every training row has the same {target}, {classes[0]!r}, and a classifier needs two classes.\n"
             "Check data.target and data.limit. Images and text files need one folder for each class."

@@ -25,7 +25,7 @@ from orchestrator.data.build.write import write_store
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.target import Target
 from orchestrator.data.columns.text import TextColumn, Tokenizer
-from orchestrator.data.dataset import SET_ASIDE_FILE, Report
+from orchestrator.data.dataset import SET_ASIDE_FILE, Report, rows_digest
 from orchestrator.data.presets.preset import Preset
 from orchestrator.data.sources.files import File
 from orchestrator.data.sources.fingerprint import digest_of, file_digest, file_states
@@ -93,7 +93,8 @@ def _run_passes(job: Job, order: Order, own: Parts | None, call: SourceCall | No
     if images:
         fingerprint = digest_of([fingerprint, images.digest])
     job.remarks.extend(call.remarks() if call else [])
-    own_code = _own_code(job, source, call, fingerprint)
+    own_code = _own_code(job, source, call)
+    without_side_files = fingerprint
     if settings.transform:
         # The step's output is not hashed, so what it reads has to tell one run's data from another's.
         files = own_code.files[settings.transform]
@@ -123,21 +124,22 @@ def _run_passes(job: Job, order: Order, own: Parts | None, call: SourceCall | No
         images.save(job.folder)
     if own_code.files:
         own_code.save(job.folder)
-    _finish(job, order, plan.ignored, fingerprint, validation)
+    _finish(job, order, plan.ignored, [without_side_files, fingerprint], validation)
 
 
-def _own_code(job: Job, source: Source, call: SourceCall | None, fingerprint: str) -> OwnCode:
+def _own_code(job: Job, source: Source, call: SourceCall | None) -> OwnCode:
     rows, is_random = (call.digest(), call.is_random()) if call else (None, False)
     seen = {call.function: call.seen} if call else {}
     if step := job.settings.transform:
         seen[step] = job.seen_by_step
     files = {name: SideFiles.of(name, seen[name], source.all_files, job.folder.parent) for name in seen}
-    return OwnCode(files, rows, is_random, fingerprint)
+    return OwnCode(files, rows, is_random)
 
 
 def _read_options(settings: DataSettings, given: Preprocessor | None) -> ReadOptions:
-    """An earlier run keeps its rules, and the encodings that it guessed."""
+    """An earlier run keeps the encodings that it guessed, and the structs that it took whole."""
     earlier = given.reading if given else ReadOptions()
+    has_struct_inputs = given is not None and earlier.keeps_structs and not given.transform
     return ReadOptions(
         wanted=[
             *(settings.inputs or ()),
@@ -152,13 +154,15 @@ def _read_options(settings: DataSettings, given: Preprocessor | None) -> ReadOpt
         quoted=settings.quoted,
         sheet=settings.sheet,
         comment=settings.comment,
-        keeps_structs=bool(settings.transform),
+        keeps_structs=bool(settings.transform) or has_struct_inputs,
         guesses=earlier.guesses,
-        rules=earlier.rules,
     )
 
 
-def _finish(job: Job, order: Order, ignored: dict[str, str], fingerprint: str, validation: str) -> None:
+def _finish(
+    job: Job, order: Order, ignored: dict[str, str], fingerprints: list[str], validation: str
+) -> None:
+    """`fingerprints` are those of the files, without and with the side files of the preparation step."""
     if job.set_aside:
         job.bad_rows_file.replace(job.folder / SET_ASIDE_FILE)
     beyond_limit = int((job.roles == BEYOND_LIMIT).sum())
@@ -168,24 +172,25 @@ def _finish(job: Job, order: Order, ignored: dict[str, str], fingerprint: str, v
     seconds = time.monotonic() - order.started
     remarks = list(dict.fromkeys(job.remarks))
     layout, left_out = ". ".join(job.findings.layouts), job.findings.left_out[:_MOST_LEFT_OUT]
-    if job.options.has_first_rules:
-        remarks.append(
-            "The data is read by the rules that this run started with. A new run may read it otherwise."
-        )
     report = Report(
         job.rows_read, job.set_aside, beyond_limit, seconds, ignored, remarks, job.warnings, layout, left_out
     )
+    sizes = {
+        path.name: path.stat().st_size
+        for path in job.folder.iterdir()
+        if path.is_file() and path.name != SET_ASIDE_FILE
+    }
+    content = fingerprints[-1]
+    validations = {each: digest_of([each, validation]) for each in fingerprints}
     manifest = {
-        "fingerprint": _with_layout(fingerprint, job, order.source),
-        "content_fingerprint": fingerprint,
-        "validation_fingerprint": digest_of([fingerprint, validation]),
+        "fingerprint": _with_layout(content, job, order.source),
+        "content_fingerprint": content,
+        "validation_fingerprint": validations[content],
+        "partial_fingerprints": validations,
+        "rows_digest": rows_digest(job.folder, sizes),
         "recipe": order.recipe,
         "report": asdict(report),
-        "sizes": {
-            path.name: path.stat().st_size
-            for path in job.folder.iterdir()
-            if path.is_file() and path.name != SET_ASIDE_FILE
-        },
+        "sizes": sizes,
     }
     # The manifest comes last, after all that it vouches for is on the disk.
     sync_folder(job.folder)

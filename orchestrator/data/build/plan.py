@@ -76,7 +76,7 @@ def plan_columns(job: Job, given: Preprocessor | None) -> Plan:
         raise UserError(
             f"A target of the kind {settings.target_kind} is one column.\nName one in data.target."
         )
-    if target and not job.options.has_first_rules:
+    if target:
         drop_unlabelled_test(job, targets)
     chosen = settings.inputs or _earlier_inputs(given, target, present)
     kinds = _told_kinds(
@@ -93,7 +93,7 @@ def plan_columns(job: Job, given: Preprocessor | None) -> Plan:
     if settings.target_kind == "number" or (target_type and target_type.needs_survey):
         surveyed += targets
     surveyed = list(dict.fromkeys([*surveyed, *filter(None, [weight])]))
-    planner = Planner(survey(job, surveyed), settings, job.options.has_first_rules)
+    planner = Planner(survey(job, surveyed), settings)
     if not chosen:
         ignored |= {
             name: why
@@ -280,7 +280,7 @@ def _target_column(job: Job, planner: Planner, name: str) -> Column:
     if settings.target_kind == "text":
         return TextColumn(name, settings.token_limit, is_target=True)
     target = ClassTarget(name, fold_case=settings.fold_case, typed=True)
-    return target if job.options.has_first_rules or settings.transform else with_class_names(job, target)
+    return target if settings.transform else with_class_names(job, target)
 
 
 def _survey(piece: CountedPiece, columns: Sequence[str]) -> dict[str, Evidence]:

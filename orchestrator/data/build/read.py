@@ -89,7 +89,7 @@ def read_pieces(job: Job, parts: Parts, source_bytes: int, *, stage_all: bool) -
 
 def run_transform(job: Job, function: str) -> Transform:
     columns = column_names(job)
-    planner = Planner(survey(job, columns), job.settings, first_rules=True)
+    planner = Planner(survey(job, columns), job.settings, keeps_numbers=True)
     numbers = {
         name: ["float64" if evidence.counts["fractions"] else "int64", planner.decimal(name)]
         for name, evidence in planner.evidence.items()

@@ -49,8 +49,7 @@ def split_rows(
     labels, codes, groups = _read_targets(job, target, group)
     classes, class_names = None, list[str]()
     if isinstance(target, ClassTarget):
-        if not job.options.has_first_rules:
-            target, labels = without_stray_punctuation(job, target, labels, codes)
+        target, labels = without_stray_punctuation(job, target, labels, codes)
         found = target.with_classes(Counter(filter(None, labels)))
         classes, class_names = _class_indices(found, labels, codes), list(found.values)
     if settings.limit:
@@ -77,7 +76,7 @@ def split_rows(
     if not isinstance(target, ClassTarget):
         return target
     fitted = _with_classes(job, target, labels, codes, given)
-    if not is_sample and not job.options.has_first_rules:
+    if not is_sample:
         require_learnable(
             job, target, {split: counted(labels, codes[roles == role]) for role, split in enumerate(SPLITS)}
         )

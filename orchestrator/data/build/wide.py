@@ -35,9 +35,6 @@ class WidePiece(CountedPiece):
 
 def join_wide_pieces(job: Job) -> None:
     """The rows keep their order and their roles."""
-    # Chunks decide the last bits of a column's mean, so a run of the first rules keeps its own.
-    if job.options.has_first_rules:
-        return
     joined: list[CountedPiece] = []
     for (origin, columns, _), alike in itertools.groupby(
         job.pieces_with_roles(), lambda each: (each[0].origin, each[0].columns, each[1][0])

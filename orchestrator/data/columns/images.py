@@ -54,7 +54,7 @@ class ImageColumn(Column):
     """`size` is the side that the user asked for, and `white` the brightest value of an array.
 
     `ranges` has the values that become 0 and 255, for the sorts of image whose training rows do not fill
-    the usual range. It is None in runs of the first rules, which cut float files off at 255.
+    the usual range. Without them, float files are cut off at 255.
     """
 
     size: int | None = None

@@ -38,12 +38,12 @@ TOKENS_NAME = re.compile(r"(?i)token|(^|[\W_])ids$")
 class Planner:
     """Decides over all columns together: one column's 1,5 tells what another's 1,234 means.
 
-    With `first_rules`, numbers are never dates, codes or vectors. A preparation step is given them so.
+    With `keeps_numbers`, numbers are never dates, codes or vectors. A preparation step is given them so.
     """
 
     evidence: Mapping[str, Evidence]
     settings: DataSettings
-    first_rules: bool = False
+    keeps_numbers: bool = False
 
     def reason_to_ignore(self, name: str) -> str | None:
         """Why a model is better off without a column that the user did not ask for."""
@@ -59,7 +59,7 @@ class Planner:
         varied = len(evidence.distinct) > FEW_VALUES
         whole = kind in ("category", "text") or (kind == "number" and not evidence.counts["fractions"])
         # A user who comes up only a few times is still something to learn about.
-        is_entity = _ENTITY_NAME.fullmatch(name) and not self.first_rules
+        is_entity = _ENTITY_NAME.fullmatch(name)
         is_named_so = is_entity or _IDENTIFIER_NAME.search(name)
         if whole and varied and is_named_so and evidence.variety > (0.9 if is_entity else 0.25):
             return "it looks like an identifier"
@@ -75,13 +75,13 @@ class Planner:
         return None
 
     def _counts_rows(self, name: str) -> bool:
-        return not self.first_rules and self.evidence[name].counts_rows and self.kind(name) != "date"
+        return self.evidence[name].counts_rows and self.kind(name) != "date"
 
     def kind(self, name: str) -> str:
         evidence = self.evidence[name]
         if "kind" in evidence.hints:
             return evidence.hints["kind"]
-        if "declared" in evidence.hints and not self.first_rules:
+        if "declared" in evidence.hints and not self.keeps_numbers:
             return evidence.hints["declared"].removeprefix("sparse ")
         varied = len(evidence.distinct) > FEW_VALUES
         # A few stray cells do not turn a column of many different numbers or dates into categories.
@@ -188,7 +188,7 @@ class Planner:
         """The one of `FORMS` that makes dates of the most cells, if those are more than without it."""
         counts = self.evidence[name].counts
         form = max(FORMS, key=lambda form: counts[f"{form} dates"])
-        return form if counts[f"{form} dates"] > counts["dates"] and not self.first_rules else None
+        return form if counts[f"{form} dates"] > counts["dates"] and not self.keeps_numbers else None
 
     def _has_only_dates(self, name: str, form: str, enough: float) -> bool:
         """A single number that is no date shows that the others are dates by chance."""
@@ -202,14 +202,16 @@ class Planner:
 
     def _holds_codes(self, name: str) -> bool:
         return (
-            not self.first_rules and not self.evidence[name].counts["fractions"] and _is_named_as_codes(name)
+            not self.keeps_numbers
+            and not self.evidence[name].counts["fractions"]
+            and _is_named_as_codes(name)
         )
 
     def _bare_length(self, name: str) -> int | None:
         """That of nearly all cells, if they are numbers with spaces or commas between them."""
         evidence = self.evidence[name]
         for length, cells in evidence.lengths.items():
-            if cells >= 0.9 * evidence.counts["present"] and not self.first_rules:
+            if cells >= 0.9 * evidence.counts["present"] and not self.keeps_numbers:
                 return length
         return None
 

@@ -100,7 +100,7 @@ class CategoryColumn(Labels):
 
 @dataclass(frozen=True)
 class ClassTarget(Labels):
-    """`typed` says that a server gives whole-number labels as numbers. In format 1 all are text.
+    """`typed` says that a server gives whole-number labels as numbers.
 
     `aliases` has the class that other labels stand for, such as a ClassLabel's numbers. "" is no class.
     """

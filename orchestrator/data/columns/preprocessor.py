@@ -27,18 +27,16 @@ from orchestrator.data.presets.preset import Preset
 from orchestrator.data.sources import raw_input
 from orchestrator.data.store.arrays import ArrayRows, Arrays
 from orchestrator.data.tables import names
-from orchestrator.data.tables.pieces import FIRST_RULES, BadRow, Chunk, Origin, ReadOptions, numbered
+from orchestrator.data.tables.pieces import BadRow, Chunk, Origin, ReadOptions, numbered
 from orchestrator.data.tables.typed import flat_table
 from orchestrator.errors import UserError
-from orchestrator.files import read_versioned, write_atomically, write_versioned
+from orchestrator.files import write_atomically, write_versioned
+from orchestrator.store import migrations
 from orchestrator.terminal import count, warn
 
-# 2 adds a number's and a date's `strays`, and a class target's `typed`. 3 adds the reading's `rules` and
-# `guesses`, a date's `form`, an image's `ranges`, a vector's `sparse`, a category's `most`
-# a target's `aliases`, the `weight` and the `TARGET_TYPES`. 4 is written only with a `preset`.
-FORMAT, _FORMAT_WITHOUT_PRESET = 4, 3
 _PRESET_TOKENIZER_FILE = "tokenizer.json"
-_SETTINGS_FILE, _TOKENIZER_FILE = "preprocessor.json", "tokenizer.model"
+_TOKENIZER_FILE = "tokenizer.model"
+SETTINGS_FILE = "preprocessor.json"
 
 
 @dataclass(frozen=True)
@@ -174,6 +172,9 @@ class Preprocessor:
         """Stream the same with the bad rows. Raises `UserError` at one, unless such rows are skipped."""
         oddities, skipped = Oddities(), list[BadRow]()
         options = replace(self.reading, wanted=self._raw_columns(with_target), target=self.target)
+        if options.encoding:
+            # The key describes the training files. Another file may be Unicode, and has no key to say so.
+            options = replace(options, encoding=None, guesses=[options.encoding])
         only, origin = self._array_input(), None
         # The file may be the run's own, so a column whose stray cells are not on record cannot refuse any.
         strict = [
@@ -256,16 +257,15 @@ class Preprocessor:
         if self.tokenizer:
             name = _PRESET_TOKENIZER_FILE if self.preset else _TOKENIZER_FILE
             write_atomically(folder / name, self.tokenizer.model)
-        version = FORMAT if self.preset else _FORMAT_WITHOUT_PRESET
-        write_versioned(folder / _SETTINGS_FILE, version, self._as_json())
+        write_versioned(folder / SETTINGS_FILE, migrations.PREPROCESSOR.version, self._as_json())
 
     @classmethod
     def load(cls, folder: Path) -> "Preprocessor":
-        stored = read_versioned(folder / _SETTINGS_FILE, FORMAT)
+        stored = migrations.PREPROCESSOR.read(folder / SETTINGS_FILE)
         options = stored["tokenizer"]
         tokenizer = options and Tokenizer((folder / _TOKENIZER_FILE).read_bytes(), **options)
         preset = None
-        if described := stored.get("preset"):
+        if described := stored["preset"]:
             file = (folder / _PRESET_TOKENIZER_FILE).read_bytes() if described["tokenizer"] else b""
             preset = Preset.from_json(described, file)
             tokenizer = preset.tokenizer
@@ -274,10 +274,10 @@ class Preprocessor:
         return cls(
             [column(values) for values in stored["columns"]],
             stored["target"] and column(stored["target"]),
-            ReadOptions(**{"rules": FIRST_RULES, **stored["reading"]}),
+            ReadOptions(**stored["reading"]),
             stored["transform"] and Transform(**stored["transform"]),
             stored["skips_bad_rows"],
-            stored.get("weight") and column(stored["weight"]),
+            stored["weight"] and column(stored["weight"]),
             preset,
         )
 
@@ -301,7 +301,8 @@ class Preprocessor:
             "reading": dataclasses.asdict(self.reading),
             "transform": self.transform and dataclasses.asdict(self.transform),
             "skips_bad_rows": self.skips_bad_rows,
-        } | ({"preset": self.preset.as_json()} if self.preset else {})
+            "preset": self.preset and self.preset.as_json(),
+        }
 
     @cached_property
     def _columns_by_key(self) -> dict[str, list[Column]]:

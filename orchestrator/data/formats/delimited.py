@@ -156,7 +156,7 @@ def _pieces(file: DataFile) -> Iterator[DelimitedPiece]:
 
 def _comment(body: bytes, separator: str, header: Header, options: ReadOptions) -> str | None:
     """What the comment lines among the rows start with. Text may start with #, so a space must follow."""
-    if options.comment or options.has_first_rules:
+    if options.comment:
         return None if options.comment == "none" else options.comment
     if header.comment:
         return f"{header.comment} "
@@ -207,7 +207,7 @@ def _dialect(block: bytes, file: str, options: ReadOptions) -> tuple[str, Header
     given = DELIMITERS.get(options.delimiter or "", options.delimiter)
     is_given = given and (given == "space" or given.encode() in head)
     best = max(map(tried, [given] if given and is_given else _CANDIDATES), key=lambda dialect: dialect[0])
-    if not is_given and not options.has_first_rules and best[2].hits < len(set(options.wanted)):
+    if not is_given and best[2].hits < len(set(options.wanted)):
         for rarer in map(tried, _RARER_CANDIDATES):
             is_regular = rarer[0][2] >= 0.9
             best = rarer if is_regular and rarer[2].hits > best[2].hits else best

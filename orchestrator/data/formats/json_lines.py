@@ -85,8 +85,6 @@ def _are_shallow_objects(data: bytes) -> bool:
 def recognises(file: DataFile) -> bool:
     if not re.match(STRAY_LINES + rb'\{\s*["}]', file.head):
         return False
-    if file.options.has_first_rules:
-        return True
     lines = _first_lines(file)
     if len(lines) < 2:
         return bool({".jsonl", ".ndjson"} & set(file.path.suffixes))

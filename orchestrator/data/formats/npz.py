@@ -28,12 +28,7 @@ def read(file: DataFile) -> Iterator[Part]:
     suffixes = {f"_{name}": split for name, split in _NPZ_SPLITS.items() if f"x_{name}" in lowered}
     pairs, others = pair_arrays(arrays)
     named = {split_in(key) for key in pairs}
-    if (
-        None not in named
-        and len(named) == len(pairs) > 0
-        and not file.options.has_first_rules
-        and not suffixes
-    ):
+    if None not in named and len(named) == len(pairs) > 0 and not suffixes:
         file.findings.leave_out([f"{file.name}: {key}" for key in others], "neither inputs nor their labels")
         for inputs, labels in pairs.items():
             table = examples_table(_inputs(arrays[inputs]), arrays.get(labels or ""), file.name)

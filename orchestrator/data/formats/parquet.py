@@ -34,7 +34,6 @@ class ParquetPiece(CountedPiece):
 
     path: Path
     fields: dict[str, tuple[str, ...]]
-    keeps_impossible_dates: bool
     groups: Sequence[int]
     first_row: int
     partition: dict[str, str]
@@ -51,8 +50,7 @@ class ParquetPiece(CountedPiece):
                 # The file's own sizes say little: a long text that repeats is stored once.
                 file.reader.set_batch_size(rows_within(CHUNK_ROWS, CHUNK_BYTES, len(batch), batch.nbytes))
                 cells = {name: cells_at(batch, self.fields[name], self.origin.file) for name in own}
-                if not self.keeps_impossible_dates:
-                    cells = {name: without_impossible_dates(column) for name, column in cells.items()}
+                cells = {name: without_impossible_dates(column) for name, column in cells.items()}
                 cells |= {name: pa.repeat(value, len(batch)) for name, value in self.partition.items()}
                 yield from numbered(pa.table(cells), self.origin, row).select(columns).slices()
                 row += len(batch)
@@ -79,9 +77,7 @@ def _pieces(file: DataFile) -> Iterator[ParquetPiece]:
     fields = dict(zip(names.header_names(list(map(".".join, paths)), file.name), paths, strict=True))
     partition = {name: value for name, value in file.partition.items() if name not in fields}
     origin = file.origin(class_names=class_names_in((schema.metadata or {}).get(b"huggingface")))
-    whole_file = ParquetPiece(
-        origin, 0, [*fields, *partition], path, fields, file.options.has_first_rules, (), 1, partition
-    )
+    whole_file = ParquetPiece(origin, 0, [*fields, *partition], path, fields, (), 1, partition)
     groups, rows, size, first_row = [], 0, 0, 1
     for index in range(metadata.num_row_groups):
         group = metadata.row_group(index)

@@ -54,12 +54,11 @@ class SideFiles:
 @dataclass(frozen=True)
 class OwnCode:
     """What a store knows of the user's functions. `rows` is a hash of those that the source gave, and
-    `random` says that a second pass gave others. `plain_fingerprint` leaves the step's side files out."""
+    `random` says that a second pass gave others."""
 
     files: dict[str, SideFiles]
     rows: str | None
     random: bool
-    plain_fingerprint: str
 
     def save(self, store: Path) -> None:
         write_versioned(store / _FILE, cache.FORMAT, asdict(self))

@@ -55,7 +55,7 @@ class _Pairs:
 def as_pairs(pieces: Iterator[Piece], options: ReadOptions, findings: Findings) -> Iterator[Piece]:
     """The pieces as they are, unless they hold conversations and lack the question that is wanted."""
     question = next((name for name in options.wanted if folded(name) in _USER), None)
-    first = next(pieces, None) if question and not options.has_first_rules else None
+    first = next(pieces, None) if question else None
     column = first and question and _column_of_messages(next(first.chunks()), question)
     pieces = itertools.chain([first] if first else [], pieces)
     if not (first and question and column):

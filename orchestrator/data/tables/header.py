@@ -58,7 +58,7 @@ def usual_width(rows: Sequence[Sequence[str]]) -> int:
 
 def find_header(rows: Sequence[Sequence[str]], file: str, options: ReadOptions) -> Header:
     """Raises `UserError` if all rows are empty."""
-    marks = {} if options.has_first_rules else _comment_marks(rows, options)
+    marks = _comment_marks(rows, options)
     uncommented = [[] if at in marks else row for at, row in enumerate(rows)]
     header = _header_among(uncommented if any(map(_filled, uncommented)) else rows, file, options)
     # NumPy and others write the header itself as a comment.
@@ -121,9 +121,9 @@ def _header_among(rows: Sequence[Sequence[str]], file: str, options: ReadOptions
     if not any(cell.strip() for row in rows[index:] if len(row) == width for cell in row[len(cells) :]):
         # Some programs end each row, but not the header, with a delimiter.
         cells += [""] * (width - len(cells))
-    elif not options.has_first_rules and _has_row_names(cells, body):
+    elif _has_row_names(cells, body):
         cells.insert(0, ROW_NAMES)
-    is_data = not options.has_first_rules and not options.columns and _is_data(cells, body, wanted)
+    is_data = not options.columns and _is_data(cells, body, wanted)
     return Header(cells, index + 1, candidates.index(index), most_hits, is_data=is_data)
 
 

@@ -16,8 +16,6 @@ from orchestrator.data.tables.arrays import combined, scalar_text
 from orchestrator.errors import UserError
 from orchestrator.files import unfinished_name
 
-# A change to what a file means raises the version. Runs keep the version that they started with.
-FIRST_RULES, LATEST_RULES = 1, 2
 MOST_FIELD_BYTES = 16_000_000
 CHUNK_ROWS = 8192
 CHUNK_BYTES = 16_000_000
@@ -36,8 +34,7 @@ class ReadOptions:
         wanted: Columns to expect, which helps to find the header.
         target_kind: Some formats and layouts are looked for only with their kind of target.
         keeps_structs: Leaves nested fields together, for a preparation step that takes them apart itself.
-        guesses: The encodings that were guessed, by a hash of the sample that each was guessed from.
-        rules: The version of the rules for layouts, headers, encodings and nested fields.
+        guesses: The encodings that were guessed for the run's own files.
     """
 
     wanted: Sequence[str] = ()
@@ -50,12 +47,7 @@ class ReadOptions:
     comment: str | None = None
     target_kind: str | None = None
     keeps_structs: bool = False
-    guesses: Mapping[str, str] = field(default_factory=dict)
-    rules: int = LATEST_RULES
-
-    @property
-    def has_first_rules(self) -> bool:
-        return self.rules == FIRST_RULES
+    guesses: Sequence[str] = ()
 
 
 @dataclass
@@ -66,7 +58,7 @@ class Findings:
     left_out: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    guesses: dict[str, str] = field(default_factory=dict)
+    guesses: list[str] = field(default_factory=list)
     decisions: list[Any] = field(default_factory=list)  # what the files' names meant, for the fingerprint
 
     def leave_out(self, files: Sequence[str], why: str) -> None:

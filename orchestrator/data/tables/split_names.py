@@ -23,9 +23,9 @@ def words_in(name: str) -> list[str]:
     return re.findall("t10k|[a-z]+|[가-힣]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
-def split_in(name: str, *, first_rules: bool = False) -> str | None:
+def split_in(name: str) -> str | None:
     """The split that a name has a word for, unless it has words for several."""
-    splits = {(SPLIT_WORDS.get if first_rules else split_of_word)(word) for word in words_in(name)} - {None}
+    splits = {split_of_word(word) for word in words_in(name)} - {None}
     return splits.pop() if len(splits) == 1 else None
 
 

@@ -26,7 +26,7 @@ def flat_columns(schema: pa.Schema, options: ReadOptions) -> list[tuple[str, ...
 
     def paths(member: pa.Field, above: tuple[str, ...]) -> Iterator[tuple[str, ...]]:
         path, kind = (*above, member.name), member.type
-        is_whole = options.has_first_rules or options.keeps_structs or folded(".".join(path)) in wanted
+        is_whole = options.keeps_structs or folded(".".join(path)) in wanted
         if is_whole or not pa.types.is_struct(kind) or not len(kind) or kind.get_field_index("bytes") >= 0:
             yield path
         else:
@@ -37,8 +37,6 @@ def flat_columns(schema: pa.Schema, options: ReadOptions) -> list[tuple[str, ...
 
 
 def flat_table(table: pa.Table, options: ReadOptions, file: str = "the input") -> pa.Table:
-    if options.has_first_rules:
-        return table
     paths = flat_columns(table.schema, options)
     columns = [without_impossible_dates(cells_at(table, path, file)) for path in paths]
     return pa.table(columns, header_names(list(map(".".join, paths)), file))

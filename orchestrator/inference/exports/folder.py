@@ -143,7 +143,7 @@ def _write_the_rest(
     facts = {
         "export": kind.name,
         "step": files.checkpoint.step,
-        "conventions": files.conventions,
+        "task_changes": files.task_changes,
         "batch_size": original.settings.batch_size,
         "classes": original.preprocessor.classes,
         "check": check,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from orchestrator.credentials import detection
-from orchestrator.files import refuse_newer_format
+from orchestrator.errors import refuse_newer_format
 from orchestrator.tasks.base import Task
 from orchestrator.training.progress import Progress
 from orchestrator.training.python_state import PythonState

@@ -15,6 +15,7 @@ from orchestrator.terminal import listed, warn
 from orchestrator.tracking import tags
 from orchestrator.training.callbacks.base import Logs, Periodic, Record
 from orchestrator.training.callbacks.hook_memory import HookMemory
+from orchestrator.training.digests import digest_of
 from orchestrator.training.global_generators import generator_states, restore_generators
 from orchestrator.training.learning_rates import LearningRates
 from orchestrator.training.progress import Progress
@@ -30,7 +31,7 @@ class Hooks(Periodic):
     steps_per_epoch: int
     record: Record
     ledger: TimeLedger
-    rates: LearningRates | None  # None for a run that started when a hook's rates were not kept
+    rates: LearningRates
     variables: Sequence[Any]  # those that a checkpoint holds
     _memory: HookMemory = field(init=False)
     _named_losses: set[str] = field(init=False, default_factory=set)
@@ -65,7 +66,7 @@ class Hooks(Periodic):
                 progress.stopped_by = "hook"
             logs |= event.numbers
         for name, state in generator_states().items():
-            if state != generators.get(name):
+            if digest_of(state) != digest_of(generators[name]):
                 progress.callback_states.setdefault(_GENERATORS, {})[name] = state
         lost = [name for name in self._memory.save(progress) if name not in self._named_losses]
         if lost:
@@ -75,9 +76,6 @@ class Hooks(Periodic):
     @contextlib.contextmanager
     def _changes_applied(self, event: Evaluation, progress: Progress) -> Iterator[None]:
         """Apply what a hook does to the models and optimizers, or refuse what the traced step cannot see."""
-        if self.rates is None:
-            yield
-            return
         rates, settings = self.rates.current(), self._traced_settings()
         yield
         now = self._traced_settings()

@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from orchestrator.compat.tensorflow import gradient_operations_replaced, uses_onednn
-from orchestrator.devices.revision import has_ordered_sums
+from orchestrator.devices.ordered_sums import has_ordered_sums
 from orchestrator.devices.runtime import has_only_avx2
 
 _SIZE = 3  # of the kernel
@@ -18,7 +18,7 @@ _MOST_WORK = 1.2  # the products also run over the padding
 
 
 def quick_gradients() -> contextlib.AbstractContextManager[Any]:
-    """For what is traced inside. They add in another order, so a run of an earlier revision goes without."""
+    """For what is traced inside. They add in another order, so a run without ordered sums goes without."""
     if has_ordered_sums() and uses_onednn():
         return gradient_operations_replaced(bias_gradient, kernel_gradient)
     return contextlib.nullcontext()

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from orchestrator.devices.revision import ORDERED_SUMS, revision_in_force
+from orchestrator.devices.ordered_sums import sums_in_force
 from orchestrator.training.fast_paths import embedding_rows
 from orchestrator.training.fast_paths.adam import fuse_adam
 
@@ -37,7 +37,7 @@ def trained(optimizer, is_fused, is_dense=False, may_skip=True, xla=False, start
         gradient = tape.gradient(loss, table)
         optimizer.apply([tf.convert_to_tensor(gradient) if is_dense else gradient], [table])
 
-    with revision_in_force(ORDERED_SUMS, may_skip):
+    with sums_in_force(ordered_sums=True, skips_rows=may_skip):
         if is_fused:
             fuse_adam(optimizer, asks_for_xla=xla)
         traced = tf.function(step, autograph=False, jit_compile=xla).get_concrete_function(BATCHES[0])
@@ -92,7 +92,7 @@ def test_a_row_that_is_used_very_often_keeps_kerass_second_moment():
         optimizer, table = keras.optimizers.Adam(beta_2=0.9999), keras.Variable(np.ones((ROWS, 3), "float32"))
         optimizer.build([table])
         optimizer.variables[-1].assign(np.full((ROWS, 3), 1e-9))
-        with revision_in_force(ORDERED_SUMS, skips_rows=skips_rows):
+        with sums_in_force(ordered_sums=True, skips_rows=skips_rows):
             if skips_rows:
                 fuse_adam(optimizer)
             tf.function(lambda gradient: optimizer.apply([gradient], [table]), autograph=False)(gradient)

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 from keras.layers import Conv1D, Conv2D, Conv2DTranspose
 
-from orchestrator.devices.revision import ORDERED_SUMS, STOCK_SUMS, revision_in_force
+from orchestrator.devices.ordered_sums import sums_in_force
 from orchestrator.training.fast_paths import convolution
 from orchestrator.training.fast_paths.layers import fast_layers
 
@@ -44,9 +44,9 @@ def gradients_of(layer, shape, way, order=1, jit=False, traced_shape=None):
     return traced(images), sum(op.type == "MatMul" for op in traced.graph.get_operations())
 
 
-def assert_as_in_keras(layer, shape=SHAPE, revision=ORDERED_SUMS, **options):
+def assert_as_in_keras(layer, shape=SHAPE, ordered_sums=True, **options):
     expected, _ = gradients_of(layer, shape, contextlib.nullcontext, **options)
-    with revision_in_force(revision):
+    with sums_in_force(ordered_sums):
         found, products = gradients_of(layer, shape, fast_layers, **options)
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_allclose(one, other, atol=2e-5 * np.abs(other).max())
@@ -84,10 +84,10 @@ def test_a_transposed_convolution_gives_kerass_gradients():
         (lambda: Conv2D(32, 3, padding="same", data_format="channels_first"), (32, 6, 32), {}),
         (lambda: Conv1D(32, 3, padding="same"), (40, 32), {}),
         (lambda: Conv2D(32, 3, padding="same"), SHAPE, {"traced_shape": (None, None, 32)}),
-        (lambda: Conv2D(32, 3, padding="same"), SHAPE, {"revision": STOCK_SUMS}),
+        (lambda: Conv2D(32, 3, padding="same"), SHAPE, {"ordered_sums": False}),
     ],
 )
-def test_other_convolutions_and_an_earlier_revision_keep_tensorflows_kernel(make, shape, options):
+def test_other_convolutions_and_unordered_sums_keep_tensorflows_kernel(make, shape, options):
     assert assert_as_in_keras(make(), shape, **options) == 0
 
 
@@ -111,7 +111,7 @@ def test_the_bias_is_summed_over_a_flat_tensor_only_inside(has_only_avx2, monkey
         operations = tf.function(step, autograph=False).get_concrete_function().graph.get_operations()
         return next(op.inputs[0].shape.rank for op in operations if op.type == "BiasAddGrad")
 
-    with revision_in_force(ORDERED_SUMS):
+    with sums_in_force(ordered_sums=True):
         with fast_layers():
             assert summed_rank() == 2
         assert summed_rank() == 4

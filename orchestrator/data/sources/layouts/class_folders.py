@@ -22,13 +22,11 @@ class ClassFolders:
     classes: dict[Folder, str | None]
 
     @classmethod
-    def of(cls, files: Sequence[File], first_rules: bool = False) -> Self:
+    def of(cls, files: Sequence[File]) -> Self:
         folders = list(dict.fromkeys(file.parts[:-1] for file in files))
-        depth = _split_depth(folders, first_rules)
+        depth = _split_depth(folders)
         splits = {
-            parts: split_in(parts[depth], first_rules=first_rules)
-            if depth is not None and len(parts) > depth
-            else None
+            parts: split_in(parts[depth]) if depth is not None and len(parts) > depth else None
             for parts in folders
         }
         below: dict[str | None, dict[Folder, Folder]] = {}
@@ -36,10 +34,10 @@ class ClassFolders:
             # Classes lie below the splits, or else above them, as in cat/train and cat/test.
             rest = parts
             if split and depth is not None:
-                rest = parts[depth + 1 :] or (() if first_rules else _above(parts, depth, splits))
+                rest = parts[depth + 1 :] or _above(parts, depth, splits)
             below.setdefault(split, {})[parts] = rest
         classes = {folder: name for own in below.values() for folder, name in _first_names(own).items()}
-        if not first_rules and all(_SPLIT_MARK.match(name) for name in classes.values() if name):
+        if all(_SPLIT_MARK.match(name) for name in classes.values() if name):
             classes = {
                 folder: name and _SPLIT_MARK.sub("", name, count=1) for folder, name in classes.items()
             }
@@ -55,7 +53,7 @@ class ClassFolders:
         return self.classes[file.parts[:-1]]
 
     def by_split(self, listing: Listing, files: Sequence[File]) -> dict[str, Sequence[File]]:
-        if listing.role and not listing.options.has_first_rules and self.are_several:
+        if listing.role and self.are_several:
             unlabelled = {
                 folder for folder, name in self.classes.items() if _UNLABELLED.fullmatch(name or "")
             }
@@ -64,16 +62,9 @@ class ClassFolders:
         return listing.by_split(files, (self.splits[file.parts[:-1]] for file in files))
 
 
-def _split_depth(folders: Sequence[Folder], first_rules: bool) -> int | None:
+def _split_depth(folders: Sequence[Folder]) -> int | None:
     """How deep the split folders lie. The last folder of a path is mostly a class, which "train" may be."""
-    inner = [
-        at
-        for parts in folders
-        for at, part in enumerate(parts[:-1])
-        if split_in(part, first_rules=first_rules)
-    ]
-    if first_rules:
-        return min(inner, default=None)
+    inner = [at for parts in folders for at, part in enumerate(parts[:-1]) if split_in(part)]
     bare = []
     for depth in range(max(map(len, folders))):
         level = {parts[depth] for parts in folders if len(parts) > depth}

@@ -14,7 +14,7 @@ IMAGES_PER_PIECE = 500
 
 def recognises(listing: Listing) -> bool:
     images, others = listing.images, listing.others
-    if listing.options.has_first_rules or not images or not others:
+    if not images or not others:
         return len(images) >= len(others)
     # Many sets have a file of annotations for each image.
     stems = {file.path.stem for file in images}
@@ -27,8 +27,7 @@ def recognises(listing: Listing) -> bool:
 
 def read(listing: Listing) -> Parts:
     listing.leave_out(listing.others, "not images")
-    first_rules = listing.options.has_first_rules
-    folders = ClassFolders.of(listing.images, first_rules)
+    folders = ClassFolders.of(listing.images)
     splits = folders.by_split(listing, listing.images)
     listing.understood("images in class folders" if folders.are_several else "images", splits)
     for split, members in splits.items():
@@ -36,7 +35,7 @@ def read(listing: Listing) -> Parts:
             IMAGE: [file.path_text() for file in members],
             LABEL: list(map(folders.class_of, members)),
         }
-        if listing.role and not first_rules and not any(columns[LABEL]):
+        if listing.role and not any(columns[LABEL]):
             del columns[LABEL]
         table = table_of(columns, "the images", {IMAGE: {"kind": "image"}})
         chunk = Chunk(

@@ -49,8 +49,7 @@ class Listing:
         """`declared` are the fields of `Origin` that the layout knows."""
         folders = (part.partition("=") for part in file.parts[:-1])
         partition = {key: unquote(value) for key, _, value in folders if value}
-        if not self.options.has_first_rules:
-            declared.setdefault("images", self.image_folders(file))
+        declared.setdefault("images", self.image_folders(file))
         declared["keeps_empty_rows"] = self.keeps_empty_rows
         return DataFile(file.path, file.name, self.options, self.scratch, partition, self.findings, declared)
 
@@ -62,7 +61,7 @@ class Listing:
 
     def split_of(self, file: File) -> str | None:
         """That of the file's name, or else of the nearest folder above it."""
-        splits = (split_in(part, first_rules=self.options.has_first_rules) for part in reversed(file.parts))
+        splits = map(split_in, reversed(file.parts))
         return next(filter(None, splits), None)
 
     def by_split(
@@ -89,7 +88,7 @@ class Listing:
         unnamed = named.pop(None, [])
         if "train" in named:
             # Beside a validation split, eval may as well mean the test split.
-            if "validation" not in named and not self.options.has_first_rules:
+            if "validation" not in named:
                 named["validation"] = [file for file in unnamed if _is_named_eval(file)]
                 unnamed = [file for file in unnamed if not _is_named_eval(file)]
             self.leave_out(unnamed, "named neither train, dev, valid nor test")

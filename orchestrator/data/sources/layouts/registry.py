@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import replace
-from types import ModuleType
 
 from orchestrator.data.formats import archive
 from orchestrator.data.formats.registry import is_archive
@@ -30,7 +29,6 @@ LAYOUTS = (
     text_folders,
     tables,
 )
-_FIRST_LAYOUTS: tuple[ModuleType, ...] = (image_folders, tables)
 
 _DESCRIPTION = re.compile(
     r"(?i)(.*[_ .-])?(read_?me|licen[cs]e|copying|citation|codebook|descriptions?|(data[_ -]?)?dictionary"
@@ -55,11 +53,8 @@ def read_files(listing: Listing) -> Parts:
             for group in (members, strays)
         )
         listing.leave_out(strays, NO_DATA)
-    if listing.options.has_first_rules:
-        layouts, listing = _FIRST_LAYOUTS, replace(listing, files=files)
-    else:
-        layouts, listing = LAYOUTS, _without_descriptions(replace(listing, files=files))
-    return next(layout for layout in layouts if layout.recognises(listing)).read(listing)
+    listing = _without_descriptions(replace(listing, files=files))
+    return next(layout for layout in LAYOUTS if layout.recognises(listing)).read(listing)
 
 
 def _without_descriptions(listing: Listing) -> Listing:

@@ -6,7 +6,7 @@ import pyarrow as pa
 
 from orchestrator.data.formats import arff, json_lines, libsvm
 from orchestrator.data.formats.data_file import open_plain
-from orchestrator.data.formats.encodings import declared_encoding, encoding_of, is_utf8
+from orchestrator.data.formats.encodings import UNICODE, detect, encoding_of
 from orchestrator.data.formats.registry import BINARY_FORMATS, is_archive
 from orchestrator.data.sources.files import File
 from orchestrator.data.sources.layouts.class_folders import ClassFolders
@@ -80,16 +80,9 @@ def _pieces(files: Sequence[File], folders: ClassFolders, listing: Listing) -> I
     origin = Origin(folder_of(files), kinds={TEXT: "text"}, target=LABEL)
     has_labels = listing.role is None or any(map(folders.class_of, files))
     for batch in batched(((file, _content(file)) for file in files), lambda read: len(read[1])):
-        # One short text is too little to tell an encoding by, so those that need a guess share one.
-        unknown = b"\n".join(
-            content for _, content in batch if not is_utf8(content) and not declared_encoding(content)
-        )
-        shared = unknown and encoding_of(
-            unknown, f"Some text in {origin.file}", listing.options, listing.findings
-        )
         rows, rejected = [], []
-        for file, content in batch:
-            encoding = declared_encoding(content) or ("utf-8" if is_utf8(content) else shared or "utf-8")
+        encodings = _encodings([content for _, content in batch], origin, listing)
+        for (file, content), encoding in zip(batch, encodings, strict=True):
             try:
                 rows.append(
                     (file.name, content.decode(encoding).removeprefix("\ufeff"), folders.class_of(file))
@@ -101,6 +94,14 @@ def _pieces(files: Sequence[File], folders: ClassFolders, listing: Listing) -> I
         yield ParsedPiece(
             Chunk(table if listing.role else table.add_column(0, "file", places), origin, places, rejected)
         )
+
+
+def _encodings(contents: list[bytes], origin: Origin, listing: Listing) -> list[str]:
+    """One short text is too little to guess an encoding from, so those that are not Unicode share a guess."""
+    found = [listing.options.encoding or detect(content, UNICODE) for content in contents]
+    others = b"\n".join(content for content, encoding in zip(contents, found, strict=True) if not encoding)
+    shared = encoding_of(others, f"Some text in {origin.file}", listing.options, listing.findings)
+    return [encoding or shared for encoding in found]
 
 
 def _content(file: File) -> bytes:

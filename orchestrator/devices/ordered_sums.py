@@ -1,8 +1,7 @@
-"""The revision of the arithmetic that a run's steps use. It changes the bits, so a run keeps its own.
+"""Whether a run's steps add in a fixed order. That changes the bits, so a run keeps its choice.
 
-1. TensorFlow's own sums. They repeat only while a device runs one operation at a time.
-2. Sums in a fixed order, which lets a CPU run independent operations at once, and quicker gradients for
-   convolutions.
+TensorFlow's own sums repeat only while a device runs one operation at a time. Ordered sums let a CPU run
+independent operations at once, and come with quicker gradients for convolutions.
 """
 
 import contextlib
@@ -13,8 +12,6 @@ from typing import Any
 import wrapt
 
 from orchestrator.devices.runtime import state
-
-STOCK_SUMS, ORDERED_SUMS = 1, 2
 
 
 @contextlib.contextmanager
@@ -28,27 +25,27 @@ def overlapping_allowed(is_allowed: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def revision_in_force(revision: int, skips_rows: bool = False) -> Iterator[None]:
+def sums_in_force(ordered_sums: bool, skips_rows: bool = False) -> Iterator[None]:
     """For what is traced and run within the block. TensorFlow may be imported before it or in it.
 
     `skips_rows` lets Adam leave out the unused rows of a large embedding.
     """
-    before = state.revision, state.skips_rows
-    state.revision, state.skips_rows = revision, skips_rows
-    wrapt.register_post_import_hook(apply_revision, "tensorflow")
+    before = state.ordered_sums, state.skips_rows
+    state.ordered_sums, state.skips_rows = ordered_sums, skips_rows
+    wrapt.register_post_import_hook(apply_sums, "tensorflow")
     try:
         yield
     finally:
-        state.revision, state.skips_rows = before
+        state.ordered_sums, state.skips_rows = before
         if "tensorflow" in sys.modules:
-            apply_revision(sys.modules["tensorflow"])
+            apply_sums(sys.modules["tensorflow"])
 
 
 def has_ordered_sums() -> bool:
-    return state.revision >= ORDERED_SUMS
+    return state.ordered_sums
 
 
-def apply_revision(_tf: Any) -> None:
+def apply_sums(_tf: Any) -> None:
     """Call again once the user's code has run, which may have set Grappler's options."""
     from orchestrator.compat.tensorflow_sums import order_sums
 

@@ -5,7 +5,7 @@ import tensorflow as tf
 import orchestrator
 from orchestrator.config.compose import compose
 from orchestrator.devices import runtime
-from orchestrator.devices.revision import ORDERED_SUMS, STOCK_SUMS, apply_revision, revision_in_force
+from orchestrator.devices.ordered_sums import apply_sums, sums_in_force
 from orchestrator.diagnostics.graph import has_unordered_sums
 from orchestrator.run.arithmetic import has_sums_that_vary, workers_with_numerics
 from orchestrator.run.numerics import Numerics
@@ -36,22 +36,22 @@ def traced_gradient():
 
 
 def test_sums_go_from_left_to_right_whichever_buffer_is_free():
-    with revision_in_force(ORDERED_SUMS):
+    with sums_in_force(ordered_sums=True):
         assert traced_sum()(*TERMS).numpy().tolist() == [1] * 4
-    with revision_in_force(STOCK_SUMS):
+    with sums_in_force(ordered_sums=False):
         assert traced_sum()(*TERMS).numpy().tolist() != [1] * 4
 
 
-def test_gradients_are_added_in_order_only_within_the_revision():
-    with revision_in_force(ORDERED_SUMS):
+def test_gradients_are_added_in_order_only_while_that_is_in_force():
+    with sums_in_force(ordered_sums=True):
         assert not has_unordered_sums(traced_gradient())
     assert has_unordered_sums(traced_gradient())
 
 
 def test_a_script_cannot_have_the_sums_merged_again():
-    with revision_in_force(ORDERED_SUMS):
+    with sums_in_force(ordered_sums=True):
         tf.config.optimizer.set_experimental_options({"arithmetic_optimization": True})
-        apply_revision(tf)
+        apply_sums(tf)
         assert not tf.config.optimizer.get_experimental_options()["arithmetic_optimization"]
     assert tf.config.optimizer.get_experimental_options()["arithmetic_optimization"]
 
@@ -60,33 +60,35 @@ def test_a_script_cannot_have_the_sums_merged_again():
 def test_a_graph_from_elsewhere_varies_unless_operations_run_in_turn(monkeypatch, threads, varies):
     monkeypatch.setattr(tf.config.threading, "get_inter_op_parallelism_threads", lambda: threads)
     from_elsewhere = traced_gradient()
-    with revision_in_force(ORDERED_SUMS):
+    with sums_in_force(ordered_sums=True):
         assert has_sums_that_vary(from_elsewhere) == varies
 
 
 @pytest.mark.parametrize(
     ("overrides", "recorded", "overlaps", "expected"),
     [
-        ([], None, False, (ORDERED_SUMS, True)),
-        (["trainer.jit=true"], None, False, (ORDERED_SUMS, False)),
-        (["trainer.fast_paths=false"], None, False, (STOCK_SUMS, False)),
-        (["trainer.shards=2"], None, False, (STOCK_SUMS, False)),
-        (["trainer.fast_paths=false"], None, True, (ORDERED_SUMS, False)),
-        ([], {}, False, (STOCK_SUMS, False)),
-        ([], {"revision": ORDERED_SUMS}, False, (ORDERED_SUMS, False)),
+        ([], None, False, (True, True)),
+        (["trainer.jit=true"], None, False, (True, False)),
+        (["trainer.fast_paths=false"], None, False, (False, False)),
+        (["trainer.shards=2"], None, False, (False, False)),
+        (["trainer.fast_paths=false"], None, True, (True, False)),
+        ([], {"ordered_sums": False}, False, (False, False)),
+        ([], {"ordered_sums": True}, False, (True, False)),
     ],
 )
-def test_a_run_takes_its_recorded_revision_or_the_quickest(
+def test_a_run_takes_its_recorded_sums_or_the_quickest(
     monkeypatch, capsys, overrides, recorded, overlaps, expected
 ):
     monkeypatch.setattr(runtime.state, "overlaps", overlaps)
-    earlier = None if recorded is None else Numerics("", 1, 2, False, 1, "", 1, **recorded)
+    earlier = (
+        None if recorded is None else Numerics("", 1, 2, False, 1, "", 1, "", skips_rows=False, **recorded)
+    )
     with workers_with_numerics(compose(["+experiment=digits", "device=cpu", *overrides]), earlier) as (
         device,
         _,
     ):
         numerics = Numerics.of(device, StepPlan(), 1)
-    assert (numerics.revision, numerics.skips_rows) == expected
+    assert (numerics.ordered_sums, numerics.skips_rows) == expected
     assert ("bits will differ" in capsys.readouterr().err) == overlaps
 
 
