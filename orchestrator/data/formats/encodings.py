@@ -56,6 +56,7 @@ def encoding_of(data: bytes, file: str, options: ReadOptions, findings: Findings
         return options.encoding
     # A run's later files may be too short to guess from, so they are Unicode or as its first ones were.
     known = options.guesses
+    encoding: str | None
     if len(known) == 1:
         encoding = detect(data, UNICODE) or known[0]
     elif known:
