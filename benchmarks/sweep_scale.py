@@ -20,9 +20,7 @@ from pathlib import Path
 
 from listing import SWEEP, multiply_a_trial
 
-from orchestrator.config.identity import Identity
 from orchestrator.diagnostics.clock import TimeLedger
-from orchestrator.run.matching import unfinished_run
 from orchestrator.run.result import RunResult
 from orchestrator.run.train import Trial, ended_trial
 from orchestrator.sweeps.data import SharedData
@@ -33,8 +31,9 @@ from orchestrator.sweeps.pool import PoolJob, Started
 from orchestrator.sweeps.session import Sweep
 from orchestrator.sweeps.space import read_space
 from orchestrator.sweeps.worker import Asked, Ended
-from orchestrator.tracking.lookup import find_run
+from orchestrator.tracking.lookup import find_run, runs_tagged
 from orchestrator.tracking.session import open_store
+from orchestrator.tracking.tags import SETTINGS_HASH
 from orchestrator.training.callbacks.pruning import PruningReport
 from orchestrator.training.stop import Stop
 
@@ -102,7 +101,7 @@ def matching_seconds() -> float:
     store = open_store()
     trial, started = Trial(find_run(store, "last").id, "new", ""), time.process_time()
     for _ in range(20):
-        assert not unfinished_run(store, Identity("new", "", "", "")) and not ended_trial(store, trial)
+        assert not runs_tagged(store, {SETTINGS_HASH: "new"}) and not ended_trial(store, trial)
     return (time.process_time() - started) / 20
 
 

@@ -35,7 +35,7 @@ class ProcessState:
     recorded_kernels: str | None = None  # those of the run being resumed
     assigned_kernels: str | None = None  # in a sweep's worker, those that it was started for
     is_without_ynnpack: bool = False
-    revision: int = 1  # of the open run's arithmetic
+    ordered_sums: bool = False  # whether the open run adds in a fixed order
     skips_rows: bool = False  # whether its Adam may leave out an embedding's unused rows
     may_overlap: bool = False  # whether a runtime that starts now may run independent operations at once
     overlaps: bool = False  # we have told it to
@@ -89,7 +89,7 @@ def set_threads(tf: Any, threads: int, devices: int = 1, has_gpu: bool = False) 
     """Call before the runtime starts. `threads` share each operation.
 
     A device runs one operation at a time, unless the run's sums are in a fixed order. Then the bits are the
-    same either way. A sweep's worker never overlaps them, since its next trial may be of an earlier revision.
+    same either way. A sweep's worker never overlaps them, since its next trial may not order its sums.
     """
     if not has_started():
         state.overlaps = state.may_overlap and threads > 1 and not has_gpu and state.assigned is None

@@ -2,15 +2,16 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from orchestrator.devices.revision import STOCK_SUMS
 from orchestrator.devices.runtime import hardware, kernels_in_use, state
 from orchestrator.devices.session import Device
-from orchestrator.files import read_versioned, write_versioned
+from orchestrator.files import write_versioned
 from orchestrator.run.provenance import library_versions
+from orchestrator.store import migrations
 from orchestrator.terminal import warn
 from orchestrator.tracking import tags
 from orchestrator.tracking.recorder import Recorder
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
     from orchestrator.training.stepper import StepPlan
 
 FILE = "numerics.json"
-FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,10 @@ class Numerics:
     micro_batches: int
     libraries: str
     log_every: int
-    kernels: str = "unrecorded"  # by format 1
-    revision: int = STOCK_SUMS  # before format 3
-    skips_rows: bool = False
-    # False on a GPU without op determinism, since format 4. The repr is a key of stored tuning results.
-    deterministic: bool = dataclasses.field(default=True, repr=False)
+    kernels: str
+    ordered_sums: bool
+    skips_rows: bool
+    deterministic: bool  # false on a GPU without op determinism
 
     @classmethod
     def of(cls, device: Device, plan: "StepPlan", log_every: int, team: Team | None = None) -> Self:
@@ -53,20 +52,22 @@ class Numerics:
             libraries=", ".join(f"{name} {library_versions()[name]}" for name in ("tensorflow", "keras")),
             log_every=log_every,
             kernels=kernels_in_use(),
-            revision=state.revision,
+            ordered_sums=state.ordered_sums,
             skips_rows=state.skips_rows,
             deterministic=not device.cards or is_deterministic(),
         )
 
     @classmethod
     def read(cls, files: Path) -> Self | None:
-        return cls(**read_versioned(files / FILE, FORMAT)) if (files / FILE).exists() else None
+        return cls(**migrations.NUMERICS.read(files / FILE)) if (files / FILE).exists() else None
 
-    def record(self, recorder: Recorder, earlier: "Numerics | None", step: int) -> None:
+    def record(
+        self, recorder: Recorder, earlier: "Numerics | None", step: int, noted: Sequence[str] = ()
+    ) -> None:
         """Store these for a run that goes on from `step`, and warn if they give other bits than `earlier`."""
         if step and earlier and (causes := "; ".join(self.why_inexact(earlier))):
             warn(f"{recorder.name} goes on, but is no longer bit-exact: {causes}.")
-            recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {causes}"})
+            recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {'; '.join([*noted, causes])}"})
         self.store(recorder, earlier)
 
     def why_inexact(self, earlier: "Numerics") -> list[str]:
@@ -83,7 +84,7 @@ class Numerics:
 
     def store(self, recorder: Recorder, earlier: "Numerics | None") -> None:
         if self != earlier:
-            write_versioned(recorder.files / FILE, FORMAT, dataclasses.asdict(self))
+            write_versioned(recorder.files / FILE, migrations.NUMERICS.version, dataclasses.asdict(self))
         recorder.set_tags(
             {
                 tags.THREADS: self.threads,

@@ -11,7 +11,7 @@ from orchestrator.compat.keras import layers_of
 from orchestrator.config.seed import is_fresh
 from orchestrator.data.batches import Block
 from orchestrator.devices.budget import usable_cores
-from orchestrator.devices.revision import apply_revision, has_ordered_sums
+from orchestrator.devices.ordered_sums import apply_sums, has_ordered_sums
 from orchestrator.devices.runtime import after_start
 from orchestrator.diagnostics.bfloat16 import bfloat16_hint
 from orchestrator.diagnostics.graph import all_nodes
@@ -47,7 +47,7 @@ def check_runtime(script: ScriptRun) -> None:
     is_serial = tf.config.threading.get_inter_op_parallelism_threads() == 1
     if script.run.earlier and not (is_serial or has_ordered_sums()):
         script.not_exact("TensorFlow was started with several inter-op threads, which may add in any order")
-    apply_revision(tf)
+    apply_sums(tf)
     after_start(tf, chooses_kernels=not gpus and script.fits == 1)
 
 

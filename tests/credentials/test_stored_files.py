@@ -5,9 +5,10 @@ import re
 import pytest
 from omegaconf import OmegaConf
 
-from orchestrator.config.user_code import code_hash, earlier_code_hash
+from orchestrator.config.user_code import code_hash
 from orchestrator.credentials.stored_files import require_secrets, stored_modules
 from orchestrator.errors import UserError
+from orchestrator.run.earlier_runs import earlier_code_hash
 from orchestrator.sweeps.record import CONF, SweepRecord
 
 SOURCE = '''\
