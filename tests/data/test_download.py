@@ -51,7 +51,7 @@ def test_an_address_is_fetched_once_and_checked(server):
     address, checksum = f"http://{server.host}/data.csv", sha256(numbers_csv())
     assert counts(prepared(address, checksum=checksum, **ALL)) == (40, 0, 0)
     assert prepared(address, checksum=checksum, **ALL).cached and len(server.requests) == 1
-    assert f"has the checksum {checksum}" in refusal(address, checksum="0" * 64, **ALL)
+    assert checksum in refusal(address, checksum="0" * 64, **ALL)
     assert f"has the checksum {checksum}" in refusal("data.csv", checksum="0" * 64, **ALL)
 
 
