@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from orchestrator.cli.arguments import Parser, print_json
 from orchestrator.reports.disk import Item, free, survey
-from orchestrator.reports.tables import TableColumn, text_table
-from orchestrator.terminal import byte_size, note, terminal_width
+from orchestrator.reports.tables import TableColumn, output_width, text_table
+from orchestrator.terminal import byte_size, note
 from orchestrator.tracking.session import open_store
 
 _CACHE_KEY = "data.cache_dir="
@@ -60,7 +60,7 @@ def _table(items: Sequence[Item]) -> str:
             "can go", [byte_size(size) if spare else "" for (_, spare, _), size in rows], numeric=True
         ),
     ]
-    return text_table(columns, terminal_width())
+    return text_table(columns, output_width())
 
 
 def _agrees(question: str) -> bool:

@@ -6,12 +6,13 @@ from orchestrator.config.search_path import ConfigDir
 from orchestrator.errors import RunFailed
 from orchestrator.reports import wording
 from orchestrator.reports.summary import Summary
+from orchestrator.reports.tables import output_width
 from orchestrator.run.provenance import command_for
 from orchestrator.sweeps.board import tally, trial_table
 from orchestrator.sweeps.session import SweepResult
 from orchestrator.sweeps.sweep import resume_sweep, start_sweep
 from orchestrator.sweeps.trials import ranked
-from orchestrator.terminal import count, terminal_width
+from orchestrator.terminal import count
 from orchestrator.tracking import tags
 from orchestrator.tracking.store import RunInfo, Store
 
@@ -52,7 +53,7 @@ def _print_ranking(sweep: SweepResult) -> None:
     order = ranked((trial for trial in sweep.trials if trial.ended), objective)
     failed = [trial for trial in order[SHOWN_TRIALS:] if trial.state == "failed"]
     shown = order[:SHOWN_TRIALS] + failed[:SHOWN_TRIALS]
-    print(trial_table(sweep.space, shown, sweep.objective, terminal_width()))
+    print(trial_table(sweep.space, shown, sweep.objective, output_width()))
     if len(shown) < len(order):
         print(f"... and {len(order) - len(shown):,} more.")
 

@@ -15,7 +15,7 @@ from orchestrator.files import write_atomically
 from orchestrator.reports.comparison import Comparison, compare
 from orchestrator.reports.selection import Condition, select, sort_remark
 from orchestrator.reports.summary import Summary
-from orchestrator.reports.tables import csv_table, fold
+from orchestrator.reports.tables import csv_table, fold, output_width
 from orchestrator.reports.text import comparison_text, runs_text
 from orchestrator.terminal import note, terminal_width
 from orchestrator.tracking.lookup import find_run, no_runs
@@ -87,7 +87,7 @@ def list_runs(arguments: list[str]) -> None:
     elif options.csv:
         print_csv(_row(one) for one in shown)
     elif shown:
-        print(runs_text(shown, terminal_width()))
+        print(runs_text(shown, output_width()))
         if next(found, None):
             print("... and more. --limit 0 shows all.")
     else:
@@ -121,7 +121,7 @@ def compare_runs(arguments: list[str]) -> None:
     elif options.csv:
         print_csv(one.facts() | comparison.settings(one) for one in comparison.runs[: options.limit])
     else:
-        print(comparison_text(comparison, terminal_width(), options.limit), flush=True)
+        print(comparison_text(comparison, output_width(), options.limit), flush=True)
     for warning in comparison.warnings:
         note("\n".join(fold(f"warning: {warning}", terminal_width())))
     if options.html:

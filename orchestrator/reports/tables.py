@@ -2,26 +2,37 @@
 
 import csv
 import io
+import os
 import re
+import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rich.cells import cell_len, chop_cells
+from rich.cells import cell_len
+from rich.text import Text
 
 from orchestrator.reports.summary import number
+from orchestrator.terminal import terminal_width
 
-_GAP = "  "
-_NARROWEST = 10
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_GAP = 2
+_NARROWEST_FOLDED = 10
+_UNLIMITED_WIDTH = 1_000_000
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
 @dataclass(frozen=True)
 class TableColumn:
+    """A column of text.
+
+    Attributes:
+        numeric: Whether it is aligned to the right.
+        folds: Whether it may fold onto more lines when the table is too wide.
+    """
+
     heading: str
     cells: Sequence[str]
     numeric: bool = False
-    # Whether it may fold onto more lines when the table is too wide.
     folds: bool = False
 
     @property
@@ -30,53 +41,50 @@ class TableColumn:
 
 
 def printable(text: str) -> str:
-    """Text that cannot move a terminal's cursor or change its colours."""
+    """Replace the characters that could move a terminal's cursor or change its colours."""
     return _CONTROL.sub(" ", text)
 
 
+def output_width() -> int:
+    """Return the width for a table on standard output. In a pipe a row is one line, unless COLUMNS is set."""
+    if sys.stdout.isatty() or "COLUMNS" in os.environ:
+        return terminal_width()
+    return _UNLIMITED_WIDTH
+
+
 def natural_width(columns: Sequence[TableColumn]) -> int:
-    return sum(column.width for column in columns) + len(_GAP) * (len(columns) - 1)
+    return sum(column.width for column in columns) + _GAP * (len(columns) - 1)
 
 
 def text_table(columns: Sequence[TableColumn], width: int) -> str:
-    widths = [column.width for column in columns]
-    folding = [index for index, column in enumerate(columns) if column.folds]
-    for _ in range(natural_width(columns) - width):
-        widest = max(folding, key=widths.__getitem__, default=None)
-        if widest is None or widths[widest] <= _NARROWEST:
-            break
-        widths[widest] -= 1
-    lines = []
-    for row in zip(*([column.heading, *column.cells] for column in columns), strict=True):
-        folded = [_hanging(cell, room) for cell, room in zip(row, widths, strict=True)]
-        for depth in range(max(map(len, folded))):
-            parts = ("".join(cell[depth : depth + 1]) for cell in folded)
-            lines.append(_GAP.join(map(_padded, parts, widths, columns)).rstrip())
-    return "\n".join(lines)
+    """Lay out the columns within `width` terminal cells, or wider if a cell would have to be cut."""
+    from rich.table import Table
 
-
-def _hanging(text: str, width: int) -> list[str]:
-    """A cell's later lines are indented, so that they do not read as rows."""
-    if cell_len(printable(text)) <= width:
-        return [printable(text)]
-    first, *later = fold(text, width - len(_GAP))
-    return [first, *(_GAP + line for line in later)]
+    table = Table(box=None, pad_edge=False)
+    least_width = natural_width(columns)
+    for column in columns:
+        # rich would read markup and emoji codes in a plain string.
+        heading = Text(printable(column.heading))
+        justify: Any = "right" if column.numeric else "left"
+        table.add_column(heading, justify=justify, no_wrap=not column.folds, overflow="fold")
+        if column.folds:
+            least_width -= max(column.width - _NARROWEST_FOLDED, 0)
+    for row in zip(*(column.cells for column in columns), strict=True):
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    return "\n".join(_rendered_lines(table, max(width, least_width)))
 
 
 def fold(text: str, width: int) -> list[str]:
-    """Lines of at most `width` terminal cells, broken after a space or a comma where there is one."""
-    lines = [""]
-    for word in re.split(r"(?<=[ ,])", printable(text)):
-        if cell_len(lines[-1] + word.rstrip()) <= width:
-            lines[-1] += word
-        else:
-            lines[-1:] = [*filter(None, lines[-1:]), *chop_cells(word, width)]
-    return [line.rstrip() for line in lines if line.strip()] or [""]
+    """Break a text into lines of at most `width` terminal cells."""
+    return _rendered_lines(Text(printable(text)), width)
 
 
-def _padded(text: str, width: int, column: TableColumn) -> str:
-    padding = " " * (width - cell_len(text))
-    return padding + text if column.numeric else text + padding
+def _rendered_lines(renderable: Any, width: int) -> list[str]:
+    from rich.console import Console
+
+    console = Console(file=io.StringIO(), legacy_windows=False)
+    lines = console.render_lines(renderable, console.options.update_width(width), pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
 
 
 def csv_table(rows: Iterable[Mapping[str, Any]]) -> str:
@@ -85,15 +93,18 @@ def csv_table(rows: Iterable[Mapping[str, Any]]) -> str:
     output = io.StringIO()
     # With both characters as the line's end, the writer quotes a field that holds either.
     writer = csv.writer(output, lineterminator="\r\n")
-    writer.writerow(map(_inert, names))
-    writer.writerows([_inert(row.get(name)) for name in names] for row in rows)
+    writer.writerow(map(_escape_formula, names))
+    for row in rows:
+        writer.writerow(_escape_formula(row.get(name)) for name in names)
     text = output.getvalue()
+    if text.isascii():
+        return text
     # Without the mark, Excel reads Korean in the system's legacy encoding.
-    return text if text.isascii() else f"\ufeff{text}"
+    return f"\ufeff{text}"
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_formula(value: Any) -> Any:
+    """Quote text that a spreadsheet would run as a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) and number(value) is None:
         return f"'{value}"
     return value
