@@ -1,6 +1,7 @@
 """The arguments of a class or function, read from its source without importing it.
 
-This is what lets a misspelt `model.` or `optimizer.` key be refused before TensorFlow is imported.
+`inspect.signature` would import TensorFlow, which takes 6 s and 800 MB, in order to refuse a misspelt key.
+`prepare` and a sweep's driver check configs too, and otherwise never import it.
 """
 
 import ast
@@ -21,7 +22,7 @@ class Signature:
 
 
 def signature_of(target: str) -> Signature | None:
-    """None when the source alone does not tell. A target that surely does not exist is refused."""
+    """Return the target's signature, or None if its source does not tell. Refuse one that does not exist."""
     module, _, name = target.rpartition(".")
     if not module:
         raise UserError(f"{target} names no module. Write module.Name, as in mine.{name}.")
@@ -38,7 +39,7 @@ def signature_of(target: str) -> Signature | None:
 
 
 def names_in(module: str) -> list[str] | None:
-    """The module's top-level names, or None when it may define more of them as it runs."""
+    """Return the module's top-level names, or None if it may define more of them as it runs."""
     file = _locate(module)
     if file is None or (file.name == "__init__.py" and not module.startswith("keras.")):
         return None
@@ -55,7 +56,9 @@ def _names_of(module: ast.Module) -> list[str] | None:
             names.append(node.asname or node.name)
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             names.append(node.id)
-    return None if {"*", "__getattr__"} & set(names) else names
+    if "*" in names or "__getattr__" in names:
+        return None
+    return names
 
 
 def _follow(module: str, name: str, depth: int) -> Signature | None:
@@ -64,7 +67,9 @@ def _follow(module: str, name: str, depth: int) -> Signature | None:
         return None
     for node in reversed(parsed(file).body):
         if isinstance(node, ast.FunctionDef) and node.name == name:
-            return None if node.decorator_list else _arguments(node)
+            if node.decorator_list:
+                return None
+            return _arguments(node)
         if isinstance(node, ast.ClassDef) and node.name == name:
             return _constructor(module, node, depth)
         if isinstance(node, ast.ImportFrom) and node.module and not node.level:
@@ -75,15 +80,18 @@ def _follow(module: str, name: str, depth: int) -> Signature | None:
 
 
 def _constructor(module: str, node: ast.ClassDef, depth: int) -> Signature | None:
-    first_base = node.bases[0] if node.bases else None
-    inherited = _follow(module, first_base.id, depth + 1) if isinstance(first_base, ast.Name) else None
+    inherited = None
+    if node.bases and isinstance(node.bases[0], ast.Name):
+        inherited = _follow(module, node.bases[0].id, depth + 1)
     for member in node.body:
         if isinstance(member, ast.FunctionDef) and member.name == "__init__":
             own = _arguments(member)
             if own.takes_more and inherited:
                 return Signature(inherited.annotations | own.annotations, inherited.takes_more)
             return own
-    return None if node.decorator_list else inherited
+    if node.decorator_list:
+        return None
+    return inherited
 
 
 def _arguments(function: ast.FunctionDef) -> Signature:

@@ -1,4 +1,7 @@
-"""Create the local store that the argument names. A command runs this while it imports TensorFlow."""
+"""Create the local store that the argument names.
+
+A command runs this while it imports TensorFlow, since each takes several seconds and uses one core.
+"""
 
 import os
 import sys
