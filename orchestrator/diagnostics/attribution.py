@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from orchestrator.diagnostics.sampler import StackSample, line_that_traces
 from orchestrator.diagnostics.source import as_written, surroundings
-from orchestrator.diagnostics.stacks import Line, Role, Stack, lines_of
+from orchestrator.diagnostics.stacks import Line, Role, Stack, frames_outside, innermost_line, lines_of
 
 # A generator that feeds a compiled step runs ahead of it. It holds the step up only if it hardly ever rests.
 BUSY_GENERATOR_SHARE = 0.6
@@ -21,13 +21,18 @@ _DECISIVE = (Role.STEP, Role.COMPILED, Role.FETCH, Role.INPUT, Role.WAIT, Role.F
 
 @dataclass(frozen=True)
 class Cost:
-    """`activity` is a phase of the ledger, or `python`, `eager` or `py_function`."""
+    """Something that time was spent on.
+
+    Attributes:
+        activity: A phase of the ledger, or `python`, `eager` or `py_function`.
+        line: The user's line that caused it, if there is one.
+        called_often: Whether the line's whole function runs again and again, from a loop or a library.
+        awaited: Whether the line ran on another thread while training waited for it.
+    """
 
     activity: str
     line: Line | None = None
-    # The line's whole function runs again and again: from a loop, or called back by a library.
     called_often: bool = False
-    # The line ran on another thread while training waited for it.
     awaited: bool = False
 
     @property
@@ -35,20 +40,23 @@ class Cost:
         return self.called_often or bool(self.line and surroundings(self.line).loop_starts)
 
 
-def attribute(moments: Mapping[StackSample, float]) -> dict[Cost, float]:
+def attribute(samples: Mapping[StackSample, float]) -> dict[Cost, float]:
+    """Turn seconds by stack sample into seconds by cost."""
     costs: defaultdict[Cost, float] = defaultdict(float)
     overlapped: list[tuple[Cost, Cost, float]] = []
-    iterating = {line for moment in moments if (line := _dataset_loop(moment.stack))}
-    for sampled, seconds in moments.items():
-        # Such a line also frees the iterator, which shows no frame and can wait seconds for TensorFlow's
-        # threads. The user cannot mend that.
-        stack = () if iterating.intersection(sampled.stack[:1]) else sampled.stack
-        moment = sampled._replace(stack=as_written(stack), helper=as_written(sampled.helper))
-        own = _own_cost(moment)
-        helping = _helper_cost(moment, own)
-        if moment.stalled and (helping or own).repeats:
+    dataset_loops = {_dataset_loop(sample.stack) for sample in samples}
+    for sample, seconds in samples.items():
+        stack = sample.stack
+        if stack and stack[0] in dataset_loops:
+            # Such a line also frees the iterator, which shows no frame and can wait seconds for
+            # TensorFlow's threads. The user cannot mend that.
+            stack = ()
+        sample = sample._replace(stack=as_written(stack), helper=as_written(sample.helper))
+        own = _own_cost(sample)
+        helping = _helper_cost(sample, own)
+        if sample.stalled and (helping or own).repeats:
             costs[Cost("other")] += seconds
-        elif helping and own.activity == "compute" and Role.GENERATOR in moment.helper:
+        elif helping and own.activity == "compute" and Role.GENERATOR in sample.helper:
             overlapped.append((own, helping, seconds))
         else:
             costs[helping or own] += seconds
@@ -56,46 +64,53 @@ def attribute(moments: Mapping[StackSample, float]) -> dict[Cost, float]:
     computing = sum(seconds for cost, seconds in costs.items() if cost.activity == "compute")
     generator_holds_up = generating > BUSY_GENERATOR_SHARE * (generating + computing)
     for own, helping, seconds in overlapped:
-        costs[helping if generator_holds_up else own] += seconds
+        if generator_holds_up:
+            costs[helping] += seconds
+        else:
+            costs[own] += seconds
     return costs
 
 
 def _dataset_loop(stack: Stack) -> Line | None:
-    """The innermost line, if it is a `for` that is seen to read a tf.data.Dataset, or looks as if it did."""
-    for line in lines_of(stack)[:1]:
-        text = surroundings(line).text
-        if text.startswith("for ") and (Role.INPUT in stack[: stack.index(line)] or _DATASET.search(text)):
-            return line
+    """Return the innermost line if it is a `for` that reads a tf.data.Dataset, or looks as if it did."""
+    line = innermost_line(stack)
+    if line is None:
+        return None
+    text = surroundings(line).text
+    if text.startswith("for ") and (Role.INPUT in stack[: stack.index(line)] or _DATASET.search(text)):
+        return line
     return None
 
 
-def _own_cost(moment: StackSample) -> Cost:
-    cost = _cost_of(moment.stack)
-    if moment.phase is None:
+def _own_cost(sample: StackSample) -> Cost:
+    cost = _cost_of(sample.stack)
+    if sample.phase is None:
         return cost
     # In a run, the ledger knows the phase, and all of the user's code is called again and again.
     if cost.activity in ("startup", "compile"):
         return cost
     if cost.activity == "py_function" or (cost.line and cost.activity != "compute"):
-        return replace(cost, called_often=True, awaited=moment.phase == "input")
-    if cost.activity == "eager" and moment.phase == "compute":
+        return replace(cost, called_often=True, awaited=sample.phase == "input")
+    if cost.activity == "eager" and sample.phase == "compute":
         return replace(cost, called_often=True)
-    return Cost(moment.phase, called_often=True)
+    return Cost(sample.phase, called_often=True)
 
 
-def _helper_cost(moment: StackSample, own: Cost) -> Cost | None:
-    """What another thread did for the watched one, if the watched one could have been waiting for it."""
-    is_callback = Role.CALLBACK in moment.helper
-    if not (moment.helper and (own.activity == "input" or (own.activity == "compute" and is_callback))):
+def _helper_cost(sample: StackSample, own: Cost) -> Cost | None:
+    """Return what another thread did for the watched one, if that could have been waiting for it."""
+    calls_back = own.activity == "compute" and Role.CALLBACK in sample.helper
+    may_be_waiting = own.activity == "input" or calls_back
+    if not sample.helper or not may_be_waiting:
         return None
-    cost = _cost_of(moment.helper)
+    cost = _cost_of(sample.helper)
     if cost.activity == "input" and not cost.line:
         return replace(own, activity="input", called_often=True)
     return replace(cost, called_often=True, awaited=cost.activity == "python")
 
 
 def _cost_of(stack: Stack) -> Cost:
-    below = list(takewhile(lambda item: isinstance(item, Role), stack))
+    # What libraries are doing below the innermost of the user's lines.
+    below = tuple(takewhile(lambda item: isinstance(item, Role), stack))
     if Role.IMPORT in below:
         return Cost("startup")
     if Role.TRACE in stack:
@@ -104,8 +119,6 @@ def _cost_of(stack: Stack) -> Cost:
         return Cost("startup")
     if Role.CALLBACK in stack:
         return _callback_cost(stack[: stack.index(Role.CALLBACK)])
-
-    cost = _charged("python", stack)
     if Role.SAVE in below:
         return _charged("saving", stack, often=Role.FIT in below)
     if Role.EVALUATE in below:
@@ -115,20 +128,23 @@ def _cost_of(stack: Stack) -> Cost:
     if decisive in (Role.INPUT, Role.WAIT) and Role.FIT not in below:
         return _charged("input", stack)
     if decisive is Role.STEP or (decisive is None and _is_eager_operation(stack, below)):
-        outside_layers = stack[len(stack) - stack[::-1].index(Role.STEP) :] if Role.STEP in stack else stack
-        cost = _charged("eager", outside_layers, often=Role.FIT in stack)
+        cost = _charged("eager", frames_outside(stack, Role.STEP), often=Role.FIT in stack)
     elif decisive is not None:
         cost = Cost("compute")
+    else:
+        cost = _charged("python", stack)
     if cost.activity != "python" and (evaluating := _evaluating_frames(stack)):
         return _charged("evaluation", evaluating)
     if cost.activity == "python" and not cost.line:
         return Cost("other")
-    # A single call into TensorFlow or Keras sets something up: a model, a dataset, a device.
-    return Cost("startup") if cost.line and not cost.repeats and Role.FRAMEWORK in below else cost
+    if cost.line and not cost.repeats and Role.FRAMEWORK in below:
+        # A single call into TensorFlow or Keras sets something up: a model, a dataset, a device.
+        return Cost("startup")
+    return cost
 
 
 def _charged(activity: str, stack: Stack, often: bool = False) -> Cost:
-    """The cost, charged to the innermost of the user's lines."""
+    """Charge an activity to the innermost of the user's lines."""
     lines = lines_of(stack)
     if not lines:
         return Cost(activity, called_often=often)
@@ -143,14 +159,16 @@ def _same_function(one: Line, other: Line) -> bool:
 
 
 def _callback_cost(stack: Stack) -> Cost:
-    line = next(iter(lines_of(stack)), None)
-    if Role.GENERATOR in stack:
-        return Cost("python" if line else "input", line, called_often=True, awaited=True)
-    return Cost("py_function", line, called_often=True)
+    line = innermost_line(stack)
+    if Role.GENERATOR not in stack:
+        return Cost("py_function", line, called_often=True)
+    if line is None:
+        return Cost("input", called_often=True, awaited=True)
+    return Cost("python", line, called_often=True, awaited=True)
 
 
-def _is_eager_operation(stack: Stack, below: list[Role | Line]) -> bool:
-    """Whether a bare operation belongs to an eager training step, rather than to a loop over elements."""
+def _is_eager_operation(stack: Stack, below: Stack) -> bool:
+    """Return whether a bare operation belongs to an eager training step, and not to a loop over elements."""
     lines = lines_of(stack)
     if not lines or Role.FRAMEWORK not in below or Role.ELEMENT in below:
         return False
@@ -162,7 +180,7 @@ def _is_eager_operation(stack: Stack, below: list[Role | Line]) -> bool:
 
 
 def _evaluating_frames(stack: Stack) -> Stack:
-    """The stack from the call of the user's own evaluation function outwards. Only its name gives it away."""
+    """Return the stack from the user's own evaluation function outwards. Only its name gives that away."""
     for depth, item in enumerate(stack):
         if isinstance(item, Line):
             around = surroundings(item)

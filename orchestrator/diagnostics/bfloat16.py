@@ -12,7 +12,7 @@ _LEAST_STEPS = 1000
 
 
 def bfloat16_hint(step: Any, steps: int, how: str) -> str | None:
-    """For a long run of float32 convolutions on a CPU that computes in bfloat16. Dense layers gain less."""
+    """Suggest bfloat16 for a long run of float32 convolutions, if the CPU has it. Dense layers gain less."""
     import tensorflow as tf
 
     if steps < _LEAST_STEPS or tf.config.list_logical_devices("GPU") or not _cpu_has_bfloat16():

@@ -39,7 +39,7 @@ class TimeLedger:
             self._seconds[name] += spent
 
     def seconds(self) -> dict[str, float]:
-        """Seconds by phase up to now, the open phase included."""
+        """Return the seconds by phase up to now, the open phase included."""
         seconds = dict(self._seconds)
         seconds[self.current] += self.clock() - self._since
         return seconds
@@ -52,4 +52,5 @@ class TimeLedger:
     def _switch_to(self, name: str) -> None:
         now = self.clock()
         self._seconds[self.current] += now - self._since
-        self.current, self._since = name, now
+        self.current = name
+        self._since = now

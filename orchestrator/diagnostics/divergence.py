@@ -14,14 +14,17 @@ KIND = "not_finite"
 
 @dataclass(frozen=True)
 class Divergence(Finding):
-    """`file`, `line` and `function` are those of the user's code, as in any finding."""
+    """Why a run's loss stopped being finite. `file`, `line` and `function` are those of the user's code.
+
+    Attributes:
+        rows: The rows to blame. Each has `file` and `line`, and a row of arrays has `index` too.
+        values: For each of `rows`, the offending values by their column.
+    """
 
     step: int = 0
     cause: str = "unknown"
     layer: str | None = None
-    # Each has `file` and `line`, and a row of arrays has `index` too.
     rows: list[dict[str, Any]] = field(default_factory=list)
-    # For each of `rows`, the offending values by their column.
     values: list[dict[str, str]] = field(default_factory=list)
 
     @property

@@ -1,6 +1,6 @@
 """Turn attributed time into findings: what wastes time, where, and what to do about it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -33,10 +33,15 @@ _PHASE_WORDS = {"input": "is waiting for input", "evaluation": "is evaluation", 
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing that is wrong with a run.
+
+    Attributes:
+        message: What was measured, and on a second line what to do.
+        share: Its share of the time that is left after start-up and the first compilation.
+    """
+
     kind: str
-    # What was measured, and on a second line what to do.
     message: str
-    # Of the time that is left after start-up and the first compilation.
     share: float
     file: str | None = None
     line: int | None = None
@@ -62,9 +67,9 @@ class Measurements:
 
 
 def find(evidence: Measurements) -> list[Finding]:
-    """Findings, largest share first."""
-    judge = _Judge(evidence)
-    findings = [*judge.python(), *judge.eager(), *judge.py_function(), *judge.retracing(), *judge.phases()]
+    """Return the findings, largest share first."""
+    rules = _Rules(evidence)
+    findings = [*rules.python(), *rules.eager(), *rules.py_function(), *rules.retracing(), *rules.phases()]
     if evidence.idle_gpus:
         message = f"A GPU is present but unused: {', '.join(evidence.idle_gpus)}.\n{advice.IDLE_GPU}"
         findings.append(Finding("idle_gpu", message, share=0.0))
@@ -80,30 +85,28 @@ def read_diagnosis(path: Path) -> Diagnosis:
     return Diagnosis([Finding(**finding) for finding in content["findings"]], content["seconds"])
 
 
-class _Judge:
+class _Rules:
+    """Each public method yields the findings of one kind."""
+
     def __init__(self, evidence: Measurements) -> None:
         self.evidence = evidence
         self.settings_advice = advice.FOR_SCRIPTS if evidence.is_script else advice.FOR_RUNS
-        self.costs = {
-            cost: seconds
-            for cost, seconds in evidence.costs.items()
-            if cost.activity != "startup"
-            and (cost.activity != "compile" or evidence.traces.get(cost.line, 0) > HEALTHY_TRACES_PER_LINE)
-        }
+        self.costs = {cost: seconds for cost, seconds in evidence.costs.items() if not self._is_set_up(cost)}
         self.total = sum(self.costs.values())
 
     def python(self) -> Iterator[Finding]:
-        costs = self._costs_of("python")
-        groups: defaultdict[object, dict[Cost, float]] = defaultdict(dict)
-        for cost, seconds in costs.items():
-            groups[_block_of(cost)][cost] = seconds
-        findings = [finding for group in groups.values() if (finding := self._python_finding(group))]
-        repeating = {cost: seconds for cost, seconds in costs.items() if cost.repeats}
-        spread = self._python_finding(repeating, "is Python in your code, most of all in")
-        yield from findings or filter(None, [spread])
+        blocks: defaultdict[object, dict[Cost, float]] = defaultdict(dict)
+        for cost, seconds in self._costs_of("python").items():
+            blocks[_block_of(cost)][cost] = seconds
+        findings = [self._python_finding(costs, "is Python in") for costs in blocks.values()]
+        if not any(findings):
+            # No block is slow by itself, but all of them together may be.
+            repeating = self._repeating_costs_of("python")
+            findings = [self._python_finding(repeating, "is Python in your code, most of all in")]
+        yield from filter(None, findings)
 
     def eager(self) -> Iterator[Finding]:
-        costs = {cost: seconds for cost, seconds in self._costs_of("eager").items() if cost.repeats}
+        costs = self._repeating_costs_of("eager")
         if self._matters("eager", costs):
             yield self._finding("eager", costs, "is eager execution", advice.EAGER)
 
@@ -114,36 +117,58 @@ class _Judge:
             yield self._finding("py_function", costs, "is a py_function", advice.PY_FUNCTION, line)
         elif self.evidence.py_functions:
             message = f"The training step calls a py_function{self._at(line)}.\n{advice.PY_FUNCTION}"
-            yield self._placed("py_function", message, sum(costs.values()) / (self.total or 1), line)
+            share = sum(costs.values()) / (self.total or 1)
+            yield self._located("py_function", message, share, line)
 
     def retracing(self) -> Iterator[Finding]:
         for cost, seconds in self._costs_of("compile").items():
-            if self._matters("retracing", {cost: seconds}):
-                what = f"is retracing, {self.evidence.traces[cost.line]} times or more"
-                remedy = advice.RETRACING if cost.line else self.settings_advice["retracing"]
-                yield self._finding("retracing", {cost: seconds}, f"{what}{',' if cost.line else ''}", remedy)
+            costs = {cost: seconds}
+            if not self._matters("retracing", costs):
+                continue
+            what = f"is retracing, {self.evidence.traces[cost.line]} times or more"
+            if cost.line:
+                yield self._finding("retracing", costs, f"{what},", advice.RETRACING)
+            else:
+                yield self._finding("retracing", costs, what, self.settings_advice["retracing"])
 
     def phases(self) -> Iterator[Finding]:
         trains = self._costs_of("compute") or self._costs_of("eager") or not self.evidence.is_script
         for phase, what in _PHASE_WORDS.items():
-            costs = {cost: seconds for cost, seconds in self._costs_of(phase).items() if cost.repeats}
+            costs = self._repeating_costs_of(phase)
             if trains and self._matters(phase, costs):
                 yield self._finding(phase, costs, what, self.settings_advice[phase])
 
-    def _python_finding(self, costs: dict[Cost, float], what: str = "is Python in") -> Finding | None:
+    def _python_finding(self, costs: dict[Cost, float], what: str) -> Finding | None:
         line = _hottest_line(costs)
         if line is None:
             return None
         around = surroundings(line)
-        slow = advice.recognise([around.text, around.function, around.block_text])
-        repeats = any(cost.repeats for cost in costs) or (slow is not None and slow.loops)
-        if not self._matters("python" if repeats else "one_call", costs):
+        pattern = advice.recognise([around.text, around.function, around.block_text])
+        repeats = any(cost.repeats for cost in costs)
+        remedy = advice.PYTHON
+        waits = not around.loop_starts
+        if pattern:
+            repeats = repeats or pattern.loops
+            remedy = pattern.advice
+            waits = pattern.waits
+        threshold = "python"
+        if not repeats:
+            threshold = "one_call"
+            remedy = advice.ONE_CALL
+        if not self._matters(threshold, costs):
             return None
-        remedy = (slow.advice if slow else advice.PYTHON) if repeats else advice.ONE_CALL
-        awaited = any(cost.awaited for cost in costs)
-        if awaited and ((slow and slow.waits) or not (slow or around.loop_starts)):
+        if waits and any(cost.awaited for cost in costs):
             return self._finding("input", costs, "is waiting for input from", remedy, preposition="")
         return self._finding("python", costs, what, remedy, preposition="")
+
+    def _is_set_up(self, cost: Cost) -> bool:
+        """Return whether any run has this cost once: start-up, and a healthy number of traces."""
+        if cost.activity == "compile":
+            return self.evidence.traces.get(cost.line, 0) <= HEALTHY_TRACES_PER_LINE
+        return cost.activity == "startup"
+
+    def _repeating_costs_of(self, activity: str) -> dict[Cost, float]:
+        return {cost: seconds for cost, seconds in self._costs_of(activity).items() if cost.repeats}
 
     def _costs_of(self, activity: str) -> dict[Cost, float]:
         return {cost: seconds for cost, seconds in self.costs.items() if cost.activity == activity}
@@ -163,41 +188,48 @@ class _Judge:
     ) -> Finding:
         line = line or _hottest_line(costs)
         share = sum(costs.values()) / self.total
-        gain = f"up to {1 / (1 - share):.1f}x" if share < 0.98 else "many times"
+        gain = "many times"
+        if share < 0.98:
+            gain = f"up to {1 / (1 - share):.1f}x"
         message = (
             f"{share:.0%} of training time {what}{self._at(line, preposition)}. "
             f"Without it this run could be {gain} faster.\n{remedy}"
         )
-        return self._placed(kind, message, share, line)
+        return self._located(kind, message, share, line)
 
     def _at(self, line: Line | None, preposition: str = " in") -> str:
         if line is None:
             return ""
         function = surroundings(line).function
-        place = f"{preposition} {self._shown_path(line)}:{line.number}"
-        return place if function == "<module>" else f"{place} ({function})"
+        place = f"{preposition} {shown_path(line, self.evidence.folder)}:{line.number}"
+        if function == "<module>":
+            return place
+        return f"{place} ({function})"
 
-    def _placed(self, kind: str, message: str, share: float, line: Line | None) -> Finding:
-        place = (self._shown_path(line), line.number, surroundings(line).function) if line else ()
-        return Finding(kind, message, round(share, 4), *place)
+    def _located(self, kind: str, message: str, share: float, line: Line | None) -> Finding:
+        if line is None:
+            return Finding(kind, message, round(share, 4))
+        file = shown_path(line, self.evidence.folder)
+        return Finding(kind, message, round(share, 4), file, line.number, surroundings(line).function)
 
-    def _shown_path(self, line: Line) -> str:
-        return shown_path(line, self.evidence.folder)
 
-
-def _block_of(cost: Cost) -> object:
-    """The code that one finding covers: a function that is called often, else a loop, else the line."""
+def _block_of(cost: Cost) -> tuple[str, int]:
+    """Locate the code that one finding covers: a function that is called often, a loop, or the line."""
     assert cost.line is not None
     around = surroundings(cost.line)
     if cost.called_often:
         return cost.line.file, around.function_start
-    return cost.line.file, around.loop_starts[0] if around.loop_starts else cost.line.number
+    if around.loop_starts:
+        return cost.line.file, around.loop_starts[0]
+    return cost.line.file, cost.line.number
 
 
 def _hottest_line(costs: Mapping[Cost, float]) -> Line | None:
-    """The costliest line, unless most of the time belongs to no line of the user's."""
-    seconds: Counter[Line | None] = Counter()
+    """Return the costliest line, unless most of the time belongs to no line of the user's."""
+    seconds: defaultdict[Line | None, float] = defaultdict(float)
     for cost, spent in costs.items():
-        seconds[cost.line] += spent  # type: ignore[assignment]
-    unplaced = seconds.pop(None, 0)
-    return seconds.most_common(1)[0][0] if seconds.total() > unplaced else None
+        seconds[cost.line] += spent
+    without_a_line = seconds.pop(None, 0)
+    if sum(seconds.values()) <= without_a_line:
+        return None
+    return max(seconds, key=lambda line: seconds[line])

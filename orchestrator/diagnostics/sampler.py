@@ -11,7 +11,16 @@ from types import FrameType
 from typing import NamedTuple, Self
 
 from orchestrator.compat.python import current_frames
-from orchestrator.diagnostics.stacks import Line, Role, Stack, lines_of, reduce_stack, role_of
+from orchestrator.diagnostics.stacks import (
+    Line,
+    Role,
+    Stack,
+    frames_outside,
+    innermost_line,
+    lines_of,
+    reduce_stack,
+    role_of,
+)
 
 LONGEST_INTERVAL_S = 0.25
 # The interval grows with the run, so that about this many samples stand behind any share.
@@ -23,12 +32,17 @@ SWITCH_INTERVAL_S = 0.0002
 
 
 class StackSample(NamedTuple):
-    """What the program was doing. `helper` is another thread that the watched one may be waiting for."""
+    """What the program was doing at one moment.
+
+    Attributes:
+        helper: The stack of another thread, which the watched one may be waiting for.
+        stalled: Whether this is the first stall seen here. A single one may be garbage collection, or a
+            suspended process.
+    """
 
     phase: str | None
     stack: Stack
     helper: Stack = ()
-    # The first stall seen here. A single one may be garbage collection, or a suspended process.
     stalled: bool = False
 
 
@@ -69,7 +83,7 @@ class Sampler:
         return self._seconds.copy()
 
     def traces(self) -> dict[Line | None, int]:
-        """How many traces each of the user's lines was seen to start. Very short ones can be missed."""
+        """Count the traces that each of the user's lines was seen to start. Very short ones can be missed."""
         return dict(self._traces)
 
     def _keep_sampling(self) -> None:
@@ -80,16 +94,16 @@ class Sampler:
         interval = self._first_interval_s
         while not self._running.acquire(timeout=interval * (0.5 + jitter.random())):
             now = time.perf_counter()
-            # Weighted by the time that really passed: a call that holds the GIL delays the sample.
-            moment = self._look()
-            if now - last > STALL_S and moment not in self._stalled:
-                self._stalled.add(moment)
-                moment = moment._replace(stalled=True)
-            self._seconds[moment] += now - last
+            sample = self._take_sample()
+            if now - last > STALL_S and sample not in self._stalled:
+                self._stalled.add(sample)
+                sample = sample._replace(stalled=True)
+            # Weigh it by the time that really passed: a call that holds the GIL delays the sample.
+            self._seconds[sample] += now - last
             last = now
             interval = min(max(interval, (now - started) / SAMPLES_WANTED), LONGEST_INTERVAL_S)
 
-    def _look(self) -> StackSample:
+    def _take_sample(self) -> StackSample:
         phase = self._phase()
         if phase in ("startup", "compile"):
             return StackSample(phase, ())
@@ -104,9 +118,9 @@ class Sampler:
             return StackSample(phase, stack)
         busy = [reduce_stack(frame)[0] for frame in frames.values() if role_of(frame) is not Role.WAIT]
         helpers = [helper for helper in busy if Role.CALLBACK in helper or lines_of(helper)]
-        return StackSample(phase, stack, max(helpers, key=lambda helper: Role.CALLBACK in helper, default=()))
+        likeliest = max(helpers, key=lambda helper: Role.CALLBACK in helper, default=())
+        return StackSample(phase, stack, likeliest)
 
 
 def line_that_traces(stack: Stack) -> Line | None:
-    outermost = len(stack) - stack[::-1].index(Role.TRACE)
-    return next(iter(lines_of(stack[outermost:])), None)
+    return innermost_line(frames_outside(stack, Role.TRACE))

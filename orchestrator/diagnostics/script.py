@@ -54,35 +54,53 @@ def diagnose_script(
     """
     folder = Path.cwd()
     process = os.getpid()
-    exit_status, stopped_by = 0, None
+    exit_status = 0
+    stopped_by: int | None = None
     with _as_main_program(script, command_line), Sampler(SAMPLE_EVERY_S, phase) as sampler:
         try:
             exit_status = _run(script.absolute(), code)
         except KeyboardInterrupt as interrupt:
-            stopped_by = interrupt.exit_status - 128 if isinstance(interrupt, Stopped) else signal.SIGINT
+            stopped_by = signal.SIGINT
+            if isinstance(interrupt, Stopped):
+                stopped_by = interrupt.exit_status - 128
         except ended_by:
             pass
         if os.getpid() != process:
-            _end_forked_child(128 + stopped_by if stopped_by else exit_status)
+            if stopped_by:
+                exit_status = 128 + stopped_by
+            _end_forked_child(exit_status)
+    return Outcome(_diagnosis(sampler, folder), exit_status, stopped_by)
+
+
+def _diagnosis(sampler: Sampler, folder: Path) -> Diagnosis:
     costs = attribute(sampler.seconds())
     seconds = dict.fromkeys(PHASES, 0.0)
     for cost, spent in costs.items():
-        seconds["input" if cost.awaited else _PHASE_OF.get(cost.activity, cost.activity)] += spent
-    idle_gpus = _idle_gpus() if seconds["compute"] else []
+        if cost.awaited:
+            seconds["input"] += spent
+        else:
+            seconds[_PHASE_OF.get(cost.activity, cost.activity)] += spent
+    idle_gpus = []
+    if seconds["compute"]:
+        idle_gpus = _idle_gpus()
     evidence = Measurements(costs, sampler.traces(), is_script=True, idle_gpus=idle_gpus, folder=folder)
-    return Outcome(Diagnosis(find(evidence), seconds), exit_status, stopped_by)
+    return Diagnosis(find(evidence), seconds)
 
 
 @contextmanager
 def _as_main_program(script: Path, command_line: Sequence[str]) -> Iterator[None]:
-    argv, path = sys.argv, sys.path[:]
+    argv = sys.argv
+    path = sys.path[:]
     sys.argv = list(command_line)
     # Python puts the script's folder where it has put ours.
-    sys.path[: 0 if sys.flags.safe_path else 1] = [str(script.resolve().parent)]
+    if not sys.flags.safe_path:
+        del sys.path[:1]
+    sys.path.insert(0, str(script.resolve().parent))
     try:
         yield
     finally:
-        sys.argv, sys.path[:] = argv, path
+        sys.argv = argv
+        sys.path[:] = path
         _flush_open_files()
 
 
@@ -94,7 +112,7 @@ def _end_forked_child(exit_status: int) -> NoReturn:
 
 
 def _flush_open_files() -> None:
-    """The script's unclosed files: TensorFlow's references to its globals can outlive Python's clean-up."""
+    """Flush the script's unclosed files, which TensorFlow's references to its globals can keep alive."""
     for each in gc.get_objects():
         if type(each) in (io.TextIOWrapper, io.BufferedWriter):
             with suppress(OSError, ValueError):
@@ -127,12 +145,13 @@ def _run(script: Path, code: CodeType | None) -> int:
 
 def runs_users_code(thread: threading.Thread) -> bool:
     frame = current_frames().get(thread.ident or 0)
-    frames = traceback.walk_stack(frame) if frame else ()
-    return any(is_users_file(frame.f_code.co_filename) for frame, _ in frames)
+    if frame is None:
+        return False
+    return any(is_users_file(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame))
 
 
 def _idle_gpus() -> list[str]:
-    """The machine's GPUs, if the script used TensorFlow and none of them."""
+    """Return the machine's GPUs, if the script used TensorFlow and none of them."""
     tensorflow = sys.modules.get("tensorflow")
     if tensorflow is None:
         return []

@@ -15,24 +15,30 @@ _LOOPS = (ast.For, ast.AsyncFor, ast.While, ast.ListComp, ast.SetComp, ast.DictC
 
 @dataclass(frozen=True)
 class SourceContext:
+    """The code around a line.
+
+    Attributes:
+        loop_starts: The first lines of the loops around it within its function, outermost first.
+        text: The line itself, without secrets.
+        block_text: The innermost loop, or else the function.
+    """
+
     function: str
     function_start: int
-    # First lines of the loops around the line within its function, outermost first.
     loop_starts: tuple[int, ...]
     text: str
-    # The innermost loop, or else the function.
     block_text: str
 
 
 def as_written(stack: Stack) -> Stack:
-    """The stack, with the lines of AutoGraph's rewritten copies replaced by those they were made from."""
-    return tuple(
-        _original(item) if isinstance(item, Line) and GENERATED in item.file else item for item in stack
-    )
+    """Replace the lines of AutoGraph's rewritten copies by those that they were made from."""
+    return tuple(map(_original, stack))
 
 
 @lru_cache(maxsize=4096)
-def _original(line: Line) -> Line | Role:
+def _original(line: Line | Role) -> Line | Role:
+    if not isinstance(line, Line) or GENERATED not in line.file:
+        return line
     from orchestrator.compat.tensorflow import autograph_origins
 
     origins = (Line(*origin) for origin in autograph_origins(*line))
@@ -41,7 +47,7 @@ def _original(line: Line) -> Line | Role:
 
 @lru_cache(maxsize=64)
 def _blocks(source: str) -> list[ast.stmt | ast.expr]:
-    """The functions and loops of a file, each before those inside it."""
+    """Return the functions and loops of a file, each before those inside it."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)
@@ -54,14 +60,17 @@ def _blocks(source: str) -> list[ast.stmt | ast.expr]:
 def surroundings(line: Line) -> SourceContext:
     lines = linecache.getlines(line.file)
     text = block_text = linecache.getline(line.file, line.number)
-    function, function_start = "<module>", 0
+    function = "<module>"
+    function_start = 0
     loop_starts: list[int] = []
     for block in _blocks("".join(lines)):
         if not block.lineno <= line.number <= (block.end_lineno or 0):
             continue
         block_text = "".join(lines[block.lineno - 1 : block.end_lineno])
         if isinstance(block, _FUNCTIONS):
-            function, function_start, loop_starts = block.name, block.lineno, []
+            function = block.name
+            function_start = block.lineno
+            loop_starts = []
         else:
             loop_starts.append(block.lineno)
     quoted = redact(text.strip())

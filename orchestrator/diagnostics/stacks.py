@@ -93,9 +93,11 @@ def is_users_file(file: str) -> bool:
 
 
 def shown_path(line: Line, folder: Path) -> str:
-    """The line's file, relative to `folder` if it lies there."""
+    """Return the line's file, relative to `folder` if it lies there."""
     path = Path(line.file)
-    return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else line.file
+    if not path.is_relative_to(folder):
+        return line.file
+    return path.relative_to(folder).as_posix()
 
 
 @cache
@@ -112,14 +114,14 @@ def _role_of(file: str, function: str) -> Role | None:
 
 
 def role_of(frame: FrameType) -> Role | None:
-    """None for the user's own code."""
+    """Return what a library's frame is doing, or None for the user's own code."""
     return _role_of(frame.f_code.co_filename, frame.f_code.co_name)
 
 
 def reduce_stack(
     frame: FrameType | None, outside: Container[FrameType] = ()
 ) -> tuple[Stack, FrameType | None]:
-    """The stack below the frames `outside`, and the frame of the outermost trace in progress, if any."""
+    """Return the stack below the frames `outside`, and the frame of the outermost trace in progress."""
     items: list[Role | Line] = []
     trace = None
     while frame is not None and frame not in outside:
@@ -131,7 +133,8 @@ def reduce_stack(
             trace = frame
         elif role is Role.INPUT and trace is not None:
             # Making a dataset traces its functions, at each epoch of `fit` too. That is not a step's trace.
-            items, trace = [role], None
+            items = [role]
+            trace = None
         frame = frame.f_back
     return tuple(items), trace
 
@@ -140,12 +143,24 @@ def lines_of(stack: Stack) -> list[Line]:
     return [item for item in stack if isinstance(item, Line)]
 
 
+def innermost_line(stack: Stack) -> Line | None:
+    return next(iter(lines_of(stack)), None)
+
+
+def frames_outside(stack: Stack, role: Role) -> Stack:
+    """Return the callers of the outermost frame with this role, or the whole stack if none has it."""
+    if role not in stack:
+        return stack
+    return stack[len(stack) - stack[::-1].index(role) :]
+
+
 def from_users_code(error: BaseException) -> str:
-    """The traceback, without the frames that led to the user's code. Other errors keep them all."""
+    """Format the traceback from the user's first frame on. An error that has none keeps all its frames."""
     frames = error.__traceback__
     while frames and not is_users_file(frames.tb_frame.f_code.co_filename):
         frames = frames.tb_next
-    if not frames and not (isinstance(error, SyntaxError) and is_users_file(error.filename or "<>")):
+    is_users_syntax_error = isinstance(error, SyntaxError) and is_users_file(error.filename or "<>")
+    if not frames and not is_users_syntax_error:
         frames = error.__traceback__
     lines = traceback.format_exception(type(error), error, frames)
     return _STYLE.sub("", "".join(lines)).strip()

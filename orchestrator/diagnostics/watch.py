@@ -18,13 +18,19 @@ HEALTHY_TRACES = 24
 
 
 class RunWatch:
-    """A context manager around the loop. Enter it on the thread that opens the ledger's phases."""
+    """A context manager around the loop. Enter it on the thread that opens the ledger's phases.
+
+    Args:
+        step: The traced step.
+        idle_gpus: The machine's GPUs, if the run uses none.
+    """
 
     def __init__(self, ledger: TimeLedger, step: Any = None, idle_gpus: Sequence[str] = ()) -> None:
-        """`step` is the traced step, and `idle_gpus` are the machine's GPUs if the run uses none."""
         self._ledger = ledger
         self._sampler = Sampler(SAMPLE_EVERY_S, lambda: ledger.current)
-        self._py_functions = py_function_lines(step) if step else []
+        self._py_functions = []
+        if step:
+            self._py_functions = py_function_lines(step)
         self._idle_gpus = list(idle_gpus)
         self._next_look_s = FIRST_LOOK_AFTER_S
         self._told: set[tuple[str, str | None, str | None]] = set()
@@ -38,7 +44,7 @@ class RunWatch:
         self._sampler.__exit__()
 
     def early_findings(self, folder: Path | None = None) -> list[Finding]:
-        """Findings not given before. It looks only when the training time has doubled, so call it freely.
+        """Return the new findings. It looks only when the training time has doubled, so call it freely.
 
         Each look is saved in `folder`, so that a run that is still going, or was killed, has a diagnosis.
         """
@@ -56,10 +62,14 @@ class RunWatch:
         costs = defaultdict(float, attribute(self._sampler.seconds()))
         traces = self._sampler.traces()
         # The loop's own traces are counted exactly, and only those beyond the healthy number are waste.
-        traces[None] = self._traces if self._traces > HEALTHY_TRACES else 0
-        if traces[None]:
+        traces[None] = 0
+        if self._traces > HEALTHY_TRACES:
+            traces[None] = self._traces
             costs[Cost("compile")] *= 1 - HEALTHY_TRACES / self._traces
-        return find(Measurements(costs, traces, False, self._py_functions, self._idle_gpus))
+        evidence = Measurements(
+            costs, traces, is_script=False, py_functions=self._py_functions, idle_gpus=self._idle_gpus
+        )
+        return find(evidence)
 
     def save(self, folder: Path) -> list[Finding]:
         """Write `diagnosis.json` among the run's files in `folder`, and return its findings."""
@@ -69,10 +79,12 @@ class RunWatch:
 
     @property
     def _traces(self) -> int:
-        """The loop opens the compile phase once for each new shape."""
+        """The number of traces so far. The loop opens the compile phase once for each new shape."""
         return self._ledger.openings["compile"]
 
     def _training_seconds(self) -> float:
         seconds = self._ledger.seconds()
-        compiling = 0 if self._traces > HEALTHY_TRACES else seconds["compile"]
-        return sum(seconds.values()) - seconds["startup"] - compiling
+        training = sum(seconds.values()) - seconds["startup"]
+        if self._traces <= HEALTHY_TRACES:
+            training -= seconds["compile"]
+        return training

@@ -30,17 +30,25 @@ class Axis:
 
     @classmethod
     def around(cls, title: str, values: Iterable[float], logarithmic: bool = False) -> Self:
+        """Return an axis that covers the values. It is logarithmic only if they span a factor of ten."""
         finite = [value for value in values if math.isfinite(value)] or [0.0]
-        low, high = min(finite), max(finite)
+        low = min(finite)
+        high = max(finite)
         if logarithmic and low > 0 and high > 10 * low:
-            margin = (high / low) ** 0.04
-            return cls(title, low / margin, high * margin, _power_ticks(low / margin, high * margin), True)
-        margin = 0.04 * (high - low) if high - low > 1e-9 * abs(high) else 0.05 * abs(high) or 1
-        return cls(title, low - margin, high + margin, _even_ticks(low - margin, high + margin))
+            factor = (high / low) ** 0.04
+            low /= factor
+            high *= factor
+            return cls(title, low, high, _logarithmic_ticks(low, high), logarithmic=True)
+        margin = 0.04 * (high - low)
+        if high - low <= 1e-9 * abs(high):  # the values are all the same
+            margin = 0.05 * abs(high) or 1
+        low -= margin
+        high += margin
+        return cls(title, low, high, _linear_ticks(low, high))
 
     @classmethod
     def of_names(cls, title: str, names: Sequence[str], room: int) -> Self:
-        """Names at 0, 1, 2 and so on, cut to share `room` letters."""
+        """Return an axis with the names at 0, 1, 2 and so on, shortened to share `room` letters."""
         every = math.ceil(len(names) / 12)
         width = max(room * every // len(names), 3)
         ticks = [(index, shorten(name, width)) for index, name in enumerate(names)][::every]
@@ -101,24 +109,38 @@ def _templates() -> jinja2.Environment:
 def _printable(value: Any) -> Any:
     if isinstance(value, float):
         return f"{round(value, 2):g}"
-    return _FORBIDDEN.sub("\ufffd", value) if isinstance(value, str) and _FORBIDDEN.search(value) else value
+    if isinstance(value, str) and _FORBIDDEN.search(value):
+        return _FORBIDDEN.sub("\ufffd", value)
+    return value
 
 
 def shorten(text: str, cells: int) -> str:
-    return text if cell_len(text) <= cells else set_cell_size(text, cells - 1).rstrip() + "…"
+    if cell_len(text) <= cells:
+        return text
+    return set_cell_size(text, cells - 1).rstrip() + "…"
 
 
-def _even_ticks(low: float, high: float) -> list[tuple[float, str]]:
+def _linear_ticks(low: float, high: float) -> list[tuple[float, str]]:
     power = 10 ** math.floor(math.log10((high - low) / 6))
-    gap = next(factor * power for factor in (1, 2, 5, 10, 20) if (high - low) / (factor * power) <= 7)
+    gaps = [factor * power for factor in (1, 2, 5, 10, 20)]
+    gap = next(gap for gap in gaps if (high - low) / gap <= 7)
     values = [index * gap for index in range(math.ceil(low / gap), math.floor(high / gap) + 1)]
-    unit, suffix = next(pair for pair in ((1e9, "G"), (1e6, "M"), (1e3, "k"), (0, "")) if gap >= pair[0])
-    return [(value, f"{value / (unit or 1):.10g}{suffix if value else ''}") for value in values]
+    return [(value, _tick_label(value, gap)) for value in values]
 
 
-def _power_ticks(low: float, high: float) -> list[tuple[float, str]]:
-    first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))
-    factors = (1, 3) if last - first <= 4 else (1,)
+def _tick_label(value: float, gap: float) -> str:
+    for unit, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if value and gap >= unit:
+            return f"{value / unit:.10g}{suffix}"
+    return f"{value:.10g}"
+
+
+def _logarithmic_ticks(low: float, high: float) -> list[tuple[float, str]]:
+    first = math.floor(math.log10(low))
+    last = math.ceil(math.log10(high))
+    factors = [1]
+    if last - first <= 4:
+        factors.append(3)
     powers = range(first, last + 1, math.ceil((last - first) / 7))
     values = [factor * 10.0**power for power in powers for factor in factors]
     return [(value, f"{value:.3g}") for value in values if low <= value <= high]

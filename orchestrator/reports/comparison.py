@@ -2,8 +2,8 @@
 
 import itertools
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -13,12 +13,17 @@ from orchestrator.reports import wording
 from orchestrator.reports.summary import Summary, is_known_only_at_the_end, number, order_of_bases
 from orchestrator.tracking import tags
 from orchestrator.tracking.comparable import ScoreBasis
-from orchestrator.tracking.store import Query, RunInfo, Store
+from orchestrator.tracking.store import MetricPoint, Query, RunInfo, Store
 
 MEASURES = ("best", "last", "test", "examples_per_s", "seconds")
 # These name or place a run, and change nothing that is compared.
 _LABELS = ("name", "run_name", "notes", "resume", "tracking", "search", "ray")
 _STATE_ORDER = {"finished": 0, "pruned": 1, "running": 2, "scheduled": 2, "stale": 3, "killed": 3}
+_TAGS_AS_SETTINGS = {
+    "code": tags.CODE_HASH,
+    tags.FORKED_FROM: tags.FORKED_FROM,
+    tags.DESCENDS_FROM: tags.DESCENDS_FROM,
+}
 OTHERS_CPU = "system/other_cpu_percent"
 BUSY_PERCENT = 20
 
@@ -38,36 +43,56 @@ class Group:
 
     @property
     def name(self) -> str:
-        return f"{len(self.members)} runs" if len(self.members) > 1 else self.members[0].short_name
+        if len(self.members) == 1:
+            return self.members[0].short_name
+        return f"{len(self.members)} runs"
 
     @property
     def device(self) -> str:
         return " / ".join(sorted({member.device for member in self.members if member.device}))
 
     def spread(self, measure: str) -> Spread | None:
-        values = [value for member in self.members if (value := getattr(member, measure)) is not None]
+        measured = [getattr(member, measure) for member in self.members]
+        values = [value for value in measured if value is not None]
         if not values:
             return None
-        return Spread(statistics.fmean(values), statistics.stdev(values) if len(values) > 1 else None)
+        if len(values) == 1:
+            return Spread(values[0], None)
+        return Spread(statistics.fmean(values), statistics.stdev(values))
 
     def mean(self, measure: str) -> float | None:
         spread = self.spread(measure)
-        return spread.mean if spread else None
+        if spread is None:
+            return None
+        return spread.mean
+
+    def as_dict(self) -> dict[str, Any]:
+        content: dict[str, Any] = {"runs": [one.run.id for one in self.members], "settings": self.settings}
+        for measure in MEASURES:
+            content[measure] = None
+            if spread := self.spread(measure):
+                content[measure] = spread._asdict()
+        return content
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Some runs, grouped and ranked.
+
+    Attributes:
+        keys: The keys of the settings that differ.
+        groups: The rows, best first.
+    """
+
     title: str
-    # The keys of the settings that differ.
     keys: list[str]
-    # Best first.
     groups: list[Group]
     warnings: list[str]
 
     @cached_property
     def runs(self) -> list[Summary]:
-        members = (member for group in self.groups for member in group.members)
-        order = order_of_bases(member for group in self.groups for member in group.members)
+        members = [member for group in self.groups for member in group.members]
+        order = order_of_bases(members)
         return sorted(members, key=lambda member: _rank(member, member.best, order))
 
     @cached_property
@@ -79,11 +104,16 @@ class Comparison:
     def metrics(self) -> list[str]:
         return list(dict.fromkeys(run.metric for run in self.runs if run.metric))
 
+    @cached_property
+    def devices(self) -> list[str]:
+        return sorted({group.device for group in self.groups if group.device})
+
     @property
     def best(self) -> Summary | None:
         first = self.runs[0]
-        has_score = first.best is not None and first.state in _STATE_ORDER
-        return first if self.is_ranked and has_score else None
+        if self.is_ranked and first.best is not None and first.state in _STATE_ORDER:
+            return first
+        return None
 
     @cached_property
     def labels(self) -> dict[str, str]:
@@ -94,123 +124,138 @@ class Comparison:
         return {key: settings.get(key) for key in self.keys}
 
     def as_dict(self, store: Store) -> dict[str, Any]:
-        groups = [
-            {"runs": [member.run.id for member in group.members], "settings": group.settings}
-            | {measure: (spread := group.spread(measure)) and spread._asdict() for measure in MEASURES}
-            for group in self.groups
-        ]
+        best = None
+        if self.best:
+            best = {"id": self.best.run.id, "command": self.best.repeat_command(store)}
         return {
             "settings": self.keys,
             "runs": [run.facts() | {"settings": self.settings(run)} for run in self.runs],
-            "groups": groups,
-            "best": self.best and {"id": self.best.run.id, "command": self.best.repeat_command(store)},
+            "groups": [group.as_dict() for group in self.groups],
+            "best": best,
             "warnings": self.warnings,
         }
 
 
 def compare(store: Store, chosen: Sequence[RunInfo]) -> Comparison:
-    """A sweep among `chosen` stands for its trials."""
+    """Compare the chosen runs. A sweep among them stands for its trials."""
     experiments = store.experiment_names()
     runs = {run.id: run for one in chosen for run in _trials_or_itself(store, one)}
     summaries = [Summary.of(run, experiments.get(run.experiment_id, "")) for run in runs.values()]
     if len(chosen) == 1 and chosen[0].is_sweep:
         summaries = _scored_as_the_sweep(store, summaries, Summary.of(chosen[0], ""))
-        summaries = _without_rows_that_seeds_chose(summaries)
+        summaries = _without_seeded_splits(summaries)
     settings = [_settings(summary) for summary in summaries]
-    keys = _differing(settings)
-    title = ", ".join(run.name for run in chosen) if len(chosen) <= 3 else f"{len(summaries):,} runs"
-    return Comparison(title, keys, _grouped(summaries, settings, keys), warnings_about(store, summaries))
+    keys = _differing_keys(settings)
+    title = f"{len(summaries):,} runs"
+    if len(chosen) <= 3:
+        title = ", ".join(run.name for run in chosen)
+    return Comparison(title, keys, _ranked_groups(summaries, settings, keys), _warnings(store, summaries))
 
 
 def _trials_or_itself(store: Store, run: RunInfo) -> list[RunInfo]:
-    found = list(store.search(Query(tagged={tags.PARENT: run.id}))) if run.is_sweep else [run]
-    if not found:
+    if not run.is_sweep:
+        return [run]
+    trials = list(store.search(Query(tagged={tags.PARENT: run.id})))
+    if not trials:
         raise UserError(f"The sweep {run.name} has no trials yet.\nResume it, or wait for its first.")
-    return found[::-1]
+    return trials[::-1]
 
 
 def _scored_as_the_sweep(store: Store, trials: list[Summary], sweep: Summary) -> list[Summary]:
-    """A sweep may rank by another metric than its trials' main one."""
-    objective = sweep.metric, sweep.maximize
-    others = [trial for trial in trials if (trial.metric, trial.maximize) != objective]
+    """Score the trials by the sweep's objective, which need not be their main metric."""
+    others = [trial for trial in trials if (trial.metric, trial.maximize) != (sweep.metric, sweep.maximize)]
     if not sweep.metric or not others:
         return trials
-    histories = store.curves([trial.run for trial in others], sweep.metric)
-    rescored = {}
-    for trial in others:
-        points = [point for point in histories.get(trial.run.id, []) if number(point.value) is not None]
-        if is_known_only_at_the_end(sweep.metric):
-            points = points[-1:]
-        best = (max if sweep.maximize else min)(points, key=lambda point: point.value, default=None)
-        score, step = (best.value, best.step) if best else (None, None)
-        rescored[trial.run.id] = replace(
-            trial, metric=sweep.metric, maximize=sweep.maximize, best=score, best_step=step
-        )
+    curves = store.curves([trial.run for trial in others], sweep.metric)
+    rescored = {trial.run.id: _rescored(trial, sweep, curves.get(trial.run.id, [])) for trial in others}
     return [rescored.get(trial.run.id, trial) for trial in trials]
 
 
-def _without_rows_that_seeds_chose(trials: list[Summary]) -> list[Summary]:
-    """A script may split its rows by its seed. Trials whose rows differ for that reason alone are samples."""
+def _rescored(trial: Summary, sweep: Summary, curve: Sequence[MetricPoint]) -> Summary:
+    unscored = replace(trial, metric=sweep.metric, maximize=sweep.maximize, best=None, best_step=None)
+    points = [point for point in curve if number(point.value) is not None]
+    if not points:
+        return unscored
+    if is_known_only_at_the_end(sweep.metric):
+        best = points[-1]
+    elif sweep.maximize:
+        best = max(points, key=lambda point: point.value)
+    else:
+        best = min(points, key=lambda point: point.value)
+    return replace(unscored, best=best.value, best_step=best.step)
+
+
+def _without_seeded_splits(trials: list[Summary]) -> list[Summary]:
+    """Drop the validation fingerprints of a script's trials if only the seed changes them.
+
+    A script may split its rows by its seed. Its trials are then samples, and compare with each other.
+    """
     rows_by_seed = defaultdict(set)
     for trial in trials:
         if trial.validation_fingerprint:
             rows_by_seed[trial.params.get("seed")].add(trial.validation_fingerprint)
     if not trials[0].run.script or any(len(rows) > 1 for rows in rows_by_seed.values()):
         return trials
-    plain = []
+    comparable = []
     for trial in trials:
         kept = {key: value for key, value in trial.run.tags.items() if key != tags.VALIDATION_FINGERPRINT}
-        plain.append(replace(trial, run=replace(trial.run, tags=kept)))
-    return plain
+        comparable.append(replace(trial, run=replace(trial.run, tags=kept)))
+    return comparable
 
 
 def _settings(summary: Summary) -> dict[str, str]:
-    run_tags = summary.run.tags
-    sources = {name: run_tags.get(name) for name in (tags.FORKED_FROM, tags.DESCENDS_FROM)}
-    history = {"code": run_tags.get(tags.CODE_HASH), **sources}
-    return summary.params | {key: value[:8] for key, value in history.items() if value}
+    """Return the run's params, with the hash of its code and the run that it started from."""
+    settings = dict(summary.params)
+    for name, tag in _TAGS_AS_SETTINGS.items():
+        if value := summary.run.tags.get(tag):
+            settings[name] = value[:8]
+    return settings
 
 
-def _differing(settings: Sequence[dict[str, str]]) -> list[str]:
-    first = settings[0].items()
-    keys = {key for other in settings for key, _ in first ^ other.items()}
+def _differing_keys(settings: Sequence[dict[str, str]]) -> list[str]:
     # A run that died before it logged its settings does not make them all differ.
-    logged = [other for other in settings if "seed" in other] or settings
-    keys = {key for key in keys if len({other.get(key) for other in logged}) > 1}
+    logged = [values for values in settings if "seed" in values] or settings
+    keys = {key for values in logged for key, _ in logged[0].items() ^ values.items()}
     keys = {key for key in keys if key.partition(".")[0] not in _LABELS}
     return sorted(keys, key=lambda key: (key == "seed", key))
 
 
-def _grouped(
+def _ranked_groups(
     summaries: Sequence[Summary], settings: Sequence[dict[str, str]], keys: list[str]
 ) -> list[Group]:
-    alike: defaultdict[object, list[tuple[Summary, dict[str, str]]]] = defaultdict(list)
-    repeats: Counter[object] = Counter()
+    groups: dict[object, Group] = {}
+    samples = set()
     for summary, values in zip(summaries, settings, strict=True):
-        identity = (*(values.get(key) for key in keys if key != "seed"), summary.basis)
+        identity: object = (*(values.get(key) for key in keys if key != "seed"), summary.basis)
+        sample = (identity, values.get("seed"))
         # The same seed again is no new sample, and would shrink the spread.
-        repeats[identity, values.get("seed")] += summary.state == "finished"
-        is_sample = summary.state == "finished" and repeats[identity, values.get("seed")] == 1
-        alike[identity if is_sample else summary.run.id].append((summary, values))
-    groups = []
-    for members in alike.values():
-        shared = {key: members[0][1].get(key) for key in keys}
-        if len(members) > 1:
-            seeds = (values.get("seed", "") for _, values in members)
-            shared["seed"] = ",".join(sorted(seeds, key=lambda seed: (len(seed), seed)))
-        groups.append(Group([summary for summary, _ in members], shared))
+        if summary.state == "finished" and sample not in samples:
+            samples.add(sample)
+        else:
+            identity = summary.run.id
+        if identity not in groups:
+            groups[identity] = Group([], {key: values.get(key) for key in keys})
+        groups[identity].members.append(summary)
+    for group in groups.values():
+        if len(group.members) > 1:
+            seeds = [member.params.get("seed", "") for member in group.members]
+            group.settings["seed"] = ",".join(sorted(seeds, key=lambda seed: (len(seed), seed)))
     order = order_of_bases(summaries)
-    return sorted(groups, key=lambda group: _rank(group.members[0], group.mean("best"), order))
+    return sorted(groups.values(), key=lambda group: _rank(group.members[0], group.mean("best"), order))
 
 
 def _rank(
     summary: Summary, score: float | None, order: dict[ScoreBasis, int]
 ) -> tuple[int, bool, int, float]:
-    signed = (score or 0.0) * (-1 if summary.maximize else 1)
-    return _STATE_ORDER.get(summary.state, 4), score is None, order.get(summary.basis, 0), signed
+    """Return the key that sorts the best run first."""
+    loss = score or 0.0
+    if summary.maximize:
+        loss = -loss
+    return _STATE_ORDER.get(summary.state, 4), score is None, order.get(summary.basis, 0), loss
 
 
-def warnings_about(store: Store, summaries: Sequence[Summary]) -> list[str]:
+def _warnings(store: Store, summaries: Sequence[Summary]) -> list[str]:
+    """Say what makes the comparison unfair."""
     warnings = []
     scored = [summary for summary in summaries if summary.best is not None]
     apart = "so each side is ranked by itself, and none is called best"
@@ -223,8 +268,10 @@ def warnings_about(store: Store, summaries: Sequence[Summary]) -> list[str]:
         warnings.append(f"The runs were validated on different rows, {apart}: {sides}.")
     if sides := _sides(summaries, lambda one: one.metric):
         warnings.append(f"The runs have different main metrics, so none is called best: {sides}.")
-    if crowded := _shared_their_machine(store, summaries):
-        who = "All runs" if len(crowded) == len(summaries) > 1 else _some_names(crowded)
+    if crowded := _runs_on_a_busy_machine(store, summaries):
+        who = _some_names(crowded)
+        if len(crowded) == len(summaries) > 1:
+            who = "All runs"
         warnings.append(
             f"{who} shared the machine with other work while timed, so throughput and time are only rough."
         )
@@ -232,24 +279,28 @@ def warnings_about(store: Store, summaries: Sequence[Summary]) -> list[str]:
 
 
 def _sides(summaries: Sequence[Summary], value_of: Callable[[Summary], str | None]) -> str:
-    """Who has which value, or nothing when all agree."""
+    """Name the runs that have each value, or return empty text if all agree."""
     sides = defaultdict(list)
     for summary in summaries:
         if value := value_of(summary):
             sides[value].append(summary)
     if len(sides) < 2:
         return ""
-    named = [_some_names(side) for side in itertools.islice(sides.values(), 4)]
-    return " against ".join(named) + (" and others" if len(sides) > 4 else "")
+    names = " against ".join(_some_names(side) for side in itertools.islice(sides.values(), 4))
+    if len(sides) > 4:
+        names += " and others"
+    return names
 
 
 def _some_names(summaries: Sequence[Summary]) -> str:
     names = ", ".join(one.short_name for one in summaries[:3])
-    return names + (f" and {len(summaries) - 3:,} more" if len(summaries) > 3 else "")
+    if len(summaries) > 3:
+        names += f" and {len(summaries) - 3:,} more"
+    return names
 
 
-def _shared_their_machine(store: Store, summaries: Sequence[Summary]) -> list[Summary]:
-    crowded = set(_overlapping(summaries))
+def _runs_on_a_busy_machine(store: Store, summaries: Sequence[Summary]) -> list[Summary]:
+    crowded = _overlapping_ids(summaries)
     loads = store.curves([one.run for one in summaries if one.run.id not in crowded], OTHERS_CPU)
     for run_id, load in loads.items():
         if statistics.median(point.value for point in load) > BUSY_PERCENT:
@@ -257,16 +308,21 @@ def _shared_their_machine(store: Store, summaries: Sequence[Summary]) -> list[Su
     return [summary for summary in summaries if summary.run.id in crowded]
 
 
-def _overlapping(summaries: Sequence[Summary]) -> Iterable[str]:
-    """Runs that ran at once on one host. A resumed run is left out, since it did not run all the while."""
-    spans = sorted(
-        (one.run.tags[tags.HOST], one.run.start_time, one.run.end_time, one.run.id)
-        for one in summaries
-        if tags.HOST in one.run.tags and one.run.end_time and not one.resumed_at
-    )
-    for _, on_host in itertools.groupby(spans, key=lambda span: span[0]):
-        latest_end, latest = 0.0, ""
-        for _, start, end, run_id in on_host:
+def _overlapping_ids(summaries: Sequence[Summary]) -> set[str]:
+    """Find the runs that ran at once on one host. A resumed run did not run all the while, and is skipped."""
+    spans_by_host = defaultdict(list)
+    for summary in summaries:
+        run = summary.run
+        if tags.HOST in run.tags and run.end_time and not summary.resumed_at:
+            spans_by_host[run.tags[tags.HOST]].append((run.start_time, run.end_time, run.id))
+    overlapping = set()
+    for spans in spans_by_host.values():
+        latest_end = 0.0
+        latest_id = ""
+        for start, end, run_id in sorted(spans):
             if start < latest_end:
-                yield from (latest, run_id)
-            latest_end, latest = max((latest_end, latest), (end, run_id))
+                overlapping |= {latest_id, run_id}
+            if end >= latest_end:
+                latest_end = end
+                latest_id = run_id
+    return overlapping

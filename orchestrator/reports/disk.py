@@ -19,22 +19,31 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.run_folder import RunFolder
 from orchestrator.tracking.store import Query, RunInfo, Store
 
-DATA, CHECKPOINTS, OTHER = "data", "checkpoints", "other run files"
+DATA = "data"
+CHECKPOINTS = "checkpoints"
+OTHER = "other run files"
 TRIAL_FOLDERS = "trials' folders"
 
 
 @dataclass(frozen=True)
 class Item:
+    """Some files that stay or go together.
+
+    Attributes:
+        reason: Why they stay, or why they can go.
+        remove: None if they stay. It checks again, under the lock that a run or a build would hold, and
+            returns whether it removed them.
+    """
+
     kind: str
-    # Why it stays, or why it can go.
     reason: str
     path: Path
     bytes: int
-    # Looks again, under the lock that a run or a build would hold, and returns whether it removed the item.
     remove: Callable[[], bool] | None = None
 
 
 def survey(store: Store, cache_dir: str | None) -> list[Item]:
+    """List what the cache and the store's runs hold on disk."""
     runs = list(store.search(Query()))
     unfinished = [run for run in runs if not run.has_ended]
     # A sweep lists the data of all its trials.
@@ -57,8 +66,15 @@ def survey(store: Store, cache_dir: str | None) -> list[Item]:
 
 
 def free(items: Iterable[Item]) -> int:
-    """Returns the bytes freed. The next `open_store` takes the removals on to MLflow's artifacts."""
-    return sum(item.bytes for item in items if item.remove and item.remove())
+    """Remove the items that can go, and return the bytes freed.
+
+    The next `open_store` takes the removals on to MLflow's artifacts.
+    """
+    freed = 0
+    for item in items:
+        if item.remove and item.remove():
+            freed += item.bytes
+    return freed
 
 
 def _data_item(entry: cache.Entry, needed: set[str]) -> Item:
@@ -67,8 +83,10 @@ def _data_item(entry: cache.Entry, needed: set[str]) -> Item:
         return item("in use")
     if entry.fingerprint in needed:
         return item("needed by unfinished runs")
-    reason = "prepared, and can be prepared again" if entry.fingerprint else "half prepared"
-    return item(reason, remove=partial(cache.remove, entry))
+    remove = partial(cache.remove, entry)
+    if entry.fingerprint:
+        return item("prepared, and can be prepared again", remove=remove)
+    return item("half prepared", remove=remove)
 
 
 def _trial_folder_item(store: Store, folder: trial_folders.TrialFolder) -> Item:
@@ -78,66 +96,72 @@ def _trial_folder_item(store: Store, folder: trial_folders.TrialFolder) -> Item:
     return item()
 
 
-def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> Iterator[Item]:
+def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> list[Item]:
     folder = RunFolder(store, run.id)
-    checkpoints = _size([folder.files / FOLDER])
-    with _if_at_rest(store, run) as at_rest:
-        spare = _size(_spare_checkpoints(folder, fork_points)) if at_rest else 0
-        leftovers = _size(_leftovers(folder)) if at_rest else 0
     item = partial(Item, path=folder.path)
+    checkpoints = _size([folder.files / FOLDER])
     # A script's last model is among the run's own checkpoints. These served to resume it.
     fits = _size(_checkpoints_of_fits(folder))
-    if at_rest:
-        yield item(
-            CHECKPOINTS,
-            "of the fit calls of ended scripts",
-            bytes=fits,
-            remove=partial(_drop_fits, store, run),
-        )
-    else:
-        checkpoints, fits = checkpoints + fits, 0
-    kept = "best and last of ended runs" if at_rest else "of unfinished runs"
-    yield item(CHECKPOINTS, kept, bytes=checkpoints - spare)
-    thin = partial(_thin, store, run, fork_points)
-    yield item(CHECKPOINTS, "older ones of ended runs", bytes=spare, remove=thin)
-    yield item(
-        OTHER, "models, configs and records", bytes=_size([folder.path]) - checkpoints - leftovers - fits
-    )
-    yield item(OTHER, "downloads and half-written files", bytes=leftovers, remove=partial(_tidy, store, run))
+    records = _size([folder.path]) - checkpoints - fits
+    with _if_at_rest(store, run) as at_rest:
+        if not at_rest:
+            return [
+                item(CHECKPOINTS, "of unfinished runs", bytes=checkpoints + fits),
+                item(OTHER, "models, configs and records", bytes=records),
+            ]
+        spare = _size(_spare_checkpoints(folder, fork_points))
+        leftovers = _size(_leftovers(folder))
+    remove_fits = partial(_remove_checkpoints_of_fits, store, run)
+    remove_spare = partial(_remove_spare_checkpoints, store, run, fork_points)
+    remove_leftovers = partial(_remove_leftovers, store, run)
+    return [
+        item(CHECKPOINTS, "of the fit calls of ended scripts", bytes=fits, remove=remove_fits),
+        item(CHECKPOINTS, "best and last of ended runs", bytes=checkpoints - spare),
+        item(CHECKPOINTS, "older ones of ended runs", bytes=spare, remove=remove_spare),
+        item(OTHER, "models, configs and records", bytes=records - leftovers),
+        item(OTHER, "downloads and half-written files", bytes=leftovers, remove=remove_leftovers),
+    ]
 
 
 @contextlib.contextmanager
 def _if_at_rest(store: Store, run: RunInfo) -> Iterator[bool]:
-    """Yields whether the run has ended and is wholly delivered, and keeps it from being resumed meanwhile."""
+    """Yield whether the run has ended and is wholly delivered, and keep it from being resumed meanwhile."""
     folder = RunFolder(store, run.id)
     with folder.if_free() as is_free:
         yield is_free and run.has_ended and not folder.is_unsettled
 
 
 def _spare_checkpoints(folder: RunFolder, fork_points: set[int]) -> list[Path]:
-    """Not the best, nor the last, which extends the run, nor one that a fork starts from."""
+    """Return all checkpoints but the best, the last, and those that a fork starts from."""
     try:
         index = read_versioned(folder.files / INDEX, INDEX_FORMAT)
     except (FileNotFoundError, ValueError):
         return []
-    kept = {folder.files / file_name(step) for step in {index["best"], index["last"], *fork_points} - {None}}
+    kept_steps = {index["best"], index["last"], *fork_points} - {None}
+    kept = {folder.files / file_name(step) for step in kept_steps}
     # With one of those missing or damaged, the others are what the run falls back to.
     if not all(path.exists() for path in kept):
         return []
-    return sorted(set((folder.files / FOLDER).glob("step-*.npz")) - kept)
+    return sorted(_checkpoints(folder) - kept)
+
+
+def _checkpoints(folder: RunFolder) -> set[Path]:
+    return set((folder.files / FOLDER).glob("step-*.npz"))
 
 
 def _leftovers(folder: RunFolder) -> list[Path]:
     return [folder.path / "downloads", *folder.files.rglob(f".*{UNFINISHED_SUFFIX}")]
 
 
-def _thin(store: Store, run: RunInfo, fork_points: set[int]) -> bool:
+def _remove_spare_checkpoints(store: Store, run: RunInfo, fork_points: set[int]) -> bool:
     folder = RunFolder(store, run.id)
     with _if_at_rest(store, run) as at_rest:
         # It may have been extended and stopped since the survey.
         now = store.get_run(run.id)
-        spare = _spare_checkpoints(folder, fork_points) if at_rest and now.has_ended else []
-        if not spare or not _are_whole(set((folder.files / FOLDER).glob("step-*.npz")) - set(spare), run):
+        if not at_rest or not now.has_ended:
+            return False
+        spare = _spare_checkpoints(folder, fork_points)
+        if not spare or not _are_whole(_checkpoints(folder) - set(spare), run):
             return False
         if store.is_ours(now.tags):
             folder.mark_unsettled()
@@ -150,18 +174,20 @@ def _thin(store: Store, run: RunInfo, fork_points: set[int]) -> bool:
     return True
 
 
-def _drop_fits(store: Store, run: RunInfo) -> bool:
+def _remove_checkpoints_of_fits(store: Store, run: RunInfo) -> bool:
     folder = RunFolder(store, run.id)
     with _if_at_rest(store, run) as at_rest:
-        if at_rest and store.is_ours(run.tags):
+        if not at_rest:
+            return False
+        if store.is_ours(run.tags):
             folder.mark_unsettled()
-        for checkpoints in _checkpoints_of_fits(folder) if at_rest else ():
+        for checkpoints in _checkpoints_of_fits(folder):
             shutil.rmtree(checkpoints, ignore_errors=True)
-        return at_rest
+    return True
 
 
 def _checkpoints_of_fits(folder: RunFolder) -> list[Path]:
-    """The record beside each stays, since `rerun` reads it."""
+    """Return the checkpoint folder of each call of `fit`, without the record that `rerun` reads."""
     return list((folder.files / FITS).glob(f"*/{FOLDER}"))
 
 
@@ -175,7 +201,7 @@ def _are_whole(checkpoints: Iterable[Path], run: RunInfo) -> bool:
     return True
 
 
-def _tidy(store: Store, run: RunInfo) -> bool:
+def _remove_leftovers(store: Store, run: RunInfo) -> bool:
     folder = RunFolder(store, run.id)
     with _if_at_rest(store, run) as at_rest:
         if at_rest:
@@ -185,12 +211,18 @@ def _tidy(store: Store, run: RunInfo) -> bool:
 
 
 def _size(paths: Sequence[Path]) -> int:
-    """A file with several names counts once."""
+    """Return the bytes in these files and folders. A file with several hard links counts once."""
     sizes = {}
-    for path in paths:
-        below = (os.path.join(parent, name) for parent, _, names in os.walk(path) for name in names)
-        for file in [str(path)] if path.is_file() else below:
-            with contextlib.suppress(FileNotFoundError):  # a live run replaces its files
-                status = os.lstat(file)
-                sizes[status.st_ino or file] = status.st_size
+    for file in _files_in(paths):
+        with contextlib.suppress(FileNotFoundError):  # a live run replaces its files
+            status = os.lstat(file)
+            sizes[status.st_ino or file] = status.st_size
     return sum(sizes.values())
+
+
+def _files_in(paths: Sequence[Path]) -> Iterator[str]:
+    for path in paths:
+        if path.is_file():
+            yield str(path)
+        for parent, _, names in os.walk(path):
+            yield from (os.path.join(parent, name) for name in names)

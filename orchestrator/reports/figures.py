@@ -15,8 +15,13 @@ from orchestrator.reports.summary import TOTAL_TIME, Summary, number
 from orchestrator.terminal import duration
 from orchestrator.tracking.store import MetricPoint, RunInfo, Store
 
-MOST_CURVES, MOST_POINTS, MOST_DOTS, MOST_BARS, MOST_SETTINGS = 60, 250, 1000, 12, 12
-CURVE_SIZE, SETTING_SIZE = (380, 240), (290, 220)
+MOST_CURVES = 60
+MOST_POINTS = 250
+MOST_DOTS = 1000
+MOST_BARS = 12
+MOST_SETTINGS = 12
+CURVE_SIZE = (380, 240)
+SETTING_SIZE = (290, 220)
 # Chosen to stay apart under the common kinds of colour blindness. Runs further down the ranking are grey.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#332288", "#882255")
 GREY = "#b4bcc6"
@@ -42,8 +47,15 @@ class Bar(NamedTuple):
     rank: int | None = None
 
 
+class SettingFigures(NamedTuple):
+    scatters: list[Scatter]
+    importance: list[Bar]
+
+
 def colour(rank: int) -> str:
-    return COLOURS[rank] if rank < len(COLOURS) else GREY
+    if rank < len(COLOURS):
+        return COLOURS[rank]
+    return GREY
 
 
 def ranked_runs(comparison: Comparison) -> list[RankedRun]:
@@ -51,21 +63,22 @@ def ranked_runs(comparison: Comparison) -> list[RankedRun]:
 
 
 def curves(store: Store, comparison: Comparison) -> list[list[tuple[Chart, list[Curve]]]]:
-    """A row of charts by step and a row by time, with a chart for each metric. Empty if none was logged."""
+    """Return a row of charts by step and a row by time, with a chart for each metric that was logged."""
     drawn = ranked_runs(comparison)[:MOST_CURVES]
     runs = [summary.run for _, summary in drawn]
     keys = dict.fromkeys(["train/loss", "val/loss", *comparison.metrics])
     histories = {key: store.curves(runs, key) for key in keys}
-    rows = [
-        [chart for key in keys if (chart := _curve_chart(key, drawn, histories[key], clocks))]
-        for clocks in (None, _clocks(store, runs))
-    ]
+    rows = []
+    for clocks in (None, _clocks(store, runs)):
+        charts = [_curve_chart(key, drawn, histories[key], clocks) for key in keys]
+        rows.append([chart for chart in charts if chart])
     return [row for row in rows if row]
 
 
 def _clocks(store: Store, runs: Sequence[RunInfo]) -> dict[str, list[MetricPoint]]:
-    """Each run's seconds by step, after start-up: of a sweep's trials, only the first wait for imports."""
-    clocks, startups = (store.curves(runs, key) for key in (TOTAL_TIME, "time/startup_s"))
+    """Return each run's seconds by step, less start-up: only a sweep's first trials wait for imports."""
+    clocks = store.curves(runs, TOTAL_TIME)
+    startups = store.curves(runs, "time/startup_s")
     for run_id in clocks.keys() & startups.keys():
         origin = min(startups[run_id][0].value, clocks[run_id][0].value)
         clocks[run_id] = [point._replace(value=point.value - origin) for point in clocks[run_id]]
@@ -78,33 +91,41 @@ def _curve_chart(
     histories: Mapping[str, list[MetricPoint]],
     clocks: Mapping[str, list[MetricPoint]] | None,
 ) -> tuple[Chart, list[Curve]] | None:
-    """By step, or by time when there are `clocks`."""
+    """Return one metric's chart by step, or by time if there are `clocks`."""
     lines = []
     for rank, summary in drawn:
         history = [point for point in histories.get(summary.run.id, []) if number(point.value) is not None]
         if not history:
             continue
-        steps, values = [point.step for point in history], [point.value for point in history]
-        xs = steps if clocks is None else _times(summary, history, clocks.get(summary.run.id, []))
-        resumes = [(_at(step, steps, xs), _at(step, steps, values)) for step in summary.resumed_at]
-        lines.append(Curve(rank, summary.run.name, _thinned(list(zip(xs, values, strict=True))), resumes))
+        steps = [point.step for point in history]
+        values = [point.value for point in history]
+        xs: Sequence[float] = steps
+        if clocks is not None:
+            xs = _times(summary, history, clocks.get(summary.run.id, []))
+        resumes = [
+            (_interpolate(step, steps, xs), _interpolate(step, steps, values)) for step in summary.resumed_at
+        ]
+        points = _downsampled(list(zip(xs, values, strict=True)))
+        lines.append(Curve(rank, summary.run.name, points, resumes))
     if not lines:
         return None
     points = [point for line in lines for point in line.points + line.resumes]
-    x_axis = Axis.around("step" if clocks is None else "seconds after start-up", [0, *(x for x, _ in points)])
-    chart = Chart(x_axis, Axis.around(key, (y for _, y in points), logarithmic=_is_a_loss(key)), *CURVE_SIZE)
-    return chart, lines
+    x_title = "step" if clocks is None else "seconds after start-up"
+    x_axis = Axis.around(x_title, [0, *(x for x, _ in points)])
+    y_axis = Axis.around(key, (y for _, y in points), logarithmic=_is_a_loss(key))
+    return Chart(x_axis, y_axis, *CURVE_SIZE), lines
 
 
 def _times(summary: Summary, history: Sequence[MetricPoint], clock: Sequence[MetricPoint]) -> Sequence[float]:
     if len(clock) < 2:
         return [point.time - summary.run.start_time for point in history]
-    steps, seconds = [point.step for point in clock], [point.value for point in clock]
-    return [_at(point.step, steps, seconds) for point in history]
+    steps = [point.step for point in clock]
+    seconds = [point.value for point in clock]
+    return [_interpolate(point.step, steps, seconds) for point in history]
 
 
-def _at(step: int, steps: Sequence[int], values: Sequence[float]) -> float:
-    """Linear interpolation, level beyond the ends."""
+def _interpolate(step: int, steps: Sequence[int], values: Sequence[float]) -> float:
+    """Interpolate linearly between the steps. Beyond either end, return the value at that end."""
     after = bisect.bisect_left(steps, step)
     if after in (0, len(steps)):
         return values[min(after, len(steps) - 1)]
@@ -112,25 +133,28 @@ def _at(step: int, steps: Sequence[int], values: Sequence[float]) -> float:
     return values[after - 1] + fraction * (values[after] - values[after - 1])
 
 
-def _thinned(points: list[Point]) -> list[Point]:
-    """Keeps the ends, and the lowest and highest point of each stretch, so that a spike still shows."""
+def _downsampled(points: list[Point]) -> list[Point]:
+    """Keep the ends, and the lowest and highest point of each window, so that a spike still shows."""
     if len(points) <= MOST_POINTS:
         return points
     length = math.ceil(2 * len(points) / MOST_POINTS)
-    stretches = (points[start : start + length] for start in range(0, len(points), length))
-    extremes = {pick(stretch, key=lambda point: point[1]) for stretch in stretches for pick in (min, max)}
-    return sorted({points[0], points[-1], *extremes})
+    kept = {points[0], points[-1]}
+    for start in range(0, len(points), length):
+        window = points[start : start + length]
+        kept.add(min(window, key=lambda point: point[1]))
+        kept.add(max(window, key=lambda point: point[1]))
+    return sorted(kept)
 
 
-def settings(comparison: Comparison) -> tuple[list[Scatter], list[Bar]]:
-    """The score against each setting that differs, and the settings' importance if there are enough runs."""
+def setting_figures(comparison: Comparison) -> SettingFigures:
+    """Plot the score against each setting that differs, with their importance if there are enough runs."""
     scored = [
         (rank, summary, summary.best)
         for rank, summary in ranked_runs(comparison)
         if summary.best is not None and summary.state in ("finished", "pruned")
     ]
     if not comparison.is_ranked or len(scored) < 2 or not comparison.keys:
-        return [], []
+        return SettingFigures([], [])
     scores = [score for _, _, score in scored]
     chosen = [comparison.settings(summary) for _, summary, _ in scored]
     values = {key: [one[key] for one in chosen] for key in comparison.keys}
@@ -139,23 +163,25 @@ def settings(comparison: Comparison) -> tuple[list[Scatter], list[Bar]]:
     (metric,) = comparison.metrics
     y_axis = Axis.around(f"best {metric}", scores, logarithmic=_is_a_loss(metric))
     scatters = [_setting_chart(key, values[key], scored, y_axis) for key in keys]
+    if len(scored) < FEWEST_RUNS:
+        return SettingFigures(scatters, [])
     bars = [
         Bar(comparison.labels[key], [(COLOURS[0], shares[key], "")], f"{shares[key]:.0%}") for key in keys
     ]
-    return scatters, bars if len(scored) >= FEWEST_RUNS else []
+    return SettingFigures(scatters, bars)
 
 
 def _setting_chart(
     key: str, values: Sequence[str | None], scored: Sequence[tuple[int, Summary, float]], y_axis: Axis
 ) -> Scatter:
-    xs = [amount for value in values if (amount := number(value)) is not None]
+    xs = [amount for amount in map(number, values) if amount is not None]
     if len(xs) == len(values) and len(set(xs)) > 6:
         x_axis = Axis.around(key, xs, logarithmic=max(xs) > 30 * min(xs))
     else:
         levels = sorted(set(values), key=_numbers_first)
         x_axis = Axis.of_names(key, [wording.setting(key, level) for level in levels], room=30)
         position = {level: index for index, level in enumerate(levels)}
-        # Nudged apart, since runs often tie.
+        # Jitter the dots, since runs often tie.
         xs = [position[value] + 0.24 * (index * 0.618 % 1 - 0.5) for index, value in enumerate(values)]
     dots = [(rank, summary, (x, score)) for (rank, summary, score), x in zip(scored, xs, strict=True)]
     return Chart(x_axis, y_axis, *SETTING_SIZE), dots[:: math.ceil(len(dots) / MOST_DOTS)]
@@ -168,8 +194,10 @@ def _numbers_first(value: str | None) -> tuple[bool, float, str]:
 def throughput(comparison: Comparison) -> list[Bar]:
     groups = comparison.groups[:MOST_BARS]
     rates = [group.mean("examples_per_s") or 0.0 for group in groups]
+    if not any(rates):
+        return []
     bars = []
-    for rank, rate in enumerate(rates if any(rates) else []):
+    for rank, rate in enumerate(rates):
         parts = [(colour(rank), rate / max(rates), "")]
         bars.append(Bar(_label(comparison, groups[rank]), parts, wording.rate(rate or None), rank))
     return bars
@@ -179,8 +207,10 @@ def time_spent(comparison: Comparison) -> list[Bar]:
     groups = comparison.groups[:MOST_BARS]
     times = [{phase: _mean_metric(group, f"time/{phase}_s") for phase in PHASES} for group in groups]
     longest = max(sum(seconds.values()) for seconds in times)
+    if not longest:
+        return []
     bars = []
-    for rank, seconds in enumerate(times if longest else []):
+    for rank, seconds in enumerate(times):
         parts = [
             (PHASE_COLOURS[name], spent / longest, f"{name}: {duration(spent)}")
             for name, spent in seconds.items()

@@ -17,28 +17,36 @@ MOST_ROWS = 200
 
 
 def comparison_page(store: Store, run_ids: Sequence[str]) -> str:
-    """The page for these runs. A sweep stands for its trials."""
+    """Return the page for these runs. A sweep stands for its trials."""
     return page_of(store, compare(store, [store.get_run(run_id) for run_id in run_ids]))
 
 
 def page_of(store: Store, comparison: Comparison) -> str:
-    groups, best = comparison.groups[:MOST_ROWS], comparison.best
+    groups = comparison.groups[:MOST_ROWS]
+    best = comparison.best
     families = lineage(store, comparison)
-    # A member's score is not owed to the values that it had last.
-    scatters, importance = ([], []) if families else figures.settings(comparison)
+    settings = figures.SettingFigures([], [])
+    if not families:  # a member's score is not owed to the values that it had last
+        settings = figures.setting_figures(comparison)
+    command = replies = None
+    pictures = {}
+    if best:
+        command = best.repeat_command(store)
+        replies = _replies(store, best)
+        pictures = _pictures(store, best)
     return render(
         "page.html",
         comparison=comparison,
         best=best,
-        command=best and best.repeat_command(store),
+        command=command,
         groups=groups,
         columns=[*text.differences(comparison, groups), *text.measures(groups)],
         curves=figures.curves(store, comparison),
         families=families,
-        scatters=scatters,
-        importance=importance,
-        pictures=_pictures(store, best) if best else {},
-        replies=best and _replies(store, best),
+        scatters=settings.scatters,
+        importance=settings.importance,
+        pictures=pictures,
+        replies=replies,
         figures=figures,
         text=text,
         score=wording.score,
@@ -46,7 +54,7 @@ def page_of(store: Store, comparison: Comparison) -> str:
 
 
 def _pictures(store: Store, best: Summary) -> dict[str, str]:
-    """The run's pictures in base64, by their description."""
+    """Return the run's pictures in base64, by their description."""
     pictures = {}
     for name in PICTURE_NAMES:
         with suppress(FileNotFoundError):

@@ -15,8 +15,10 @@ from orchestrator.reports.charts import Axis, Chart, render, shorten
 if TYPE_CHECKING:
     from orchestrator.data.columns.preprocessor import Preprocessor
 
-CONFUSION_MATRIX, PREDICTED_AGAINST_TRUE = "confusion_matrix.svg", "predicted_against_true.svg"
-LABEL_SCORES, OUTPUTS = "label_scores.svg", "outputs.svg"
+CONFUSION_MATRIX = "confusion_matrix.svg"
+PREDICTED_AGAINST_TRUE = "predicted_against_true.svg"
+LABEL_SCORES = "label_scores.svg"
+OUTPUTS = "outputs.svg"
 NAMES = (CONFUSION_MATRIX, PREDICTED_AGAINST_TRUE, LABEL_SCORES, OUTPUTS)
 MOST_PANELS = 12
 MOST_CLASSES = 30
@@ -28,72 +30,82 @@ PerRow = Mapping[str, np.ndarray]
 
 
 def draw(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
-    """Files by name, from each row's `predicted` and `true`. Numbers are in the user's units."""
+    """Return SVG files by name, drawn from each row's `predicted` and `true` in the user's units."""
     target = preprocessor.fields.get(TARGET)
     if target is None or target.kind not in _BY_KIND:
         return {}
     needed, picture = _BY_KIND[target.kind]
     # A task of the user's own may give other arrays, or none.
     shapes = {np.shape(rows.get(name, ())) for name in needed}
-    return picture(rows, preprocessor) if len(shapes) == 1 and math.prod(shapes.pop()) else {}
+    if len(shapes) > 1 or 0 in shapes.pop():
+        return {}
+    return picture(rows, preprocessor)
 
 
 def _of_classes(rows: PerRow, preprocessor: "Preprocessor", unit: str = "rows") -> dict[str, str]:
-    predicted, true = np.ravel(rows["predicted"]), np.ravel(rows["true"])
+    predicted = np.ravel(rows["predicted"])
+    true = np.ravel(rows["true"])
     if not _are_class_ids(np.stack([predicted, true]), len(preprocessor.classes)):
         return {}
     return {CONFUSION_MATRIX: confusion_matrix(predicted, true, preprocessor.classes, unit)}
 
 
 def _of_numbers(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
-    predicted, true = np.ravel(rows["predicted"]), np.ravel(rows["true"])
+    predicted = np.ravel(rows["predicted"])
+    true = np.ravel(rows["true"])
     return {PREDICTED_AGAINST_TRUE: predicted_against_true(predicted, true, preprocessor.target)}
 
 
 def _of_masks(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
     counts = rows["confusion"].sum(axis=0)
-    if counts.shape != (len(preprocessor.classes),) * 2 or not counts.any():
+    classes = preprocessor.classes
+    if counts.shape != (len(classes), len(classes)) or not counts.any():
         return {}
     true, predicted = np.nonzero(counts)
-    return {
-        CONFUSION_MATRIX: confusion_matrix(
-            predicted, true, preprocessor.classes, "pixels", counts[true, predicted]
-        )
-    }
+    return {CONFUSION_MATRIX: confusion_matrix(predicted, true, classes, "pixels", counts[true, predicted])}
 
 
 def _of_labels(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
-    """A bar for the F1 of each of the commonest labels."""
-    predicted, true, labels = rows["predicted"], rows["true"], preprocessor.classes
+    """Draw a bar for the F1 of each of the commonest labels."""
+    predicted = rows["predicted"]
+    true = rows["true"]
+    labels = preprocessor.classes
     if true.shape[1:] != (len(labels),) or not true.dtype == predicted.dtype == bool:
         return {}
     sizes = true.sum(axis=0)
     scores = 2 * (predicted & true).sum(axis=0) / np.maximum(predicted.sum(axis=0) + sizes, 1)
     shown = np.argsort(-sizes, kind="stable")[:MOST_CLASSES].tolist()
     bars = [(shorten(labels[index], 28), scores[index], sizes[index]) for index in shown]
-    which = (
-        "each label" if len(shown) == len(labels) else f"the {len(shown)} commonest of {len(labels):,} labels"
-    )
-    width = LETTER_WIDTH * max(cell_len(bar[0]) for bar in bars)
-    return {LABEL_SCORES: render(LABEL_SCORES, title=f"F1 of {which}", bars=bars, label_width=width)}
+    title = "F1 of each label"
+    if len(shown) < len(labels):
+        title = f"F1 of the {len(shown)} commonest of {len(labels):,} labels"
+    width = LETTER_WIDTH * max(cell_len(label) for label, _, _ in bars)
+    return {LABEL_SCORES: render(LABEL_SCORES, title=title, bars=bars, label_width=width)}
 
 
 def _of_several(rows: PerRow, preprocessor: "Preprocessor") -> dict[str, str]:
-    """The picture of each target, one below the other."""
+    """Draw the picture of each target, one below the other."""
     parts = getattr(preprocessor.target_column, "parts", ())
-    panels, top = [], 0
-    for index, part in enumerate(parts[:MOST_PANELS] if rows["true"].shape[1:] == (len(parts),) else ()):
+    if rows["true"].shape[1:] != (len(parts),):
+        return {}
+    panels = []
+    top = 0
+    for index, part in enumerate(parts[:MOST_PANELS]):
         present = ~np.isnan(rows["true"][:, index])
-        predicted, true = rows["predicted"][present, index], rows["true"][present, index]
-        if present.any():
-            if part.classes:
-                picture = confusion_matrix(predicted, true, part.classes)
-            else:
-                picture = predicted_against_true(predicted, true, part.name)
-            width, height = map(int, _SIZE.findall(picture)[0])
-            panels.append({"name": part.name, "picture": picture, "top": top, "width": width})
-            top += height + 32
-    return {OUTPUTS: render(OUTPUTS, panels=panels, height=top)} if panels else {}
+        if not present.any():
+            continue
+        predicted = rows["predicted"][present, index]
+        true = rows["true"][present, index]
+        if part.classes:
+            picture = confusion_matrix(predicted, true, part.classes)
+        else:
+            picture = predicted_against_true(predicted, true, part.name)
+        width, height = map(int, _SIZE.findall(picture)[0])
+        panels.append({"name": part.name, "picture": picture, "top": top, "width": width})
+        top += height + 32
+    if not panels:
+        return {}
+    return {OUTPUTS: render(OUTPUTS, panels=panels, height=top)}
 
 
 _PAIRS = ("predicted", "true")
@@ -120,9 +132,11 @@ def confusion_matrix(
     unit: str = "rows",
     times: np.ndarray | None = None,
 ) -> str:
-    """`times` says how often each pair occurs, if more than once."""
-    times = np.ones(len(true), np.int64) if times is None else times
-    predicted, true = predicted.astype(np.int64), true.astype(np.int64)
+    """Draw the matrix of the most confused classes. `times` says how often each pair occurs, if not once."""
+    if times is None:
+        times = np.ones(len(true), np.int64)
+    predicted = predicted.astype(np.int64)
+    true = true.astype(np.int64)
     wrong = predicted != true
     mistakes = np.bincount(
         np.concatenate([true[wrong], predicted[wrong]]), np.tile(times[wrong], 2), minlength=len(classes)
@@ -137,7 +151,8 @@ def confusion_matrix(
     title = f"{1 - times[wrong].sum() / times.sum():.1%} right, of {times.sum():,} {unit}"
     if len(shown) < len(classes):
         title += f". The {len(shown)} most confused of {len(classes):,} classes"
-    return _draw_matrix(counts[:-1, :-1], counts.sum(axis=1), [str(classes[index]) for index in shown], title)
+    names = [str(classes[index]) for index in shown]
+    return _draw_matrix(counts[:-1, :-1], counts.sum(axis=1), names, title)
 
 
 def _draw_matrix(counts: np.ndarray, totals: np.ndarray, names: list[str], title: str) -> str:
@@ -164,7 +179,9 @@ def predicted_against_true(predicted: np.ndarray, true: np.ndarray, target: str 
     shown = points[:: max(math.ceil(len(points) / MOST_POINTS), 1)].tolist()
     values = [value for point in shown for value in point]
     name = shorten(target or "value", 40)
-    count = f"{len(shown):,}" if len(shown) == true.size else f"{len(shown):,} of {true.size:,}"
+    count = f"{len(shown):,}"
+    if len(shown) < true.size:
+        count += f" of {true.size:,}"
     axis = Axis.around(f"true {name} ({count} values)", values)
     chart = Chart(axis, Axis.around(f"predicted {name}", values), width=480, height=450)
     return render(PREDICTED_AGAINST_TRUE, chart=chart, points=shown)

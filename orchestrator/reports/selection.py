@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Self
@@ -17,13 +17,14 @@ _ORDERINGS: dict[str, Any] = {"<": operator.lt, "<=": operator.le, ">": operator
 _ALIASES = {"score": "best", "throughput": "examples_per_s", "time": "seconds", "age": "started"}
 _SCORES = ("best", "last", "test")
 _SPLITS = ("train/", "val/", "test/")
-_LARGEST_FIRST = ("examples_per_s", "started")
 # An ISO time or the start of one, which sorts as text.
 _DATE = re.compile(r"\d{4}(-\d\d(-\d\d(T\d\d(:\d\d){0,2}(\+00:00)?)?)?)?")
 
 
 @dataclass(frozen=True)
 class Condition:
+    """A filter of `runs`, such as `score>0.9`."""
+
     key: str
     relation: str
     wanted: str
@@ -49,9 +50,13 @@ class Condition:
             if self.key == "started":
                 return bool(_ORDERINGS[self.relation](value, self.wanted))
             return number(value) is not None and _ORDERINGS[self.relation](number(value), number(self.wanted))
-        # The table's status column shows the state, so either word finds a run.
-        values = [value, summary.state] if self.key == "status" else [value]
-        return any(map(self._equals, values)) != (self.relation == "!=")
+        is_equal = self._equals(value)
+        if self.key == "status":
+            # The table's status column shows the state, so either word finds a run.
+            is_equal = is_equal or self._equals(summary.state)
+        if self.relation == "!=":
+            return not is_equal
+        return is_equal
 
     def _equals(self, value: Any) -> bool:
         if self.key == "started":
@@ -65,28 +70,35 @@ class Condition:
 
 
 def _as_typed(text: str) -> str:
-    """MLflow holds `None` and `["a", "b"]` for what is typed as `null` and `[a,b]`."""
+    """Give one spelling to MLflow's `None` and `["a", "b"]`, and the user's `null` and `[a,b]`."""
     text = text.casefold()
     if text.startswith(("[", "{")):
         return re.sub(r"""["']|(?<=[,:]) """, "", text)
-    return "none" if text == "null" else text
+    if text == "null":
+        return "none"
+    return text
 
 
 def value_of(summary: Summary, key: str) -> Any:
     facts = summary.facts()
     key = _ALIASES.get(key, key)
-    return facts[key] if key in facts else summary.params.get(key, summary.run.metrics.get(key))
+    if key in facts:
+        return facts[key]
+    return summary.params.get(key, summary.run.metrics.get(key))
 
 
 def select(
     summaries: Sequence[Summary], conditions: Sequence[Condition], sort_key: str | None
 ) -> list[Summary]:
-    _check_keys(summaries, [condition.key for condition in conditions] + ([sort_key] if sort_key else []))
+    """Return the runs that meet all the conditions, sorted by `sort_key` if there is one."""
+    for condition in conditions:
+        _require_known_key(summaries, condition.key)
     chosen = [summary for summary in summaries if all(condition.holds(summary) for condition in conditions)]
     if not sort_key:
         return chosen
+    _require_known_key(summaries, sort_key)
     sets = _comparable_sets(chosen, sort_key)
-    return sorted(chosen, key=lambda summary: _place(summary, sort_key, sets.get(summary.run.id, 0)))
+    return sorted(chosen, key=lambda summary: _sort_order(summary, sort_key, sets.get(summary.run.id, 0)))
 
 
 def sort_remark(summaries: Sequence[Summary], key: str) -> str | None:
@@ -112,30 +124,38 @@ def _comparable_sets(summaries: Sequence[Summary], key: str) -> dict[str, int]:
         if number(value_of(summary, key)) is not None:
             # A sweep has the score of its best trial.
             scored = by_id.get(summary.run.tags.get(tags.BEST_TRIAL, ""), summary)
-            basis = basis_of(scored.run, summary.metric if key in _SCORES else key)
+            metric = summary.metric if key in _SCORES else key
+            basis = basis_of(scored.run, metric)
             sets[summary.run.id] = numbers.setdefault(basis, len(numbers))
     return sets
 
 
-def _place(summary: Summary, key: str, comparable_set: int) -> tuple[Any, ...]:
-    """Scores go best first, and each comparable set by itself. Runs without the value go last."""
+def _sort_order(summary: Summary, key: str, comparable_set: int) -> tuple[Any, ...]:
+    """Put scores best first, and each comparable set by itself. Runs without the value go last."""
     key = _ALIASES.get(key, key)
-    value = summary.run.start_time if key == "started" else value_of(summary, key)
+    if key == "started":
+        return 0, comparable_set, -summary.run.start_time
+    value = value_of(summary, key)
     amount = number(value)
+    if amount is None and isinstance(value, str):
+        return 1, value
     if amount is None:
-        return (1, value) if isinstance(value, str) else (2,)
-    if key in _SCORES:
-        return 0, summary.metric, comparable_set, -amount if summary.maximize else amount
+        return (2,)
     is_main_metric = "/" in key and key.partition("/")[2] == (summary.metric or "").partition("/")[2]
-    largest_first = key in _LARGEST_FIRST or (is_main_metric and summary.maximize)
-    return 0, comparable_set, -amount if largest_first else amount
+    is_a_score = key in _SCORES or is_main_metric
+    if key == "examples_per_s" or (is_a_score and summary.maximize):
+        amount = -amount
+    if key in _SCORES:
+        return 0, summary.metric, comparable_set, amount
+    return 0, comparable_set, amount
 
 
-def _check_keys(summaries: Sequence[Summary], keys: Iterable[str]) -> None:
+def _require_known_key(summaries: Sequence[Summary], key: str) -> None:
     if not summaries:
         return
     known = {*summaries[0].facts(), *_ALIASES}
-    for key in keys:
-        if key not in known and not any(key in one.params or key in one.run.metrics for one in summaries):
-            known.update(name for one in summaries for name in (*one.params, *one.run.metrics))
-            raise UserError(f"No run has a setting or a metric named {key}. {did_you_mean(key, known)}")
+    if key in known or any(key in one.params or key in one.run.metrics for one in summaries):
+        return
+    for summary in summaries:
+        known.update(summary.params, summary.run.metrics)
+    raise UserError(f"No run has a setting or a metric named {key}. {did_you_mean(key, known)}")

@@ -15,7 +15,8 @@ from orchestrator.tracking import tags
 from orchestrator.tracking.comparable import ScoreBasis, basis_of
 from orchestrator.tracking.store import RunInfo, Store
 
-THROUGHPUT, MEAN_THROUGHPUT = "throughput/examples_per_s", "throughput/mean_examples_per_s"
+THROUGHPUT = "throughput/examples_per_s"
+MEAN_THROUGHPUT = "throughput/mean_examples_per_s"
 TOTAL_TIME = "time/total_s"
 
 
@@ -41,21 +42,29 @@ class Summary:
 
     @property
     def short_name(self) -> str:
-        """A trial's name only repeats its settings."""
-        return self.run.id[:8] if self.kind == "trial" else self.run.name
+        """The run's name, or a trial's id, since its name only repeats its settings."""
+        if self.kind == "trial":
+            return self.run.id[:8]
+        return self.run.name
 
     @property
     def kind(self) -> str:
-        return "sweep" if self.run.is_sweep else "trial" if tags.PARENT in self.run.tags else "run"
+        if self.run.is_sweep:
+            return "sweep"
+        if tags.PARENT in self.run.tags:
+            return "trial"
+        return "run"
 
     @property
     def state(self) -> str:
-        """MLflow's status, made more exact."""
+        """MLflow's status in small letters, or else `diverged`, `pruned` or `stale`."""
         if tags.DIVERGED in self.run.tags:
             return "diverged"
         if tags.PRUNED in self.run.tags:
             return "pruned"
-        return "stale" if self.run.is_stale else self.run.status.lower()
+        if self.run.is_stale:
+            return "stale"
+        return self.run.status.lower()
 
     @property
     def last(self) -> float | None:
@@ -63,7 +72,8 @@ class Summary:
 
     @property
     def test(self) -> float | None:
-        return number(self.run.metrics.get(f"test/{(self.metric or '').partition('/')[2]}"))
+        name = (self.metric or "").partition("/")[2]
+        return number(self.run.metrics.get(f"test/{name}"))
 
     @property
     def examples_per_s(self) -> float | None:
@@ -71,9 +81,12 @@ class Summary:
 
     @property
     def seconds(self) -> float | None:
-        """Without the time between a stop and a resume, where the run has logged that."""
-        elapsed = self.run.end_time - self.run.start_time if self.run.end_time else None
-        return number(self.run.metrics.get(TOTAL_TIME, elapsed))
+        """The run's duration. Where the run has logged it, pauses before a resume do not count."""
+        if TOTAL_TIME in self.run.metrics:
+            return number(self.run.metrics[TOTAL_TIME])
+        if self.run.end_time:
+            return self.run.end_time - self.run.start_time
+        return None
 
     @property
     def age_s(self) -> float:
@@ -93,7 +106,7 @@ class Summary:
 
     @cached_property
     def changes(self) -> dict[str, str]:
-        """Settings that a resume changed. MLflow's params keep their first values."""
+        """The settings that a resume changed. MLflow's params keep their first values."""
         prefix = tags.CHANGED_PREFIX
         return {
             key.removeprefix(prefix): value for key, value in self.run.tags.items() if key.startswith(prefix)
@@ -128,7 +141,7 @@ class Summary:
         return shlex.join(["python", "-m", "orchestrator", *arguments])
 
     def _pinned_settings(self) -> dict[str, str]:
-        """The thread count and XLA change the bits, and `last` and `best` mean another run by now."""
+        """Return the values that the run chose for itself, and that a repeat might choose otherwise."""
         run_tags = self.run.tags
         pinned = {
             "device.threads": run_tags.get(tags.THREADS),
@@ -139,7 +152,7 @@ class Summary:
         return {key: value for key, value in pinned.items() if value}
 
     def facts(self) -> dict[str, Any]:
-        """The same names in JSON, in CSV and in filters."""
+        """Return the run's fields, under the names that JSON, CSV and filters share."""
         return {
             "kind": self.kind,
             "id": self.run.id,
@@ -170,14 +183,18 @@ def order_of_bases(summaries: Iterable[Summary]) -> dict[ScoreBasis, int]:
 
 
 def is_known_only_at_the_end(metric: str | None) -> bool:
-    """Whether a run is scored by the metric's last value, and not by its best evaluation."""
+    """Return whether a run is scored by the metric's last value, and not by its best evaluation."""
     return metric is not None and metric.startswith(("test/", "train/", "throughput/", "time/", "system/"))
 
 
 def number(value: str | float | None) -> float | None:
-    """None unless it is a finite number."""
+    """Return the value as a float, or None unless it is a finite number."""
+    if value is None:
+        return None
     try:
-        converted = math.nan if value is None else float(value)
+        converted = float(value)
     except ValueError:
         return None
-    return converted if math.isfinite(converted) else None
+    if not math.isfinite(converted):
+        return None
+    return converted

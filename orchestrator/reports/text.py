@@ -26,38 +26,44 @@ def runs_text(summaries: Sequence[Summary], width: int) -> str:
 
 
 def _name(summary: Summary) -> str:
-    is_unmarked_sweep = summary.kind == "sweep" and "sweep" not in summary.run.name
-    return summary.run.name + (" (sweep)" if is_unmarked_sweep else "")
+    if summary.kind == "sweep" and "sweep" not in summary.run.name:
+        return f"{summary.run.name} (sweep)"
+    return summary.run.name
 
 
 def comparison_text(comparison: Comparison, width: int, limit: int | None) -> str:
     groups = comparison.groups[:limit]
-    lines = [*fold(caption(comparison), width), "", text_table(_columns(comparison, groups, width), width)]
-    if len(groups) < len(comparison.groups):
-        lines.append(f"... and {len(comparison.groups) - len(groups):,} more. --limit 0 shows all.")
-    if (best := comparison.best) and len(comparison.runs) > 1:
+    table = text_table(_fitting_columns(comparison, groups, width), width)
+    lines = [*fold(caption(comparison), width), "", table]
+    left_out = len(comparison.groups) - len(groups)
+    if left_out:
+        lines.append(f"... and {left_out:,} more. --limit 0 shows all.")
+    best = comparison.best
+    if best and len(comparison.runs) > 1:
         verdict = f"Best run: {best.run.name} ({best.run.id[:8]}), {wording.score(best.best)}"
-        verdict += ties(comparison)
-        lines += ["", *fold(verdict, width)]
+        lines += ["", *fold(verdict + ties(comparison), width)]
     return "\n".join(lines)
 
 
 def ties(comparison: Comparison) -> str:
+    """Return the words that follow the best score if other runs have it too."""
     best = comparison.runs[0]
     others = sum(run.best == best.best and run.state == best.state for run in comparison.runs[1:])
-    return f", tied with {count(others, 'other')}" if others else ""
+    if not others:
+        return ""
+    return f", tied with {count(others, 'other')}"
 
 
 def caption(comparison: Comparison) -> str:
-    """What all the runs share, and so needs no column."""
+    """Describe what all the runs share, which therefore needs no column."""
     runs = comparison.runs
     sentences = [count(len(runs), "run")]
-    devices = {group.device for group in comparison.groups} - {""}
-    if len(devices) == 1:
-        sentences[0] += f" on {devices.pop()}"
+    if len(comparison.devices) == 1:
+        sentences[0] += f" on {comparison.devices[0]}"
     if len(comparison.metrics) == 1:
         maximize = next(run.maximize for run in runs if run.metric)
-        sentences.append(f"Scores are {comparison.metrics[0]}; {'higher' if maximize else 'lower'} is better")
+        direction = "higher" if maximize else "lower"
+        sentences.append(f"Scores are {comparison.metrics[0]}; {direction} is better")
     if seeds := _shared_seeds(comparison):
         sentences.append(f"Each row is the mean ± standard deviation of {seeds}")
     elif len(comparison.groups) < len(runs):
@@ -68,32 +74,42 @@ def caption(comparison: Comparison) -> str:
 
 
 def _shared_seeds(comparison: Comparison) -> str | None:
-    """The seeds in words, if every row has the same ones. The rows then need neither a name nor a seed."""
-    seeds = {group.settings.get("seed") if len(group.members) > 1 else None for group in comparison.groups}
-    if len(comparison.groups) < 2 or len(seeds) > 1 or None in seeds or len(comparison.keys) < 2:
+    """Name the seeds if every row has the same ones. The rows then need neither a name nor a seed."""
+    if len(comparison.groups) < 2 or len(comparison.keys) < 2:
+        return None
+    if any(len(group.members) == 1 for group in comparison.groups):
+        return None
+    seeds = {group.settings["seed"] for group in comparison.groups}
+    if len(seeds) > 1:
         return None
     words = wording.setting("seed", seeds.pop())
-    return words if words.endswith("seeds") else f"seeds {words}"
+    if words.endswith("seeds"):
+        return words
+    return f"seeds {words}"
 
 
 def differences(comparison: Comparison, groups: Sequence[Group]) -> list[TableColumn]:
-    """What tells the rows apart: the name, and each setting, device or metric that differs."""
-    columns = {
-        key: TableColumn(label, [wording.setting(key, group.settings[key]) for group in groups])
-        for key, label in comparison.labels.items()
-    }
-    if len({group.device for group in comparison.groups} - {""}) > 1:
-        columns["/device"] = TableColumn("device", [group.device for group in groups])
-    if len(comparison.metrics) > 1:
-        columns["/metric"] = TableColumn("metric", [group.members[0].metric or "" for group in groups])
+    """Return the columns that tell rows apart: the name, and each setting, device or metric that differs."""
+    columns = []
+    labels = dict(comparison.labels)
     if _shared_seeds(comparison):
-        return [column for key, column in columns.items() if key != "seed"]
-    return [TableColumn(_RUN, [_name_and_state(group) for group in groups]), *columns.values()]
+        labels.pop("seed", None)
+    else:
+        columns.append(TableColumn(_RUN, [_name_and_state(group) for group in groups]))
+    for key, label in labels.items():
+        columns.append(TableColumn(label, [wording.setting(key, group.settings[key]) for group in groups]))
+    if len(comparison.devices) > 1:
+        columns.append(TableColumn("device", [group.device for group in groups]))
+    if len(comparison.metrics) > 1:
+        columns.append(TableColumn("metric", [group.members[0].metric or "" for group in groups]))
+    return columns
 
 
 def _name_and_state(group: Group) -> str:
     state = group.members[0].state
-    return group.name if state == "finished" else f"{group.name} {state}"
+    if state == "finished":
+        return group.name
+    return f"{group.name} {state}"
 
 
 def measures(groups: Sequence[Group]) -> list[TableColumn]:
@@ -110,25 +126,37 @@ def _measure(group: Group, name: str) -> str:
         return ""
     if name == "seconds":
         return duration(spread.mean)
-    return wording.rate(spread.mean) if name == "examples_per_s" else wording.score(*spread)
+    if name == "examples_per_s":
+        return wording.rate(spread.mean)
+    return wording.score(spread.mean, spread.deviation)
 
 
-def _columns(comparison: Comparison, groups: Sequence[Group], width: int) -> list[TableColumn]:
-    """The fullest layout that fits."""
-    apart, all_measures = differences(comparison, groups), measures(groups)
-    needed = [column for column in all_measures if column.heading != "test"]
-    for columns in ([*apart, *all_measures], [*apart, *needed]):
+def _fitting_columns(comparison: Comparison, groups: Sequence[Group], width: int) -> list[TableColumn]:
+    """Choose the fullest layout that fits the width."""
+    differing = differences(comparison, groups)
+    all_measures = measures(groups)
+    main_measures = [column for column in all_measures if column.heading != "test"]
+    for columns in (differing + all_measures, differing + main_measures):
         if natural_width(columns) <= width:
             return columns
     if len(groups) <= (width - 20) // 17:
         # Few runs with many differences read best side by side.
-        rows = [*apart, *all_measures]
-        by_run = zip(*(column.cells for column in rows), strict=True)
-        headings = [column.heading for column in rows]
-        return [TableColumn(cells[0], cells[1:], folds=True) for cells in (headings, *by_run)]
-    named = [
-        [cell if column.heading == _RUN else f"{column.heading}={cell}" for cell in column.cells]
-        for column in apart
-    ]
-    together = [" ".join(cell for cell in row if not cell.endswith("=-")) for row in zip(*named, strict=True)]
-    return [TableColumn(_RUN, together, folds=True), *needed]
+        return _transposed(differing + all_measures)
+    summaries = [_row_in_words(differing, row) for row in range(len(groups))]
+    return [TableColumn(_RUN, summaries, folds=True), *main_measures]
+
+
+def _transposed(columns: Sequence[TableColumn]) -> list[TableColumn]:
+    rows = zip(*([column.heading, *column.cells] for column in columns), strict=True)
+    return [TableColumn(heading, cells, folds=True) for heading, *cells in rows]
+
+
+def _row_in_words(columns: Sequence[TableColumn], row: int) -> str:
+    words = []
+    for column in columns:
+        cell = column.cells[row]
+        if column.heading == _RUN:
+            words.append(cell)
+        elif cell != "-":
+            words.append(f"{column.heading}={cell}")
+    return " ".join(words)

@@ -36,7 +36,7 @@ def trial_folders(store: Store) -> Iterator[TrialFolder]:
 
 
 def remove(store: Store, path: Path) -> bool:
-    """Remove a folder if it is still spare, while its sweep or rerun cannot start. Returns whether it was."""
+    """Remove a folder if it is still spare, and return whether it is gone. Its run cannot start meanwhile."""
     owner = _run_or_none(store, path.parent.name)
     with _if_free(store, owner) as is_free:
         if not _judge(store, owner, is_free, path).is_spare:

@@ -16,7 +16,8 @@ from orchestrator.errors import RunFailed, UserError
 from orchestrator.redaction import redact
 from orchestrator.tracking.store import RunInfo, Store
 
-HOST, USUAL_PORT = "127.0.0.1", 5000
+HOST = "127.0.0.1"
+USUAL_PORT = 5000
 _START_WITHIN_S = 180
 _SERVER_SETTINGS = {
     # Left alone, the server reports its use and fetches a catalogue of language models.
@@ -31,14 +32,18 @@ _SERVER_SETTINGS = {
 
 
 def page_address(server: str, run: RunInfo | None, whole_experiment: bool) -> str:
-    page = "" if run is None else f"/{run.experiment_id}/runs" + ("" if whole_experiment else f"/{run.id}")
+    page = ""
+    if run is not None:
+        page = f"/{run.experiment_id}/runs"
+        if not whole_experiment:
+            page += f"/{run.id}"
     # Without the last part, the side bar is the one for language-model applications.
     return f"{server.rstrip('/')}/#/experiments{page}?workflowType=machine_learning"
 
 
 @contextlib.contextmanager
 def running_server(store: Store, port: int | None) -> Iterator[tuple[str, subprocess.Popen[bytes]]]:
-    """Yields the server's address once it answers, and its process."""
+    """Start the server, and yield its address and its process once it answers."""
     port = _free_port(port)
     options = ["--host", HOST, "--port", str(port), "--workers", "1"]
     command = [sys.executable, "-P", "-m", "mlflow", "server", *options]
@@ -62,7 +67,10 @@ def running_server(store: Store, port: int | None) -> Iterator[tuple[str, subpro
 def _free_port(wanted: int | None) -> int:
     if wanted is not None and not 0 < wanted < 65536:
         raise UserError(f"--port {wanted} is not possible: it must be between 1 and 65535.")
-    for port in [wanted] if wanted else [*range(USUAL_PORT, USUAL_PORT + 20), 0]:
+    candidates = [*range(USUAL_PORT, USUAL_PORT + 20), 0]
+    if wanted:
+        candidates = [wanted]
+    for port in candidates:
         with contextlib.suppress(OSError), socket.create_server((HOST, port)) as probe:
             return int(probe.getsockname()[1])
     raise UserError(
@@ -81,7 +89,7 @@ def _answers(port: int) -> bool:
 
 
 def _stop(server: subprocess.Popen[bytes]) -> None:
-    """MLflow's command starts the web server as a child, which must not outlive it."""
+    """Stop MLflow's command, and the web server that it has started as a child."""
     family: list[psutil.Process] = []
     if server.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):

@@ -10,7 +10,9 @@ from orchestrator.terminal import count, score_text
 def score(value: float | None, deviation: float | None = None) -> str:
     if value is None:
         return ""
-    return score_text(value) + ("" if deviation is None else f" ±{score_text(deviation, mean=value)}")
+    if deviation is None:
+        return score_text(value)
+    return f"{score_text(value)} ±{score_text(deviation, mean=value)}"
 
 
 def rate(value: float | None) -> str:
@@ -23,21 +25,29 @@ def rate(value: float | None) -> str:
 
 
 def labels(keys: Iterable[str]) -> dict[str, str]:
-    """Each key's last word, where that tells it from the others."""
+    """Shorten each key to its last word, where that tells it from the others."""
     words = {key: key.removesuffix("._target_").rpartition(".")[2] for key in keys}
     uses = Counter(words.values())
-    return {key: word if uses[word] == 1 and word != "kind" else key for key, word in words.items()}
+    for key, word in words.items():
+        if uses[word] > 1 or word == "kind":
+            words[key] = key
+    return words
 
 
 def setting(key: str, value: str | None) -> str:
+    """Return a setting's value in the short form that a table shows."""
     if value is None:
         return "-"
     if key == "seed" and value.count(",") > 3:
         return f"{value.count(',') + 1} seeds"
     if key == "trainer.history":
-        return count(value.count("{"), "change") if "{" in value else "-"
+        if "{" not in value:
+            return "-"
+        return count(value.count("{"), "change")
     if key.endswith("_target_") and value.startswith(("orchestrator.", "keras.")):
         return value.rpartition(".")[2]
     if re.fullmatch(r"-?\d*\.\d{7,}(e-?\d+)?", value):  # drawn from an interval
         return f"{float(value):.4g}"
-    return "null" if value == "None" else value
+    if value == "None":
+        return "null"
+    return value
