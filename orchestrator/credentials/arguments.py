@@ -5,7 +5,7 @@ import functools
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from orchestrator.credentials.detection import aliases, may_name_a_secret, normal_name
 
@@ -50,11 +50,14 @@ def split_arguments(line: str) -> list[Argument]:
 def map_values(line: str, change: Callable[[str, str], str]) -> str:
     """Return the command line with `change(name, value)` in place of each value."""
     arguments = split_arguments(line)
-    values = [change(each.name, each.value) if each.value else "" for each in arguments]
-    if values == [each.value for each in arguments]:
+    changed = []
+    for argument in arguments:
+        if argument.value:
+            argument = replace(argument, value=change(argument.name, argument.value))
+        changed.append(argument)
+    if changed == arguments:
         return line
-    words = (each.prefix + value for each, value in zip(arguments, values, strict=True))
-    return " ".join(word if re.fullmatch(r"[\w=*.-]+", word) else shlex.quote(word) for word in words)
+    return " ".join(_quoted(argument.prefix + argument.value) for argument in changed)
 
 
 def names_of(name: str) -> list[str]:
@@ -72,16 +75,23 @@ def declared_aliases(trees: tuple[ast.Module, ...]) -> dict[str, Sequence[str]]:
     found: dict[str, Sequence[str]] = {}
     for call in _declarations(trees):
         flags = _texts(call.args)
-        sources = [word.value for word in call.keywords if word.arg in ("dest", "envvar")]
-        sources += [
-            word.value for word in call.keywords if word.arg == "default" and _reads_environment(word)
-        ]
+        sources = [keyword.value for keyword in call.keywords if keyword.arg in ("dest", "envvar")]
+        for keyword in call.keywords:
+            if keyword.arg == "default" and _reads_environment(keyword):
+                sources.append(keyword.value)
         names = [normal_name(text) for text in (*flags, *_texts(sources))]
         found |= dict.fromkeys(names, names)
         if flags and not flags[0].startswith("-") and may_name_a_secret(flags[0]):
             # Any bare word may be that one, so only its value can tell.
             found[_POSITIONAL] = ["token"]
     return found
+
+
+def _quoted(word: str) -> str:
+    """Quote a word for a shell, but leave `***` bare."""
+    if re.fullmatch(r"[\w=*.-]+", word):
+        return word
+    return shlex.quote(word)
 
 
 def _is_short_flag_with_value(word: str) -> bool:
@@ -91,7 +101,7 @@ def _is_short_flag_with_value(word: str) -> bool:
 
 
 def _full_name(flag: str) -> str:
-    """argparse takes the start of a long flag for the whole."""
+    """Return the declared name of a flag, which argparse lets the user abbreviate."""
     name = normal_name(flag.rpartition(".")[2])
     if name in aliases() or not flag.startswith("--"):
         return name

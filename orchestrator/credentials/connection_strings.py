@@ -1,7 +1,6 @@
 """Where the password is in a database's connection string, or in an address that is not percent-encoded."""
 
 import re
-from collections.abc import Callable
 
 # A comma or a bracket before the key shows a call in source code, such as `connect(host=host, user=user)`.
 _OTHER_KEY = re.compile(
@@ -46,16 +45,13 @@ def replace_passwords(text: str, replacement: str) -> str:
     """Return the text with `replacement` in place of the password of each connection string in it."""
     if not _OTHER_KEY.search(text):
         return text
-    for pattern in (_WITH_SEMICOLONS, _WITH_SPACES, _ORACLE):
-        text = pattern.sub(_replacer(replacement), text)
-    return text
 
-
-def _replacer(replacement: str) -> Callable[[re.Match[str]], str]:
     def replaced(pair: re.Match[str]) -> str:
         password = pair["password"].strip("'\"")
         if password.startswith(replacement) or _TEMPLATE.fullmatch(password):
             return pair[0]
         return pair["key"] + replacement
 
-    return replaced
+    for pattern in (_WITH_SEMICOLONS, _WITH_SPACES, _ORACLE):
+        text = pattern.sub(replaced, text)
+    return text

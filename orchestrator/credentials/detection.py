@@ -297,19 +297,30 @@ def _mask_addresses(text: str) -> str:
 
 def _masked_user_info(found: re.Match[str]) -> str:
     user, _, password = found[0].removesuffix("@").partition(":")
-    return found[0] if is_placeholder(password) else f"{user}:{HIDDEN}@"
+    if is_placeholder(password):
+        return found[0]
+    return f"{user}:{HIDDEN}@"
 
 
 def _masked_password(found: re.Match[str]) -> str:
-    return found[0] if is_placeholder(found[2]) else f"{found[1]}:{HIDDEN}"
+    user, password = found.groups()
+    if is_placeholder(password):
+        return found[0]
+    return f"{user}:{HIDDEN}"
 
 
 def _masked_part_of_a_signature(found: re.Match[str]) -> str:
-    return f"{found[1]}={HIDDEN}" if CREDENTIAL_PARAMETER.fullmatch(found[1]) else found[0]
+    name = found[1]
+    if CREDENTIAL_PARAMETER.fullmatch(name):
+        return f"{name}={HIDDEN}"
+    return found[0]
 
 
 def _masked_parameter(found: re.Match[str]) -> str:
-    return f"{found[1]}={HIDDEN}" if is_named_secret(found[1], found[2], with_aliases=False) else found[0]
+    name, value = found.groups()
+    if is_named_secret(name, value, with_aliases=False):
+        return f"{name}={HIDDEN}"
+    return found[0]
 
 
 def _masked_quoted_pair(pair: re.Match[str]) -> str:

@@ -3,6 +3,7 @@
 import ast
 import collections
 import dataclasses
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -68,6 +69,11 @@ def yaml_literals(source: str) -> list[Literal]:
         return []
     seen: set[int] = set()
     return _numbered([literal for document in documents for literal in _scalars(document, (), seen)])
+
+
+def parse_python(source: bytes, path: str = "<stored>") -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # Python gives them when it runs the file
+        return ast.parse(source, path)
 
 
 def is_lookup(node: ast.AST) -> bool:
@@ -142,8 +148,10 @@ def _names_given_by_call(call: ast.Call, name: str) -> dict[int, str]:
         each.value for each in call.args if isinstance(each, ast.Constant) and isinstance(each.value, str)
     ]
     if function in _LOOKUPS_BY_NAME or function.startswith("DEFINE_"):
-        key = texts[0] if texts else ""
-        return {id(fallback): key if may_name_a_secret(key) else name or key for fallback in call.args[1:2]}
+        key = next(iter(texts), "")
+        if may_name_a_secret(key) or not name:
+            name = key
+        return {id(fallback): name for fallback in call.args[1:2]}
     if function in ("add_argument", "add_option", "option") and texts:
         flag = max(texts, key=len).lstrip("-")
         return {id(word): flag for word in call.keywords if word.arg == "default"}
@@ -153,7 +161,7 @@ def _names_given_by_call(call: ast.Call, name: str) -> dict[int, str]:
 
 
 def _names_of_parts(parts: Iterable[ast.AST], name: str) -> dict[int, str]:
-    """What a secret is computed from may be a prompt or a path, so it counts only if it looks like a key."""
+    """Name the operands of a secret as keys: each may be a prompt or a path, so it must look generated."""
     if not may_name_a_secret(name):
         return {}
     return dict.fromkeys(map(id, parts), f"{name.removesuffix('.key')}.key")
@@ -161,11 +169,13 @@ def _names_of_parts(parts: Iterable[ast.AST], name: str) -> dict[int, str]:
 
 def _name_of(node: ast.AST | None) -> str:
     match node:
-        case ast.Name(id=name) | ast.Attribute(attr=name) | ast.Constant(value=str(name)):
-            # A label is stored, so a dict's key that is itself a secret gives none.
-            return "" if isinstance(node, ast.Constant) and mask_by_form(name) != name else name
-        case ast.Subscript(slice=key):
-            return _name_of(key) if isinstance(key, ast.Constant) else ""
+        case ast.Name(id=name) | ast.Attribute(attr=name):
+            return name
+        # A label is stored, so a dict's key that is itself a secret gives none.
+        case ast.Constant(value=str(name)) if mask_by_form(name) == name:
+            return name
+        case ast.Subscript(slice=ast.Constant() as key):
+            return _name_of(key)
     return ""
 
 
@@ -198,7 +208,9 @@ def _passwords_of_logins(tree: ast.Module, uses: dict[str, list[str]]) -> set[as
 
 
 def _constant(node: ast.AST) -> Any:
-    return node.value if isinstance(node, ast.Constant) else None
+    if isinstance(node, ast.Constant):
+        return node.value
+    return None
 
 
 def _scalars(node: yaml.Node, path: tuple[str, ...], seen: set[int]) -> Iterator[Literal]:
@@ -224,7 +236,7 @@ def _scalars(node: yaml.Node, path: tuple[str, ...], seen: set[int]) -> Iterator
 
 
 def _numbered(literals: list[Literal]) -> list[Literal]:
-    """With the count in the label, a text that is added later cannot be taken for another."""
+    """Number the literals that share a label, with their count, so that a later one is taken for none."""
     totals = collections.Counter(literal.label for literal in literals)
     counts: collections.Counter[str] = collections.Counter()
     numbered = []

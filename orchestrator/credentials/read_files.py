@@ -58,7 +58,9 @@ def _learn_from(path: str, opener: FrameType | None) -> None:
     may_hold_settings = (suffix in _SETTINGS or stem == ".env") and not is_in_a_data_set
     if not (may_hold_settings or detection.may_name_a_secret(stem) or detection.may_name_a_secret(suffix)):
         return
-    if _is_a_librarys(path) or path.startswith(("/proc/", "/sys/", "/dev/")) or not _is_for_the_user(opener):
+    if _is_library_file(path) or path.startswith(("/proc/", "/sys/", "/dev/")):
+        return
+    if not _is_for_the_user(opener):
         return
     _seen[folder].add(name)
     for label, text in secrets_in(Path(path)).items():
@@ -71,16 +73,16 @@ def _is_for_the_user(frame: FrameType | None) -> bool:
         file = frame.f_code.co_filename
         if file.startswith(_PACKAGE):
             return False
-        if not _is_a_librarys(file):
+        if not _is_library_file(file):
             return True
         frame = frame.f_back
     return False
 
 
-def _is_a_librarys(path: str) -> bool:
-    return (
-        path.startswith((_STANDARD_LIBRARY, "<frozen")) or "site-packages" in path or "dist-packages" in path
-    )
+def _is_library_file(path: str) -> bool:
+    if path.startswith((_STANDARD_LIBRARY, "<frozen")):
+        return True
+    return "site-packages" in path or "dist-packages" in path
 
 
 def _labelled_secrets(file: Path, source: str) -> Iterator[tuple[str, str]]:
@@ -93,7 +95,7 @@ def _labelled_secrets(file: Path, source: str) -> Iterator[tuple[str, str]]:
 
 
 def _nested_secrets(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """A long list is passed over: it holds records, whose `key` or `token` is data."""
+    """Yield the secrets in parsed JSON or YAML. A long list holds records, whose `key` or `token` is data."""
     name = keys[-1] if keys else ""
     if isinstance(value, dict):
         for key, item in value.items():
@@ -106,7 +108,9 @@ def _nested_secrets(value: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, st
 
 
 def _secrets_in_lines(file: Path, lines: list[str]) -> Iterator[tuple[str, str]]:
-    names = (file.stem, file.suffix, file.parent.name if file.parent.name == "secrets" else "")
+    names = [file.stem, file.suffix]
+    if file.parent.name == "secrets":
+        names.append("secrets")
     for number, line in enumerate(map(str.strip, lines), 1):
         pair = _PAIR.fullmatch(line)
         if pair and detection.may_name_a_secret(pair[1]):

@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.credentials import detection, stored_files
+from orchestrator.credentials import detection, lookups
 from orchestrator.tracking import trust
 
 
@@ -9,5 +9,5 @@ def _as_in_a_new_process(monkeypatch):
     monkeypatch.setattr(detection, "_remembered", set())
     monkeypatch.setattr(detection, "_from_files", {})
     monkeypatch.setattr(detection, "_aliases", {})
-    monkeypatch.setattr(stored_files, "_found", {})
+    monkeypatch.setattr(lookups, "_found", {})
     monkeypatch.setattr(trust, "consent", trust.Consent())
