@@ -3,17 +3,17 @@
 import contextlib
 import platform
 import re
+import statistics
+from collections.abc import Collection
 from pathlib import Path
-
-import numpy as np
 
 from orchestrator.devices.budget import usable_cores
 from orchestrator.devices.runtime import vector_units
 
 
-def spread(values: np.ndarray, form: str) -> str:
-    """The median, with the least and the most."""
-    return f"{np.median(values):{form}} ({values.min():{form}} to {values.max():{form}})"
+def spread(values: Collection[float], form: str) -> str:
+    """Format the median, with the least and the most."""
+    return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
 
 def processor() -> str:

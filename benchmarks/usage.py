@@ -11,10 +11,12 @@ from typing import IO
 
 import psutil
 
+from benchmarks.processes import ORCHESTRATOR
+
 
 @dataclass
 class Usage:
-    """Of one command, over all its processes."""
+    """What one command has used, over all its processes."""
 
     seconds: float = 0
     private_bytes: int = 0
@@ -37,19 +39,19 @@ class Usage:
 
 
 def private_bytes(process: psutil.Process) -> int:
-    """What cannot be dropped under pressure: on Linux anonymous and shared memory, but no mapped files."""
+    """Return the memory that cannot be dropped: on Linux anonymous and shared memory, but no mapped files."""
     if sys.platform != "linux":
         return process.memory_full_info().uss
     lines = Path(f"/proc/{process.pid}/status").read_text(encoding="utf-8").splitlines()
     return sum(1024 * int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "RssShmem")))
 
 
-def run(arguments: list[str], folder: Path, errors: IO[str] | None = None) -> tuple[Usage, str]:
-    """With its standard output. Its standard error goes to `errors`, or else to ours."""
-    started, usage = time.perf_counter(), Usage()
+def run_sampled(arguments: list[str], folder: Path, errors: IO[str] | None = None) -> tuple[Usage, str]:
+    """Return the command's usage and its standard output. Its standard error goes to `errors`, or to ours."""
+    started = time.perf_counter()
+    usage = Usage()
     with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
-        command = [sys.executable, "-m", "orchestrator", *arguments]
-        process = subprocess.Popen(command, cwd=folder, stdout=output, stderr=errors)
+        process = subprocess.Popen([*ORCHESTRATOR, *arguments], cwd=folder, stdout=output, stderr=errors)
         while process.poll() is None:
             with suppress(psutil.Error, subprocess.TimeoutExpired):
                 usage.sample(psutil.Process(process.pid))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.registry import parser_of
 from orchestrator.cli.main import COMMANDS
 from orchestrator.config.checks import INCIDENTAL
 from orchestrator.config.compose import compose
@@ -123,9 +124,8 @@ def test_commands_that_cannot_run_here_name_what_exists(page):
         elif words[0] == "pip":
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
             assert set(re.findall(r"\.\[(\w+)", " ".join(words))) <= extras.keys()
-        elif words[0] == "python" and words[1].startswith("benchmarks/"):
-            source = (ROOT / words[1]).read_text("utf-8")
-            assert all(f'"{word}"' in source for word in words if word.startswith("--")), words
+        elif words[:3] == ["python", "-m", "benchmarks"]:
+            parser_of(words[3]).parse_args(words[4:])
         else:
             assert re.match(OF_OTHER_PROGRAMS, " ".join(words)), words
 

@@ -1,4 +1,4 @@
-"""Slurm's variables and commands as release 22.05 gives them. `benchmarks/slurm_jobs.py` uses a real one."""
+"""Slurm's variables and commands as release 22.05 gives them. The benchmark `slurm_jobs` uses a real one."""
 
 import os
 import signal

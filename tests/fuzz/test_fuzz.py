@@ -1,4 +1,4 @@
-"""A few seeded cases of each target. `benchmarks/fuzz.py` runs many, under caps on time and memory."""
+"""A few seeded cases of each target. The benchmark `fuzz` runs many, under caps on time and memory."""
 
 import io
 import json

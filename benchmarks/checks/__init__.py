@@ -1,0 +1,1 @@
+"""Checks of a change to the code."""

@@ -1,0 +1,1 @@
+"""Whether runs end with the same bits after kills."""

@@ -1,0 +1,1 @@
+"""How quick training, scripts, sweeps and commands are, against what users would run otherwise."""
