@@ -27,13 +27,16 @@ def test_both_starts_on_a_gpu_need_determinism():
         assert "device.deterministic=true" in cause
 
 
-def test_a_cpu_run_of_format_3_resumes_exactly(tmp_path):
-    now = Numerics.of(Device("CPU", 1, None), StepPlan(), 1)
+@pytest.mark.parametrize(("device", "is_exact"), [(Device("CPU", 1, None), True), (ON_A_CARD, False)])
+def test_a_run_of_format_3_resumes_exactly_only_on_a_cpu(tmp_path, device, is_exact):
+    with deterministic_ops():
+        now = Numerics.of(device, StepPlan(), 1)
     stored = dataclasses.asdict(now)
     del stored["deterministic"]
+    stored["revision"] = 2 if stored.pop("ordered_sums") else 1
     (tmp_path / FILE).write_text(json.dumps({"format": 3, **stored}))
 
-    assert now.why_inexact(Numerics.read(tmp_path)) == []
+    assert (now.why_inexact(Numerics.read(tmp_path)) == []) is is_exact
 
 
 @pytest.mark.slow
