@@ -40,7 +40,7 @@ def test_a_later_version_is_refused():
     ("stored", "ordered"), [({"format": 1}, False), ({"format": 3, "revision": 2}, True)]
 )
 def test_a_revision_becomes_ordered_sums(stored, ordered):
-    assert migrations.NUMERICS.upgrade(stored, "it")["ordered_sums"] is ordered
+    assert migrations.NUMERICS.upgrade({"hardware": "x86_64", **stored}, "it")["ordered_sums"] is ordered
 
 
 def test_a_preprocessor_keeps_its_guessed_encodings():
