@@ -8,17 +8,18 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
-from keras.src.losses import loss as loss_module
-from keras.src.random import seed_generator
+
+from orchestrator.compat import features
 
 _this_thread = threading.local()
 
 
 def expect_summed_gradients(optimizer: keras.Optimizer) -> None:
     """Make `optimizer` apply the gradients that each replica gives it as they are, without summing them."""
+    features.REPLICAS.require()
     optimizer._all_reduce_sum_gradients = list
     if optimizer.gradient_accumulation_steps:
+        features.ACCUMULATION_ON_REPLICAS.require()
         optimizer._backend_apply_gradients = functools.partial(_accumulate_or_update, optimizer)
 
 
@@ -52,11 +53,18 @@ def _accumulate_or_update(
         is_due = (optimizer._iterations + 1) % steps == 0
         tf.cond(is_due, lambda: on_replicas(update), lambda: on_replicas(accumulate))
 
-    tf.distribute.get_replica_context().merge_call(branch, args=(gradients,))
+    def overwrite_with_averages(_strategy: Any) -> None:
+        is_due = (optimizer.iterations + 1) % optimizer.ema_overwrite_frequency == 0
+        tf.cond(
+            is_due, lambda: optimizer.finalize_variable_values(optimizer._trainable_variables), lambda: None
+        )
+
+    replica = tf.distribute.get_replica_context()
+    replica.merge_call(branch, args=(gradients,))
     if optimizer.use_ema:
         optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
         if optimizer.ema_overwrite_frequency:
-            optimizer._backend_maybe_overwrite_model_variables(optimizer._trainable_variables)
+            replica.merge_call(overwrite_with_averages)
 
 
 @contextlib.contextmanager
@@ -72,6 +80,9 @@ def undivided_losses() -> Iterator[None]:
 
 @functools.cache
 def _make_loss_division_optional() -> None:
+    features.REPLICAS.require()
+    from keras.src.losses import loss as loss_module
+
     # Replaced once and switched by thread, because each replica is traced on a thread of its own.
     divide = loss_module.scale_loss_for_distribution
     loss_module.scale_loss_for_distribution = lambda loss: (
@@ -81,18 +92,50 @@ def _make_loss_division_optional() -> None:
 
 def layers_of(*models: keras.Layer) -> list[keras.Layer]:
     """The models, and every layer in them at any depth."""
-    return [layer for model in models for layer in model._flatten_layers()]
+    if features.LAYER_LISTS.is_usable():
+        return [layer for model in models for layer in model._flatten_layers()]
+    return [layer for model in models for layer in _walk_layers(model)]
+
+
+def _walk_layers(model: keras.Layer) -> list[keras.Layer]:
+    """Return the layers in Keras's order: depth first, and the last sublayer first."""
+    found: dict[int, keras.Layer] = {}
+    waiting = [model]
+    while waiting:
+        layer = waiting.pop()
+        if id(layer) not in found:
+            found[id(layer)] = layer
+            waiting += _sublayers(layer)
+    return list(found.values())
+
+
+def _sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    if isinstance(layer, keras.Model):
+        return layer.layers
+    return list({id(each): each for each in _layers_in(vars(layer))}.values())
+
+
+def _layers_in(value: Any) -> Iterator[keras.Layer]:
+    if isinstance(value, keras.Layer):
+        yield value
+    elif isinstance(value, dict):
+        yield from _layers_in(list(value.values()))
+    elif isinstance(value, list | tuple | set):
+        for each in value:
+            yield from _layers_in(each)
 
 
 def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
     """The variable that holds the learning rate. None when the optimizer has a Keras schedule instead."""
-    rate = getattr(optimizer, "inner_optimizer", optimizer)._learning_rate
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    # The public property calls a schedule, which may be a function of the user's.
+    rate = inner._learning_rate if features.RATE_VARIABLE.is_usable() else inner.learning_rate
     return rate if isinstance(rate, keras.Variable) else None
 
 
 def adam_moments(optimizer: keras.Optimizer, variable: Any) -> tuple[tf.Variable, tf.Variable] | None:
     """Adam's first and second moments of `variable`. None if this Keras keeps them elsewhere."""
-    if not all(hasattr(optimizer, name) for name in ("_get_variable_index", "_momentums", "_velocities")):
+    if not features.FUSED_ADAM.is_usable() or not hasattr(optimizer, "_momentums"):
         return None
     index = optimizer._get_variable_index(variable)
     return optimizer._momentums[index].value, optimizer._velocities[index].value
@@ -100,12 +143,15 @@ def adam_moments(optimizer: keras.Optimizer, variable: Any) -> tuple[tf.Variable
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
     """A layer's variables without those of its sublayers, in the order that Keras saves them."""
-    return layer._trainable_variables + layer._non_trainable_variables
+    if features.LAYER_LISTS.is_usable():
+        return layer._trainable_variables + layer._non_trainable_variables
+    of_sublayers = {id(weight) for sublayer in _sublayers(layer) for weight in sublayer.weights}
+    return [weight for weight in layer.weights if id(weight) not in of_sublayers]
 
 
 def backend_variable(variable: keras.Variable) -> tf.Variable:
     """The TensorFlow variable inside. The public `value` is a cast copy under mixed precision."""
-    return variable._value
+    return variable._value if features.INNER_VARIABLES.is_usable() else variable.value
 
 
 # What Keras's own callbacks make for themselves when they need it, such as open files.
@@ -122,7 +168,12 @@ CALLBACK_RESOURCES = {
 
 
 def global_seed_generator(create: bool = False) -> Any:
-    """The generator behind `keras.random` without a seed. None if nothing has needed it yet."""
+    """The generator behind `keras.random` without a seed. None if it is not made yet, or out of reach."""
+    if not features.GLOBAL_GENERATORS.is_usable():
+        return None
+    from keras.src.backend.common import global_state
+    from keras.src.random import seed_generator
+
     if create:
         return seed_generator.global_seed_generator()
     return global_state.get_global_attribute(seed_generator.GLOBAL_SEED_GENERATOR)

@@ -1,64 +1,93 @@
 """The private parts of Keras's `fit` that `scripts/` reuses, so that epochs and data mean what they do there.
 
 `tests/compat/` and the comparisons with `fit` in `tests/scripts/` fail if their meaning changes.
+Callers ask `missing_internals` first.
 """
 
 import contextlib
+import functools
+import inspect
 import itertools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-from keras.src.trainers import data_adapters
-from keras.src.trainers.data_adapters import array_slicing
-from keras.src.trainers.epoch_iterator import EpochIterator
-from keras.src.utils.python_utils import pythonify_logs
 
-__all__ = ["pythonify_logs"]
+from orchestrator.compat import features
+
+
+def missing_internals(callbacks: Sequence[Any]) -> str | None:
+    """Return what Keras or TensorFlow lacks for a call of `fit` to run in the engine, if anything."""
+    obstacle = features.FIT_IN_ENGINE.obstacle()
+    if any(isinstance(callback, keras.callbacks.TensorBoard) for callback in callbacks):
+        return obstacle or features.TENSORBOARD_IN_ENGINE.obstacle()
+    return obstacle
+
+
+def pythonify_logs(logs: Any) -> dict[str, Any]:
+    from keras.src.utils import python_utils
+
+    return python_utils.pythonify_logs(logs)
 
 
 def data_adapter(x: Any, y: Any, sample_weight: Any, **arguments: Any) -> Any:
     """Checks the data as `fit` does, with its errors and warnings. `fit` itself takes the result as `x`."""
+    from keras.src.trainers import data_adapters
+
     return data_adapters.get_data_adapter(x, y, sample_weight, **arguments)
 
 
 def validation_adapter(x: Any, y: Any, sample_weight: Any, **arguments: Any) -> Any:
     """Return an adapter that reads nothing yet, as `fit` leaves this data alone until it first validates."""
     if isinstance(x, types.GeneratorType) and y is None and sample_weight is None:
-        return _LateGeneratorAdapter(x)
+        return _late_generator_adapter()(x)
     return data_adapter(x, y, sample_weight, **arguments)
 
 
-class _LateGeneratorAdapter(data_adapters.GeneratorDataAdapter):
-    """Takes its first batches when it is asked for its dataset, and not when it is made."""
+@functools.cache
+def _late_generator_adapter() -> type:
+    from keras.src.trainers import data_adapters
 
-    def __init__(self, generator: Iterator[Any]) -> None:
-        self._unread: Iterator[Any] | None = generator
+    class LateGeneratorAdapter(data_adapters.GeneratorDataAdapter):
+        """Takes its first batches when it is asked for its dataset, and not when it is made."""
 
-    def get_tf_dataset(self) -> Any:
-        if self._unread is not None:
-            super().__init__(self._unread)
-            self._unread = None
-        return super().get_tf_dataset()
+        def __init__(self, generator: Iterator[Any]) -> None:
+            self._unread: Iterator[Any] | None = generator
+
+        def get_tf_dataset(self) -> Any:
+            if self._unread is not None:
+                super().__init__(self._unread)
+                self._unread = None
+            return super().get_tf_dataset()
+
+    return LateGeneratorAdapter
 
 
 def arrays_of(adapter: Any) -> Any:
     """The nest `(x, y, sample_weight)` with class weights applied, or None for other kinds of data."""
+    from keras.src.trainers import data_adapters
+
     return adapter._inputs if isinstance(adapter, data_adapters.ArrayDataAdapter) else None
 
 
 def dataset_of(adapter: Any) -> Any:
+    from keras.src.trainers import data_adapters
+
     return adapter.get_tf_dataset() if isinstance(adapter, data_adapters.TFDatasetAdapter) else None
 
 
 def is_made_in_python(adapter: Any) -> bool:
+    from keras.src.trainers import data_adapters
+
     return isinstance(adapter, data_adapters.PyDatasetAdapter | data_adapters.GeneratorDataAdapter)
 
 
 def as_fit_converts(array: Any) -> Any:
     """A DataFrame, a Series or a tensor, with the type and the shape that `fit` gives it."""
+    from keras.src.trainers.data_adapters import array_slicing
+
     return array_slicing.convert_to_sliceable(array, target_backend="tensorflow")
 
 
@@ -92,6 +121,8 @@ class EpochReader:
         steps_per_execution: int,
         open_pass: Callable[[], Iterator[Any]],
     ) -> None:
+        from keras.src.trainers.epoch_iterator import EpochIterator
+
         # Whether the last epoch ended by asking for a batch in vain. `fit` has begun that batch's hooks.
         self.has_run_out = False
         self._epochs = EpochIterator(adapter, steps_per_epoch=steps, steps_per_execution=steps_per_execution)
@@ -145,7 +176,8 @@ def has_strategy(model: keras.Model) -> bool:
 def is_made_by_keras(function: Any) -> bool:
     """Return whether a `train_function` or `test_function` does no more than run the model's step."""
     code = getattr(function, "__code__", None)
-    return code is not None and code.co_qualname == "Trainer._make_function.<locals>.function"
+    trainers_file = inspect.getfile(keras.Model.make_train_function)
+    return code is not None and code.co_filename == trainers_file and code.co_name == "function"
 
 
 def end_batch(callbacks: keras.callbacks.CallbackList, batch: int, logs: Any) -> None:
@@ -155,6 +187,8 @@ def end_batch(callbacks: keras.callbacks.CallbackList, batch: int, logs: Any) ->
 
 def split_off_validation(arrays: Any, fraction: float) -> tuple[Any, Any]:
     """As `fit` does, but NumPy's arrays are sliced without being cast to float32 first."""
+    from keras.src.trainers.data_adapters import array_slicing
+
     leaves = [leaf for leaf in keras.tree.flatten(arrays) if leaf is not None]
     rows = len(leaves[0]) if all(isinstance(leaf, np.ndarray) for leaf in leaves) else 0
     cut = int(rows * (1.0 - fraction))

@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import NamedTuple
 
 import keras
-from keras.src import backend
-from keras.src.backend.common import masking
+
+from orchestrator.compat import features
 
 _CONVERTERS = {
     "BertBackbone": "transformers.convert_bert",
@@ -21,6 +21,10 @@ _CONVERTERS = {
 @functools.cache
 def import_keras_hub() -> ModuleType:
     """keras-hub 0.32 looks for two functions where Keras had them before 3.16."""
+    features.PRETRAINED_ENCODERS.require()
+    from keras.src import backend
+    from keras.src.backend.common import masking
+
     for name in ("get_keras_mask", "set_keras_mask"):
         if not hasattr(backend, name):
             setattr(backend, name, getattr(masking, name))

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import os
 import random
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,39 +11,66 @@ from typing import Any
 from unittest import mock
 
 import tensorflow as tf
-from tensorflow.python.distribute.distribute_utils import value_container
-from tensorflow.python.eager import context
-from tensorflow.python.framework import config, random_seed
-from tensorflow.python.ops import gen_nn_ops, gen_random_ops, script_ops
-from tensorflow.python.ops.resource_variable_ops import ResourceVariable
-from tensorflow.python.util import _pywrap_util_port
+
+from orchestrator.compat import features
 
 _PROBE_TIMEOUT_S = 2
 
 
 def mirrored_variable_of(variable: Any) -> Any:
     """The mirrored variable that a replica's copy belongs to. Any other variable comes back as it is."""
+    if not features.MIRRORED_VARIABLES.is_usable():
+        return variable
+    from tensorflow.python.distribute.distribute_utils import value_container
+
     return value_container(variable)
 
 
 def call_with_captures(function: Any, arguments: Any, captures: Sequence[tf.Tensor]) -> Any:
-    """Call a concrete function on other variables than those that it was traced with."""
+    """Call a concrete function on other variables than those that it was traced with.
+
+    Callers ask `features.SHARED_LOOPS` first.
+    """
     return function._call_flat(tf.nest.flatten(arguments), captures)
 
 
 def runtime_has_started() -> bool:
     """Whether the devices and the thread counts are fixed."""
+    if not features.RUNTIME_STATE.is_usable():
+        return _are_threads_fixed()
+    from tensorflow.python.eager import context
+
     return bool(context.context()._initialized)
 
 
-def uses_onednn() -> bool:
-    """Whether the CPU kernels are oneDNN's."""
+def _are_threads_fixed() -> bool:
+    threads = tf.config.threading.get_intra_op_parallelism_threads()
+    try:
+        tf.config.threading.set_intra_op_parallelism_threads(threads + 1)
+    except RuntimeError:
+        return True
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    return False
+
+
+def uses_onednn() -> bool | None:
+    """Whether the CPU kernels are oneDNN's. None if TensorFlow has chosen them, and does not tell."""
+    if not features.KERNEL_LIBRARY.is_usable():
+        return {"1": True, "0": False}.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", ""))
+    from tensorflow.python.util import _pywrap_util_port
+
     return bool(_pywrap_util_port.IsMklEnabled())
 
 
 @contextlib.contextmanager
 def deterministic_ops() -> Iterator[None]:
     """Op determinism within a block. TensorFlow's public switch only turns it on."""
+    if not features.DETERMINISM_SWITCH.is_usable():
+        tf.config.experimental.enable_op_determinism()
+        yield
+        return
+    from tensorflow.python.framework import config
+
     was_on = config.is_op_determinism_enabled()
     tf.config.experimental.enable_op_determinism()
     try:
@@ -55,21 +82,31 @@ def deterministic_ops() -> Iterator[None]:
 
 def register_function(function_def: Any) -> None:
     """Make a function of a GraphDef's library known to the runtime, unless its name already is."""
+    features.STORED_FUNCTIONS.require()
+    from tensorflow.python.eager import context
+
     if not context.context().has_function(function_def.signature.name):
         context.context().add_function_def(function_def)
 
 
 def python_callback(node: Any) -> Any:
     """The Python function that a `tf.py_function` node calls. None if TensorFlow keeps it elsewhere."""
-    registered = getattr(getattr(script_ops, "_py_funcs", None), "_funcs", {})
-    function = registered.get(node.attr["token"].s.decode())
+    if not features.PIPELINES.is_usable():
+        return None
+    from tensorflow.python.ops import script_ops
+
+    function = script_ops._py_funcs._funcs.get(node.attr["token"].s.decode())
     return getattr(function, "_func", function)
 
 
 def autograph_origins(file: str, line: int) -> Iterator[tuple[str, int]]:
     """The files and lines that AutoGraph made a generated line from. Empty if it keeps them elsewhere."""
-    with contextlib.suppress(AttributeError, KeyError):
-        rewritten = sys.modules["tensorflow.python.autograph.impl.api"]._TRANSPILER._cache._cache
+    if not features.AUTOGRAPH_LINES.is_usable():
+        return
+    from tensorflow.python.autograph.impl import api
+
+    with contextlib.suppress(AttributeError):
+        rewritten = api._TRANSPILER._cache._cache
         for variants in list(rewritten.values()):
             for variant in variants.values():
                 if origin := variant.source_map.get((file, line)):
@@ -77,18 +114,32 @@ def autograph_origins(file: str, line: int) -> Iterator[tuple[str, int]]:
 
 
 def global_seed() -> int | None:
-    """What `tf.random.set_seed` was last given."""
+    """What `tf.random.set_seed` was last given. None if it was not called, or TensorFlow does not tell."""
+    if not features.RANDOM_OPERATIONS.is_usable():
+        return None
+    from tensorflow.python.eager import context
+
     return context.global_seed()
 
 
 def eager_seed_generator() -> random.Random | None:
     """What seeds each eager random operation, once there is a global seed."""
-    return getattr(context.context(), "_rng", None) if global_seed() is not None else None
+    if not features.GLOBAL_GENERATORS.is_usable():
+        return None
+    from tensorflow.python.eager import context
+
+    return getattr(context.context(), "_rng", None) if context.global_seed() is not None else None
 
 
 @contextlib.contextmanager
 def random_ops_replaced(seeds_for: Callable, operations: Mapping[str, Callable]) -> Iterator[None]:
     """Replace the source of an operation's seeds, and these operations. Each gets the original first."""
+    if not features.RANDOM_OPERATIONS.is_usable():
+        yield
+        return
+    from tensorflow.python.framework import random_seed
+    from tensorflow.python.ops import gen_random_ops
+
     replaced = [
         (random_seed, "get_seed", seeds_for),
         *((gen_random_ops, *pair) for pair in operations.items()),
@@ -102,7 +153,7 @@ def random_ops_replaced(seeds_for: Callable, operations: Mapping[str, Callable])
 
 
 def dataset_stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """The dataset, and all those that it is made from."""
+    """The dataset, and all those that it is made from. Callers ask `features.PIPELINES` first."""
     stages = [dataset]
     for stage in stages:
         stages += stage._inputs()
@@ -116,6 +167,8 @@ def dataset_functions(stage: tf.data.Dataset) -> list[Any]:
 
 def untracked_variable(value: int, name: str) -> tf.Variable:
     """An int64 variable, made during a trace. A dataset's functions would refuse a `tf.Variable`."""
+    from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+
     with tf.init_scope():
         return ResourceVariable(value, dtype=tf.int64, trainable=False, name=name)
 
@@ -172,4 +225,8 @@ def gradient_operations_replaced(
     bias: Callable[..., tf.Tensor], kernel: Callable[..., tf.Tensor]
 ) -> contextlib.AbstractContextManager[Any]:
     """Gradients that are taken inside call these for `BiasAddGrad` and `Conv2DBackpropFilter`."""
+    if not features.QUICK_CONVOLUTIONS.is_usable():
+        return contextlib.nullcontext()
+    from tensorflow.python.ops import gen_nn_ops
+
     return mock.patch.multiple(gen_nn_ops, bias_add_grad=bias, conv2d_backprop_filter=kernel)

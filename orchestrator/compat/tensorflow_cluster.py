@@ -5,10 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import tensorflow as tf
-from tensorflow.python.eager import context
-from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
-from tensorflow.python.framework.auto_control_deps_utils import get_read_only_resource_input_indices_graph
-from tensorflow.python.framework.errors_impl import exception_type_from_error_code
+
+from orchestrator.compat import features
 
 
 def start_collectives(addresses: Sequence[str], rank: int) -> None:
@@ -16,6 +14,9 @@ def start_collectives(addresses: Sequence[str], rank: int) -> None:
 
     Tensors that were made before cannot be used afterwards.
     """
+    features.WORKERS.require()
+    from tensorflow.python.eager import context
+
     config = context.context().config
     config.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
     config.device_filters.append(f"/job:worker/task:{rank}")
@@ -34,11 +35,16 @@ def start_collectives(addresses: Sequence[str], rank: int) -> None:
 
 def abort_collectives() -> None:
     """Make every collective of this process fail, now and later."""
+    if features.WORKERS.obstacle():  # then none was started
+        return
+    from tensorflow.python.eager import context
+
     context.context().abort_collective_ops(tf.errors.ABORTED, "Another worker has failed.")
 
 
 def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
     """None for a tensor that is not a variable's handle, such as a look-up table's."""
+    features.DIVIDED_STEPS.require()
     described = getattr(handle, "_handle_data", None)
     is_variable = handle.dtype == tf.resource and described is not None and len(described.shape_and_type) == 1
     return tf.as_dtype(described.shape_and_type[0].dtype) if is_variable else None  # type: ignore[union-attr]
@@ -46,18 +52,26 @@ def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
 
 def written_handles(function: Any) -> list[tf.Tensor]:
     """Of the variables that a concrete function assigns, in the order that it captured them."""
-    read_only = set(get_read_only_resource_input_indices_graph(function.graph))
+    features.DIVIDED_STEPS.require()
+    from tensorflow.python.framework import auto_control_deps_utils
+
+    read_only = set(auto_control_deps_utils.get_read_only_resource_input_indices_graph(function.graph))
     places = enumerate(function.captured_inputs, len(function.inputs) - len(function.captured_inputs))
     return [handle for place, handle in places if variable_dtype(handle) and place not in read_only]
 
 
 def call_registered(name: str, inputs: Iterable[tf.Tensor], outputs: int) -> list[tf.Tensor]:
     """Call a function that `register_function` was given, just as its concrete function would be called."""
+    from tensorflow.python.eager import context
+
     return list(context.context().call_function(name.encode(), list(inputs), outputs) or ())
 
 
 def raise_graph_error(code: int, message: str, function: Any = None) -> NoReturn:
     """Raise another process's error, with the lines that made the failing operation of `function`."""
+    from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
+    from tensorflow.python.framework.errors_impl import exception_type_from_error_code
+
     with InterpolateRuntimeError(function._inference_function) if function else contextlib.nullcontext():
         raise exception_type_from_error_code(code)(None, None, message) from None
     raise AssertionError

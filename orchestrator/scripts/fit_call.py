@@ -48,8 +48,10 @@ class FitCall:
         recompiling = [
             type(each).__name__ for each in self.callback_list if replaces_train_function(each, model)
         ]
+        missing = keras_fit.missing_internals(self.callback_list)
         causes = {
             f"Keras runs on {keras.backend.backend()}": keras.backend.backend() != "tensorflow",
+            str(missing): missing,
             "the model runs eagerly": model.run_eagerly or tf.config.functions_run_eagerly(),
             "the model has a distribution strategy": keras_fit.has_strategy(model)
             or tf.distribute.has_strategy(),

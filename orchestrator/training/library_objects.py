@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.compat import features
 from orchestrator.compat.tensorflow import dataset_stages
 from orchestrator.training.digests import digest_of
 
@@ -28,6 +29,8 @@ def is_written_file(value: Any) -> bool:
 def moves_unseen(value: Any) -> bool:
     """Whether using it changes a position that cannot be read."""
     if isinstance(value, tf.data.Dataset):
+        if not features.PIPELINES.is_usable():
+            return True
         return any("Shuffle" in type(stage).__name__ for stage in dataset_stages(value))
     return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 

@@ -1,4 +1,4 @@
-"""Other libraries' private names stay in `orchestrator/compat/`."""
+"""Other libraries' private names stay in `orchestrator/compat/`, where features declare them."""
 
 import ast
 import re
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import orchestrator
+from tests.compat.hiding import NAMES
 
 PACKAGE = Path(orchestrator.__file__).parent
 PRIVATE_PATH = re.compile(
@@ -15,6 +16,10 @@ PRIVATE_PATH = re.compile(
 )
 # Python documents these, despite the underscore. `_run_exitfuncs` is the exception, and is Python's too.
 PYTHONS_OWN = {"_asdict", "_replace", "_fields", "_exit", "_getframe", "_run_exitfuncs"}
+KERAS_OR_TENSORFLOW = re.compile(r"keras\.src|tensorflow\.(python|core)")
+# The first lists the names. The second only compares them with the modules that are imported.
+NEED_NO_DECLARATION = {"features.py", "keras_import.py"}
+OF_KERAS_HUB = re.compile("_self_attention|_feedforward|_dropout_layer")  # held to one minor release
 
 
 def private_names(source):
@@ -43,6 +48,53 @@ def private_names(source):
 
 def is_self(node):
     return isinstance(node, ast.Name) and node.id in ("self", "cls")
+
+
+def undeclared_names(source):
+    """Return the private names of Keras and TensorFlow in `source` that no feature declares."""
+    declared = [name.replace(":", ".") for name in NAMES]
+    attributes = {part for name in declared for part in name.split(".")}
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom):
+            imported |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+    paths = list(private_names(source))
+    for node in nodes:
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in imported:
+            paths.append(f"{imported[node.value.id]}.{node.attr}")
+    undeclared = set()
+    for path in paths:
+        if KERAS_OR_TENSORFLOW.match(path):
+            is_declared = any(f"{name}.".startswith(f"{path}.") for name in declared)
+        else:
+            is_declared = not path.startswith("_") or path in attributes or OF_KERAS_HUB.match(path)
+        if not is_declared:
+            undeclared.add(path)
+    return sorted(undeclared)
+
+
+def test_a_feature_declares_each_private_name_of_keras_and_tensorflow_that_compat_uses():
+    found = []
+    for file in (PACKAGE / "compat").glob("*.py"):
+        source = file.read_text("utf-8")
+        imports_them = re.search(r"^\s*(import|from) (keras|tensorflow)\b", source, re.MULTILINE)
+        if (imports_them or file.name.startswith("tf_")) and file.name not in NEED_NO_DECLARATION:
+            found += [f"{file.name}: {name}" for name in undeclared_names(source)]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from tensorflow.python.eager import tape",
+        "from tensorflow.python.eager import context\ncontext.async_wait()",
+        "import keras.src.saving",
+        "layer._inbound_nodes",
+    ],
+)
+def test_each_way_to_use_an_undeclared_name_is_found(source):
+    assert undeclared_names(source)
 
 
 def test_no_private_name_of_another_library_is_used_outside_compat():

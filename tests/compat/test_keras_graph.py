@@ -1,6 +1,7 @@
 import keras
 import pytest
 import tensorflow as tf
+from keras.src.utils.naming import to_snake_case
 
 from orchestrator.compat.keras_graph import (
     attached_logits,
@@ -19,6 +20,11 @@ def test_keras_attaches_the_logits_to_its_probabilities(activation):
 
 def test_metrics_keep_the_names_that_they_are_logged_under():
     assert [snake_case(name) for name in ("AUC", "F1Score", "MeanIoU")] == ["auc", "f1_score", "mean_io_u"]
+
+
+def test_each_metric_of_keras_gets_the_name_that_keras_would_give_it():
+    names = [*dir(keras.metrics), "My_Score", "top-5 Hits", "ABCd1Ef"]
+    assert list(map(snake_case, names)) == list(map(to_snake_case, names))
 
 
 def test_what_a_model_was_compiled_with_can_be_read_and_its_metrics_dropped():

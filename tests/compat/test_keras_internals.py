@@ -57,10 +57,16 @@ def test_keras_sums_gradients_through_the_method_that_we_replace():
     assert calls == [1]
 
 
-def test_our_accumulation_gives_the_weights_that_keras_gives():
+@pytest.mark.parametrize("frequency", [None, 2])
+def test_our_accumulation_gives_the_weights_that_keras_gives(frequency):
     def trained(change):
         optimizer = keras.optimizers.SGD(
-            0.5, clipvalue=2.5, weight_decay=0.1, use_ema=True, gradient_accumulation_steps=2
+            0.5,
+            clipvalue=2.5,
+            weight_decay=0.1,
+            use_ema=True,
+            ema_overwrite_frequency=frequency,
+            gradient_accumulation_steps=2,
         )
         variable = keras.Variable(1.0)
         change(optimizer)
@@ -85,5 +91,7 @@ def test_a_loss_is_divided_among_replicas_unless_we_say_otherwise(monkeypatch):
 @pytest.mark.parametrize(("module", "names"), keras_import._OPTIONAL_IMPORTS.items())
 def test_the_modules_whose_imports_we_defer_still_tolerate_a_missing_library(module, names):
     source = inspect.getsource(importlib.import_module(module))
+    if not any(library in source for library in keras_import._LIBRARIES):
+        pytest.skip("in this Keras the module imports none of them")
     assert "except ImportError" in source
     assert all(f"{name} = None" in source for name in names)

@@ -5,6 +5,8 @@ import os
 
 import pytest
 import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import config
 
 from orchestrator.compat import tensorflow as compat
 from orchestrator.compat.tf_data import last_batch_size
@@ -22,8 +24,8 @@ def test_onednn_is_reported_as_the_switch_asks():
 
 def test_op_determinism_ends_with_its_block():
     with compat.deterministic_ops():
-        assert compat.config.is_op_determinism_enabled()
-    assert not compat.config.is_op_determinism_enabled()
+        assert config.is_op_determinism_enabled()
+    assert not config.is_op_determinism_enabled()
 
 
 def test_a_replicas_copy_leads_to_its_mirrored_variable():
@@ -48,7 +50,7 @@ def test_a_function_of_a_graph_def_can_be_registered_twice():
     definition.signature.name = "registered_by_a_test"
     compat.register_function(definition)
     compat.register_function(definition)
-    assert compat.context.context().has_function("registered_by_a_test")
+    assert context.context().has_function("registered_by_a_test")
 
 
 def test_a_py_function_node_leads_to_its_python_function():

@@ -187,10 +187,12 @@ def _tf_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
 def _fixed_batch_size(dataset: Any, name: str) -> int | None:
     """That of `batch(drop_remainder=True)`. Shapes alone do not tell such a batch from one long row."""
     specs = list(_named(dataset.element_spec, name).values())
+    if not all(spec.shape.rank and spec.shape[0] for spec in specs):
+        return None
     size = last_batch_size(dataset)
     # Batching a lone series of numbers is the usual way to cut it into windows.
     is_window = len(specs) == 1 and specs[0].shape.rank == 1 and specs[0].dtype.is_numeric
-    fits = all(spec.shape.rank and spec.shape[0] == size for spec in specs)
+    fits = all(spec.shape[0] == size for spec in specs)
     return size if fits and not is_window else None
 
 

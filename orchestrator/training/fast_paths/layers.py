@@ -8,6 +8,7 @@ from unittest import mock
 import keras
 import tensorflow as tf
 
+from orchestrator.compat import features
 from orchestrator.training.fast_paths import convolution, recurrence
 
 
@@ -17,12 +18,6 @@ def fast_layers() -> Iterator[None]:
     if tf.config.list_logical_devices("GPU"):
         yield
         return
-    keras_loop = keras.layers.RNN.inner_loop
-
-    def inner_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False) -> Any:
-        loop = recurrence.inner_loop if recurrence.is_supported(layer) else keras_loop
-        return loop(layer, sequences, initial_state, mask, training)
-
     stock_dropout = tf.nn.experimental.stateless_dropout
 
     def dropout(x: Any, rate: Any, seed: Any, rng_alg: Any = None, *more: Any, **named: Any) -> Any:
@@ -30,8 +25,20 @@ def fast_layers() -> Iterator[None]:
         return stock_dropout(x, rate, seed, rng_alg or "philox", *more, **named)
 
     with (
-        mock.patch.object(keras.layers.RNN, "inner_loop", inner_loop),
+        _quick_recurrence(),
         mock.patch.object(tf.nn.experimental, "stateless_dropout", dropout),
         convolution.quick_gradients(),
     ):
         yield
+
+
+def _quick_recurrence() -> contextlib.AbstractContextManager[Any]:
+    if not features.QUICK_RECURRENCE.is_usable():
+        return contextlib.nullcontext()
+    keras_loop = keras.layers.RNN.inner_loop
+
+    def inner_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False) -> Any:
+        loop = recurrence.inner_loop if recurrence.is_supported(layer) else keras_loop
+        return loop(layer, sequences, initial_state, mask, training)
+
+    return mock.patch.object(keras.layers.RNN, "inner_loop", inner_loop)
