@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import psutil
 
+from orchestrator.compat.psutil import own_tcp_connections
 from orchestrator.devices.quiet import hidden_messages
 from orchestrator.errors import RunFailed
 
@@ -35,7 +36,7 @@ def keep_on_loopback(port: int) -> None:
     Raises:
         RunFailed: The system does not allow that, or another machine has connected in the meantime.
     """
-    for connection in psutil.Process().net_connections("tcp"):
+    for connection in own_tcp_connections():
         if connection.laddr.port == port and connection.status == psutil.CONN_LISTEN:
             with socket.socket(fileno=os.dup(connection.fd)) as listener:
                 try:

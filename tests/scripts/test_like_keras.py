@@ -81,6 +81,7 @@ def test_batch_hooks_are_called_once_for_each_execution(data, workdir):
     assert ours == theirs
 
 
+@pytest.mark.skipif(not hasattr(keras.optimizers, "MultiOptimizer"), reason="this Keras has none")
 def test_a_multi_optimizer_trains(workdir):
     def program(fit):
         rules = keras.optimizers.OptimizerMap(
