@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 
-.PHONY: demo test test-slow test-gpu lint install constraints
+.PHONY: demo test test-slow test-gpu test-versions test-lowest test-newest lint install constraints
 
 demo: $(READY)
 	$(BIN)/python -m orchestrator +experiment=digits
@@ -20,6 +20,12 @@ test-slow: $(READY)
 test-gpu: $(READY)
 	$(BIN)/python -m pytest -m gpu
 
+test-versions: $(READY)
+	$(MAKE) --jobs 2 --keep-going test-lowest test-newest
+
+test-lowest test-newest: test-%: $(READY)
+	PATH="$(abspath $(BIN)):$$PATH" .ci/versions $*
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,7 +40,7 @@ $(READY): pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --compile --constraint constraints.txt --editable ".[dev,onnx,pretrained]"
 	touch $@
 
-# Needs uv. Pins the newest versions that install together, for every platform and Python that we allow.
+# Pins the newest versions that install together, for every platform and Python that we allow.
 constraints:
-	uv pip compile pyproject.toml --extra dev --extra onnx --extra pretrained --universal \
+	$(BIN)/uv pip compile pyproject.toml --extra dev --extra onnx --extra pretrained --universal \
 		--python-version 3.11 --upgrade --no-header --no-annotate --quiet --output-file constraints.txt
