@@ -64,6 +64,10 @@ QUICK_RECURRENCE = Feature(
         *_of("keras.layers:LSTMCell", "get_dropout_mask implementation"),
     ),
 )
+MASKS_ON_A_GPU = Feature(
+    "masked GRU and LSTM layers do not use cuDNN",
+    ("keras.layers:RNN.inner_loop",),
+)
 QUICK_CONVOLUTIONS = Feature(
     "convolutions take TensorFlow's own, slower gradients",
     _of("tensorflow.python.ops.gen_nn_ops", "bias_add_grad conv2d_backprop_filter"),
@@ -204,6 +208,7 @@ _DECIDE_BITS = {
     "attached logits": ATTACHED_LOGITS,
     "fused Adam": FUSED_ADAM,
     "quick recurrence": QUICK_RECURRENCE,
+    "cuDNN under masks": MASKS_ON_A_GPU,
     "quick convolutions": QUICK_CONVOLUTIONS,
     "ordered sums": ORDERED_SUMS,
     "known kernels": KERNEL_LIBRARY,

@@ -70,8 +70,8 @@ def _code_mentions(owner: Any, attribute: str) -> bool:
     members = [owner]
     if inspect.isclass(owner):
         members = [member for base in owner.__mro__ for member in vars(base).values()]
-    functions = (inspect.unwrap(member) for member in members if inspect.isfunction(member))
-    return any(attribute in function.__code__.co_names for function in functions)
+    unwrapped = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
+    return any(attribute in each.__code__.co_names for each in unwrapped if inspect.isfunction(each))
 
 
 @functools.cache

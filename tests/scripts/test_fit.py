@@ -100,6 +100,8 @@ def assert_same_as_keras(make_model, make_call):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_it_gives_the_bits_and_the_history_of_fit(name, workdir):
+    if "runs out" in name and keras.__version__.startswith("3.13."):
+        pytest.skip("this Keras runs a part of the step that finds no batch")
     assert_same_as_keras(model_with, CALLS[name])
 
 
