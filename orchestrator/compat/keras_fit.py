@@ -180,6 +180,15 @@ def is_made_by_keras(function: Any) -> bool:
     return code is not None and code.co_filename == trainers_file and code.co_name == "function"
 
 
+def traces_once_for_all_shapes() -> bool:
+    """Return whether `fit` traces one step for all batches, as before Keras 3.16, and not one a shape.
+
+    A `tf.random` operation then continues its numbers through an epoch's short last batch.
+    """
+    major, minor = keras.__version__.split(".")[:2]
+    return (int(major), int(minor)) < (3, 16)
+
+
 def end_batch(callbacks: keras.callbacks.CallbackList, batch: int, logs: Any) -> None:
     """At once. Keras may call these hooks on another thread, which a checkpoint could not wait for."""
     callbacks._on_train_batch_end(batch, logs)

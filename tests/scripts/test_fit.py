@@ -13,6 +13,7 @@ import pytest
 import tensorflow as tf
 
 import orchestrator
+from orchestrator.compat.keras_fit import traces_once_for_all_shapes
 from orchestrator.errors import UserError
 from orchestrator.scripts.keras_callbacks import KerasCallbacks
 from orchestrator.training.loop import Loop
@@ -100,7 +101,7 @@ def assert_same_as_keras(make_model, make_call):
 
 @pytest.mark.parametrize("name", CALLS)
 def test_it_gives_the_bits_and_the_history_of_fit(name, workdir):
-    if "runs out" in name and keras.__version__.startswith("3.13."):
+    if "runs out" in name and traces_once_for_all_shapes():
         pytest.skip("this Keras runs a part of the step that finds no batch")
     assert_same_as_keras(model_with, CALLS[name])
 
