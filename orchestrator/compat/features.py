@@ -155,7 +155,7 @@ REPLICAS = Feature(
     ),
 )
 ACCUMULATION_ON_REPLICAS = Feature(
-    "optimizer.gradient_accumulation_steps cannot be used on several devices",
+    "gradient_accumulation_steps and ema_overwrite_frequency cannot be used on several devices",
     _of(
         "keras.optimizers:Optimizer",
         "_backend_apply_gradients _accumulated_gradients _get_variable_index _iterations _clip_gradients "

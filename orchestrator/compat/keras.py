@@ -21,6 +21,9 @@ def expect_summed_gradients(optimizer: keras.Optimizer) -> None:
     if optimizer.gradient_accumulation_steps:
         features.ACCUMULATION_ON_REPLICAS.require()
         optimizer._backend_apply_gradients = functools.partial(_accumulate_or_update, optimizer)
+    elif optimizer.use_ema and optimizer.ema_overwrite_frequency:
+        features.ACCUMULATION_ON_REPLICAS.require()
+        optimizer._backend_apply_gradients = functools.partial(_update_with_averages, optimizer)
 
 
 def expects_summed_gradients(optimizer: keras.Optimizer) -> bool:
@@ -53,18 +56,31 @@ def _accumulate_or_update(
         is_due = (optimizer._iterations + 1) % steps == 0
         tf.cond(is_due, lambda: on_replicas(update), lambda: on_replicas(accumulate))
 
-    def overwrite_with_averages(_strategy: Any) -> None:
-        is_due = (optimizer.iterations + 1) % optimizer.ema_overwrite_frequency == 0
-        tf.cond(
-            is_due, lambda: optimizer.finalize_variable_values(optimizer._trainable_variables), lambda: None
-        )
-
-    replica = tf.distribute.get_replica_context()
-    replica.merge_call(branch, args=(gradients,))
+    tf.distribute.get_replica_context().merge_call(branch, args=(gradients,))
     if optimizer.use_ema:
-        optimizer._update_model_variables_moving_average(optimizer._trainable_variables)
-        if optimizer.ema_overwrite_frequency:
-            replica.merge_call(overwrite_with_averages)
+        _update_averages(optimizer)
+
+
+def _update_with_averages(
+    optimizer: keras.Optimizer, gradients: Sequence[tf.Tensor], variables: Sequence[keras.Variable]
+) -> None:
+    """Keras's update without accumulation. In Keras 3.13, `ema_overwrite_frequency` fails on replicas."""
+    clipped = optimizer._clip_gradients(gradients)
+    optimizer._apply_weight_decay(variables)
+    optimizer._backend_update_step(clipped, variables, optimizer.learning_rate)
+    _update_averages(optimizer)
+
+
+def _update_averages(optimizer: keras.Optimizer) -> None:
+    variables = optimizer._trainable_variables
+
+    def overwrite_when_due(_strategy: Any) -> None:
+        is_due = (optimizer.iterations + 1) % optimizer.ema_overwrite_frequency == 0
+        tf.cond(is_due, lambda: optimizer.finalize_variable_values(variables), lambda: None)
+
+    optimizer._update_model_variables_moving_average(variables)
+    if optimizer.ema_overwrite_frequency:
+        tf.distribute.get_replica_context().merge_call(overwrite_when_due)
 
 
 @contextlib.contextmanager
