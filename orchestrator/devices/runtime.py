@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.cluster.environment import environment
+from orchestrator.compat import features
 from orchestrator.devices.advice import raise_if_start_failed
 from orchestrator.devices.gpu import Gpu
 from orchestrator.devices.memory import MIB, memory_cap
@@ -93,6 +94,7 @@ def set_threads(tf: Any, threads: int, devices: int = 1, has_gpu: bool = False) 
     """
     if not has_started():
         state.overlaps = state.may_overlap and threads > 1 and not has_gpu and state.assigned is None
+        state.overlaps = state.overlaps and features.ORDERED_SUMS.is_usable()
     tf.config.threading.set_intra_op_parallelism_threads(threads)
     tf.config.threading.set_inter_op_parallelism_threads(
         _OVERLAPPING_OPERATIONS if state.overlaps else devices
@@ -158,7 +160,7 @@ def choose_xla_kernels(tf: Any) -> None:
 def kernels_in_use() -> str:
     from orchestrator.compat.tensorflow import uses_onednn
 
-    library = ONEDNN if uses_onednn() else EIGEN
+    library = {True: ONEDNN, False: EIGEN, None: "TensorFlow's choice"}[uses_onednn()]
     return library + WITHOUT_YNNPACK * state.is_without_ynnpack
 
 

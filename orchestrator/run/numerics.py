@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
+from orchestrator.compat import features
 from orchestrator.devices.revision import STOCK_SUMS
 from orchestrator.devices.runtime import hardware, kernels_in_use, state
 from orchestrator.devices.session import Device
@@ -44,13 +45,14 @@ class Numerics:
         from orchestrator.compat.tensorflow_devices import is_deterministic
 
         replicas = device.strategy.num_replicas_in_sync if device.strategy else 1
+        versions = [f"{name} {library_versions()[name]}" for name in ("tensorflow", "keras")]
         return cls(
             hardware=" and ".join(sorted({hardware(device.cards), *(team.hardware if team else ())})),
             replicas=team.size if team and not team.adds_in_order else replicas,
             threads=device.threads,
             jit=plan.xla,
             micro_batches=plan.micro_batches,
-            libraries=", ".join(f"{name} {library_versions()[name]}" for name in ("tensorflow", "keras")),
+            libraries=", ".join([*versions, *features.missing_arithmetic()]),
             log_every=log_every,
             kernels=kernels_in_use(),
             revision=state.revision,

@@ -5,6 +5,7 @@ from typing import Any
 
 import wrapt
 
+from orchestrator.compat import features
 from orchestrator.devices.runtime import set_threads
 from orchestrator.scripts.seeds import undisturbed
 from orchestrator.scripts.session import ScriptRun, current_run
@@ -19,13 +20,16 @@ def install(script: ScriptRun) -> None:
 def _prepare_tensorflow(script: ScriptRun, tf: Any) -> None:
     set_threads(tf, script.run.device.threads)
     script.device.follow(tf)
-    with undisturbed():
-        script.seeds.apply_to_tensorflow()
+    # A global seed would change what the script's seeded operations draw, unless that can be undone.
+    if features.RANDOM_OPERATIONS.is_usable():
+        with undisturbed():
+            script.seeds.apply_to_tensorflow()
     if script.run.config.device.deterministic:
         tf.config.experimental.enable_op_determinism()
     with undisturbed():
         from orchestrator.scripts.pipelines import make_repeatable
-    make_repeatable(script.seeds)
+    if features.PIPELINES.is_usable():
+        make_repeatable(script.seeds)
 
 
 @functools.cache

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.compat.keras_fit import traces_once_for_all_shapes
 from orchestrator.data.batches import Block
 from orchestrator.devices.memory import is_out_of_memory
 from orchestrator.scripts.random_ops import RandomCounters
@@ -102,7 +103,7 @@ class ModelStepper:
             name = f"{self.name}{shapes}"
 
             def step(*tensors: tf.Tensor) -> Any:
-                with self.counters.tracing(name):
+                with self.counters.tracing(self.name if traces_once_for_all_shapes() else name):
                     return self._step(self._pack(tensors))
 
             function = under_xla(step) if is_compiled else step

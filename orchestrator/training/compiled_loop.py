@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from orchestrator.compat import features
 from orchestrator.compat.tensorflow import call_with_captures
 from orchestrator.tasks.sums import Tensors
 from orchestrator.training.gpu_loop import trace_gpu_loop
@@ -26,7 +27,7 @@ def compiled_loop(
     loss first. The loop ends early at a loss that is not finite. With `gpu_batch`, the types and shapes
     of a block's batches, it is the loop of `trace_gpu_loop`.
     """
-    key = _graph_key(step, capacity, uses_xla, gpu_batch)
+    key = _graph_key(step, capacity, uses_xla, gpu_batch) if features.SHARED_LOOPS.is_usable() else None
     if key and key in _remembered:
         loop, places = _remembered[key]
     else:

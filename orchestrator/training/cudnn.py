@@ -14,15 +14,34 @@ from unittest import mock
 import keras
 import tensorflow as tf
 
+from orchestrator.compat import features
+
 
 @contextlib.contextmanager
 def masks_as_on_a_cpu() -> Iterator[None]:
     """Applies to the layers that are called or traced inside. Without a GPU it changes nothing."""
     with contextlib.ExitStack() as stack:
         for kind in (keras.layers.GRU, keras.layers.LSTM) if tf.config.list_logical_devices("GPU") else ():
+            if not features.MASKS_ON_A_GPU.is_usable():
+                stack.enter_context(mock.patch.object(kind, "call", _without_cudnn_under_a_mask(kind.call)))
+                continue
             mended = functools.partialmethod(_inner_loop, kind.inner_loop)
             stack.enter_context(mock.patch.object(kind, "inner_loop", mended))
         yield
+
+
+def _without_cudnn_under_a_mask(keras_call: Callable) -> Callable:
+    @functools.wraps(keras_call)
+    def call(layer: Any, *arguments: Any, **named: Any) -> Any:
+        use_cudnn = layer.use_cudnn
+        if tf.nest.flatten(named.get("mask"))[0] is not None:
+            layer.use_cudnn = False
+        try:
+            return keras_call(layer, *arguments, **named)
+        finally:
+            layer.use_cudnn = use_cudnn
+
+    return call
 
 
 def _inner_loop(

@@ -22,10 +22,11 @@ def generator_states() -> dict[str, Any]:
 
 def restore_generators(states: dict[str, Any]) -> None:
     """Set those generators that `states` has."""
-    if "keras" in states:  # first, because making it draws from Python's
-        global_seed_generator(create=True).state.assign(states["keras"])
-    if "tensorflow" in states:
-        _set_state(eager_seed_generator(), states["tensorflow"])
+    # Keras's is first, because making it draws from Python's.
+    if "keras" in states and (shared := global_seed_generator(create=True)):
+        shared.state.assign(states["keras"])
+    if "tensorflow" in states and (eager := eager_seed_generator()):
+        _set_state(eager, states["tensorflow"])
     if "python" in states:
         _set_state(random, states["python"])
     if "numpy" in states:

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import pyarrow as pa
 
+from orchestrator.compat.chardet import guess_with_old_chardet, is_old_chardet
 from orchestrator.data.tables.names import tidy
 from orchestrator.data.tables.pieces import Findings, ReadOptions
 from orchestrator.errors import UserError
@@ -106,6 +107,8 @@ def is_utf8(data: bytes) -> bool:
 
 
 def _detected(evidence: bytes) -> str | None:
+    if is_old_chardet():
+        return guess_with_old_chardet(evidence)
     import chardet
 
     return chardet.detect(evidence, prefer_superset=True, compat_names=False)["encoding"]

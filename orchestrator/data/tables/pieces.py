@@ -308,7 +308,8 @@ def stage(chunks: Iterable[Chunk], origin: Origin, path: Path) -> StagedPiece:
                     writer.write_table(table)
             start = file.tell()
             file.write(json.dumps(receipt).encode() + start.to_bytes(8))
-            os.fsync(file.fileno())
+        with unfinished.open("ab") as written:  # pyarrow 23 does not give an OSFile's descriptor
+            os.fsync(written.fileno())
         unfinished.replace(path)
     with path.open("rb") as staged:
         staged.seek(-8, os.SEEK_END)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from orchestrator.compat import features
 from orchestrator.compat.keras import layers_of, rate_variable
 from orchestrator.diagnostics.clock import TimeLedger
 from orchestrator.errors import UserError
@@ -40,7 +41,10 @@ class Hooks(Periodic):
     def running(self, progress: Progress) -> Iterator[None]:
         restore_generators(progress.callback_states.get(_GENERATORS, {}))
         self._memory = HookMemory(self.hooks, self.task, self.variables)
-        if lost := self._memory.restore(progress):
+        lost = list(self._memory.restore(progress))
+        if progress.step and features.GLOBAL_GENERATORS.obstacle():
+            lost.append("the generators behind eager tf.random and keras.random")
+        if lost:
             reason = f"{listed(lost, 3)} could not be restored"
             warn(f"the run goes on, but is no longer bit-exact: {reason}.")
             self.record.set_tags({tags.NOT_BIT_EXACT: f"from step {progress.step}: {reason}"})
