@@ -24,8 +24,9 @@ def generator_states() -> dict[str, Any]:
 
 def restore_generators(states: Mapping[str, Any]) -> None:
     """Set those generators that have a state."""
-    if states.get("keras"):  # first, because making it draws from Python's
-        global_seed_generator(create=True).state.assign(states["keras"])
+    # Keras's is first, because making it draws from Python's.
+    if states.get("keras") and (shared := global_seed_generator(create=True)):
+        shared.state.assign(states["keras"])
     if states.get("tensorflow") and (eager := eager_seed_generator()):
         _set_state(eager, states["tensorflow"])
     if states.get("python"):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
+from orchestrator.compat.chardet import guess_with_old_chardet, is_old_chardet
 from orchestrator.data.tables.names import tidy
 from orchestrator.data.tables.pieces import Findings, ReadOptions
 from orchestrator.errors import UserError
@@ -85,6 +86,8 @@ def detect(data: bytes, candidates: Sequence[str] | None = None) -> str | None:
     sample = _sample(data)
     if not sample:
         return "utf-8"
+    if is_old_chardet():
+        return guess_with_old_chardet(sample, candidates)
     import chardet
 
     found = chardet.detect(
