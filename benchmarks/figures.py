@@ -7,8 +7,8 @@ import statistics
 from collections.abc import Collection
 from pathlib import Path
 
-from orchestrator.devices.budget import usable_cores
-from orchestrator.devices.runtime import vector_units
+from orchestrator.runtime.devices.budget import usable_cores
+from orchestrator.runtime.devices.runtime import vector_units
 
 
 def spread(values: Collection[float], form: str) -> str:

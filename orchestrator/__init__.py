@@ -6,12 +6,12 @@ from orchestrator.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from orchestrator.inference.loader import load
-    from orchestrator.run.train import train
-    from orchestrator.scripts.api import fit
-    from orchestrator.scripts.session import log
-    from orchestrator.sweeps.sweep import sweep
+    from orchestrator.jobs.scripts.api import fit
+    from orchestrator.jobs.sweeps.sweep import sweep
+    from orchestrator.jobs.train import train
     from orchestrator.tasks.base import Evaluation, Task, TaskSetup
     from orchestrator.tasks.sums import Sum
+    from orchestrator.workloads.script.session import log
 
 __all__ = ["Evaluation", "Sum", "Task", "TaskSetup", "fit", "load", "log", "sweep", "train"]
 

@@ -5,14 +5,14 @@ import subprocess
 import sys
 
 import orchestrator
-from orchestrator.tracking.session import open_store
+from orchestrator.store.tracking.session import open_store
 
 # The real command, which signals itself once it has trained past a step and a checkpoint is on disk.
 _SIGNALS_ITSELF = """
 import os, sys
 from orchestrator.cli.main import main
-from orchestrator.checkpoints.folder import Checkpoints
-from orchestrator.training.progress import Progress
+from orchestrator.store.checkpoints.folder import Checkpoints
+from orchestrator.engine.progress import Progress
 
 step, number = int(sys.argv.pop(1)), int(sys.argv.pop(1))
 raise_if_failed = Checkpoints.raise_if_failed

@@ -18,9 +18,9 @@ from orchestrator.config.compose import compose
 from orchestrator.config.overrides import key_of
 from orchestrator.config.schema import OPEN_SECTIONS, schema_keys
 from orchestrator.config.search_path import groups
-from orchestrator.tracking.session import open_store
+from orchestrator.store.tracking.session import open_store
 from tests.docs_samples import write_layouts, write_samples
-from tests.scripts import launch
+from tests.workloads.script import launch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import orchestrator
-from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import find_run, find_trained_run
-from orchestrator.tracking.session import open_store
-from tests.scripts import launch
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.lookup import find_run, find_trained_run
+from orchestrator.store.tracking.session import open_store
+from tests.workloads.script import launch
 
 pytestmark = pytest.mark.slow
 

@@ -33,11 +33,11 @@ SLOW_IMPORTS = (
     "orchestrator.cli.train",
     "orchestrator.cli.closing",
     "orchestrator.cli.script",
-    "orchestrator.scripts.command",
-    "orchestrator.scripts.fit",
-    "orchestrator.scripts.final_model",
-    "orchestrator.run.execute",
-    "orchestrator.run.train",
+    "orchestrator.jobs.scripts.command",
+    "orchestrator.workloads.script.fit.dispatch",
+    "orchestrator.workloads.script.final_model",
+    "orchestrator.workloads.configured.execute",
+    "orchestrator.jobs.train",
 )
 
 
@@ -58,8 +58,8 @@ def preload() -> None:
     """Import what a fork would, and start nothing. This process adopts orphans, to see them end."""
     from orchestrator.compat.mlflow import import_mlflow
     from orchestrator.config.compose import compose
-    from orchestrator.devices.quiet import import_tensorflow
-    from orchestrator.devices.runtime import has_started
+    from orchestrator.runtime.devices.quiet import import_tensorflow
+    from orchestrator.runtime.devices.runtime import has_started
 
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     gc.set_threshold(50_000)

@@ -16,9 +16,9 @@ from benchmarks.arguments import add_names
 from benchmarks.crashes import slurm_site
 from benchmarks.crashes.slurm_site import output, wait_until
 from benchmarks.processes import ORCHESTRATOR, ROOT, run_command
-from orchestrator.tracking import tags
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import Query
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.store import Query
 
 BATCH_SCRIPT = ROOT / "examples/train.sbatch"
 COMMON = ["+experiment=digits", "trainer.epochs=60", "model.hidden=[16]", "model.dropout=0.1", "device=cpu"]

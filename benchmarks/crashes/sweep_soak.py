@@ -19,9 +19,9 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks.processes import ORCHESTRATOR, scratch_folder
-from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import find_run, runs_tagged
-from orchestrator.tracking.session import open_store
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.lookup import find_run, runs_tagged
+from orchestrator.store.tracking.session import open_store
 
 TRIALS = 200
 MIDDLE = 130

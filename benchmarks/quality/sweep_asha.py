@@ -12,10 +12,10 @@ import statistics
 from benchmarks.arguments import FASHION_MNIST, resolved_path
 from benchmarks.processes import scratch_folder
 from orchestrator.config.placement import SearchSettings
-from orchestrator.sweeps.search import open_search
-from orchestrator.sweeps.session import SweepResult
-from orchestrator.sweeps.sweep import start_sweep
-from orchestrator.sweeps.trials import TrialRecord
+from orchestrator.jobs.sweeps.search import open_search
+from orchestrator.jobs.sweeps.session import SweepResult
+from orchestrator.jobs.sweeps.sweep import start_sweep
+from orchestrator.jobs.sweeps.trials import TrialRecord
 
 TRAINING = ["+experiment=fashion_mnist", "model=mlp", "trainer.epochs=9", "trainer.batch_size=128"]
 GRID = [

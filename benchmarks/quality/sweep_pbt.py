@@ -12,9 +12,9 @@ import statistics
 
 from benchmarks.arguments import FASHION_MNIST, resolved_path
 from benchmarks.processes import scratch_folder
-from orchestrator.sweeps.session import SweepResult
-from orchestrator.sweeps.sweep import resume_sweep, start_sweep
-from orchestrator.sweeps.trials import TrialRecord, best_trial
+from orchestrator.jobs.sweeps.session import SweepResult
+from orchestrator.jobs.sweeps.sweep import resume_sweep, start_sweep
+from orchestrator.jobs.sweeps.trials import TrialRecord, best_trial
 
 TRAINING = [
     "+experiment=fashion_mnist",

@@ -28,9 +28,9 @@ model.fit(data["x_train"], data["y_train"], 32, epochs=2, verbose=0)
 # A file is there from the copy of the variables until the last of its arrays has been freed.
 OURS = """
 import pathlib, uuid, weakref, orchestrator
-from orchestrator.devices.quiet import import_tensorflow
+from orchestrator.runtime.devices.quiet import import_tensorflow
 import_tensorflow()
-from orchestrator.training.state import Saver
+from orchestrator.engine.state import Saver
 snapshot = Saver.snapshot
 def marked(saver, progress):
     mark = pathlib.Path("saving", uuid.uuid4().hex)

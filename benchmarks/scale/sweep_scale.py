@@ -16,22 +16,22 @@ from pathlib import Path
 
 from benchmarks.processes import ORCHESTRATOR, run_command, scratch_folder
 from benchmarks.stores import SMALL_SWEEP, multiply_a_trial
-from orchestrator.diagnostics.clock import TimeLedger
-from orchestrator.run.result import RunResult
-from orchestrator.run.train import Trial, ended_trial
-from orchestrator.sweeps.data import SharedData
-from orchestrator.sweeps.parent import open_parent
-from orchestrator.sweeps.placement import Demand
-from orchestrator.sweeps.plan import SweepPlan
-from orchestrator.sweeps.pool import PoolJob, Started
-from orchestrator.sweeps.session import Sweep
-from orchestrator.sweeps.space import read_space
-from orchestrator.sweeps.worker import Asked, Ended
-from orchestrator.tracking.lookup import find_run, runs_tagged
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.tags import SETTINGS_HASH
-from orchestrator.training.callbacks.pruning import PruningReport
-from orchestrator.training.stop import Stop
+from orchestrator.engine.callbacks.pruning import PruningReport
+from orchestrator.jobs.sweeps.data import SharedData
+from orchestrator.jobs.sweeps.parent import open_parent
+from orchestrator.jobs.sweeps.plan import SweepPlan
+from orchestrator.jobs.sweeps.pool import PoolJob, Started
+from orchestrator.jobs.sweeps.session import Sweep
+from orchestrator.jobs.sweeps.space import read_space
+from orchestrator.jobs.sweeps.worker import Asked, Ended
+from orchestrator.jobs.train import Trial, ended_trial
+from orchestrator.runs.result import RunResult
+from orchestrator.runtime.clock import TimeLedger
+from orchestrator.runtime.placement.trials import Demand
+from orchestrator.runtime.signals.stop import Stop
+from orchestrator.store.tracking.lookup import find_run, runs_tagged
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.tags import SETTINGS_HASH
 
 KINDS = ("grid", "random", "asha", "tpe")
 COMMANDS = (

@@ -15,15 +15,15 @@ from unittest import mock
 import numpy as np
 
 import orchestrator
+from orchestrator.analysis.sampler import Sampler
 from orchestrator.config.compose import compose
 from orchestrator.config.user_code import import_object
 from orchestrator.data.fields import END, START, TARGET
 from orchestrator.data.prepare import prepare
-from orchestrator.devices import runtime
-from orchestrator.devices.quiet import import_tensorflow
-from orchestrator.diagnostics.sampler import Sampler
-from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.session import open_store
+from orchestrator.runtime.devices import runtime
+from orchestrator.runtime.devices.quiet import import_tensorflow
+from orchestrator.store.tracking.lookup import find_run
+from orchestrator.store.tracking.session import open_store
 
 PADDED_LENGTH = 22
 
@@ -166,7 +166,7 @@ class Ours:
 
     def _train(self, overrides: list[str]) -> None:
         import_tensorflow()
-        from orchestrator.training.callbacks.validation import Validation
+        from orchestrator.engine.callbacks.validation import Validation
 
         evaluate = Validation.on_due
         started = time.perf_counter()
@@ -193,7 +193,7 @@ def bookkeeping_shares(overrides: list[str]) -> dict[str, float]:
     evaluating, and the background threads' processor time as though it held the steps up.
     """
     import_tensorflow()
-    from orchestrator.training.loop import Loop
+    from orchestrator.engine.loop import Loop
 
     run = Loop.run
     spent = Counter()

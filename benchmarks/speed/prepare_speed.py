@@ -23,7 +23,7 @@ from benchmarks.arguments import resolved_path
 from benchmarks.speed.prepare_data import ROWS_PER_FILE, ROWS_PER_GROUP, generate
 from benchmarks.usage import run_sampled
 from orchestrator.data.dataset import open_store
-from orchestrator.devices.budget import usable_cores
+from orchestrator.runtime.devices.budget import usable_cores
 
 OVERRIDES = [
     "+experiment=text",

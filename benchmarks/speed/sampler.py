@@ -12,9 +12,9 @@ import time
 
 import psutil
 
-from orchestrator.devices.quiet import import_tensorflow
-from orchestrator.diagnostics.sampler import Sampler
-from orchestrator.diagnostics.watch import SAMPLE_EVERY_S
+from orchestrator.analysis.sampler import Sampler
+from orchestrator.analysis.watch import SAMPLE_EVERY_S
+from orchestrator.runtime.devices.quiet import import_tensorflow
 
 SECONDS = 10
 

@@ -10,8 +10,8 @@ import sys
 import hydra
 from hydra.core.config_store import ConfigStore
 
-from orchestrator.cluster.session import connect
-from orchestrator.devices.budget import usable_cores
+from orchestrator.runtime.cluster.session import connect
+from orchestrator.runtime.devices.budget import usable_cores
 
 ConfigStore.instance().store(
     "peer", {"images": "???", "store": "???", "threads": 0, "epochs": 3, "rate": 1e-3, "seed": 0, "steps": 1}

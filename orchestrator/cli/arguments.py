@@ -6,7 +6,7 @@ import math
 from typing import Any, NoReturn
 
 from orchestrator.errors import UserError
-from orchestrator.tracking import trust
+from orchestrator.store.tracking import trust
 
 _STORE_KEY = "tracking.uri="
 _STORE_HELP = f"{_STORE_KEY}URI names the MLflow store; default: MLFLOW_TRACKING_URI, or mlflow.db here."

@@ -1,12 +1,12 @@
 """The lines that end a run."""
 
 from orchestrator.config.schema import Config
-from orchestrator.run.matching import mark_reported
-from orchestrator.run.provenance import command_for
-from orchestrator.run.result import RunResult
+from orchestrator.engine.callbacks.display import scores_text
+from orchestrator.runs.matching import mark_reported
+from orchestrator.runs.provenance import command_for
+from orchestrator.runs.result import RunResult
+from orchestrator.store.tracking.session import store_at
 from orchestrator.terminal import note, score_text
-from orchestrator.tracking.session import store_at
-from orchestrator.training.callbacks.display import scores_text
 
 _STOPPED_BY = {
     "patience": ", when the score stopped improving (trainer.patience)",

@@ -8,12 +8,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TextIO
 
+from orchestrator.analysis.divergence import DIVERGENCE_FILE, read_divergence
+from orchestrator.analysis.findings import FILE_NAME, Diagnosis, read_diagnosis
 from orchestrator.cli.arguments import Parser, print_json
-from orchestrator.diagnostics.divergence import DIVERGENCE_FILE, read_divergence
-from orchestrator.diagnostics.findings import FILE_NAME, Diagnosis, read_diagnosis
 from orchestrator.errors import RunFailed, Stopped, UserError
+from orchestrator.runtime.signals.stop import Stop
 from orchestrator.terminal import duration
-from orchestrator.training.stop import Stop
 
 SHORTEST_TO_JUDGE_S = 2.0
 
@@ -38,9 +38,9 @@ def run(arguments: list[str]) -> None:
 
 def _diagnose_run(reference: str, tracking_uri: str | None, as_json: bool) -> None:
     from orchestrator.inference.fold_runs import refuse_folds
-    from orchestrator.tracking.artifacts import fetch
-    from orchestrator.tracking.lookup import find_trained_run
-    from orchestrator.tracking.session import open_store
+    from orchestrator.store.tracking.artifacts import fetch
+    from orchestrator.store.tracking.lookup import find_trained_run
+    from orchestrator.store.tracking.session import open_store
 
     store = open_store(tracking_uri, create=False)
     found = find_trained_run(store, reference)
@@ -61,7 +61,7 @@ def _diagnose_run(reference: str, tracking_uri: str | None, as_json: bool) -> No
 
 
 def _diagnose_script(script: Path, arguments: list[str], as_json: bool) -> None:
-    from orchestrator.diagnostics.script import diagnose_script
+    from orchestrator.analysis.script import diagnose_script
 
     if not script.is_file():
         raise UserError(f"There is no script at {script}.\nGive the path of a Python file, or a run's name.")

@@ -3,8 +3,8 @@
 import dataclasses
 import textwrap
 
+from orchestrator.analysis.doctor import Check, examine
 from orchestrator.cli.arguments import Parser, print_json
-from orchestrator.diagnostics.doctor import Check, examine
 from orchestrator.errors import OrchestratorError
 
 _ADDRESS_KEY = "ray.address="

@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from orchestrator.config.schema import Config
 from orchestrator.config.search_path import ConfigDir
 from orchestrator.inference.fold_runs import OUT_OF_FOLD
+from orchestrator.jobs.folds import SPREAD_SUFFIX
+from orchestrator.jobs.sweeps.folds import resume_folds, start_folds
 from orchestrator.reports import wording
-from orchestrator.run.folds import SPREAD_SUFFIX
-from orchestrator.run.matching import mark_reported
-from orchestrator.run.provenance import command_for
-from orchestrator.run.result import RunResult
-from orchestrator.sweeps.folds import resume_folds, start_folds
-from orchestrator.tracking.artifacts import fetch
-from orchestrator.tracking.session import store_at
-from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.runs.matching import mark_reported
+from orchestrator.runs.provenance import command_for
+from orchestrator.runs.result import RunResult
+from orchestrator.store.tracking.artifacts import fetch
+from orchestrator.store.tracking.session import store_at
+from orchestrator.store.tracking.store import RunInfo, Store
 
 
 def run(config: Config, overrides: Sequence[str]) -> None:

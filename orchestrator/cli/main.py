@@ -81,7 +81,7 @@ def dispatch(arguments: list[str]) -> int:
         # The reader has seen enough, as with `| head`. Python would complain again at exit.
         discard_output(sys.stdout.fileno())
     except Exception as error:
-        from orchestrator.diagnostics.file_errors import explain_forbidden
+        from orchestrator.runtime.file_errors import explain_forbidden
 
         if full := disk_full_error(error):
             note(f"error: the disk is full ({full}).\nMake room, then run the same command again.")
@@ -94,7 +94,7 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _print_traceback(_type: object, error: BaseException, _frames: object) -> None:
-    from orchestrator.diagnostics.stacks import from_users_code
+    from orchestrator.runtime.stacks import from_users_code
 
     note(from_users_code(error))
 

@@ -11,7 +11,7 @@ def run(arguments: list[str]) -> None:
     parser.add_json()
     options = parser.read(arguments)
     config = compose(options.overrides, options.config_dir)
-    from orchestrator.run.data import prepare_anew
+    from orchestrator.workloads.configured.data import prepare_anew
 
     dataset = prepare_anew(config, describe=False)
     if options.json:

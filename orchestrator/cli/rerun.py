@@ -10,16 +10,16 @@ from typing import Any
 from orchestrator.cli.arguments import Parser, print_json
 from orchestrator.cli.script import fix_hash_seed
 from orchestrator.inference.fold_runs import folds_of, has_folds
-from orchestrator.run.provenance import command_for
-from orchestrator.run.rerun import original_of, require_repeatable, rerun_config
-from orchestrator.run.verdict import Verdict
-from orchestrator.scripts.rerun import rerun_script
+from orchestrator.jobs.rerun import original_of, require_repeatable, rerun_config
+from orchestrator.jobs.scripts.rerun import rerun_script
+from orchestrator.jobs.verdict import Verdict
+from orchestrator.runs.provenance import command_for
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.lookup import find_trained_run
+from orchestrator.store.tracking.session import open_store, restore_artifacts
+from orchestrator.store.tracking.store import RunInfo, Store
+from orchestrator.store.tracking.trust import require_trust_to_train
 from orchestrator.terminal import count, note
-from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import find_trained_run
-from orchestrator.tracking.session import open_store, restore_artifacts
-from orchestrator.tracking.store import RunInfo, Store
-from orchestrator.tracking.trust import require_trust_to_train
 
 DIFFERS = 3  # an exit status that no error has
 

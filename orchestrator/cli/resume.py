@@ -6,12 +6,12 @@ from orchestrator.cli.arguments import Parser
 from orchestrator.config.overrides import key_of
 from orchestrator.credentials.stored_files import require_secrets
 from orchestrator.inference.fold_runs import has_folds
-from orchestrator.tracking import trust
-from orchestrator.tracking.artifacts import fetch_required
-from orchestrator.tracking.labels import relabel
-from orchestrator.tracking.lookup import find_run, find_trained_run
-from orchestrator.tracking.session import open_store, restore_artifacts
-from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.store.tracking import trust
+from orchestrator.store.tracking.artifacts import fetch_required
+from orchestrator.store.tracking.labels import relabel
+from orchestrator.store.tracking.lookup import find_run, find_trained_run
+from orchestrator.store.tracking.session import open_store, restore_artifacts
+from orchestrator.store.tracking.store import RunInfo, Store
 
 
 def resume(arguments: list[str]) -> int:
@@ -52,7 +52,7 @@ def resume(arguments: list[str]) -> int:
         script.resume(store, found, options.overrides)
     else:
         from orchestrator.cli.closing import print_closing_lines
-        from orchestrator.run.resume import resume
+        from orchestrator.jobs.resume import resume
 
         print_closing_lines(resume(store, found, options.overrides, options.config_dir), store.uri)
     return 0
@@ -70,7 +70,7 @@ def fork(arguments: list[str]) -> None:
     store = open_store(options.tracking_uri, create=False)
     parent = find_trained_run(store, options.run)
     from orchestrator.cli.closing import print_closing_lines
-    from orchestrator.run.resume import fork
+    from orchestrator.jobs.resume import fork
 
     if not parent.script:  # which is refused
         _require_trust(store, parent)
@@ -79,8 +79,8 @@ def fork(arguments: list[str]) -> None:
 
 
 def _require_trust(store: Store, run: RunInfo) -> None:
-    from orchestrator.run.resume import code_that_is_absent
-    from orchestrator.sweeps.record import FOLDER
+    from orchestrator.jobs.resume import code_that_is_absent
+    from orchestrator.jobs.sweeps.record import FOLDER
 
     if not store.is_remote:
         return
@@ -93,7 +93,7 @@ def _require_trust(store: Store, run: RunInfo) -> None:
 
 def _require_secrets_of_sweep(store: Store, sweep: RunInfo, overrides: Sequence[str]) -> None:
     """Stop before any trial fails for want of one."""
-    from orchestrator.sweeps.record import CODE, FOLDER, SweepRecord
+    from orchestrator.jobs.sweeps.record import CODE, FOLDER, SweepRecord
 
     record = SweepRecord(fetch_required(store, sweep, FOLDER))
     space = record.space()

@@ -11,8 +11,8 @@ from orchestrator.cli.arguments import Parser
 from orchestrator.config.compose import compose
 from orchestrator.config.overrides import script_overrides
 from orchestrator.errors import UserError
+from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.terminal import note
-from orchestrator.tracking.store import RunInfo, Store
 
 _HASH_SEED = "PYTHONHASHSEED"
 
@@ -40,9 +40,9 @@ def run(arguments: list[str]) -> None:
     fix_hash_seed()
     config = compose(options.overrides)
     from orchestrator.cli.closing import print_closing_lines
-    from orchestrator.scripts.command import run_script
-    from orchestrator.scripts.session import NotTheSameRun
-    from orchestrator.scripts.standard_input import StandardInput
+    from orchestrator.jobs.scripts.command import run_script
+    from orchestrator.workloads.script.session import NotTheSameRun
+    from orchestrator.workloads.script.standard_input import StandardInput
 
     standard_input = StandardInput()
     folder = os.getcwd()
@@ -68,7 +68,7 @@ def run(arguments: list[str]) -> None:
 def resume(store: Store, earlier: RunInfo, overrides: Sequence[str]) -> None:
     fix_hash_seed()
     from orchestrator.cli.closing import print_closing_lines
-    from orchestrator.scripts.command import resume_script
+    from orchestrator.jobs.scripts.command import resume_script
 
     result = resume_script(store, earlier, overrides)
     with contextlib.redirect_stdout(sys.stderr):

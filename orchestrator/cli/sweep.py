@@ -4,17 +4,17 @@ from collections.abc import Sequence
 
 from orchestrator.config.search_path import ConfigDir
 from orchestrator.errors import RunFailed
+from orchestrator.jobs.sweeps.board import tally, trial_table
+from orchestrator.jobs.sweeps.session import SweepResult
+from orchestrator.jobs.sweeps.sweep import resume_sweep, start_sweep
+from orchestrator.jobs.sweeps.trials import ranked
 from orchestrator.reports import wording
 from orchestrator.reports.summary import Summary
 from orchestrator.reports.tables import output_width
-from orchestrator.run.provenance import command_for
-from orchestrator.sweeps.board import tally, trial_table
-from orchestrator.sweeps.session import SweepResult
-from orchestrator.sweeps.sweep import resume_sweep, start_sweep
-from orchestrator.sweeps.trials import ranked
+from orchestrator.runs.provenance import command_for
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.terminal import count
-from orchestrator.tracking import tags
-from orchestrator.tracking.store import RunInfo, Store
 
 SHOWN_TRIALS = 30
 

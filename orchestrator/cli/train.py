@@ -46,8 +46,8 @@ def run(arguments: list[str]) -> None:
         if _states_a_sweep(options):
             note("Training one run. Add -m to run the sweep that this config describes.")
         from orchestrator.cli.closing import point_to_table_model, print_closing_lines
-        from orchestrator.run.folds import trains_all_folds
-        from orchestrator.run.train import train_config
+        from orchestrator.jobs.folds import trains_all_folds
+        from orchestrator.jobs.train import train_config
 
         where = ["--config-dir", options.config_dir] if options.config_dir else []
         if trains_all_folds(config):

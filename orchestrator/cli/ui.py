@@ -7,12 +7,12 @@ import webbrowser
 from orchestrator.cli.arguments import Parser
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.reports.ui import USUAL_PORT, page_address, running_server
+from orchestrator.runtime.signals.stop import Stop
+from orchestrator.store.tracking.drive import DriveStore
+from orchestrator.store.tracking.lookup import find_run, no_runs
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.store import Query
 from orchestrator.terminal import is_interactive, note
-from orchestrator.tracking.drive import DriveStore
-from orchestrator.tracking.lookup import find_run, no_runs
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import Query
-from orchestrator.training.stop import Stop
 
 
 def run(arguments: list[str]) -> None:

@@ -1,6 +1,6 @@
 """Hooks at the places where Python hands work to another thread or process.
 
-`tests/scripts/test_random_streams.py` fails if their meaning changes.
+`tests/workloads/script/test_random_streams.py` fails if their meaning changes.
 """
 
 import functools

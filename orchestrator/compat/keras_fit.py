@@ -1,6 +1,6 @@
-"""The private parts of Keras's `fit` that `scripts/` reuses, so that epochs and data mean what they do there.
+"""The private parts of Keras's `fit` that scripts reuse, so that epochs and data mean what they do there.
 
-`tests/compat/` and the comparisons with `fit` in `tests/scripts/` fail if their meaning changes.
+`tests/compat/` and the comparisons with `fit` in `tests/workloads/script/` fail if their meaning changes.
 Callers ask `missing_internals` first.
 """
 

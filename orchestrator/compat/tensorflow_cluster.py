@@ -1,4 +1,4 @@
-"""The private names of TensorFlow that several workers need. `tests/workers/` fails if they change."""
+"""The private names of TensorFlow that several workers need. `tests/engine/workers/` fails if they change."""
 
 import contextlib
 from collections.abc import Iterable, Sequence

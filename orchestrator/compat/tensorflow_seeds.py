@@ -1,4 +1,4 @@
-"""How TensorFlow seeds a random operation. `tests/scripts/test_randomness.py` fails if that changes.
+"""How TensorFlow seeds a random operation. `tests/workloads/script/test_randomness.py` fails if that changes.
 
 Callers ask `features.RANDOM_OPERATIONS` before they import this.
 """

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from rich.cells import cell_len, set_cell_size
 
+from orchestrator.data.cache import cache
+from orchestrator.data.cache.arrays import ArrayRows, Arrays, Ragged, id_type, map_array
 from orchestrator.data.columns.numeric import Standardised
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import SPLITS, TARGET, Field, Rows
-from orchestrator.data.store import cache
-from orchestrator.data.store.arrays import ArrayRows, Arrays, Ragged, id_type, map_array
-from orchestrator.devices.budget import usable_memory
+from orchestrator.runtime.devices.budget import usable_memory
 from orchestrator.terminal import count, duration, listed
 
 SET_ASIDE_FILE = "set-aside.jsonl"

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from orchestrator.data.cache.arrays import mixed
 from orchestrator.data.fields import Batch, Rows
-from orchestrator.data.store.arrays import mixed
 
 _KEY_FACTORS = mixed(np.arange(256)).view(np.int64) | 1
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from orchestrator.data.cache.arrays import mixed, row_hashes
 from orchestrator.data.fields import Batch, Rows
 from orchestrator.data.negatives import side_hashes
 from orchestrator.data.progress import ProgressBar
-from orchestrator.data.store.arrays import mixed, row_hashes
 from orchestrator.errors import UserError
 
 Embed = Callable[[int, np.ndarray], np.ndarray]  # a side and some training rows, to unit vectors

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from orchestrator.data.cache.arrays import mixed, row_hashes
 from orchestrator.data.fields import TARGET, Batch, Rows
-from orchestrator.data.store.arrays import mixed, row_hashes
 from orchestrator.errors import UserError
 from orchestrator.terminal import note
 

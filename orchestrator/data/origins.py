@@ -15,16 +15,16 @@ import numpy as np
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.build.indexed import IndexedRows
+from orchestrator.data.cache.arrays import ArrayRows, map_array
+from orchestrator.data.cache.cache import cache_folder
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import SET_ASIDE_FILE, Dataset
 from orchestrator.data.fields import TARGET, WEIGHT, Batch, input_fields
-from orchestrator.data.sources.function_call import SourceCall
-from orchestrator.data.sources.source import find_source, user_function
-from orchestrator.data.store.arrays import ArrayRows, map_array
-from orchestrator.data.store.cache import cache_folder
-from orchestrator.data.tables import names
-from orchestrator.data.tables.arrays import scalar_text
-from orchestrator.data.tables.pieces import Chunk, Findings
+from orchestrator.data.read.sources.function_call import SourceCall
+from orchestrator.data.read.sources.source import find_source, user_function
+from orchestrator.data.read.tables import names
+from orchestrator.data.read.tables.arrays import scalar_text
+from orchestrator.data.read.tables.pieces import Chunk, Findings
 
 _LONGEST_VALUE = 60
 _SHARED_FIELDS = ("numbers", "categories")

@@ -16,19 +16,24 @@ from orchestrator.data.build.job import Workers
 from orchestrator.data.build.labels import require_two_classes
 from orchestrator.data.build.linked_images import images_changed, refuse_if_all_are_gone
 from orchestrator.data.build.passes import Order, build
+from orchestrator.data.cache import cache
+from orchestrator.data.cache.cache import explaining_failures, holding
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset, open_store
 from orchestrator.data.presets.preset import Preset
 from orchestrator.data.presets.tokenizer import release_tokenizer
-from orchestrator.data.sources.fingerprint import digest_of
-from orchestrator.data.sources.function import function_pieces, function_tables
-from orchestrator.data.sources.function_call import SourceCall, describe_reuse, refuse_random, what_is_stale
-from orchestrator.data.sources.side_files import OwnCode, declared_digest
-from orchestrator.data.sources.source import Source, find_source, user_function
-from orchestrator.data.store import cache
-from orchestrator.data.store.cache import explaining_failures, holding
-from orchestrator.devices.import_hook import quiet_imports
+from orchestrator.data.read.sources.fingerprint import digest_of
+from orchestrator.data.read.sources.function import function_pieces, function_tables
+from orchestrator.data.read.sources.function_call import (
+    SourceCall,
+    describe_reuse,
+    refuse_random,
+    what_is_stale,
+)
+from orchestrator.data.read.sources.side_files import OwnCode, declared_digest
+from orchestrator.data.read.sources.source import Source, find_source, user_function
 from orchestrator.errors import UserError
+from orchestrator.runtime.devices.import_hook import quiet_imports
 from orchestrator.terminal import note, warn
 
 

@@ -1,9 +1,9 @@
 """Find the runs of a cross-validation. This imports no TensorFlow."""
 
 from orchestrator.errors import UserError
-from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import runs_tagged
-from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.lookup import runs_tagged
+from orchestrator.store.tracking.store import RunInfo, Store
 
 HELD_OUT = "held-out.parquet"  # among a fold's files: its predictions for its validation rows
 OUT_OF_FOLD = "out-of-fold.csv"  # among the parent's: those of all folds

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.checkpoints.file import Checkpoint
 from orchestrator.compat.keras import layers_of
 from orchestrator.data.fields import Batch, input_fields
+from orchestrator.engine.evaluation import Scorer, trace_scorer
+from orchestrator.engine.state import TrainingState
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, whole_folder, write_atomically, write_versioned
 from orchestrator.inference.finite import require_finite_weights
@@ -24,12 +25,11 @@ from orchestrator.inference.stored_function import (
     handles_of,
     store_function,
 )
+from orchestrator.store.checkpoints.file import Checkpoint
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.model_graph import traced
 from orchestrator.tasks.sums import Tensors
 from orchestrator.terminal import warn
-from orchestrator.training.evaluation import Scorer, trace_scorer
-from orchestrator.training.state import TrainingState
 
 FORMAT = 1
 MANIFEST = "graph.json"

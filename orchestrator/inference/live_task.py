@@ -16,6 +16,9 @@ import yaml
 from orchestrator.config.schema import from_dict
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import Batch
+from orchestrator.engine.build import build_task, fresh_keras
+from orchestrator.engine.evaluation import as_tensors
+from orchestrator.engine.state import TrainingState
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.inference.graph import named_tensors
@@ -25,9 +28,6 @@ from orchestrator.inference.runtime import cause_of, typed_inputs
 from orchestrator.redaction import redact, with_environment
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.sums import Tensors
-from orchestrator.training.build import build_task, fresh_keras
-from orchestrator.training.evaluation import as_tensors
-from orchestrator.training.state import TrainingState
 
 FORMAT = 1  # of a script's `keras.json`
 _SCRIPTS_OWN = "Use the model that the script itself saves."

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.inference.exports.format import ExportFormat
 from orchestrator.inference.exports.registry import DEFAULT_FORMAT, find_format
@@ -21,10 +20,11 @@ from orchestrator.inference.model_files import (
     read_manifest,
     require_files,
 )
-from orchestrator.tracking import trust
-from orchestrator.tracking.lookup import NoSuchRun, find_trained_run
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.runtime.devices.quiet import import_tensorflow
+from orchestrator.store.tracking import trust
+from orchestrator.store.tracking.lookup import NoSuchRun, find_trained_run
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.store import RunInfo, Store
 
 if TYPE_CHECKING:
     from orchestrator.inference.converted_model import ConvertedModel

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 import yaml
 
-from orchestrator.checkpoints.file import link_checkpoint
 from orchestrator.compat.mlflow import import_mlflow
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.files import link_or_copy, whole_folder
@@ -28,7 +27,8 @@ from orchestrator.inference.model_files import (
     write_parts,
 )
 from orchestrator.inference.outputs import EMBEDDING, holds_label_lists, in_user_terms, with_typed_labels
-from orchestrator.tracking.logged_model import FOLDER
+from orchestrator.store.checkpoints.file import link_checkpoint
+from orchestrator.store.tracking.logged_model import FOLDER
 
 # Our dependencies but for those that only training uses. A checkout that is not installed has no metadata.
 SERVING_LIBRARIES = (

@@ -11,15 +11,15 @@ from typing import Any
 
 import yaml
 
-from orchestrator.checkpoints.file import Checkpoint, DamagedCheckpoint, read_checkpoint
-from orchestrator.checkpoints.folder import load_choice
 from orchestrator.data.columns.preprocessor import SETTINGS_FILE
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.store import migrations
-from orchestrator.tracking import artifacts, tags
-from orchestrator.tracking.run_folder import RunFolder
-from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.store.checkpoints.file import Checkpoint, DamagedCheckpoint, read_checkpoint
+from orchestrator.store.checkpoints.folder import load_choice
+from orchestrator.store.tracking import artifacts, tags
+from orchestrator.store.tracking.run_folder import RunFolder
+from orchestrator.store.tracking.store import RunInfo, Store
 
 DATA = "data"  # within a model's folder, as MLflow lays it out
 WEIGHTS = "weights.npz"

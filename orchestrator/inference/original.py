@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from orchestrator.data.batches import in_order
+from orchestrator.data.cache.arrays import ArrayRows, Arrays, Ragged, offsets_of
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import END, Batch, Field, Rows, input_fields
 from orchestrator.data.negatives import with_negatives
-from orchestrator.data.store.arrays import ArrayRows, Arrays, Ragged, offsets_of
 from orchestrator.inference.finite import require_finite_predictions
 from orchestrator.inference.graph import Graph
 from orchestrator.inference.model_files import GRAPH, ModelFiles

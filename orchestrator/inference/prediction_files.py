@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.data.sources.download import is_address
-from orchestrator.data.sources.raw_input import input_files
+from orchestrator.data.read.sources.download import is_address
+from orchestrator.data.read.sources.raw_input import input_files
 from orchestrator.errors import UserError, writing_to
 from orchestrator.files import unfinished_name
 from orchestrator.terminal import count, note

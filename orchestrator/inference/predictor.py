@@ -16,7 +16,7 @@ from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.records import Records, spread, with_malformed_rows
 from orchestrator.data.columns.target import PREDICTION, Columns
 from orchestrator.data.fields import Rows
-from orchestrator.data.tables.arrays import to_arrow
+from orchestrator.data.read.tables.arrays import to_arrow
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.finite import require_finite_predictions
 from orchestrator.inference.model_files import CODE

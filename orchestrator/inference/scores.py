@@ -8,16 +8,16 @@ import yaml
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.batches import in_order
+from orchestrator.data.cache.arrays import ArrayRows
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset
 from orchestrator.data.fields import Batch, Field, Rows
 from orchestrator.data.negatives import with_negatives
-from orchestrator.data.store.arrays import ArrayRows
+from orchestrator.engine.evaluation import Scorer, evaluation_batch_size
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CONFIG, ModelFiles
 from orchestrator.inference.outputs import joined
 from orchestrator.redaction import with_environment
-from orchestrator.training.evaluation import Scorer, evaluation_batch_size
 
 _PREFIXES = {"validation": "val", "test": "test"}
 
@@ -49,7 +49,7 @@ def own_data(
 ) -> Dataset:
     """The data that the run's config names, encoded as the run encodes it."""
     from orchestrator.data.prepare import prepare
-    from orchestrator.data.sources.source import with_own_downloads
+    from orchestrator.data.read.sources.source import with_own_downloads
 
     return prepare(
         with_own_downloads(DataSettings(**with_environment(settings.data)), fingerprint),

@@ -9,9 +9,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from orchestrator.analysis.graph import PYTHON_OPS, all_nodes
 from orchestrator.compat.keras import backend_variable
 from orchestrator.compat.tensorflow import register_function
-from orchestrator.diagnostics.graph import PYTHON_OPS, all_nodes
 
 Place = tuple[str, int]  # a variable's owner and its position there, as in a checkpoint
 

@@ -11,7 +11,6 @@ import yaml
 
 from orchestrator.config.trust import code_in_config
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.devices.quiet import hidden_messages
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.inference.exports.folder import write_export
 from orchestrator.inference.exports.keras_file import KERAS
@@ -21,6 +20,7 @@ from orchestrator.inference.model_files import CODE, CONFIG, GRAPH, PREPROCESSOR
 from orchestrator.inference.original import Original
 from orchestrator.inference.predictor import Predictor
 from orchestrator.inference.scores import read_settings, score_own_data, score_pieces
+from orchestrator.runtime.devices.quiet import hidden_messages
 
 
 class TrainedModel(Predictor):

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from orchestrator.errors import UserError
 from orchestrator.reports import wording
 from orchestrator.reports.summary import Summary, is_known_only_at_the_end, number, order_of_bases
-from orchestrator.tracking import tags
-from orchestrator.tracking.comparable import ScoreBasis
-from orchestrator.tracking.store import MetricPoint, Query, RunInfo, Store
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.comparable import ScoreBasis
+from orchestrator.store.tracking.store import MetricPoint, Query, RunInfo, Store
 
 MEASURES = ("best", "last", "test", "examples_per_s", "seconds")
 # These name or place a run, and change nothing that is compared.

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from orchestrator.checkpoints.file import DamagedCheckpoint, read_checkpoint
-from orchestrator.checkpoints.folder import FITS, FOLDER, INDEX, INDEX_FORMAT, file_name
-from orchestrator.data.store import cache
+from orchestrator.data.cache import cache
 from orchestrator.files import UNFINISHED_SUFFIX, read_versioned, remove_unfinished, write_versioned
 from orchestrator.reports import trial_folders
+from orchestrator.store.checkpoints.file import DamagedCheckpoint, read_checkpoint
+from orchestrator.store.checkpoints.folder import FITS, FOLDER, INDEX, INDEX_FORMAT, file_name
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.run_folder import RunFolder
+from orchestrator.store.tracking.store import Query, RunInfo, Store
 from orchestrator.terminal import warn
-from orchestrator.tracking import tags
-from orchestrator.tracking.run_folder import RunFolder
-from orchestrator.tracking.store import Query, RunInfo, Store
 
 DATA = "data"
 CHECKPOINTS = "checkpoints"

@@ -6,14 +6,14 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from orchestrator.diagnostics.clock import PHASES
 from orchestrator.reports import wording
 from orchestrator.reports.charts import Axis, Chart, Point
 from orchestrator.reports.comparison import Comparison, Group
 from orchestrator.reports.importance import FEWEST_RUNS, importances
 from orchestrator.reports.summary import TOTAL_TIME, Summary, number
+from orchestrator.runtime.clock import PHASES
+from orchestrator.store.tracking.store import MetricPoint, RunInfo, Store
 from orchestrator.terminal import duration
-from orchestrator.tracking.store import MetricPoint, RunInfo, Store
 
 MOST_CURVES = 60
 MOST_POINTS = 250

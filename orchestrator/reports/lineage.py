@@ -9,8 +9,8 @@ from orchestrator.reports.charts import Axis, Chart, Point
 from orchestrator.reports.comparison import Comparison
 from orchestrator.reports.figures import CURVE_SIZE, ranked_runs
 from orchestrator.reports.summary import Summary, number
-from orchestrator.tracking import tags
-from orchestrator.tracking.store import Store
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.store import Store
 
 _LANE_PIXELS = 14
 _MOST_NAMED_LANES = 40

@@ -10,8 +10,8 @@ from orchestrator.reports.comparison import Comparison, compare
 from orchestrator.reports.lineage import lineage
 from orchestrator.reports.pictures import NAMES as PICTURE_NAMES
 from orchestrator.reports.summary import Summary
-from orchestrator.tracking.artifacts import fetch
-from orchestrator.tracking.store import Store
+from orchestrator.store.tracking.artifacts import fetch
+from orchestrator.store.tracking.store import Store
 
 MOST_ROWS = 200
 

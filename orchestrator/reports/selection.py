@@ -9,8 +9,8 @@ from typing import Any, Self
 
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.reports.summary import Summary, number
-from orchestrator.tracking import tags
-from orchestrator.tracking.comparable import ScoreBasis, basis_of
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.comparable import ScoreBasis, basis_of
 
 _ORDERINGS: dict[str, Any] = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 # The words of the table's headings.

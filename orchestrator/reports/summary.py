@@ -11,9 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.config.script import FIT_CALL
-from orchestrator.tracking import tags
-from orchestrator.tracking.comparable import ScoreBasis, basis_of
-from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.comparable import ScoreBasis, basis_of
+from orchestrator.store.tracking.store import RunInfo, Store
 
 THROUGHPUT = "throughput/examples_per_s"
 MEAN_THROUGHPUT = "throughput/mean_examples_per_s"

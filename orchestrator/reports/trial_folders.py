@@ -8,10 +8,10 @@ from pathlib import Path
 
 from orchestrator.errors import UserError
 from orchestrator.files import remove_tree, views_folder
-from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import runs_tagged
-from orchestrator.tracking.run_folder import RunFolder
-from orchestrator.tracking.store import Query, RunInfo, Store
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.lookup import runs_tagged
+from orchestrator.store.tracking.run_folder import RunFolder
+from orchestrator.store.tracking.store import Query, RunInfo, Store
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ import psutil
 
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.redaction import redact
-from orchestrator.tracking.store import RunInfo, Store
+from orchestrator.store.tracking.store import RunInfo, Store
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000

@@ -10,7 +10,7 @@ import tensorflow as tf
 from orchestrator.data.columns.several import SeveralTargets
 from orchestrator.data.columns.target import metric_name
 from orchestrator.data.fields import TARGET
-from orchestrator.data.tables.names import find
+from orchestrator.data.read.tables.names import find
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.tasks.base import TaskSetup
 from orchestrator.tasks.inputs import Units

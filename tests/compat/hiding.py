@@ -37,8 +37,8 @@ def hidden(*names):
 
 
 def command_without(names, *arguments):
-    """Run a command in a process of `tests.scripts.launch`, with these names hidden."""
-    from tests.scripts.launch import _command
+    """Run a command in a process of `tests.workloads.script.launch`, with these names hidden."""
+    from tests.workloads.script.launch import _command
 
     with hidden(*names):
         _command(list(arguments), None, None)

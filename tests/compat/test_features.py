@@ -15,15 +15,15 @@ from orchestrator.compat import tensorflow as tf_compat
 from orchestrator.compat.private_names import is_present
 from orchestrator.compat.tensorflow_sums import order_sums
 from orchestrator.compat.tf_data import last_batch_size
+from orchestrator.engine.compiled_loop import compiled_loop
+from orchestrator.engine.fast_paths.adam import fuse_adam
+from orchestrator.engine.fast_paths.layers import fast_layers
+from orchestrator.engine.python_state.global_generators import generator_states, restore_generators
 from orchestrator.errors import UserError
-from orchestrator.scripts.fit_call import FitCall
-from orchestrator.training.compiled_loop import compiled_loop
-from orchestrator.training.fast_paths.adam import fuse_adam
-from orchestrator.training.fast_paths.layers import fast_layers
-from orchestrator.training.global_generators import generator_states, restore_generators
+from orchestrator.workloads.script.fit.call import FitCall
 from tests.compat.hiding import NAMES, command_without, hidden
 from tests.runs import SMALL, run_ids, run_info
-from tests.scripts import launch
+from tests.workloads.script import launch
 
 WITH_THE_SAME_BITS = [
     features.LAYER_LISTS,

@@ -5,8 +5,8 @@ import yaml
 
 from orchestrator.config.compose import compose
 from orchestrator.errors import UserError
-from orchestrator.sweeps.plan import SweepPlan
-from orchestrator.sweeps.space import read_space
+from orchestrator.jobs.sweeps.plan import SweepPlan
+from orchestrator.jobs.sweeps.space import read_space
 
 OWN = "+experiment=own"
 

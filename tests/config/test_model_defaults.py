@@ -2,8 +2,8 @@ import pytest
 import yaml
 
 from orchestrator.config.compose import compose
-from orchestrator.sweeps.plan import SweepPlan
-from orchestrator.sweeps.space import read_space
+from orchestrator.jobs.sweeps.plan import SweepPlan
+from orchestrator.jobs.sweeps.space import read_space
 
 MODEL = "model=table_ensemble"
 ENSEMBLE = ["+experiment=table", MODEL]

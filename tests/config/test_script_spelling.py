@@ -6,8 +6,8 @@ from orchestrator.config.compose import compose
 from orchestrator.config.overrides import script_overrides
 from orchestrator.config.script import Script
 from orchestrator.errors import UserError
-from orchestrator.sweeps.plan import SweepPlan, widened
-from orchestrator.sweeps.space import read_space
+from orchestrator.jobs.sweeps.plan import SweepPlan, widened
+from orchestrator.jobs.sweeps.space import read_space
 
 SOURCE = """
 import argparse, os

@@ -1,7 +1,7 @@
 import pytest
 
 from orchestrator.credentials import detection, lookups
-from orchestrator.tracking import trust
+from orchestrator.store.tracking import trust
 
 
 @pytest.fixture(autouse=True)

@@ -8,17 +8,17 @@ import keras
 import pytest
 
 import orchestrator
+from orchestrator.analysis.source import surroundings
 from orchestrator.config.compose import compose
 from orchestrator.config.identity import essential_values, modules_of, settings_hash
-from orchestrator.diagnostics.source import surroundings
-from orchestrator.diagnostics.stacks import Line
+from orchestrator.engine.python_state.changes import PythonState
 from orchestrator.redaction import without_secrets
-from orchestrator.run.earlier_runs import earlier_code_hash
-from orchestrator.tracking import tags
-from orchestrator.tracking.session import open_store
-from orchestrator.training.python_state import PythonState
+from orchestrator.runs.earlier_runs import earlier_code_hash
+from orchestrator.runtime.stacks import Line
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.session import open_store
 from tests.runs import SMALL, run_ids, run_info
-from tests.scripts.launch import command
+from tests.workloads.script.launch import command
 
 SCRIPT = """
 import argparse
@@ -201,7 +201,7 @@ def test_a_keras_file_holds_no_secret_from_a_constructor(workdir, cli, monkeypat
 def test_a_default_from_the_environment_must_be_there_again(workdir, cli, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     monkeypatch.setenv("VENDOR_KEY", "MADEup301")
-    monkeypatch.setattr("orchestrator.scripts.command.execute_script", record_a_default)
+    monkeypatch.setattr("orchestrator.jobs.scripts.command.execute_script", record_a_default)
     (workdir / "train.py").write_text("pass")
     assert cli("run", "train.py").returncode == 130
     monkeypatch.delenv("VENDOR_KEY")

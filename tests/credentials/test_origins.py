@@ -7,8 +7,8 @@ import pytest
 
 from orchestrator.credentials import detection
 from orchestrator.credentials.read_files import watch_reads
+from orchestrator.engine.python_state.changes import PythonState
 from orchestrator.redaction import hashed_form, redact
-from orchestrator.training.python_state import PythonState
 
 BOT = "123456789:AA" + "madeUp0" * 5
 

@@ -8,8 +8,8 @@ from omegaconf import OmegaConf
 from orchestrator.config.user_code import code_hash
 from orchestrator.credentials.stored_files import require_secrets, stored_modules
 from orchestrator.errors import UserError
-from orchestrator.run.earlier_runs import earlier_code_hash
-from orchestrator.sweeps.record import CONF, SweepRecord
+from orchestrator.jobs.sweeps.record import CONF, SweepRecord
+from orchestrator.runs.earlier_runs import earlier_code_hash
 
 SOURCE = '''\
 """Start it with --api-key MADEup001."""

@@ -8,7 +8,7 @@ import pytest
 import orchestrator
 from orchestrator.config.trust import code_in_config
 from orchestrator.errors import UserError
-from orchestrator.tracking import trust
+from orchestrator.store.tracking import trust
 from tests.runs import SMALL
 
 MODULE = """

@@ -16,9 +16,9 @@ import pytest
 
 from orchestrator.data.build import joined, passes
 from orchestrator.data.build import write as writing
-from orchestrator.data.formats import data_file
-from orchestrator.data.sources import fingerprint
-from orchestrator.data.store import cache
+from orchestrator.data.cache import cache
+from orchestrator.data.read.formats import data_file
+from orchestrator.data.read.sources import fingerprint
 from orchestrator.errors import RunFailed
 from tests.data.preparing import contents, csv_text, numbers_csv, prepared, refusal, store_bytes, write
 
@@ -28,7 +28,7 @@ KILL_EVERYWHERE = """
 import itertools, os, signal, sys
 import pyarrow
 from orchestrator.data.build import joined
-from orchestrator.data.formats import data_file
+from orchestrator.data.read.formats import data_file
 from tests.data.preparing import prepared, store_bytes
 
 data_file.BLOCK_BYTES = 4000

@@ -10,7 +10,7 @@ import pytest
 from orchestrator.data.columns.date_text import read_dates
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.fields import Field
-from orchestrator.data.formats import data_file
+from orchestrator.data.read.formats import data_file
 from tests.data.preparing import csv_text, everything, labels, prepared, raw_values, refusal, write
 
 ALL = {"target": "y", "validation_fraction": 0}

@@ -8,8 +8,8 @@ import pytest
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.prepare import prepare
-from orchestrator.data.sources import builtin
-from orchestrator.data.sources.source import with_own_downloads
+from orchestrator.data.read.sources import builtin
+from orchestrator.data.read.sources.source import with_own_downloads
 from orchestrator.redaction import redact
 from tests.data.preparing import counts, numbers_csv, prepared, refusal, write
 

@@ -4,7 +4,7 @@ import os
 import pooch
 import pytest
 
-from orchestrator.data.sources import download
+from orchestrator.data.read.sources import download
 from orchestrator.errors import UserError
 
 ADDRESS = "https://user:madeUp4711@data.invalid/rows.csv?token=madeUp4711"

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.data.formats import data_file, json_document
-from orchestrator.data.tables import pieces
+from orchestrator.data.read.formats import data_file, json_document
+from orchestrator.data.read.tables import pieces
 from tests.data.preparing import (
     contents,
     counts,

@@ -17,7 +17,7 @@ from PIL import Image
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.build import write as writing
-from orchestrator.data.sources.source import find_source
+from orchestrator.data.read.sources.source import find_source
 from tests.data.preparing import counts, everything, labels, prepared, refusal, write
 
 ALL = {"validation_fraction": 0}

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from orchestrator.data.cache.arrays import ArrayRows, Ragged, offsets_of
 from orchestrator.data.negatives import with_negatives
-from orchestrator.data.store.arrays import ArrayRows, Ragged, offsets_of
 from orchestrator.errors import UserError
 
 

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.cluster.session import connect
 from orchestrator.data.build import job, passes
 from orchestrator.data.columns.text import train_tokenizer
-from orchestrator.data.formats import data_file
-from tests.cluster.nodes import two_nodes
+from orchestrator.data.read.formats import data_file
+from orchestrator.runtime.cluster.session import connect
 from tests.data.preparing import csv_text, prepared, refusal, store_bytes, write
+from tests.runtime.cluster.nodes import two_nodes
 
 STEP = """
 import os, pathlib

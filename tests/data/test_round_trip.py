@@ -12,10 +12,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from orchestrator.data.formats import data_file
-from orchestrator.data.formats.data_file import DataFile
-from orchestrator.data.formats.registry import read_file
-from orchestrator.data.tables.pieces import ReadOptions
+from orchestrator.data.read.formats import data_file
+from orchestrator.data.read.formats.data_file import DataFile
+from orchestrator.data.read.formats.registry import read_file
+from orchestrator.data.read.tables.pieces import ReadOptions
 from tests.data.preparing import contents, csv_text, prepared, write
 
 KOREAN = ["안녕하세요", "오늘", "날씨가", "좋네요", "ㅋㅋ", "밥은", "먹었어?"]

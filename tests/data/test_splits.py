@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from orchestrator.data.build.split import hold_out
-from orchestrator.data.formats import data_file
+from orchestrator.data.read.formats import data_file
 from tests.data.preparing import counts, csv_text, labels, numbers_csv, prepared, raw_values, write
 
 SORTED = ["common"] * 160 + ["rare"] * 30 + ["rarest"] * 9 + ["single"]

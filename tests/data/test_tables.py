@@ -13,10 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from orchestrator.data.formats import data_file, parquet
-from orchestrator.data.formats.data_file import DataFile
-from orchestrator.data.tables.names import MOST_COLUMNS
-from orchestrator.data.tables.pieces import MOST_FIELD_BYTES
+from orchestrator.data.read.formats import data_file, parquet
+from orchestrator.data.read.formats.data_file import DataFile
+from orchestrator.data.read.tables.names import MOST_COLUMNS
+from orchestrator.data.read.tables.pieces import MOST_FIELD_BYTES
 from tests.data.preparing import (
     counts,
     csv_text,

@@ -10,7 +10,7 @@ import pytest
 
 from orchestrator.data.build import wide
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.data.formats import data_file
+from orchestrator.data.read.formats import data_file
 from tests.data.preparing import csv_text, everything, labels, prepared, refusal, write
 
 

@@ -12,12 +12,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from orchestrator.devices.quiet import import_tensorflow
 from orchestrator.errors import UserError
-from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import find_run
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import RunInfo
+from orchestrator.runtime.devices.quiet import import_tensorflow
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.lookup import find_run
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.store import RunInfo
 from tests.runs import curve
 
 REQUEST = Path("commands.pickle")
@@ -91,7 +91,7 @@ def answer(mode: str) -> None:
 
 
 def _in_a_fork(command):
-    from tests.scripts import launch
+    from tests.workloads.script import launch
 
     if isinstance(command, Killed):
         done = launch.command(Path.cwd(), *command.arguments, kill_at=command.at_step)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from orchestrator.devices.discovery import visible_gpus
+from orchestrator.runtime.devices.discovery import visible_gpus
 from tests.gpu.machines import RealMachine, StandinMachine
 
 ON_STANDIN = pytest.param("standin", marks=pytest.mark.slow)

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.framework import kernels
 
-from orchestrator.diagnostics.graph import all_nodes
-from orchestrator.training.stepper import TaskStepper
+from orchestrator.analysis.graph import all_nodes
+from orchestrator.engine.stepper import TaskStepper
 
 
 @dataclass

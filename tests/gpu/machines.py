@@ -14,8 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from orchestrator.devices.discovery import mask_for
-from orchestrator.devices.gpu import Gpu
+from orchestrator.runtime.devices.discovery import mask_for
+from orchestrator.runtime.devices.gpu import Gpu
 from tests.gpu.standin.environment import prepend, with_cards
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.tracking import tags
+from orchestrator.store.tracking import tags
 from tests.gpu.commands import in_forks
 from tests.runs import SMALL
 

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from orchestrator.tracking import tags
+from orchestrator.store.tracking import tags
+from tests.jobs.sweeps.processes import trials_of_last_sweep
 from tests.runs import SMALL
-from tests.sweeps.processes import trials_of_last_sweep
 
 # Each trial notes its process, and the memory cap of each GPU that TensorFlow has there.
 HOOK = """

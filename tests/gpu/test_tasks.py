@@ -8,7 +8,7 @@ import tensorflow as tf
 from omegaconf import OmegaConf
 
 from orchestrator.config.compose import compose
-from orchestrator.tracking import tags
+from orchestrator.store.tracking import tags
 from tests.gpu.commands import in_one_process
 from tests.gpu.kernels import on_the_host
 from tests.gpu.tasks import TASKS, WITH_CUDNN, write_task_files

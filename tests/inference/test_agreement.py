@@ -15,8 +15,8 @@ import pandas as pd
 import pytest
 
 import orchestrator
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import import_mlflow
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.store import import_mlflow
 from tests.runs import curves
 from tests.samples import OVERRIDES
 from tests.server import free_port

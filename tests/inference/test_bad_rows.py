@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import orchestrator
-from orchestrator.data.tables import pieces
+from orchestrator.data.read.tables import pieces
 from orchestrator.errors import UserError
 
 # Word and number, too many fields, good, too many, good, word, good, too many.

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from orchestrator.checkpoints.file import read_checkpoint, write_checkpoint
+from orchestrator.store.checkpoints.file import read_checkpoint, write_checkpoint
 
 
 @pytest.mark.parametrize(

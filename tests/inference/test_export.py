@@ -18,7 +18,7 @@ import orchestrator
 from orchestrator.errors import UserError
 from orchestrator.inference.exports import onnx, rewrites
 from orchestrator.inference.exports.registry import FORMATS
-from orchestrator.tracking.store import import_mlflow
+from orchestrator.store.tracking.store import import_mlflow
 from tests.inference.every_task import RUNS, assert_agrees, input_of, write_data
 from tests.runs import SMALL
 

@@ -75,8 +75,8 @@ def test_a_predict_that_fails_does_not_stop_training(capsys):
 
 @pytest.mark.slow
 def test_a_graph_traced_beside_a_gpu_holds_no_device_and_no_cudnn(monkeypatch):
-    from orchestrator.run import execute
-    from orchestrator.training.evaluation import trace_scorer
+    from orchestrator.engine.evaluation import trace_scorer
+    from orchestrator.workloads.configured import execute
 
     def ops(graph):
         return {

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.tracking import tags
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import Query
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.store import Query
 from tests.runs import curves
 
 pytestmark = pytest.mark.slow

@@ -15,11 +15,11 @@ import pytest
 from orchestrator import mounts
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically, write_versioned
-from orchestrator.tracking import presence
-from orchestrator.tracking.recorder import Recorder
-from orchestrator.tracking.run_folder import RunBusy, RunFolder
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import Query
+from orchestrator.store.tracking import presence
+from orchestrator.store.tracking.recorder import Recorder
+from orchestrator.store.tracking.run_folder import RunBusy, RunFolder
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.store import Query
 from tests.runs import curve
 
 

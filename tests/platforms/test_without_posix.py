@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import Query
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.store import Query
 
 SCRIPT = """
 import keras, numpy as np

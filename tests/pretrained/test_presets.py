@@ -20,8 +20,8 @@ from orchestrator.config.identity import identify
 from orchestrator.data.columns.preset_images import PresetImageColumn
 from orchestrator.data.presets.layouts import read_preset
 from orchestrator.errors import UserError
-from orchestrator.run.data import prepare_anew
-from orchestrator.run.provenance import identity_tags
+from orchestrator.runs.provenance import identity_tags
+from orchestrator.workloads.configured.data import prepare_anew
 from tests.tiny_encoders import LENGTH, POSITIONS, TOKENS, own_ids, text_encoder
 
 COMMIT = "c0ffee" + "0" * 34

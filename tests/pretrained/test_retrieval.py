@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 
 from orchestrator.data import hard_negatives
+from orchestrator.data.cache.arrays import ArrayRows, Ragged, offsets_of
 from orchestrator.data.hard_negatives import WithHardNegatives, mine
-from orchestrator.data.store.arrays import ArrayRows, Ragged, offsets_of
 from orchestrator.errors import UserError
 from orchestrator.tasks import ranks
 from orchestrator.tasks.ranks import Ranking, rank_scores

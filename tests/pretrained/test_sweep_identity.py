@@ -1,9 +1,9 @@
 """A sweep's identity includes the files of its pretrained model."""
 
 from orchestrator.config.compose import compose
-from orchestrator.sweeps.data import SharedData
-from orchestrator.tracking import tags
-from orchestrator.tracking.session import open_store
+from orchestrator.jobs.sweeps.data import SharedData
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.session import open_store
 from tests.tiny_encoders import text_encoder
 
 

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 import orchestrator
-from orchestrator.checkpoints.file import read_checkpoint
 from orchestrator.errors import UserError
+from orchestrator.store.checkpoints.file import read_checkpoint
 from tests.runs import assert_resumes_exactly, curves, run_info
 from tests.tiny_encoders import LENGTH, own_ids, text_encoder, token_vectors
 

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from orchestrator.devices.runtime import choose_kernels
+from orchestrator.runtime.devices.runtime import choose_kernels
 from tests.release import record
 from tests.release.project import HERE, json_of, output_of
-from tests.scripts import launch
 from tests.tiny_encoders import text_encoder
+from tests.workloads.script import launch
 
 ARCHIVE = "formats-3"
 _ROWS = "device=cpu trainer.jit=false data.path=rows.csv trainer.batch_size=8 trainer.log_every=3"

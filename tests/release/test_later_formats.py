@@ -9,7 +9,7 @@ import pytest
 from tests.release.comparison import differences
 from tests.release.project import curves, json_of, output_of, run_named, unpack
 from tests.release.samples import ARCHIVE, KILLED, MODELS, answers
-from tests.scripts import launch
+from tests.workloads.script import launch
 
 
 @pytest.fixture

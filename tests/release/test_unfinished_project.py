@@ -9,7 +9,7 @@ from orchestrator.data.columns import numeric
 from tests.release.comparison import differences
 from tests.release.project import SWEEP, SWEEP_NAME, all_runs, curves, output_of, run_named, unpack
 from tests.release.unfinished import ARCHIVE, COMMANDS, named
-from tests.scripts import launch
+from tests.workloads.script import launch
 
 pytestmark = pytest.mark.slow
 OF_THE_MACHINE = re.compile("(hardware|threads|kernels|libraries) was ")

@@ -12,7 +12,7 @@ import numpy as np
 
 from tests.release import record
 from tests.release.project import SWEEP, output_of
-from tests.scripts import launch
+from tests.workloads.script import launch
 
 ARCHIVE = "project-0312c54"
 HOOKS = """import random

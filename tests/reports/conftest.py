@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from orchestrator.tracking import tags
-from orchestrator.tracking.session import open_store
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.session import open_store
 
 
 @pytest.fixture(scope="session")

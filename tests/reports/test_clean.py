@@ -5,14 +5,14 @@ import json
 import numpy as np
 import pytest
 
-from orchestrator.checkpoints.file import Checkpoint
-from orchestrator.checkpoints.folder import Checkpoints, load_choice
 from orchestrator.config.compose import compose
+from orchestrator.data.cache import cache
 from orchestrator.data.prepare import prepare
-from orchestrator.data.store import cache
-from orchestrator.tracking import tags
-from orchestrator.tracking.artifacts import Artifacts, fetch
-from orchestrator.tracking.recorder import Recorder
+from orchestrator.store.checkpoints.file import Checkpoint
+from orchestrator.store.checkpoints.folder import Checkpoints, load_choice
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.artifacts import Artifacts, fetch
+from orchestrator.store.tracking.recorder import Recorder
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from orchestrator.tracking import tags
-from orchestrator.tracking.lookup import find_run
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.lookup import find_run
 
 _SCRIPT = {tags.DATA_FINGERPRINT: "script", tags.VALIDATION_FINGERPRINT: ""}
 # What an older run with a higher score has, and what the newer ones have.

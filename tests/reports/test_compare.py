@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from orchestrator.reports.importance import importances
-from orchestrator.tracking import tags
+from orchestrator.store.tracking import tags
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from orchestrator.reports.comparison import compare
 from orchestrator.reports.lineage import lineage
 from orchestrator.reports.page import comparison_page
 from orchestrator.reports.pictures import confusion_matrix
-from orchestrator.tracking import tags
+from orchestrator.store.tracking import tags
 
 MARKUP = '<img src=x onerror="document.title=1">한국어'
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from rich.cells import cell_len
 
-from orchestrator.tracking import tags
+from orchestrator.store.tracking import tags
 
 
 def names(result):

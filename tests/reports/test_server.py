@@ -2,8 +2,8 @@ import pytest
 
 from orchestrator.reports.page import comparison_page
 from orchestrator.reports.ui import running_server
-from orchestrator.tracking.session import open_store
-from orchestrator.tracking.store import Query
+from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.store import Query
 
 
 @pytest.mark.slow

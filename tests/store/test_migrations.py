@@ -8,10 +8,10 @@ import pytest
 
 from orchestrator.config.compose import compose
 from orchestrator.config.user_code import import_object
+from orchestrator.engine.build import _make_task
+from orchestrator.engine.python_state.global_generators import restore_generators
 from orchestrator.errors import UserError
 from orchestrator.store import migrations
-from orchestrator.training.build import _make_task
-from orchestrator.training.global_generators import restore_generators
 
 FIRST_RELEASE = {"orchestrator.format": "1"}
 REGRESSION = "orchestrator.tasks.regression.Regression"

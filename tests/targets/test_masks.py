@@ -7,8 +7,8 @@ from sklearn import metrics
 
 from orchestrator.config.compose import compose
 from orchestrator.data.prepare import prepare
-from orchestrator.training.build import build_task
-from orchestrator.training.evaluation import as_tensors
+from orchestrator.engine.build import build_task
+from orchestrator.engine.evaluation import as_tensors
 from tests.targets.used import picture, served, trained
 
 MASKS = ["+experiment=images", "data.path=set", "data.target_kind=mask", "model.filters=[6,6]"]

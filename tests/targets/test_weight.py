@@ -5,8 +5,8 @@ import tensorflow as tf
 
 from orchestrator.config.compose import compose
 from orchestrator.data.prepare import prepare
-from orchestrator.training.build import build_task
-from orchestrator.training.evaluation import as_tensors
+from orchestrator.engine.build import build_task
+from orchestrator.engine.evaluation import as_tensors
 from tests.targets.used import served, trained
 
 WEIGHTED = ["+experiment=table", "data.path=rows.csv", "data.target=y", "data.weight=w"]

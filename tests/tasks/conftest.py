@@ -5,8 +5,8 @@ import tensorflow as tf
 from orchestrator.config.compose import compose
 from orchestrator.data.negatives import with_negatives
 from orchestrator.data.prepare import prepare
-from orchestrator.training.build import build_task
-from orchestrator.training.evaluation import as_tensors
+from orchestrator.engine.build import build_task
+from orchestrator.engine.evaluation import as_tensors
 from tests.samples import write_samples
 
 

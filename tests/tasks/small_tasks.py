@@ -4,14 +4,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.data.cache.arrays import ArrayRows
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.numeric import NumberTarget, VectorColumn
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.data.store.arrays import ArrayRows
+from orchestrator.engine.evaluation import as_tensors
 from orchestrator.tasks.base import TaskSetup
 from orchestrator.tasks.sums import split_measures
-from orchestrator.training.evaluation import as_tensors
 
 ROWS = 24
 X = np.random.default_rng(0).normal(size=(ROWS, 4)).astype("float32")

@@ -5,9 +5,9 @@ import pytest
 import tensorflow as tf
 
 import orchestrator
+from orchestrator.engine.evaluation import trace_scorer
 from orchestrator.tasks import metric_totals
 from orchestrator.tasks.classification import Classification
-from orchestrator.training.evaluation import trace_scorer
 from tests.tasks.small_tasks import ROWS, build, dense, scores
 
 CLASSES = 150

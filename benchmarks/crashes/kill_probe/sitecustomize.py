@@ -66,14 +66,14 @@ def _forget_logged_steps(*_):
 
 # Faults that the campaign must notice.
 PLANTS = {
-    "optimizer": ("orchestrator.training.state", "TrainingState.restore", _forget_optimizer),
-    "doubled": ("orchestrator.tracking.delivery", "Delivery._steps_of", _forget_logged_steps),
+    "optimizer": ("orchestrator.engine.state", "TrainingState.restore", _forget_optimizer),
+    "doubled": ("orchestrator.store.tracking.delivery", "Delivery._steps_of", _forget_logged_steps),
 }
 WRAPPED = [
-    ("orchestrator.diagnostics.clock", "TimeLedger._switch_to", _switch_phase),
-    ("orchestrator.training.loop", "Loop.run", _marking(STAGE, IN_LOOP, AFTER_LOOP)),
-    ("orchestrator.training.loop", "Loop._advance", _count_steps),
-    ("orchestrator.checkpoints.folder", "Checkpoints._write", _marking(IS_WRITING, 1, 0)),
+    ("orchestrator.runtime.clock", "TimeLedger._switch_to", _switch_phase),
+    ("orchestrator.engine.loop", "Loop.run", _marking(STAGE, IN_LOOP, AFTER_LOOP)),
+    ("orchestrator.engine.loop", "Loop._advance", _count_steps),
+    ("orchestrator.store.checkpoints.folder", "Checkpoints._write", _marking(IS_WRITING, 1, 0)),
 ]
 
 if __name__ == "sitecustomize":  # and not where the campaign imports it for its names

@@ -8,6 +8,7 @@ import numpy as np
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.build.plan import Plan
+from orchestrator.data.cache.arrays import Ragged, map_array
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.preprocessor import Preprocessor
@@ -18,7 +19,6 @@ from orchestrator.data.dataset import mapped_arrays
 from orchestrator.data.fields import input_fields
 from orchestrator.data.presets.preset import Preset
 from orchestrator.data.presets.tokenizer import PresetTokenizer
-from orchestrator.data.store.arrays import Ragged, map_array
 from orchestrator.errors import UserError
 from orchestrator.terminal import listed
 

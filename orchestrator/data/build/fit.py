@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 
 from orchestrator.data.build.job import TEST, TRAIN, Job, with_rows
 from orchestrator.data.build.plan import Plan
+from orchestrator.data.cache.arrays import mixed, offsets_of
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.numeric import Standardised
 from orchestrator.data.columns.target import Target
 from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer, count_words, train_tokenizer
-from orchestrator.data.store.arrays import mixed, offsets_of
-from orchestrator.data.tables.arrays import as_text
-from orchestrator.data.tables.pieces import CountedPiece
+from orchestrator.data.read.tables.arrays import as_text
+from orchestrator.data.read.tables.pieces import CountedPiece
 
 VOCABULARY_ROWS = 100_000
 # Of large data, the vocabulary's rows come from the starts of this many pieces, so that little is read twice.

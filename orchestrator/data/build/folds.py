@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from orchestrator.data.build.job import Job, with_rows
+from orchestrator.data.cache.arrays import mixed
 from orchestrator.data.dataset import SET_ASIDE_FILE
-from orchestrator.data.store.arrays import mixed
-from orchestrator.data.tables.pieces import CountedPiece
+from orchestrator.data.read.tables.pieces import CountedPiece
 from orchestrator.errors import UserError
 from orchestrator.terminal import count
 

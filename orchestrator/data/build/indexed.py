@@ -12,13 +12,13 @@ import pyarrow as pa
 from orchestrator.config.data import DataSettings
 from orchestrator.data.build.job import TRAIN, VALIDATION
 from orchestrator.data.build.split import hold_out
+from orchestrator.data.cache.arrays import ArrayRows, mixed
 from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import SPLITS, Batch, Rows
-from orchestrator.data.sources.function import items_table
-from orchestrator.data.sources.function_call import hashes_of
-from orchestrator.data.store.arrays import ArrayRows, mixed
-from orchestrator.data.tables.pieces import Chunk, Origin
+from orchestrator.data.read.sources.function import items_table
+from orchestrator.data.read.sources.function_call import hashes_of
+from orchestrator.data.read.tables.pieces import Chunk, Origin
 from orchestrator.errors import UserError
 
 SAMPLE_ROWS = 1000

@@ -16,15 +16,15 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.cluster import ray_job
 from orchestrator.config.data import DataSettings
 from orchestrator.config.user_code import code_root, user_modules, user_root
+from orchestrator.data.cache.arrays import offsets_of
 from orchestrator.data.progress import ProgressBar
-from orchestrator.data.sources.watch import Seen
-from orchestrator.data.store.arrays import offsets_of
-from orchestrator.data.tables.pieces import BadRow, Chunk, CountedPiece, Findings, ReadOptions
-from orchestrator.devices.budget import usable_cores
+from orchestrator.data.read.sources.watch import Seen
+from orchestrator.data.read.tables.pieces import BadRow, Chunk, CountedPiece, Findings, ReadOptions
 from orchestrator.errors import OrchestratorError, UserError
+from orchestrator.runtime.cluster import ray_job
+from orchestrator.runtime.devices.budget import usable_cores
 
 Result = TypeVar("Result")
 # A row's role: the index of its split, or why it is in none.
@@ -53,7 +53,7 @@ class Workers(ExitStack):
         if self._always:
             self.start()
         if self._address:
-            from orchestrator.cluster.remote import require_shared_storage
+            from orchestrator.runtime.cluster.remote import require_shared_storage
 
             require_shared_storage(self._ray, [cache_dir], inputs)
 
@@ -80,7 +80,7 @@ class Workers(ExitStack):
 
     def _connect(self) -> None:
         if self._ray is None and (self._count > 1 or self._address):
-            from orchestrator.cluster.session import connect
+            from orchestrator.runtime.cluster.session import connect
 
             modules = user_modules(self._user_code)
             # Other nodes of a Slurm job may not see the data: it is often copied to this one's disk.

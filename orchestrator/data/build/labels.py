@@ -13,10 +13,10 @@ import pyarrow.compute as pc
 from orchestrator.data.build.job import TEST, TRAIN, Job
 from orchestrator.data.columns.labels import ClassTarget, counted
 from orchestrator.data.fields import SPLITS
-from orchestrator.data.tables import names
-from orchestrator.data.tables.arrays import trimmed
-from orchestrator.data.tables.names import tidy
-from orchestrator.data.tables.pieces import CountedPiece, Origin
+from orchestrator.data.read.tables import names
+from orchestrator.data.read.tables.arrays import trimmed
+from orchestrator.data.read.tables.names import tidy
+from orchestrator.data.read.tables.pieces import CountedPiece, Origin
 from orchestrator.errors import UserError
 from orchestrator.terminal import listed
 

@@ -7,8 +7,8 @@ from orchestrator.data.build.job import Job, with_rows
 from orchestrator.data.build.plan import column_names, survey
 from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.numeric import Parsed
-from orchestrator.data.tables import names
-from orchestrator.data.tables.pieces import BadRow, CountedPiece
+from orchestrator.data.read.tables import names
+from orchestrator.data.read.tables.pieces import BadRow, CountedPiece
 from orchestrator.errors import UserError
 
 

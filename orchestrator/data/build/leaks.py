@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
+from orchestrator.data.cache.arrays import map_array
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import mapped_arrays
 from orchestrator.data.fields import TARGET
-from orchestrator.data.store.arrays import map_array
 from orchestrator.terminal import listed
 
 _SAMPLE_ROWS, _LEAST_ROWS, _SAMPLE_IMAGES = 2000, 30, 64

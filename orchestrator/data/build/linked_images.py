@@ -11,13 +11,13 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.data.build.job import TEST, Job, with_rows
+from orchestrator.data.cache import cache
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.images import paths_in
-from orchestrator.data.sources.files import File
-from orchestrator.data.sources.fingerprint import digest_of, fingerprint
-from orchestrator.data.store import cache
-from orchestrator.data.tables.image_paths import local_path, located
-from orchestrator.data.tables.pieces import CountedPiece
+from orchestrator.data.read.sources.files import File
+from orchestrator.data.read.sources.fingerprint import digest_of, fingerprint
+from orchestrator.data.read.tables.image_paths import local_path, located
+from orchestrator.data.read.tables.pieces import CountedPiece
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 

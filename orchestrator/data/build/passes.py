@@ -22,19 +22,19 @@ from orchestrator.data.build.read import read_pieces, run_transform
 from orchestrator.data.build.split import split_rows
 from orchestrator.data.build.wide import join_wide_pieces
 from orchestrator.data.build.write import write_store
+from orchestrator.data.cache import cache
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.target import Target
 from orchestrator.data.columns.text import TextColumn, Tokenizer
 from orchestrator.data.dataset import SET_ASIDE_FILE, Report, rows_digest
 from orchestrator.data.presets.preset import Preset
-from orchestrator.data.sources.files import File
-from orchestrator.data.sources.fingerprint import digest_of, file_digest, file_states
-from orchestrator.data.sources.function_call import SourceCall
-from orchestrator.data.sources.layouts.listing import Parts
-from orchestrator.data.sources.side_files import OwnCode, SideFiles
-from orchestrator.data.sources.source import Source
-from orchestrator.data.store import cache
-from orchestrator.data.tables.pieces import ReadOptions, StagedPiece
+from orchestrator.data.read.sources.files import File
+from orchestrator.data.read.sources.fingerprint import digest_of, file_digest, file_states
+from orchestrator.data.read.sources.function_call import SourceCall
+from orchestrator.data.read.sources.layouts.listing import Parts
+from orchestrator.data.read.sources.side_files import OwnCode, SideFiles
+from orchestrator.data.read.sources.source import Source
+from orchestrator.data.read.tables.pieces import ReadOptions, StagedPiece
 from orchestrator.errors import UserError
 from orchestrator.files import UNFINISHED_SUFFIX, sync_folder, unfinished_name, write_versioned
 

@@ -18,10 +18,10 @@ from orchestrator.data.columns.target import Target
 from orchestrator.data.columns.target_types import TARGET_TYPES
 from orchestrator.data.columns.text import TextColumn
 from orchestrator.data.columns.weight import WeightColumn
-from orchestrator.data.sources.source import user_function
-from orchestrator.data.tables import names
-from orchestrator.data.tables.arrays import IMAGE, LABEL
-from orchestrator.data.tables.pieces import CountedPiece
+from orchestrator.data.read.sources.source import user_function
+from orchestrator.data.read.tables import names
+from orchestrator.data.read.tables.arrays import IMAGE, LABEL
+from orchestrator.data.read.tables.pieces import CountedPiece
 from orchestrator.errors import UserError
 from orchestrator.terminal import listed
 

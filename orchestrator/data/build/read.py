@@ -10,16 +10,16 @@ from pathlib import Path
 
 from orchestrator.data.build.job import Job
 from orchestrator.data.build.plan import column_names, survey
+from orchestrator.data.cache.cache import require_room
 from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.transform import Transform
 from orchestrator.data.fields import SPLITS
-from orchestrator.data.formats.data_file import BLOCK_BYTES
 from orchestrator.data.progress import ProgressBar
-from orchestrator.data.sources.layouts.listing import Parts
-from orchestrator.data.sources.side_files import SideFiles
-from orchestrator.data.sources.watch import Seen, watching
-from orchestrator.data.store.cache import require_room
-from orchestrator.data.tables.pieces import (
+from orchestrator.data.read.formats.data_file import BLOCK_BYTES
+from orchestrator.data.read.sources.layouts.listing import Parts
+from orchestrator.data.read.sources.side_files import SideFiles
+from orchestrator.data.read.sources.watch import Seen, watching
+from orchestrator.data.read.tables.pieces import (
     PIECE_ROWS,
     Chunk,
     CountedPiece,
@@ -29,7 +29,7 @@ from orchestrator.data.tables.pieces import (
     memory_pieces,
     stage,
 )
-from orchestrator.data.tables.totals import find_totals, totals_warnings
+from orchestrator.data.read.tables.totals import find_totals, totals_warnings
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 

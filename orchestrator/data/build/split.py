@@ -13,13 +13,13 @@ from orchestrator.data.build.folds import rows_of_fold
 from orchestrator.data.build.job import BEYOND_LIMIT, SET_ASIDE, TEST, TRAIN, VALIDATION, Job
 from orchestrator.data.build.labels import require_learnable, without_stray_punctuation
 from orchestrator.data.build.latest import latest_rows
+from orchestrator.data.cache.arrays import mixed, row_hashes
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.labels import ClassTarget, counted
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import SPLITS
-from orchestrator.data.store.arrays import mixed, row_hashes
-from orchestrator.data.tables.arrays import text_bytes, trimmed
-from orchestrator.data.tables.pieces import BadRow, CountedPiece
+from orchestrator.data.read.tables.arrays import text_bytes, trimmed
+from orchestrator.data.read.tables.pieces import BadRow, CountedPiece
 from orchestrator.errors import UserError
 from orchestrator.terminal import count
 

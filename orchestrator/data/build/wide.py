@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from orchestrator.data.build.job import Job
-from orchestrator.data.tables.pieces import Chunk, CountedPiece, batched
+from orchestrator.data.read.tables.pieces import Chunk, CountedPiece, batched
 
 WIDE_COLUMNS = 500
 # A joined chunk ends once it has either.

@@ -16,14 +16,14 @@ import numpy as np
 from orchestrator.data.build.job import TEST, TRAIN, VALIDATION, Job, with_rows
 from orchestrator.data.build.joined import HASHES, RECEIPT, ROLES, JoinedPieces
 from orchestrator.data.build.split import shared_rows
+from orchestrator.data.cache.arrays import Ragged, map_array, row_hashes
+from orchestrator.data.cache.cache import require_room
 from orchestrator.data.columns.base import Oddities
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import array_files, stored_type
 from orchestrator.data.fields import SPLITS, input_fields
-from orchestrator.data.sources.fingerprint import digest_of
-from orchestrator.data.store.arrays import Ragged, map_array, row_hashes
-from orchestrator.data.store.cache import require_room
-from orchestrator.data.tables.pieces import BadRow, CountedPiece
+from orchestrator.data.read.sources.fingerprint import digest_of
+from orchestrator.data.read.tables.pieces import BadRow, CountedPiece
 from orchestrator.errors import UserError
 from orchestrator.files import unfinished_name
 from orchestrator.terminal import count, note

@@ -12,7 +12,7 @@ from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.lists import ArrayColumn
 from orchestrator.data.columns.target import Target
 from orchestrator.data.fields import Field
-from orchestrator.data.tables.arrays import reasons
+from orchestrator.data.read.tables.arrays import reasons
 from orchestrator.errors import UserError
 
 

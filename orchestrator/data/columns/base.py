@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.data.cache.arrays import Ragged
 from orchestrator.data.fields import Field
-from orchestrator.data.store.arrays import Ragged
-from orchestrator.data.tables.arrays import shown
-from orchestrator.data.tables.pieces import Chunk
+from orchestrator.data.read.tables.arrays import shown
+from orchestrator.data.read.tables.pieces import Chunk
 from orchestrator.terminal import count
 
 _by_row: ContextVar[dict[int, list[str]] | None] = ContextVar("oddities by row", default=None)

@@ -8,12 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.data.cache.arrays import row_hashes
 from orchestrator.data.columns.date_text import forms_in, is_date, read_dates
 from orchestrator.data.columns.lists import LIST_TEXT, read_lists
 from orchestrator.data.columns.number_text import read_numbers
-from orchestrator.data.formats.data_file import is_image
-from orchestrator.data.store.arrays import row_hashes
-from orchestrator.data.tables.arrays import (
+from orchestrator.data.read.formats.data_file import is_image
+from orchestrator.data.read.tables.arrays import (
     as_text,
     flags,
     is_list,
@@ -26,7 +26,7 @@ from orchestrator.data.tables.arrays import (
     text_bytes,
     trimmed,
 )
-from orchestrator.data.tables.pieces import Chunk
+from orchestrator.data.read.tables.pieces import Chunk
 
 # Distinct values are counted up to here, and compared with at most as many rows.
 MOST_DISTINCT = 50_000

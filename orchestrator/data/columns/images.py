@@ -15,10 +15,10 @@ from PIL import Image, ImageOps
 
 from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.fields import Field
-from orchestrator.data.formats.data_file import LFS_POINTER
-from orchestrator.data.tables.arrays import is_list, is_tensor, tensor_values
-from orchestrator.data.tables.image_paths import local_path, located
-from orchestrator.data.tables.pieces import Chunk
+from orchestrator.data.read.formats.data_file import LFS_POINTER
+from orchestrator.data.read.tables.arrays import is_list, is_tensor, tensor_values
+from orchestrator.data.read.tables.image_paths import local_path, located
+from orchestrator.data.read.tables.pieces import Chunk
 
 MOST_PIXELS = 150_000_000
 LARGEST_OWN_SIZE = 256

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.tables.arrays import flags, is_list, is_tensor, matches, trimmed
-from orchestrator.data.tables.pieces import Chunk
+from orchestrator.data.read.tables.arrays import flags, is_list, is_tensor, matches, trimmed
+from orchestrator.data.read.tables.pieces import Chunk
 
 _ITEMS = pa.large_list(pa.large_string())
 _ITEM = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|-?\d+(?:\.\d*)?)"""

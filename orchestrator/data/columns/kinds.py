@@ -16,7 +16,7 @@ from orchestrator.data.columns.labels import MOST_CATEGORIES, MOST_CODES, Catego
 from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
 from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, VectorColumn
 from orchestrator.data.columns.text import TextColumn
-from orchestrator.data.tables.header import ROW_NAMES
+from orchestrator.data.read.tables.header import ROW_NAMES
 from orchestrator.errors import UserError
 
 # With no more distinct values than this, a column is a set of categories, however few rows it has.

@@ -22,8 +22,8 @@ from orchestrator.data.columns.target import (
     side_by_side,
 )
 from orchestrator.data.fields import Field
-from orchestrator.data.tables.arrays import reasons, shown, trimmed
-from orchestrator.data.tables.pieces import Chunk
+from orchestrator.data.read.tables.arrays import reasons, shown, trimmed
+from orchestrator.data.read.tables.pieces import Chunk
 
 _SEPARATORS = ("|", ";", ",", " ")
 _FLAGS = dict.fromkeys(("0", "0.", "0.0", "false", "no"), 0) | dict.fromkeys(

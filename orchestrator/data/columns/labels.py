@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.lists import read_lists
 from orchestrator.data.fields import Field
-from orchestrator.data.tables.arrays import as_text, is_list, is_number, is_tensor, reasons, shown
-from orchestrator.data.tables.names import narrow, tidy
+from orchestrator.data.read.tables.arrays import as_text, is_list, is_number, is_tensor, reasons, shown
+from orchestrator.data.read.tables.names import narrow, tidy
 from orchestrator.errors import UserError
 from orchestrator.terminal import count, listed
 

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.data.cache.arrays import Ragged, id_type, offsets_of
 from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.fields import UNKNOWN, Field
-from orchestrator.data.store.arrays import Ragged, id_type, offsets_of
-from orchestrator.data.tables.arrays import (
+from orchestrator.data.read.tables.arrays import (
     flags,
     is_list,
     is_number,

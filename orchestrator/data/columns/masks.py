@@ -15,9 +15,9 @@ from orchestrator.data.columns.images import ImageColumn, Unreadable
 from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.target import PREDICTION, Columns, LabelledTarget, side_by_side
 from orchestrator.data.fields import Field
-from orchestrator.data.tables.arrays import is_tensor, tensor_values
-from orchestrator.data.tables.image_paths import located
-from orchestrator.data.tables.pieces import Chunk
+from orchestrator.data.read.tables.arrays import is_tensor, tensor_values
+from orchestrator.data.read.tables.image_paths import located
+from orchestrator.data.read.tables.pieces import Chunk
 from orchestrator.errors import UserError
 
 MOST_CLASSES = 256

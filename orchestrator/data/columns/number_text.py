@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.tables.arrays import as_text, flags, is_number, matches, present_text, text_bytes
+from orchestrator.data.read.tables.arrays import as_text, flags, is_number, matches, present_text, text_bytes
 
 # Squares of larger numbers overflow, and no measurement is that large.
 _LARGEST = 1e150

@@ -12,7 +12,7 @@ from orchestrator.data.columns.date_text import DAY, read_dates
 from orchestrator.data.columns.lists import read_lists
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.fields import Field
-from orchestrator.data.tables.arrays import reasons, shown, trimmed
+from orchestrator.data.read.tables.arrays import reasons, shown, trimmed
 
 
 @dataclass(frozen=True)

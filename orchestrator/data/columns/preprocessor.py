@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from orchestrator.data.cache.arrays import ArrayRows, Arrays
 from orchestrator.data.columns.base import Column, Encoded, Oddities, report_rows
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.lists import ArrayColumn
@@ -24,11 +25,10 @@ from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer
 from orchestrator.data.columns.transform import Transform
 from orchestrator.data.fields import TARGET, WEIGHT, Field, input_fields
 from orchestrator.data.presets.preset import Preset
-from orchestrator.data.sources import raw_input
-from orchestrator.data.store.arrays import ArrayRows, Arrays
-from orchestrator.data.tables import names
-from orchestrator.data.tables.pieces import BadRow, Chunk, Origin, ReadOptions, numbered
-from orchestrator.data.tables.typed import flat_table
+from orchestrator.data.read.sources import raw_input
+from orchestrator.data.read.tables import names
+from orchestrator.data.read.tables.pieces import BadRow, Chunk, Origin, ReadOptions, numbered
+from orchestrator.data.read.tables.typed import flat_table
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically, write_versioned
 from orchestrator.store import migrations

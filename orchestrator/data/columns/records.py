@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.tables.pieces import BadRow, Chunk
+from orchestrator.data.read.tables.pieces import BadRow, Chunk
 from orchestrator.errors import UserError
 
 

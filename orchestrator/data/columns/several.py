@@ -24,9 +24,9 @@ from orchestrator.data.columns.target import (
     side_by_side,
 )
 from orchestrator.data.fields import Field
-from orchestrator.data.tables.arrays import reasons
-from orchestrator.data.tables.names import find
-from orchestrator.data.tables.pieces import Chunk
+from orchestrator.data.read.tables.arrays import reasons
+from orchestrator.data.read.tables.names import find
+from orchestrator.data.read.tables.pieces import Chunk
 from orchestrator.errors import UserError
 from orchestrator.terminal import listed
 

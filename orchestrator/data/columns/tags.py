@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.data.cache.arrays import Ragged, id_type, offsets_of
 from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.items import lengths_of, read_items, with_label_names
 from orchestrator.data.columns.kinds import Planner
@@ -17,10 +18,9 @@ from orchestrator.data.columns.labels import counted, spellings
 from orchestrator.data.columns.target import PREDICTION, Columns, LabelledTarget, label_lists, side_by_side
 from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer
 from orchestrator.data.fields import Field
-from orchestrator.data.store.arrays import Ragged, id_type, offsets_of
-from orchestrator.data.tables.arrays import reasons
-from orchestrator.data.tables.names import folded
-from orchestrator.data.tables.pieces import Chunk
+from orchestrator.data.read.tables.arrays import reasons
+from orchestrator.data.read.tables.names import folded
+from orchestrator.data.read.tables.pieces import Chunk
 from orchestrator.errors import UserError
 from orchestrator.terminal import count, listed
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.labels import ClassTarget
-from orchestrator.data.tables.pieces import Chunk
+from orchestrator.data.read.tables.pieces import Chunk
 from orchestrator.errors import UserError
 
 Columns = dict[str, np.ndarray]

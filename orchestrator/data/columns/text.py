@@ -20,14 +20,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import sentencepiece
 
+from orchestrator.data.cache.arrays import Ragged, id_type, offsets_of
 from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.lists import cut_remark
 from orchestrator.data.columns.words import WordMemory
 from orchestrator.data.fields import END, PAD, START, UNKNOWN, Field
 from orchestrator.data.presets.tokenizer import PresetTokenizer
-from orchestrator.data.store.arrays import Ragged, id_type, offsets_of
-from orchestrator.data.tables.arrays import as_text, matches, reasons
-from orchestrator.data.tables.pieces import MOST_FIELD_BYTES
+from orchestrator.data.read.tables.arrays import as_text, matches, reasons
+from orchestrator.data.read.tables.pieces import MOST_FIELD_BYTES
 from orchestrator.errors import UserError
 
 # No subword is nearly this long, so the rest of a long text need not be tokenised just to be cut.

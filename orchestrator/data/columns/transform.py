@@ -9,11 +9,11 @@ import pyarrow as pa
 
 from orchestrator.config.user_code import import_object
 from orchestrator.data.columns.number_text import read_numbers
-from orchestrator.data.tables import names
-from orchestrator.data.tables.arrays import shown, table_of
-from orchestrator.data.tables.pieces import Chunk
-from orchestrator.devices.import_hook import quiet_imports
+from orchestrator.data.read.tables import names
+from orchestrator.data.read.tables.arrays import shown, table_of
+from orchestrator.data.read.tables.pieces import Chunk
 from orchestrator.errors import UserError
+from orchestrator.runtime.devices.import_hook import quiet_imports
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.number_text import read_numbers
 from orchestrator.data.fields import Field
-from orchestrator.data.tables.arrays import shown
+from orchestrator.data.read.tables.arrays import shown
 from orchestrator.errors import UserError
 
 

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.store.arrays import Ragged, offsets_of
-from orchestrator.data.tables.arrays import text_bytes
+from orchestrator.data.cache.arrays import Ragged, offsets_of
+from orchestrator.data.read.tables.arrays import text_bytes
 
 KEY_BYTES = 16
 FIRST_SLOTS, MOST_SLOTS = 2**16, 2**21

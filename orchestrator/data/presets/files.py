@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.compat.keras_hub_presets import kaggle_handles
-from orchestrator.data.formats.data_file import LFS_POINTER
+from orchestrator.data.read.formats.data_file import LFS_POINTER
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.terminal import warn
 

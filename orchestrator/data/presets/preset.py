@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from orchestrator.data.presets.tokenizer import PresetTokenizer
-from orchestrator.data.sources.fingerprint import digest_of
+from orchestrator.data.read.sources.fingerprint import digest_of
 
 POOLINGS = ("mean", "cls", "max")
 

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from orchestrator.data.cache.arrays import Ragged, id_type, offsets_of
 from orchestrator.data.presets.files import require_libraries
-from orchestrator.data.store.arrays import Ragged, id_type, offsets_of
-from orchestrator.devices.heap import trim_heap
+from orchestrator.runtime.devices.heap import trim_heap
 
 _TEXTS_AT_ONCE = 4096
 

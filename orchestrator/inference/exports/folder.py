@@ -9,16 +9,16 @@ from pathlib import Path
 import tensorflow as tf
 import yaml
 
-from orchestrator.checkpoints.file import write_checkpoint
 from orchestrator.data.fields import Batch, Rows
 from orchestrator.destinations import new_folder
-from orchestrator.devices.quiet import hidden_messages
 from orchestrator.errors import OrchestratorError, UserError
 from orchestrator.inference.exports.format import ExportFormat, NotConvertible, Written
 from orchestrator.inference.mlflow_model import SERVING_LIBRARIES, write_description
 from orchestrator.inference.model_files import CONFIG, DATA, GRAPH, KERAS_CONFIG, WEIGHTS, write_parts
 from orchestrator.inference.original import Agreement, Mismatch, Original
 from orchestrator.inference.runtime import cause_of
+from orchestrator.runtime.devices.quiet import hidden_messages
+from orchestrator.store.checkpoints.file import write_checkpoint
 from orchestrator.terminal import count, note, warn
 
 _PACKAGE = Path(__file__).parents[2]

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from orchestrator.data.fields import Batch
-from orchestrator.devices.quiet import hidden_messages, import_tensorflow
 from orchestrator.errors import UserError
 from orchestrator.inference.exports.format import ExportFormat, NotConvertible, Written
 from orchestrator.inference.outputs import joined
 from orchestrator.inference.runtime import Options, cause_of, typed_inputs
+from orchestrator.runtime.devices.quiet import hidden_messages, import_tensorflow
 
 if TYPE_CHECKING:
     from orchestrator.inference.original import Original

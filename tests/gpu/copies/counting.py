@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from unittest import mock
 
-from orchestrator.training.cadence import Cadence
+from orchestrator.engine.cadence import Cadence
 
 Counts = dict[str, float]
 Train = Callable[[int], object]  # trains for this many steps

@@ -9,10 +9,10 @@ from unittest import mock
 import numpy as np
 
 import orchestrator
-from orchestrator.training.callbacks.profiler import SlowdownWatch
-from orchestrator.training.loop import Loop
-from orchestrator.training.progress import Diverged
-from orchestrator.training.stepper import TaskStepper
+from orchestrator.engine.callbacks.profiler import SlowdownWatch
+from orchestrator.engine.loop import Loop
+from orchestrator.engine.progress import Diverged
+from orchestrator.engine.stepper import TaskStepper
 from tests.gpu.copies import peers
 from tests.gpu.copies.counting import BATCH_SIZE, Counts, count_engine
 from tests.tiny_encoders import text_encoder

@@ -1,0 +1,1 @@
+"""Find a source's files, and read them into tables."""

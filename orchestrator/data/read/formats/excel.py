@@ -1,0 +1,77 @@
+"""Excel workbooks."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+from python_calamine import CalamineWorkbook
+
+from orchestrator.data.read.formats.data_file import DataFile, Part, refusing_damage
+from orchestrator.data.read.tables.arrays import cell_text, cells_to_arrow
+from orchestrator.data.read.tables.header import HEAD_ROWS, find_header
+from orchestrator.data.read.tables.names import header_names
+from orchestrator.data.read.tables.pieces import Chunk, memory_pieces
+from orchestrator.errors import UserError, did_you_mean
+
+
+def recognises(file: DataFile) -> bool:
+    is_workbook = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}.intersection(file.zip_members())
+    return bool(is_workbook) or file.start.startswith(b"\xd0\xcf\x11\xe0")
+
+
+def read(source: DataFile) -> Iterator[Part]:
+    file, options = source.name, source.options
+    sheets = _read_sheets(source.path, file, options.sheet)
+    headers = {
+        sheet: find_header([list(map(cell_text, row)) for row in rows[:HEAD_ROWS]], file, options)
+        for sheet, rows in sheets.items()
+    }
+    sheet = max(headers, key=lambda sheet: (headers[sheet].hits, len(headers[sheet].cells) > 1))
+    header, rows = headers[sheet], sheets[sheet]
+    header.require_names(file)
+    remark = header.remark(file)
+    if len(sheets) > 1:
+        remark += f" {file}: read the sheet {sheet}, one of {len(sheets)}; data.sheet chooses another."
+    names = header_names(header.cells, file, options.wanted)
+    if len(names) != len(rows[0]):
+        raise UserError(
+            f"{file} has {len(rows[0])} columns, and data.columns names {len(names)}.\n"
+            "Give it one name for each column."
+        )
+    origin = source.origin(remark=remark.strip(), spreadsheet=True)
+    kept = list(range(header.end, len(rows)))
+    if not origin.keeps_empty_rows:
+        kept = [index for index in kept if _holds_anything(rows[index])]
+    elif len(names) > 1:  # in a lone column, a sheet has no other way to hold an empty cell
+        kept = [index for index in kept if any(cell != "" for cell in rows[index])]
+    columns = [
+        cells_to_arrow([None if rows[index][column] == "" else rows[index][column] for index in kept])
+        for column in range(len(names))
+    ]
+    positions = pa.array([index + 1 for index in kept], pa.int64())
+    yield None, memory_pieces(Chunk(pa.table(columns, names), origin, positions))
+
+
+def _read_sheets(path: Path, file: str, chosen: str | None) -> dict[str, list[list[Any]]]:
+    with (
+        refusing_damage(f"{file} cannot be read as a workbook", "Save it again as .xlsx or CSV."),
+        path.open("rb") as stream,
+        CalamineWorkbook.from_filelike(stream) as book,
+    ):
+        if chosen is not None and chosen not in book.sheet_names:
+            raise UserError(f"{file} has no sheet {chosen}. {did_you_mean(chosen, book.sheet_names)}")
+        sheets = {}
+        for name in book.sheet_names if chosen is None else [chosen]:
+            sheet = book.get_sheet_by_name(name)
+            rows = sheet.to_python()
+            if sheet.start and any(map(_holds_anything, rows)):
+                # Blank rows in place of those above the table keep the sheet's own row numbers.
+                sheets[name] = [[""] * len(rows[0])] * sheet.start[0] + rows
+    if not sheets:
+        raise UserError(f"{file} is empty.")
+    return sheets
+
+
+def _holds_anything(row: list[Any]) -> bool:
+    return any(not isinstance(cell, str) or cell.strip() for cell in row)

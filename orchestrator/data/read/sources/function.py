@@ -1,0 +1,242 @@
+"""What a `data.source` function of the user's may return, as pieces."""
+
+import copy
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from orchestrator.compat.tf_data import last_batch_size
+from orchestrator.config.user_code import import_object
+from orchestrator.data.read.tables.arrays import (
+    IMAGE,
+    LABEL,
+    by_column,
+    is_number,
+    is_table,
+    is_tensor,
+    looks_like_images,
+    table_of,
+    to_arrow,
+)
+from orchestrator.data.read.tables.pieces import (
+    CHUNK_ROWS,
+    PIECE_BYTES,
+    Origin,
+    Piece,
+    memory_pieces,
+    numbered,
+    rows_within,
+)
+from orchestrator.data.read.tables.split_names import SPLIT_WORDS
+from orchestrator.errors import UserError
+
+# What tf.data.Dataset.cardinality() gives for a data set that repeats for ever.
+_ENDLESS = -1
+_KERAS_SPLITS = {2: ("train", "test"), 3: ("train", "validation", "test")}
+
+
+def call_source(name: str, path: str | None, named: Mapping[str, Any]) -> dict[str, Any]:
+    """What the function returns for each split. It gets `data.path` if that is set, and `named`."""
+    source = import_object(name)
+    if callable(source):
+        arguments = [path] if path else []
+        try:
+            inspect.signature(source).bind(*arguments, **named)
+        except TypeError as error:
+            if named:
+                given = ", ".join(["data.path"] * bool(path) + list(named))
+                raise UserError(
+                    f"data.source={name} cannot be called with {given}: {error}.\n"
+                    f"It takes {inspect.signature(source)}."
+                ) from None
+            raise UserError(
+                f"data.source={name} cannot be called with {'one' if path else 'no'} argument: {error}.\n"
+                "It must take data.path where that is set. "
+                f"Give other arguments as in data.source={{_target_:{name},NAME:VALUE}}."
+            ) from None
+        source = source(*arguments, **copy.deepcopy(dict(named)))
+    elif named:
+        raise UserError(f"data.source={name} is no function, so it takes no arguments.\nGive only its name.")
+    if isinstance(source, Mapping) and "train" in source and all(key in SPLIT_WORDS for key in source):
+        return {SPLIT_WORDS[key]: rows for key, rows in source.items() if rows is not None}
+    nested = isinstance(source, tuple) and all(isinstance(part, tuple) for part in source)
+    if nested and len(source) in _KERAS_SPLITS:
+        return dict(zip(_KERAS_SPLITS[len(source)], source, strict=True))
+    return {"train": source}
+
+
+def is_read_as_needed(rows: Any) -> bool:
+    whole = isinstance(rows, Mapping | tuple | list | str) or hasattr(rows, "__array__") or is_table(rows)
+    indexed = hasattr(rows, "__len__") and hasattr(rows, "__getitem__")
+    return indexed and not whole and not is_stream(rows)
+
+
+def is_stream(rows: Any) -> bool:
+    """Whether `fit` would go through it anew in each epoch."""
+    return _is_tf_dataset(rows) or _gives_batches(rows)
+
+
+def rows_left_out(rows: Any, name: str) -> int:
+    """The most rows that a pass over a stream may leave out to keep its batches full."""
+    if _is_tf_dataset(rows):
+        return (_fixed_batch_size(rows, name) or 1) - 1
+    sizes = {len(_batch_table(rows[index], name)) for index in (0, _batch_count(rows, name) - 1)}
+    return sizes.pop() - 1 if len(sizes) == 1 else 0
+
+
+def drops_remainder(rows: Any, name: str) -> bool:
+    return _is_tf_dataset(rows) and (_fixed_batch_size(rows, name) or 1) > 1
+
+
+def items_table(items: Sequence[Any], name: str) -> pa.Table:
+    """The table of single rows, each `(x, y)`, a dict, or an array."""
+    return _arrays_table(by_column([_named(item, name) for item in items]), name)
+
+
+def function_pieces(stretches: Iterator[pa.Table], name: str) -> Iterator[Piece]:
+    first = 1
+    for table in stretches:
+        yield from memory_pieces(numbered(table, Origin(name), first))
+        first += len(table)
+
+
+def function_tables(rows: Any, name: str) -> Iterator[pa.Table]:
+    """One pass over a split's rows."""
+    if _is_tf_dataset(rows):
+        yield from _tf_tables(rows, name)
+    elif _gives_batches(rows):
+        yield from _batch_tables(rows, name)
+    elif is_table(rows):
+        yield pa.table(rows)
+    elif isinstance(rows, list) or is_read_as_needed(rows):
+        for start in range(0, len(rows), CHUNK_ROWS):
+            stop = min(start + CHUNK_ROWS, len(rows))
+            yield items_table([rows[index] for index in range(start, stop)], name)
+    elif isinstance(rows, Mapping | tuple) or hasattr(rows, "__array__"):
+        yield _arrays_table(_named(rows, name), name)
+    else:
+        raise UserError(
+            f"data.source={name} returned {type(rows).__name__}.\n"
+            "It must return (x, y), a dict of arrays, an Arrow table, a finite tf.data.Dataset, "
+            "a PyDataset, or an object with a length and an index."
+        )
+
+
+def _named(rows: Any, name: str) -> dict[str, Any]:
+    if isinstance(rows, Mapping):
+        return dict(rows)
+    if not isinstance(rows, tuple):
+        return {"x": rows}
+    if len(rows) not in (1, 2):
+        raise UserError(
+            f"data.source={name} gave a tuple of {len(rows)}.\nGive (x, y), or a dict that names each array."
+        )
+    inputs = (
+        {f"x{index}": part for index, part in enumerate(rows[0])}
+        if isinstance(rows[0], tuple)
+        else _named(rows[0], name)
+    )
+    return inputs | dict(zip([LABEL], rows[1:], strict=False))
+
+
+def _arrays_table(arrays: Mapping[str, Any], name: str) -> pa.Table:
+    """Arrays of numbers reach the model as they are. Only images and text are prepared."""
+    columns, hints = {}, {}
+    for key, values in arrays.items():
+        column = to_arrow(values)
+        if key in ("x", IMAGE) and looks_like_images(column):
+            key = IMAGE
+        elif is_tensor(column) or is_number(column.type):
+            hints[key] = {"kind": "array"}
+        columns[key] = column
+    return table_of(columns, name, hints)
+
+
+def _tf_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
+    if int(dataset.cardinality()) == _ENDLESS:
+        raise UserError(
+            f"data.source={name} returned a tf.data.Dataset that never ends.\nLeave out .repeat()."
+        )
+    specs = _named(dataset.element_spec, name)
+    if not all(hasattr(spec, "shape") for spec in specs.values()):
+        raise UserError(
+            f"The elements of data.source={name} are nested.\nGive (x, y), or a flat dict of tensors."
+        )
+    # A batched data set has a first axis of unknown length on every tensor, its labels too.
+    is_batched = all(spec.shape.rank and spec.shape[0] is None for spec in specs.values())
+    if is_batched or _fixed_batch_size(dataset, name):
+        dataset = dataset.unbatch()
+        specs = _named(dataset.element_spec, name)
+    if all(spec.shape.is_fully_defined() for spec in specs.values()):
+        size = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs.values())
+        for batch in dataset.batch(rows_within(CHUNK_ROWS, PIECE_BYTES, 1, size)).as_numpy_iterator():
+            yield _arrays_table(_named(batch, name), name)
+        return
+    elements = dataset.as_numpy_iterator()
+    ragged = [key for key, spec in specs.items() if spec.shape.rank == 1 and spec.shape[0] is None]
+    while items := [_named(item, name) for item in itertools.islice(elements, CHUNK_ROWS // 8)]:
+        # Lists stay lists, also where those of one stretch happen to be equally long.
+        items = [item | {key: np.asarray(item[key]).tolist() for key in ragged} for item in items]
+        yield items_table(items, name)
+
+
+def _fixed_batch_size(dataset: Any, name: str) -> int | None:
+    """That of `batch(drop_remainder=True)`. Shapes alone do not tell such a batch from one long row."""
+    specs = list(_named(dataset.element_spec, name).values())
+    if not all(spec.shape.rank and spec.shape[0] for spec in specs):
+        return None
+    size = last_batch_size(dataset)
+    # Batching a lone series of numbers is the usual way to cut it into windows.
+    is_window = len(specs) == 1 and specs[0].shape.rank == 1 and specs[0].dtype.is_numeric
+    fits = all(spec.shape[0] == size for spec in specs)
+    return size if fits and not is_window else None
+
+
+def _gives_batches(rows: Any) -> bool:
+    """A Keras `PyDataset`, unless it was written to give single rows."""
+    if not any(base.__name__ == "PyDataset" for base in type(rows).__mro__):
+        return False
+    first = rows[0]
+    arrays = list(_named(first[:2] if isinstance(first, tuple) else first, "").values())
+    lengths = {len(array) if isinstance(array, list) or np.ndim(array) else None for array in arrays}
+    return len(lengths) == 1 and None not in lengths
+
+
+def _batch_count(batches: Any, name: str) -> int:
+    try:
+        count = batches.num_batches
+    except NotImplementedError:
+        count = None
+    if count is None:
+        raise UserError(f"data.source={name} returned a PyDataset that never ends.\nGive it a __len__.")
+    return int(count)
+
+
+def _batch_table(batch: Any, name: str) -> pa.Table:
+    return _arrays_table(_named(batch, name), name)
+
+
+def _batch_tables(batches: Any, name: str) -> Iterator[pa.Table]:
+    """One epoch of a `PyDataset`, its batches joined for as long as their shapes agree."""
+    batches.on_epoch_begin()
+    held: list[pa.Table] = []
+    rows = size = 0
+    for index in range(_batch_count(batches, name)):
+        # Copied, because a loader may fill the same buffer for each batch.
+        table = _batch_table(copy.deepcopy(batches[index]), name)
+        if held and (rows >= CHUNK_ROWS or size >= PIECE_BYTES or table.schema != held[0].schema):
+            yield pa.concat_tables(held).combine_chunks()
+            held, rows, size = [], 0, 0
+        held.append(table)
+        rows, size = rows + len(table), size + table.nbytes
+    if held:
+        yield pa.concat_tables(held).combine_chunks()
+    batches.on_epoch_end()
+
+
+def _is_tf_dataset(rows: Any) -> bool:
+    return hasattr(rows, "element_spec") and hasattr(rows, "as_numpy_iterator")

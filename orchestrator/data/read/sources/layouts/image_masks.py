@@ -1,0 +1,73 @@
+"""Images and their masks: of one name in two folders, or side by side as `1.jpg` and `1_mask.png`."""
+
+import re
+
+import pyarrow as pa
+
+from orchestrator.data.read.sources.files import File
+from orchestrator.data.read.sources.layouts.image_folders import IMAGES_PER_PIECE
+from orchestrator.data.read.sources.layouts.listing import Listing, Parts, folder_of
+from orchestrator.data.read.tables.arrays import IMAGE, table_of
+from orchestrator.data.read.tables.pieces import Chunk, Origin, memory_pieces
+from orchestrator.data.read.tables.split_names import split_in
+from orchestrator.errors import UserError
+
+MASK = "mask"
+_MASKS = "masks?|labels?|annotations?|seg|segmentation[a-z]*|trimaps?|gt|마스크|라벨"
+_MASK_FOLDER = re.compile(rf"(?i)(.*[_ .-])?({_MASKS})([_ .-].*)?")
+_IMAGE_FOLDER = re.compile(r"(?i).*(images?|imgs?|photos?|이미지)([_ .-].*)?")
+_MASK_ENDING = re.compile(rf"(?i)[_ .-]({_MASKS})$")
+
+
+def recognises(listing: Listing) -> bool:
+    """A table beside the images pairs them itself, if the target is a column of its own."""
+    options = listing.options
+    if options.target_kind != MASK or (listing.others and options.target not in (None, MASK)):
+        return False
+    return 0 < sum(map(_is_mask, listing.images)) < len(listing.images)
+
+
+def read(listing: Listing) -> Parts:
+    listing.leave_out(listing.others, "not images")
+    images, masks = (
+        _by_key([file for file in listing.images if _is_mask(file) == wanted]) for wanted in (False, True)
+    )
+    listing.leave_out([file for key, file in masks.items() if key not in images], "masks of no image")
+    splits = listing.by_split(list(images.values()))
+    listing.understood("images and their masks", splits)
+    target = listing.options.target or MASK
+    for split, members in splits.items():
+        paired = [masks.get(_key(file)) for file in members]
+        listing.decided("masks", paired)
+        paths = [mask.path_text() if mask else None for mask in paired]
+        columns = {IMAGE: [file.path_text() for file in members], target: pa.array(paths, pa.string())}
+        table = table_of(columns, "the images", {IMAGE: {"kind": "image"}})
+        chunk = Chunk(
+            table, Origin(folder_of(members), target=target), pa.array([file.name for file in members])
+        )
+        yield split, memory_pieces(chunk, IMAGES_PER_PIECE)
+
+
+def _is_mask(file: File) -> bool:
+    return bool(_MASK_ENDING.search(file.path.stem)) or any(map(_MASK_FOLDER.fullmatch, file.parts[:-1]))
+
+
+def _key(file: File) -> tuple[str, ...]:
+    """What an image and its mask have in common."""
+    folders = (
+        split_in(folder)
+        or (None if _MASK_FOLDER.fullmatch(folder) or _IMAGE_FOLDER.fullmatch(folder) else folder)
+        for folder in file.parts[:-1]
+    )
+    return (*filter(None, folders), _MASK_ENDING.sub("", file.path.stem))
+
+
+def _by_key(files: list[File]) -> dict[tuple[str, ...], File]:
+    found: dict[tuple[str, ...], File] = {}
+    for file in files:
+        if (other := found.setdefault(_key(file), file)) is not file:
+            raise UserError(
+                f"{other.name} and {file.name} have one name, so images and masks cannot be paired.\n"
+                "Keep one of them, or point data.path at a table with the columns image and mask."
+            )
+    return found

@@ -1,0 +1,61 @@
+"""Quick checksums, which tell whether a script has the same data, model and state as when it ran before."""
+
+import json
+import zlib
+from typing import Any
+
+import numpy as np
+
+from orchestrator.analysis.graph import all_nodes
+
+_CHUNK_BYTES = 8 << 20
+
+
+def array_digest(array: np.ndarray, digest: int = 0, most_bytes: int | None = None) -> int:
+    """Add `array` to `digest`. An array of over `most_bytes` counts by an even sample of that size."""
+    digest = zlib.crc32(f"{array.dtype}{array.shape}".encode(), digest)
+    if most_bytes and array.nbytes > most_bytes:
+        array = array.flat[:: (array.nbytes // most_bytes) | 1]
+    array = np.atleast_1d(array)
+    rows = max(1, _CHUNK_BYTES // max(1, array[:1].nbytes))
+    for start in range(0, len(array), rows):
+        part = array[start : start + rows]
+        content: Any = (
+            repr(part.tolist()).encode()
+            if part.dtype.kind == "O"
+            else np.ascontiguousarray(part).view(np.uint8)
+        )
+        digest = zlib.crc32(content, digest)
+    return digest
+
+
+def digest_of(values: Any, most_bytes: int | None = None) -> int:
+    """Of JSON values with arrays among them."""
+    text = json.dumps(values, default=lambda array: array_digest(np.asarray(array), 0, most_bytes))
+    return zlib.crc32(text.encode())
+
+
+def graph_digest(function: Any) -> int:
+    """Of a traced function's operations and numeric constants, whatever its layers are named."""
+    described = []
+    for node in all_nodes(function.graph.as_graph_def()):
+        constant = node.attr["value"].tensor if node.op == "Const" else None
+        is_number = constant is not None and not constant.string_val
+        described.append(
+            zlib.crc32(constant.SerializeToString() if constant and is_number else node.op.encode())
+        )
+    return digest_of(sorted(described))
+
+
+def attributes_digest(function: Any) -> int:
+    """Return a digest of the numbers and switches that configure a traced function's operations.
+
+    A LeakyReLU's slope and a pooling's strides are such attributes, and no constants.
+    """
+    described = []
+    for node in all_nodes(function.graph.as_graph_def()):
+        for name, value in node.attr.items():
+            is_plain = value.WhichOneof("value") in ("f", "i", "b") or value.list.i or value.list.f
+            if (is_plain or name == "padding") and not name.startswith(("_", "seed")):
+                described.append(zlib.crc32(f"{node.op}.{name}".encode() + value.SerializeToString()))
+    return digest_of(sorted(described))

@@ -1,0 +1,1 @@
+"""Save and restore what the user's Python objects have changed."""

@@ -1,0 +1,42 @@
+"""A started trial must go on with the CPU kernels that it recorded, and a worker chooses its own once."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.config.schema import Config
+from orchestrator.jobs.train import Trial
+from orchestrator.runs.numerics import Numerics
+from orchestrator.runs.open_run import stored_numerics
+from orchestrator.runtime.devices import runtime
+from orchestrator.runtime.devices.session import use_device
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.lookup import runs_tagged
+from orchestrator.store.tracking.session import open_store
+
+
+@dataclass(frozen=True)
+class OtherKernels:
+    """A job's result when nothing was trained, as it needs a worker that has started with these."""
+
+    kernels: str
+
+
+def other_kernels(config: Config, trial: Trial, inherited: Path | None) -> OtherKernels | None:
+    """What the trial has recorded or inherits in that folder, unless this worker can give it that."""
+    recorded = _recorded(config, trial) or (inherited and Numerics.read(inherited))
+    # A worker that was started for them has come as near as the machine and the user's settings allow.
+    if not recorded or recorded.kernels == runtime.state.assigned_kernels:
+        return None
+    if config.device.workers == 1:
+        # Now, or the trial would make the rest of the choice, for all later trials too.
+        with use_device(config.device):
+            pass
+    return None if recorded.kernels == runtime.kernels_in_use() else OtherKernels(recorded.kernels)
+
+
+def _recorded(config: Config, trial: Trial) -> Numerics | None:
+    store = open_store(config.tracking.uri)
+    runs = [run for run in runs_tagged(store, trial.tags) if not run.has_ended]
+    if runs and config.data.folds:
+        runs += runs_tagged(store, {tags.PARENT: runs[0].id})
+    return next(filter(None, (stored_numerics(store, run) for run in runs)), None)

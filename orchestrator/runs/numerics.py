@@ -1,0 +1,96 @@
+"""The choices outside the config that change a run's bits or its curve. They are kept on resume."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+from orchestrator.compat import features
+from orchestrator.engine.sharding.team import Team
+from orchestrator.files import write_versioned
+from orchestrator.runs.provenance import library_versions
+from orchestrator.runtime.devices.runtime import hardware, kernels_in_use, state
+from orchestrator.runtime.devices.session import Device
+from orchestrator.store import migrations
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.recorder import Recorder
+from orchestrator.terminal import warn
+
+if TYPE_CHECKING:
+    from orchestrator.engine.stepper import StepPlan
+
+FILE = "numerics.json"
+
+
+@dataclass(frozen=True)
+class Numerics:
+    hardware: str
+    replicas: int
+    threads: int
+    jit: bool
+    micro_batches: int
+    libraries: str
+    log_every: int
+    kernels: str
+    ordered_sums: bool
+    skips_rows: bool
+    deterministic: bool  # false on a GPU without op determinism
+
+    @classmethod
+    def of(cls, device: Device, plan: "StepPlan", log_every: int, team: Team | None = None) -> Self:
+        """`replicas` counts the parts whose sum depends on their number, so a run with shards has one."""
+        from orchestrator.compat.tensorflow_devices import is_deterministic
+
+        replicas = device.strategy.num_replicas_in_sync if device.strategy else 1
+        versions = [f"{name} {library_versions()[name]}" for name in ("tensorflow", "keras")]
+        return cls(
+            hardware=" and ".join(sorted({hardware(device.cards), *(team.hardware if team else ())})),
+            replicas=team.size if team and not team.adds_in_order else replicas,
+            threads=device.threads,
+            jit=plan.xla,
+            micro_batches=plan.micro_batches,
+            libraries=", ".join([*versions, *features.missing_arithmetic()]),
+            log_every=log_every,
+            kernels=kernels_in_use(),
+            ordered_sums=state.ordered_sums,
+            skips_rows=state.skips_rows,
+            deterministic=not device.cards or is_deterministic(),
+        )
+
+    @classmethod
+    def read(cls, files: Path) -> Self | None:
+        return cls(**migrations.NUMERICS.read(files / FILE)) if (files / FILE).exists() else None
+
+    def record(
+        self, recorder: Recorder, earlier: "Numerics | None", step: int, noted: Sequence[str] = ()
+    ) -> None:
+        """Store these for a run that goes on from `step`, and warn if they give other bits than `earlier`."""
+        if step and earlier and (causes := "; ".join(self.why_inexact(earlier))):
+            warn(f"{recorder.name} goes on, but is no longer bit-exact: {causes}.")
+            recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {'; '.join([*noted, causes])}"})
+        self.store(recorder, earlier)
+
+    def why_inexact(self, earlier: "Numerics") -> list[str]:
+        """Return the reasons why a run that began with `earlier` may end with other bits under these."""
+        now = dataclasses.asdict(self)
+        then = dataclasses.asdict(earlier)
+        compared = [name for name in now if name not in ("log_every", "deterministic")]
+        causes = [
+            f"{name} was {then[name]} and is {now[name]}" for name in compared if now[name] != then[name]
+        ]
+        if not (self.deterministic and earlier.deterministic):
+            causes.append("a GPU repeats its bits only with device.deterministic=true from the first step on")
+        return causes
+
+    def store(self, recorder: Recorder, earlier: "Numerics | None") -> None:
+        if self != earlier:
+            write_versioned(recorder.files / FILE, migrations.NUMERICS.version, dataclasses.asdict(self))
+        recorder.set_tags(
+            {
+                tags.THREADS: self.threads,
+                tags.JIT: json.dumps(self.jit),
+                tags.MICRO_BATCHES: self.micro_batches,
+            }
+        )

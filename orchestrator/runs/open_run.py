@@ -1,0 +1,231 @@
+"""Open a run: take its lock, its record and its device, for as long as it trains."""
+
+import contextlib
+import json
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from orchestrator.config.identity import differences, modules_of
+from orchestrator.config.schema import Config, flatten, from_dict, params_of
+from orchestrator.config.script import FIT_CALL, is_passed_to_script
+from orchestrator.config.targets import COMMON_TASK_KEYS
+from orchestrator.engine.cadence import Cadence, TimeBudget
+from orchestrator.engine.progress import Progress
+from orchestrator.engine.sharding.team import Team
+from orchestrator.errors import Stopped, UserError
+from orchestrator.inference.model_files import CONFIG, GRAPH
+from orchestrator.runs import numerics, provenance, stored_config
+from orchestrator.runs.arithmetic import workers_with_numerics
+from orchestrator.runs.earlier_runs import with_current_code_hash
+from orchestrator.runs.numerics import Numerics
+from orchestrator.runs.result import RunResult
+from orchestrator.runtime.clock import TimeLedger
+from orchestrator.runtime.devices.runtime import choose_kernels
+from orchestrator.runtime.devices.session import Device
+from orchestrator.runtime.signals.stop import Stop
+from orchestrator.runtime.subprocesses.process import tell_parent
+from orchestrator.store import migrations
+from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.artifacts import fetch
+from orchestrator.store.tracking.recorder import Recorder
+from orchestrator.store.tracking.store import RunInfo, Store
+from orchestrator.terminal import note, warn
+
+# A sweep's earlier worker may still be saving when its trial starts again.
+_TRIAL_WAIT_S = 30
+_MOST_RESUMES_KEPT = 500  # a tag holds 8000 characters
+_RENEWED_TAGS = (tags.LENGTH, tags.CODE_HASH)
+
+
+@dataclass(frozen=True)
+class Command:
+    """The signals and the clock of a command. They start before its data is prepared."""
+
+    stop: Stop
+    ledger: TimeLedger
+    time_up: threading.Event | None = None  # set when its sweep's time is spent
+
+
+@contextlib.contextmanager
+def started_command(
+    stop_event: threading.Event | None = None, time_up: threading.Event | None = None
+) -> Iterator[Command]:
+    choose_kernels()  # now, because the user's data code may import TensorFlow
+    ledger = TimeLedger()
+    with Stop(stop_event) as stop, ledger.phase("startup"):
+        yield Command(stop, ledger, time_up)
+
+
+def stored_numerics(store: Store, run: RunInfo) -> Numerics | None:
+    try:
+        return Numerics.read(fetch(store, run, numerics.FILE).parent)
+    except FileNotFoundError:
+        return None
+
+
+def keep_kernels(store: Store, run: RunInfo) -> Numerics | None:
+    """Choose those that a stored run recorded, before its data code can import TensorFlow."""
+    if recorded := stored_numerics(store, run):
+        choose_kernels(recorded.kernels)
+    return recorded
+
+
+@dataclass(frozen=True)
+class OpenRun:
+    store: Store
+    config: Config
+    recorder: Recorder
+    device: Device
+    cadence: Cadence
+    tags: Mapping[str, Any]
+    earlier: RunInfo | None  # the run as it was before this command, if it is being continued
+    recorded: Numerics | None  # what it has been computed with so far
+    is_trial: bool
+    get_team: Callable[[], Team | None] = lambda: None
+    changes: Sequence[str] = ()  # why it cannot go on with the same bits
+
+    @property
+    def team(self) -> Team | None:
+        """Where batches are divided among workers or shards. It needs TensorFlow imported."""
+        return self.get_team()
+
+    @property
+    def has_new_code(self) -> bool:
+        return bool(self.earlier and self.earlier.tags[tags.CODE_HASH] != self.tags[tags.CODE_HASH])
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """A refusal within this leaves no new run behind, and leaves a continued run as it was."""
+        if not (self.recorder.files / CONFIG).exists():
+            self._record_config()
+        try:
+            yield
+        except UserError:
+            if not (self.earlier or self.is_trial):
+                self.recorder.delete_at_end = True  # or the corrected command would find it as `last`
+            raise
+        self.recorder.status_on_error = "FAILED"
+        # Before the new hash is on record, or a kill could leave the old graph for good.
+        if self.has_new_code or self.changes:
+            shutil.rmtree(self.recorder.files / GRAPH, ignore_errors=True)
+        if self.earlier:
+            self.recorder.set_tags({key: self.tags[key] for key in _RENEWED_TAGS})
+            self._record_config()
+
+    def note_continuation(self, step: int, where: str) -> None:
+        """If this command continues an earlier run, say so, and record at which step."""
+        recorder = self.recorder
+        tell_parent("step", step)
+        if self.earlier:
+            why = "" if step else ", as it has no checkpoint"
+            note(f"Continuing {recorder.name} from step {step}{where}{why}.")
+            resumed_at = json.loads(self.earlier.tags.get(tags.RESUMED_AT, "[]"))
+            recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], step])})
+            if step and self.changes:
+                reason = "; ".join(self.changes)
+                warn(f"{recorder.name} goes on, but is no longer bit-exact: {reason}.")
+                recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {reason}"})
+            # From here on its config and its graph need no migration.
+            recorder.set_tags({tags.FORMAT: migrations.RUN_VERSION})
+        if self.has_new_code:
+            warn(f"your code has changed since {recorder.name} was saved; it goes on with the new code.")
+            recorder.set_tags({tags.CODE_CHANGED: step})
+
+    def finish(self, progress: Progress, ending: Mapping[str, Any]) -> RunResult:
+        """Record the last times and the tags `ending`, which give the run's score and its weights' hash."""
+        recorder, is_pruned = self.recorder, progress.stopped_by == "pruning"
+        ending = {**ending, tags.STEPS: progress.step, tags.STOPPED_EARLY: progress.stopped_by}
+        recorder.log_metrics(progress.step, self.cadence.ledger.metrics() | self.device.sample())
+        if self.config.script.path:  # only now is it known whether there is a model to use
+            recorder.set_tags({tags.DESCRIPTION: provenance.description(self.config, recorder, self.store)})
+        recorder.set_tags(ending | {tags.PRUNED: "true" if is_pruned else None})
+        metrics = {**(self.earlier.metrics if self.earlier else {}), **recorder.metrics}
+        return RunResult.from_record(recorder.id, recorder.name, metrics, ending)
+
+    def _record_config(self) -> None:
+        recorder, config = self.recorder, self.config
+        values = flatten(stored_config.stored_values(config))
+        file = recorder.files / CONFIG
+        if file.exists():
+            before = flatten(stored_config.stored_values(from_dict(stored_config.read_config(file))))
+            changed = {key: new for key, (_, new) in differences(before, values).items() if key != "resume"}
+            texts = {key: new if isinstance(new, str) else json.dumps(new) for key, new in changed.items()}
+            recorder.set_tags({tags.CHANGED_PREFIX + key: text for key, text in texts.items()})
+            if changed.get("run_name"):
+                recorder.name = changed["run_name"]
+                recorder.set_tags({tags.NAME: recorder.name})
+        else:
+            changed = values
+            # A script's own values are recorded as it receives them.
+            params = params_of(config, values)
+            recorder.log_params({key: value for key, value in params.items() if not is_passed_to_script(key)})
+        if "notes" in changed:
+            recorder.set_tags({tags.DESCRIPTION: provenance.description(config, recorder, self.store)})
+        provenance.store_code(config, recorder.files)
+        if changed:
+            stored_config.write_config(recorder.files, config)
+
+
+def _with_stored_task_keys(config: Config, earlier: RunInfo, files: Path) -> Config:
+    """Add the keys that a migration has given the run, and which its first command therefore lacks."""
+    if not (files / CONFIG).exists():
+        return config
+    stored = migrations.run_config(stored_config.read_config(files / CONFIG), earlier.tags)["task"]
+    kept = {key: stored[key] for key in COMMON_TASK_KEYS if key in stored and config.task.get(key) is None}
+    return replace(config, task=config.task | kept)
+
+
+@contextlib.contextmanager
+def open_run(
+    command: Command,
+    store: Store,
+    config: Config,
+    run_tags: Mapping[str, Any],
+    earlier: RunInfo | None,
+    trial_name: str | None = None,
+    inherited: Numerics | None = None,
+) -> Iterator[OpenRun]:
+    """Reopen `earlier`, or create a run with `run_tags` once it is known that there is a device for it.
+
+    The run ends with the block: FINISHED, KILLED by a signal, or FAILED by an error.
+    A rerun has the `inherited` numerics until it has recorded its own.
+    """
+    is_trial = trial_name is not None
+    with contextlib.ExitStack() as stack:
+        recorded = inherited
+        changes = []
+        if earlier:
+            (earlier,) = with_current_code_hash([earlier], modules_of(config))
+            run_tags = {**earlier.tags, **{key: run_tags[key] for key in _RENEWED_TAGS}}
+            recorder = stack.enter_context(
+                Recorder.reopen(store, earlier, _TRIAL_WAIT_S * is_trial, is_trial)
+            )
+            if earlier.status in ("FINISHED", "KILLED") and not is_trial:
+                recorder.status_on_error = earlier.status  # until `checking` has passed
+            config = _with_stored_task_keys(config, earlier, recorder.files)
+            changes = migrations.corrections(earlier.tags)
+            if recorded := Numerics.read(recorder.files) or inherited:
+                choose_kernels(recorded.kernels)
+        device, team = stack.enter_context(workers_with_numerics(config, recorded))
+        if not earlier:
+            name = trial_name or config.run_name
+            recorder = stack.enter_context(Recorder.create(store, config.name, name, run_tags))
+        tell_parent("run_id", recorder.id)
+        recorder.set_tags({tags.DEVICE: device.description})
+        saving, budget = config.checkpoint, TimeBudget(config.trainer.max_minutes, command.time_up)
+        cadence = Cadence(saving.every_steps, saving.every_seconds, command.stop, command.ledger, budget)
+        try:
+            yield OpenRun(
+                store, config, recorder, device, cadence, run_tags, earlier, recorded, is_trial, team, changes
+            )
+        except Stopped as stop:
+            can_repeat = config.resume == "auto" and tags.FORKED_FROM not in run_tags  # `last` has changed
+            advice = provenance.how_to_continue(store, recorder.id[:12], can_repeat)
+            if config.script.path == FIT_CALL:
+                advice = "To continue, make the same call again."
+            stop.message = f"Stopped {recorder.name}.\n{advice}"
+            raise

@@ -1,0 +1,1 @@
+"""The machine and the process: devices, Ray, Slurm, placement, subprocesses and signals."""

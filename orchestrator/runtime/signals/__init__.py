@@ -1,0 +1,1 @@
+"""Stop on a signal, even when the user's code hangs."""

@@ -1,0 +1,93 @@
+"""Tell from the threads' stacks whether a run is waiting for the user's code."""
+
+import re
+from collections.abc import Container
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import FrameType
+
+from orchestrator.compat.python import current_frames
+from orchestrator.runtime.stacks import Line, is_users_file, shown_path
+
+_OURS = "orchestrator."
+_HOOKS = "orchestrator.engine.callbacks.hooks"
+_FEEDER = "orchestrator.engine.feeder"
+# These write the run's checkpoints and its record, which is worth any wait.
+_SAVING = ("orchestrator.store.checkpoints.", "orchestrator.store.tracking.", "orchestrator.engine.state")
+# These call the user's code on other threads. A thread that the user has started holds up nothing.
+_CALLERS = ("orchestrator.data.", _FEEDER, "tensorflow.", "keras.")
+_CALLBACK_METHOD = re.compile(r"on_\w+_(begin|end)")
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Two of these are equal if they are for the same call, wherever inside it they were found."""
+
+    frames: tuple[FrameType, ...]
+    place: str = field(compare=False)
+
+
+def stack_of(frame: FrameType | None, outside: Container[FrameType] = ()) -> list[FrameType]:
+    """The frames that are not among `outside`, the innermost first."""
+    frames = []
+    while frame is not None and frame not in outside:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def wait_in_own_thread(stack: list[FrameType]) -> Wait | None:
+    """The call of the user's code that the run's own thread is in, if any."""
+    users = [frame for frame in stack if _is_users(frame)]
+    if not users or _is_saving(stack):
+        return None
+    return Wait((users[-1],), _place(users[0]))
+
+
+def wait_for_another_thread(stack: list[FrameType]) -> Wait | None:
+    """What the run's own thread may be waiting for: the user's code on another thread, or the input."""
+    innermost = next((frame for frame in stack if _is_ours(frame) or _is_users(frame)), None)
+    if innermost is None or _is_users(innermost) or _is_saving(stack):
+        return None
+    for top in current_frames().values():
+        other = stack_of(top)
+        if innermost not in other and (users := _called_for_the_run(other)):
+            return Wait((innermost, users[-1]), _place(users[0]))
+    if _module(innermost) == _FEEDER:
+        return Wait((innermost,), "the reading of the next batch")
+    return None
+
+
+def _called_for_the_run(stack: list[FrameType]) -> list[FrameType]:
+    """The user's frames that lie inside a call from one of `_CALLERS`."""
+    callers = [place for place, frame in enumerate(stack) if _module(frame).startswith(_CALLERS)]
+    if not callers:
+        return []
+    return [frame for frame in stack[: callers[-1]] if _is_users(frame)]
+
+
+def _is_users(frame: FrameType) -> bool:
+    """A hook or a callback counts as the user's code even if it comes from an installed package."""
+    if is_users_file(frame.f_code.co_filename):
+        return True
+    if _module(frame).startswith((_OURS, "keras.")):
+        return False
+    is_hook = frame.f_back is not None and _module(frame.f_back) == _HOOKS
+    return is_hook or bool(_CALLBACK_METHOD.fullmatch(frame.f_code.co_name))
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return _module(frame).startswith(_OURS)
+
+
+def _is_saving(stack: list[FrameType]) -> bool:
+    return any(_module(frame).startswith(_SAVING) for frame in stack)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def _place(frame: FrameType) -> str:
+    line = Line(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
+    return f"{frame.f_code.co_name} ({shown_path(line, Path.cwd())}, line {line.number})"

@@ -1,0 +1,1 @@
+"""Run a function in another process, and start it again when it is lost."""

@@ -1,5 +1,0 @@
-import sys
-
-from orchestrator.workers.process import serve
-
-serve(int(sys.argv[1]))

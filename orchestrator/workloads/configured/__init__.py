@@ -1,0 +1,1 @@
+"""Train the task that a config names."""

@@ -1,0 +1,1 @@
+"""Turn a script's calls of `fit` into the engine's objects."""

@@ -1,0 +1,197 @@
+"""The post-mortem of a call of `fit`. The script goes on afterwards, as it does under Keras."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from orchestrator.analysis.divergence import DIVERGENCE_FILE
+from orchestrator.compat.keras import backend_variable, rate_variable
+from orchestrator.data.batches import Block
+from orchestrator.data.fields import Batch
+from orchestrator.engine.postmortem.course import Advice, Course, NamedRow, loaded
+from orchestrator.engine.postmortem.culprits import Cell
+from orchestrator.engine.postmortem.examination import conclude, examine
+from orchestrator.engine.postmortem.inquiry import NO_ROOM, Clues, Fault
+from orchestrator.engine.postmortem.probe import StepProbe
+from orchestrator.engine.progress import Progress
+from orchestrator.engine.state import Saver
+from orchestrator.runs.open_run import OpenRun
+from orchestrator.store.checkpoints.file import KINDS, Checkpoint
+from orchestrator.terminal import warn
+from orchestrator.workloads.script.fit.epochs import STATE
+from orchestrator.workloads.script.fit.keras_callbacks import KerasCallbacks
+from orchestrator.workloads.script.fit.past_batches import PastBatches
+from orchestrator.workloads.script.fit.stepper import ModelStepper, single_optimizers
+from orchestrator.workloads.script.fit.stream import EpochBlock, Stream
+from orchestrator.workloads.script.session import ScriptRun
+
+
+class FitCourse(Course):
+    """Looks at the loss after each call and at the weights before each save, until a run's first fault.
+
+    Make it where the call of `fit` begins, before a checkpoint is restored.
+    """
+
+    advice = Advice(
+        "Lower the learning rate, give the optimizer global_clipnorm=1, or scale the inputs.", "the policy "
+    )
+
+    def __init__(
+        self,
+        script: ScriptRun,
+        model: keras.Model,
+        stream: Stream,
+        stepper: ModelStepper,
+        saver: Saver,
+        callbacks: KerasCallbacks,
+    ) -> None:
+        run = script.run
+        self._is_watching = _wants_a_finding(run)
+        super().__init__(saver, stepper, script.step if self._is_watching and not run.team else None)
+        self._script, self._model, self._source, self._trainer = script, model, stream.source, stepper
+        self._past, self._finite_at = PastBatches(stream.source, script.step), script.step
+        rates = map(rate_variable, single_optimizers(self.state.optimizers))
+        self._rates = [backend_variable(rate) for rate in rates if rate is not None]
+        # Without any, a rate can change only between epochs. TerminateOnNaN only looks.
+        self._has_batch_hooks = bool(set(callbacks.with_train_batch_hooks) - {"TerminateOnNaN"})
+        self._first_batch = stream.peek()
+
+    @contextlib.contextmanager
+    def running(self, progress: Progress) -> Iterator[None]:
+        self._finite_at = progress.step
+        with super().running(progress):
+            yield
+
+    def after_steps(self, progress: Progress, block: Block) -> None:
+        if not self._is_watching:
+            return
+        super().after_steps(progress, block)
+        self._past.add(block)
+        assert isinstance(block, EpochBlock)
+        if self._has_batch_hooks or block.position.batches == block.count or not self._changes:
+            self._note_rates(block.step, [_read(rate) for rate in self._rates])
+        if not _has_finite_losses(self._trainer.logs):
+            self._examine(Fault("loss", block.step + 1, progress.step))
+
+    def before_saving(self, progress: Progress) -> None:
+        """A ReLU may turn NaN into 0, and so hide from the loss that the weights are lost."""
+        if (
+            self._is_watching
+            and progress.step > self._finite_at
+            and not self._script.run.cadence.stop.requested
+        ):
+            weights = (tf.convert_to_tensor(each) for each in self._model.trainable_weights)
+            if any(np.isnan(np.asarray(each)).any() for each in weights):
+                self._examine(Fault("weights", self._finite_at + 1, progress.step))
+            self._finite_at = progress.step
+        super().before_saving(progress)
+
+    @property
+    def has_rows(self) -> bool:
+        return self._past.has_rows
+
+    @property
+    def first_step(self) -> int:
+        return self._past.first_step
+
+    def batch(self, step: int) -> Batch | None:
+        block = self._past.take(step, 1)
+        return {name: values[0] for name, values in block.arrays.items()} if block else None
+
+    def run(self, step: int, most: int) -> tuple[int, bool]:
+        rates, most = self._rates_at(step, most)
+        for variable, rate in zip(self._rates, rates, strict=True):
+            variable.assign(rate)
+        block, stepper = self._past.take(step, most), self._trainer.with_plan(self._trainer.plan)
+        assert block
+        self._model.reset_metrics()
+        stepper.run(loaded(stepper, block), Progress(step))
+        return block.count, _has_finite_losses(stepper.logs)
+
+    def probed_step(self, probe: StepProbe) -> Callable[[Batch, int], Mapping[str, Any]]:
+        model, fast_paths = self._model, self._script.run.config.trainer.fast_paths
+
+        def watched(batch: Any) -> Any:
+            return probe.watch(lambda: _losses(model.train_step(batch)), batch)
+
+        trainer = self._trainer
+        stepper = ModelStepper(
+            model, watched, trainer.name, self._source, self._first_batch, trainer.counters, fast_paths
+        )
+
+        def run(rows: Batch, step: int) -> Any:
+            model.reset_metrics()
+            block = Block(step, 1, {name: values[None] for name, values in rows.items()})
+            stepper.run(loaded(stepper, block), Progress(step))
+            return stepper.logs
+
+        return run
+
+    def name_rows(
+        self, step: int, cells: Mapping[int, Sequence[Cell]], goes_on: Callable[[], bool]
+    ) -> list[NamedRow]:
+        return self._past.name_rows(step, cells, goes_on)
+
+    def _progress_at(self, step: int) -> Progress:
+        counters = {STATE: {"counters": self._trainer.counters.state()}}
+        return Progress(step, callback_states=counters)
+
+    def restore(self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS) -> None:
+        super().restore(checkpoint, kinds)
+        self._trainer.counters.restore(checkpoint.progress["callback_states"][STATE]["counters"])
+
+    def _examine(self, fault: Fault) -> None:
+        run, self._is_watching = self._script.run, False
+        self._checkpoints.wait()
+        if run.team:
+            report_unexamined(run, fault, "a fit that is divided among workers or shards cannot be replayed")
+        elif not self.has_room:
+            report_unexamined(run, fault, NO_ROOM)
+        else:
+            with run.cadence.ledger.phase("compile"):
+                self._examine_and_put_back(run, fault)
+        self._first_state = None
+        self._past.clear()
+
+    def _examine_and_put_back(self, run: OpenRun, fault: Fault) -> None:
+        now, seeds = self.snapshot(fault.last), self._script.seeds.state()
+        try:
+            seconds = run.config.trainer.postmortem_seconds
+            warn(examine(self, fault, seconds, run.cadence.stop, run.recorder.files).message)
+        finally:
+            self.restore(now)
+            # Such a source may have read ahead meanwhile, and must not draw the same numbers again.
+            if not self._source.draws_from_globals:
+                self._script.seeds.restore(seeds)
+
+
+def report_unexamined(run: OpenRun, fault: Fault, why: str) -> None:
+    """Record a fault that cannot be looked into, unless the run has a finding or wants none."""
+    if _wants_a_finding(run):
+        warn(conclude(Clues(fault, obstacle=why), FitCourse.advice, run.recorder.files).message)
+
+
+def _wants_a_finding(run: OpenRun) -> bool:
+    return bool(run.config.trainer.postmortem_seconds) and not (run.recorder.files / DIVERGENCE_FILE).exists()
+
+
+def _read(rate: tf.Variable) -> float:
+    """Several times quicker than `numpy()`, which counts where each step returns to Python."""
+    return float(tf.raw_ops.ReadVariableOp(resource=rate.handle, dtype=rate.dtype))
+
+
+def _losses(logs: Any) -> list[Any]:
+    """`loss`, or else all that are so named, as a GAN's step has."""
+    named = logs.items() if isinstance(logs, Mapping) else ()
+    found = {name: value for name, value in named if "loss" in str(name) and isinstance(value, tf.Tensor)}
+    chosen = [found["loss"]] if "loss" in found else found.values()
+    return [loss for loss in chosen if loss.dtype.is_floating]
+
+
+def _has_finite_losses(logs: Any) -> bool:
+    return all(math.isfinite(each) for loss in _losses(logs) for each in loss.numpy().flat)

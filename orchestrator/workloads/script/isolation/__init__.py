@@ -1,0 +1,1 @@
+"""Give a trial a private view of the working folder."""
