@@ -20,30 +20,27 @@ def array_digest(array: np.ndarray, digest: int = 0, most_bytes: int | None = No
     rows = max(1, _CHUNK_BYTES // max(1, array[:1].nbytes))
     for start in range(0, len(array), rows):
         part = array[start : start + rows]
-        content: Any = (
-            repr(part.tolist()).encode()
-            if part.dtype.kind == "O"
-            else np.ascontiguousarray(part).view(np.uint8)
-        )
-        digest = zlib.crc32(content, digest)
+        if part.dtype.kind == "O":
+            digest = zlib.crc32(repr(part.tolist()).encode(), digest)
+        else:
+            digest = zlib.crc32(np.ascontiguousarray(part).view(np.uint8).data, digest)
     return digest
 
 
 def digest_of(values: Any, most_bytes: int | None = None) -> int:
-    """Of JSON values with arrays among them."""
+    """Return a digest of JSON values with arrays among them."""
     text = json.dumps(values, default=lambda array: array_digest(np.asarray(array), 0, most_bytes))
     return zlib.crc32(text.encode())
 
 
 def graph_digest(function: Any) -> int:
-    """Of a traced function's operations and numeric constants, whatever its layers are named."""
+    """Return a digest of a traced function's operations and numeric constants, but not of their names."""
     described = []
     for node in all_nodes(function.graph.as_graph_def()):
-        constant = node.attr["value"].tensor if node.op == "Const" else None
-        is_number = constant is not None and not constant.string_val
-        described.append(
-            zlib.crc32(constant.SerializeToString() if constant and is_number else node.op.encode())
-        )
+        content = node.op.encode()
+        if node.op == "Const" and not node.attr["value"].tensor.string_val:
+            content = node.attr["value"].tensor.SerializeToString()
+        described.append(zlib.crc32(content))
     return digest_of(sorted(described))
 
 

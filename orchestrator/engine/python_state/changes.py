@@ -6,6 +6,7 @@ without a pickle. Every mutable object that can be reached at the start gets a p
 """
 
 import collections
+import contextlib
 import copy
 import functools
 import pathlib
@@ -35,6 +36,7 @@ from orchestrator.engine.python_state.object_graph import (
     cell_contents,
     children_of,
     is_users_class,
+    walk,
 )
 from orchestrator.engine.python_state.secrets import StateSecrets, with_causes
 from orchestrator.engine.python_state.small_tables import fill_table, is_small_table, table_from, table_parts
@@ -63,36 +65,31 @@ class PythonState:
         stores_unchanged_attributes: bool = True,
     ) -> None:
         self._stores_unchanged_attributes = stores_unchanged_attributes
-        self._objects: dict[str, Any] = {f"skipped[{index}]": each for index, each in enumerate(skipped)}
+        watched = dict(walk(roots.items(), _objects_in, skipped))
+        self._objects = {f"skipped[{index}]": each for index, each in enumerate(skipped)} | watched
         self._paths = {id(each): path for path, each in self._objects.items()}
-        watched, pending = [], collections.deque(roots.items())
-        while pending:
-            path, value = pending.popleft()
-            if type(value) not in SCALARS and id(value) not in self._paths and path not in self._objects:
-                self._objects[path], self._paths[id(value)] = value, path
-                watched.append(path)
-                pending.extend(children_of(path, value))
-        self._moving = [path for path in watched if moves_unseen(self._objects[path])]
-        contents = {path: self._content(path) for path in watched}
-        self._digests = {path: digest_of(content, _LARGE_BYTES) for path, content in contents.items()}
-        self._first = {
-            path: copy.deepcopy(content) for path, content in contents.items() if not _is_large(content)
-        }
+        self._moving = [path for path, each in watched.items() if moves_unseen(each)]
+        self._digests = {}
+        self._first = {}
+        for path in watched:
+            content = self._content(path)
+            self._digests[path] = digest_of(content, _LARGE_BYTES)
+            if not _is_large(content):
+                self._first[path] = copy.deepcopy(content)
         self._secrets = StateSecrets(self._first)
 
     def changes(self) -> dict[str, Any]:
-        """`contents` holds copies of what has changed, by path. `lost` names what it cannot hold."""
-        contents, lost = {}, list(self._moving)
+        """Return copies of what has changed by path, as `contents`, and what they lack, as `lost`."""
+        contents = {}
         for path, digest in self._digests.items():
             content = self._content(path)
             if digest_of(content, _LARGE_BYTES) != digest:
                 contents[path] = copy.deepcopy(self._to_store(path, content))
         contents = self._secrets.left_out(contents)
-        lost += _gaps_by_path(contents)
-        return {"contents": contents, "lost": lost}
+        return {"contents": contents, "lost": self._moving + _gaps_by_path(contents)}
 
     def restore(self, changes: Mapping[str, Any]) -> list[str]:
-        """Put back what `changes` gave. Returns the paths that could not be restored."""
+        """Put back what `changes` gave, and return the paths that could not be restored."""
         stored = self._secrets.put_back(changes["contents"])
         lost = [*changes["lost"], *_gaps_by_path(stored)]
         undone = {path: self._first.get(path) for path in self.changes()["contents"] if path not in stored}
@@ -160,10 +157,11 @@ class PythonState:
             fill_table(target, value)
         elif kind == "items":
             target.clear()
-            (target.extend if hasattr(target, "extend") else target.update)(value)
+            add_all = getattr(target, "extend", None) or target.update
+            add_all(value)
 
     def _encoded(self, value: Any) -> Any:
-        """A scalar as it is, and anything else as a list that starts with its kind."""
+        """Return a scalar as it is, and anything else as a list that starts with its kind."""
         if type(value) in SCALARS:
             return value
         if value is ABSENT:
@@ -180,13 +178,17 @@ class PythonState:
             return ["objects", list(value.shape), [self._encoded(each) for each in value.ravel().tolist()]]
         if tf.is_symbolic_tensor(value):
             return ["lost"]
-        if isinstance(value, np.ndarray | np.generic | tf.Tensor):
-            kind = "tensor" if tf.is_tensor(value) else "array" if isinstance(value, np.ndarray) else "scalar"
-            return [kind, np.asarray(value) if kind != "tensor" else self._encoded_anew(np.asarray(value))]
+        if isinstance(value, tf.Tensor):
+            return ["tensor", self._encoded_anew(np.asarray(value))]
+        if isinstance(value, np.ndarray):
+            return ["array", np.asarray(value)]
+        if isinstance(value, np.generic):
+            return ["scalar", np.asarray(value)]
         if isinstance(value, dict):
             return ["dict", [[self._encoded(key), self._encoded(each)] for key, each in value.items()]]
         for sequence, kind_of_sequence in _SEQUENCES.items():
             if isinstance(value, kind_of_sequence) and not hasattr(value, "_fields"):
+                # A long list of numbers is common, and a call for each would be slow.
                 return [sequence, [each if type(each) in SCALARS else self._encoded(each) for each in value]]
         if is_small_table(value):
             return ["table", [self._encoded_anew(table_parts(value))]]
@@ -235,12 +237,17 @@ class PythonState:
         return encoded
 
 
+def _objects_in(path: str, value: Any) -> list[tuple[str, Any]]:
+    """Return the children that can change in place. A scalar is stored with the object that holds it."""
+    return [(where, each) for where, each in children_of(path, value) if type(each) not in SCALARS]
+
+
 def _gaps_by_path(contents: Mapping[str, Any]) -> list[str]:
     return [f"{path}{where}" for path, content in contents.items() for where in _gaps(content)]
 
 
 def _gaps(encoded: Any) -> Iterator[str]:
-    """Where encoded contents lack something: as `.attribute`, or as an empty text for the object itself."""
+    """Yield where encoded contents lack something: `.attribute`, or an empty text for the object itself."""
     match encoded:
         case ["lost"] | ["opaque", _]:
             yield ""
@@ -251,22 +258,24 @@ def _gaps(encoded: Any) -> Iterator[str]:
 
 
 def _name_of(value: Any) -> str | None:
-    """Of a module, a function or a class that can be found again by it."""
+    """Return the name of a module, a function or a class, if it can be found again by that name."""
     if isinstance(value, types.ModuleType):
         return f"{value.__name__}:"
     name = f"{getattr(value, '__module__', '')}:{getattr(value, '__qualname__', '?')}"
-    try:
-        return name if isinstance(value, type | types.FunctionType) and _named(name) is value else None
-    except (KeyError, AttributeError):
-        return None
+    with contextlib.suppress(KeyError, AttributeError):
+        if isinstance(value, type | types.FunctionType) and _named(name) is value:
+            return name
+    return None
 
 
 def _named(name: str) -> Any:
-    """Only among the modules that are imported already: a checkpoint must not run any code."""
+    """Look a name up among the modules that are imported already: a checkpoint must not run any code."""
     module, _, qualified = name.partition(":")
     return functools.reduce(getattr, filter(None, qualified.split(".")), sys.modules[module])
 
 
 def _is_large(content: list[Any]) -> bool:
-    array = content[1][-1] if isinstance(content[1], list) else None
-    return isinstance(array, np.ndarray) and array.nbytes > _LARGE_BYTES
+    match content:
+        case [_, [*_, np.ndarray() as array]]:
+            return array.nbytes > _LARGE_BYTES
+    return False

@@ -12,14 +12,17 @@ from orchestrator.compat.tensorflow import eager_seed_generator
 
 def generator_states() -> dict[str, Any]:
     """Return each generator's state by its library, or None for one that does not exist yet."""
-    eager = eager_seed_generator()
-    shared = global_seed_generator()
-    return {
+    states: dict[str, Any] = {
         "python": _state_of(random),
         "numpy": np.random.get_state(legacy=False),
-        "tensorflow": eager and _state_of(eager),
-        "keras": shared and shared.state.numpy().tolist(),
+        "tensorflow": None,
+        "keras": None,
     }
+    if eager := eager_seed_generator():
+        states["tensorflow"] = _state_of(eager)
+    if shared := global_seed_generator():
+        states["keras"] = shared.state.numpy().tolist()
+    return states
 
 
 def restore_generators(states: Mapping[str, Any]) -> None:

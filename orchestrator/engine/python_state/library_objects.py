@@ -17,7 +17,7 @@ _SAMPLED_ROWS = 1000
 
 
 def is_written_file(value: Any) -> bool:
-    """One that the script began anew. Others may be appending to a file that it appends to."""
+    """Return whether this is a file that the script began anew. One that it appends to may be shared."""
     return (
         isinstance(value, io.TextIOWrapper | io.BufferedWriter)
         and "w" in str(getattr(value, "mode", ""))
@@ -27,7 +27,7 @@ def is_written_file(value: Any) -> bool:
 
 
 def moves_unseen(value: Any) -> bool:
-    """Whether using it changes a position that cannot be read."""
+    """Return whether using the object changes a position that cannot be read."""
     if isinstance(value, tf.data.Dataset):
         if not features.PIPELINES.is_usable():
             return True
@@ -36,7 +36,7 @@ def moves_unseen(value: Any) -> bool:
 
 
 def outline(value: Any) -> Any:
-    """What shows a change in a library's object: a sample of a DataFrame's rows, or else its length."""
+    """Return what shows a change in a library's object: a sample of a DataFrame's rows, or its length."""
     if not hasattr(type(value), "__len__") or isinstance(value, tf.data.Dataset | tf.Tensor):
         return None
     if hasattr(type(value), "iloc"):
@@ -47,11 +47,15 @@ def outline(value: Any) -> Any:
 def generator_state(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state(legacy=False)
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state(legacy=False)
 
 
 def set_generator_state(generator: Any, state: Any) -> None:
     if isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
     else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+        generator.set_state(state)

@@ -5,7 +5,7 @@ import collections
 import functools
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,13 @@ from orchestrator.compat.keras import CALLBACK_RESOURCES
 from orchestrator.runtime.stacks import is_users_file
 
 SCALARS = frozenset({type(None), bool, int, float, str})
+CONTAINERS = (dict, list, tuple, collections.deque)
 KERAS_OBJECTS = (keras.Layer, keras.Optimizer, keras.Metric)
 ABSENT = object()
+_WITHOUT_CHILDREN = SCALARS | {bytes}
+_PLAIN_HOLDERS = (keras.callbacks.Callback, keras.utils.PyDataset, types.SimpleNamespace, argparse.Namespace)
+
+Entries = Iterable[tuple[Any, Any]]  # objects, each after its path
 
 
 @dataclass(frozen=True)
@@ -28,7 +33,9 @@ class Binding:
     name: str
 
     def get(self) -> Any:
-        return (self.owner if isinstance(self.owner, dict) else vars(self.owner)).get(self.name, ABSENT)
+        if isinstance(self.owner, dict):
+            return self.owner.get(self.name, ABSENT)
+        return vars(self.owner).get(self.name, ABSENT)
 
     def set(self, value: Any) -> None:
         if isinstance(self.owner, dict):
@@ -37,42 +44,97 @@ class Binding:
             setattr(self.owner, self.name, value)
 
 
+def walk(
+    roots: Entries,
+    children: Callable[[Any, Any], Entries],
+    skipped: Iterable[Any] = (),
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> Iterator[tuple[Any, Any]]:
+    """Yield each object that the roots lead to, with the first path that reaches it.
+
+    Checkpoints know objects by these paths, so the order must stay breadth first.
+
+    Args:
+        children: Returns the entries that a path and its object lead to.
+        skipped: Objects that are neither yielded nor entered.
+        is_leaf: Tells the values that are not entered, and are yielded at each of their paths.
+    """
+    seen = {id(each): each for each in skipped}  # holds them, since a freed object's id is used again
+    paths = set()
+    pending = collections.deque(roots)
+    while pending:
+        path, value = pending.popleft()
+        if path in paths or id(value) in seen:
+            continue
+        paths.add(path)
+        yield path, value
+        if not (is_leaf and is_leaf(value)):
+            seen[id(value)] = value
+            pending.extend(children(path, value))
+
+
+def reachable(roots: Iterable[Any], referents: Callable[[Any], Iterable[Any]]) -> Iterator[Any]:
+    """Walk without paths, and yield each object that is more than a scalar or bytes."""
+
+    def by_id(values: Iterable[Any]) -> Entries:
+        return [(id(each), each) for each in values if type(each) not in _WITHOUT_CHILDREN]
+
+    for _, value in walk(by_id(roots), lambda _, parent: by_id(referents(parent))):
+        yield value
+
+
 def children_of(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield what an object holds of the user's state. A container's scalars are left out."""
     if isinstance(value, Binding):
         yield f"{path}:", value.get()
     elif isinstance(value, types.CellType):
         yield f"{path}:", cell_contents(value)
-    elif isinstance(value, dict):
-        yield from ((f"{path}[{key!r}]", each) for key, each in value.items() if type(each) not in SCALARS)
-    elif isinstance(value, list | tuple | collections.deque):
-        yield from (
-            (f"{path}[{index}]", each) for index, each in enumerate(value) if type(each) not in SCALARS
-        )
+    elif isinstance(value, CONTAINERS):
+        yield from items_of(path, value, scalars=False)
     elif isinstance(value, types.MethodType):
-        yield from [(f"{path}.__self__", value.__self__), (f"{path}.__func__", value.__func__)]
+        yield f"{path}.__self__", value.__self__
+        yield f"{path}.__func__", value.__func__
     elif isinstance(value, functools.partial):
         yield from children_of(path, [value.func, value.args, value.keywords])
     elif isinstance(value, types.FunctionType):
         yield from _used_by(path, value)
     elif isinstance(value, type):
-        for name in vars(value) if is_users_class(value) else ():
-            if not name.startswith("__") or isinstance(vars(value)[name], types.FunctionType):
-                yield f"{value.__qualname__}.{name}", Binding(value, name)
+        yield from _members_of(value)
     elif isinstance(value, keras.random.SeedGenerator | tf.random.Generator):
         yield f"{path}.state", value.state
     elif isinstance(value, KERAS_OBJECTS):
         yield from children_of(f"{path}.variables", list(value.variables))
     elif (attributes := attributes_of(value)) is not None:
-        yield from ((f"{path}.{name}", each) for name, each in attributes.items())
-        yield from ((f"class {kind.__qualname__}", kind) for kind in type(value).__mro__)
+        for name, each in attributes.items():
+            yield f"{path}.{name}", each
+        for kind in type(value).__mro__:
+            yield f"class {kind.__qualname__}", kind
+
+
+def items_of(path: str, container: Any, scalars: bool) -> Iterator[tuple[str, Any]]:
+    """Yield either the scalars in a container, or all its other items."""
+    items: Entries = enumerate(container)
+    if isinstance(container, dict):
+        items = container.items()
+    for key, each in items:
+        if (type(each) in SCALARS) is scalars:
+            yield f"{path}[{key!r}]", each
+
+
+def _members_of(kind: type) -> Iterator[tuple[str, Any]]:
+    if not is_users_class(kind):
+        return
+    for name, member in vars(kind).items():
+        if not name.startswith("__") or isinstance(member, types.FunctionType):
+            yield f"{kind.__qualname__}.{name}", Binding(kind, name)
 
 
 def _used_by(path: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
-    """The closure, the defaults and the globals of one of the user's functions."""
+    """Yield the closure, the defaults and the globals of one of the user's functions."""
     if not is_users_file(function.__code__.co_filename):
         return
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    yield from ((f"{path}.{name}", cell) for name, cell in cells)
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield f"{path}.{name}", cell
     yield f"{path}.__defaults__", function.__defaults__
     for name in names_in(function.__code__):
         yield f"{function.__module__}.{name}", Binding(function.__globals__, name)
@@ -90,24 +152,25 @@ def names_in(outermost: types.CodeType) -> Iterator[str]:
 
 
 def attributes_of(value: Any) -> dict[str, Any] | None:
-    """None for an object whose attributes are its library's own business."""
+    """Return an object's attributes, or None if they are its library's own business."""
     if isinstance(value, KERAS_OBJECTS):
         return {name: each for name, each in vars(value).items() if name[0] != "_" and type(each) in SCALARS}
-    kinds = keras.callbacks.Callback | keras.utils.PyDataset | types.SimpleNamespace | argparse.Namespace
-    if hasattr(value, "__dict__") and (isinstance(value, kinds) or is_users_class(type(value))):
-        ignored = [names for kind, names in CALLBACK_RESOURCES.items() if isinstance(value, kind)]
-        return {
-            name: each for name, each in vars(value).items() if not any(name in names for names in ignored)
-        }
-    return None
+    if not hasattr(value, "__dict__"):
+        return None
+    if not (isinstance(value, _PLAIN_HOLDERS) or is_users_class(type(value))):
+        return None
+    ignored = [
+        name for kind, names in CALLBACK_RESOURCES.items() if isinstance(value, kind) for name in names
+    ]
+    return {name: each for name, each in vars(value).items() if name not in ignored}
 
 
 def is_users_class(kind: Any) -> bool:
+    if not isinstance(kind, type):
+        return False
     module = sys.modules.get(getattr(kind, "__module__", ""))
     is_in_notebook = getattr(module, "__name__", "") == "__main__" and not hasattr(module, "__file__")
-    return isinstance(kind, type) and (
-        is_in_notebook or is_users_file(getattr(module, "__file__", None) or "<>")
-    )
+    return is_in_notebook or is_users_file(getattr(module, "__file__", None) or "<>")
 
 
 def is_users_module(value: Any) -> bool:

@@ -132,17 +132,22 @@ class StateSecrets:
             case ["read", [file, label]]:
                 return secrets_in(Path(file)).get(label, _LOST)
             case ["joined", parts]:
-                texts = [
-                    each if isinstance(each, str) else _text_of(self._live("", "", each)) for each in parts
-                ]
-                return _LOST if None in texts else "".join(map(str, texts))
+                texts = [self._live_text(each) for each in parts]
+                if None in texts:
+                    return _LOST
+                return "".join(map(str, texts))
         if self._reference(place, name, encoded) == ["secret", place]:
             return self._at_start[place]
         return encoded
 
+    def _live_text(self, part: Any) -> str | None:
+        if isinstance(part, str):
+            return part
+        return _text_of(self._live("", "", part))
+
     @functools.cached_property
     def _at_start(self) -> dict[str, Any]:
-        """Every text that the objects held at the start, by its place."""
+        """Return every text that the objects held at the start, by its place."""
         found = {}
 
         def collect(place: str, _name: str, encoded: Any) -> Any:
@@ -170,7 +175,8 @@ def with_causes(lost: list[str], contents: Mapping[str, Any]) -> list[str]:
             withheld |= {f"{path}.{name}" for name, each in content[1].items() if _lacks_a_secret(each)}
         elif _lacks_a_secret(content):
             withheld.add(path)
-    return [f"{name} (which held a secret)" if name in withheld else name for name in lost]
+    remarks = {name: f"{name} (which held a secret)" for name in withheld}
+    return [remarks.get(name, name) for name in lost]
 
 
 def _lacks_a_secret(encoded: Any) -> bool:
@@ -191,7 +197,9 @@ def _random_texts(first: Mapping[str, Any]) -> list[str]:
         elif content[0] == "value":
             values.append(content[1])
     texts = [each for each in values if isinstance(each, str) and detection.looks_random(each)]
-    return texts if len(texts) <= _MOST_KEYS else []
+    if len(texts) > _MOST_KEYS:
+        return []
+    return texts
 
 
 def _mapped(encoded: Any, place: str, name: str, change: Change) -> Any:
@@ -251,15 +259,14 @@ def _text_of(encoded: Any) -> str | None:
 
 def _last_name(path: str) -> str:
     """Return `token` for `__main__.token:` and for `settings['token']`."""
-    names = re.findall(r"[^\W\d][\w-]*", path)
-    return names[-1] if names else ""
+    names = re.findall(r"[^\W\d][\w-]*", path) or [""]
+    return names[-1]
 
 
 def _without_known_secrets(array: np.ndarray) -> np.ndarray:
-    """A log that a callback writes may quote the script's arguments."""
+    """Mask the secrets in a file's content, since a callback's log may quote the script's arguments."""
     content = array.tobytes()
-    for secret in filter(
-        detection.is_distinctive, (*detection.remembered(), *detection.environment_secrets())
-    ):
+    known = [*detection.remembered(), *detection.environment_secrets()]
+    for secret in filter(detection.is_distinctive, known):
         content = content.replace(os.fsencode(secret), detection.HIDDEN.encode())
     return np.frombuffer(content, np.uint8)

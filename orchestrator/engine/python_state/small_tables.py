@@ -9,7 +9,7 @@ _MOST_CELLS = 20_000  # a larger table is data, which is too slow to copy at eac
 
 
 def is_small_table(value: Any) -> bool:
-    """Whether the value is a DataFrame that `table_parts` describes without loss."""
+    """Return whether the value is a DataFrame that `table_parts` describes without loss."""
     pandas = sys.modules.get("pandas")
     if pandas is None or type(value) is not pandas.DataFrame or value.size > _MOST_CELLS:
         return False

@@ -1,14 +1,13 @@
 """What a script's callbacks can get at, as far as their attributes, closures and globals show."""
 
 import inspect
-import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from orchestrator.engine.python_state.object_graph import SCALARS, children_of, is_users_module, names_in
+from orchestrator.engine.python_state.object_graph import children_of, is_users_module, names_in, reachable
 from orchestrator.runtime.stacks import is_users_file
 
 _TRAIN_FUNCTION_NAMES = frozenset({"make_train_function", "train_function"})
@@ -16,8 +15,9 @@ _TRAIN_FUNCTION_NAMES = frozenset({"make_train_function", "train_function"})
 
 def reachable_arrays(callback: Any, model: keras.Model) -> list[np.ndarray]:
     """Return the arrays that a callback could write to."""
-    arrays = (each for each in _reachable(callback, model) if isinstance(each, np.ndarray))
-    return [array for array in arrays if array.flags.writeable]
+    return [
+        each for each in _reachable(callback, model) if isinstance(each, np.ndarray) and each.flags.writeable
+    ]
 
 
 def replaces_train_function(callback: Any, model: keras.Model) -> bool:
@@ -28,24 +28,19 @@ def replaces_train_function(callback: Any, model: keras.Model) -> bool:
     return any(name in _TRAIN_FUNCTION_NAMES for each in functions for name in names_in(each.__code__))
 
 
-def _reachable(callback: Any, model: keras.Model) -> Sequence[Any]:
-    seen: dict[int, Any] = {}
-    pending = [callback]
-    while pending:
-        value = pending.pop()
-        if type(value) in SCALARS or id(value) in seen:
-            continue
-        seen[id(value)] = value
-        pending.extend(child for _, child in children_of("", value))
-        if inspect.isfunction(value):
-            pending.extend(_members_named_by(value, model))
-    return list(seen.values())
+def _reachable(callback: Any, model: keras.Model) -> Iterator[Any]:
+    return reachable([callback], lambda value: _referents(value, model))
 
 
-def _members_named_by(function: types.FunctionType, model: keras.Model) -> Iterator[Any]:
+def _referents(value: Any, model: keras.Model) -> Iterator[Any]:
+    for _, child in children_of("", value):
+        yield child
+    if inspect.isfunction(value) and is_users_file(value.__code__.co_filename):
+        yield from _members_named_by(value, model)
+
+
+def _members_named_by(function: Any, model: keras.Model) -> Iterator[Any]:
     """Yield what the function may mean by `self.model.NAME`, or by `MODULE.NAME` for the script's modules."""
-    if not is_users_file(function.__code__.co_filename):
-        return
     names = set(names_in(function.__code__))
     modules = filter(is_users_module, map(function.__globals__.get, names))
     for owner in [model, *modules]:

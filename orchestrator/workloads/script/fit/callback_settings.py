@@ -4,19 +4,20 @@ import collections
 import itertools
 import os
 import re
-import types
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from orchestrator.credentials.detection import masker
 from orchestrator.engine.digests import digest_of
 from orchestrator.engine.python_state.object_graph import (
+    CONTAINERS,
     KERAS_OBJECTS,
     SCALARS,
     children_of,
+    items_of,
+    walk,
 )
 from orchestrator.engine.python_state.small_tables import is_small_table
 
@@ -30,73 +31,54 @@ _MOST_ITEMS = 200
 _MOST_VALUES = 10_000
 
 
-@dataclass(frozen=True)
 class CallbackSettings:
-    """Both parts are keyed by a value's path, such as `EarlyStopping#1.patience`.
+    """The values that `roots` lead to, by paths such as `EarlyStopping#1.patience`.
 
-    Attributes:
-        digests: The values that should be the same at every start. Measurements, such as times, are left out.
-        texts: Every text and path, some of which name the folders that the callbacks write to.
+    Args:
+        skipped: Objects that are left out, with all that only they lead to.
+        has_begun: Whether the begin hooks have run. What they measure, load or find on the disk differs
+            at each start, so then only numbers and words such as people type count.
     """
 
-    digests: dict[str, int]
-    texts: dict[str, str]
+    def __init__(self, roots: Mapping[str, Any], skipped: Sequence[Any], has_begun: bool = False) -> None:
+        entries = walk(roots.items(), _children, skipped, _is_setting)
+        settings = ((path, value) for path, value in entries if _is_setting(value))
+        self._values = dict(itertools.islice(settings, _MOST_VALUES))
+        self._has_begun = has_begun
 
-    @classmethod
-    def of(cls, roots: Mapping[str, Any], skipped: Sequence[Any], has_begun: bool = False) -> Self:
-        """Collect what `roots` lead to, but for the objects in `skipped`.
+    @property
+    def texts(self) -> dict[str, str]:
+        """Return every text and path, some of which name the folders that the callbacks write to."""
+        items = self._values.items()
+        return {path: os.fsdecode(value) for path, value in items if isinstance(value, str | os.PathLike)}
 
-        Args:
-            has_begun: Whether the begin hooks have run. What they measure, load or find on the disk differs
-                at each start, so then only numbers and words such as people type count.
-        """
+    @property
+    def digests(self) -> dict[str, int]:
+        """Return digests of what should be the same at every start, which leaves out times and the like."""
         masked = masker()
-        values: dict[str, list[Any]] = collections.defaultdict(list)
-        texts = {}
-        for path, value in itertools.islice(_leaves(roots, skipped), _MOST_VALUES):
-            if isinstance(value, str | os.PathLike):
-                texts[path] = os.fsdecode(value)
+        values = collections.defaultdict(list)
+        for path, value in self._values.items():
             if is_small_table(value):
                 value = value.select_dtypes("number").to_numpy(float)
             if isinstance(value, str) and _PLAIN_WORDS.fullmatch(value):
                 value = masked(_name_in(path), value)  # a renewed password changes nothing
             # The items of a container share one digest, so that the record stays small.
-            values[path.partition("[")[0].rstrip(":")].append(_lasting(value, has_begun))
-        digests = {path: digest_of(each, _SAMPLED_BYTES) for path, each in values.items()}
-        return cls(digests, texts)
+            container = path.partition("[")[0].rstrip(":")
+            values[container].append(_lasting(value, self._has_begun))
+        return {path: digest_of(each, _SAMPLED_BYTES) for path, each in values.items()}
 
 
-def _leaves(roots: Mapping[str, Any], skipped: Sequence[Any]) -> Iterator[tuple[str, Any]]:
-    seen = {id(each): each for each in skipped}
-    paths: set[str] = set()
-    pending = collections.deque(roots.items())
-    while pending:
-        path, value = pending.popleft()
-        if path in paths or id(value) in seen or isinstance(value, KERAS_OBJECTS):
-            continue
-        paths.add(path)
-        if (
-            type(value) in SCALARS
-            or isinstance(value, np.generic | np.ndarray | os.PathLike)
-            or is_small_table(value)
-        ):
-            yield path, value
-            continue
-        seen[id(value)] = value
-        pending.extend(itertools.islice(children_of(path, value), _MOST_ITEMS))
-        pending.extend(itertools.islice(_scalars_in(path, value), _MOST_ITEMS))
+def _is_setting(value: Any) -> bool:
+    is_array = isinstance(value, np.generic | np.ndarray)
+    return type(value) in SCALARS or is_array or isinstance(value, os.PathLike) or is_small_table(value)
 
 
-def _scalars_in(path: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """Yield what `children_of` leaves out, since it cannot change in place."""
-    if isinstance(value, dict):
-        yield from ((f"{path}[{key!r}]", each) for key, each in value.items() if type(each) in SCALARS)
-    elif isinstance(value, list | tuple | collections.deque):
-        yield from ((f"{path}[{index}]", each) for index, each in enumerate(value) if type(each) in SCALARS)
-    elif isinstance(value, types.FunctionType):
-        # A notebook's code is not hashed, so the numbers in a schedule count here.
-        numbers = [each for each in value.__code__.co_consts if type(each) in (int, float)]
-        yield path, np.array(numbers, float)
+def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
+    for where, child in itertools.islice(children_of(path, value), _MOST_ITEMS):
+        if not isinstance(child, KERAS_OBJECTS):
+            yield where, child
+    if isinstance(value, CONTAINERS):
+        yield from itertools.islice(items_of(path, value, scalars=True), _MOST_ITEMS)
 
 
 def _name_in(path: str) -> str:
@@ -109,11 +91,15 @@ def _lasting(value: Any, has_begun: bool) -> Any:
     if value is None or isinstance(value, os.PathLike):
         return None
     if isinstance(value, str):
-        return value if _PLAIN_WORDS.fullmatch(value) else None
+        if _PLAIN_WORDS.fullmatch(value):
+            return value
+        return None
     if has_begun and type(value) not in (int, float):
         return None
     if isinstance(value, np.ndarray | np.generic):
-        return None if value.dtype.kind in "OVMSU" else np.asarray(value)
+        if value.dtype.kind in "OVMSU":
+            return None
+        return np.asarray(value)
     # A time, a deadline or a size has many digits. So has a computed rate, but that is below 1.
     has_many_digits = abs(value) > _LARGEST_SETTING or float(f"{value:.6g}") != value
     if has_many_digits and (has_begun or abs(value) >= 1):

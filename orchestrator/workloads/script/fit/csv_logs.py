@@ -31,7 +31,8 @@ class CsvLog:
         opened = logger.csv_file
         self._notes_path.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.closing(Journal(self._notes_path)) as self._notes:
-            self._offsets = self._read_notes()
+            entries, _ = read_entries(self._notes_path, 0)
+            self._offsets = {entry["epoch"]: entry["offset"] for entry in entries if "epoch" in entry}
             logger.csv_file = _WrittenThrough(opened, self._write)
             try:
                 yield
@@ -49,13 +50,11 @@ class CsvLog:
                 file.write(content[len(present) :])
             self._logger.csv_file.seek(0, os.SEEK_END)
 
-    def _read_notes(self) -> dict[str, int]:
-        entries, _ = read_entries(self._notes_path, 0)
-        return {entry["epoch"]: entry["offset"] for entry in entries if "epoch" in entry}
-
     def _write(self, file: Any, line: str) -> None:
         epoch = line.partition(self._logger.sep)[0].strip()
-        size = self._file.stat().st_size if self._file.exists() else 0
+        size = 0
+        if self._file.exists():
+            size = self._file.stat().st_size
         if epoch == "epoch" and size:
             return
         if epoch.isdigit():

@@ -1,6 +1,7 @@
 """The Keras callbacks of one `fit`: which hooks they have, and their state, the files they write included."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 from orchestrator.compat.keras import layers_of
 from orchestrator.compat.keras_fit import is_profiling
+from orchestrator.compat.keras_watching import saves_reported
 from orchestrator.engine.python_state.changes import PythonState
 from orchestrator.engine.python_state.object_graph import is_users_class
 from orchestrator.workloads.script.fit.callback_settings import BEGUN, CallbackSettings
@@ -43,21 +45,20 @@ class KerasCallbacks:
     ) -> None:
         self._model = model
         self._skipped = [model, ours, *data]
-        self.all = keras.callbacks.CallbackList([*given, ours], True, params["verbose"] != 0, model, **params)
+        self.all = keras.callbacks.CallbackList(
+            [*given, ours], add_history=True, add_progbar=params["verbose"] != 0, model=model, **params
+        )
         self.progress_bars = keras.callbacks.CallbackList(list(filter(_is_bar, self.all.callbacks)))
         stateful = [each for each in self.all.callbacks if not _is_bar(each) and each is not ours]
         # Checkpoints know callbacks by their places, and stored ones count no BackupAndRestore.
         self._stateful = sorted(stateful, key=_is_backup)
+        self._roots = {f"{type(each).__name__}#{place}": each for place, each in enumerate(self._stateful, 1)}
         self.find_batch_hooks()
         self.saves_the_model = any(isinstance(each, _SAVERS) for each in given)
         self.has_backup = any(map(_is_backup, given))
         self._logs: list[CsvLog] = []
-        self._saved_files = SavedFiles(model, written)
+        self._saved_files = SavedFiles(written)
         self._state: PythonState | None = None
-
-    @property
-    def _roots(self) -> dict[str, Any]:
-        return {f"{type(each).__name__}#{place + 1}": each for place, each in enumerate(self._stateful)}
 
     def find_batch_hooks(self) -> None:
         """Note the names of the callbacks that have batch hooks. One may be given a hook at any time."""
@@ -65,22 +66,27 @@ class KerasCallbacks:
         self.with_test_batch_hooks = _with_hooks(self._stateful, _TEST_BATCH_HOOKS)
 
     def settings(self) -> CallbackSettings:
-        return CallbackSettings.of(self._roots, self._skipped)
+        return CallbackSettings(self._roots, self._skipped)
 
     def begun_settings(self) -> dict[str, int]:
         """Return digests of what the script's own callbacks hold once their begin hooks have run."""
-        own = {name: each for name, each in self._roots.items() if _runs_users_hooks(each)}
-        digests = CallbackSettings.of(own, self._skipped, has_begun=True).digests
-        return {f"{path}{BEGUN}": digest for path, digest in digests.items()}
+        return {f"{path}{BEGUN}": digest for path, digest in self._own_settings.digests.items()}
 
-    def noting_saves(self) -> contextlib.AbstractContextManager[None]:
-        return self._saved_files.noting_saves()
+    @functools.cached_property
+    def _own_settings(self) -> CallbackSettings:
+        """Collect the settings of the script's own callbacks. Do not ask before their begin hooks."""
+        own = {name: each for name, each in self._roots.items() if _runs_users_hooks(each)}
+        return CallbackSettings(own, self._skipped, has_begun=True)
+
+    def noting_saves(self) -> contextlib.AbstractContextManager[Any]:
+        return saves_reported(self._model, self._saved_files.note)
 
     @contextlib.contextmanager
     def watching(self, folder: Path) -> Iterator[None]:
-        """Checkpoints hold what changes within this. `folder` is for notes on the call's CSV logs."""
+        """Watch what changes, for the checkpoints. `folder` is for notes on the call's CSV logs."""
         self._state = PythonState(self._roots, self._skipped)
-        self._saved_files.use_texts(self.settings().texts)
+        others = {name: each for name, each in self._roots.items() if not _runs_users_hooks(each)}
+        self._saved_files.use_texts(self._own_settings.texts | CallbackSettings(others, self._skipped).texts)
         loggers = filter(_is_local_csv_logger, self._stateful)
         self._logs = [CsvLog(each, folder / f"csv-{place}.jsonl") for place, each in enumerate(loggers)]
         with contextlib.ExitStack() as stack:
@@ -90,19 +96,17 @@ class KerasCallbacks:
 
     def state(self) -> dict[str, Any]:
         assert self._state
-        own = vars(self._model).items()
+        public = {name: value for name, value in vars(self._model).items() if not name.startswith("_")}
         return {
             "objects": self._state.changes(),
-            "model": {
-                name: value for name, value in own if name[0] != "_" and type(value) in (bool, int, float)
-            },
+            "model": {name: value for name, value in public.items() if type(value) in (bool, int, float)},
             "trainable": [layer.trainable for layer in layers_of(self._model)],
             "logs": [np.frombuffer(log.content(), np.uint8) for log in self._logs],
             **self._saved_files.state(),
         }
 
     def restore(self, state: dict[str, Any]) -> list[str]:
-        """Returns the names of what could not be restored."""
+        """Go back to a stored state, and return the names of what could not be restored."""
         assert self._state
         lost = self._state.restore(self._saved_files.with_present_paths(state["objects"], state))
         vars(self._model).update(state["model"])
@@ -132,10 +136,8 @@ def _is_local_csv_logger(callback: Any) -> bool:
 
 
 def _with_hooks(callbacks: Sequence[Any], hooks: Sequence[str]) -> list[str]:
-    """The names of the callbacks that have one of these hooks, and use it."""
-    return [
-        type(callback).__name__ for callback in callbacks if any(_is_used(callback, hook) for hook in hooks)
-    ]
+    """Return the names of the callbacks that have one of these hooks, and use it."""
+    return [type(each).__name__ for each in callbacks if any(_is_used(each, hook) for hook in hooks)]
 
 
 def _is_used(callback: Any, hook: str) -> bool:

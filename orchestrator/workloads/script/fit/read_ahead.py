@@ -19,10 +19,10 @@ import tensorflow as tf
 
 from orchestrator.analysis.script import runs_users_code
 from orchestrator.compat.keras import backend_variable, layers_of
-from orchestrator.engine.python_state.object_graph import SCALARS, is_users_class, is_users_module, names_in
+from orchestrator.engine.python_state.object_graph import is_users_class, is_users_module, names_in, reachable
 from orchestrator.runtime.stacks import is_users_file
 
-_LEAVES = frozenset({*SCALARS, bytes})
+_NOT_ENTERED = (types.ModuleType, type, np.ndarray, tf.Graph, threading.Thread, types.FrameType)
 # With these, code can reach an object without naming it.
 _REFLECTION = frozenset({"globals", "eval", "exec", "modules", "import_module", "__import__", "currentframe"})
 
@@ -41,23 +41,18 @@ def allowed_read_ahead(makers: Sequence[Any], model: keras.Model, step_calls_pyt
         step_calls_python: Whether the training step calls back into Python, where it may change anything.
             It may set `stop_training` too, so its blocks have one step whatever the data.
     """
-    if not makers:
-        return ReadAhead.ONE if step_calls_python else ReadAhead.FAR
-    trained = _trained_objects(model)
-    has_unknown_maker = any(maker is None for maker in makers)
-    is_unclear = step_calls_python or has_unknown_maker or _has_threads_of_its_own()
-    seen: dict[int, Any] = {}
-    pending = list(makers)
-    while pending:
-        value = pending.pop()
-        if type(value) in _LEAVES or id(value) in seen:
-            continue
-        if id(value) in trained:
-            return ReadAhead.NONE
-        seen[id(value)] = value
-        is_unclear = is_unclear or _hides_what_it_uses(value)
-        pending.extend(_referents(value))
-    return ReadAhead.ONE if is_unclear else ReadAhead.FAR
+    is_unclear = step_calls_python
+    if makers:
+        trained = _trained_objects(model)
+        has_unknown_maker = any(maker is None for maker in makers)
+        is_unclear = is_unclear or has_unknown_maker or _has_threads_of_its_own()
+        for value in reachable(makers, _referents):
+            if id(value) in trained:
+                return ReadAhead.NONE
+            is_unclear = is_unclear or _hides_what_it_uses(value)
+    if is_unclear:
+        return ReadAhead.ONE
+    return ReadAhead.FAR
 
 
 def _trained_objects(model: keras.Model) -> set[int]:
@@ -72,7 +67,7 @@ def _trained_objects(model: keras.Model) -> set[int]:
 
 
 def _has_threads_of_its_own() -> bool:
-    """Whether another thread runs the script's code. It might read the model, and pass on what it finds."""
+    """Return whether another thread runs the script's code, which might read the model."""
     others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
     return any(map(runs_users_code, others))
 
@@ -86,17 +81,17 @@ def _hides_what_it_uses(value: Any) -> bool:
 def _referents(value: Any) -> Sequence[Any]:
     """Return what a value leads to. A library's modules, classes and globals hold nothing of the script's."""
     kind = type(value)
-    if issubclass(kind, types.ModuleType):
-        return list(vars(value).values()) if is_users_module(value) else []
-    if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__] if is_users_class(value) else []
+    if issubclass(kind, types.ModuleType) and is_users_module(value):
+        return list(vars(value).values())
+    if issubclass(kind, type) and is_users_class(value):
+        return [*vars(value).values(), *value.__bases__]
     if kind is types.FunctionType:
         return [value.__closure__, value.__defaults__, value.__kwdefaults__, vars(value), *_globals_of(value)]
-    if issubclass(kind, np.ndarray):
-        return value.ravel().tolist() if value.dtype.hasobject else []
+    if issubclass(kind, np.ndarray) and value.dtype.hasobject:
+        return value.ravel().tolist()
     if issubclass(kind, weakref.ref):
         return [value()]
-    if issubclass(kind, tf.Graph | threading.Thread | types.FrameType):
+    if issubclass(kind, _NOT_ENTERED):
         return []
     return gc.get_referents(value)
 

@@ -1,15 +1,12 @@
 """The files that callbacks save during a call of `fit`, which the script may read once the call has ended."""
 
-import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import keras
 import numpy as np
 
 from orchestrator.files import write_atomically
@@ -28,8 +25,7 @@ class SavedFiles:
         written: Returns the files that the run has written while it trained.
     """
 
-    def __init__(self, model: keras.Model, written: Callable[[], list[Path]]) -> None:
-        self._model = model
+    def __init__(self, written: Callable[[], list[Path]]) -> None:
         self._written = written
         self._parts: dict[str, str] = {}  # the callbacks' texts, cut at their placeholders
         self._last_saves: dict[str, str] = {}  # the last path of each series of saves
@@ -40,20 +36,10 @@ class SavedFiles:
                 if len(part) >= _SHORTEST_PART:
                     self._parts[f"{name} {number}"] = os.path.normpath(part)
 
-    @contextlib.contextmanager
-    def noting_saves(self) -> Iterator[None]:
-        def noting(method: str) -> Any:
-            save = getattr(type(self._model), method)
-
-            def save_and_note(model: keras.Model, filepath: Any, *arguments: Any, **named: Any) -> Any:
-                if model is self._model and isinstance(filepath, str | os.PathLike):
-                    self._note(os.path.normpath(filepath))
-                return save(model, filepath, *arguments, **named)
-
-            return mock.patch.object(type(self._model), method, save_and_note)
-
-        with noting("save"), noting("save_weights"):
-            yield
+    def note(self, path: str) -> None:
+        """Note a save. Those that come from the same texts, and differ only in numbers, are one series."""
+        sources = [name for name, part in self._parts.items() if part in path]
+        self._last_saves[repr([sources, re.sub(r"\d+", "", path)])] = path
 
     def state(self) -> dict[str, Any]:
         saves = [path for path in self._last_saves.values() if os.path.isfile(path)]
@@ -67,49 +53,50 @@ class SavedFiles:
 
     def with_present_paths(self, stored: Any, state: Mapping[str, Any]) -> Any:
         """Return the callbacks' stored values with the names that their folders have at this start."""
-        renames = self._renames(state)
-
-        def renamed(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {key: renamed(each) for key, each in value.items()}
-            if isinstance(value, list):
-                return list(map(renamed, value))
-            return _renamed(value, renames) if isinstance(value, str) else value
-
-        return renamed(stored) if renames else stored
+        if renames := self._renames(state):
+            return _renamed(stored, renames)
+        return stored
 
     def restore(self, state: Mapping[str, Any], writers: list[Any]) -> None:
-        """`writers` are the callbacks. A stored file that names one goes where that callback saves now."""
+        """Put the files back. One that names a callback among `writers` goes where that saves now."""
         renames = self._renames(state)
-        for file in self._written() if renames else []:
+        if renames:
+            self._copy_to_present_folders(renames)
+        for path, writer, content in state["saved"].values():
+            # Only an earlier release named a writer. No migration can tell where that saves at this start.
+            if writer is not None:
+                path = os.fspath(writers[writer].filepath)
+            elif renames:
+                path = _renamed(path, renames)
+            self.note(path)
+            if not (os.path.isfile(path) and np.array_equal(np.fromfile(path, np.uint8), content)):
+                write_atomically(Path(path), content.tobytes())
+
+    def _copy_to_present_folders(self, renames: Mapping[str, str]) -> None:
+        for file in self._written():
             moved = Path(_renamed(str(file), renames))
             if file.is_file() and not moved.exists():
                 moved.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy2(file, moved)
-        for old_path, writer, content in state["saved"].values():
-            path = _renamed(old_path, renames) if writer is None else os.fspath(writers[writer].filepath)
-            self._note(path)
-            if not (os.path.isfile(path) and np.array_equal(np.fromfile(path, np.uint8), content)):
-                write_atomically(Path(path), content.tobytes())
 
     def _renames(self, state: Mapping[str, Any]) -> dict[str, str]:
-        pairs = ((old, self._parts.get(name, old)) for name, old in state["path_parts"].items())
-        return {old: new for old, new in pairs if old != new}
-
-    def _note(self, path: str) -> None:
-        """Saves are one series if they come from the same texts, and differ only in their numbers."""
-        sources = [name for name, part in self._parts.items() if part in path]
-        self._last_saves[repr([sources, re.sub(r"\d+", "", path)])] = path
+        stored = state["path_parts"].items()
+        return {old: self._parts[name] for name, old in stored if self._parts.get(name, old) != old}
 
 
 def _is_placed(text: str) -> bool:
-    """Whether the text is the path of a folder, or of something in a folder that exists."""
+    """Return whether the text is the path of a folder, or of something in a folder that exists."""
     folder = os.path.dirname(text)
     return os.path.isdir(text) or (folder != os.sep and os.path.isdir(folder))
 
 
-def _renamed(path: str, renames: Mapping[str, str]) -> str:
-    if not renames:
-        return path
+def _renamed(value: Any, renames: Mapping[str, str]) -> Any:
+    """Return a JSON value with the new names in each of its texts. `renames` must not be empty."""
+    if isinstance(value, dict):
+        return {key: _renamed(each, renames) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_renamed(each, renames) for each in value]
+    if not isinstance(value, str):
+        return value
     longest_first = sorted(renames, key=len, reverse=True)
-    return re.sub("|".join(map(re.escape, longest_first)), lambda match: renames[match[0]], path)
+    return re.sub("|".join(map(re.escape, longest_first)), lambda match: renames[match[0]], value)
