@@ -209,6 +209,6 @@ def test_a_row_is_found_however_the_step_is_computed(diverge, division):
 
 @pytest.mark.slow
 def test_no_replay_is_tried_without_the_memory_for_it(diverge, monkeypatch):
-    monkeypatch.setattr("orchestrator.engine.postmortem.course.usable_memory", lambda: 100)
+    monkeypatch.setattr("orchestrator.engine.postmortem.replay_source.usable_memory", lambda: 100)
     finding, said = diverge(*STEEP, "optimizer.learning_rate=2")
     assert (finding["cause"], "has no memory for them" in said) == ("unknown", True)

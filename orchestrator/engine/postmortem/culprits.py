@@ -29,7 +29,9 @@ class Cell(NamedTuple):
     column: int | None = None
 
     def at(self, row: int | slice) -> tuple:
-        return (row,) if self.column is None else (row, self.column)
+        if self.column is None:
+            return (row,)
+        return (row, self.column)
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class RowSearch:
 
     @classmethod
     def of(cls, batch: Batch, others: Iterable[Batch], fails: Fails) -> "RowSearch | None":
-        """None if every batch fails: each of the `others`, and copies of some of its own rows."""
+        """Find a filler among the `others` and copies of its own rows, or return None if they all fail."""
         count = row_count(batch)
         alike = (
             {name: other[name][np.arange(count) % len(other[name])] for name in batch}
@@ -51,20 +53,22 @@ class RowSearch:
         )
         own = np.unique(np.linspace(0, count - 1, _OWN_ROWS_TRIED).astype(int))
         copies = ({name: values[[row] * count] for name, values in batch.items()} for row in own)
-        filler = next((each for each in itertools.chain(alike, copies) if not fails(each)), None)
-        return None if filler is None else cls(batch, filler, fails)
+        for filler in itertools.chain(alike, copies):
+            if not fails(filler):
+                return cls(batch, filler, fails)
+        return None
 
     def with_only(self, rows: Sequence[int]) -> Batch:
         return _overlaid(self.filler, self.batch, rows)
 
     def culprits(self) -> tuple[list[int], bool]:
-        """Up to `MOST_ROWS` rows that each spoil a sound batch, and whether the rest is sound."""
+        """Return up to `MOST_ROWS` rows that each spoil a sound batch, and whether the rest is sound."""
         rows = _each_enough(range(row_count(self.batch)), lambda some: self.fails(self.with_only(some)))
         found = list(itertools.islice(rows, MOST_ROWS))
         return found, bool(found) and not self.fails(_overlaid(self.batch, self.filler, found))
 
     def offending_cells(self, row: int) -> list[Cell]:
-        """Those of which any one, replaced, mends the row. None are told if there are many."""
+        """Return the cells of which any one, replaced, mends the row, or else those that are not finite."""
 
         def mends(cells: Sequence[Cell]) -> bool:
             batch = self.with_only([row])
@@ -73,7 +77,9 @@ class RowSearch:
             return not self.fails(batch)
 
         found = list(itertools.islice(_each_enough(_cells_of(self.batch), mends), _MOST_CELLS + 1))
-        return found if 0 < len(found) <= _MOST_CELLS else cells_not_finite(self.batch, row)
+        if 0 < len(found) <= _MOST_CELLS:
+            return found
+        return cells_not_finite(self.batch, row)
 
 
 def row_count(batch: Batch) -> int:
@@ -87,7 +93,7 @@ def cells_not_finite(batch: Batch, row: int) -> list[Cell]:
 
 
 def is_extreme(batch: Batch, row: int, cell: Cell) -> bool:
-    """Whether the cell is far beyond those of the other rows. Among equal values, nothing is."""
+    """Return whether the cell is far beyond those of the other rows. Among equal values, nothing is."""
     if batch[cell.array].dtype.kind not in "fiu" or row_count(batch) < 3:
         return False
     values = batch[cell.array][cell.at(slice(None))].astype(np.float64).reshape(row_count(batch), -1)
@@ -97,15 +103,17 @@ def is_extreme(batch: Batch, row: int, cell: Cell) -> bool:
 
 
 def _cells_of(batch: Batch) -> list[Cell]:
-    return [
-        Cell(name, column)
-        for name, values in batch.items()
-        for column in (range(values.shape[1]) if values.ndim == 2 else [None])
-    ]
+    cells = []
+    for name, values in batch.items():
+        if values.ndim == 2:
+            cells += [Cell(name, column) for column in range(values.shape[1])]
+        else:
+            cells.append(Cell(name))
+    return cells
 
 
 def _overlaid(base: Batch, other: Batch, rows: Sequence[int]) -> Batch:
-    """A copy of `base` with these rows from `other`."""
+    """Return a copy of `base` with these rows from `other`."""
     chosen = np.isin(np.arange(row_count(base)), rows)
     return {
         name: np.where(chosen.reshape(-1, *[1] * (values.ndim - 1)), other[name], values)
@@ -114,11 +122,12 @@ def _overlaid(base: Batch, other: Batch, rows: Sequence[int]) -> Batch:
 
 
 def _each_enough(items: Sequence[Item], suffices: Callable[[Sequence[Item]], bool]) -> Iterator[Item]:
-    """The items that suffice alone, found by halving. Any set that holds one of them must suffice too."""
+    """Yield the items that suffice alone, by halving. Any set that holds one of them must suffice too."""
     if not suffices(items):
         return
     if len(items) == 1:
         yield items[0]
         return
-    yield from _each_enough(items[: len(items) // 2], suffices)
-    yield from _each_enough(items[len(items) // 2 :], suffices)
+    middle = len(items) // 2
+    yield from _each_enough(items[:middle], suffices)
+    yield from _each_enough(items[middle:], suffices)

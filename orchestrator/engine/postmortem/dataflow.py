@@ -43,7 +43,7 @@ class LayerCall:
     calls_layers: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass
 class Site:
     """Where the first value that is not finite appears."""
 
@@ -60,43 +60,57 @@ class Site:
 
 @dataclass(frozen=True)
 class Dataflow:
-    """`spoiled` has, by name, 1 for each tensor with an infinity and 2 for each with a NaN."""
+    """A traced step, and which of its tensors were not finite in one run."""
 
     operations: Sequence[tf.Operation]  # in the order that they were traced
     calls: Sequence[LayerCall]  # each was traced in the scope of its number
     batch: Sequence[tf.Tensor]
-    spoiled: Mapping[str, int]
+    spoiled: Mapping[str, int]  # by a tensor's name: 1 for an infinity, and 2 for a NaN
 
     def site_of(self, result: tf.Tensor, is_gradient: bool) -> Site:
         path = self._path_to(result)
-        if is_in_batch := any(path[0] is tensor.op for tensor in self.batch):
+        is_in_batch = self._is_batch(path[0])
+        if is_in_batch:
             path = path[1:] or path
         first = next((op for op in path if op.inputs), path[0])
-        is_backward = "gradient" in _SCOPES.split(first.name)[0] and is_gradient
+        is_backward = is_gradient and "gradient" in _SCOPES.split(first.name)[0]
         in_layers = [calls for calls in map(self._calls_of, path) if calls]
         calls = self._calls_of(first)
         is_before_model = bool(in_layers) and not (calls or is_backward or self._follows_a_layer(first))
-        if is_in_batch or is_before_model or (calls and first.type == "Cast"):
+        if in_layers and (is_in_batch or is_before_model or (calls and first.type == "Cast")):
             # A model only passes such a value on to the layer that uses it.
-            calls = next((each for each in in_layers if not each[-1].calls_layers), [*in_layers, []][0])
-        is_output = bool(calls) and any(self.spoiled.get(tensor.name) for tensor in calls[-1].outputs)
-        forward = first.inputs[0].op if first.type in _OWN_DERIVATIVES else None if is_backward else first
-        told = None if is_in_batch else forward
-        return Site(
-            layer=calls[-1].name if calls else None,
-            within=calls[-2].name if len(calls) > 2 else None,
-            is_layer_output=is_output and not calls[-1].calls_layers,
-            is_in_batch=is_in_batch,
-            is_before_model=is_before_model and not is_in_batch,
-            is_in_gradient=is_gradient and not is_in_batch and (is_backward or not is_output),
-            operation=told and (_PARTIAL | _OVERFLOWING).get(told.type),
-            is_undefined=not is_in_batch and first.type in _PARTIAL,
-            line=told and _users_line(told),
-        )
+            calls = next((each for each in in_layers if not each[-1].calls_layers), in_layers[0])
+
+        site = Site(is_in_batch=is_in_batch)
+        is_output = False
+        if calls:
+            innermost = calls[-1]
+            is_output = any(tensor.name in self.spoiled for tensor in innermost.outputs)
+            site.layer = innermost.name
+            site.is_layer_output = is_output and not innermost.calls_layers
+        if len(calls) > 2:
+            site.within = calls[-2].name
+        if is_in_batch:
+            return site
+
+        site.is_before_model = is_before_model
+        site.is_in_gradient = is_gradient and (is_backward or not is_output)
+        site.is_undefined = first.type in _PARTIAL
+        if first.type in _OWN_DERIVATIVES:
+            first = first.inputs[0].op
+        elif is_backward:
+            return site
+        site.operation = (_PARTIAL | _OVERFLOWING).get(first.type)
+        site.line = _users_line(first)
+        return site
+
+    def _is_batch(self, op: tf.Operation) -> bool:
+        return any(op is tensor.op for tensor in self.batch)
 
     def _path_to(self, result: tf.Tensor) -> list[tf.Operation]:
-        path, seen = [result.op], {result.op}
-        while not any(path[-1] is tensor.op for tensor in self.batch):
+        path = [result.op]
+        seen = {result.op}
+        while not self._is_batch(path[-1]):
             sources = list(self._spoiled_inputs(path[-1], seen))
             if not sources:
                 break
@@ -106,9 +120,9 @@ class Dataflow:
         return path[::-1]
 
     def _spoiled_inputs(self, op: tf.Operation, seen: set[tf.Operation]) -> Iterator[tf.Tensor]:
-        """Also through a variable, as a metric passes the loss on, and through a loop's lists."""
+        """Yield the inputs that are not finite, also those behind a metric's variable or a loop's list."""
         for tensor in op.inputs:
-            if self.spoiled.get(tensor.name) and tensor.op not in seen:
+            if tensor.name in self.spoiled and tensor.op not in seen:
                 yield tensor
             writers = []
             if tensor.dtype == tf.variant:
@@ -116,15 +130,16 @@ class Dataflow:
             elif tensor.dtype == tf.resource:
                 earlier = set(self._before(op))
                 writers = [each for each in tensor.consumers() if "Assign" in each.type and each in earlier]
-            for writer in (each for each in writers if each not in seen):
-                seen.add(writer)
-                yield from self._spoiled_inputs(writer, seen)
+            for writer in writers:
+                if writer not in seen:
+                    seen.add(writer)
+                    yield from self._spoiled_inputs(writer, seen)
 
     def _before(self, op: tf.Operation) -> Iterator[tf.Operation]:
         return itertools.takewhile(lambda other: other is not op, self.operations)
 
     def _calls_of(self, op: tf.Operation) -> list[LayerCall]:
-        """From the model down to the innermost layer."""
+        """Return the calls around an operation, from the model down to the innermost layer."""
         return [self.calls[int(number)] for number in dict.fromkeys(_SCOPES.findall(op.name))]
 
     def _follows_a_layer(self, op: tf.Operation) -> bool:
@@ -132,10 +147,10 @@ class Dataflow:
 
 
 def _users_line(op: tf.Operation) -> Line | None:
-    """The frames outside the probe only led to the training, such as a script's call of `fit`."""
+    """Return the user's line that made the operation. Frames outside the probe only led to the training."""
     for frame in reversed(list(op.traceback or ())):
-        if frame.name == "watch" and not is_users_file(frame.filename):
-            break
         if is_users_file(frame.filename):
             return Line(frame.filename, frame.lineno)
+        if frame.name == "watch":
+            break
     return None

@@ -2,15 +2,14 @@
 
 import dataclasses
 import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from orchestrator.data.fields import Batch
-from orchestrator.engine.postmortem.course import NamedRow
 from orchestrator.engine.postmortem.culprits import (
     MOST_ROWS,
     Cell,
+    Fails,
     RowSearch,
     cells_not_finite,
     is_extreme,
@@ -19,6 +18,7 @@ from orchestrator.engine.postmortem.culprits import (
 from orchestrator.engine.postmortem.dataflow import Site
 from orchestrator.engine.postmortem.growth import FACTOR, Growth, Rise
 from orchestrator.engine.postmortem.replay import Replay
+from orchestrator.engine.postmortem.replay_source import NamedRow
 from orchestrator.store.checkpoints.file import Checkpoint
 
 NO_ROOM = "a replay needs several copies of the model, and this machine has no memory for them"
@@ -55,6 +55,7 @@ class Clues:
     spike: tuple[int, float, float] | None = None  # a step, its norm, and the usual one
     spares_other_batches: bool | None = None
     culprits: dict[int, Sequence[Cell]] = field(default_factory=dict)  # by their place in the batch
+    culprits_step: int = 0  # of that batch, counted from 0
     has_all_culprits: bool = True
     rows: list[NamedRow] = field(default_factory=list)
     obstacle: str | None = None  # why the inquiry did not finish
@@ -62,14 +63,18 @@ class Clues:
 
 class Inquiry:
     def __init__(self, replay: Replay, clues: Clues) -> None:
-        self._replay, self._course, self._clues = replay, replay.course, clues
+        self._replay = replay
+        self._source = replay.source
+        self._clues = clues
 
     def run(self) -> None:
-        clues, fault = self._clues, self._clues.fault
-        if not self._course.has_room:
+        clues = self._clues
+        fault = clues.fault
+        if not self._source.has_room:
             clues.obstacle = NO_ROOM
             return
-        if not (starts := self._starts()):
+        starts = self._starts()
+        if not starts:
             clues.obstacle = "no finite checkpoint from before the fault is left"
             return
         growth = Growth(self._replay, starts)
@@ -88,47 +93,75 @@ class Inquiry:
             clues.cause = "not_repeated"
 
     def _starts(self) -> list[Checkpoint]:
-        clues, first = self._clues, self._course.first_step
-        most = 1 if self._course.state.is_large else _MOST_STARTS
-        found = list(itertools.islice(self._course.starts(clues.fault.last), most))
+        most = _MOST_STARTS
+        if self._source.state.is_large:
+            most = 1
+        found = list(itertools.islice(self._source.starts(self._clues.fault.last), most))
         if not found:
             return []
-        clues.start, clues.skipped = found[0].step, max(0, first - found[0].step)
-        return [each for each in found if each.step >= first] or [dataclasses.replace(found[0], step=first)]
+        newest = found[0]
+        first = self._source.first_step
+        self._clues.start = newest.step
+        self._clues.skipped = max(0, first - newest.step)
+        return [each for each in found if each.step >= first] or [dataclasses.replace(newest, step=first)]
 
     def _judge(self, state: Checkpoint, growth: Growth) -> None:
-        clues, batch = self._clues, self._course.batch(state.step)
+        clues = self._clues
+        batch = self._source.batch(state.step)
         assert batch
         seen = self._replay.observe(state, batch)
-        clues.loss, clues.site = seen.loss, (site := seen.site())
-        search = self._search(state, batch, lambda rows: not self._is_finite(state, rows)) if site else None
-        clues.spares_other_batches = search is not None if site and self._course.has_rows else None
-        culprits, is_all = search.culprits() if search else ([], False)
-        if site and site.is_in_batch and not culprits and self._course.has_rows:
+        site = clues.site = seen.site()
+        clues.loss = seen.loss
+        if site is None:
+            if self._has_grown(state, growth, None):
+                self._blame_growth(state, growth)
+            return
+
+        search = self._search(state, batch, lambda rows: not self._is_finite(state, rows))
+        if self._source.has_rows:
+            clues.spares_other_batches = search is not None
+        culprits, is_all = _culprits(search)
+        if site.is_in_batch and not culprits and self._source.has_rows:
             culprits = [row for row in range(row_count(batch)) if cells_not_finite(batch, row)][:MOST_ROWS]
-        is_inherent = bool(site and site.is_in_batch) or self._fail_any_weights(state, search, culprits)
+        is_inherent = site.is_in_batch or self._fail_any_weights(state, search, culprits)
         are_few = is_all and _are_few(culprits, batch)
-        may_be_growth = not (is_inherent or (site and site.is_undefined))
+        may_be_growth = not (is_inherent or site.is_undefined)
         if may_be_growth and self._has_grown(state, growth, search if are_few else None):
             self._blame_growth(state, growth)
             return
-        if site is None:
-            return
         if is_inherent or are_few:
-            clues.culprits, clues.has_all_culprits = _with_cells(batch, search, culprits), is_all
-        has_outlier = any(is_extreme(batch, row, each) for row, own in clues.culprits.items() for each in own)
+            self._note_culprits(state, batch, search, culprits)
+            clues.has_all_culprits = is_all
+
         if seen.half_type and not site.is_in_batch and self._is_finite_in_float32(state, batch):
-            clues.cause, clues.half_type = "half_precision", seen.half_type
+            clues.cause = "half_precision"
+            clues.half_type = seen.half_type
         elif site.is_in_gradient:
             clues.cause = "gradient"
-        elif is_inherent or has_outlier:
+        elif is_inherent or self._has_outlier(batch):
             clues.cause = "rows"
         elif site.is_undefined or growth.knows_what_is_usual(state.step):
             clues.growth = growth.so_far()
-            clues.cause = "unknown" if site.is_before_model else "layer" if site.layer else "loss"
+            clues.cause = _cause_at(site)
 
-    def _search(self, state: Checkpoint, batch: Batch, fails: Callable[[Batch], bool]) -> RowSearch | None:
-        if not self._course.has_rows:
+    def _note_culprits(
+        self, state: Checkpoint, batch: Batch, search: RowSearch | None, rows: list[int]
+    ) -> None:
+        culprits: dict[int, Sequence[Cell]] = {}
+        for place, row in enumerate(rows):
+            if search and place < _ROWS_LOOKED_INTO:
+                culprits[row] = search.offending_cells(row)
+            else:
+                culprits[row] = cells_not_finite(batch, row)
+        self._clues.culprits = culprits
+        self._clues.culprits_step = state.step
+
+    def _has_outlier(self, batch: Batch) -> bool:
+        culprits = self._clues.culprits.items()
+        return any(is_extreme(batch, row, cell) for row, cells in culprits for cell in cells)
+
+    def _search(self, state: Checkpoint, batch: Batch, fails: Fails) -> RowSearch | None:
+        if not self._source.has_rows:
             return None
         return RowSearch.of(batch, self._replay.neighbours(state.step), fails)
 
@@ -142,7 +175,7 @@ class Inquiry:
             return False
 
     def _fail_any_weights(self, state: Checkpoint, search: RowSearch | None, rows: list[int]) -> bool:
-        """Whether the rows fail by what they hold, rather than by what the model has come to."""
+        """Return whether the rows fail by what they hold, rather than by what the model has come to."""
         if not (search and rows):
             return False
         for seed in range(_PLAIN_DRAWS):
@@ -153,7 +186,7 @@ class Inquiry:
         return True
 
     def _has_grown(self, state: Checkpoint, growth: Growth, search: RowSearch | None) -> bool:
-        """Where `search` has set a few rows apart, the norm for the others decides."""
+        """Note any growth. Where `search` has set a few rows apart, the norm for the others decides."""
         if search:
             self._clues.growth = growth.of_norm(state.step, self._replay.norm(state, search.filler))
         else:
@@ -161,34 +194,40 @@ class Inquiry:
         return self._clues.growth is not None
 
     def _blame_growth(self, state: Checkpoint, growth: Growth) -> None:
-        """An outlier can throw the weights off with a huge but finite gradient, and is then the cause."""
-        clues, replay = self._clues, self._replay
+        """Blame the learning rate, unless an outlier's huge but finite gradient threw the weights off."""
         onset = growth.onset(state.step)
-        batch, norm = self._course.batch(onset.step), replay.norm(onset)
+        batch = self._source.batch(onset.step)
+        norm = self._replay.norm(onset)
         if batch and norm and norm > growth.limit and growth.usual is not None:
             limit = min(norm / FACTOR, growth.limit)
 
             def is_wild(rows: Batch) -> bool:
-                found = replay.norm(onset, rows)
-                return (math.inf if found is None else found) > limit
+                found = self._replay.norm(onset, rows)
+                return found is None or found > limit
 
             search = self._search(onset, batch, is_wild)
-            culprits, is_all = search.culprits() if search else ([], False)
+            culprits, is_all = _culprits(search)
             if is_all and _are_few(culprits, batch):
-                clues.culprits = _with_cells(batch, search, culprits)
-                clues.cause, clues.spike = "rows", (onset.step + 1, norm, growth.usual)
+                self._note_culprits(onset, batch, search, culprits)
+                self._clues.cause = "rows"
+                self._clues.spike = (onset.step + 1, norm, growth.usual)
                 return
-        clues.cause = "learning_rate"
+        self._clues.cause = "learning_rate"
+
+
+def _culprits(search: RowSearch | None) -> tuple[list[int], bool]:
+    if search is None:
+        return [], False
+    return search.culprits()
 
 
 def _are_few(culprits: Sequence[int], batch: Batch) -> bool:
     return 0 < len(culprits) <= max(1, row_count(batch) // 4)
 
 
-def _with_cells(batch: Batch, search: RowSearch | None, rows: Sequence[int]) -> dict[int, Sequence[Cell]]:
-    return {
-        row: search.offending_cells(row)
-        if search and place < _ROWS_LOOKED_INTO
-        else cells_not_finite(batch, row)
-        for place, row in enumerate(rows)
-    }
+def _cause_at(site: Site) -> str:
+    if site.is_before_model:
+        return "unknown"
+    if site.layer:
+        return "layer"
+    return "loss"

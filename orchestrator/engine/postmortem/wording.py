@@ -5,10 +5,10 @@ from pathlib import Path
 
 from orchestrator.analysis.divergence import KIND, Divergence
 from orchestrator.analysis.source import surroundings
-from orchestrator.engine.postmortem.course import Advice, NamedRow
 from orchestrator.engine.postmortem.dataflow import Site
 from orchestrator.engine.postmortem.growth import Rise
 from orchestrator.engine.postmortem.inquiry import Clues
+from orchestrator.engine.postmortem.replay_source import Advice, NamedRow
 from orchestrator.runtime.stacks import shown_path
 from orchestrator.terminal import count
 
@@ -23,15 +23,32 @@ _ADVICE = {
 }
 _OVERFLOWING_GRADIENT = "Bound what that layer computes, normalise its inputs, or start from smaller weights."
 _HALF = 'Give that layer dtype="float32", scale its inputs down, or train with '
+_WIDER_PRECISION = {"float16": "mixed_bfloat16", "bfloat16": "float32"}
+_VERDICTS = {
+    "half_precision": "The values do not fit {half_type}: in float32 this step is finite.",
+    "gradient": "The outputs and the loss are finite, and only the gradient is not.",
+    "loss": "The loss function is the cause: the model's outputs are finite.",
+    "layer": "The layer is the cause: its inputs are finite.",
+}
+_OTHER_BATCHES = {  # by whether any of them is sound
+    True: "Some rows are sound, but too many fail to blame them, or they fail only together.",
+    False: "Other batches fail too.",
+}
 
 
 def finding_of(clues: Clues, own: Advice) -> Divergence:
     site = clues.site or Site()
-    file, number = (shown_path(site.line, Path.cwd()), site.line.number) if site.line else (None, None)
-    function = surroundings(site.line).function if site.line else None
+    file = number = function = None
+    place = ""
+    if site.line:
+        file = shown_path(site.line, Path.cwd())
+        number = site.line.number
+        function = surroundings(site.line).function
+        place = f" in {file}:{number}"
+        if function != "<module>":
+            place += f" ({function})"
     lines = [_headline(clues), *_evidence(clues)]
     if clues.cause != "learning_rate" and not clues.spike and (site.operation or site.line):
-        place = f" in {file}:{number}" + f" ({function})" * (function != "<module>") if site.line else ""
         lines.append(f"It comes from {site.operation or 'an operation'}{place}.")
     if clues.skipped and clues.step:
         gone = count(clues.skipped, "batch", "batches")
@@ -54,67 +71,78 @@ def finding_of(clues: Clues, own: Advice) -> Divergence:
 
 
 def _advice(clues: Clues, site: Site, own: Advice) -> str | None:
-    advice = (_ADVICE | {"learning_rate": own.lower_the_rate}).get(clues.cause)
-    if clues.cause == "half_precision":
-        return f"{_HALF}{own.precision}{'mixed_bfloat16' if clues.half_type == 'float16' else 'float32'}."
+    if clues.cause == "learning_rate":
+        return own.lower_the_rate
+    if clues.cause == "half_precision" and clues.half_type:
+        return f"{_HALF}{own.precision}{_WIDER_PRECISION[clues.half_type]}."
     if clues.cause == "gradient" and not site.is_undefined:
         return _OVERFLOWING_GRADIENT
+    advice = _ADVICE.get(clues.cause)
     if clues.cause in ("loss", "layer") and clues.growth:
         return f"{advice}\nA lower learning rate may help too: {_told(clues.growth)}."
     return advice
 
 
 def _headline(clues: Clues) -> str:
-    fault, site = clues.fault, clues.site
+    fault = clues.fault
+    if clues.step is None and fault.first == fault.last:
+        return f"The {fault.what} stopped being finite at step {fault.last}."
     if clues.step is None:
-        when = "at" if fault.first == fault.last else "by"
-        return f"The {fault.what} stopped being finite {when} step {fault.last}."
-    if site is None or clues.loss is None:
+        return f"The {fault.what} stopped being finite by step {fault.last}."
+    if clues.site is None or clues.loss is None:
         return f"The first step that is not finite is {clues.step}."
-    layer = f'layer "{site.layer}"' + (f' of "{site.within}"' if site.within else "")
-    if site.is_in_gradient:
-        where = layer if site.layer else "the loss function"
-        return f"The gradient stopped being finite at step {clues.step}, first in {where}."
-    where = "the output of " * site.is_layer_output + layer if site.layer else "the loss function"
-    if site.is_before_model:
-        where = f"the preparation of the inputs of {layer}"
-    what = "loss became NaN" if math.isnan(clues.loss) else "loss became infinite"
-    if math.isfinite(clues.loss):
+    if clues.site.is_in_gradient or math.isfinite(clues.loss):
         what = "gradient stopped being finite"
-    return f"The {what} at step {clues.step}, first in {where}."
+    elif math.isnan(clues.loss):
+        what = "loss became NaN"
+    else:
+        what = "loss became infinite"
+    return f"The {what} at step {clues.step}, first in {_where(clues.site)}."
+
+
+def _where(site: Site) -> str:
+    if not site.layer:
+        return "the loss function"
+    layer = f'layer "{site.layer}"'
+    if site.within:
+        layer += f' of "{site.within}"'
+    if site.is_in_gradient:
+        return layer
+    if site.is_before_model:
+        return f"the preparation of the inputs of {layer}"
+    if site.is_layer_output:
+        return f"the output of {layer}"
+    return layer
 
 
 def _evidence(clues: Clues) -> list[str]:
     if clues.cause == "not_repeated":
-        return [
-            f"A replay from step {clues.start} did not repeat that, so the cause could not be told.",
-            "A replay runs no hook or callback, and has other results if the step is not deterministic."
-            + f" It also left out {count(clues.skipped, 'batch', 'batches')} that could not be read again."
-            * bool(clues.skipped),
-        ]
+        why = "A replay runs no hook or callback, and has other results if the step is not deterministic."
+        if clues.skipped:
+            why += (
+                f" It also left out {count(clues.skipped, 'batch', 'batches')} that could not be read again."
+            )
+        return [f"A replay from step {clues.start} did not repeat that, so the cause could not be told.", why]
     if clues.cause == "rows":
         return _rows_to_blame(clues)
     if clues.cause == "learning_rate" and clues.growth:
         return [f"The learning rate is too high: {_told(clues.growth)}, and no row is to blame."]
-    verdict = {
-        "half_precision": f"The values do not fit {clues.half_type}: in float32 this step is finite.",
-        "gradient": "The outputs and the loss are finite, and only the gradient is not.",
-        "loss": "The loss function is the cause: the model's outputs are finite.",
-        "layer": "The layer is the cause: its inputs are finite.",
-    }.get(clues.cause, f"The cause could not be told{f': {clues.obstacle}' if clues.obstacle else ''}.")
+    lines = [_verdict(clues)]
     if clues.rows:
-        return [verdict, f"It shows first in {_listed(clues.rows)}."]
-    if clues.cause == "unknown" and clues.loss is not None and clues.site is None:
-        return [
-            verdict,
-            "When that step is run by itself, its loss and gradient are finite. See the optimizer.",
-        ]
-    spread = {
-        True: "Some rows are sound, but too many fail to blame them, or they fail only together.",
-        False: "Other batches fail too.",
-    }
-    is_known = clues.spares_other_batches is not None and not clues.obstacle
-    return [verdict, *([spread[bool(clues.spares_other_batches)]] if is_known else [])]
+        lines.append(f"It shows first in {_listed(clues.rows)}.")
+    elif clues.cause == "unknown" and clues.loss is not None and clues.site is None:
+        lines.append("When that step is run by itself, its loss and gradient are finite. See the optimizer.")
+    elif clues.spares_other_batches is not None and not clues.obstacle:
+        lines.append(_OTHER_BATCHES[clues.spares_other_batches])
+    return lines
+
+
+def _verdict(clues: Clues) -> str:
+    if clues.cause in _VERDICTS:
+        return _VERDICTS[clues.cause].format(half_type=clues.half_type)
+    if clues.obstacle:
+        return f"The cause could not be told: {clues.obstacle}."
+    return "The cause could not be told."
 
 
 def _told(rise: Rise) -> str:
@@ -128,10 +156,12 @@ def _rows_to_blame(clues: Clues) -> list[str]:
     rows = clues.rows
     if not rows:
         return ["The batch already holds such a value when it reaches the model."]
-    subject = "One row causes" if len(rows) == 1 else f"{len(rows)} rows cause"
+    subject = f"{len(rows)} rows cause"
+    if len(rows) == 1:
+        subject = "one row causes"
     if not clues.has_all_culprits:
-        subject = f"At least {subject[0].lower()}{subject[1:]}"
-    lines = [f"{subject} it: {_listed(rows)}."]
+        subject = f"at least {subject}"
+    lines = [f"{subject.capitalize()} it: {_listed(rows)}."]
     if clues.spike:
         step, norm, usual = clues.spike
         lines.append(
@@ -142,9 +172,14 @@ def _rows_to_blame(clues: Clues) -> list[str]:
 
 
 def _listed(rows: list[NamedRow]) -> str:
-    def told(row: NamedRow) -> str:
-        values = (f"{name} = {value}" if value else f"{name} is empty" for name, value in row.values.items())
-        return row.place + (f" ({', '.join(values)})" if row.values else "")
+    texts = [_described(row) for row in rows[:_SHOWN_ROWS]]
+    if len(rows) > _SHOWN_ROWS:
+        texts.append(f"and {len(rows) - _SHOWN_ROWS} more")
+    return "; ".join(texts)
 
-    more = [f"and {len(rows) - _SHOWN_ROWS} more"] * (len(rows) > _SHOWN_ROWS)
-    return "; ".join([*map(told, rows[:_SHOWN_ROWS]), *more])
+
+def _described(row: NamedRow) -> str:
+    if not row.values:
+        return row.place
+    values = (f"{name} = {value}" if value else f"{name} is empty" for name, value in row.values.items())
+    return f"{row.place} ({', '.join(values)})"

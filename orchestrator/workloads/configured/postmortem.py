@@ -16,11 +16,17 @@ from orchestrator.data.fields import Batch
 from orchestrator.data.origins import column_at, find_origins
 from orchestrator.engine.evaluation import as_tensors, batch_signature
 from orchestrator.engine.fast_paths.layers import fast_layers
-from orchestrator.engine.postmortem.course import Advice, Course, NamedRow, loaded
 from orchestrator.engine.postmortem.culprits import Cell, row_count
 from orchestrator.engine.postmortem.examination import examine
 from orchestrator.engine.postmortem.inquiry import Fault
 from orchestrator.engine.postmortem.probe import StepProbe
+from orchestrator.engine.postmortem.replay_source import (
+    Advice,
+    NamedRow,
+    ReplaySource,
+    first_batch,
+    run_block,
+)
 from orchestrator.engine.progress import Diverged, Progress
 from orchestrator.engine.state import Saver
 from orchestrator.engine.step_randomness import traced_from_seed
@@ -33,7 +39,7 @@ from orchestrator.tasks.base import Task
 from orchestrator.tasks.sums import Tensors, split_measures
 
 
-class TaskCourse(Course):
+class TaskCourse(ReplaySource):
     advice = Advice(
         "Lower optimizer.learning_rate, or set optimizer.global_clipnorm=1.", "trainer.precision="
     )
@@ -47,8 +53,11 @@ class TaskCourse(Course):
         batches: Batches,
         dataset: Dataset,
     ) -> None:
-        super().__init__(saver, stepper, 0 if config.trainer.postmortem_seconds else None)
-        self._config, self._task, self._batches, self._dataset = config, task, batches, dataset
+        super().__init__(saver, stepper, start_step=0 if config.trainer.postmortem_seconds else None)
+        self._config = config
+        self._task = task
+        self._batches = batches
+        self._dataset = dataset
         self._progress = Progress()
 
     def before_steps(self, progress: Progress) -> None:
@@ -65,13 +74,15 @@ class TaskCourse(Course):
         (scale, base_rates), most = self._rates_at(step, most)
         progress = replace(self._progress, step=step, sums={}, plateau_scale=scale, base_rates=base_rates)
         try:
-            self._stepper.run(loaded(self._stepper, self._batches.take(step, most)), progress)
+            run_block(self._stepper, self._batches.take(step, most), progress)
         except Diverged:
             return progress.step - step, False
         return progress.step - step, True
 
     def probed_step(self, probe: StepProbe) -> Callable[[Batch, int], Mapping[str, Any]]:
-        task, config, traces = self._task, self._config, {}
+        task = self._task
+        config = self._config
+        traces = {}
 
         def watched(batch: Tensors, seed: tf.Tensor) -> Tensors:
             def step() -> list[tf.Tensor]:
@@ -82,10 +93,12 @@ class TaskCourse(Course):
         def run(rows: Batch, step: int) -> Tensors:
             draw = Draw(step, np.arange(row_count(rows))[None])
             block = read_block(ArrayRows(dict(rows)), draw, self._batches.transform, config.seed)
-            batch = {name: values[0] for name, values in block.arrays.items()}
+            batch = first_batch(block)
             parts = task.micro_batches = min(self._stepper.plan.micro_batches, block.rows)
             if parts not in traces:
-                with fast_layers() if config.trainer.fast_paths else contextlib.nullcontext():
+                with contextlib.ExitStack() as stack:
+                    if config.trainer.fast_paths:
+                        stack.enter_context(fast_layers())
                     signature = batch_signature(batch, task.fields)
                     traces[parts] = traced_from_seed(watched, signature, tf.TensorSpec([2], tf.int32))
             seed = np.array([config.seed, step], np.uint32).astype(np.int32)
@@ -96,13 +109,13 @@ class TaskCourse(Course):
     def name_rows(
         self, step: int, cells: Mapping[int, Sequence[Cell]], goes_on: Callable[[], bool]
     ) -> list[NamedRow]:
-        drawn, dataset = self._batches.draw(step, 1).rows[0], self._dataset
+        dataset = self._dataset
+        drawn = self._batches.draw(step, 1).rows[0]
         # With `data.negatives`, each stored pair is followed by those that are made from it.
         group = len(self._batches.rows) // len(dataset.splits["train"])
         numbers = {place: int(drawn[place]) for place in sorted(cells, key=drawn.__getitem__)}
-        origins = find_origins(
-            dataset, self._config.data, {row // group for row in numbers.values()}, goes_on
-        )
+        stored_rows = {row // group for row in numbers.values()}
+        origins = find_origins(dataset, self._config.data, stored_rows, goes_on)
         named = []
         for place, number in numbers.items():
             origin = origins[number // group]
@@ -116,21 +129,25 @@ class TaskCourse(Course):
 
 
 @contextlib.contextmanager
-def divergence_explained(run: OpenRun, course: TaskCourse) -> Iterator[None]:
+def divergence_explained(run: OpenRun, source: TaskCourse) -> Iterator[None]:
     """Turn `Diverged` into the run's failure, with its cause and what to do."""
     try:
         yield
     except Diverged as error:
-        recorder, seconds = run.recorder, run.config.trainer.postmortem_seconds
-        lines, finding = [f"{error} {recorder.name} has failed."], None
-        if seconds:
-            fault = Fault(error.what, error.step if error.what == "loss" else 1, error.step)
-            finding = examine(course, fault, seconds, run.cadence.stop, recorder.files)
+        recorder = run.recorder
+        lines = [f"{error} {recorder.name} has failed."]
+        finding = None
+        if seconds := run.config.trainer.postmortem_seconds:
+            first_step = 1
+            if error.what == "loss":  # which is looked at after every step
+                first_step = error.step
+            fault = Fault(error.what, first_step, error.step)
+            finding = examine(source, fault, seconds, run.cadence.stop, recorder.files)
             lines += [line for line in finding.message.splitlines() if line != str(error)]
         recorder.set_tags({tags.DIVERGED: error.step})
         if finding is None or finding.may_be_the_rate:
             if any(recorder.files.glob("checkpoints/*.npz")):
                 lines.append(provenance.after_divergence(run.store, recorder.id, run.config))
             elif finding is None or finding.cause != "learning_rate":
-                lines.append(course.advice.lower_the_rate)
+                lines.append(source.advice.lower_the_rate)
         raise RunFailed("\n".join(lines)) from None

@@ -13,11 +13,11 @@ from orchestrator.analysis.divergence import DIVERGENCE_FILE
 from orchestrator.compat.keras import backend_variable, rate_variable
 from orchestrator.data.batches import Block
 from orchestrator.data.fields import Batch
-from orchestrator.engine.postmortem.course import Advice, Course, NamedRow, loaded
 from orchestrator.engine.postmortem.culprits import Cell
 from orchestrator.engine.postmortem.examination import conclude, examine
 from orchestrator.engine.postmortem.inquiry import NO_ROOM, Clues, Fault
 from orchestrator.engine.postmortem.probe import StepProbe
+from orchestrator.engine.postmortem.replay_source import Advice, NamedRow, ReplaySource, run_block
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.state import Saver
 from orchestrator.runs.open_run import OpenRun
@@ -31,7 +31,7 @@ from orchestrator.workloads.script.fit.stream import EpochBlock, Stream
 from orchestrator.workloads.script.session import ScriptRun
 
 
-class FitCourse(Course):
+class FitCourse(ReplaySource):
     """Looks at the loss after each call and at the weights before each save, until a run's first fault.
 
     Make it where the call of `fit` begins, before a checkpoint is restored.
@@ -50,11 +50,17 @@ class FitCourse(Course):
         saver: Saver,
         callbacks: KerasCallbacks,
     ) -> None:
-        run = script.run
-        self._is_watching = _wants_a_finding(run)
-        super().__init__(saver, stepper, script.step if self._is_watching and not run.team else None)
-        self._script, self._model, self._source, self._trainer = script, model, stream.source, stepper
-        self._past, self._finite_at = PastBatches(stream.source, script.step), script.step
+        self._is_watching = _wants_a_finding(script.run)
+        start_step = None
+        if self._is_watching and not script.run.team:
+            start_step = script.step
+        super().__init__(saver, stepper, start_step)
+        self._script = script
+        self._model = model
+        self._source = stream.source
+        self._trainer = stepper
+        self._past = PastBatches(stream.source, script.step)
+        self._finite_at = script.step
         rates = map(rate_variable, single_optimizers(self.state.optimizers))
         self._rates = [backend_variable(rate) for rate in rates if rate is not None]
         # Without any, a rate can change only between epochs. TerminateOnNaN only looks.
@@ -79,12 +85,9 @@ class FitCourse(Course):
             self._examine(Fault("loss", block.step + 1, progress.step))
 
     def before_saving(self, progress: Progress) -> None:
-        """A ReLU may turn NaN into 0, and so hide from the loss that the weights are lost."""
-        if (
-            self._is_watching
-            and progress.step > self._finite_at
-            and not self._script.run.cadence.stop.requested
-        ):
+        """Look at the weights, since a ReLU may turn NaN into 0 and so hide it from the loss."""
+        is_stopping = self._script.run.cadence.stop.requested
+        if self._is_watching and progress.step > self._finite_at and not is_stopping:
             weights = (tf.convert_to_tensor(each) for each in self._model.trainable_weights)
             if any(np.isnan(np.asarray(each)).any() for each in weights):
                 self._examine(Fault("weights", self._finite_at + 1, progress.step))
@@ -100,21 +103,20 @@ class FitCourse(Course):
         return self._past.first_step
 
     def batch(self, step: int) -> Batch | None:
-        block = self._past.take(step, 1)
-        return {name: values[0] for name, values in block.arrays.items()} if block else None
+        return self._past.batch(step)
 
     def run(self, step: int, most: int) -> tuple[int, bool]:
         rates, most = self._rates_at(step, most)
         for variable, rate in zip(self._rates, rates, strict=True):
             variable.assign(rate)
-        block, stepper = self._past.take(step, most), self._trainer.with_plan(self._trainer.plan)
+        block = self._past.take(step, most)
         assert block
-        self._model.reset_metrics()
-        stepper.run(loaded(stepper, block), Progress(step))
-        return block.count, _has_finite_losses(stepper.logs)
+        logs = self._logs_after(self._trainer.with_plan(self._trainer.plan), block)
+        return block.count, _has_finite_losses(logs)
 
     def probed_step(self, probe: StepProbe) -> Callable[[Batch, int], Mapping[str, Any]]:
-        model, fast_paths = self._model, self._script.run.config.trainer.fast_paths
+        model = self._model
+        fast_paths = self._script.run.config.trainer.fast_paths
 
         def watched(batch: Any) -> Any:
             return probe.watch(lambda: _losses(model.train_step(batch)), batch)
@@ -125,12 +127,15 @@ class FitCourse(Course):
         )
 
         def run(rows: Batch, step: int) -> Any:
-            model.reset_metrics()
             block = Block(step, 1, {name: values[None] for name, values in rows.items()})
-            stepper.run(loaded(stepper, block), Progress(step))
-            return stepper.logs
+            return self._logs_after(stepper, block)
 
         return run
+
+    def _logs_after(self, stepper: ModelStepper, block: Block) -> Any:
+        self._model.reset_metrics()
+        run_block(stepper, block, Progress(block.step))
+        return stepper.logs
 
     def name_rows(
         self, step: int, cells: Mapping[int, Sequence[Cell]], goes_on: Callable[[], bool]
@@ -146,7 +151,8 @@ class FitCourse(Course):
         self._trainer.counters.restore(checkpoint.progress["callback_states"][STATE]["counters"])
 
     def _examine(self, fault: Fault) -> None:
-        run, self._is_watching = self._script.run, False
+        run = self._script.run
+        self._is_watching = False
         self._checkpoints.wait()
         if run.team:
             report_unexamined(run, fault, "a fit that is divided among workers or shards cannot be replayed")
@@ -159,7 +165,8 @@ class FitCourse(Course):
         self._past.clear()
 
     def _examine_and_put_back(self, run: OpenRun, fault: Fault) -> None:
-        now, seeds = self.snapshot(fault.last), self._script.seeds.state()
+        now = self.snapshot(fault.last)
+        seeds = self._script.seeds.state()
         try:
             seconds = run.config.trainer.postmortem_seconds
             warn(examine(self, fault, seconds, run.cadence.stop, run.recorder.files).message)
@@ -181,16 +188,20 @@ def _wants_a_finding(run: OpenRun) -> bool:
 
 
 def _read(rate: tf.Variable) -> float:
-    """Several times quicker than `numpy()`, which counts where each step returns to Python."""
+    """Read a rate several times quicker than `numpy()`, which counts if each step returns to Python."""
     return float(tf.raw_ops.ReadVariableOp(resource=rate.handle, dtype=rate.dtype))
 
 
 def _losses(logs: Any) -> list[Any]:
-    """`loss`, or else all that are so named, as a GAN's step has."""
-    named = logs.items() if isinstance(logs, Mapping) else ()
-    found = {name: value for name, value in named if "loss" in str(name) and isinstance(value, tf.Tensor)}
-    chosen = [found["loss"]] if "loss" in found else found.values()
-    return [loss for loss in chosen if loss.dtype.is_floating]
+    """Return `loss`, or else all that have that word in their names, as in a GAN's step."""
+    if not isinstance(logs, Mapping):
+        return []
+    found = {
+        name: value for name, value in logs.items() if "loss" in str(name) and isinstance(value, tf.Tensor)
+    }
+    if "loss" in found:
+        found = {"loss": found["loss"]}
+    return [loss for loss in found.values() if loss.dtype.is_floating]
 
 
 def _has_finite_losses(logs: Any) -> bool:
