@@ -6,7 +6,8 @@ import pytest
 from omegaconf import OmegaConf
 
 from orchestrator.config.user_code import code_hash
-from orchestrator.credentials.stored_files import require_secrets, stored_modules
+from orchestrator.credentials.lookups import require_secrets
+from orchestrator.credentials.stored_files import stored_modules
 from orchestrator.errors import UserError
 from orchestrator.jobs.sweeps.record import CONF, SweepRecord
 from orchestrator.runs.earlier_runs import earlier_code_hash
