@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from orchestrator.analysis.graph import all_nodes
+from orchestrator.analysis.graph import nodes_of
 
 CPU_INFO = Path("/proc/cpuinfo")
 _LEAST_STEPS = 1000
@@ -17,7 +17,7 @@ def bfloat16_hint(step: Any, steps: int, how: str) -> str | None:
 
     if steps < _LEAST_STEPS or tf.config.list_logical_devices("GPU") or not _cpu_has_bfloat16():
         return None
-    nodes = all_nodes(step.graph.as_graph_def())
+    nodes = nodes_of(step)
     if any(node.op in ("Conv2D", "Conv3D") and node.attr["T"].type == tf.float32 for node in nodes):
         return f"This processor computes in bfloat16, which makes convolutions quicker. To try it: {how}"
     return None

@@ -12,17 +12,17 @@ PYTHON_OPS = {"PyFunc", "PyFuncStateless", "EagerPyFunc"}
 def stateful_random_ops(concrete_function: Any) -> list[str]:
     """Return the types of the random operations whose state no checkpoint holds, such as `RandomUniform`."""
     # Stateful ones have their seeds as attributes. Stateless ones take a seed or a state as an input.
-    return sorted({node.op for node in _nodes(concrete_function) if "seed2" in node.attr and _draws(node)})
+    return sorted({node.op for node in nodes_of(concrete_function) if "seed2" in node.attr and _draws(node)})
 
 
 def has_unordered_sums(concrete_function: Any) -> bool:
     """Return whether one operation adds more than two tensors, as in a graph that was saved elsewhere."""
-    return any(node.op == "AddN" and node.attr["N"].i > 2 for node in _nodes(concrete_function))
+    return any(node.op == "AddN" and node.attr["N"].i > 2 for node in nodes_of(concrete_function))
 
 
 def py_function_lines(concrete_function: Any) -> list[Line | None]:
     """Return the user's line for each operation that calls back into Python, or None where it is unknown."""
-    return [_callback_line(node) for node in _nodes(concrete_function) if node.op in PYTHON_OPS]
+    return [_callback_line(node) for node in nodes_of(concrete_function) if node.op in PYTHON_OPS]
 
 
 def all_nodes(graph_def: Any) -> Iterator[Any]:
@@ -32,7 +32,7 @@ def all_nodes(graph_def: Any) -> Iterator[Any]:
         yield from function.node_def
 
 
-def _nodes(concrete_function: Any) -> Iterator[Any]:
+def nodes_of(concrete_function: Any) -> Iterator[Any]:
     return all_nodes(concrete_function.graph.as_graph_def())
 
 

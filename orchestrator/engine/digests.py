@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from orchestrator.analysis.graph import all_nodes
+from orchestrator.analysis.graph import nodes_of
 
 _CHUNK_BYTES = 8 << 20
 
@@ -36,7 +36,7 @@ def digest_of(values: Any, most_bytes: int | None = None) -> int:
 def graph_digest(function: Any) -> int:
     """Return a digest of a traced function's operations and numeric constants, but not of their names."""
     described = []
-    for node in all_nodes(function.graph.as_graph_def()):
+    for node in nodes_of(function):
         content = node.op.encode()
         if node.op == "Const" and not node.attr["value"].tensor.string_val:
             content = node.attr["value"].tensor.SerializeToString()
@@ -50,7 +50,7 @@ def attributes_digest(function: Any) -> int:
     A LeakyReLU's slope and a pooling's strides are such attributes, and no constants.
     """
     described = []
-    for node in all_nodes(function.graph.as_graph_def()):
+    for node in nodes_of(function):
         for name, value in node.attr.items():
             is_plain = value.WhichOneof("value") in ("f", "i", "b") or value.list.i or value.list.f
             if (is_plain or name == "padding") and not name.startswith(("_", "seed")):

@@ -5,9 +5,11 @@ Only what reaches the loss or a gradient counts, so a mask of infinities or an i
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+import keras
 import tensorflow as tf
 
 from orchestrator.runtime.stacks import Line, is_users_file
@@ -44,6 +46,29 @@ class LayerCall:
 
 
 @dataclass
+class WatchedGraph:
+    """What was noted of a step while it was traced."""
+
+    batch: Sequence[tf.Tensor]
+    calls: list[LayerCall] = field(default_factory=list)  # each was traced in the scope of its number
+    gradients: list[tf.Tensor] = field(default_factory=list)
+    losses: Sequence[tf.Tensor] = ()
+    operations: Sequence[tf.Operation] = ()  # in the order that they were traced
+    tensors: Sequence[tf.Tensor] = ()
+
+    def call_layer(self, name: str, run: Callable[[], Any]) -> Any:
+        """Call a layer in a scope of its own, which names its operations and their gradients."""
+        number = len(self.calls)
+        call = LayerCall(name)
+        self.calls.append(call)
+        with tf.name_scope(f"{SCOPE}{number}"):
+            outputs = run()
+        call.outputs = [each for each in keras.tree.flatten(outputs) if tf.is_symbolic_tensor(each)]
+        call.calls_layers = len(self.calls) > number + 1
+        return outputs
+
+
+@dataclass
 class Site:
     """Where the first value that is not finite appears."""
 
@@ -62,9 +87,7 @@ class Site:
 class Dataflow:
     """A traced step, and which of its tensors were not finite in one run."""
 
-    operations: Sequence[tf.Operation]  # in the order that they were traced
-    calls: Sequence[LayerCall]  # each was traced in the scope of its number
-    batch: Sequence[tf.Tensor]
+    graph: WatchedGraph
     spoiled: Mapping[str, int]  # by a tensor's name: 1 for an infinity, and 2 for a NaN
 
     def site_of(self, result: tf.Tensor, is_gradient: bool) -> Site:
@@ -105,7 +128,7 @@ class Dataflow:
         return site
 
     def _is_batch(self, op: tf.Operation) -> bool:
-        return any(op is tensor.op for tensor in self.batch)
+        return any(op is tensor.op for tensor in self.graph.batch)
 
     def _path_to(self, result: tf.Tensor) -> list[tf.Operation]:
         path = [result.op]
@@ -136,11 +159,11 @@ class Dataflow:
                     yield from self._spoiled_inputs(writer, seen)
 
     def _before(self, op: tf.Operation) -> Iterator[tf.Operation]:
-        return itertools.takewhile(lambda other: other is not op, self.operations)
+        return itertools.takewhile(lambda other: other is not op, self.graph.operations)
 
     def _calls_of(self, op: tf.Operation) -> list[LayerCall]:
         """Return the calls around an operation, from the model down to the innermost layer."""
-        return [self.calls[int(number)] for number in dict.fromkeys(_SCOPES.findall(op.name))]
+        return [self.graph.calls[int(number)] for number in dict.fromkeys(_SCOPES.findall(op.name))]
 
     def _follows_a_layer(self, op: tf.Operation) -> bool:
         return any(SCOPE in other.name for other in self._before(op))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -12,28 +12,7 @@ import tensorflow as tf
 from orchestrator.compat import keras_watching
 from orchestrator.compat.patches import Patches
 from orchestrator.compat.tensorflow import functions_inlined
-from orchestrator.engine.postmortem.dataflow import SCOPE, Dataflow, LayerCall, Site
-
-
-@dataclass
-class _WatchedGraph:
-    batch: Sequence[tf.Tensor]
-    calls: list[LayerCall] = field(default_factory=list)
-    gradients: list[tf.Tensor] = field(default_factory=list)
-    losses: Sequence[tf.Tensor] = ()
-    operations: Sequence[tf.Operation] = ()
-    tensors: Sequence[tf.Tensor] = ()
-
-    def call_layer(self, name: str, run: Callable[[], Any]) -> Any:
-        """Call a layer in a scope of its own, which names its operations and their gradients."""
-        number = len(self.calls)
-        call = LayerCall(name)
-        self.calls.append(call)
-        with tf.name_scope(f"{SCOPE}{number}"):
-            outputs = run()
-        call.outputs = [each for each in keras.tree.flatten(outputs) if tf.is_symbolic_tensor(each)]
-        call.calls_layers = len(self.calls) > number + 1
-        return outputs
+from orchestrator.engine.postmortem.dataflow import Dataflow, Site, WatchedGraph
 
 
 @dataclass(frozen=True)
@@ -42,7 +21,7 @@ class Observation:
 
     loss: float
     norm: float | None  # of the gradient; None if the step gave none to an optimizer that we know
-    _graph: _WatchedGraph
+    _graph: WatchedGraph
     _flags: np.ndarray
 
     @property
@@ -58,7 +37,7 @@ class Observation:
     def site(self) -> Site | None:
         graph = self._graph
         spoiled = {tensor.name: flag for tensor, flag in zip(graph.tensors, self._flags, strict=True) if flag}
-        flow = Dataflow(graph.operations, graph.calls, graph.batch, spoiled)
+        flow = Dataflow(graph, spoiled)
         is_gradient = math.isfinite(self.loss)
         results = graph.losses
         if is_gradient:
@@ -75,13 +54,13 @@ class StepProbe:
     def __init__(self, optimizers: Sequence[keras.Optimizer], in_float32: bool = False) -> None:
         self._optimizers = optimizers
         self._in_float32 = in_float32
-        self._graphs: list[_WatchedGraph] = []
+        self._graphs: list[WatchedGraph] = []
 
     def watch(self, step: Callable[[], Sequence[Any]], batch: Any) -> dict[str, tf.Tensor]:
         """Trace `step`, which trains on `batch` and returns its losses."""
         graph = tf.compat.v1.get_default_graph()
         parts = tf.nest.flatten(batch, expand_composites=True)
-        watched = _WatchedGraph([part for part in parts if tf.is_tensor(part)])
+        watched = WatchedGraph([part for part in parts if tf.is_tensor(part)])
         gradients: list[Any] = []
         with Patches() as patches, functions_inlined():
             keras_watching.intercept_layer_calls(patches, watched.call_layer)
