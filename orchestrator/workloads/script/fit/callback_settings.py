@@ -4,9 +4,11 @@ import collections
 import itertools
 import os
 import re
+import types
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 
 from orchestrator.credentials.detection import masker
@@ -79,6 +81,20 @@ def _children(path: str, value: Any) -> Iterator[tuple[str, Any]]:
             yield where, child
     if isinstance(value, CONTAINERS):
         yield from itertools.islice(items_of(path, value, scalars=True), _MOST_ITEMS)
+    # A notebook's code is not hashed, so the numbers in a schedule count here.
+    if isinstance(value, types.FunctionType) and "__file__" not in value.__globals__:
+        yield f"{path}.__code__", np.array(_numbers_in(value.__code__), float)
+
+
+def _numbers_in(code: types.CodeType) -> list[float]:
+    """Return the numbers that are written in a function and in its inner functions."""
+    numbers = []
+    for constant in keras.tree.flatten(code.co_consts):
+        if isinstance(constant, types.CodeType):
+            numbers += _numbers_in(constant)
+        elif type(constant) in (int, float):
+            numbers.append(constant)
+    return numbers
 
 
 def _name_in(path: str) -> str:
