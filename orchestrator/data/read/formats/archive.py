@@ -17,18 +17,20 @@ Members = Iterator[tuple[str, int, IO[bytes]]]
 
 
 def unpack(packed: DataFile, folder: Path) -> None:
-    """Only plain files are taken, and only into `folder`."""
-    with open_plain(packed.path, packed.name) as stream:
-        path, file = packed.path if stream.seekable() else packed.plain_path(), packed.name
+    """Copy the plain files of an archive into `folder`, and nowhere else."""
+    path = packed.path
+    with open_plain(path, packed.name) as stream:
+        if not stream.seekable():
+            path = packed.plain_path()
     folder.mkdir(parents=True, exist_ok=True)
     with (
-        refusing_damage(f"{file} cannot be unpacked", "Copy it again, or unpack it yourself."),
-        open_plain(path, file) as stream,
+        refusing_damage(f"{packed.name} cannot be unpacked", "Copy it again, or unpack it yourself."),
+        open_plain(path, packed.name) as stream,
     ):
         members = _tar_members(stream) if tarfile.is_tarfile(path) else _zip_members(path)
         for name, size, content in members:
-            destination = _destination(name, file, folder)
-            require_room(folder, size, f"Unpacking {name} from {file}")
+            destination = _destination(name, packed.name, folder)
+            require_room(folder, size, f"Unpacking {name} from {packed.name}")
             destination.parent.mkdir(parents=True, exist_ok=True)
             with content, destination.open("wb") as output:
                 shutil.copyfileobj(content, output)
@@ -63,7 +65,7 @@ def _zip_members(path: Path) -> Members:
 
 
 def _zip_name(entry: zipfile.ZipInfo) -> str:
-    """Windows and macOS write names in the local encoding, and do not say which."""
+    """Decode a member's name. Windows and macOS write it in the local encoding, and do not say which."""
     if not entry.flag_bits & 0x800:
         for encoding in ("utf-8", "cp949"):
             try:

@@ -1,6 +1,6 @@
 """Arrow IPC: files, also known as Feather, and streams, as Hugging Face's `save_to_disk` writes them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import pyarrow as pa
 
@@ -15,7 +15,7 @@ from orchestrator.data.read.tables.pieces import (
     memory_pieces,
     numbered,
 )
-from orchestrator.data.read.tables.typed import class_names_in, flat_table
+from orchestrator.data.read.tables.typed import class_names_of, flat_table
 
 _STREAM_START = b"\xff\xff\xff\xff"
 
@@ -30,18 +30,18 @@ def read(file: DataFile) -> Iterator[Part]:
 
 def _pieces(file: DataFile) -> Iterator[Piece]:
     is_stream = file.start.startswith(_STREAM_START)
+    open_reader = pa.ipc.open_stream if is_stream else pa.ipc.open_file
     with refusing_damage(f"{file.name} is a damaged Arrow file", "Copy or write it again."):
-        reader = (pa.ipc.open_stream if is_stream else pa.ipc.open_file)(
-            pa.memory_map(str(file.plain_path()))
-        )
-        described = class_names_in((reader.schema.metadata or {}).get(b"huggingface"))
-        origin = file.origin(class_names=described or file.declared.get("class_names", {}))
+        reader = open_reader(pa.memory_map(str(file.plain_path())))
+        class_names = class_names_of(reader.schema) or file.declared.get("class_names", {})
+        origin = file.origin(class_names=class_names)
         if not is_stream:
             table = flat_table(_checked(reader.read_all()), file.options, file.name)
             yield from memory_pieces(numbered(table, origin))
             return
         row = 1
-        for batches in _filling_pieces(map(_checked, reader)):
+        # A stream's own batches are small: Hugging Face writes 1,000 rows at a time.
+        for batches in batched(map(_checked, reader), _size):
             columns = list(map(combined, pa.Table.from_batches(batches).columns))
             table = flat_table(pa.table(columns, reader.schema.names), file.options, file.name)
             yield ParsedPiece(numbered(table, origin, row))
@@ -49,11 +49,11 @@ def _pieces(file: DataFile) -> Iterator[Piece]:
 
 
 def _checked(rows: pa.Table | pa.RecordBatch) -> pa.Table | pa.RecordBatch:
-    """The format has no checksums, and Arrow follows a damaged offset out of its buffer."""
+    """Validate rows. The format has no checksums, and Arrow follows a damaged offset out of its buffer."""
     rows.validate(full=True)
     return rows
 
 
-def _filling_pieces(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
-    """A stream's own batches are small: Hugging Face writes 1,000 rows at a time."""
-    return batched(batches, lambda batch: max(batch.nbytes, len(batch) * CHUNK_BYTES // PIECE_ROWS))
+def _size(batch: pa.RecordBatch) -> int:
+    """Return the bytes that a batch counts for. Rows count too, so that narrow ones fill a piece."""
+    return max(batch.nbytes, len(batch) * CHUNK_BYTES // PIECE_ROWS)

@@ -14,7 +14,7 @@ _CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog"
 
 
 class _ArraysOnly(pickle.Unpickler):
-    """CIFAR-10 is published as pickles, and a pickle may run any code that it is allowed to name."""
+    """Unpickles arrays alone, since a pickle may run any code that it is allowed to name."""
 
     def find_class(self, module: str, name: str) -> Any:
         allowed = {"ndarray": np.ndarray, "dtype": np.dtype, "_reconstruct": np.empty(0).__reduce__()[0]}

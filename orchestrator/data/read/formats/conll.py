@@ -5,16 +5,16 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import pyarrow as pa
 
-from orchestrator.data.read.formats.data_file import DataFile, Part
-from orchestrator.data.read.formats.encodings import is_utf8
-from orchestrator.data.read.tables.pieces import CHUNK_ROWS, MOST_FIELD_BYTES, BadRow, Chunk, Origin, Piece
+from orchestrator.data.read.formats.data_file import DataFile, Part, TextPiece
+from orchestrator.data.read.formats.encodings import BROKEN_BYTES
+from orchestrator.data.read.tables.pieces import CHUNK_ROWS, MOST_FIELD_BYTES, BadRow, Chunk, Piece
 from orchestrator.errors import UserError
 
-WORDS, TAGS = "words", "tags"
+WORDS = "words"
+TAGS = "tags"
 _SUFFIXES = {".conll", ".conllu", ".iob", ".iob2", ".bio"}
 _UNIVERSAL = ("id", WORDS, "lemma", TAGS, "xpos", "feats", "head", "deprel", "deps", "misc")
 _SENTENCE_END = re.compile(rb"\n[ \r]*\n")
@@ -23,51 +23,45 @@ Lines = list[tuple[int, list[str]]]  # each with its number and its fields
 
 
 @dataclass(frozen=True)
-class ConllPiece:
-    origin: Origin
-    data: bytes
-    first_line: int
+class ConllPiece(TextPiece):
     names: Sequence[str]
 
-    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[Chunk]:
         sentences = _sentences(self.data, self.first_line, len(self.names))
-        yield self._chunk(itertools.islice(sentences, CHUNK_ROWS)).select(columns)
+        yield self._chunk(itertools.islice(sentences, CHUNK_ROWS))
         while part := list(itertools.islice(sentences, CHUNK_ROWS)):
-            yield self._chunk(part).select(columns)
+            yield self._chunk(part)
 
     def _chunk(self, sentences: Iterable[Lines]) -> Chunk:
-        kept, rejected = [], []
+        kept = []
+        rejected = []
         for lines in sentences:
-            if fault := next(self._faults(lines), None):
-                content = "\n".join("\t".join(fields) for _, fields in lines)
-                rejected.append(BadRow(self.origin.place(fault[0]), fault[1], content))
+            if bad_row := self._first_fault(lines):
+                rejected.append(bad_row)
             else:
                 kept.append(lines)
-        columns = {
-            name: pa.array([[fields[index] for _, fields in lines] for lines in kept], pa.list_(pa.string()))
-            for index, name in enumerate(self.names)
-        }
-        return Chunk(
-            pa.table(columns), self.origin, pa.array([lines[0][0] for lines in kept], pa.int64()), rejected
-        )
+        columns = {}
+        for index, name in enumerate(self.names):
+            cells = [[fields[index] for _, fields in lines] for lines in kept]
+            columns[name] = pa.array(cells, pa.list_(pa.string()))
+        first_lines = pa.array([lines[0][0] for lines in kept], pa.int64())
+        return Chunk(pa.table(columns), self.origin, first_lines, rejected)
 
-    def _faults(self, lines: Lines) -> Iterator[tuple[int, str]]:
+    def _first_fault(self, lines: Lines) -> BadRow | None:
         for number, fields in lines:
             if len(fields) != len(self.names):
-                yield (
-                    number,
-                    f"expected {len(self.names)} fields, a word and its tags, and found {len(fields)}",
-                )
-            elif self._has_broken_bytes and "\ufffd" in "".join(fields):
-                yield number, "it holds bytes that the file's encoding does not allow"
-
-    @cached_property
-    def _has_broken_bytes(self) -> bool:
-        return not is_utf8(self.data)
+                reason = f"expected {len(self.names)} fields, a word and its tags, and found {len(fields)}"
+            elif self.has_broken_bytes and "\ufffd" in "".join(fields):
+                reason = BROKEN_BYTES
+            else:
+                continue
+            content = "\n".join("\t".join(fields) for _, fields in lines)
+            return BadRow(self.origin.place(number), reason, content)
+        return None
 
 
 def recognises(file: DataFile) -> bool:
-    """Only for a target of tags: to any other run, such a file is a table with empty lines."""
+    """Recognise the file only for a target of tags. To any other run, it is a table with empty lines."""
     suffixes = {suffix.lower() for suffix in file.path.suffixes}
     if file.options.target_kind != "tags" or ".csv" in suffixes:
         return False
@@ -80,13 +74,16 @@ def read(file: DataFile) -> Iterator[Part]:
 
 def _pieces(file: DataFile) -> Iterator[Piece]:
     names, target = _names(file)
-    origin, line, rest = file.origin("line", target=target), 1, b""
+    origin = file.origin("line", target=target)
+    line = 1
+    rest = b""
     for block in file.blocks():
         data = rest + block
         end = max((match.end() for match in _SENTENCE_END.finditer(data)), default=0)
         if end:
             yield ConllPiece(origin, data[:end], line, names)
-        line, rest = line + data.count(b"\n", 0, end), data[end:]
+        line += data.count(b"\n", 0, end)
+        rest = data[end:]
         if len(rest) > MOST_FIELD_BYTES:
             raise UserError(
                 f"{origin.place(line)}: the sentence does not end.\nPut an empty line after each."
@@ -96,25 +93,36 @@ def _pieces(file: DataFile) -> Iterator[Piece]:
 
 
 def _names(file: DataFile) -> tuple[Sequence[str], str | None]:
-    """The fields' names and that of the tags. The words and the tags take the names that the run asks for."""
+    """Return the fields' names, and that of the tags. Words and tags get the names that the run asks for."""
     options = file.options
     if options.columns:
         return options.columns, options.columns[-1]
-    widths = Counter(
-        len(_fields(line)) for line in file.head.decode(errors="replace").split("\n") if _is_word(line)
-    )
-    width = max(widths, key=widths.__getitem__, default=1)
-    sentences = list(_sentences(file.head, 1, width))
-    # By most lines, so that one damaged number does not turn the numbers into the words.
-    is_numbered = width > 1 and _mostly([lines[0][1][0] == "1" for lines in sentences])
-    is_numbered &= _mostly([fields[0].isdecimal() for lines in sentences for _, fields in lines])
-    names = [f"column_{position}" for position in range(1, width + 1)]
-    names[-1], names[is_numbered] = TAGS, WORDS
-    if is_numbered and width == len(_UNIVERSAL):
-        names = list(_UNIVERSAL)
-    target = options.target if options.target and options.target not in names else TAGS
+    names = _usual_names(file.head)
+    target = TAGS
+    if options.target and options.target not in names:
+        target = options.target
     words = next((name for name in options.wanted if name not in (*names, options.target)), WORDS)
-    return [{WORDS: words, TAGS: target}.get(name, name) for name in names], target if TAGS in names else None
+    renamed = [{WORDS: words, TAGS: target}.get(name, name) for name in names]
+    return renamed, target if TAGS in names else None
+
+
+def _usual_names(head: bytes) -> Sequence[str]:
+    text = head.decode(errors="replace").split("\n")
+    widths = Counter(len(_fields(line)) for line in text if line.strip() and not line.startswith("#"))
+    width = max(widths, key=widths.__getitem__, default=1)
+    sentences = list(_sentences(head, 1, width))
+    # Most lines decide, so that one damaged number does not turn the numbers into the words.
+    is_numbered = (
+        width > 1
+        and _mostly([lines[0][1][0] == "1" for lines in sentences])
+        and _mostly([fields[0].isdecimal() for lines in sentences for _, fields in lines])
+    )
+    if is_numbered and width == len(_UNIVERSAL):
+        return _UNIVERSAL
+    names = [f"column_{position}" for position in range(1, width + 1)]
+    names[-1] = TAGS
+    names[int(is_numbered)] = WORDS
+    return names
 
 
 def _mostly(truths: Sequence[bool]) -> bool:
@@ -122,30 +130,28 @@ def _mostly(truths: Sequence[bool]) -> bool:
 
 
 def _fields(line: str) -> list[str]:
-    """With tabs between the fields, a word may be a space."""
-    return line.rstrip("\r").split("\t") if "\t" in line else re.findall(r"[^ \r]+", line)
-
-
-def _is_word(line: str) -> bool:
-    return bool(line.strip()) and not line.startswith("#")
+    """Split a line. With tabs between the fields, a word may be a space."""
+    if "\t" in line:
+        return line.rstrip("\r").split("\t")
+    return re.findall(r"[^ \r]+", line)
 
 
 def _sentences(data: bytes, first_line: int, width: int) -> Iterator[Lines]:
     lines: Lines = []
-    for number, line in enumerate([*data.decode(errors="replace").split("\n"), ""], first_line):
-        fields = _fields(line)
+    for number, line in enumerate(data.decode(errors="replace").split("\n"), first_line):
         if not line.strip():
             if lines:
                 yield lines
             lines = []
-        elif (
-            not lines
-            and line.startswith("#")
-            and (len(fields) != width or line.startswith("## ") or " = " in line)
-        ):
-            continue  # a comment before a sentence
+            continue
+        fields = _fields(line)
+        may_be_comment = not lines and line.startswith("#")
+        if may_be_comment and (len(fields) != width or line.startswith("## ") or " = " in line):
+            continue
         # CoNLL-U has lines such as 1-2 and 1.1, which are no words of their own.
-        elif fields[0] != "-DOCSTART-" and not (
-            width == len(_UNIVERSAL) and re.fullmatch(r"\d+[-.]\d+", fields[0])
-        ):
+        if width == len(_UNIVERSAL) and re.fullmatch(r"\d+[-.]\d+", fields[0]):
+            continue
+        if fields[0] != "-DOCSTART-":
             lines.append((number, fields))
+    if lines:
+        yield lines

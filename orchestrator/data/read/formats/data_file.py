@@ -20,10 +20,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestrator.data.read.formats.encodings import as_utf8
+from orchestrator.data.read.formats.encodings import as_utf8, is_utf8
 from orchestrator.data.read.tables.names import tidy
 from orchestrator.data.read.tables.pieces import (
     MOST_FIELD_BYTES,
+    Chunk,
     Findings,
     Origin,
     Piece,
@@ -52,10 +53,29 @@ Part = tuple[str | None, Iterable[Piece]]
 
 
 @dataclass(frozen=True)
-class DataFile:
-    """`name` is for messages. `partition` holds the columns that folder names such as `year=2024` give.
+class TextPiece:
+    """Base of the pieces that hold whole lines of a text file, and parse them when they are read."""
 
-    `declared` is what the layout knows about the file, as fields of `Origin`.
+    origin: Origin
+    data: bytes
+    first_line: int
+
+    @cached_property
+    def has_broken_bytes(self) -> bool:
+        return not is_utf8(self.data)
+
+    def chunks(self) -> Iterator[Chunk]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A file that is about to be read.
+
+    Attributes:
+        name: What messages call it.
+        partition: The columns that folder names such as `year=2024` give.
+        declared: What the layout knows about the file, as fields of `Origin`.
     """
 
     path: Path
@@ -84,20 +104,46 @@ class DataFile:
         return _line_feeds(next(self._decoded(_HEAD_BYTES, Findings()), b""))
 
     def blocks(self) -> Iterator[bytes]:
-        """The text, as whole UTF-8 lines that end in a line feed."""
-        return _whole_lines(self.text(), self.name)
+        """Yield the text as whole UTF-8 lines that end in a line feed."""
+        rest = b""
+        line = 1
+        for data in self.text():
+            data = rest + data
+            # A carriage return at the very end may be half of a Windows line end.
+            cut = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+            block = _line_feeds(data[:cut])
+            rest = data[cut:]
+            if max(block.find(b"\n"), len(rest)) > MOST_FIELD_BYTES:
+                raise UserError(
+                    f"{self.name}, line {line}: the line is longer than the limit of {MOST_FIELD_BYTES:,} "
+                    "bytes.\nCheck that this is a table with one row a line, or save it as Parquet."
+                )
+            if block:
+                line += block.count(b"\n")
+                yield block
+        # Old Windows programs end a file with Ctrl-Z.
+        if rest := rest.rstrip(b"\x1a\r"):
+            yield _line_feeds(rest) + b"\n"
+
+    def line_pieces(self, piece_type: type[TextPiece], **own: Any) -> Iterator[TextPiece]:
+        """Yield a piece for each block, in a format with one row a line. `own` go to `origin`."""
+        origin = self.origin("line", **own)
+        line = 1
+        for block in self.blocks():
+            yield piece_type(origin, block, line)
+            line += block.count(b"\n")
 
     def text(self) -> Iterator[bytes]:
-        """The text in UTF-8, cut anywhere."""
+        """Yield the text in UTF-8, cut anywhere."""
         return self._decoded(BLOCK_BYTES, self.findings)
 
     def origin(self, unit: str = "row", **own: Any) -> Origin:
-        """`own` are the fields that the format knows."""
+        """Return the file's `Origin`, with the fields that the format knows as `own`."""
         kinds = own.pop("kinds", {}) | self.declared.get("kinds", {})
         return Origin(self.name, unit, **{**self.declared, **own, "kinds": kinds})
 
     def zip_members(self) -> list[str]:
-        """Empty, unless this is a zip file."""
+        """Return the names in a zip file, and none for any other file."""
         if self.start.startswith(b"PK\x03\x04"):
             with (
                 suppress(zipfile.BadZipFile, NotImplementedError, ValueError),
@@ -107,7 +153,7 @@ class DataFile:
         return []
 
     def plain_path(self) -> Path:
-        """The file, or a decompressed copy, for a format that is not read from start to end."""
+        """Return the path, or a decompressed copy's, for a format that is not read from start to end."""
         if not _decompressor(self.path):
             return self.path
         with (
@@ -118,7 +164,7 @@ class DataFile:
         return Path(plain.name)
 
     def part(self, table: pa.Table, split: str | None = None) -> Part:
-        """For a format that is read whole."""
+        """Return the part for a table that was read whole."""
         return split, memory_pieces(numbered(table, self.origin()))
 
     def _decoded(self, block_bytes: int, findings: Findings) -> Iterator[bytes]:
@@ -134,12 +180,15 @@ def is_image(start: bytes) -> bool:
 def _decompressor(path: Path) -> Callable[[Path], BufferedIOBase] | None:
     with path.open("rb") as file:
         start = file.read(8)
-    return next((opener for magic, opener in _COMPRESSIONS.items() if start.startswith(magic)), None)
+    for magic, opener in _COMPRESSIONS.items():
+        if start.startswith(magic):
+            return opener
+    return None
 
 
 @contextmanager
 def open_plain(path: Path, file: str) -> Iterator[BufferedIOBase]:
-    """The file's bytes, decompressed if need be."""
+    """Open the file, and decompress it if need be."""
     opener = _decompressor(path)
     try:
         with opener(path) if opener else path.open("rb") as stream:
@@ -153,7 +202,7 @@ def open_plain(path: Path, file: str) -> Iterator[BufferedIOBase]:
 
 @contextmanager
 def refusing_damage(verdict: str, fix: str) -> Iterator[None]:
-    """Around a library's reader. Those raise errors of any type for a file that they did not expect."""
+    """Turn a library's error into a `UserError`. Readers raise any type for a file they did not expect."""
     try:
         yield
     except (OrchestratorError, PermissionError, KeyboardInterrupt, SystemExit, GeneratorExit):
@@ -161,29 +210,10 @@ def refusing_damage(verdict: str, fix: str) -> Iterator[None]:
     except BaseException as error:  # a panic in Rust is no Exception
         if is_disk_full(error) or getattr(error, "errno", None) == errno.EROFS:
             raise
-        cause = "it would not fit in memory" if isinstance(error, MemoryError) else None
-        cause = cause or getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        cause = getattr(error, "strerror", None) or str(error).strip() or type(error).__name__
+        if isinstance(error, MemoryError):
+            cause = "it would not fit in memory"
         raise UserError(f"{verdict} ({tidy(cause[:300])}).\n{fix}") from None
-
-
-def _whole_lines(text: Iterator[bytes], file: str) -> Iterator[bytes]:
-    rest, line = b"", 1
-    for data in text:
-        data = rest + data
-        # A carriage return at the very end may be half of a Windows line end.
-        cut = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
-        block, rest = _line_feeds(data[:cut]), data[cut:]
-        if max(block.find(b"\n"), len(rest)) > MOST_FIELD_BYTES:
-            raise UserError(
-                f"{file}, line {line}: the line is longer than the limit of {MOST_FIELD_BYTES:,} bytes.\n"
-                "Check that this is a table with one row a line, or save it as Parquet."
-            )
-        if block:
-            line += block.count(b"\n")
-            yield block
-    # Old Windows programs end a file with Ctrl-Z.
-    if rest := rest.rstrip(b"\x1a\r"):
-        yield _line_feeds(rest) + b"\n"
 
 
 def _line_feeds(block: bytes) -> bytes:

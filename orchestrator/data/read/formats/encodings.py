@@ -13,6 +13,7 @@ from orchestrator.data.read.tables.pieces import Findings, ReadOptions
 from orchestrator.errors import UserError
 
 UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+BROKEN_BYTES = "it holds bytes that the file's encoding does not allow"
 _SAMPLE_BYTES = 65_536
 _SAMPLE_WORDS = 200
 # Right guesses from one or two words scored 0.02 or more, and UTF-8 with a broken byte below 0.01.
@@ -97,7 +98,9 @@ def detect(data: bytes, candidates: Sequence[str] | None = None) -> str | None:
         include_encodings=candidates,
         no_match_encoding=None,
     )
-    return found["encoding"] if found["confidence"] >= _LEAST_CONFIDENCE else None
+    if found["confidence"] >= _LEAST_CONFIDENCE:
+        return found["encoding"]
+    return None
 
 
 def is_utf8(data: bytes) -> bool:
@@ -126,6 +129,6 @@ def _sample(data: bytes) -> bytes:
 
 
 def _is_wide(data: bytes) -> bool:
-    """Whether the first line has a zero byte, as in UTF-16 and UTF-32, which cannot be cut into words."""
+    """Return whether the first line has a zero byte, as in UTF-16 and UTF-32, which have no words to cut."""
     line, _, rest = data[:4096].partition(b"\n")
     return b"\0" in line + rest[:1]

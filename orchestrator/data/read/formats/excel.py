@@ -14,21 +14,25 @@ from orchestrator.data.read.tables.names import header_names
 from orchestrator.data.read.tables.pieces import Chunk, memory_pieces
 from orchestrator.errors import UserError, did_you_mean
 
+_WORKBOOK_MEMBERS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
+
 
 def recognises(file: DataFile) -> bool:
-    is_workbook = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}.intersection(file.zip_members())
-    return bool(is_workbook) or file.start.startswith(b"\xd0\xcf\x11\xe0")
+    is_old_excel = file.start.startswith(b"\xd0\xcf\x11\xe0")
+    return is_old_excel or not _WORKBOOK_MEMBERS.isdisjoint(file.zip_members())
 
 
 def read(source: DataFile) -> Iterator[Part]:
-    file, options = source.name, source.options
+    file = source.name
+    options = source.options
     sheets = _read_sheets(source.path, file, options.sheet)
     headers = {
         sheet: find_header([list(map(cell_text, row)) for row in rows[:HEAD_ROWS]], file, options)
         for sheet, rows in sheets.items()
     }
     sheet = max(headers, key=lambda sheet: (headers[sheet].hits, len(headers[sheet].cells) > 1))
-    header, rows = headers[sheet], sheets[sheet]
+    header = headers[sheet]
+    rows = sheets[sheet]
     header.require_names(file)
     remark = header.remark(file)
     if len(sheets) > 1:
@@ -40,16 +44,16 @@ def read(source: DataFile) -> Iterator[Part]:
             "Give it one name for each column."
         )
     origin = source.origin(remark=remark.strip(), spreadsheet=True)
-    kept = list(range(header.end, len(rows)))
+    body = dict(enumerate(rows[header.end :], header.end + 1))
     if not origin.keeps_empty_rows:
-        kept = [index for index in kept if _holds_anything(rows[index])]
+        body = {number: row for number, row in body.items() if _holds_anything(row)}
     elif len(names) > 1:  # in a lone column, a sheet has no other way to hold an empty cell
-        kept = [index for index in kept if any(cell != "" for cell in rows[index])]
-    columns = [
-        cells_to_arrow([None if rows[index][column] == "" else rows[index][column] for index in kept])
-        for column in range(len(names))
-    ]
-    positions = pa.array([index + 1 for index in kept], pa.int64())
+        body = {number: row for number, row in body.items() if any(cell != "" for cell in row)}
+    columns = []
+    for column in range(len(names)):
+        cells = [None if row[column] == "" else row[column] for row in body.values()]
+        columns.append(cells_to_arrow(cells))
+    positions = pa.array(list(body), pa.int64())
     yield None, memory_pieces(Chunk(pa.table(columns, names), origin, positions))
 
 
@@ -59,10 +63,13 @@ def _read_sheets(path: Path, file: str, chosen: str | None) -> dict[str, list[li
         path.open("rb") as stream,
         CalamineWorkbook.from_filelike(stream) as book,
     ):
-        if chosen is not None and chosen not in book.sheet_names:
-            raise UserError(f"{file} has no sheet {chosen}. {did_you_mean(chosen, book.sheet_names)}")
+        names = book.sheet_names
+        if chosen is not None:
+            if chosen not in names:
+                raise UserError(f"{file} has no sheet {chosen}. {did_you_mean(chosen, names)}")
+            names = [chosen]
         sheets = {}
-        for name in book.sheet_names if chosen is None else [chosen]:
+        for name in names:
             sheet = book.get_sheet_by_name(name)
             rows = sheet.to_python()
             if sheet.start and any(map(_holds_anything, rows)):

@@ -19,9 +19,12 @@ def recognises(file: DataFile) -> bool:
 
 
 def read(file: DataFile) -> Iterator[Part]:
-    """The images, with the labels of their sibling where there is one."""
-    images, sibling = _read_idx(file.path, file.name), idx_labels_path(file.path)
-    labels = _read_idx(sibling, sibling.name) if sibling != file.path and sibling.exists() else None
+    """Yield the images, with the labels of their sibling file where there is one."""
+    images = _read_idx(file.path, file.name)
+    sibling = idx_labels_path(file.path)
+    labels = None
+    if sibling != file.path and sibling.exists():
+        labels = _read_idx(sibling, sibling.name)
     yield file.part(examples_table(images, labels, file.name))
 
 
@@ -37,7 +40,8 @@ def _read_idx(path: Path, file: str) -> np.ndarray:
     with open_plain(path, file) as stream:
         content = stream.read()
     if _is_idx(content):
-        dtype, start = np.dtype(_IDX_TYPES[content[2]]), 4 + 4 * content[3]
+        dtype = np.dtype(_IDX_TYPES[content[2]])
+        start = 4 + 4 * content[3]
         shape = [int.from_bytes(content[at : at + 4]) for at in range(4, start, 4)]
         if len(content) - start == math.prod(shape) * dtype.itemsize:
             return np.frombuffer(content, dtype, offset=start).reshape(shape)

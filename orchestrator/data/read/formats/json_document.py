@@ -33,7 +33,12 @@ _DEEPEST_WRAPPING = 3
 # Text, and what lies between it, up to one of the constants that Python writes and JSON does not have.
 _UP_TO_CONSTANT = re.compile(rb'((?:[^"NI-]++|"(?:[^"\\]++|\\.)*+"|-(?=\d))*+)(NaN|-?Infinity)?', re.DOTALL)
 
+_UNEVEN_COLUMNS = "its columns do not have the same rows in the same order"
+_STARTS = ("start_map", "start_array")
+_ENDS = ("end_map", "end_array")
+
 Record = dict[str, Any]
+Form = tuple[str | None, Iterable[Any]]  # records, and their split if the document names it
 
 
 @dataclass
@@ -43,15 +48,22 @@ class _Outline:
     Attributes:
         members: The first parser event of each top-level member, for as many as a table may have columns.
         inner: The first keys within the top-level members.
-        arrays: For each array outside other arrays, the first event of its first item, and its length.
-        keys: The keys of that first item.
+        arrays: For each array outside other arrays, the first event of its first item.
+        lengths: The length of each such array.
+        keys: The keys of each such array's first item.
     """
 
     documents: int = 0
     members: dict[str, str] = field(default_factory=dict)
     inner: dict[str, None] = field(default_factory=dict)
-    arrays: dict[str, tuple[str, int]] = field(default_factory=dict)
+    arrays: dict[str, str] = field(default_factory=dict)
+    lengths: dict[str, int] = field(default_factory=dict)
     keys: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def tables(self) -> list[str]:
+        """The places of the arrays of objects."""
+        return [place for place, event in self.arrays.items() if event == "start_map"]
 
 
 def recognises(file: DataFile) -> bool:
@@ -69,56 +81,62 @@ def read(file: DataFile) -> Iterator[Part]:
 
 
 def _array_pieces(file: DataFile) -> Iterator[Piece]:
-    """Read whole, so that each column has one type."""
+    """Read an array of objects whole, so that each column has one type."""
     with _explained(file):
-        records = [flat_record(item) for item in json.loads(b"".join(file.text()).rstrip(b"\x1a"))]
+        records = list(map(flat_record, json.loads(b"".join(file.text()).rstrip(b"\x1a"))))
     yield from memory_pieces(numbered(records_table(records, file.name), file.origin("item", sparse=True)))
 
 
-def _forms(file: DataFile, outline: _Outline) -> list[tuple[str | None, Iterable[Any]]]:
-    """The records of each split. Where a document can be read in two ways, the wanted columns decide."""
-    members, arrays = outline.members, outline.arrays
-    wanted = {folded(name.partition(".")[0]) for name in file.options.wanted}
+def _forms(file: DataFile, outline: _Outline) -> list[Form]:
+    """Return the records of each split. The wanted columns decide between two ways to read a document."""
+    members = outline.members
+    arrays = outline.arrays
+    wanted = _top_names(file.options.wanted)
 
     def hits(keys: Iterable[str]) -> int:
-        return len(wanted.intersection(folded(key.partition(".")[0]) for key in keys))
+        return len(wanted & _top_names(keys))
 
     if "" in arrays:
         return [(None, _named_rows(_items(file, "item"), file.options.columns, file))]
-    scalars = [key for key, event in members.items() if not event.startswith("start_")]
-    tables = [place for place, (event, _) in arrays.items() if event == "start_map"]
-    best = max((hits(outline.keys[place]) for place in tables), default=0)
+    scalars = [key for key, event in members.items() if event not in _STARTS]
+    tables = {place: hits(outline.keys[place]) for place in outline.tables}
+    best = max(tables.values(), default=0)
+    events = set(members.values())
     if outline.documents > 1 or hits(scalars) > best:
-        return [(None, _items(file, ""))]
-    if "columns" in arrays and arrays.get("data", ("",))[0] == "start_array":
-        return [(None, _named_rows(_items(file, "data.item"), next(_items(file, "columns")), file))]
-    if tables and best >= hits(members):
-        return _wrapped(file, [place for place in tables if hits(outline.keys[place]) == best], outline)
-    if members and set(members.values()) == {"start_map"}:
-        by_row = hits(outline.inner) > hits(members) or (
-            not hits(members) and all(map(str.isdecimal, members))
-        )
-        rows = (row for _, row in ijson.kvitems(_source(file), "", use_float=True))
-        return [(None, rows if by_row else _transposed(file))]
-    is_by_column = (
-        set(members.values()) == {"start_array"} and len({size for _, size in arrays.values()}) == 1
-    )
-    return [(None, _transposed(file) if is_by_column else _items(file, ""))]
+        records = _items(file, "")
+    elif "columns" in arrays and arrays.get("data") == "start_array":
+        records = _named_rows(_items(file, "data.item"), next(_items(file, "columns")), file)
+    elif tables and best >= hits(members):
+        return _wrapped(file, [place for place in tables if tables[place] == best], outline)
+    elif events == {"start_map"}:
+        are_row_numbers = not hits(members) and all(map(str.isdecimal, members))
+        if are_row_numbers or hits(outline.inner) > hits(members):
+            records = (row for _, row in ijson.kvitems(_source(file), "", use_float=True))
+        else:
+            records = _transposed(file)
+    elif events == {"start_array"} and len(set(outline.lengths.values())) == 1:
+        records = _transposed(file)
+    else:
+        records = _items(file, "")
+    return [(None, records)]
 
 
-def _wrapped(file: DataFile, places: list[str], outline: _Outline) -> list[tuple[str | None, Iterable[Any]]]:
-    """`places` are the arrays that have the wanted columns."""
-    tables = [place for place, (event, _) in outline.arrays.items() if event == "start_map"]
-    if any(split_in(place) == "train" for place in places):
-        places = [place for place in tables if split_in(place)]
+def _top_names(keys: Iterable[str]) -> set[str]:
+    return {folded(key.partition(".")[0]) for key in keys}
+
+
+def _wrapped(file: DataFile, places: list[str], outline: _Outline) -> list[Form]:
+    """Return the records of arrays within an object. `places` are those that have the wanted columns."""
+    if "train" in map(split_in, places):
+        places = list(filter(split_in, outline.tables))
     elif len(places) > 1 and file.options.wanted:
         raise UserError(
             f"{file.name} holds several lists of rows: {listed(places, 10)}.\n"
             "Name columns that only one of them has with data.inputs, or save that list in a file of its own."
         )
     else:
-        places = [max(places, key=lambda place: outline.arrays[place][1])]
-    others = [f"{file.name}: {place}" for place in tables if place not in places and place != "schema.fields"]
+        places = [max(places, key=outline.lengths.__getitem__)]
+    others = [f"{file.name}: {place}" for place in outline.tables if place not in (*places, "schema.fields")]
     file.findings.leave_out(others, "other lists than the rows")
     return [(split_in(place) if len(places) > 1 else None, _items(file, f"{place}.item")) for place in places]
 
@@ -127,32 +145,41 @@ def _outline(file: DataFile) -> _Outline:
     outline = _Outline()
     # The key within each open object, and None for each open array.
     path: list[str | None] = []
-    place, depth = "", -1  # of the open array that lies in no other
+    # The place and the depth of the open array that lies in no other.
+    place = ""
+    depth = -1
     for event, value in ijson.basic_parse(_source(file), use_float=True, multiple_values=True):
         if event == "map_key":
             path[-1] = value
-            if len(path) == depth + 1 > 0 and outline.arrays[place][1] == 1:
+            if len(path) == depth + 1 and outline.lengths[place] == 1:
                 outline.keys[place].append(value)
             elif len(path) == 2 and len(outline.inner) <= MOST_COLUMNS:
                 outline.inner[value] = None
-        elif event in ("end_map", "end_array"):
-            depth = -1 if len(path) == depth else depth
-            path.pop()
-        else:
-            outline.documents += not path
+            continue
+        if event in _ENDS:
             if len(path) == depth:
-                first, size = outline.arrays[place]
-                outline.arrays[place] = first or event, size + 1
-            elif len(path) == 1 and len(outline.members) <= MOST_COLUMNS:
-                outline.members[path[0] or ""] = event
-            is_outer = event == "start_array" and None not in path and len(path) <= _DEEPEST_WRAPPING
-            if is_outer and len(outline.arrays) <= MOST_COLUMNS:
-                place, depth = ".".join(map(str, path)), len(path) + 1
-                outline.arrays[place], outline.keys[place] = ("", 0), []
-            if event in ("start_map", "start_array"):
-                path.append("" if event == "start_map" else None)
-                if len(path) > MOST_DEPTH:
-                    raise ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
+                depth = -1
+            path.pop()
+            continue
+        if not path:
+            outline.documents += 1
+        elif len(path) == depth:
+            outline.arrays[place] = outline.arrays[place] or event
+            outline.lengths[place] += 1
+        elif len(path) == 1 and len(outline.members) <= MOST_COLUMNS:
+            outline.members[path[0] or ""] = event
+        if event == "start_map":
+            path.append("")
+        elif event == "start_array":
+            if None not in path and len(path) <= _DEEPEST_WRAPPING and len(outline.arrays) <= MOST_COLUMNS:
+                place = ".".join(map(str, path))
+                depth = len(path) + 1
+                outline.arrays[place] = ""
+                outline.lengths[place] = 0
+                outline.keys[place] = []
+            path.append(None)
+        if len(path) > MOST_DEPTH:
+            raise ValueError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
     return outline
 
 
@@ -161,7 +188,7 @@ def _items(file: DataFile, prefix: str) -> Iterator[Any]:
 
 
 def _named_rows(rows: Iterator[Any], columns: Sequence[Any] | None, file: DataFile) -> Iterator[Record]:
-    """Rows that are arrays. Without `columns`, the first row must name them."""
+    """Turn rows that are arrays into records. Without `columns`, the first row must name them."""
     if columns is None:
         columns = next(rows, [])
         if not isinstance(columns, list) or not all(isinstance(name, str) for name in columns):
@@ -174,7 +201,7 @@ def _named_rows(rows: Iterator[Any], columns: Sequence[Any] | None, file: DataFi
 
 
 def _transposed(file: DataFile) -> Iterator[Record]:
-    """The rows of a document that lists column after column. The columns wait in a file, in stretches."""
+    """Yield the rows of a document that lists column after column. The columns wait in a file."""
     with tempfile.TemporaryFile(dir=file.scratch) as spill:
         starts: dict[str, list[int]] = {}
         for column, cells in itertools.groupby(_cells(file), lambda cell: cell[0]):
@@ -186,31 +213,42 @@ def _transposed(file: DataFile) -> Iterator[Record]:
         for positions in itertools.zip_longest(*starts.values()):
             stretches = []
             for position in positions:
-                spill.seek(position or 0)
-                stretches.append([] if position is None else json.loads(spill.readline()))
+                if position is None:
+                    raise ValueError(_UNEVEN_COLUMNS)
+                spill.seek(position)
+                stretches.append(json.loads(spill.readline()))
             if len({tuple(key for key, _ in stretch) for stretch in stretches}) > 1:
-                raise ValueError("its columns do not have the same rows in the same order")
+                raise ValueError(_UNEVEN_COLUMNS)
             for cells_of_row in zip(*stretches, strict=True):
                 yield {column: value for column, (_, value) in zip(starts, cells_of_row, strict=True)}
 
 
 def _cells(file: DataFile) -> Iterator[tuple[str, str | None, Any]]:
-    """Each cell's column, its row's key if the column is an object, and its value."""
-    depth, column, key, builder = 0, "", None, ijson.ObjectBuilder()
+    """Yield each cell's column, its row's key if the column is an object, and its value."""
+    depth = 0
+    column = ""
+    key = None
+    builder = ijson.ObjectBuilder()
     for event, value in ijson.basic_parse(_source(file), use_float=True):
-        depth -= event in ("end_map", "end_array")
-        if event == "map_key" and depth <= 2:
-            column, key = (value, None) if depth == 1 else (column, value)
+        if event in _ENDS:
+            depth -= 1
+        if event == "map_key" and depth == 1:
+            column = value
+            key = None
+        elif event == "map_key" and depth == 2:
+            key = value
         elif depth >= 2:
             builder.event(event, value)
-            if depth == 2 and not event.startswith("start_"):
+            if depth == 2 and event not in _STARTS:
                 yield column, key, builder.value
                 builder = ijson.ObjectBuilder()
-        depth += event in ("start_map", "start_array")
+        if event in _STARTS:
+            depth += 1
 
 
 def _pieces(records: Iterable[Any], file: DataFile) -> Iterator[Piece]:
-    first, origin = 1, file.origin("item", sparse=True)
+    first = 1
+    origin = file.origin("item", sparse=True)
     with _explained(file):
         for batch in batched(map(flat_record, records), lambda record: len(repr(record))):
             yield ParsedPiece(numbered(records_table(batch, file.name), origin, first))
@@ -218,25 +256,30 @@ def _pieces(records: Iterable[Any], file: DataFile) -> Iterator[Piece]:
 
 
 def _source(file: DataFile) -> Any:
-    return ijson.from_iter(filter(None, _strict_json(file)))
+    return ijson.from_iter(_strict_json(file))
 
 
 def _strict_json(file: DataFile) -> Iterator[bytes]:
-    """The text in small parts, with null for NaN and the infinities."""
+    """Yield the text in small parts, with null for NaN and the infinities."""
     rest = b""
     for data in file.text():
-        data, position = rest + data.rstrip(b"\x1a"), 0
+        data = rest + data.rstrip(b"\x1a")
+        position = 0
         while (match := _UP_TO_CONSTANT.match(data, position)) and match.end() > position:
             text = match[1]
             # The parser keeps all the events of one part in memory.
-            yield from (text[start : start + _PART_BYTES] for start in range(0, len(text), _PART_BYTES))
-            yield b"null" if match[2] else b""
+            for start in range(0, len(text), _PART_BYTES):
+                yield text[start : start + _PART_BYTES]
+            if match[2]:
+                yield b"null"
             position = match.end()
-        if len(rest := data[position:]) > MOST_FIELD_BYTES:
+        rest = data[position:]
+        if len(rest) > MOST_FIELD_BYTES:
             raise ValueError(
                 f"it is damaged, or has a text longer than the limit of {MOST_FIELD_BYTES:,} bytes"
             )
-    yield rest
+    if rest:
+        yield rest
 
 
 @contextmanager
@@ -244,7 +287,9 @@ def _explained(file: DataFile) -> Iterator[None]:
     try:
         yield
     except (ValueError, RecursionError, ijson.JSONError) as error:
-        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        cause = str(error)
+        if isinstance(error.args[0], bytes):
+            cause = error.args[0].decode(errors="replace")
         raise UserError(
             f"{file.name} is not JSON that holds a table: {cause.splitlines()[0].rstrip('.')}.\n"
             "Mend it, or save it as JSON Lines."

@@ -4,18 +4,16 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from orchestrator.data.read.formats.data_file import DataFile, Part
-from orchestrator.data.read.formats.encodings import is_utf8
+from orchestrator.data.read.formats.data_file import DataFile, Part, TextPiece
 from orchestrator.data.read.tables.arrays import MOST_ARROW_DEPTH, by_column, cells_to_arrow
 from orchestrator.data.read.tables.names import header_names
-from orchestrator.data.read.tables.pieces import MOST_FIELD_BYTES, BadRow, Chunk, Origin, Piece, numbered
+from orchestrator.data.read.tables.pieces import MOST_FIELD_BYTES, BadRow, Chunk, numbered
 
 # JSON below a comment or in a Markdown fence is still JSON, and gets the messages for it.
 STRAY_LINES = rb"(?:\s*+(?://|```).*+)*+\s*+"
@@ -24,18 +22,13 @@ _AS_STEPS = bytes.maketrans(b"[{]}\n", bytes([1, 1, 255, 255, 0]))
 _NO_STEPS = bytes(set(range(256)) - set(b"[{]}\n"))
 
 
-@dataclass(frozen=True)
-class JsonPiece:
-    origin: Origin
-    data: bytes
-    first_line: int
-
-    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
-        yield (self._read_at_once() or self._read_by_line()).select(columns)
+class JsonPiece(TextPiece):
+    def chunks(self) -> Iterator[Chunk]:
+        yield self._read_at_once() or self._read_by_line()
 
     def _read_at_once(self) -> Chunk | None:
-        """None where Arrow cannot say which line is at fault, or a column holds values of two types."""
-        if not is_utf8(self.data) or not _are_shallow_objects(self.data):
+        """Parse with Arrow. Return None if a line is at fault, or a column holds values of two types."""
+        if self.has_broken_bytes or not _are_shallow_objects(self.data):
             return None
         reading = pa.json.ReadOptions(use_threads=False, block_size=len(self.data) + 1)
         try:
@@ -52,10 +45,15 @@ class JsonPiece:
             return None
         if len(table) != self.data.count(b"\n"):
             return None
-        return numbered(_flat(table, self.origin.file), self.origin, self.first_line)
+        while any(map(pa.types.is_struct, table.schema.types)):
+            table = table.flatten()
+        table = table.rename_columns(header_names(table.column_names, self.origin.file))
+        return numbered(table, self.origin, self.first_line)
 
     def _read_by_line(self) -> Chunk:
-        records, lines, rejected = [], [], []
+        records = []
+        lines = []
+        rejected = []
         for line, data in enumerate(self.data.split(b"\n"), self.first_line):
             if not data.strip():
                 continue
@@ -65,20 +63,20 @@ class JsonPiece:
             except (ValueError, RecursionError) as error:
                 reason = f"it is not a JSON object ({getattr(error, 'msg', error)})"
                 rejected.append(BadRow(self.origin.place(line), reason, data.decode(errors="replace")))
-        return Chunk(
-            records_table(records, self.origin.file), self.origin, pa.array(lines, pa.int64()), rejected
-        )
+        table = records_table(records, self.origin.file)
+        return Chunk(table, self.origin, pa.array(lines, pa.int64()), rejected)
 
 
 def _are_shallow_objects(data: bytes) -> bool:
-    """Arrow's parser ends the process at a line `null`, and at very deep nesting. Brackets in text count."""
-    lines = data.count(b"\n")
-    if data.startswith(b"{") + data.count(b"\n{") != lines and re.search(rb"(?m)^[ \t]*+[^{]", data):
+    """Return whether Arrow can take these lines. It ends the process at `null`, and at very deep nesting."""
+    plain_objects = data.startswith(b"{") + data.count(b"\n{")
+    if plain_objects != data.count(b"\n") and re.search(rb"(?m)^[ \t]*+[^{]", data):
         return False
+    # Brackets within text count too.
     marks = np.frombuffer(data.translate(_AS_STEPS, _NO_STEPS), np.int8)
     depths = marks.cumsum(dtype=np.int32)
-    ends = np.flatnonzero(marks == 0)
-    deepest = np.maximum.reduceat(depths, np.r_[0, ends[:-1]]) - np.r_[0, depths[ends[:-1]]]
+    ends = np.flatnonzero(marks == 0)[:-1]
+    deepest = np.maximum.reduceat(depths, np.r_[0, ends]) - np.r_[0, depths[ends]]
     return bool(deepest.max() <= MOST_ARROW_DEPTH)
 
 
@@ -94,7 +92,7 @@ def recognises(file: DataFile) -> bool:
 
 
 def _first_lines(file: DataFile) -> list[bytes]:
-    """Up to two that are not blank, from as much of the text as a row may fill."""
+    """Return up to two lines that are not blank, from as much of the text as a row may fill."""
     text = file.head
     if text.strip().count(b"\n") < 2:
         text = b""
@@ -106,18 +104,11 @@ def _first_lines(file: DataFile) -> list[bytes]:
 
 
 def read(file: DataFile) -> Iterator[Part]:
-    yield None, _pieces(file)
-
-
-def _pieces(file: DataFile) -> Iterator[Piece]:
-    line, origin = 1, file.origin("line", sparse=True)
-    for block in file.blocks():
-        yield JsonPiece(origin, block, line)
-        line += block.count(b"\n")
+    yield None, file.line_pieces(JsonPiece, sparse=True)
 
 
 def flat_record(item: Any) -> dict[str, Any]:
-    """With nested fields under dotted names. Raises `ValueError` for anything but an object."""
+    """Put nested fields under dotted names. Raise `ValueError` for anything but an object."""
     if not isinstance(item, dict):
         raise ValueError(f"found {type(item).__name__}")
     # Half of a surrogate pair is valid JSON, and no valid text: this raises a ValueError for it.
@@ -134,9 +125,3 @@ def flat_record(item: Any) -> dict[str, Any]:
 def records_table(records: Sequence[dict[str, Any]], file: str) -> pa.Table:
     columns = by_column(records)
     return pa.table(list(map(cells_to_arrow, columns.values())), header_names(list(columns), file))
-
-
-def _flat(table: pa.Table, file: str) -> pa.Table:
-    while any(pa.types.is_struct(field.type) for field in table.schema):
-        table = table.flatten()
-    return table.rename_columns(header_names(table.column_names, file))

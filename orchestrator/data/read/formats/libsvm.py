@@ -2,14 +2,13 @@
 
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from orchestrator.data.read.formats.data_file import DataFile, Part
+from orchestrator.data.read.formats.data_file import DataFile, Part, TextPiece
 from orchestrator.data.read.tables.arrays import LABEL
 from orchestrator.data.read.tables.names import MOST_COLUMNS
 from orchestrator.data.read.tables.pieces import (
@@ -17,8 +16,7 @@ from orchestrator.data.read.tables.pieces import (
     CHUNK_ROWS,
     BadRow,
     Chunk,
-    Origin,
-    Piece,
+    row_slices,
     rows_within,
 )
 from orchestrator.errors import UserError
@@ -28,59 +26,55 @@ _NUMBER = rb"[+-]?[\d.]+(?:[eE][+-]?\d+)?"
 _ROW = re.compile(rb"%s(?:[ \t]+(?:qid|\d+):%s)*+" % (_NUMBER, _NUMBER))
 
 
-@dataclass(frozen=True)
-class SvmPiece:
-    origin: Origin
-    data: bytes
-    first_line: int
-
-    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
-        lines = enumerate(self.data.split(b"\n"), self.first_line)
-        rows = {number: row for number, line in lines if (row := line.partition(b"#")[0].strip())}
+class SvmPiece(TextPiece):
+    def chunks(self) -> Iterator[Chunk]:
+        rows = _rows(self.data.split(b"\n"), self.first_line)
         rejected = []
         try:
             features, labels = _parsed(rows.values())
         except (ValueError, OverflowError):
-            for number, row in list(rows.items()):
-                try:
-                    _parsed([row])
-                except (ValueError, OverflowError) as error:
-                    reason = f"it is no LibSVM row ({str(error).rstrip('.')})"
-                    rejected.append(
-                        BadRow(self.origin.place(number), reason, rows.pop(number).decode(errors="replace"))
-                    )
+            rejected = list(self._remove_bad_rows(rows))
             features, labels = _parsed(rows.values())
-        width, positions = features.shape[1], pa.array(list(rows), pa.int64())
+        width = features.shape[1]
         if width > MOST_COLUMNS + 1:
             raise UserError(
                 f"{self.origin.file} has {width - 1:,} features, and the limit is {MOST_COLUMNS:,}.\n"
                 "Keep fewer of them, in a data.source function."
             )
-        step = rows_within(CHUNK_ROWS, CHUNK_BYTES, 1, 8 * width)
-        for start in range(0, max(len(rows), 1), step):
-            part = slice(start, start + step)
+        positions = pa.array(list(rows), pa.int64())
+        for part in row_slices(len(rows), rows_within(CHUNK_ROWS, CHUNK_BYTES, 1, 8 * width)):
             vectors = pa.FixedSizeListArray.from_arrays(pa.array(features[part].toarray().ravel()), width)
             table = pa.table({FEATURES: vectors, LABEL: labels[part]})
-            yield Chunk(table, self.origin, positions[part], () if start else rejected).select(columns)
+            yield Chunk(table, self.origin, positions[part], rejected)
+            rejected = []
+
+    def _remove_bad_rows(self, rows: dict[int, bytes]) -> Iterator[BadRow]:
+        for number, row in list(rows.items()):
+            try:
+                _parsed([row])
+            except (ValueError, OverflowError) as error:
+                del rows[number]
+                reason = f"it is no LibSVM row ({str(error).rstrip('.')})"
+                yield BadRow(self.origin.place(number), reason, row.decode(errors="replace"))
 
 
 def recognises(file: DataFile) -> bool:
-    # A long head may end within a pair.
-    head = file.head if len(file.head) < 1000 else file.head.rpartition(b" ")[0] or file.head
-    lines = [row for line in head.split(b"\n", 200)[:200] if (row := line.partition(b"#")[0].strip())][:5]
-    rows = [line for line in lines if _ROW.fullmatch(line)]
+    head = file.head
+    if len(head) >= 1000:  # it may end within a pair
+        head = head.rpartition(b" ")[0] or head
+    lines = list(_rows(head.split(b"\n", 200)[:200], 1).values())[:5]
+    rows = list(filter(_ROW.fullmatch, lines))
     return not file.options.columns and rows[:1] == lines[:1] and any(b":" in row for row in rows)
 
 
 def read(file: DataFile) -> Iterator[Part]:
-    yield None, _pieces(file)
+    yield None, file.line_pieces(SvmPiece, kinds={FEATURES: "sparse vector"}, target=LABEL)
 
 
-def _pieces(file: DataFile) -> Iterator[Piece]:
-    line, origin = 1, file.origin("line", kinds={FEATURES: "sparse vector"}, target=LABEL)
-    for block in file.blocks():
-        yield SvmPiece(origin, block, line)
-        line += block.count(b"\n")
+def _rows(lines: list[bytes], first_line: int) -> dict[int, bytes]:
+    """Return the lines that hold more than a comment, without it and by their numbers."""
+    rows = (line.partition(b"#")[0].strip() for line in lines)
+    return {number: row for number, row in enumerate(rows, first_line) if row}
 
 
 def _parsed(rows: Iterable[bytes]) -> tuple[Any, np.ndarray]:

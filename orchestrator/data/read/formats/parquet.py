@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import pyarrow as pa
@@ -22,9 +22,8 @@ from orchestrator.data.read.tables.pieces import (
 )
 from orchestrator.data.read.tables.typed import (
     cells_at,
-    class_names_in,
+    class_names_of,
     flat_columns,
-    without_impossible_dates,
 )
 
 _FIRST_BATCH_ROWS = 64
@@ -32,9 +31,11 @@ _FIRST_BATCH_ROWS = 64
 
 @dataclass(frozen=True)
 class ParquetPiece(CountedPiece):
-    """`partition` holds the columns that folder names such as `year=2024` give.
+    """Some row groups of a file.
 
-    `fields` has the path of field names to each stored column.
+    Attributes:
+        fields: The path of field names to each stored column.
+        partition: The columns that folder names such as `year=2024` give.
     """
 
     path: Path
@@ -55,7 +56,6 @@ class ParquetPiece(CountedPiece):
                 # The file's own sizes say little: a long text that repeats is stored once.
                 file.reader.set_batch_size(rows_within(CHUNK_ROWS, CHUNK_BYTES, len(batch), batch.nbytes))
                 cells = {name: cells_at(batch, self.fields[name], self.origin.file) for name in own}
-                cells = {name: without_impossible_dates(column) for name, column in cells.items()}
                 cells |= {name: pa.repeat(value, len(batch)) for name, value in self.partition.items()}
                 yield from numbered(pa.table(cells), self.origin, row).select(columns).slices()
                 row += len(batch)
@@ -74,23 +74,29 @@ def read(file: DataFile) -> Iterator[Part]:
 def _pieces(file: DataFile) -> Iterator[ParquetPiece]:
     path = file.plain_path()
     with _open(path, file.name) as parquet:
-        metadata, schema = parquet.metadata, parquet.schema_arrow
+        metadata = parquet.metadata
+        schema = parquet.schema_arrow
         paths = flat_columns(schema, file.options)
-        stated = [metadata.row_group(index).num_rows for index in range(metadata.num_row_groups)]
+        row_groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+        stated = [group.num_rows for group in row_groups]
         if min(stated, default=0) < 0 or sum(stated) != metadata.num_rows:
             raise ValueError("its counts of rows do not add up")
     fields = dict(zip(names.header_names(list(map(".".join, paths)), file.name), paths, strict=True))
     partition = {name: value for name, value in file.partition.items() if name not in fields}
-    origin = file.origin(class_names=class_names_in((schema.metadata or {}).get(b"huggingface")))
-    whole_file = ParquetPiece(origin, 0, [*fields, *partition], path, fields, (), 1, partition)
-    groups, rows, size, first_row = [], 0, 0, 1
-    for index in range(metadata.num_row_groups):
-        group = metadata.row_group(index)
+    origin = file.origin(class_names=class_names_of(schema))
+    columns = [*fields, *partition]
+    groups = []
+    rows = size = 0
+    first_row = 1
+    for index, group in enumerate(row_groups):
         groups.append(index)
-        rows, size = rows + group.num_rows, size + group.total_byte_size
-        if rows >= PIECE_ROWS or size >= PIECE_BYTES or index == metadata.num_row_groups - 1:
-            yield replace(whole_file, rows=rows, groups=groups, first_row=first_row)
-            groups, rows, size, first_row = [], 0, 0, first_row + rows
+        rows += group.num_rows
+        size += group.total_byte_size
+        if rows >= PIECE_ROWS or size >= PIECE_BYTES or index == len(row_groups) - 1:
+            yield ParquetPiece(origin, rows, columns, path, fields, groups, first_row, partition)
+            first_row += rows
+            groups = []
+            rows = size = 0
 
 
 @contextmanager

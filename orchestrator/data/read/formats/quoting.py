@@ -4,6 +4,7 @@ A quote opens a field only at the field's start, and only if it is closed at a f
 quote never swallows the rows after it.
 """
 
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -15,11 +16,14 @@ _INSIDE = rb'[^"]*+(?:""[^"]*+)*+'
 class Quoting:
     def __init__(self, delimiter: str, quoted: bool | None) -> None:
         self._delimiter = delimiter.encode()
-        # Tab- and pipe-separated files are often written with no quoting at all: their quotes must vote.
-        self._quoted = quoted if quoted is not None or delimiter in "\t|" else True
+        self._quoted = quoted
         if delimiter == '"':
             self._quoted = False
-        plain, edge = b"[^%s\n]" % re.escape(self._delimiter), b"[%s\n]" % re.escape(self._delimiter)
+        # Tab- and pipe-separated files are often written with no quoting at all: their quotes must vote.
+        elif quoted is None and delimiter not in "\t|":
+            self._quoted = True
+        plain = b"[^%s\n]" % re.escape(self._delimiter)
+        edge = b"[%s\n]" % re.escape(self._delimiter)
         enclosed = rb'(?<!%s)"%s"(?=%s)' % (plain, _INSIDE, edge)
         self._field_with_quote = re.compile(rb'(%s)|"%s*+' % (enclosed, plain))
         self._regular = re.compile(rb'(?:[^"]*+(?:%s|(?<=%s)(?<!%s )"))*+[^"]*+' % (enclosed, plain, edge))
@@ -28,7 +32,7 @@ class Quoting:
         self._rest_of_field = re.compile(plain + b"*")
 
     def records(self, blocks: Iterable[bytes], width: int) -> Iterator[tuple[bytes, bool]]:
-        """Blocks of whole records, and whether each is to be parsed as quoted."""
+        """Yield blocks of whole records, each with whether it is to be parsed as quoted."""
         carried = b""
         for block in blocks:
             block = carried + block
@@ -44,25 +48,28 @@ class Quoting:
             yield self._regularise(carried, last=True)[0], True
 
     def _vote(self, block: bytes, width: int) -> bool | None:
-        """None while all quotes stand around whole plain fields, which writers that quote all text give."""
+        """Return whether quotes enclose fields. None if they tell nothing, as around plain fields only."""
         votes = 0
-        for _, match in zip(range(10_000), self._field_with_quote.finditer(block), strict=False):
-            if match[1] is None:
+        for match in itertools.islice(self._field_with_quote.finditer(block), 10_000):
+            enclosed = match[1]
+            if enclosed is None:
                 votes -= 1
-            elif b"\n" in match[1]:
-                start, end = block.rfind(b"\n", 0, match.start()) + 1, block.find(b"\n", match.end())
+            elif b"\n" in enclosed:
+                start = block.rfind(b"\n", 0, match.start()) + 1
+                lines = block[start : block.find(b"\n", match.end())].split(b"\n")
                 # Lines that are each a whole row are rows, however their quotes happen to pair up.
-                whole_rows = all(
-                    line.count(self._delimiter) == width - 1 for line in block[start:end].split(b"\n")
-                )
-                votes += -1 if whole_rows else 1
-            else:
-                votes += b'"' in match[1][1:-1] or self._delimiter in match[1]
-        return None if votes == 0 else votes > 0
+                are_rows = all(line.count(self._delimiter) == width - 1 for line in lines)
+                votes += -1 if are_rows else 1
+            elif b'"' in enclosed[1:-1] or self._delimiter in enclosed:
+                votes += 1
+        if votes == 0:
+            return None
+        return votes > 0
 
     def _regularise(self, block: bytes, last: bool) -> tuple[bytes, bytes]:
-        """The whole records, with stray quotes escaped, and the record that the next block completes."""
-        parts, position = [], 0
+        """Return the whole records with stray quotes escaped, and the record that the next block ends."""
+        parts = []
+        position = 0
         while True:
             regular = self._regular.match(block, position)
             assert regular is not None
@@ -78,7 +85,9 @@ class Quoting:
             padded = self._padded.match(block, stop)
             if padded and self._delimiter not in b"\t|":
                 # As in `1, "a, b" , 2`
-                parts[-1] = parts[-1][: -1 if after_space else None] + padded[1]
+                if after_space:
+                    parts[-1] = parts[-1][:-1]
+                parts.append(padded[1])
                 position = padded.end()
             else:
                 field = self._rest_of_field.match(block, stop)

@@ -25,14 +25,15 @@ TEXT_FORMATS = (json_lines, json_document, conll, arff, libsvm, delimited)
 
 
 def is_archive(file: DataFile) -> bool:
-    """Workbooks and .npz files are zip files too, and are no archives."""
+    """Return whether the file is to be unpacked. Workbooks and .npz files are zip files too, and are not."""
     is_packed = file.start.startswith(b"PK\x03\x04") or file.start[257:262] == b"ustar"
     return is_packed and not any(known.recognises(file) for known in BINARY_FORMATS)
 
 
 def read_file(file: DataFile) -> Iterator[Part]:
-    """The file's pieces, by split. Raises `UserError` if it is no table."""
-    if kind := "archive" if is_archive(file) else "image" if is_image(file.start) else None:
+    """Return the file's pieces by split. Raise `UserError` if it is no table."""
+    if is_archive(file) or is_image(file.start):
+        kind = "archive" if is_archive(file) else "image"
         raise UserError(
             f"{file.name} is an {kind} among tables.\n"
             "Point data.path at the files to read, as in 'data/*.csv'."

@@ -1,6 +1,7 @@
 """From a path, a folder or a glob to the files that hold data."""
 
 import glob
+import itertools
 import os
 import re
 import unicodedata
@@ -22,11 +23,20 @@ NO_DATA = "descriptions and the like"
 
 @dataclass(frozen=True, slots=True)
 class File:
-    """`name` is for messages. `parts` lead to the file from the folder that the user named."""
+    """A file of the data.
+
+    Attributes:
+        name: What messages call it.
+        parts: The names that lead to it from the folder that the user named.
+    """
 
     path: Path
     name: str
     parts: tuple[str, ...] = ()
+
+    @property
+    def folder(self) -> tuple[str, ...]:
+        return self.parts[:-1]
 
     def path_text(self) -> str:
         try:
@@ -38,11 +48,15 @@ class File:
 def list_files(
     location: str, name: str | None = None, strays: list[File] | None = None, if_text: str = ""
 ) -> list[File]:
-    """`name` stands for the location in messages. READMEs and the like are added to `strays`.
+    """Return the data files at a path, in a folder or under a glob.
 
-    `if_text` is the advice for a location that does not exist, and may be a text instead of a path.
+    Args:
+        name: What messages call the location.
+        strays: A list that READMEs and the like are added to.
+        if_text: The advice for a location that does not exist, and may be a text instead of a path.
     """
-    if_text = "" if _LIKE_A_PATH.fullmatch(location) else if_text
+    if _LIKE_A_PATH.fullmatch(location):
+        if_text = ""
     if not location:
         raise UserError("The data's path is empty.\nName a file, a folder, a glob or an address.")
     path = Path(os.path.expanduser(location))
@@ -53,7 +67,8 @@ def list_files(
     if is_file:
         return [File(path.absolute(), _shown(path))]
     if path.is_dir():
-        root, paths = path, list(_walk(path))
+        root = path
+        paths = list(_walk(path))
     elif path.exists():
         raise UserError(
             f"{location} is a pipe or a device, and data is read more than once.\nSave it to a file."
@@ -61,30 +76,33 @@ def list_files(
     else:
         root, paths = _matches(path, location, if_text)
     depth = len(root.parts)
-    files, strays = list[File](), [] if strays is None else strays
+    files = []
     for path in paths:
         file = File(path.absolute(), _shown(path), tuple(map(_readable, path.parts[depth:])))
-        (strays if _STRAY_FILE.fullmatch(path.name) else files).append(file)
+        if not _STRAY_FILE.fullmatch(path.name):
+            files.append(file)
+        elif strays is not None:
+            strays.append(file)
     if not files:
         raise UserError(f"{name or location} holds no data files.")
     return files
 
 
 def _matches(pattern: Path, location: str, advice: str) -> tuple[Path, list[Path]]:
-    """A glob's folder and files. A folder that exists is no pattern, even with brackets in its name."""
+    """Return a glob's folder and files. A folder that exists is no pattern, even if it has brackets."""
     root = next((parent for parent in pattern.parents if parent.is_dir()), Path())
     names = glob.glob(str(pattern.relative_to(root)), root_dir=root, recursive=True)
     if not names:
-        siblings = os.listdir(root) if root == pattern.parent else []
-        hint = did_you_mean(pattern.name, (name for name in siblings if not _HIDDEN.fullmatch(name)))
-        lines = (f"There is no file or folder {location}. {hint}".strip(), advice)
-        raise UserError("\n".join(filter(None, lines)))
+        message = f"There is no file or folder {location}. "
+        if root == pattern.parent:
+            message += did_you_mean(pattern.name, itertools.filterfalse(_HIDDEN.fullmatch, os.listdir(root)))
+        raise UserError(f"{message.strip()}\n{advice}".strip())
     matches = sorted(root / name for name in names)
     return root, list(dict.fromkeys(file for match in matches for file in _data_files(match, frozenset())))
 
 
 def _walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Files in the order of their names. Links are followed, but not in circles."""
+    """Yield the files in the order of their names. Links are followed, but not in circles."""
     if (real := folder.resolve()) not in above:
         for name in sorted(os.listdir(folder), key=_readable):
             yield from _data_files(folder / name, above | {real})
@@ -103,7 +121,7 @@ def _data_files(path: Path, above: frozenset[Path]) -> Iterator[Path]:
 
 
 def _shown(path: Path) -> str:
-    """Relative where that is possible, so that stored messages stay true when the project moves."""
+    """Name a path relatively if possible, so that stored messages stay true when the project moves."""
     return _readable(str(path).removeprefix(os.getcwd() + os.sep))
 
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from orchestrator.data.read.sources.files import File
-from orchestrator.data.read.tables.split_names import SPLIT_WORDS, words_in
+from orchestrator.data.read.tables.split_names import SPLIT_WORDS, split_in
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 from orchestrator.runtime.devices.budget import usable_cores
@@ -29,7 +29,7 @@ def file_states(files: Sequence[File]) -> list[tuple[int, int, int]]:
 
 
 def fingerprint(files: Sequence[File], cache_dir: Path) -> str:
-    """Names count only for what they say about the rows: a class, a split or a partition."""
+    """Hash the files. Their names count only for what they say about the rows: class, split or partition."""
     states = file_states(files)
     state = digest_of(states)
     memo = cache_dir / "fingerprints" / digest_of([[str(file.path), file.parts] for file in files])[:32]
@@ -45,18 +45,13 @@ def fingerprint(files: Sequence[File], cache_dir: Path) -> str:
         shares = [files[start : start + step] for start in range(0, len(files), step)]
         hashed = pool.map(lambda share: list(map(file_digest, share)), shares)
         digests = [digest for share in hashed for digest in share]
-    meanings = [[*file.parts[:-1], _split_word(file.parts[-1])] for file in files if len(files) > 1]
+    # Runs are found by the hash, so it keeps to the plain words for splits, whatever the layouts learn.
+    meanings = [[*file.folder, split_in(file.parts[-1], SPLIT_WORDS.get)] for file in files if len(files) > 1]
     result = digest_of([digests, meanings])
     if not recent or sum(size for size, _, _ in states) > _QUICK_TO_HASH_BYTES:
         with suppress(OSError):
             write_atomically(memo, f"{state} {result}")
     return result
-
-
-def _split_word(name: str) -> str | None:
-    """Return the split that a name spells out. Runs are found by the hash, so this rule is fixed."""
-    splits = {SPLIT_WORDS[word] for word in words_in(name) if word in SPLIT_WORDS}
-    return splits.pop() if len(splits) == 1 else None
 
 
 def file_digest(file: File) -> str:

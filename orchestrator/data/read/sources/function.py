@@ -40,28 +40,30 @@ _KERAS_SPLITS = {2: ("train", "test"), 3: ("train", "validation", "test")}
 
 
 def call_source(name: str, path: str | None, named: Mapping[str, Any]) -> dict[str, Any]:
-    """What the function returns for each split. It gets `data.path` if that is set, and `named`."""
+    """Return what the function gives for each split. It gets `data.path` if that is set, and `named`."""
     source = import_object(name)
     if callable(source):
         arguments = [path] if path else []
         try:
             inspect.signature(source).bind(*arguments, **named)
         except TypeError as error:
-            if named:
-                given = ", ".join(["data.path"] * bool(path) + list(named))
+            if not named:
                 raise UserError(
-                    f"data.source={name} cannot be called with {given}: {error}.\n"
-                    f"It takes {inspect.signature(source)}."
+                    f"data.source={name} cannot be called with {'one' if path else 'no'} argument: {error}.\n"
+                    "It must take data.path where that is set. "
+                    f"Give other arguments as in data.source={{_target_:{name},NAME:VALUE}}."
                 ) from None
+            given = ", ".join(named)
+            if path:
+                given = f"data.path, {given}"
             raise UserError(
-                f"data.source={name} cannot be called with {'one' if path else 'no'} argument: {error}.\n"
-                "It must take data.path where that is set. "
-                f"Give other arguments as in data.source={{_target_:{name},NAME:VALUE}}."
+                f"data.source={name} cannot be called with {given}: {error}.\n"
+                f"It takes {inspect.signature(source)}."
             ) from None
-        source = source(*arguments, **copy.deepcopy(dict(named)))
+        source = source(*arguments, **copy.deepcopy(named))
     elif named:
         raise UserError(f"data.source={name} is no function, so it takes no arguments.\nGive only its name.")
-    if isinstance(source, Mapping) and "train" in source and all(key in SPLIT_WORDS for key in source):
+    if isinstance(source, Mapping) and "train" in source and set(source) <= set(SPLIT_WORDS):
         return {SPLIT_WORDS[key]: rows for key, rows in source.items() if rows is not None}
     nested = isinstance(source, tuple) and all(isinstance(part, tuple) for part in source)
     if nested and len(source) in _KERAS_SPLITS:
@@ -76,25 +78,27 @@ def is_read_as_needed(rows: Any) -> bool:
 
 
 def is_stream(rows: Any) -> bool:
-    """Whether `fit` would go through it anew in each epoch."""
+    """Return whether `fit` would go through the rows anew in each epoch."""
     return _is_tf_dataset(rows) or _gives_batches(rows)
 
 
 def rows_left_out(rows: Any, name: str) -> int:
-    """The most rows that a pass over a stream may leave out to keep its batches full."""
+    """Return the most rows that a pass over a stream may leave out to keep its batches full."""
     if _is_tf_dataset(rows):
         return (_fixed_batch_size(rows, name) or 1) - 1
     sizes = {len(_batch_table(rows[index], name)) for index in (0, _batch_count(rows, name) - 1)}
-    return sizes.pop() - 1 if len(sizes) == 1 else 0
+    if len(sizes) == 1:
+        return sizes.pop() - 1
+    return 0
 
 
 def drops_remainder(rows: Any, name: str) -> bool:
-    return _is_tf_dataset(rows) and (_fixed_batch_size(rows, name) or 1) > 1
+    return _is_tf_dataset(rows) and rows_left_out(rows, name) > 0
 
 
 def items_table(items: Sequence[Any], name: str) -> pa.Table:
-    """The table of single rows, each `(x, y)`, a dict, or an array."""
-    return _arrays_table(by_column([_named(item, name) for item in items]), name)
+    """Return a table of single rows, each `(x, y)`, a dict, or an array."""
+    return _batch_table(by_column([_named(item, name) for item in items]), name)
 
 
 def function_pieces(stretches: Iterator[pa.Table], name: str) -> Iterator[Piece]:
@@ -105,7 +109,7 @@ def function_pieces(stretches: Iterator[pa.Table], name: str) -> Iterator[Piece]
 
 
 def function_tables(rows: Any, name: str) -> Iterator[pa.Table]:
-    """One pass over a split's rows."""
+    """Make one pass over a split's rows."""
     if _is_tf_dataset(rows):
         yield from _tf_tables(rows, name)
     elif _gives_batches(rows):
@@ -117,7 +121,7 @@ def function_tables(rows: Any, name: str) -> Iterator[pa.Table]:
             stop = min(start + CHUNK_ROWS, len(rows))
             yield items_table([rows[index] for index in range(start, stop)], name)
     elif isinstance(rows, Mapping | tuple) or hasattr(rows, "__array__"):
-        yield _arrays_table(_named(rows, name), name)
+        yield _batch_table(rows, name)
     else:
         raise UserError(
             f"data.source={name} returned {type(rows).__name__}.\n"
@@ -135,18 +139,20 @@ def _named(rows: Any, name: str) -> dict[str, Any]:
         raise UserError(
             f"data.source={name} gave a tuple of {len(rows)}.\nGive (x, y), or a dict that names each array."
         )
-    inputs = (
-        {f"x{index}": part for index, part in enumerate(rows[0])}
-        if isinstance(rows[0], tuple)
-        else _named(rows[0], name)
-    )
-    return inputs | dict(zip([LABEL], rows[1:], strict=False))
+    if isinstance(rows[0], tuple):
+        arrays = {f"x{index}": part for index, part in enumerate(rows[0])}
+    else:
+        arrays = _named(rows[0], name)
+    if len(rows) == 2:
+        arrays[LABEL] = rows[1]
+    return arrays
 
 
-def _arrays_table(arrays: Mapping[str, Any], name: str) -> pa.Table:
-    """Arrays of numbers reach the model as they are. Only images and text are prepared."""
-    columns, hints = {}, {}
-    for key, values in arrays.items():
+def _batch_table(batch: Any, name: str) -> pa.Table:
+    """Return a batch as a table. Arrays of numbers reach the model as they are, unlike images and text."""
+    columns = {}
+    hints = {}
+    for key, values in _named(batch, name).items():
         column = to_arrow(values)
         if key in ("x", IMAGE) and looks_like_images(column):
             key = IMAGE
@@ -174,18 +180,19 @@ def _tf_tables(dataset: Any, name: str) -> Iterator[pa.Table]:
     if all(spec.shape.is_fully_defined() for spec in specs.values()):
         size = sum(spec.shape.num_elements() * spec.dtype.size for spec in specs.values())
         for batch in dataset.batch(rows_within(CHUNK_ROWS, PIECE_BYTES, 1, size)).as_numpy_iterator():
-            yield _arrays_table(_named(batch, name), name)
+            yield _batch_table(batch, name)
         return
     elements = dataset.as_numpy_iterator()
     ragged = [key for key, spec in specs.items() if spec.shape.rank == 1 and spec.shape[0] is None]
     while items := [_named(item, name) for item in itertools.islice(elements, CHUNK_ROWS // 8)]:
         # Lists stay lists, also where those of one stretch happen to be equally long.
-        items = [item | {key: np.asarray(item[key]).tolist() for key in ragged} for item in items]
+        for item, key in itertools.product(items, ragged):
+            item[key] = np.asarray(item[key]).tolist()
         yield items_table(items, name)
 
 
 def _fixed_batch_size(dataset: Any, name: str) -> int | None:
-    """That of `batch(drop_remainder=True)`. Shapes alone do not tell such a batch from one long row."""
+    """Return the size in `batch(drop_remainder=True)`. Shapes do not tell such a batch from one long row."""
     specs = list(_named(dataset.element_spec, name).values())
     if not all(spec.shape.rank and spec.shape[0] for spec in specs):
         return None
@@ -193,17 +200,22 @@ def _fixed_batch_size(dataset: Any, name: str) -> int | None:
     # Batching a lone series of numbers is the usual way to cut it into windows.
     is_window = len(specs) == 1 and specs[0].shape.rank == 1 and specs[0].dtype.is_numeric
     fits = all(spec.shape[0] == size for spec in specs)
-    return size if fits and not is_window else None
+    if fits and not is_window:
+        return size
+    return None
 
 
 def _gives_batches(rows: Any) -> bool:
-    """A Keras `PyDataset`, unless it was written to give single rows."""
+    """Return whether this is a Keras `PyDataset`, and was not written to give single rows."""
     if not any(base.__name__ == "PyDataset" for base in type(rows).__mro__):
         return False
     first = rows[0]
-    arrays = list(_named(first[:2] if isinstance(first, tuple) else first, "").values())
-    lengths = {len(array) if isinstance(array, list) or np.ndim(array) else None for array in arrays}
-    return len(lengths) == 1 and None not in lengths
+    if isinstance(first, tuple):
+        first = first[:2]
+    arrays = _named(first, "").values()
+    if not all(isinstance(array, list) or np.ndim(array) for array in arrays):
+        return False
+    return len(set(map(len, arrays))) == 1
 
 
 def _batch_count(batches: Any, name: str) -> int:
@@ -216,12 +228,8 @@ def _batch_count(batches: Any, name: str) -> int:
     return int(count)
 
 
-def _batch_table(batch: Any, name: str) -> pa.Table:
-    return _arrays_table(_named(batch, name), name)
-
-
 def _batch_tables(batches: Any, name: str) -> Iterator[pa.Table]:
-    """One epoch of a `PyDataset`, its batches joined for as long as their shapes agree."""
+    """Yield one epoch of a `PyDataset`, its batches joined for as long as their shapes agree."""
     batches.on_epoch_begin()
     held: list[pa.Table] = []
     rows = size = 0
@@ -230,9 +238,11 @@ def _batch_tables(batches: Any, name: str) -> Iterator[pa.Table]:
         table = _batch_table(copy.deepcopy(batches[index]), name)
         if held and (rows >= CHUNK_ROWS or size >= PIECE_BYTES or table.schema != held[0].schema):
             yield pa.concat_tables(held).combine_chunks()
-            held, rows, size = [], 0, 0
+            held = []
+            rows = size = 0
         held.append(table)
-        rows, size = rows + len(table), size + table.nbytes
+        rows += len(table)
+        size += table.nbytes
     if held:
         yield pa.concat_tables(held).combine_chunks()
     batches.on_epoch_end()

@@ -21,13 +21,14 @@ from orchestrator.data.read.sources.function import (
 )
 from orchestrator.data.read.sources.layouts.listing import Parts
 from orchestrator.data.read.sources.side_files import OwnCode
-from orchestrator.data.read.sources.source import Source, user_function
+from orchestrator.data.read.sources.source import Source
 from orchestrator.data.read.sources.watch import Seen, watching
 from orchestrator.data.read.tables.arrays import as_text, is_tensor, tensor_values, text_bytes
 from orchestrator.errors import UserError
 from orchestrator.terminal import listed, note, warn
 
 _ROWS_READ_AGAIN = 1000
+_NO_HASHES = np.zeros(0, np.uint64)
 _DECLARE = "Name the files that it reads with data.reads=[FILE,FOLDER], or none with data.reads=[]."
 
 
@@ -35,7 +36,8 @@ class SourceCall:
     """Calls `function`, with the source's path and arguments. `splits` holds what it returned."""
 
     def __init__(self, function: str, source: Source) -> None:
-        self.function, self.seen = function, Seen()
+        self.function = function
+        self.seen = Seen()
         self._hashes: dict[str, np.ndarray] = {}
         with watching(function, self.seen):
             self.splits = call_source(function, source.local_path, source.settings.source_arguments)
@@ -54,29 +56,31 @@ class SourceCall:
         ]
 
     def digest(self) -> str:
-        """A hash of each split's rows, whatever their order. It reads the splits that `parts` has not."""
+        """Hash each split's rows, whatever their order. This reads the splits that `parts` has not."""
         for split in self.splits.keys() - self._hashes.keys():
             for _ in self._tables(split):
                 pass
         return digest_of({split: [len(rows), int(rows.sum())] for split, rows in self._hashes.items()})
 
     def is_random(self) -> bool:
-        """Whether the next pass over a stream starts with rows that the first did not have at all."""
+        """Return whether the next pass over a stream starts with rows that the first did not have at all."""
         self.digest()
         for split, rows in self.splits.items():
-            if is_stream(rows) and len(self._hashes[split]):
-                again = np.zeros(0, np.uint64)
-                for table in function_tables(rows, self.function):
-                    again = np.concatenate([again, hashes_of(table)])
-                    if len(again) >= _ROWS_READ_AGAIN:
-                        break
-                new = int((~np.isin(again, self._hashes[split])).sum())
-                if new and new > rows_left_out(rows, self.function):
-                    return True
+            if not is_stream(rows) or not len(self._hashes[split]):
+                continue
+            again = _NO_HASHES
+            for table in function_tables(rows, self.function):
+                again = np.concatenate([again, hashes_of(table)])
+                if len(again) >= _ROWS_READ_AGAIN:
+                    break
+            new = np.count_nonzero(~np.isin(again, self._hashes[split]))
+            if new and new > rows_left_out(rows, self.function):
+                return True
         return False
 
     def _tables(self, split: str) -> Iterator[pa.Table]:
-        tables, hashes = function_tables(self.splits[split], self.function), [np.zeros(0, np.uint64)]
+        tables = function_tables(self.splits[split], self.function)
+        hashes = [_NO_HASHES]
         while True:
             with watching(self.function, self.seen):  # not across the yield, where our own files are opened
                 table = next(tables, None)
@@ -88,11 +92,11 @@ class SourceCall:
 
 
 def hashes_of(table: pa.Table) -> np.ndarray:
-    """One for each row, of its values and the columns' names."""
+    """Return a hash for each row, of its values and the columns' names."""
     names = np.uint64(int(digest_of(table.column_names)[:16], 16))
-    batches = (batch for batch in table.to_batches(8192) if len(batch))
+    batches = filter(len, table.to_batches(8192))
     hashes = [row_hashes(map(_values, batch.columns)) ^ names for batch in batches]
-    return np.concatenate([np.zeros(0, np.uint64), *hashes])
+    return np.concatenate([_NO_HASHES, *hashes])
 
 
 def _values(cells: pa.Array) -> np.ndarray | Ragged:
@@ -106,14 +110,14 @@ def _values(cells: pa.Array) -> np.ndarray | Ragged:
 
 
 def what_is_stale(store: Path, source: Source) -> str | None:
-    """In words, or None. A source whose reading cannot be watched is called to compare."""
+    """Say what changed since the store was built. A source that cannot be watched is called to compare."""
     own = OwnCode.load(store)
     if own is None:
         return None
     if changed := own.changed(store.parent):
         forget_modules(changed)  # they may hold what they read before
         return f"the files that {changed[0]} reads"
-    function = user_function(source.settings)
+    function = source.settings.source_function
     # A copy of the code, as a sweep's trials run, does not find the files that lie beside the original.
     is_original = user_root() == Path.cwd()
     if not (is_original and function and own.files[function].unseen and source.settings.reads is None):
@@ -142,17 +146,16 @@ def refuse_random(settings: DataSettings) -> None:
 def describe_reuse(own: OwnCode, settings: DataSettings) -> None:
     """Say what a store that was used again has been checked against."""
     for function, files in own.files.items():
-        watched = listed([*filter(None, [settings.path]), *(settings.reads or ()), *files.names], 5)
-        checked = f"its code or {watched}" if watched else "its code"
-        is_source = function == user_function(settings)
+        checked = "its code"
+        if watched := listed([*filter(None, [settings.path]), *(settings.reads or ()), *files.names], 5):
+            checked += f" or {watched}"
+        reuse = f"Using the stored rows of {function}. It runs again when {checked} changes"
+        is_source = function == settings.source_function
         if not files.unseen or settings.reads is not None:
             if is_source or files.names:
-                note(f"Using the stored rows of {function}. It runs again when {checked} changes.")
+                note(f"{reuse}.")
         elif is_source:
             why = f"{function} uses {files.unseen[0]}, whose reading cannot be watched"
             note(f"{why}, so each command calls it to check the stored rows. {_DECLARE}")
         else:
-            warn(
-                f"Using the stored rows of {function}. It runs again when {checked} changes, but it uses "
-                f"{files.unseen[0]}, which may read other files unseen. {_DECLARE}"
-            )
+            warn(f"{reuse}, but it uses {files.unseen[0]}, which may read other files unseen. {_DECLARE}")

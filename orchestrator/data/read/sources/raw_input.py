@@ -23,36 +23,45 @@ from orchestrator.terminal import listed, warn
 
 
 def memory_table(raw: Any, columns: Sequence[str], row_shape: Sequence[int]) -> pa.Table:
-    """`row_shape` is that of the only input where it is an array, and tells one row from many."""
+    """Return rows in any form as a table. `row_shape`, of a lone array input, tells one row from many."""
     if is_table(raw):
         return pa.table(raw)
+    return table_of(_by_name(raw, columns, row_shape), "the input")
+
+
+def _by_name(raw: Any, columns: Sequence[str], row_shape: Sequence[int]) -> Mapping[str, Any]:
     if isinstance(raw, Mapping):
-        one_row = any(isinstance(cell, str | bytes) or not hasattr(cell, "__len__") for cell in raw.values())
-        return table_of(by_column([raw]) if one_row else raw, "the input")
-    one_cell = isinstance(raw, str | bytes | os.PathLike) or not hasattr(raw, "__iter__")
-    if one_cell or _is_one_row(raw, row_shape):
+        is_one_row = any(
+            isinstance(cell, str | bytes) or not hasattr(cell, "__len__") for cell in raw.values()
+        )
+        if is_one_row:
+            return by_column([raw])
+        return raw
+    is_one_cell = isinstance(raw, str | bytes | os.PathLike) or not hasattr(raw, "__iter__")
+    if is_one_cell or _is_one_row(raw, row_shape):
         raw = [raw]
-    rows = raw if hasattr(raw, "__array__") else list(raw)
-    if isinstance(rows, list) and rows and all(isinstance(row, Mapping) for row in rows):
-        return table_of(by_column(rows), "the input")
+    if not hasattr(raw, "__array__"):
+        raw = list(raw)
+        if raw and all(isinstance(row, Mapping) for row in raw):
+            return by_column(raw)
     if len(columns) == 1:
-        return table_of({columns[0]: rows}, "the input")
-    if any(isinstance(row, str) or not hasattr(row, "__len__") or len(row) != len(columns) for row in rows):
+        return {columns[0]: raw}
+    if any(isinstance(row, str) or not hasattr(row, "__len__") or len(row) != len(columns) for row in raw):
         raise UserError(f"Each row needs {len(columns)} values: {', '.join(columns)}.")
-    return table_of({name: [row[at] for row in rows] for at, name in enumerate(columns)}, "the input")
+    return {name: [row[at] for row in raw] for at, name in enumerate(columns)}
 
 
 def _is_one_row(raw: Any, row_shape: Sequence[int]) -> bool:
     if not row_shape or not isinstance(raw, np.ndarray):
         return False
+    if raw.shape == tuple(row_shape):
+        return True
     is_image = len(row_shape) == 3
-    return raw.shape == tuple(row_shape) or (
-        is_image and (raw.shape == tuple(row_shape[:2]) or raw.shape[2:] in ((1,), (3,)))
-    )
+    return is_image and (raw.shape == tuple(row_shape[:2]) or raw.shape[2:] in ((1,), (3,)))
 
 
 def input_files(location: str) -> list[File]:
-    """The files to predict for. People try a sentence in their place."""
+    """Return the files to predict for. People try a sentence in their place, and get advice."""
     advice = "To predict for a text, put it in a file below its column's name. `chat RUN` talks to a chatbot."
     return list_files(location, if_text=advice)
 
@@ -60,8 +69,9 @@ def input_files(location: str) -> list[File]:
 def file_chunks(
     location: str, options: ReadOptions, array_input: str | None, keeps_empty_rows: bool = False
 ) -> Iterator[Chunk]:
-    """`array_input` is the name of the run's only input, where that is an image or an array."""
-    findings, rows_of_totals = Findings(), list[str]()
+    """Yield the rows to predict for. `array_input` names the run's only input, if an image or an array."""
+    findings = Findings()
+    rows_of_totals = list[str]()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         files = [fetched(location, Path(scratch))] if is_address(location) else input_files(location)
         listing = Listing(files, None, options, Path(scratch), findings, keeps_empty_rows)
@@ -70,7 +80,8 @@ def file_chunks(
             for chunk in (chunk for piece in pieces for chunk in piece.chunks()):
                 chunk.require_utf8()
                 if chunk.origin.spreadsheet and len(chunk):
-                    first, last = first or chunk, chunk
+                    first = first or chunk
+                    last = chunk
                 yield from _renamed(chunk, array_input, options.target).slices()
             if first and last:
                 rows_of_totals += find_totals(first, last)
@@ -79,7 +90,7 @@ def file_chunks(
 
 
 def _renamed(chunk: Chunk, array_input: str | None, target: str | None) -> Chunk:
-    """Images and arrays come as image or x, and label, whatever the run calls its input and its target."""
+    """Give the columns image or x, and label, the names that the run has for its input and its target."""
     present = chunk.table.column_names
     unnamed = present[:1] in ([IMAGE], ["x"]) and present[1:] in ([], [LABEL])
     if not unnamed or not array_input or names.find([array_input], present):
@@ -88,8 +99,9 @@ def _renamed(chunk: Chunk, array_input: str | None, target: str | None) -> Chunk
 
 
 def require_columns(chunk: Chunk, wanted: Sequence[str], essential: Sequence[str]) -> None:
-    """A column that is not `essential`, or that rows of JSON may leave out, counts as empty when absent."""
-    present, file = chunk.table.column_names, chunk.origin.file
+    """Refuse a chunk without a wanted column, or warn if that is not `essential` or the rows are JSON."""
+    present = chunk.table.column_names
+    file = chunk.origin.file
     found = names.find(wanted, present)
     if not (found and chunk.origin.sparse):
         needed = [name for name in wanted if name in essential or not found]

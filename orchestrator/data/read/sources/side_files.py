@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -20,10 +20,13 @@ _LONGEST_PATH = 255
 
 @dataclass(frozen=True)
 class SideFiles:
-    """`paths` are files, and folders whose listing counts. Those in the working folder are relative, so that
-    a project may move. `named` are paths and globs that count with all below them.
+    """What one function reads.
 
-    `unseen` names the ways in which the function may read more than this.
+    Attributes:
+        paths: Files, and folders whose listing counts. Those in the working folder are relative, so that a
+            project may move.
+        named: Paths and globs that count with all below them.
+        unseen: The ways in which the function may read more than this.
     """
 
     paths: list[str]
@@ -33,14 +36,14 @@ class SideFiles:
 
     @classmethod
     def of(cls, function: str, seen: Seen, covered: Iterable[File], cache_dir: Path) -> "SideFiles":
-        """`covered` files are part of the store's key already."""
+        """Collect what was seen, but for the `covered` files, which are part of the store's key already."""
         reach = reach_of(function)
         unseen = [*reach.native, *sorted(seen.unseen)]
         left_out = seen.written | {str(file.path) for file in covered}
         paths = sorted(_portable(path) for path in seen.read - left_out if not _is_ours(path, cache_dir))
-        is_native = reach.native or "a database" in seen.unseen
-        named = _paths_among(reach.texts, function, cache_dir) if is_native else []
-        named = [text for text in named if os.path.abspath(text) not in left_out]
+        named = []
+        if reach.native or "a database" in seen.unseen:
+            named = sorted(map(_portable, _paths_among(reach.texts, function, cache_dir) - left_out))
         return cls(paths, named, _digest(paths, named, cache_dir), unseen)
 
     @property
@@ -53,8 +56,12 @@ class SideFiles:
 
 @dataclass(frozen=True)
 class OwnCode:
-    """What a store knows of the user's functions. `rows` is a hash of those that the source gave, and
-    `random` says that a second pass gave others."""
+    """What a store knows of the user's functions.
+
+    Attributes:
+        rows: A hash of the rows that the source gave.
+        random: Whether a second pass gave others.
+    """
 
     files: dict[str, SideFiles]
     rows: str | None
@@ -65,7 +72,7 @@ class OwnCode:
 
     @classmethod
     def load(cls, store: Path) -> "OwnCode | None":
-        """None if the store was built without such functions, or is damaged."""
+        """Return the store's record, or None if it was built without such functions or is damaged."""
         try:
             stored = read_versioned(store / _FILE, cache.FORMAT)
         except (FileNotFoundError, ValueError):
@@ -74,12 +81,12 @@ class OwnCode:
         return cls(files, **stored)
 
     def changed(self, cache_dir: Path) -> list[str]:
-        """The functions whose files have changed."""
+        """Return the functions whose files have changed."""
         return [function for function, files in self.files.items() if files.have_changed(cache_dir)]
 
 
 def declared_digest(locations: list[str] | None, cache_dir: Path) -> str | None:
-    """A hash of the files that `data.reads` names. Raises `UserError` for one that is absent."""
+    """Hash the files that `data.reads` names. Raise `UserError` for one that is absent."""
     if not locations:
         return None
     return digest_of([fingerprint(list_files(location), cache_dir) for location in locations])
@@ -89,15 +96,15 @@ def _digest(paths: list[str], named: list[str], cache_dir: Path) -> str:
     below = [path for text in named for path in _files_below(text)]
     # The working folder gains entries from every run, so only folders of their own are listed.
     listings = [sorted(os.listdir(path)) for path in paths if path != "." and _can_read(path, os.path.isdir)]
+    beside = []
+    if "." in paths:
+        suffixes = {glob.escape(Path(path).suffix) for path in paths if os.sep not in path}
+        beside = [sorted(glob.glob(f"*{suffix}")) for suffix in sorted(suffixes) if suffix]
     readable = [path for path in (*paths, *below) if _can_read(path, os.path.isfile)]
     files = [File(Path(path).absolute(), path, ("",)) for path in readable]
-    beside = [sorted(glob.glob(f"*{suffix}")) for suffix in sorted(_suffixes(paths))] if "." in paths else []
     names = list(map(os.path.basename, readable))
-    return digest_of([listings, beside, names, files and fingerprint(files, cache_dir)])
-
-
-def _suffixes(paths: list[str]) -> set[str]:
-    return {glob.escape(Path(path).suffix) for path in paths if os.sep not in path} - {""}
+    contents = fingerprint(files, cache_dir) if files else []
+    return digest_of([listings, beside, names, contents])
 
 
 def _can_read(path: str, is_kind: Callable[[str], bool]) -> bool:
@@ -111,21 +118,20 @@ def _files_below(location: str) -> list[str]:
         return []
 
 
-def _paths_among(texts: list[str], function: str, cache_dir: Path) -> list[str]:
-    """The strings that name files, from the working folder or from a module's own."""
+def _paths_among(texts: list[str], function: str, cache_dir: Path) -> set[str]:
+    """Return the absolute paths that the strings name, from the working folder or from a module's own."""
     folders = {"", *(str(file.parent) for file in user_modules([function]).values())}
-
-    def candidates() -> Iterator[str]:
-        for text in texts:
-            # A pattern such as * or a separator such as / is seldom meant as a path on its own.
-            if len(text) <= _LONGEST_PATH and text.isprintable() and any(map(str.isalnum, text)):
-                for folder in folders:
-                    path = os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
-                    exists = os.path.exists(path) or ("*" in text and glob.glob(path))
-                    if exists and not _is_ours(path, cache_dir) and not Path.cwd().is_relative_to(path):
-                        yield _portable(path)
-
-    return sorted(set(candidates()))
+    found = set()
+    for text in texts:
+        # A pattern such as * or a separator such as / is seldom meant as a path on its own.
+        if len(text) > _LONGEST_PATH or not text.isprintable() or not any(map(str.isalnum, text)):
+            continue
+        for folder in folders:
+            path = os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
+            exists = os.path.exists(path) or ("*" in text and glob.glob(path))
+            if exists and not _is_ours(path, cache_dir) and not Path.cwd().is_relative_to(path):
+                found.add(path)
+    return found
 
 
 def _is_ours(path: str, cache_dir: Path) -> bool:
@@ -133,4 +139,6 @@ def _is_ours(path: str, cache_dir: Path) -> bool:
 
 
 def _portable(path: str) -> str:
-    return "." if path == os.getcwd() else path.removeprefix(os.getcwd() + os.sep)
+    if path == os.getcwd():
+        return "."
+    return path.removeprefix(os.getcwd() + os.sep)

@@ -20,7 +20,12 @@ from orchestrator.errors import UserError
 
 @dataclass(frozen=True)
 class Source:
-    """`files` go by the split that they were given for. `label` tells sources apart, whatever their bytes."""
+    """The files of a run's data.
+
+    Attributes:
+        files: The files by the split that they were given for.
+        label: Tells sources apart, whatever their bytes.
+    """
 
     settings: DataSettings
     files: dict[str, list[File]]
@@ -33,11 +38,15 @@ class Source:
     def local_path(self) -> str | None:
         """`data.path`, or the place of its download."""
         path = self.settings.path
-        return path and (str(self.files["train"][0].path) if is_address(path) else os.path.expanduser(path))
+        if not path:
+            return None
+        if is_address(path):
+            return str(self.files["train"][0].path)
+        return os.path.expanduser(path)
 
     @property
     def all_files(self) -> list[File]:
-        return [file for files in self.files.values() for file in files]
+        return list(itertools.chain(*self.files.values()))
 
     @property
     def names_digest(self) -> str:
@@ -48,17 +57,18 @@ class Source:
         """
         settings = self.settings
         has_images = "image" in (settings.input_kind, *settings.kind_by_column().values())
-        return digest_of(
-            [
-                [file.parts for file in files]
-                if len(files) > 1
-                else has_images and os.path.dirname(files[0].name)
-                for files in self.files.values()
-            ]
-        )
+        names: list[Any] = []
+        for files in self.files.values():
+            if len(files) > 1:
+                names.append([file.parts for file in files])
+            elif has_images:
+                names.append(os.path.dirname(files[0].name))
+            else:
+                names.append(False)
+        return digest_of(names)
 
     def parts(self, options: ReadOptions, scratch: Path, findings: Findings, own: Parts | None) -> Parts:
-        """Pieces with their split. `own` come from the user's function, and replace the training files."""
+        """Yield pieces with their split. Those of the user's function, `own`, replace the training files."""
         findings.leave_out([file.name for file in self.strays], NO_DATA)
         for role in dict.fromkeys(["train", *self.files]):
             if role == "train" and own is not None:
@@ -77,15 +87,12 @@ class Source:
                     )
 
 
-def user_function(settings: DataSettings) -> str | None:
-    return settings.source_function
-
-
 def find_source(settings: DataSettings, cache_dir: Path) -> Source:
     downloads = cache_dir / "downloads"
     locations = {"train": settings.path, "validation": settings.validation_path, "test": settings.test_path}
-    files, strays = {}, list[File]()
-    if settings.path is None and not user_function(settings):
+    files = {}
+    strays = list[File]()
+    if settings.path is None and not settings.source_function:
         if settings.source is None:
             raise UserError(
                 "There is no data to read.\nPass data.path=FILE, or a folder, a glob or an address."
@@ -99,14 +106,14 @@ def find_source(settings: DataSettings, cache_dir: Path) -> Source:
         raise UserError(
             "data.checksum is that of the file at data.path, which is not set.\nSet both or neither."
         )
-    label = [user_function(settings), public(settings.path)] if settings.path else settings.source
-    states = file_states([file for members in files.values() for file in members])
+    label = [settings.source_function, public(settings.path)] if settings.path else settings.source
+    states = file_states(list(itertools.chain(*files.values())))
     digests = {role: fingerprint(members, cache_dir) for role, members in files.items()}
     return Source(settings, files, digest_of(digests), digest_of(label), states, strays)
 
 
 def with_own_downloads(settings: DataSettings, wanted: str | None) -> DataSettings:
-    """A run's stored settings, with each address that lost its query replaced by the run's own download.
+    """Replace each address that lost its query in a run's stored settings by the run's own download.
 
     That is the one which gives the fingerprint `wanted`. Where none does, the settings stay as they are.
     """
@@ -116,7 +123,9 @@ def with_own_downloads(settings: DataSettings, wanted: str | None) -> DataSettin
         for key in ("path", "validation_path", "test_path")
         if (found := copies_of(getattr(settings, key) or "", cache_dir / "downloads"))
     }
-    for files in itertools.product(*copies.values()) if copies else ():
+    if not copies:
+        return settings
+    for files in itertools.product(*copies.values()):
         paths: dict[str, Any] = dict(zip(copies, map(str, files), strict=True))
         candidate = replace(settings, checksum=None, **paths)
         if find_source(candidate, cache_dir).fingerprint == wanted:

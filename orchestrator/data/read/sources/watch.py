@@ -29,9 +29,8 @@ _RAM_DISK = "/dev/shm/"
 _METADATA = str(Path(sysconfig.get_path("stdlib"), "importlib", "metadata"))
 _NO_DATA_WORDS = ("site-packages", "dist-packages", "__pycache__")
 # These open files through Python, where it can be seen. Any other library may do so in native code.
-_OPEN_IN_PYTHON = {"numpy", "PIL", "yaml", "tqdm", "pyarrow", *sys.stdlib_module_names} - {
-    *("ctypes", "dbm", "shelve", "multiprocessing", "concurrent", "importlib"),
-}
+_OPEN_IN_PYTHON = {"numpy", "PIL", "yaml", "tqdm", "pyarrow", *sys.stdlib_module_names}
+_OPEN_IN_PYTHON -= {"ctypes", "dbm", "shelve", "multiprocessing", "concurrent", "importlib"}
 _ARROW_READERS = {
     *("parquet", "csv", "json", "feather", "orc", "dataset", "fs", "ipc", "flight"),
     *("memory_map", "OSFile", "input_stream"),
@@ -40,7 +39,12 @@ _ARROW_READERS = {
 
 @dataclass
 class Seen:
-    """`read` are files and listed folders, by absolute path. `unseen` names other ways of getting rows."""
+    """What a function was seen to do.
+
+    Attributes:
+        read: Files and listed folders, by absolute path.
+        unseen: Other ways in which it may have got rows.
+    """
 
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
@@ -62,7 +66,8 @@ def watching(function: str, seen: Seen) -> Iterator[None]:
     """Import `function`, and add to `seen` what is opened meanwhile and within the block, by any thread."""
     _listen()
     name = function.rpartition(".")[0]
-    before, now = sys.modules.get(name), Seen()
+    before = sys.modules.get(name)
+    now = Seen()
     _watchers.append(now)
     try:
         with quiet_imports():
@@ -93,43 +98,51 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         seen.unseen.add(_UNSEEN[event])
     elif not isinstance(arguments[0], int):
         path = os.path.abspath(os.fsdecode(arguments[0] or "."))
-        if may_be_data(path):
-            writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT)
-            (seen.written if writes else seen.read).add(path)
+        if not may_be_data(path):
+            return
+        if event == "open" and arguments[2] & (os.O_WRONLY | os.O_CREAT):
+            seen.written.add(path)
+        else:
+            seen.read.add(path)
 
 
 def may_be_data(path: str) -> bool:
-    """Whether an absolute path is neither code nor a file of the system."""
-    is_code = path.endswith((".py", ".pyc")) or any(word in path for word in _NO_DATA_WORDS)
-    return not is_code and not _is_the_systems(path)
+    """Return whether an absolute path is neither code nor a file of the system."""
+    return not path.endswith((".py", ".pyc")) and not _is_installed(path)
 
 
 def is_a_librarys_own_business() -> bool:
-    """Whether the audit hook that calls this runs for finding a module, or for importing an installed one."""
+    """Return whether the calling audit hook runs for finding a module, or importing an installed one."""
     frame: Any = sys._getframe(2)
     while frame and frame.f_code.co_name != "<module>":
         if frame.f_code.co_filename.startswith(("<frozen importlib", _METADATA)):
             return True
         frame = frame.f_back
     is_imported = frame and frame.f_back and frame.f_back.f_code.co_filename.startswith("<frozen importlib")
-    file = frame.f_code.co_filename if is_imported else ""
-    return _is_the_systems(file) or any(word in file for word in _NO_DATA_WORDS)
+    return bool(is_imported) and _is_installed(frame.f_code.co_filename)
 
 
-def _is_the_systems(path: str) -> bool:
-    return path.startswith(_NO_DATA_FOLDERS) and not path.startswith(_RAM_DISK)
+def _is_installed(path: str) -> bool:
+    """Return whether a path belongs to the system, to Python or to an installed package."""
+    is_the_systems = path.startswith(_NO_DATA_FOLDERS) and not path.startswith(_RAM_DISK)
+    return is_the_systems or any(word in path for word in _NO_DATA_WORDS)
 
 
 @dataclass(frozen=True)
 class Reach:
-    """`native` are the libraries that may read files unseen. `texts` are the strings in the code."""
+    """What a function's code can get at.
+
+    Attributes:
+        native: The libraries that may read files unseen.
+        texts: The strings in the code.
+    """
 
     native: list[str]
     texts: list[str]
 
 
 def reach_of(function: str) -> Reach:
-    """Follows names through the user's modules, so that a model or a hook in the same file does not count."""
+    """Follow names through the user's modules, so that a model or a hook in the same file does not count."""
     modules = user_modules([function])
     if not modules:
         return Reach([function.partition(".")[0]], [])
@@ -141,7 +154,9 @@ def reach_of(function: str) -> Reach:
                 statements[name].append(statement)
         for name, origin in _imports(tree):
             imported[name].add(origin)
-    names, texts, origins = set[str](), set[str](), set[str]()
+    names = set[str]()
+    texts = set[str]()
+    origins = set[str]()
     pending = ["", "*", *function.split(".")]
     while pending:
         if (name := pending.pop()) in names:
@@ -169,20 +184,24 @@ def _is_native(origin: str) -> bool:
 
 
 def _bound_by(statement: ast.stmt) -> list[str]:
-    """The empty name stands for statements that may affect anything."""
+    """Return the names that a statement binds. The empty name stands for one that may affect anything."""
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         return [statement.name]
     if isinstance(statement, ast.Assign):
         nodes = (node for target in statement.targets for node in ast.walk(target))
         return [node.id for node in nodes if isinstance(node, ast.Name)]
-    return [] if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test) else [""]
+    if isinstance(statement, ast.If) and "__main__" in ast.unparse(statement.test):
+        return []
+    return [""]
 
 
 def _imports(tree: ast.Module) -> Iterator[tuple[str, str]]:
-    """Each name that an import binds, with the dotted name that it stands for."""
+    """Yield each name that an import binds, with the dotted name that it stands for."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from ((alias.asname or alias.name.partition(".")[0], alias.name) for alias in node.names)
+            for alias in node.names:
+                yield alias.asname or alias.name.partition(".")[0], alias.name
         elif isinstance(node, ast.ImportFrom):
             module = "." * node.level + (node.module or "")
-            yield from ((alias.asname or alias.name, f"{module}.{alias.name}") for alias in node.names)
+            for alias in node.names:
+                yield alias.asname or alias.name, f"{module}.{alias.name}"

@@ -5,6 +5,8 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ import pyarrow.compute as pc
 from orchestrator.data.cache.arrays import Ragged
 from orchestrator.errors import UserError
 
-IMAGE, LABEL = "image", "label"
+IMAGE = "image"
+LABEL = "label"
 # Arrow writes and reads no type that is nested much deeper.
 MOST_ARROW_DEPTH = 60
 MISSING_MARKS = (
@@ -24,51 +27,53 @@ MISSING_MARKS = (
 
 
 def to_arrow(values: Any) -> pa.Array:
-    """One row for each item along the first axis."""
+    """Return a column with one row for each item along the first axis."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if hasattr(values, "__array__"):
         values = np.asarray(values)
         if values.dtype.kind in "biuf":
-            values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
-            if values.ndim == 1:
-                return pa.array(values)
-            shape = values.shape[1:]
-            flat = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), math.prod(shape))
-            return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type.value_type, shape), flat)
+            return _numbers_to_arrow(values)
         if values.dtype.kind == "M":
             return pa.array(values.astype("datetime64[us]"))
     cells = [os.fspath(cell) if isinstance(cell, os.PathLike) else cell for cell in values]
     cells = [cell.item() if isinstance(cell, np.str_ | np.bytes_) else cell for cell in cells]
     if cells and all(hasattr(cell, "__array__") or hasattr(cell, "__array_interface__") for cell in cells):
-        arrays = [np.asarray(cell) for cell in cells]
+        arrays = list(map(np.asarray, cells))
         if arrays[0].dtype.kind in "biuf" and len({array.shape for array in arrays}) == 1:
             return to_arrow(np.stack(arrays))
         cells = [array.tolist() for array in arrays]
     column = cells_to_arrow(cells)
     if pa.types.is_binary(column.type):
         # TensorFlow and NumPy hand text over as bytes.
-        try:
+        with suppress(pa.ArrowInvalid):
             return column.cast(pa.string())
-        except pa.ArrowInvalid:
-            pass
     return column
 
 
+def _numbers_to_arrow(values: np.ndarray) -> pa.Array:
+    values = np.ascontiguousarray(values, values.dtype.newbyteorder("="))
+    if values.ndim == 1:
+        return pa.array(values)
+    shape = values.shape[1:]
+    flat = pa.FixedSizeListArray.from_arrays(pa.array(values.reshape(-1)), math.prod(shape))
+    return pa.ExtensionArray.from_storage(pa.fixed_shape_tensor(flat.type.value_type, shape), flat)
+
+
 def cells_to_arrow(cells: Sequence[Any]) -> pa.Array:
-    """Typed where the cells agree on a type, and as text where they do not."""
-    types = {float if type(cell) is int else type(cell) for cell in cells if cell is not None}
-    if len(types) <= 1:
-        try:
-            if _depth((column := pa.array(cells)).type) <= MOST_ARROW_DEPTH:
+    """Return a typed column where the cells agree on a type, and one of text where they do not."""
+    types = set(map(type, cells)) - {NoneType}
+    if len(types) <= 1 or types == {int, float}:
+        with suppress(pa.ArrowException, OverflowError):
+            column = pa.array(cells)
+            if _depth(column.type) <= MOST_ARROW_DEPTH:
                 return column
-        except (pa.ArrowException, OverflowError):
-            pass
-    return pa.array([cell_text(cell) for cell in cells], pa.string())
+    return pa.array(list(map(cell_text, cells)), pa.string())
 
 
 def _depth(kind: pa.DataType) -> int:
-    level, depth = [kind], 0
+    level = [kind]
+    depth = 0
     while level := [outer.field(index).type for outer in level for index in range(outer.num_fields)]:
         depth += 1
     return depth
@@ -85,7 +90,7 @@ def cell_text(cell: Any) -> str:
 
 
 def scalar_text(cell: pa.Scalar) -> str:
-    """Empty for a value that Python cannot hold, such as a date after the year 9999."""
+    """Return a cell as text, which is empty for what Python cannot hold, such as the year 10000."""
     try:
         return cell_text(cell.as_py())
     except (OverflowError, ValueError, KeyError, pa.ArrowException):
@@ -103,13 +108,14 @@ def tensor_values(column: pa.Array) -> np.ndarray:
 def looks_like_images(column: pa.Array) -> bool:
     if not is_tensor(column) or column.type.value_type != pa.uint8():
         return False
-    return len(column.type.shape) == 2 or (len(column.type.shape) == 3 and column.type.shape[2] in (1, 3))
+    shape = column.type.shape
+    return len(shape) == 2 or (len(shape) == 3 and shape[2] in (1, 3))
 
 
 def table_of(
     arrays: Mapping[str, Any], what: str, hints: Mapping[str, dict[str, str]] | None = None
 ) -> pa.Table:
-    """`hints` tell a column's kind where its source knows it, and ride along as the field's metadata."""
+    """Return the arrays as a table. `hints` tell a column's kind, and become its field's metadata."""
     columns = {str(name): _column_of(values, name, what) for name, values in arrays.items()}
     if len({len(column) for column in columns.values()}) > 1:
         lengths = ", ".join(f"{name} has {len(column):,}" for name, column in columns.items())
@@ -125,7 +131,8 @@ def table_of(
 
 def _column_of(values: Any, name: str, what: str) -> pa.Array:
     if isinstance(values, np.ndarray):
-        kind, fix = values.dtype.kind, "Give numbers, text or one date for each row, along the first axis."
+        kind = values.dtype.kind
+        fix = "Give numbers, text or one date for each row, along the first axis."
         if not values.ndim or (kind in "biuf" and 0 in values.shape[1:]):
             raise UserError(f"The array {name} of {what} has the shape {values.shape}.\n{fix}")
         if kind == "c" or (kind == "f" and values.itemsize > 8) or (kind == "M" and values.ndim > 1):
@@ -139,15 +146,17 @@ def by_column(records: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
 
 
 def is_table(rows: Any) -> bool:
-    """Arrow's own, and the data frames of pandas, Polars and others."""
+    """Return whether this is a table of Arrow's, or a data frame of pandas, Polars or another library."""
     return hasattr(rows, "__arrow_c_stream__") and (hasattr(rows, "columns") or hasattr(rows, "schema"))
 
 
 def examples_table(inputs: Any, labels: Any, what: str) -> pa.Table:
-    """The table of a Keras-style `(x, y)`: `image` or `x`, and `label`."""
+    """Return a Keras-style `(x, y)` as a table with the columns `image` or `x`, and `label`."""
     inputs = _column_of(inputs, "x", what)
     arrays = {IMAGE if looks_like_images(inputs) else "x": inputs}
-    return table_of(arrays if labels is None else {**arrays, LABEL: labels}, what)
+    if labels is not None:
+        arrays[LABEL] = labels
+    return table_of(arrays, what)
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -159,7 +168,7 @@ def is_number(kind: pa.DataType) -> bool:
 
 
 def combined(cells: pa.ChunkedArray) -> pa.Array:
-    """One array. The chunks' categories together may be too many for the narrow codes that pandas writes."""
+    """Join the chunks. Their categories together may be too many for the narrow codes that pandas writes."""
     if cells.num_chunks == 1:
         return cells.chunk(0)
     if pa.types.is_dictionary(cells.type) and cells.type.index_type.bit_width < 32:
@@ -168,20 +177,22 @@ def combined(cells: pa.ChunkedArray) -> pa.Array:
 
 
 def as_text(cells: pa.Array) -> pa.Array:
-    """Any cells as text, with nothing for a missing one."""
+    """Return any cells as text, which is empty for a missing one."""
     if pa.types.is_floating(cells.type):
         cells = pc.if_else(pc.is_nan(cells), None, cells)
     try:
         if is_list(cells.type):
             cells = pc.binary_join(cells.cast(pa.large_list(pa.string())), " ")
         text = cells.cast(pa.large_string())
-        return text.fill_null("") if text.null_count else text
+        if text.null_count:
+            return text.fill_null("")
+        return text
     except pa.ArrowException:
         return pa.array(map(scalar_text, cells), pa.large_string())
 
 
 def text_bytes(text: pa.Array) -> Ragged:
-    """The bytes of a large string array, without a copy."""
+    """Return the bytes of a large string array, without a copy."""
     offsets = np.frombuffer(text.buffers()[1], np.int64, len(text) + 1, 8 * text.offset)
     data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
     return Ragged(data[offsets[0] : offsets[-1]], offsets - offsets[0])
@@ -192,10 +203,12 @@ def trimmed(cells: pa.Array) -> pa.Array:
 
 
 def present_text(cells: pa.Array) -> pa.Array:
-    """Trimmed text, with null for the usual marks of a missing number or date."""
+    """Return trimmed text, with null for the usual marks of a missing number or date."""
     text = trimmed(cells)
     missing = pc.is_in(text, _missing_marks())
-    return pc.if_else(missing, None, text) if missing.true_count else text
+    if missing.true_count:
+        return pc.if_else(missing, None, text)
+    return text
 
 
 @functools.cache
@@ -205,7 +218,9 @@ def _missing_marks() -> pa.Array:
 
 
 def flags(truths: pa.Array) -> np.ndarray:
-    return (truths.fill_null(False) if truths.null_count else truths).to_numpy(zero_copy_only=False)
+    if truths.null_count:
+        truths = truths.fill_null(False)
+    return truths.to_numpy(zero_copy_only=False)
 
 
 def matches(text: pa.Array, pattern: str) -> np.ndarray:
@@ -218,4 +233,6 @@ def reasons(rows: np.ndarray, reason: str) -> dict[int, str]:
 
 def shown(cell: pa.Scalar) -> str:
     text = scalar_text(cell)
-    return repr(text if len(text) <= 40 else f"{text[:40]}...")
+    if len(text) > 40:
+        text = f"{text[:40]}..."
+    return repr(text)

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -21,82 +21,85 @@ _ASSISTANT = ("answer", "assistant", "gpt", "bot", "model", "response")
 class _Pairs:
     """The piece of the conversations in `column`, under the two `names` that were asked for."""
 
+    origin: Origin
     piece: Piece
     column: str
     names: tuple[str, str]
     needs_reply: bool
 
-    @property
-    def origin(self) -> Origin:
-        return self.piece.origin
-
-    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
+    def chunks(self) -> Iterator[Chunk]:
         for chunk in self.piece.chunks():
-            chunk = chunk if self.column in chunk.table.column_names else chunk.select([self.column])
+            if self.column not in chunk.table.column_names:
+                chunk = chunk.select([self.column])
             chunk.require_utf8()
-            rows, pairs, rejected = [], [], list(chunk.rejected)
-            for row, cell in enumerate(chunk.column(self.column).to_pylist()):
-                found = [
-                    pair for pair in _pairs(_messages(cell)) if pair[1] is not None or not self.needs_reply
-                ]
-                if not found:
-                    rejected.append(
-                        chunk.bad_row(row, f"{self.column} has no message of the user with a reply")
-                    )
-                rows += [row] * len(found)
-                pairs += found
-            taken = pa.array(rows, pa.int64())
-            table = chunk.table.take(taken).drop_columns(self.column)
-            for side, name in enumerate(self.names):
-                table = table.append_column(name, pa.array([pair[side] for pair in pairs], pa.string()))
-            yield Chunk(table, self.origin, chunk.positions.take(taken), rejected).select(columns)
+            yield self._paired(chunk)
+
+    def _paired(self, chunk: Chunk) -> Chunk:
+        rows = []
+        pairs = []
+        rejected = list(chunk.rejected)
+        for row, cell in enumerate(chunk.column(self.column).to_pylist()):
+            found = [pair for pair in _pairs(cell) if pair[1] is not None or not self.needs_reply]
+            if not found:
+                rejected.append(chunk.bad_row(row, f"{self.column} has no message of the user with a reply"))
+            rows += [row] * len(found)
+            pairs += found
+        taken = pa.array(rows, pa.int64())
+        table = chunk.table.take(taken).drop_columns(self.column)
+        for side, name in enumerate(self.names):
+            table = table.append_column(name, pa.array([pair[side] for pair in pairs], pa.string()))
+        return Chunk(table, self.origin, chunk.positions.take(taken), rejected)
 
 
 def as_pairs(pieces: Iterator[Piece], options: ReadOptions, findings: Findings) -> Iterator[Piece]:
-    """The pieces as they are, unless they hold conversations and lack the question that is wanted."""
-    question = next((name for name in options.wanted if folded(name) in _USER), None)
-    first = next(pieces, None) if question else None
-    column = first and question and _column_of_messages(next(first.chunks()), question)
-    pieces = itertools.chain([first] if first else [], pieces)
-    if not (first and question and column):
+    """Yield the pieces as they are, unless they hold conversations and lack the question that is wanted."""
+    question = next((name for name in options.wanted if folded(name) in _USER), "")
+    column = None
+    if question and (first := next(pieces, None)):
+        column = _column_of_messages(next(first.chunks()), question)
+        pieces = itertools.chain([first], pieces)
+    if not column:
         yield from pieces
         return
-    answer = next(
-        (name for name in (*options.wanted, options.target or "") if folded(name) in _ASSISTANT), None
-    )
+    asked_for = (*options.wanted, options.target or "")
+    answer = next((name for name in asked_for if folded(name) in _ASSISTANT), None)
     findings.remarks.append(
         f"Each user's message in {column} is paired with its reply. System and earlier messages are not used."
     )
     for piece in pieces:
-        yield _Pairs(piece, column, (question, answer or "answer"), answer in options.wanted)
+        yield _Pairs(piece.origin, piece, column, (question, answer or "answer"), answer in options.wanted)
 
 
 def _column_of_messages(chunk: Chunk, question: str) -> str | None:
     if any(folded(name) in (folded(question), "answer") for name in chunk.table.column_names):
         return None
     for name in chunk.table.column_names:
-        if any(_pairs(_messages(scalar_text(cell))) for cell in chunk.column(name)[:8]):
+        if any(_pairs(scalar_text(cell)) for cell in chunk.column(name)[:8]):
             return name
     return None
 
 
-def _messages(cell: Any) -> list[tuple[str, str]]:
-    """Each role with its text, in OpenAI's form or in ShareGPT's. A cell may hold them as JSON text."""
-    with suppress(ValueError, RecursionError):
-        cell = json.loads(cell) if isinstance(cell, str) else cell
-    messages = []
-    for message in cell if isinstance(cell, list) else ():
+def _messages(cell: Any) -> Iterator[tuple[str, str]]:
+    """Yield each role with its text, from OpenAI's form or ShareGPT's. A cell may hold them as JSON text."""
+    if isinstance(cell, str):
+        with suppress(ValueError, RecursionError):
+            cell = json.loads(cell)
+    if not isinstance(cell, list):
+        return
+    for message in cell:
         if isinstance(message, dict):
             content = message.get("content") or message.get("value") or ""
             if isinstance(content, list):
                 content = " ".join(str(part.get("text") or "") for part in content if isinstance(part, dict))
-            messages.append((folded(str(message.get("role") or message.get("from"))), str(content)))
-    return messages
+            yield folded(str(message.get("role") or message.get("from"))), str(content)
 
 
-def _pairs(messages: Sequence[tuple[str, str]]) -> list[tuple[str, str | None]]:
-    """Messages of one side that follow each other are one turn. Calls of tools have no text."""
-    spoken = ((role in _USER, text) for role, text in messages if text.strip() and role in _USER + _ASSISTANT)
+def _pairs(cell: Any) -> list[tuple[str, str | None]]:
+    """Pair each turn of the user with the reply. Messages of one side that follow each other are one turn."""
+    # Calls of tools have no text.
+    spoken = [
+        (role in _USER, text) for role, text in _messages(cell) if text.strip() and role in _USER + _ASSISTANT
+    ]
     turns = [
         (is_user, " ".join(text for _, text in turn))
         for is_user, turn in itertools.groupby(spoken, lambda said: said[0])

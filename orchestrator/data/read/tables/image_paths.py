@@ -19,21 +19,24 @@ _DEEPEST_FOLDER = 4
 
 
 def local_path(cell: str) -> str:
-    """File names are taken to be UTF-8, whatever the locale says."""
+    """Return a cell as a path. File names are taken to be UTF-8, whatever the locale says."""
     return os.path.expanduser(os.fsdecode(cell.encode()))
 
 
 def located(chunk: Chunk, column: str) -> pa.Array:
-    """The column's cells as paths that can be opened. A cell whose image is not found stays as it is.
+    """Return the column's cells as paths to open. A cell whose image is not found stays as it is.
 
     One way serves the whole chunk, so that a missing image is not replaced by another of the same name.
     """
-    cells, folders = chunk.column(column), chunk.origin.images
+    cells = chunk.column(column)
+    folders = chunk.origin.images
     if folders is None or not _can_name_files(cells):
         return cells
     texts = trimmed(cells).to_pylist()
-    # A table that was found among its images means those, whatever the working folder holds.
-    ways = [_beside, _as_written] if "image" in chunk.origin.kinds.values() else [_as_written, _beside]
+    ways = [_as_written, _beside]
+    if "image" in chunk.origin.kinds.values():
+        # A table that was found among its images means those, whatever the working folder holds.
+        ways.reverse()
     sample = _sample(texts)
     way: Callable[..., str | None] = max(ways, key=lambda way: len(_found(way, sample, folders)))
     if not _found(way, sample, folders):
@@ -45,10 +48,13 @@ def located(chunk: Chunk, column: str) -> pa.Array:
 
 
 def share_of_images(cells: pa.Array, folders: ImageFolders) -> float:
-    """Of a sample of the cells, those that each name an image of their own."""
-    sample = _sample(trimmed(cells).to_pylist()) if _can_name_files(cells) else []
-    found = {path for path in _found(_beside, sample, folders) if _suffix(path) in IMAGE_SUFFIXES}
-    found = found or {paths[0] for text in sample if (paths := _named(text, folders))}
+    """Return the share of a sample of the cells that each name an image of their own."""
+    if not _can_name_files(cells):
+        return 0
+    sample = _sample(trimmed(cells).to_pylist())
+    found = set(filter(_has_image_suffix, _found(_beside, sample, folders)))
+    if not found:
+        found = {paths[0] for text in sample if (paths := _named(text, folders))}
     return len(found) / max(len(sample), 1)
 
 
@@ -80,17 +86,16 @@ def _by_name(text: str, folders: ImageFolders) -> str | None:
             f"The table's image {text} may be {paths[0]} or {paths[1]}.\n"
             "Write each image's path from the table's folder, or move one of the two folders away."
         )
-    return paths[0] if paths else None
+    return next(iter(paths), None)
 
 
 def _named(text: str, folders: ImageFolders) -> list[str]:
-    """The images whose path ends in `text`, with or without a suffix."""
+    """Return the images whose path ends in `text`, with or without a suffix."""
     ending = "/" + unicodedata.normalize("NFC", text).replace("\\", "/").removeprefix("./")
+    namesakes = _images_below(folders.root, folders.token).get(ending.rpartition("/")[2], ())
     matches = [
         (path, split)
-        for path, below, split in _images_below(folders.root, folders.token).get(
-            ending.rpartition("/")[2], ()
-        )
+        for path, below, split in namesakes
         if below.endswith(ending) or os.path.splitext(below)[0].endswith(ending)
     ]
     own = [path for path, split in matches if split == (folders.split or "train")]
@@ -101,20 +106,19 @@ def _named(text: str, folders: ImageFolders) -> list[str]:
 
 @functools.lru_cache(maxsize=2)
 def _images_below(root: str, token: str) -> dict[str, list[tuple[str, str, str | None]]]:
-    """By its name and by its stem: each image's path, its path from `root`, and its folder's split."""
+    """Index the images by name and by stem, each as its path, its path from `root` and its folder's split."""
     index: dict[str, list[tuple[str, str, str | None]]] = {}
     for folder, inner, files in os.walk(root, followlinks=True):
         parts = [unicodedata.normalize("NFC", part) for part in Path(folder).relative_to(root).parts]
         inner[:] = sorted(name for name in inner if len(parts) < _DEEPEST_FOLDER and name[0] not in "._")
         split = next(filter(None, map(split_in, parts)), None)
-        for file in sorted(file for file in files if _suffix(file) in IMAGE_SUFFIXES):
+        for file in sorted(filter(_has_image_suffix, files)):
             name = unicodedata.normalize("NFC", file)
+            entry = (os.path.join(folder, file), "/".join(["", *parts, name]), split)
             for key in (name, os.path.splitext(name)[0]):
-                index.setdefault(key, []).append(
-                    (os.path.join(folder, file), "/".join(["", *parts, name]), split)
-                )
+                index.setdefault(key, []).append(entry)
     return index
 
 
-def _suffix(path: str) -> str:
-    return os.path.splitext(path)[1].lower()
+def _has_image_suffix(path: str) -> bool:
+    return os.path.splitext(path)[1].lower() in IMAGE_SUFFIXES

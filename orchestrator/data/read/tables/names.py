@@ -13,44 +13,58 @@ _NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 
 
 def tidy(name: str) -> str:
-    """Composed, with single spaces, and without what cannot be seen or would steer a terminal."""
+    """Return a name composed, with single spaces, and without what is invisible or would steer a terminal."""
     return " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", name)).split())
 
 
 def narrow(name: str) -> str:
-    """Full-width letters and digits, which East Asian keyboards type, as ASCII."""
-    return name if name.isascii() else name.translate(_NARROW)
+    """Turn full-width letters and digits, which East Asian keyboards type, into ASCII."""
+    if name.isascii():
+        return name
+    return name.translate(_NARROW)
 
 
 def folded(name: str) -> str:
     return re.sub(r"[\s_]+", "", narrow(tidy(name)).casefold())
 
 
-def header_names(cells: Sequence[str], file: str, wanted: Sequence[str] = ()) -> list[str]:
-    """A distinct name for each cell of a header."""
-    if len(cells) > MOST_COLUMNS:
+def require_few_columns(count: int, file: str) -> None:
+    if count > MOST_COLUMNS:
         raise UserError(
-            f"{file} has {len(cells):,} columns, and the limit is {MOST_COLUMNS:,}.\n"
+            f"{file} has {count:,} columns, and the limit is {MOST_COLUMNS:,}.\n"
             "Keep long vectors in one list column of a Parquet file, or in an .npz file."
         )
-    names, seen = [], Counter[str]()
+
+
+def header_names(cells: Sequence[str], file: str, wanted: Sequence[str] = ()) -> list[str]:
+    """Return a distinct name for each cell of a header."""
+    require_few_columns(len(cells), file)
+    names = []
+    seen = Counter[str]()
     for position, cell in enumerate(cells, 1):
         name = tidy(cell) or f"unnamed {position}"
         seen[name] += 1
-        if seen[name] > 1 and folded(name) in map(folded, wanted):
-            raise UserError(f"{file} has two columns named {name}.\nRename one of them.")
-        names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
+        if seen[name] > 1:
+            if folded(name) in map(folded, wanted):
+                raise UserError(f"{file} has two columns named {name}.\nRename one of them.")
+            name += f" ({seen[name]})"
+        names.append(name)
     return names
 
 
 def find(wanted: Sequence[str], present: Sequence[str]) -> dict[str, str]:
-    """The column that each wanted name stands for, where there is one. An exact match wins."""
+    """Return the column that each wanted name stands for, where there is one. An exact match wins."""
     exact = set(present)
     if exact.issuperset(wanted):
         return {name: name for name in wanted}
     loose = {folded(name): name for name in reversed(present)}
-    matches = {name: name if name in exact else loose.get(folded(name)) for name in wanted}
-    return {name: match for name, match in matches.items() if match is not None}
+    found = {}
+    for name in wanted:
+        if name in exact:
+            found[name] = name
+        elif folded(name) in loose:
+            found[name] = loose[folded(name)]
+    return found
 
 
 def require(wanted: Sequence[str], present: Sequence[str], file: str, advice: str = "") -> dict[str, str]:

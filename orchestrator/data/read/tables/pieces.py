@@ -14,7 +14,7 @@ import pyarrow as pa
 from orchestrator.data.read.tables import names
 from orchestrator.data.read.tables.arrays import combined, scalar_text
 from orchestrator.errors import UserError
-from orchestrator.files import unfinished_name
+from orchestrator.files import whole_file
 
 MOST_FIELD_BYTES = 16_000_000
 CHUNK_ROWS = 8192
@@ -62,10 +62,13 @@ class Findings:
     decisions: list[Any] = field(default_factory=list)  # what the files' names meant, for the fingerprint
 
     def leave_out(self, files: Sequence[str], why: str) -> None:
-        if files:
-            self.left_out += files
-            more = f" and {len(files) - 3:,} more" if len(files) > 3 else ""
-            self.remarks.append(f"Left out, as {why}: {', '.join(files[:3])}{more}.")
+        if not files:
+            return
+        self.left_out += files
+        named = ", ".join(files[:3])
+        if len(files) > 3:
+            named += f" and {len(files) - 3:,} more"
+        self.remarks.append(f"Left out, as {why}: {named}.")
 
 
 @dataclass(frozen=True)
@@ -84,11 +87,16 @@ class ImageFolders:
 
 @dataclass(frozen=True)
 class Origin:
-    """A file as messages name it. In a `sparse` one, such as JSON Lines, rows may leave a column out.
+    """The file that some rows come from.
 
-    A `spreadsheet`, which CSV counts as, may be laid out for people to read. `kinds` and `class_names` are
-    what the file itself declares about its columns, and `target` is the column that it has for labels.
-    With `keeps_empty_rows`, a record whose cells are all empty is a row, as each record needs a prediction.
+    Attributes:
+        file: What messages call it.
+        sparse: Whether rows may leave a column out, as in JSON Lines.
+        spreadsheet: Whether it may be laid out for people to read. CSV counts as such.
+        kinds: The kinds of columns that the file itself declares.
+        class_names: The names that it declares for a column's numbered classes.
+        target: The column that it has for labels.
+        keeps_empty_rows: Whether a record of empty cells is a row, because each record needs a prediction.
     """
 
     file: str
@@ -104,8 +112,10 @@ class Origin:
     keeps_empty_rows: bool = False
 
     def place(self, position: int | str) -> str:
-        """A position is a line or a row in the file, or else a whole place, such as an image's path."""
-        return position if isinstance(position, str) else f"{self.file}, {self.unit} {position}"
+        """Name a line or a row of the file. A position that is text, as an image's path, names itself."""
+        if isinstance(position, str):
+            return position
+        return f"{self.file}, {self.unit} {position}"
 
 
 @dataclass(frozen=True)
@@ -136,14 +146,15 @@ class Chunk:
     def place(self, row: int) -> str:
         return self.origin.place(self.positions[row].as_py())
 
+    def row_texts(self, row: int) -> dict[str, str]:
+        return {name: scalar_text(self.table[name][row]) for name in self.table.column_names}
+
     def bad_row(self, row: int, reason: str) -> BadRow:
-        cells = {
-            name: scalar_text(self.table[name][row])[:_CELL_CHARACTERS] for name in self.table.column_names
-        }
+        cells = {name: text[:_CELL_CHARACTERS] for name, text in self.row_texts(row).items()}
         return BadRow(self.place(row), reason, json.dumps(cells, ensure_ascii=False))
 
     def require_utf8(self) -> None:
-        """A Parquet file's text is not checked when it is read, as that takes a quarter of the time again."""
+        """Refuse broken text. Reading a Parquet file does not check it, as that takes a quarter longer."""
         for name, cells in zip(self.table.column_names, self.table.columns, strict=True):
             if not _is_valid(cells):
                 row = next((row for row in range(len(cells)) if not _is_valid(cells.take([row]))), 0)
@@ -158,22 +169,23 @@ class Chunk:
         return replace(self, table=self.table.filter(keep), positions=self.positions.filter(keep))
 
     def select(self, wanted: Sequence[str] | None) -> "Chunk":
-        """These columns, under these very names."""
+        """Return these columns under these very names, or all of them for None."""
         if wanted is None:
             return self
         table = self.table
         if self.origin.sparse:
             found = names.find(wanted, table.column_names)
-            for name in [name for name in wanted if name not in found]:
-                table = table.append_column(name, pa.nulls(len(self)))
+            for name in wanted:
+                if name not in found:
+                    table = table.append_column(name, pa.nulls(len(self)))
         found = names.require(wanted, table.column_names, self.origin.file)
         return replace(self, table=table.select(list(found.values())).rename_columns(list(found)))
 
     def slices(self) -> Iterator["Chunk"]:
-        step = rows_within(CHUNK_ROWS, CHUNK_BYTES, len(self), self.table.nbytes)
-        for start in range(0, max(len(self), 1), step):
-            rows = slice(start, start + step)
-            yield Chunk(self.table[rows], self.origin, self.positions[rows], () if start else self.rejected)
+        rejected = self.rejected
+        for rows in row_slices(len(self), rows_within(CHUNK_ROWS, CHUNK_BYTES, len(self), self.table.nbytes)):
+            yield Chunk(self.table[rows], self.origin, self.positions[rows], rejected)
+            rejected = ()
 
 
 def _is_valid(cells: pa.ChunkedArray) -> bool:
@@ -190,7 +202,7 @@ class Piece(Protocol):
     @property
     def origin(self) -> Origin: ...
 
-    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]: ...
+    def chunks(self) -> Iterator[Chunk]: ...
 
 
 @dataclass(frozen=True)
@@ -203,8 +215,8 @@ class ParsedPiece:
     def origin(self) -> Origin:
         return self.chunk.origin
 
-    def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
-        return self.chunk.select(columns).slices()
+    def chunks(self) -> Iterator[Chunk]:
+        return self.chunk.slices()
 
 
 @dataclass(frozen=True)
@@ -224,25 +236,28 @@ class CountedPiece:
 class MemoryPiece(CountedPiece):
     chunk: Chunk
 
-    @classmethod
-    def of(cls, chunk: Chunk) -> "MemoryPiece":
-        return cls(chunk.origin, len(chunk), chunk.table.column_names, chunk, rejected=chunk.rejected)
-
     def chunks(self, columns: Sequence[str] | None = None) -> Iterator[Chunk]:
         return self.chunk.select(columns).slices()
 
 
 def memory_pieces(chunk: Chunk, most_rows: int = PIECE_ROWS) -> Iterator[MemoryPiece]:
     step = rows_within(most_rows, PIECE_BYTES, len(chunk), chunk.table.nbytes)
-    if len(chunk) <= step:
-        yield MemoryPiece.of(chunk)
-        return
-    for start in range(0, len(chunk), step):
-        # A copy, because a slice would take the whole table along to a worker.
-        rows = np.arange(start, min(start + step, len(chunk)))
-        table = chunk.table.slice(start, step).take(rows - start)
-        rejected = () if start else chunk.rejected
-        yield MemoryPiece.of(Chunk(table, chunk.origin, chunk.positions.take(rows), rejected))
+    rejected = chunk.rejected
+    for rows in row_slices(len(chunk), step):
+        part = chunk
+        if len(chunk) > step:
+            # `take` copies. A slice would bring the whole table along to a worker.
+            table = chunk.table[rows]
+            every_row = np.arange(len(table))
+            part = Chunk(table.take(every_row), chunk.origin, chunk.positions[rows].take(every_row), rejected)
+        yield MemoryPiece(chunk.origin, len(part), chunk.table.column_names, part, rejected=rejected)
+        rejected = ()
+
+
+def row_slices(rows: int, step: int) -> Iterator[slice]:
+    """Cut rows into slices. No rows give one empty slice, which carries the columns and the bad rows."""
+    for start in range(0, max(rows, 1), step):
+        yield slice(start, start + step)
 
 
 def numbered(table: pa.Table, origin: Origin, first: int = 1) -> Chunk:
@@ -252,14 +267,16 @@ def numbered(table: pa.Table, origin: Origin, first: int = 1) -> Chunk:
 def batched(
     items: Iterable[Item], size: Callable[[Item], float], enough: float = CHUNK_BYTES
 ) -> Iterator[list[Item]]:
-    """Runs of items that each fill a chunk, by their number or once their `size` adds up to `enough`."""
-    batch, total = list[Item](), 0.0
+    """Yield lists of items that each fill a chunk, by their number or once their sizes add up to `enough`."""
+    batch = []
+    total = 0.0
     for item in items:
         batch.append(item)
         total += size(item)
         if len(batch) == CHUNK_ROWS or total >= enough:
             yield batch
-            batch, total = [], 0.0
+            batch = []
+            total = 0.0
     if batch:
         yield batch
 
@@ -285,24 +302,10 @@ class StagedPiece(CountedPiece):
 
 
 def stage(chunks: Iterable[Chunk], origin: Origin, path: Path) -> StagedPiece:
-    """Write the chunks to `path`, unless an earlier build did. The receipt at the end marks it whole."""
+    """Write the chunks to `path`, unless an earlier build did. A receipt at the file's end describes them."""
     if not path.exists():
-        unfinished = unfinished_name(path)
-        receipt: dict[str, Any] = {"rows": 0, "columns": {}, "starts": [], "rejected": []}
-        with pa.OSFile(str(unfinished), "wb") as file:
-            for chunk in chunks:
-                receipt["rows"] += len(chunk)
-                receipt["columns"] |= dict.fromkeys(chunk.table.column_names)
-                receipt["starts"].append(file.tell())
-                receipt["rejected"] += map(asdict, chunk.rejected)
-                table = chunk.table.add_column(0, "", [chunk.positions])
-                with pa.ipc.new_stream(file, table.schema) as writer:
-                    writer.write_table(table)
-            start = file.tell()
-            file.write(json.dumps(receipt).encode() + start.to_bytes(8))
-        with unfinished.open("ab") as written:  # pyarrow 23 does not give an OSFile's descriptor
-            os.fsync(written.fileno())
-        unfinished.replace(path)
+        with whole_file(path) as unfinished:
+            _write_staged(chunks, unfinished)
     with path.open("rb") as staged:
         staged.seek(-8, os.SEEK_END)
         staged.seek(int.from_bytes(staged.read()))
@@ -310,3 +313,19 @@ def stage(chunks: Iterable[Chunk], origin: Origin, path: Path) -> StagedPiece:
     rejected = [BadRow(**row) for row in receipt["rejected"]]
     columns = list(receipt["columns"])
     return StagedPiece(origin, receipt["rows"], columns, path, receipt["starts"], rejected=rejected)
+
+
+def _write_staged(chunks: Iterable[Chunk], path: Path) -> None:
+    receipt: dict[str, Any] = {"rows": 0, "columns": {}, "starts": [], "rejected": []}
+    with pa.OSFile(str(path), "wb") as file:
+        for chunk in chunks:
+            receipt["rows"] += len(chunk)
+            receipt["columns"] |= dict.fromkeys(chunk.table.column_names)
+            receipt["starts"].append(file.tell())
+            receipt["rejected"] += map(asdict, chunk.rejected)
+            table = chunk.table.add_column(0, "", [chunk.positions])
+            with pa.ipc.new_stream(file, table.schema) as writer:
+                writer.write_table(table)
+        file.write(json.dumps(receipt).encode() + file.tell().to_bytes(8))
+    with path.open("ab") as written:  # pyarrow 23 does not give an OSFile's descriptor
+        os.fsync(written.fileno())

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import pyarrow.compute as pc
 
-from orchestrator.data.read.tables.arrays import as_text, scalar_text
+from orchestrator.data.read.tables.arrays import as_text
 from orchestrator.data.read.tables.names import folded
 from orchestrator.data.read.tables.pieces import Chunk
 from orchestrator.terminal import count
@@ -20,9 +20,10 @@ _TOTALS = re.compile(
 
 
 def find_totals(first: Chunk, last: Chunk) -> list[str]:
-    """The place and title of each such row, from a file's first and last chunks. Neither is empty."""
-    rows = [(first, 0), *((last, row) for row in range(len(last))[-_LAST_ROWS:])]
-    found = (f"{chunk.place(row)}: {title!r}" for chunk, row in rows if (title := _title(chunk, row)))
+    """Return the place and title of each such row in a file's first and last chunks. Neither is empty."""
+    found = []
+    for chunk, rows in ((first, range(1)), (last, range(len(last))[-_LAST_ROWS:])):
+        found += [f"{chunk.place(row)}: {title!r}" for row in rows if (title := _title(chunk, row))]
     return list(dict.fromkeys(found))
 
 
@@ -36,12 +37,14 @@ def totals_warnings(found: Sequence[str]) -> list[str]:
 
 
 def _title(chunk: Chunk, row: int) -> str | None:
-    """The row's first words, if they name totals and the row holds a number."""
-    cells = {name: scalar_text(chunk.table[name][row]) for name in chunk.table.column_names}
+    """Return the row's first words, if they name totals and the row holds a number."""
+    cells = chunk.row_texts(row)
     name = next((name for name, cell in cells.items() if re.search(r"[^\W\d]", cell)), None)
     if name is None or not _TOTALS.fullmatch(folded(cells[name])):
         return None
     has_number = any(re.search(r"\d", cell) for other, cell in cells.items() if other != name)
     # A word that other rows have there too is a category, as in a rating of "average".
     alone = pc.equal(as_text(chunk.column(name)), cells[name]).true_count == 1
-    return cells[name] if has_number and alone else None
+    if has_number and alone:
+        return cells[name]
+    return None

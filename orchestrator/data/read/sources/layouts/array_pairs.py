@@ -29,19 +29,12 @@ def recognises(listing: Listing) -> bool:
 
 def read(listing: Listing) -> Parts:
     pairs = _pairs(listing)
-    used = {*pairs, *pairs.values()}
-    listing.leave_out(
-        [file for file in listing.files if file not in used],
-        "no array of inputs or of their labels",
-    )
+    listing.leave_out_all_but([*pairs, *pairs.values()], "no array of inputs or of their labels")
     splits = listing.by_split(list(pairs))
-    listing.understood(
-        "arrays of inputs and of labels",
-        {
-            split: [file for inputs in own for file in (inputs, pairs[inputs]) if file]
-            for split, own in splits.items()
-        },
-    )
+    files = {}
+    for split, own in splits.items():
+        files[split] = [file for inputs in own for file in (inputs, pairs[inputs]) if file]
+    listing.understood("arrays of inputs and of labels", files)
     for split, own in splits.items():
         for inputs in own:
             yield split, _pieces(inputs, pairs[inputs], listing)
@@ -49,23 +42,29 @@ def read(listing: Listing) -> Parts:
 
 def _pairs(listing: Listing) -> dict[File, File | None]:
     arrays = {"/".join(file.parts): file for file in listing.others if ".npy" in file.path.suffixes}
-    return {arrays[inputs]: arrays.get(labels or "") for inputs, labels in pair_arrays(arrays)[0].items()}
+    pairs, _ = pair_arrays(arrays)
+    return {arrays[inputs]: arrays.get(labels or "") for inputs, labels in pairs.items()}
 
 
 def _pieces(inputs: File, labels: File | None, listing: Listing) -> Iterator[Piece]:
-    """The files are memory-mapped, and taken a stretch at a time."""
-    x, y = _array(listing.opened(inputs)), _array(listing.opened(labels)) if labels else None
-    if labels and y is not None and len(x) != len(y):
-        raise UserError(
-            f"{inputs.name} has {len(x):,} rows, and {labels.name} has {len(y):,}.\n"
-            "Give both one item for each row, along their first axis."
-        )
-    are_pixels, step = holds_pixels(x), rows_within(PIECE_ROWS, PIECE_BYTES, len(x), x.nbytes)
+    """Yield the memory-mapped files a stretch at a time."""
+    x = _array(listing.opened(inputs))
+    y = None
+    if labels:
+        y = _array(listing.opened(labels))
+        if len(x) != len(y):
+            raise UserError(
+                f"{inputs.name} has {len(x):,} rows, and {labels.name} has {len(y):,}.\n"
+                "Give both one item for each row, along their first axis."
+            )
+    are_pixels = holds_pixels(x)
+    step = rows_within(PIECE_ROWS, PIECE_BYTES, len(x), x.nbytes)
     for start in range(0, len(x), step):
         rows = slice(start, start + step)
-        table = examples_table(
-            as_pixels(x[rows]) if are_pixels else x[rows], None if y is None else y[rows], inputs.name
-        )
+        stretch = x[rows]
+        if are_pixels:
+            stretch = as_pixels(stretch)
+        table = examples_table(stretch, None if y is None else y[rows], inputs.name)
         yield ParsedPiece(numbered(table, Origin(inputs.name), start + 1))
 
 

@@ -1,14 +1,14 @@
 """Images and their masks: of one name in two folders, or side by side as `1.jpg` and `1_mask.png`."""
 
+import itertools
 import re
+from collections.abc import Iterable
 
 import pyarrow as pa
 
 from orchestrator.data.read.sources.files import File
-from orchestrator.data.read.sources.layouts.image_folders import IMAGES_PER_PIECE
-from orchestrator.data.read.sources.layouts.listing import Listing, Parts, folder_of
-from orchestrator.data.read.tables.arrays import IMAGE, table_of
-from orchestrator.data.read.tables.pieces import Chunk, Origin, memory_pieces
+from orchestrator.data.read.sources.layouts.image_folders import image_pieces
+from orchestrator.data.read.sources.layouts.listing import Listing, Parts
 from orchestrator.data.read.tables.split_names import split_in
 from orchestrator.errors import UserError
 
@@ -20,7 +20,7 @@ _MASK_ENDING = re.compile(rf"(?i)[_ .-]({_MASKS})$")
 
 
 def recognises(listing: Listing) -> bool:
-    """A table beside the images pairs them itself, if the target is a column of its own."""
+    """Recognise images with masks, unless the target is a column of a table beside them."""
     options = listing.options
     if options.target_kind != MASK or (listing.others and options.target not in (None, MASK)):
         return False
@@ -29,9 +29,8 @@ def recognises(listing: Listing) -> bool:
 
 def read(listing: Listing) -> Parts:
     listing.leave_out(listing.others, "not images")
-    images, masks = (
-        _by_key([file for file in listing.images if _is_mask(file) == wanted]) for wanted in (False, True)
-    )
+    images = _by_key(itertools.filterfalse(_is_mask, listing.images))
+    masks = _by_key(filter(_is_mask, listing.images))
     listing.leave_out([file for key, file in masks.items() if key not in images], "masks of no image")
     splits = listing.by_split(list(images.values()))
     listing.understood("images and their masks", splits)
@@ -40,29 +39,25 @@ def read(listing: Listing) -> Parts:
         paired = [masks.get(_key(file)) for file in members]
         listing.decided("masks", paired)
         paths = [mask.path_text() if mask else None for mask in paired]
-        columns = {IMAGE: [file.path_text() for file in members], target: pa.array(paths, pa.string())}
-        table = table_of(columns, "the images", {IMAGE: {"kind": "image"}})
-        chunk = Chunk(
-            table, Origin(folder_of(members), target=target), pa.array([file.name for file in members])
-        )
-        yield split, memory_pieces(chunk, IMAGES_PER_PIECE)
+        yield split, image_pieces(members, {target: pa.array(paths, pa.string())}, target)
 
 
 def _is_mask(file: File) -> bool:
-    return bool(_MASK_ENDING.search(file.path.stem)) or any(map(_MASK_FOLDER.fullmatch, file.parts[:-1]))
+    return bool(_MASK_ENDING.search(file.path.stem)) or any(map(_MASK_FOLDER.fullmatch, file.folder))
 
 
 def _key(file: File) -> tuple[str, ...]:
-    """What an image and its mask have in common."""
-    folders = (
-        split_in(folder)
-        or (None if _MASK_FOLDER.fullmatch(folder) or _IMAGE_FOLDER.fullmatch(folder) else folder)
-        for folder in file.parts[:-1]
-    )
-    return (*filter(None, folders), _MASK_ENDING.sub("", file.path.stem))
+    """Return the part of their paths that an image and its mask have in common."""
+    shared = []
+    for folder in file.folder:
+        if split := split_in(folder):
+            shared.append(split)
+        elif not _MASK_FOLDER.fullmatch(folder) and not _IMAGE_FOLDER.fullmatch(folder):
+            shared.append(folder)
+    return (*shared, _MASK_ENDING.sub("", file.path.stem))
 
 
-def _by_key(files: list[File]) -> dict[tuple[str, ...], File]:
+def _by_key(files: Iterable[File]) -> dict[tuple[str, ...], File]:
     found: dict[tuple[str, ...], File] = {}
     for file in files:
         if (other := found.setdefault(_key(file), file)) is not file:

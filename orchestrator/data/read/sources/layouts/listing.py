@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,10 +23,24 @@ Parts = Iterator[tuple[str, Iterator[Piece]]]
 """Stretches of pieces, each with its split."""
 
 
+def split_of(file: File) -> str | None:
+    """Return the split that the file's name gives, or else the nearest folder above it."""
+    return next(filter(None, map(split_in, reversed(file.parts))), None)
+
+
+def image_folders_of(table: File) -> ImageFolders:
+    root = table.path.parents[len(table.folder)]
+    return ImageFolders(str(table.path.parent), str(root), split_of(table) or split_in(table.path.name))
+
+
 @dataclass(frozen=True)
 class Listing:
-    """`role` is the split that the user gave the files for. With "train" their names decide, and with None,
-    for prediction, all are taken."""
+    """The files at one location.
+
+    Attributes:
+        role: The split that the user gave the files for. With "train" their names decide the splits. With
+            None, which is for prediction, all are taken.
+    """
 
     files: Sequence[File]
     role: str | None
@@ -46,35 +60,24 @@ class Listing:
         return [file for file in self.files if file not in images]
 
     def opened(self, file: File, **declared: Any) -> DataFile:
-        """`declared` are the fields of `Origin` that the layout knows."""
-        folders = (part.partition("=") for part in file.parts[:-1])
+        """Return the file for a format to read. `declared` are fields of `Origin` that the layout knows."""
+        folders = (part.partition("=") for part in file.folder)
         partition = {key: unquote(value) for key, _, value in folders if value}
-        declared.setdefault("images", self.image_folders(file))
+        declared["images"] = image_folders_of(file)
         declared["keeps_empty_rows"] = self.keeps_empty_rows
         return DataFile(file.path, file.name, self.options, self.scratch, partition, self.findings, declared)
 
-    def image_folders(self, table: File) -> ImageFolders:
-        root = table.path.parents[max(len(table.parts) - 1, 0)]
-        return ImageFolders(
-            str(table.path.parent), str(root), self.split_of(table) or split_in(table.path.name)
-        )
-
-    def split_of(self, file: File) -> str | None:
-        """That of the file's name, or else of the nearest folder above it."""
-        splits = map(split_in, reversed(file.parts))
-        return next(filter(None, splits), None)
-
     def by_split(
-        self, files: Sequence[File], splits: Iterable[str | None] | None = None
+        self, files: Sequence[File], named_split: Callable[[File], str | None] = split_of
     ) -> dict[str, Sequence[File]]:
-        """The files of each split. `splits` has that of each file, where `split_of` does not tell it.
+        """Return the files of each split.
 
         Raises:
             UserError: If there are files of several splits, and none of the one that is needed.
         """
         named: dict[str | None, list[File]] = {}
-        for file, split in zip(files, map(self.split_of, files) if splits is None else splits, strict=True):
-            named.setdefault(split, []).append(file)
+        for file in files:
+            named.setdefault(named_split(file), []).append(file)
         role = self.role
         if role is None or len(named) == 1:
             return {role or "test": files}
@@ -89,7 +92,7 @@ class Listing:
         if "train" in named:
             # Beside a validation split, eval may as well mean the test split.
             if "validation" not in named:
-                named["validation"] = [file for file in unnamed if _is_named_eval(file)]
+                named["validation"] = list(filter(_is_named_eval, unnamed))
                 unnamed = [file for file in unnamed if not _is_named_eval(file)]
             self.leave_out(unnamed, "named neither train, dev, valid nor test")
         elif unnamed:
@@ -103,6 +106,10 @@ class Listing:
 
     def leave_out(self, files: Sequence[File], why: str) -> None:
         self.findings.leave_out([file.name for file in files], why)
+
+    def leave_out_all_but(self, used: Iterable[File | None], why: str) -> None:
+        kept = set(used)
+        self.leave_out([file for file in self.files if file not in kept], why)
 
     def understood(self, layout: str, files: Mapping[str, Sequence[File]]) -> None:
         """Record the layout, with where each split comes from."""
@@ -124,13 +131,13 @@ class Listing:
 
 
 def has_header(file: DataFile, wanted: Sequence[str]) -> bool:
-    """Whether one of the first lines names these columns, as in a table and unlike in plain text."""
+    """Return whether one of the first lines names these columns, as in a table and unlike in plain text."""
     lines = file.head.decode(errors="replace").split("\n", 10)[:10]
     return any(set(map(folded, wanted)) <= set(map(folded, re.split(r'[,;|\t"]', line))) for line in lines)
 
 
 def place_of(files: Sequence[File]) -> str:
-    """A few files by their names, and many by their folder."""
+    """Name a few files one by one, and many by their folder."""
     if len(files) <= 3:
         return " and ".join(file.name for file in files)
     return f"{len(files):,} files in {folder_of(files)}"
@@ -148,7 +155,7 @@ def _is_named_eval(file: File) -> bool:
 
 
 def _is_image(file: File, by_content: bool) -> bool:
-    """An image's suffix is enough, so that a damaged image is reported and not passed over."""
+    """Tell an image by its suffix if possible, so that a damaged one is reported and not passed over."""
     suffix = file.path.suffix.lower()
     if suffix in IMAGE_SUFFIXES:
         return True

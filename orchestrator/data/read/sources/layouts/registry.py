@@ -42,37 +42,34 @@ _DESCRIPTION = re.compile(
 
 
 def read_files(listing: Listing) -> Parts:
-    """The files' pieces, by split. Raises `UserError` if they fit no layout."""
-    files = listing.files
-    if len(files) == 1 and is_archive(packed := listing.opened(files[0])):
-        archive.unpack(packed, folder := listing.scratch / f"unpacked-{listing.role}")
+    """Return the files' pieces by split. Raise `UserError` if they fit no layout."""
+    if len(listing.files) == 1 and is_archive(packed := listing.opened(listing.files[0])):
+        folder = listing.scratch / f"unpacked-{listing.role}"
+        archive.unpack(packed, folder)
         strays: list[File] = []
         members = list_files(str(folder), packed.name, strays)
-        files, strays = (
-            [replace(file, name="/".join([packed.name, *file.parts])) for file in group]
-            for group in (members, strays)
-        )
-        listing.leave_out(strays, NO_DATA)
-    listing = _without_descriptions(replace(listing, files=files))
+        listing.leave_out(_named_within(packed.name, strays), NO_DATA)
+        listing = replace(listing, files=_named_within(packed.name, members))
+    if not saved_dataset.recognises(listing):
+        listing = _without_descriptions(listing)
     return next(layout for layout in LAYOUTS if layout.recognises(listing)).read(listing)
 
 
+def _named_within(archive_name: str, members: list[File]) -> list[File]:
+    return [replace(file, name="/".join([archive_name, *file.parts])) for file in members]
+
+
 def _without_descriptions(listing: Listing) -> Listing:
-    if saved_dataset.recognises(listing):
-        return listing
-    described = {
+    descriptions = [
         file
         for file in listing.others
         if len(file.path.name) < 100 and _DESCRIPTION.fullmatch(file.path.name)
-    }
+    ]
+    total = len(listing.files)
     # Most files of a data set are data, whatever they are called.
-    if (
-        not described
-        or len(described) == len(listing.files)
-        or len(described) > max(10, len(listing.files) / 2)
-    ):
+    if len(descriptions) in (0, total) or len(descriptions) > max(10, total / 2):
         return listing
-    descriptions = [file for file in listing.files if file in described]
     listing.leave_out(descriptions, NO_DATA)
     listing.decided("descriptions", descriptions)
+    described = set(descriptions)
     return replace(listing, files=[file for file in listing.files if file not in described])

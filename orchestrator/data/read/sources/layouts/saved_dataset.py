@@ -7,26 +7,28 @@ from orchestrator.data.read.sources.layouts.tables import read_tables
 from orchestrator.data.read.tables.typed import class_names_in
 from orchestrator.errors import UserError
 
-_STATE, _INFO = "state.json", "dataset_info.json"
+_STATE = "state.json"
+_INFO = "dataset_info.json"
 
 
 def recognises(listing: Listing) -> bool:
     folders = {file.path.parent for file in listing.files if file.path.name == _STATE}
-    return bool(folders) and any(
-        file.path.suffix == ".arrow" and file.path.parent in folders for file in listing.files
-    )
+    if not folders:
+        return False
+    return any(file.path.suffix == ".arrow" and file.path.parent in folders for file in listing.files)
 
 
 def read(listing: Listing) -> Parts:
-    present, tables = {file.path: file for file in listing.files}, []
-    for state in (file for file in listing.files if file.path.name == _STATE):
+    present = {file.path: file for file in listing.files}
+    tables = []
+    for state in listing.files:
+        if state.path.name != _STATE:
+            continue
         info = state.path.with_name(_INFO)
         class_names = class_names_in(info.read_bytes() if info in present else None)
         try:
-            shards = [
-                present[state.path.with_name(shard["filename"])]
-                for shard in json.loads(state.path.read_bytes())["_data_files"]
-            ]
+            listed = json.loads(state.path.read_bytes())["_data_files"]
+            shards = [present[state.path.with_name(shard["filename"])] for shard in listed]
         except (ValueError, KeyError, TypeError, RecursionError):
             raise UserError(
                 f"{state.name} is damaged, or lists a file that is not there.\n"

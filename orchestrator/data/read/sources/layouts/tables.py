@@ -24,7 +24,7 @@ def read(listing: Listing) -> Parts:
 
 
 def read_tables(listing: Listing, layout: str, tables: Sequence[DataFile]) -> Parts:
-    """Some of the listing's files, by the splits that their names give."""
+    """Read some of the listing's files, by the splits that their names give."""
     by_path = {table.path: table for table in tables}
     splits = listing.by_split([file for file in listing.others if file.path in by_path])
     listing.understood(layout, splits)
@@ -33,7 +33,8 @@ def read_tables(listing: Listing, layout: str, tables: Sequence[DataFile]) -> Pa
             # A copy, so that the start of each file is not kept in memory.
             parts = list(read_file(replace(by_path[file.path])))
             # A file that holds several splits gives only its own to data.validation_path or data.test_path.
-            own = [part for part in parts if part[0] == listing.role != "train"]
-            for inner, pieces in own or parts:
-                pairs = as_pairs(iter(pieces), listing.options, listing.findings)
-                yield inner if inner and listing.role == "train" else split, pairs
+            if listing.role != "train":
+                own = [part for part in parts if part[0] == listing.role] or parts
+                parts = [(split, pieces) for _, pieces in own]
+            for inner, pieces in parts:
+                yield inner or split, as_pairs(iter(pieces), listing.options, listing.findings)

@@ -28,19 +28,18 @@ TEXT = "text"
 
 
 def recognises(listing: Listing) -> bool:
-    texts, options = _texts(listing), listing.options
+    texts = _texts(listing)
+    options = listing.options
     if 2 * len(texts) <= len(listing.files) or not texts[0].parts or options.columns:
         return False
-    if not set(map(folded, options.wanted)) <= {TEXT, LABEL} or (
-        listing.role and not any(file.parts[1:] for file in texts)
-    ):
+    if not set(map(folded, options.wanted)) <= {TEXT, LABEL}:
         return False
-    starts = [listing.opened(file) for file in texts[:: max(1, len(texts) // 5)]]
+    if listing.role and not any(file.folder for file in texts):
+        return False
+    starts = list(map(listing.opened, texts[:: max(1, len(texts) // 5)]))
     if any(is_archive(file) or any(known.recognises(file) for known in BINARY_FORMATS) for file in starts):
         return False
-    if all(
-        json_lines.recognises(file) or libsvm.recognises(file) or arff.recognises(file) for file in starts
-    ):
+    if all(any(known.recognises(file) for known in (json_lines, libsvm, arff)) for file in starts):
         return False
     if options.wanted:
         return not all(has_header(file, options.wanted) for file in starts)
@@ -51,20 +50,17 @@ def recognises(listing: Listing) -> bool:
 
 def read(listing: Listing) -> Parts:
     texts = _texts(listing)
-    folders = ClassFolders.of(texts)
+    folders = ClassFolders(texts)
     if folders.are_several and listing.role:
         # Lists of addresses and the like lie beside the class folders.
         labelled = {folders.splits[folder] for folder, name in folders.classes.items() if name}
         texts = [
             file
             for file in texts
-            if folders.class_of(file) or folders.splits[file.parts[:-1]] not in {None, *labelled}
+            if folders.class_of(file) or folders.splits[file.folder] not in {None, *labelled}
         ]
-    kept = set(texts)
-    listing.leave_out([file for file in listing.files if file not in kept], "no text in a class folder")
-    splits = folders.by_split(listing, texts)
-    listing.understood("texts in class folders" if folders.are_several else "texts", splits)
-    for split, members in splits.items():
+    listing.leave_out_all_but(texts, "no text in a class folder")
+    for split, members in folders.by_split(listing, texts, "texts").items():
         yield split, _pieces(members, folders, listing)
 
 
@@ -80,24 +76,28 @@ def _pieces(files: Sequence[File], folders: ClassFolders, listing: Listing) -> I
     origin = Origin(folder_of(files), kinds={TEXT: "text"}, target=LABEL)
     has_labels = listing.role is None or any(map(folders.class_of, files))
     for batch in batched(((file, _content(file)) for file in files), lambda read: len(read[1])):
-        rows, rejected = [], []
+        kept = []
+        texts = []
+        rejected = []
         encodings = _encodings([content for _, content in batch], origin, listing)
         for (file, content), encoding in zip(batch, encodings, strict=True):
             try:
-                rows.append(
-                    (file.name, content.decode(encoding).removeprefix("\ufeff"), folders.class_of(file))
-                )
+                texts.append(content.decode(encoding).removeprefix("\ufeff"))
+                kept.append(file)
             except UnicodeError:
                 rejected.append(BadRow(file.name, f"it holds bytes that {encoding} does not allow"))
-        places, texts, labels = (pa.array([row[at] for row in rows], pa.string()) for at in range(3))
-        table = pa.table({TEXT: texts, LABEL: labels} if has_labels else {TEXT: texts})
-        yield ParsedPiece(
-            Chunk(table if listing.role else table.add_column(0, "file", places), origin, places, rejected)
-        )
+        places = pa.array([file.name for file in kept], pa.string())
+        columns = {}
+        if not listing.role:
+            columns["file"] = places
+        columns[TEXT] = pa.array(texts, pa.string())
+        if has_labels:
+            columns[LABEL] = pa.array(map(folders.class_of, kept), pa.string())
+        yield ParsedPiece(Chunk(pa.table(columns), origin, places, rejected))
 
 
 def _encodings(contents: list[bytes], origin: Origin, listing: Listing) -> list[str]:
-    """One short text is too little to guess an encoding from, so those that are not Unicode share a guess."""
+    """Return each text's encoding. One text is too little to guess from, so all but Unicode share a guess."""
     found = [listing.options.encoding or detect(content, UNICODE) for content in contents]
     others = b"\n".join(content for content, encoding in zip(contents, found, strict=True) if not encoding)
     shared = encoding_of(others, f"Some text in {origin.file}", listing.options, listing.findings)
