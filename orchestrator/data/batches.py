@@ -1,6 +1,7 @@
 """Training batches as a function of the seed and the step, so that a resumed run needs no replay."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -13,7 +14,8 @@ BatchTransform = Callable[[Batch, np.random.Generator], Batch]
 Widths = dict[str, int]
 
 # Text is sorted by length within a pool of batches, and a stretch of batches shares one shape.
-_POOL_BATCHES, _STRETCH_BATCHES = 512, 4
+_POOL_BATCHES = 512
+_STRETCH_BATCHES = 4
 _REPEATED_STEPS = 4
 
 
@@ -28,11 +30,11 @@ class Block:
 
     @property
     def rows(self) -> int:
-        """In each batch."""
+        """The number of rows in each batch."""
         return int(next(iter(self.arrays.values())).shape[1])
 
     def tokens(self, fields: Iterable[str]) -> int:
-        """In all its batches, without the padding."""
+        """Count the tokens in all its batches, without the padding."""
         texts = (self.arrays[name] for name in fields)
         return sum(int(np.count_nonzero(ids)) for ids in texts if ids.dtype.kind != "f")  # not yet encoded
 
@@ -53,7 +55,7 @@ class _Pool:
 
 
 class Batches:
-    """Each epoch is a new shuffle of all rows, and ends in the short batch if there is one."""
+    """A run's training batches. Each epoch is a new shuffle, and ends in the short batch if there is one."""
 
     def __init__(
         self,
@@ -66,16 +68,18 @@ class Batches:
         self.size = min(size, len(rows))
         self.steps_per_epoch = -(-len(rows) // self.size)
         self.ragged = [name for name, field in fields.items() if field.ragged]
-        self.rows, self._seed, self.transform = rows, seed, transform
+        self.rows = rows
+        self._seed = seed
+        self.transform = transform
         self._shuffle = functools.lru_cache(maxsize=1)(self._shuffle_epoch)
         self._pool = functools.lru_cache(maxsize=1)(self._arrange_pool)
 
     def take(self, step: int, most: int) -> Block:
-        """Up to `most` steps from `step` on; fewer where the shape changes or the epoch ends."""
+        """Read up to `most` steps from `step` on, and fewer where the shape changes or the epoch ends."""
         return read_block(self.rows, self.draw(step, most), self.transform, self._seed)
 
     def require_repeatable_transform(self) -> None:
-        """Raises `UserError` if one of the first batches comes out otherwise when it is made again."""
+        """Raise `UserError` if one of the first batches comes out otherwise when it is made again."""
         if self.transform is None:
             return
         for step in range(_REPEATED_STEPS):
@@ -90,7 +94,7 @@ class Batches:
                     )
 
     def draw(self, step: int, most: int) -> Draw:
-        """The rows that `take` reads."""
+        """Choose the rows that `take` reads."""
         epoch, position = divmod(step, self.steps_per_epoch)
         full_batches = len(self.rows) // self.size
         count = max(1, min(most, full_batches - position))
@@ -98,17 +102,20 @@ class Batches:
         if self.ragged and position < full_batches:
             pool_index, position = divmod(position, _POOL_BATCHES)
             pool = self._pool(epoch, pool_index)
-            order, widths = pool.rows, pool.widths[position]
-            following = pool.widths[position : position + count]
-            count = next((index for index, other in enumerate(following) if other != widths), len(following))
+            order = pool.rows
+            widths = pool.widths[position]
+            _, alike = next(itertools.groupby(pool.widths[position : position + count]))
+            count = len(list(alike))
         else:
             order = self._shuffle(epoch)
         rows = order[position * self.size : (position + count) * self.size]
         return Draw(step, rows.reshape(count, -1), widths)
 
     def shape_count(self) -> int:
-        """About how many shapes the full batches have."""
-        return len({tuple(widths.values()) for widths in self._pool(0, 0).widths}) if self.ragged else 1
+        """Estimate how many shapes the full batches have."""
+        if not self.ragged:
+            return 1
+        return len({tuple(widths.values()) for widths in self._pool(0, 0).widths})
 
     def _shuffle_epoch(self, epoch: int) -> np.ndarray:
         order = np.arange(len(self.rows), dtype=np.int32 if len(self.rows) < 2**31 else np.int64)
@@ -122,7 +129,7 @@ class Batches:
         rows = in_full_batches[index * pool_rows : (index + 1) * pool_rows]
         lengths = {name: self.rows.lengths(name, rows) for name in self.ragged}
         # The last field, which is the target if that is text, sorts first: it costs a decoder most.
-        by_length = np.lexsort([bucket(values) for values in lengths.values()])
+        by_length = np.lexsort(list(map(bucket, lengths.values())))
         stretch_rows = _STRETCH_BATCHES * self.size
         stretches = [by_length[start : start + stretch_rows] for start in range(0, len(rows), stretch_rows)]
         order = np.random.RandomState([self._seed, epoch, index]).permutation(len(stretches))
@@ -142,17 +149,19 @@ def bucket(lengths: np.ndarray) -> np.ndarray:
 
 
 def in_order(rows: Rows, size: int) -> Iterator[Batch]:
-    """Every row once, for evaluation."""
+    """Yield every row once, for evaluation."""
     for start in range(0, len(rows), size):
         yield rows.take(np.arange(start, min(start + size, len(rows))))
 
 
 def read_block(rows: Rows, draw: Draw, transform: BatchTransform | None, seed: int, *shard: int) -> Block:
-    """A transform draws from the seed, the step and, for part of a batch, the shard's number."""
+    """Read the drawn rows. A transform draws from the seed, the step and, for part of a batch, the shard."""
     gathered = rows.take(draw.rows.ravel(), draw.widths)
     arrays = {name: values.reshape(*draw.rows.shape, *values.shape[1:]) for name, values in gathered.items()}
     block = Block(draw.step, len(draw.rows), arrays)
-    return _transformed(block, transform, seed, shard) if transform else block
+    if transform:
+        return _transformed(block, transform, seed, shard)
+    return block
 
 
 def _transformed(block: Block, transform: BatchTransform, seed: int, shard: tuple[int, ...]) -> Block:
@@ -169,10 +178,10 @@ def _transformed(block: Block, transform: BatchTransform, seed: int, shard: tupl
         if batches and any(values.shape != batches[0][name].shape for name, values in batch.items()):
             break  # the next block starts with this step
         batches.append(batch)
-    stacked = {name: np.stack([batch[name] for batch in batches]) for name in batches[0]}
-    # NumPy's arithmetic widens to float64, which no model wants.
-    arrays = {
-        name: values.astype(np.float32) if values.dtype == np.float64 else values
-        for name, values in stacked.items()
-    }
+    arrays = {}
+    for name in batches[0]:
+        values = np.stack([batch[name] for batch in batches])
+        if values.dtype == np.float64:  # NumPy's arithmetic widens to this, which no model wants
+            values = values.astype(np.float32)
+        arrays[name] = values
     return Block(block.step, len(batches), arrays)

@@ -1,7 +1,7 @@
 """Prepared data, ready to train on: its store's files, its description, and its drift from a kept scaling."""
 
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,8 @@ _MOST_LISTED = 30
 _DRIFT_ROWS = 1000
 # In standard deviations. The rows that a scaling was fitted to have their median within 1, and the middle 80%
 # within 3 of it, whatever their distribution.
-_FAR_SHIFT, _FAR_SPREAD = 3, 5
+_FAR_SHIFT = 3
+_FAR_SPREAD = 5
 _NARROW_SPREAD = 0.01
 
 
@@ -74,12 +75,13 @@ class Dataset:
 
     def summary(self) -> dict[str, Any]:
         report = self.report
+        targets = self.preprocessor.targets
         return {
             "rows": {split: len(self.splits.get(split, ())) for split in SPLITS},
             "classes": self.preprocessor.classes,
             "cached": self.cached,
             "columns": self.preprocessor.kinds,
-            "target": targets if (targets := self.preprocessor.targets)[1:] else self.preprocessor.target,
+            "target": targets if len(targets) > 1 else self.preprocessor.target,
             "ignored": report.ignored,
             "layout": report.layout,
             "left_out": report.left_out,
@@ -98,50 +100,56 @@ class Dataset:
         rows = ", ".join(f"{len(self.splits[split]):,} {split}" for split in SPLITS if split in self.splits)
         report = self.report
         speed = f"{duration(report.seconds)}, {report.rows_read / report.seconds:,.0f} rows/s"
-        return f"Rows: {rows} ({'from the cache; ' * self.cached}prepared in {speed})"
+        if self.cached:
+            return f"Rows: {rows} (from the cache; prepared in {speed})"
+        return f"Rows: {rows} (prepared in {speed})"
 
     def outline(self) -> list[str]:
-        """The description in short: the splits, the layout, the classes, and what is not used."""
-        report, classes = self.report, self.preprocessor.classes
+        """Describe the data in short: the splits, the layout, the classes, and what is not used."""
         lines = {
-            "Layout": report.layout,
-            "Classes": listed(classes, 10),
-            "Left out": listed([*report.left_out, *report.ignored], 5),
+            "Layout": self.report.layout,
+            "Classes": listed(self.preprocessor.classes, 10),
+            "Left out": listed([*self.report.left_out, *self.report.ignored], 5),
         }
         return [self.headline(), *(f"{title}: {text}" for title, text in lines.items() if text)]
 
     def description(self) -> list[str]:
-        """Each column with its kind, and what else the user should know about how the data was read."""
+        """List each column with its kind, and what else the user should know about how the data was read."""
         preprocessor = self.preprocessor
         kinds = [(column.name, column.describe()) for column in preprocessor.columns]
         kinds += [(name, f"ignored: {why}") for name, why in self.report.ignored.items()]
         if len(kinds) > _MOST_LISTED:
-            kinds, rest = kinds[: _MOST_LISTED - 1], kinds[_MOST_LISTED - 1 :]
-            kinds.append(("...", f"{len(rest):,} more, which prepare --json lists"))
+            shown = _MOST_LISTED - 1
+            kinds[shown:] = [("...", f"{len(kinds) - shown:,} more, which prepare --json lists")]
         if target := preprocessor.target_column:
-            classes = preprocessor.classes
-            named = f": {listed(classes, 10)}" if classes else ""
-            kinds.append((listed(target.sources, 3), f"target, {target.describe()}{named}"))
+            kind = f"target, {target.describe()}"
+            if preprocessor.classes:
+                kind += f": {listed(preprocessor.classes, 10)}"
+            kinds.append((listed(target.sources, 3), kind))
         if weight := preprocessor.weight_column:
             kinds.append((weight.name, weight.describe()))
         width = max(cell_len(name) for name, _ in kinds)
-        layout = [f"Layout: {self.report.layout}"] * bool(self.report.layout)
-        return (
-            layout + [f"  {set_cell_size(name, width)}  {kind}" for name, kind in kinds] + self.report.remarks
-        )
+        lines = [f"  {set_cell_size(name, width)}  {kind}" for name, kind in kinds]
+        if self.report.layout:
+            lines.insert(0, f"Layout: {self.report.layout}")
+        return lines + self.report.remarks
 
     def warnings(self) -> list[str]:
-        aside = count(self.report.set_aside, "bad row was", "bad rows were")
-        sentence = f"{aside} set aside in {self.folder / SET_ASIDE_FILE}"
-        return self.report.warnings + [sentence] * bool(self.report.set_aside)
+        warnings = list(self.report.warnings)
+        if self.report.set_aside:
+            rows = count(self.report.set_aside, "bad row was", "bad rows were")
+            warnings.append(f"{rows} set aside in {self.folder / SET_ASIDE_FILE}")
+        return warnings
 
 
 def stored_type(field: Field) -> str:
-    return id_type(field.sizes[0]) if field.ragged else field.dtype
+    if field.ragged:
+        return id_type(field.sizes[0])
+    return field.dtype
 
 
 def array_files(folder: Path, position: int) -> tuple[Path, Path]:
-    """The values of a field, and the offsets of a ragged one. Fields go by position: users name them."""
+    """Return the files of a field's values and offsets. Fields go by position, since users name them."""
     return folder / f"{position}.values", folder / f"{position}.offsets"
 
 
@@ -151,14 +159,15 @@ def mapped_arrays(folder: Path, preprocessor: Preprocessor, scattered: bool = Tr
         values, offsets = array_files(folder, position)
         shape = tuple(size for size in spec.shape if size is not None)
         array = map_array(values, stored_type(spec), shape, scattered=scattered)
-        arrays[name] = (
-            Ragged(array, map_array(offsets, "int64", scattered=scattered)) if spec.ragged else array
-        )
+        if spec.ragged:
+            arrays[name] = Ragged(array, map_array(offsets, "int64", scattered=scattered))
+        else:
+            arrays[name] = array
     return arrays
 
 
 def open_store(folder: Path, cached: bool) -> Dataset | None:
-    """None unless the store is whole."""
+    """Return the store's data, or None unless it is whole."""
     manifest = cache.manifest(folder)
     if manifest is None:
         return None
@@ -203,8 +212,14 @@ def rows_digest(folder: Path, files: Iterable[str]) -> str:
 
 @dataclass(frozen=True)
 class Drift:
-    """A column's median in its own units, and in standard deviations: its `shift` from the kept mean, half
-    the `spread` of its middle 80%, and half its whole `extent`."""
+    """How far a column's values lie from the scaling that was kept for it.
+
+    Attributes:
+        median: Their median, in the column's own units.
+        shift: The median's distance from the kept mean, in standard deviations like the next two.
+        spread: Half the range of their middle 80%.
+        extent: Half their whole range.
+    """
 
     name: str
     median: float
@@ -220,7 +235,7 @@ class Drift:
 
     @property
     def is_squeezed(self) -> bool:
-        """Rare outliers do this to the rows that the scaling was fitted to as well."""
+        """Whether the values hardly vary. Rare outliers do this to the rows of the scaling too."""
         return self.spread > 0 and self.extent < _NARROW_SPREAD
 
     def __str__(self) -> str:
@@ -231,34 +246,36 @@ class Drift:
 
 
 def measure_drift(dataset: Dataset) -> list[Drift]:
-    """One for each scaled column, the target included, from a sample of the training rows."""
-    preprocessor, rows = dataset.preprocessor, dataset.splits["train"]
+    """Measure each scaled column, the target included, on a sample of the training rows."""
+    preprocessor = dataset.preprocessor
+    rows = dataset.splits["train"]
     inputs = [column for column in preprocessor.columns if isinstance(column, Standardised)]
     target = preprocessor.target_column
     if not inputs and not isinstance(target, Standardised):
         return []
     batch = rows.take(np.unique(np.linspace(0, len(rows) - 1, _DRIFT_ROWS).astype(np.int64)))
-
-    def drifts() -> Iterator[Drift]:
-        start = 0
-        for column in inputs:
-            width = len(column.mean)
-            values = batch["numbers"][:, start : start + width + column.marks_missing]
-            start += values.shape[1]
-            present = values[values[:, width] == 0, :width] if column.marks_missing else values
-            if len(present):
-                yield _drift(column, present)
-        if isinstance(target, Standardised):
-            yield _drift(target, batch[TARGET].reshape(len(batch[TARGET]), -1))
-
-    return list(drifts())
+    drifts = []
+    start = 0
+    for column in inputs:
+        end = start + len(column.mean)
+        values = batch["numbers"][:, start:end]
+        if column.marks_missing:
+            values = values[batch["numbers"][:, end] == 0]
+            end += 1
+        start = end
+        if len(values):
+            drifts.append(_drift(column, values))
+    if isinstance(target, Standardised):
+        drifts.append(_drift(target, batch[TARGET].reshape(len(batch[TARGET]), -1)))
+    return drifts
 
 
 def _drift(column: Standardised, values: np.ndarray) -> Drift:
-    """Of a vector, that of the position that is farthest off."""
+    """Measure one column. Of a vector, the position that is farthest off counts."""
     least, low, median, high, most = np.percentile(values.astype(np.float64), [0, 10, 50, 90, 100], axis=0)
     spread = (high - low) / 2
     at = int(np.maximum(abs(median) / _FAR_SHIFT, spread / _FAR_SPREAD).argmax())
-    mean, scale = column.mean[at], column.scale[at]
+    mean = column.mean[at]
+    scale = column.scale[at]
     extent = (most[at] - least[at]) / 2
     return Drift(column.name, mean + median[at] * scale, mean, scale, abs(median[at]), spread[at], extent)

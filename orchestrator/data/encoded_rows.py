@@ -12,18 +12,20 @@ _KEY_FACTORS = mixed(np.arange(256)).view(np.int64) | 1
 
 
 def key_factors(length: int | None = None) -> np.ndarray:
-    """A text's key is the sum of its ids times these, which repeat. Padding does not change it."""
-    return _KEY_FACTORS if length is None else np.resize(_KEY_FACTORS, length)
+    """Return the factors of a text's ids, whose products add up to its key. Padding does not change it."""
+    if length is None:
+        return _KEY_FACTORS
+    return np.resize(_KEY_FACTORS, length)
 
 
 def key_field(text: str) -> str:
-    """Where a batch has the keys of a text whose ids it no longer has."""
+    """Name the field in which a batch has the keys of a text whose ids it no longer has."""
     return f"{text}_key"
 
 
 @dataclass(frozen=True)
 class EncodedRows:
-    """Each field of `vectors` has them in place of its ids or pixels.
+    """Rows in which each field of `vectors` has those in place of its ids or pixels.
 
     An image has [width], and a pooled text [1, width]. With `offsets` there is a vector for each token,
     and those of row `i` start at `offsets[i]`.

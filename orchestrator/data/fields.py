@@ -7,8 +7,12 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-PAD, UNKNOWN, START, END = 0, 1, 2, 3
-TARGET, WEIGHT = "target", "sample_weight"
+PAD = 0
+UNKNOWN = 1
+START = 2
+END = 3
+TARGET = "target"
+WEIGHT = "sample_weight"
 SPLITS = ("train", "validation", "test")
 
 Batch = dict[str, np.ndarray]
@@ -59,12 +63,12 @@ class Field:
 
     @property
     def outputs(self) -> int:
-        """For a target: the units of a model's last layer."""
+        """The units of a model's last layer, if the field is a target."""
         return sum(size or 1 for size in self.sizes) or math.prod(filter(None, self.shape))
 
 
 def input_fields(fields: Mapping[str, Field]) -> dict[str, Field]:
-    """Those that prediction has too: all but the target and the weight."""
+    """Return the fields that prediction has too: all but the target and the weight."""
     return {name: field for name, field in fields.items() if name != TARGET and field.kind != "weight"}
 
 
@@ -78,4 +82,4 @@ class Rows(Protocol):
         exceeds, or else to its longest row and to at least 1."""
 
     def lengths(self, field: str, rows: np.ndarray) -> np.ndarray:
-        """The lengths of a ragged field at these rows."""
+        """Return the lengths of a ragged field at these rows."""

@@ -8,14 +8,15 @@ import numpy as np
 
 from orchestrator.data.cache.arrays import mixed, row_hashes
 from orchestrator.data.fields import Batch, Rows
-from orchestrator.data.negatives import side_hashes
+from orchestrator.data.negatives import Positives
 from orchestrator.data.progress import ProgressBar
 from orchestrator.errors import UserError
 
 Embed = Callable[[int, np.ndarray], np.ndarray]  # a side and some training rows, to unit vectors
 
 # The scores of this many first texts with this many second ones are all that is in memory.
-_QUERIES_AT_ONCE, _CANDIDATES_AT_ONCE = 512, 4096
+_QUERIES_AT_ONCE = 512
+_CANDIDATES_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
@@ -46,16 +47,16 @@ class WithHardNegatives:
 
 
 def mine(splits: Mapping[str, Rows], sides: Sequence[str], embed: Embed, count: int) -> np.ndarray:
-    """For each training row, the `count` training rows whose second texts are nearest to its first.
+    """Return for each training row the `count` training rows whose second texts are nearest to its first.
 
     They are distinct texts. None is the first text itself, or is paired with it in any split.
 
     Raises:
         UserError: A first text has too few such texts.
     """
-    hashes = {split: side_hashes(rows, list(sides)) for split, rows in splits.items()}
-    known = np.sort(np.concatenate([first + second for first, second in hashes.values()]))
-    train, (first_hashes, second_hashes) = splits["train"], hashes["train"]
+    positives = Positives(splits, sides)
+    train = splits["train"]
+    first_hashes, second_hashes = positives.hashes["train"]
     _, queries, query_of_row = np.unique(first_hashes, return_index=True, return_inverse=True)
     candidates = np.sort(np.unique(second_hashes, return_index=True)[1])
     # In order of length, so that the encoder's batches have little padding.
@@ -78,8 +79,7 @@ def mine(splits: Mapping[str, Rows], sides: Sequence[str], embed: Embed, count: 
             file.seek(0)
             for offset in range(0, len(candidates), _CANDIDATES_AT_ONCE):
                 block = candidates[offset : offset + _CANDIDATES_AT_ONCE]
-                pairs = first_hashes[rows, None] + second_hashes[block]
-                is_barred = known.take(np.searchsorted(known, pairs), mode="clip") == pairs
+                is_barred = positives.include("train", rows[:, None], block)
                 is_barred |= as_second[:, None] == second_hashes[block]
                 vectors = np.frombuffer(file.read(4 * len(block) * nearest.width), np.float32)
                 nearest.add(block, vectors.reshape(len(block), -1), is_barred)
@@ -93,7 +93,8 @@ class _Nearest:
 
     def __init__(self, queries: np.ndarray, count: int) -> None:
         self.width = queries.shape[1]
-        self._queries, self._count = queries, count
+        self._queries = queries
+        self._count = count
         self._scores = np.full((len(queries), count), -np.inf, np.float32)
         self._rows = np.zeros((len(queries), count), np.int64)
 
@@ -101,10 +102,12 @@ class _Nearest:
         scores = np.hstack([self._scores, np.where(is_barred, -np.inf, self._queries @ vectors.T)])
         rows = np.hstack([self._rows, np.broadcast_to(rows, is_barred.shape)])
         best = np.argpartition(-scores, self._count - 1, axis=1)[:, : self._count]
-        self._scores, self._rows = (np.take_along_axis(each, best, axis=1) for each in (scores, rows))
+        self._scores = np.take_along_axis(scores, best, axis=1)
+        self._rows = np.take_along_axis(rows, best, axis=1)
 
     def rows(self) -> np.ndarray:
-        if (fewest := int(np.isfinite(self._scores).sum(axis=1).min())) < self._count:
+        fewest = np.isfinite(self._scores).sum(axis=1).min()
+        if fewest < self._count:
             raise UserError(
                 f"data.hard_negatives={self._count} is too many: for one first text, the training rows have "
                 f"only {fewest} second texts that do not belong to it.\nLower it, or give more rows."

@@ -1,6 +1,7 @@
 """Negative pairs for data of positives alone. They are computed from a row's index, and never stored."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +15,7 @@ _RANDOM_TRIES = 16
 
 
 def with_negatives(splits: Mapping[str, Rows], negatives: int) -> dict[str, Rows]:
-    """Each pair with target 1, then its first text with other second texts of its split and target 0.
+    """Give each pair the target 1, and add its first text with other second texts of its split as 0.
 
     Pairs are compared by their text, and one that is a positive in any split is never a negative.
     """
@@ -28,22 +29,34 @@ def with_negatives(splits: Mapping[str, Rows], negatives: int) -> dict[str, Rows
         raise UserError(
             "data.negatives needs two inputs and no target.\nSet data.inputs=[a,b], or data.negatives=0."
         )
-    hashes = {split: side_hashes(rows, names) for split, rows in splits.items()}
-    known = np.concatenate([first + second for first, second in hashes.values()])
-    known.sort()
+    positives = Positives(splits, names)
     return {
-        split: _WithNegatives(split, rows, names[1], negatives, hashes[split], known)
-        for split, rows in splits.items()
+        split: _WithNegatives(split, rows, names[1], negatives, positives) for split, rows in splits.items()
     }
 
 
+class Positives:
+    """The pairs of all splits, known by the hashes of their texts. `hashes` has [2, rows] for each split."""
+
+    def __init__(self, splits: Mapping[str, Rows], sides: Sequence[str]) -> None:
+        self.hashes = {split: _side_hashes(rows, sides) for split, rows in splits.items()}
+        self._known = np.concatenate([first + second for first, second in self.hashes.values()])
+        self._known.sort()
+
+    def include(self, split: str, owners: np.ndarray, partners: np.ndarray) -> np.ndarray:
+        """Return whether the owners' first texts are paired anywhere with the partners' second texts."""
+        first, second = self.hashes[split]
+        pairs = first[owners] + second[partners]
+        return self._known.take(np.searchsorted(self._known, pairs), mode="clip") == pairs
+
+
 class _WithNegatives:
-    def __init__(
-        self, split: str, rows: Rows, second: str, negatives: int, hashes: np.ndarray, known: np.ndarray
-    ) -> None:
-        self._split, self._rows, self._second, self._group = split, rows, second, negatives + 1
-        self._first_hashes, self._second_hashes = hashes
-        self._known = known
+    def __init__(self, split: str, rows: Rows, second: str, negatives: int, positives: Positives) -> None:
+        self._split = split
+        self._rows = rows
+        self._second = second
+        self._group = negatives + 1
+        self._is_positive = functools.partial(positives.include, split)
 
     def __len__(self) -> int:
         return len(self._rows) * self._group
@@ -61,7 +74,7 @@ class _WithNegatives:
         return self._rows.lengths(field, stored)
 
     def _partners(self, rows: np.ndarray) -> np.ndarray:
-        """The stored row that gives each of these its second text."""
+        """Return the stored row that gives each of these its second text."""
         owners = rows // self._group
         partners = owners.astype(np.int64)
         open_places = np.flatnonzero(rows % self._group)
@@ -81,13 +94,9 @@ class _WithNegatives:
             partners[place] = free[rows[place] % len(free)]
         return partners
 
-    def _is_positive(self, owners: np.ndarray, partners: np.ndarray) -> np.ndarray:
-        pairs = self._first_hashes[owners] + self._second_hashes[partners]
-        return np.asarray(self._known.take(np.searchsorted(self._known, pairs), mode="clip") == pairs)
 
-
-def side_hashes(rows: Rows, names: list[str]) -> np.ndarray:
-    """[2, rows]. Padding changes no hash, and the sides hash differently, so their sum names a pair."""
+def _side_hashes(rows: Rows, names: Sequence[str]) -> np.ndarray:
+    """Hash both texts of each row, without padding. The sides hash differently, so their sum names a pair."""
     hashes = np.empty((2, len(rows)), np.uint64)
     for start in range(0, len(rows), _HASHED_AT_ONCE):
         index = np.arange(start, min(start + _HASHED_AT_ONCE, len(rows)))

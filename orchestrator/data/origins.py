@@ -21,7 +21,7 @@ from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import SET_ASIDE_FILE, Dataset
 from orchestrator.data.fields import TARGET, WEIGHT, Batch, input_fields
 from orchestrator.data.read.sources.function_call import SourceCall
-from orchestrator.data.read.sources.source import find_source, user_function
+from orchestrator.data.read.sources.source import find_source
 from orchestrator.data.read.tables import names
 from orchestrator.data.read.tables.arrays import scalar_text
 from orchestrator.data.read.tables.pieces import Chunk, Findings
@@ -40,7 +40,7 @@ class RowOrigin:
 def find_origins(
     dataset: Dataset, settings: DataSettings, rows: Collection[int], goes_on: Callable[[], bool]
 ) -> dict[int, RowOrigin]:
-    """For each of these training rows. One that is not found while `goes_on()` goes by its number."""
+    """Find these training rows in the source. One that is not found while `goes_on()` goes by its number."""
     train = dataset.splits["train"]
     if isinstance(train, IndexedRows):
         return {row: _by_index(train.name, int(train.selection.index[row])) for row in rows}
@@ -54,15 +54,21 @@ def find_origins(
 
 
 def column_at(preprocessor: Preprocessor, field_name: str, position: int | None) -> str | None:
-    """The column that gives this position of a batch's field."""
+    """Return the column that gives this position of a batch's field."""
+    position = position or 0
     if field_name in (TARGET, WEIGHT):
         column = preprocessor.target_column if field_name == TARGET else preprocessor.weight_column
-        sources = column.sources if column else []
-        is_one_each = preprocessor.fields[field_name].shape == (len(sources),) if column else False
-        return sources[position or 0] if is_one_each else sources[0] if len(sources) == 1 else None
+        if not column:
+            return None
+        sources = column.sources
+        if preprocessor.fields[field_name].shape == (len(sources),):
+            return sources[position]
+        if len(sources) == 1:
+            return sources[0]
+        return None
     if field_name in _SHARED_FIELDS:
         own = [column for column in preprocessor.columns if column.field().kind == field_name]
-        return [column.name for column in own for _ in range(column.field().shape[0] or 0)][position or 0]
+        return [column.name for column in own for _ in range(column.field().shape[0] or 0)][position]
     alone = [column.name for column in preprocessor.columns if column.field().kind not in _SHARED_FIELDS]
     fields = [name for name in input_fields(preprocessor.fields) if name not in _SHARED_FIELDS]
     return dict(zip(fields, alone, strict=True)).get(field_name)
@@ -75,10 +81,11 @@ def _by_index(whose: str, index: int) -> RowOrigin:
 def _chunks(
     settings: DataSettings, preprocessor: Preprocessor, scratch: Path, goes_on: Callable[[], bool]
 ) -> Generator[Chunk, None, None]:
-    """All of the source, in the order that the store was written in."""
+    """Yield all of the source, in the order that the store was written in."""
     source = find_source(settings, cache_folder(settings.cache_dir))
-    function = user_function(settings)
-    own = SourceCall(function, source).parts() if function else None
+    own = None
+    if settings.source_function:
+        own = SourceCall(settings.source_function, source).parts()
     for _, pieces in source.parts(preprocessor.reading, scratch, Findings(), own):
         for chunk in (chunk for piece in pieces for chunk in piece.chunks() if len(chunk)):
             if not goes_on():
@@ -89,11 +96,13 @@ def _chunks(
 def _matches(
     dataset: Dataset, chunks: Iterator[Chunk], rows: Collection[int]
 ) -> Iterator[tuple[int, RowOrigin]]:
-    """Counting leads to each row, or with `data.limit` to some place before it."""
-    preprocessor, train = dataset.preprocessor, dataset.splits["train"]
+    """Yield the rows that are found. Counting leads to each, or with `data.limit` to a place before it."""
+    preprocessor = dataset.preprocessor
+    train = dataset.splits["train"]
     stored = map_array(dataset.folder / "train.rows", "int64")
     wanted = {row: train.take(np.array([row])) for row in rows}
-    set_aside, counted = _places_set_aside(dataset), 0
+    set_aside = _places_set_aside(dataset)
+    counted = 0
     for raw in chunks:
         chunk = preprocessor.transformed(raw)
         usable = np.arange(len(chunk))
@@ -123,11 +132,12 @@ def _only(chunk: Chunk, rows: np.ndarray) -> Chunk:
 
 
 def _first_equal(preprocessor: Preprocessor, chunk: Chunk, rows: np.ndarray, wanted: Batch) -> int | None:
-    """The first of these rows of the chunk that encodes to `wanted`."""
+    """Return the first of these rows of the chunk that encodes to `wanted`."""
     if not len(rows):
         return None
     encoded = preprocessor.encode_chunk(_only(chunk, rows), with_target=True)
-    kept, made = rows[encoded.kept], ArrayRows(encoded.arrays)
+    kept = rows[encoded.kept]
+    made = ArrayRows(encoded.arrays)
     for at, row in enumerate(kept.tolist()):
         batch = made.take(np.array([at]))
         if all(np.array_equal(batch[name], values, equal_nan=True) for name, values in wanted.items()):
@@ -143,14 +153,16 @@ def _origin(preprocessor: Preprocessor, raw: Chunk, chunk: Chunk, at: int, wante
         if (source := _row_before_transform(preprocessor, raw, at, wanted)) is None:
             place = f"{preprocessor.transform.function}'s output from {raw.place(0)} on, row {at + 1}"
             return RowOrigin(place, {"file": raw.origin.file, "line": None}, cells)
-        chunk, at = raw, source
+        chunk = raw
+        at = source
     position = chunk.positions[at].as_py()
-    file, line = (position, None) if isinstance(position, str) else (chunk.origin.file, position)
-    return RowOrigin(chunk.place(at), {"file": file, "line": line}, cells)
+    if isinstance(position, str):
+        return RowOrigin(position, {"file": position, "line": None}, cells)
+    return RowOrigin(chunk.place(at), {"file": chunk.origin.file, "line": position}, cells)
 
 
 def _row_before_transform(preprocessor: Preprocessor, raw: Chunk, at: int, wanted: Batch) -> int | None:
-    """The user's step may drop, add and sort rows, so it is run on fewer and fewer of them."""
+    """Find the raw row by running the user's step on fewer and fewer, as it may drop, add and sort rows."""
 
     def gives_it(rows: np.ndarray) -> bool:
         made = preprocessor.transformed(_only(raw, rows))
@@ -163,5 +175,7 @@ def _row_before_transform(preprocessor: Preprocessor, raw: Chunk, at: int, wante
         while len(rows) > 1:
             first, second = np.array_split(rows, 2)
             rows = first if gives_it(first) else second
-        return int(rows[0]) if gives_it(rows) else None
+        if gives_it(rows):
+            return int(rows[0])
+        return None
     return None

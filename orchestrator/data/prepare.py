@@ -31,7 +31,7 @@ from orchestrator.data.read.sources.function_call import (
     what_is_stale,
 )
 from orchestrator.data.read.sources.side_files import OwnCode, declared_digest
-from orchestrator.data.read.sources.source import Source, find_source, user_function
+from orchestrator.data.read.sources.source import Source, find_source
 from orchestrator.errors import UserError
 from orchestrator.runtime.devices.import_hook import quiet_imports
 from orchestrator.terminal import note, warn
@@ -46,8 +46,9 @@ def prepare(
     workers: int | None = None,
     describe: bool = True,
 ) -> Dataset:
-    """A given preprocessor, of an earlier run, is used in place of a new one for every column that it fits.
+    """Return the prepared data, from the cache or newly built.
 
+    A given preprocessor, of an earlier run, is used in place of a new one for every column that it fits.
     The columns are made for the pretrained encoder `preset`, or else for that of the given preprocessor.
     `workers=1` stays in this process, and more always start Ray. The bytes of the store are the same.
     """
@@ -55,33 +56,40 @@ def prepare(
     with explaining_failures(cache_dir):
         started = time.monotonic()
         source = find_source(settings, cache_dir)
+        if preprocessor and not preset:
+            preset = preprocessor.preset
         # A resumed run brings its vocabulary, and the file that it came from may be gone.
         tokenizer = settings.tokenizer_file()
-        gone = tokenizer and not tokenizer.exists()
-        preset = preset or (preprocessor.preset if preprocessor else None)
-        order = _order(source, preprocessor if gone else None, preset, cache_dir, started)
+        is_gone = tokenizer and not tokenizer.exists()
+        order = _order(source, preprocessor if is_gone else None, preset, cache_dir, started)
         dataset = _stored(order)
         if preprocessor and not (dataset and dataset.preprocessor == preprocessor):
             order = _order(source, preprocessor, preset, cache_dir, started)
             dataset = _stored(order)
         stale = what_is_stale(order.folder, source) if dataset else None
         if dataset is None or stale:
-            old = OwnCode.load(order.folder) if stale else None
+            old = OwnCode.load(order.folder)
             waiting = "Waiting for another process that prepares this data."
             with (
                 holding(cache.build_lock(order.folder), waiting),
                 Workers(workers, ray_address, list(filter(None, [settings.transform]))) as pool,
             ):
-                is_replaced = OwnCode.load(order.folder) != old
-                dataset = (_stored(order) if is_replaced or not stale else None) or _build(order, pool, stale)
+                # Another process may have built the store meanwhile.
+                if stale and OwnCode.load(order.folder) == old:
+                    dataset = _build(order, pool, stale)
+                else:
+                    dataset = _stored(order) or _build(order, pool, stale)
     release_tokenizer()
     own = OwnCode.load(order.folder)
     if own and own.random and not settings.freeze_random:
         refuse_random(settings)
     if describe:
-        note("\n".join(dataset.outline() if dataset.cached else [dataset.headline(), *dataset.description()]))
-        if dataset.cached and own:
-            describe_reuse(own, settings)
+        if dataset.cached:
+            note("\n".join(dataset.outline()))
+            if own:
+                describe_reuse(own, settings)
+        else:
+            note("\n".join([dataset.headline(), *dataset.description()]))
         for warning in dataset.warnings():
             warn(warning)
     return dataset
@@ -91,18 +99,22 @@ def _order(
     source: Source, given: Preprocessor | None, preset: Preset | None, cache_dir: Path, started: float
 ) -> Order:
     settings = source.settings
-    tokenizer = None if given and given.tokenizer else settings.tokenizer_file()
-    if tokenizer and not tokenizer.is_file():
-        raise UserError(f"There is no file data.tokenizer={tokenizer}.\nName a SentencePiece .model file.")
+    functions = filter(None, [settings.source_function, settings.transform])
+    tokenizer = settings.tokenizer_file()
+    tokenizer_hash = None
+    if tokenizer and not (given and given.tokenizer):
+        if not tokenizer.is_file():
+            raise UserError(
+                f"There is no file data.tokenizer={tokenizer}.\nName a SentencePiece .model file."
+            )
+        tokenizer_hash = hashlib.sha256(tokenizer.read_bytes()).hexdigest()
     recipe = {
         "data": source.fingerprint,
         "names": source.names_digest,
         "settings": cache.settings_that_count(settings),
-        "tokenizer": tokenizer and hashlib.sha256(tokenizer.read_bytes()).hexdigest(),
+        "tokenizer": tokenizer_hash,
         "preset": preset and [preset.name, preset.revision, preset.digest, preset.joins_texts],
-        "user_code": [
-            _user_code_hash(name) for name in (user_function(settings), settings.transform) if name
-        ],
+        "user_code": list(map(_user_code_hash, functions)),
         "reads": declared_digest(settings.reads, cache_dir),
         "code": cache.own_code_hash(),
         "given": given and given.digest,
@@ -113,7 +125,9 @@ def _order(
 
 def _stored(order: Order) -> Dataset | None:
     dataset = open_store(order.folder, cached=True)
-    return dataset if dataset and not images_changed(order.folder) else None
+    if dataset and not images_changed(order.folder):
+        return dataset
+    return None
 
 
 def _user_code_hash(name: str) -> str:
@@ -125,13 +139,16 @@ def _user_code_hash(name: str) -> str:
     with quiet_imports():
         import_object(name)
     file = getattr(sys.modules.get(name.rpartition(".")[0]), "__file__", None)
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest() if file else ""
+    if file:
+        return hashlib.sha256(Path(file).read_bytes()).hexdigest()
+    return ""
 
 
 def _build(order: Order, pool: Workers, stale: str | None) -> Dataset:
-    settings, cache_dir = order.source.settings, order.folder.parent
+    settings = order.source.settings
+    cache_dir = order.folder.parent
     call = None
-    if function := user_function(settings):
+    if function := settings.source_function:
         call = SourceCall(function, order.source)
         if call.is_read_as_needed:
             with quiet_imports():
@@ -146,7 +163,7 @@ def _build(order: Order, pool: Workers, stale: str | None) -> Dataset:
     elif changes := cache.what_changed(order.recipe, cache_dir):
         note(f"Preparing the data again. What changed: {changes}.")
     files = order.source.all_files
-    pool.start_if_asked(cache_dir, [files[0].path, files[-1].path] if files else [])
+    pool.start_if_asked(cache_dir, [file.path for file in files[:1] + files[-1:]])
     try:
         build(order, pool, call.parts() if call else None, call)
     except UserError:
@@ -159,7 +176,7 @@ def _build(order: Order, pool: Workers, stale: str | None) -> Dataset:
 
 
 def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dataset:
-    """Kinds, statistics and the fingerprint come from a sample of the training rows."""
+    """Return data without a store. Kinds, statistics and the fingerprint come from a sample of the rows."""
     settings = order.source.settings
     selections = indexed.select(sources, settings)
     source = replace(order.source, settings=replace(settings, validation_fraction=0, limit=None))
@@ -176,11 +193,13 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
     fingerprint = digest_of([sample.content_fingerprint, lengths])
     validation = selections["validation"].index.data if "validation" in selections else b""
     remark = f"{function} is read as needed. Statistics come from {sample.report.rows_read:,} of its rows."
-    varies = (
-        f"{function} gives another row when an index is read again. So this run cannot be repeated or "
-        "continued, and its validation rows vary too. Draw random numbers in data.batch_transform instead."
-    )
-    warnings = sample.report.warnings + [varies] * selections["train"].varies(items, function)
+    sample.report.remarks.append(remark)
+    if selections["train"].varies(items, function):
+        sample.report.warnings.append(
+            f"{function} gives another row when an index is read again. So this run cannot be repeated or "
+            "continued, and its validation rows vary too. "
+            "Draw random numbers in data.batch_transform instead."
+        )
     return replace(
         sample,
         splits={
@@ -191,5 +210,4 @@ def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dat
         content_fingerprint=fingerprint,
         partial_fingerprints={},
         validation_fingerprint=digest_of([fingerprint, hashlib.sha256(validation).hexdigest()]),
-        report=replace(sample.report, remarks=[*sample.report.remarks, remark], warnings=warnings),
     )

@@ -10,10 +10,12 @@ SECONDS_BETWEEN_LINES = 10
 
 
 class ProgressBar:
-    """Shows nothing for a step that is soon done."""
+    """The progress of one step, which shows nothing if the step is soon done."""
 
     def __init__(self, title: str, total: int | None, unit: str = "rows") -> None:
-        self.title, self.total, self._unit = title, total, unit
+        self.title = title
+        self.total = total
+        self._unit = unit
         self.done = 0
         self._shown_at = time.monotonic()
         self._bar: Any = None
@@ -37,10 +39,12 @@ class ProgressBar:
             self._bar.update(self._bar.task_ids[0], completed=self.done, amounts=self._amounts())
 
     def _amounts(self) -> str:
-        amounts = [self.done, self.total] if self.total else [self.done]
+        amounts = [self.done]
+        if self.total:
+            amounts.append(self.total)
         if self._unit == "bytes":
             return " of ".join(map(byte_size, amounts))
-        return f"{' of '.join(f'{amount:,}' for amount in amounts)} {self._unit}"
+        return " of ".join(f"{amount:,}" for amount in amounts) + f" {self._unit}"
 
     def _start_bar(self) -> Any:
         from rich import console, progress

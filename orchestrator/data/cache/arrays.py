@@ -59,8 +59,10 @@ Arrays = dict[str, np.ndarray | Ragged]
 
 
 def id_type(size: int) -> str:
-    """How the ids of a vocabulary of this size are stored."""
-    return "uint16" if size <= 2**16 else "int32"
+    """Return the type in which the ids of a vocabulary of this size are stored."""
+    if size <= 2**16:
+        return "uint16"
+    return "int32"
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -77,16 +79,19 @@ class ArrayRows:
         self._index = index
 
     def __len__(self) -> int:
-        return len(next(iter(self.arrays.values())) if self._index is None else self._index)
+        if self._index is None:
+            return len(next(iter(self.arrays.values())))
+        return len(self._index)
 
     def take(self, rows: np.ndarray, widths: Mapping[str, int] | None = None) -> Batch:
         rows = self._stored(rows)
-        return {
-            name: array.padded(rows, (widths or {}).get(name))
-            if isinstance(array, Ragged)
-            else array.take(rows, axis=0)
-            for name, array in self.arrays.items()
-        }
+        batch = {}
+        for name, array in self.arrays.items():
+            if isinstance(array, Ragged):
+                batch[name] = array.padded(rows, (widths or {}).get(name))
+            else:
+                batch[name] = array.take(rows, axis=0)
+        return batch
 
     def lengths(self, field: str, rows: np.ndarray) -> np.ndarray:
         array = self.arrays[field]
@@ -95,11 +100,13 @@ class ArrayRows:
 
     def _stored(self, rows: np.ndarray) -> np.ndarray:
         rows = np.asarray(rows, np.int64)
-        return rows if self._index is None else self._index.take(rows)
+        if self._index is None:
+            return rows
+        return self._index.take(rows)
 
 
 class MappedFile(mmap.mmap):
-    """It knows its file, so that another process can map that too."""
+    """A memory map that knows its file, so that another process can map that too."""
 
     path: Path
 
@@ -107,7 +114,7 @@ class MappedFile(mmap.mmap):
 def map_array(
     path: Path, dtype: str, row_shape: tuple[int, ...] = (), *, scattered: bool = False
 ) -> np.ndarray:
-    """A read-only view of a file. `scattered` turns read-ahead off, for a store that memory cannot hold."""
+    """Map a file read-only. `scattered` turns read-ahead off, for a store that memory cannot hold."""
     if not path.stat().st_size:
         return np.empty((0, *row_shape), dtype)
     with path.open("rb") as file:
@@ -119,7 +126,7 @@ def map_array(
 
 
 def mixed(values: np.ndarray, seed: int = 0) -> np.ndarray:
-    """SplitMix64's finaliser: distinct values give distinct, evenly spread results."""
+    """Apply SplitMix64's finaliser: distinct values give distinct, evenly spread results."""
     values = values.astype(np.uint64)
     values += np.uint64((seed + 1) * _BASE % 2**64)
     for start in range(0, len(values), _BLOCK):
@@ -132,10 +139,11 @@ def mixed(values: np.ndarray, seed: int = 0) -> np.ndarray:
 
 
 def row_hashes(arrays: Iterable[np.ndarray | Ragged]) -> np.ndarray:
-    """One hash for each row of arrays that stand side by side."""
+    """Return one hash for each row of arrays that stand side by side."""
     hashes = np.zeros(1, np.uint64)
     for array in arrays:
-        hashes = mixed(hashes + (_ragged_sums(array) if isinstance(array, Ragged) else _fixed_sums(array)))
+        sums = _ragged_sums(array) if isinstance(array, Ragged) else _fixed_sums(array)
+        hashes = mixed(hashes + sums)
     return hashes
 
 
@@ -145,8 +153,9 @@ def _fixed_sums(array: np.ndarray) -> np.ndarray:
 
 
 def _ragged_sums(rows: Ragged) -> np.ndarray:
-    """Each row as a polynomial. Powers run on across the rows, and each sum is divided back to its start."""
-    starts, lengths = rows.offsets[:-1], np.diff(rows.offsets)
+    """Sum each row as a polynomial. Powers run on across rows, and each sum is divided back to its start."""
+    starts = rows.offsets[:-1]
+    lengths = np.diff(rows.offsets)
     count = len(rows.values)
     powers, inverse_powers = _powers(count.bit_length())
     terms = np.zeros(count + 1, np.uint64)

@@ -27,6 +27,7 @@ from orchestrator.terminal import byte_size, note
 FORMAT = 1
 MANIFEST = "store.json"
 KEY_LENGTH = 24
+_KEY = re.compile("[0-9a-f]" * KEY_LENGTH)
 # These act on batches, after the store.
 _LATER_SETTINGS = ("negatives", "hard_negatives", "batch_transform")
 _LATER_MODULES = ("batches.py", "negatives.py", "hard_negatives.py")
@@ -55,7 +56,9 @@ class Entry:
 
 
 def cache_folder(cache_dir: str | Path | None) -> Path:
-    return Path(os.path.expanduser(cache_dir)).absolute() if cache_dir else workspace() / "cache"
+    if cache_dir:
+        return Path(os.path.expanduser(cache_dir)).absolute()
+    return workspace() / "cache"
 
 
 def entries(cache_dir: str | Path | None = None) -> list[Entry]:
@@ -70,7 +73,7 @@ def entries(cache_dir: str | Path | None = None) -> list[Entry]:
 
 
 def remove(entry: Entry) -> bool:
-    """False, with nothing removed, when a process has come to use the store."""
+    """Remove a store. Return False, with nothing removed, if a process has come to use it."""
     try:
         with FileLock(build_lock(entry.folder), timeout=0):
             if _has_readers(entry.folder):
@@ -92,7 +95,7 @@ def build_lock(folder: Path) -> Path:
 
 
 def mark_in_use(folder: Path, reader: object) -> None:
-    """For as long as `reader` lives. A cache that cannot be written to cannot be cleaned either."""
+    """Protect the store while `reader` lives. A cache that cannot be written to cannot be cleaned either."""
     path = build_lock(folder).with_suffix(f".{uuid.uuid4().hex}.reader")
     lock = FileLock(path, thread_local=False)
     with suppress(OSError):
@@ -108,9 +111,10 @@ def manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def settings_that_count(settings: DataSettings) -> dict[str, Any]:
-    fields = (field for field in dataclasses.fields(settings) if not field.metadata.get(INCIDENTAL))
     return {
-        field.name: getattr(settings, field.name) for field in fields if field.name not in _LATER_SETTINGS
+        field.name: getattr(settings, field.name)
+        for field in dataclasses.fields(settings)
+        if not field.metadata.get(INCIDENTAL) and field.name not in _LATER_SETTINGS
     }
 
 
@@ -123,8 +127,8 @@ def own_code_hash() -> str:
     return digest.hexdigest()
 
 
-def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str | None:
-    """How this recipe differs from the nearest stored one for the same source."""
+def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str:
+    """Say how this recipe differs from the nearest stored one for the same source. Empty if there is none."""
     differences: list[list[str]] = []
     for folder in sorted(_stores(cache_dir), key=_modified, reverse=True):
         old = (manifest(folder) or {}).get("recipe")
@@ -137,16 +141,15 @@ def what_changed(recipe: dict[str, Any], cache_dir: Path) -> str | None:
             parts = [part for part in _RECIPE_PARTS if old.get(part) != recipe[part]]
             changes += [_RECIPE_PARTS[part] for part in parts if part != "names" or "data" not in parts]
             differences.append(changes)
-    nearest = min(differences, key=len, default=None)
-    return None if nearest is None else ", ".join(nearest)
+    nearest: list[str] = min(differences, key=len, default=[])
+    return ", ".join(nearest)
 
 
 def _stores(cache_dir: Path) -> list[Path]:
-    """Only folders that we named: `data.cache_dir` may hold the user's own files too."""
-    folders = sorted(cache_dir.iterdir()) if cache_dir.is_dir() else []
-    return [
-        path for path in folders if re.fullmatch(f"[0-9a-f]{{{KEY_LENGTH}}}", path.name) and path.is_dir()
-    ]
+    """Return only the folders that we named, as `data.cache_dir` may hold the user's own files too."""
+    if not cache_dir.is_dir():
+        return []
+    return sorted(path for path in cache_dir.iterdir() if _KEY.fullmatch(path.name) and path.is_dir())
 
 
 def _modified(folder: Path) -> float:
@@ -211,7 +214,8 @@ def explaining_failures(cache_dir: Path) -> Iterator[None]:
                 "The same command then continues from the pieces that are finished."
             ) from None
         if error.errno in (errno.EACCES, errno.EROFS, errno.ENOTDIR) and error.filename:
-            path, fix = Path(error.filename), "Check its permissions."
+            path = Path(error.filename)
+            fix = "Check its permissions."
             if path.is_relative_to(cache_dir) or cache_dir.is_relative_to(path):
                 fix = "Point data.cache_dir at a folder that you can write to."
             raise UserError(f"Cannot use {error.filename}: {error.strerror}.\n{fix}") from None

@@ -20,7 +20,7 @@ _FORMS = "Give hf://OWNER/NAME, a folder, or the name of a keras-hub preset."
 
 
 class PresetFiles:
-    """Fetches only the files that are asked for, and keeps their SHA-256 in `hashes`."""
+    """A preset's files. Only those asked for are fetched, and `hashes` keeps their SHA-256."""
 
     revision: str | None = None
 
@@ -29,9 +29,11 @@ class PresetFiles:
         self.hashes: dict[str, str] = {}
 
     def find(self, file: str) -> Path | None:
-        """A local path, or None if the preset has no such file."""
+        """Return a local path, or None if the preset has no such file."""
         # Files name one another, and must not lead out of the preset.
-        path = None if {"..", ""} & set(re.split(r"[/\\]", file)) else self._locate(file)
+        if {"..", ""} & set(re.split(r"[/\\]", file)):
+            return None
+        path = self._locate(file)
         if path:
             status = path.stat()
             self.hashes[file] = _sha256(path, status.st_size, status.st_ctime_ns)
@@ -43,10 +45,12 @@ class PresetFiles:
         return path
 
     def settings(self, file: str, required: bool = False) -> Any:
-        """The content of a JSON file, which is empty if there is none."""
+        """Return the content of a JSON file, which is empty if there is none."""
         path = self.require(file) if required else self.find(file)
+        if not path:
+            return {}
         try:
-            return json.loads(path.read_bytes()) if path else {}
+            return json.loads(path.read_bytes())
         except ValueError as error:
             raise UserError(f"{file} of {self.name} is not valid JSON: {error}.") from None
 
@@ -55,7 +59,7 @@ class PresetFiles:
 
 
 def open_files(name: str, revision: str | None = None) -> PresetFiles:
-    """The files of the preset `name`. Raises `UserError` if there is none, or a library is missing."""
+    """Return the files of the preset `name`. Raise `UserError` if there is none, or a library is missing."""
     require_libraries(*_LIBRARIES)
     if name.startswith(_HUB):
         return _HubFiles(name, revision)
@@ -66,29 +70,32 @@ def open_files(name: str, revision: str | None = None) -> PresetFiles:
     handles = kaggle_handles()
     if name in handles:
         return _KaggleFiles(name, handles[name])
+    hint = did_you_mean(name, handles)
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         hint = f"For a model on Hugging Face, write model.preset={_HUB}{name}"
-    else:
-        near = did_you_mean(name, handles)
-        hint = near if near.startswith("Did") else _FORMS
+    elif not hint.startswith("Did"):
+        hint = _FORMS
     raise UserError(f"model.preset={name} is neither a folder nor a keras-hub preset. {hint}")
 
 
 def require_libraries(*modules: str) -> None:
-    if missing := [module for module in modules if importlib.util.find_spec(module) is None]:
-        raise UserError(
-            f"A pretrained model needs {missing[0]}, of the extra pretrained: pip install '.[pretrained]'"
-        )
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise UserError(
+                f"A pretrained model needs {module}, of the extra pretrained: pip install '.[pretrained]'"
+            )
 
 
 class _Folder(PresetFiles):
     def _locate(self, file: str) -> Path | None:
         path = Path(self.name).expanduser() / file
-        return path if path.is_file() else None
+        if path.is_file():
+            return path
+        return None
 
 
 class _HubFiles(PresetFiles):
-    """The cache comes first, so the hub is asked only for what the cache does not know."""
+    """Files on Hugging Face. The cache comes first, so the hub is asked only what that does not know."""
 
     def __init__(self, name: str, revision: str | None) -> None:
         import huggingface_hub as hub
@@ -96,12 +103,16 @@ class _HubFiles(PresetFiles):
         import huggingface_hub.utils
 
         super().__init__(name)
-        self._hub, self._repository = hub, name.removeprefix(_HUB).strip("/")
+        self._hub = hub
+        self._repository = name.removeprefix(_HUB).strip("/")
         self._is_offline = hub.is_offline_mode()
         self._listing: set[str] | None = None  # all the files of the revision, where that is known
         self.revision = revision
-        if not (config := self._locate(CONFIG)):
-            raise self._not_cached(CONFIG) if self._is_offline else UserError(f"{name} has no {CONFIG}.")
+        config = self._locate(CONFIG)
+        if not config and self._is_offline:
+            raise self._not_cached(CONFIG)
+        if not config:
+            raise UserError(f"{name} has no {CONFIG}.")
         self.revision = config.parent.name  # the commit
         self._listing = self._cached_listing()
 
@@ -111,11 +122,14 @@ class _HubFiles(PresetFiles):
         return super().require(file)
 
     def _locate(self, file: str) -> Path | None:
-        hub, errors = self._hub, self._hub.errors
+        hub = self._hub
+        errors = self._hub.errors
         try:
             cached = hub.try_to_load_from_cache(self._repository, file, revision=self.revision)
             if cached is not None:  # a path, or a mark that the hub has no such file
-                return Path(cached) if isinstance(cached, str) else None
+                if isinstance(cached, str):
+                    return Path(cached)
+                return None
             if self._listing is None and file != CONFIG and not self._is_offline:
                 # This caches the list. Some mirrors answer for a missing file as for a forbidden one.
                 with hub.utils.disable_progress_bars():
@@ -174,7 +188,7 @@ class _HubFiles(PresetFiles):
 
 
 class _KaggleFiles(PresetFiles):
-    """The handle ends in a version, so kagglehub's cache answers without the network."""
+    """Files on Kaggle. The handle ends in a version, so kagglehub's cache answers without the network."""
 
     def __init__(self, name: str, handle: str) -> None:
         super().__init__(name)

@@ -24,12 +24,18 @@ _TIMM = tuple(f"resnet{depth}" for depth in (18, 26, 34, 50, 101, 152))
 _KERAS_TEXT = ("BertBackbone", "DistilBertBackbone", "RobertaBackbone")
 _KERAS_IMAGES = ("ResNetBackbone", "ViTBackbone")
 _SUPPORTED = "BERT, DistilBERT, RoBERTa, XLM-RoBERTa, ViT and timm's plain ResNets are"
-_POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"} | dict.fromkeys(
-    ("max", "max_tokens"), "max"
-)
+_POOLINGS = {
+    "mean": "mean",
+    "mean_tokens": "mean",
+    "cls": "cls",
+    "cls_token": "cls",
+    "max": "max",
+    "max_tokens": "max",
+}
 _RESAMPLINGS = ("nearest", "lanczos", "bilinear", "bicubic")  # in the order of Pillow's numbers
 _LARGEST_SIDE = 4096
-_WEIGHTS, _WEIGHTS_INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
 
 
 def read_preset(name: str, revision: str | None = None) -> Preset:
@@ -40,12 +46,15 @@ def read_preset(name: str, revision: str | None = None) -> Preset:
     """
     files = open_files(name, revision)
     config = files.settings(CONFIG, required=True)
-    readers = {"registered_name": _keras, "model_type": _transformers, "architecture": _timm}
     try:
-        read = next((read for key, read in readers.items() if key in config), None)
-        if read is None:
+        if "registered_name" in config:
+            values = _keras(files, config)
+        elif "model_type" in config:
+            values = _transformers(files, config)
+        elif "architecture" in config:
+            values = _timm(files, config)
+        else:
             raise UserError(f"{CONFIG} of {name} is not that of transformers, timm or keras-hub.")
-        values = read(files, config)
         if "pixels" in values:
             _check_pixels(values["pixels"])
     except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
@@ -67,23 +76,26 @@ def _transformers(files: PresetFiles, config: dict[str, Any]) -> dict[str, Any]:
     if "auto_map" in config:
         raise UserError(f"{files.name} needs code from its repository, which is never run.")
     usual = {"position_embedding_type": "absolute", "is_decoder": False, "num_channels": 3}
-    for key in (key for key, value in usual.items() if config.get(key, value) != value):
-        raise _unsupported(files, f"{key}={config[key]}")
+    for key, value in usual.items():
+        if config.get(key, value) != value:
+            raise _unsupported(files, f"{key}={config[key]}")
     activation = config.get("hidden_act", config.get("activation", "gelu"))
     if activation != "gelu" and (kind == "vit" or activation not in ("relu", "gelu_new")):
         raise _unsupported(files, f"the activation {activation}")
+    read_inputs = _vit if kind == "vit" else _text_encoder
     return {
         "layout": "transformers",
         "backbone": _TRANSFORMERS[kind],
         "config": {key: value for key, value in config.items() if not isinstance(value, dict)},
-        **(_vit(files, config) if kind == "vit" else _text_encoder(files, config)),
+        **read_inputs(files, config),
         "weight_files": _safetensors(files),
     }
 
 
 def _text_encoder(files: PresetFiles, config: Mapping[str, Any]) -> dict[str, Any]:
     # RoBERTa's first two positions are those of its padding.
-    positions = config["max_position_embeddings"] - 2 * config["model_type"].endswith("roberta")
+    reserved = 2 if config["model_type"].endswith("roberta") else 0
+    positions = config["max_position_embeddings"] - reserved
     values: dict[str, Any] = {}
     modules = files.settings("modules.json")
     for module in modules:
@@ -94,9 +106,11 @@ def _text_encoder(files: PresetFiles, config: Mapping[str, Any]) -> dict[str, An
             values["normalises"] = True
         elif kind != "Transformer" or module["path"]:
             raise _unsupported(files, f"a sentence-transformers module {module['path'] or kind}")
-    own = files.settings("sentence_bert_config.json") if modules else {}
-    if modules and files.settings("config_sentence_transformers.json").get("default_prompt_name"):
-        raise _unsupported(files, "a default prompt")
+    own = {}
+    if modules:
+        own = files.settings("sentence_bert_config.json")
+        if files.settings("config_sentence_transformers.json").get("default_prompt_name"):
+            raise _unsupported(files, "a default prompt")
     length = own.get("max_seq_length") or files.settings("tokenizer_config.json").get("model_max_length")
     return values | {
         "tokenizer": transformers_tokenizer(files, config["vocab_size"], bool(own.get("do_lower_case"))),
@@ -107,8 +121,9 @@ def _text_encoder(files: PresetFiles, config: Mapping[str, Any]) -> dict[str, An
 
 def _pooling(files: PresetFiles, settings: Mapping[str, Any]) -> str:
     flags = [key.removeprefix("pooling_mode_") for key, value in settings.items() if value is True]
-    modes = settings.get("pooling_mode") or [flag for flag in flags if flag != "include_prompt"]
-    mode = modes if isinstance(modes, str) else " and ".join(modes)
+    mode = settings.get("pooling_mode") or [flag for flag in flags if flag != "include_prompt"]
+    if not isinstance(mode, str):
+        mode = " and ".join(mode)
     if mode not in _POOLINGS:
         raise _unsupported(files, f"the pooling {mode}", "mean, cls and max are")
     return _POOLINGS[mode]
@@ -118,10 +133,14 @@ def _vit(files: PresetFiles, config: Mapping[str, Any]) -> dict[str, Any]:
     told = files.settings("preprocessor_config.json", required=True)
     if told.get("do_center_crop"):
         raise _unsupported(files, "do_center_crop")
-    mean, deviation = (told.get(key, [0.5] * 3) for key in ("image_mean", "image_std"))
+    mean = told.get("image_mean", [0.5] * 3)
+    deviation = told.get("image_std", [0.5] * 3)
     if not told.get("do_normalize", True):
-        mean, deviation = [0] * 3, [1] * 3
-    factor = told.get("rescale_factor", 1 / 255) if told.get("do_rescale", True) else 1
+        mean = [0] * 3
+        deviation = [1] * 3
+    factor = 1
+    if told.get("do_rescale", True):
+        factor = told.get("rescale_factor", 1 / 255)
     scaling = _scaling(mean, deviation, factor)
     pixels = Pixels(config["image_size"], True, 0, _RESAMPLINGS[told.get("resample", 2)], *scaling)
     return {"pooling": "cls", "pixels": pixels}
@@ -144,41 +163,48 @@ def _timm(files: PresetFiles, config: dict[str, Any]) -> dict[str, Any]:
 
 def _keras(files: PresetFiles, saved: dict[str, Any]) -> dict[str, Any]:
     backbone = saved["class_name"]
-    if backbone not in (*_KERAS_TEXT, *_KERAS_IMAGES):
-        supported = f"of keras-hub's own presets, {', '.join((*_KERAS_TEXT, *_KERAS_IMAGES))} are"
+    known = _KERAS_TEXT + _KERAS_IMAGES
+    if backbone not in known:
+        supported = f"of keras-hub's own presets, {', '.join(known)} are"
         raise _unsupported(files, f"the architecture {backbone}", supported)
     config = {
-        key: value for key, value in saved["config"].items() if key not in ("name", "trainable", "dtype")
+        key: _plain(files, value)
+        for key, value in saved["config"].items()
+        if key not in ("name", "trainable", "dtype")
     }
-    config = {key: _plain(files, value) for key, value in config.items()}
+    values = {"layout": "keras", "backbone": backbone, "config": config, "weight_files": ["model.weights.h5"]}
     if backbone in _KERAS_TEXT:
-        positions, tokenizer = (
-            config["max_sequence_length"],
-            keras_tokenizer(files, config["vocabulary_size"]),
-        )
-        values = {"tokenizer": tokenizer, "length": positions, "positions": positions}
+        values["length"] = values["positions"] = config["max_sequence_length"]
+        values["tokenizer"] = keras_tokenizer(files, config["vocabulary_size"])
     else:
         told = files.settings("image_converter.json", required=True)["config"]
         size = (_plain(files, told.get("image_size")) or [224])[0]
-        scale, offset = (
-            _plain(files, told.get(key) or usual) for key, usual in (("scale", 1), ("offset", 0))
-        )
-        scaling = (value if isinstance(value, list) else [value] * 3 for value in (scale, offset))
-        is_vit, crop = backbone == "ViTBackbone", float(told.get("crop_to_aspect_ratio", True))
-        pixels = Pixels(size, is_vit, crop, told.get("interpolation", "bilinear"), *scaling)
-        values = {"pixels": pixels, "pooling": "cls" if is_vit else "mean"}
+        scale = _by_channel(_plain(files, told.get("scale") or 1))
+        offset = _by_channel(_plain(files, told.get("offset") or 0))
+        is_vit = backbone == "ViTBackbone"
+        crop = float(told.get("crop_to_aspect_ratio", True))
+        values["pixels"] = Pixels(size, is_vit, crop, told.get("interpolation", "bilinear"), scale, offset)
+        if is_vit:
+            values["pooling"] = "cls"
     files.require("model.weights.h5")
-    described = {"layout": "keras", "backbone": backbone, "config": config}
-    return described | values | {"weight_files": ["model.weights.h5"]}
+    return values
+
+
+def _by_channel(value: Any) -> list[float]:
+    if isinstance(value, list):
+        return value
+    return [value] * 3
 
 
 def _plain(files: PresetFiles, value: Any) -> Any:
-    """Keras would import whatever a saved object names, so only numbers, texts and lists get through."""
+    """Let only numbers, texts and lists through, as Keras would import whatever a saved object names."""
     if isinstance(value, dict) and value.get("class_name") == "__tuple__":
         value = value["config"]["value"]
     if isinstance(value, dict):
         raise UserError(f"{files.name} names an object to build in its settings, and its code is never run.")
-    return [_plain(files, item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_plain(files, item) for item in value]
+    return value
 
 
 def _safetensors(files: PresetFiles) -> list[str]:
@@ -193,9 +219,13 @@ def _safetensors(files: PresetFiles) -> list[str]:
     return parts
 
 
-def _scaling(mean: list[float], deviation: list[float], factor: float) -> tuple[list[float], list[float]]:
-    return [factor / each for each in deviation], [-m / d for m, d in zip(mean, deviation, strict=True)]
+def _scaling(means: list[float], deviations: list[float], factor: float) -> tuple[list[float], list[float]]:
+    scale = [factor / deviation for deviation in deviations]
+    offset = [-mean / deviation for mean, deviation in zip(means, deviations, strict=True)]
+    return scale, offset
 
 
 def _unsupported(files: PresetFiles, what: str, supported: str = "") -> UserError:
-    return UserError(f"{files.name} has {what}, which is not supported{'; ' * bool(supported)}{supported}.")
+    if supported:
+        supported = f"; {supported}"
+    return UserError(f"{files.name} has {what}, which is not supported{supported}.")

@@ -13,8 +13,11 @@ POOLINGS = ("mean", "cls", "max")
 
 @dataclass(frozen=True)
 class Pixels:
-    """An image's short side is resized to `size / crop` and its middle is taken, or with a `crop` of 0 the
-    whole is squeezed. The encoder then gets each byte times `scale` plus `offset`."""
+    """How an image is made fit for the encoder.
+
+    Its short side is resized to `size / crop` and its middle is taken, or with a `crop` of 0 the whole is
+    squeezed. The encoder then gets each byte times `scale` plus `offset`.
+    """
 
     size: int
     is_fixed: bool  # whether the encoder takes no other size
@@ -26,8 +29,13 @@ class Pixels:
 
 @dataclass(frozen=True)
 class Preset:
-    """`config` is the publisher's, in the `layout` of transformers, timm or keras. `backbone` names the
-    class of keras-hub. An encoder has either `pixels` or a `tokenizer`."""
+    """A pretrained encoder, which has either `pixels` or a `tokenizer`.
+
+    Attributes:
+        layout: One of transformers, timm and keras.
+        backbone: The name of keras-hub's class.
+        config: The publisher's settings, in that layout.
+    """
 
     name: str
     revision: str | None
@@ -48,26 +56,31 @@ class Preset:
 
     @property
     def digest(self) -> str:
-        """Equal for presets whose files have the same bytes."""
+        """A hash that is equal for presets whose files have the same bytes."""
         return digest_of(self.hashes)
 
     def token_limit(self, asked: int | None, texts: int) -> int:
-        """The most tokens for each of this many texts in a row."""
-        return min(asked or self.length, self.positions // (texts if self.joins_texts else 1))
+        """Return the most tokens for each of this many texts in a row."""
+        positions = self.positions
+        if self.joins_texts:
+            positions //= texts
+        return min(asked or self.length, positions)
 
     def as_json(self) -> dict[str, Any]:
-        """Without the tokenizer's file."""
+        """Return the preset as plain values, without the tokenizer's file."""
         values = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
-        tokenizer = self.tokenizer and dataclasses.asdict(self.tokenizer)
-        return values | {
-            "pixels": self.pixels and dataclasses.asdict(self.pixels),
-            "tokenizer": tokenizer and {name: value for name, value in tokenizer.items() if name != "model"},
-        }
+        if self.pixels:
+            values["pixels"] = dataclasses.asdict(self.pixels)
+        if self.tokenizer:
+            values["tokenizer"] = dataclasses.asdict(self.tokenizer)
+            del values["tokenizer"]["model"]
+        return values
 
     @classmethod
     def from_json(cls, values: Mapping[str, Any], tokenizer_file: bytes = b"") -> Self:
-        parts = {
-            "pixels": values["pixels"] and Pixels(**values["pixels"]),
-            "tokenizer": values["tokenizer"] and PresetTokenizer(tokenizer_file, **values["tokenizer"]),
-        }
-        return cls(**{**values, **parts})
+        values = dict(values)
+        if values["pixels"]:
+            values["pixels"] = Pixels(**values["pixels"])
+        if values["tokenizer"]:
+            values["tokenizer"] = PresetTokenizer(tokenizer_file, **values["tokenizer"])
+        return cls(**values)

@@ -23,8 +23,11 @@ _TEXTS_AT_ONCE = 4096
 
 @dataclass(frozen=True)
 class PresetTokenizer:
-    """`opening` and `closing` stand around each text. Where two texts are joined, the second starts with
-    `joint` instead, or with nothing if that is 0, and is of the segment `second_segment`."""
+    """A tokenizer's file, and the tokens that it puts around texts.
+
+    `opening` and `closing` stand around each text. Where two texts are joined, the second starts with
+    `joint` instead, or with nothing if that is 0, and is of the segment `second_segment`.
+    """
 
     model: bytes = field(repr=False)
     tokens: int
@@ -41,7 +44,9 @@ class PresetTokenizer:
 
     @property
     def size(self) -> int:
-        return 1 + self.tokens * (1 + self.marks_words)
+        if self.marks_words:
+            return 1 + 2 * self.tokens
+        return 1 + self.tokens
 
     @cached_property
     def word_starts(self) -> np.ndarray:
@@ -49,9 +54,11 @@ class PresetTokenizer:
         return np.arange(self.size) > self.tokens
 
     def encode(self, text: pa.Array) -> Ragged:
-        """Each text without `opening` and `closing`. With `marks_words` each is one word."""
-        text = pc.utf8_lower(text) if self.lowercases else text
-        values, lengths = [np.zeros(0, np.int32)], [np.zeros(0, np.int64)]
+        """Encode each text without `opening` and `closing`. With `marks_words` each is one word."""
+        if self.lowercases:
+            text = pc.utf8_lower(text)
+        values = [np.zeros(0, np.int32)]
+        lengths = [np.zeros(0, np.int64)]
         for start in range(0, len(text), _TEXTS_AT_ONCE):
             texts = text[start : start + _TEXTS_AT_ONCE].to_pylist()
             if self.marks_words and self.needs_space:
@@ -67,23 +74,23 @@ class PresetTokenizer:
         return ids
 
     def framed(self, ids: Ragged) -> Ragged:
-        """Each row between `opening` and `closing`."""
+        """Put each row between `opening` and `closing`."""
         places = np.stack([ids.offsets[:-1], ids.offsets[1:]], axis=1).ravel()
         values = np.insert(ids.values, places, np.tile([self.opening, self.closing], len(ids)))
         return Ragged(values, ids.offsets + 2 * np.arange(len(ids) + 1))
 
     def own_ids(self, ids: np.ndarray) -> np.ndarray:
-        """The publisher's numbers for ids that are not padding."""
+        """Return the publisher's numbers for ids that are not padding."""
         return (ids.astype(np.int64) - 1) % self.tokens
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
-        ids = (np.asarray(row) for row in rows)
+        ids = map(np.asarray, rows)
         return [compiled(self.model).decode(self.own_ids(row[row > 0]).tolist()) for row in ids]
 
 
 @lru_cache(maxsize=1)
 def compiled(model: bytes) -> Any:
-    """Without the padding and the truncation that a tokenizer's file may ask for."""
+    """Compile a tokenizer, without the padding and the truncation that its file may ask for."""
     require_libraries("tokenizers")
     import tokenizers
 
@@ -93,7 +100,7 @@ def compiled(model: bytes) -> Any:
 
 
 def release_tokenizer() -> None:
-    """A large vocabulary takes hundreds of megabytes when compiled, and training does not use it."""
+    """Free the compiled tokenizer, which may take hundreds of megabytes. Training does not use it."""
     if compiled.cache_info().currsize:
         compiled.cache_clear()
         trim_heap()

@@ -20,7 +20,7 @@ _BERT_SETTINGS = {
 
 
 def transformers_tokenizer(files: PresetFiles, tokens: int, lowercases: bool) -> PresetTokenizer:
-    """`tokens` is the number of the encoder's embeddings."""
+    """Read the tokenizer of a preset whose encoder has this many `tokens` in its embeddings."""
     settings = files.settings("tokenizer_config.json")
     told = {ours: settings[theirs] for ours, theirs in _BERT_SETTINGS.items() if theirs in settings}
     kind = settings.get("tokenizer_class") or "BertTokenizer"
@@ -40,7 +40,8 @@ def transformers_tokenizer(files: PresetFiles, tokens: int, lowercases: bool) ->
 
 def keras_tokenizer(files: PresetFiles, tokens: int) -> PresetTokenizer:
     saved = files.settings("tokenizer.json", required=True)
-    settings, kind = saved.get("config", {}), saved.get("class_name")
+    settings = saved.get("config", {})
+    kind = saved.get("class_name")
     if kind in ("BertTokenizer", "DistilBertTokenizer"):
         told = {name: bool(settings.get(name)) for name in ("lowercase", "strip_accents")}
         model = _word_pieces(files.require(f"{_ASSETS}/vocabulary.txt"), **told)
@@ -53,13 +54,14 @@ def keras_tokenizer(files: PresetFiles, tokens: int) -> PresetTokenizer:
 
 
 def _described(name: str, model: bytes, tokens: int, lowercases: bool) -> PresetTokenizer:
-    """What a tokenizer puts around texts is read from its answers, as its file can say that in many ways."""
+    """Learn what a tokenizer puts around texts from its answers, as its file can say that in many ways."""
     try:
         tokenizer = compiled(model)
         a, b, spaced, both = (
             tokenizer.encode(text, add_special_tokens=False).ids for text in ("a", "b", " b", "a b")
         )
-        one, two = tokenizer.encode("a").ids, tokenizer.encode(("a", "b"))
+        one = tokenizer.encode("a").ids
+        two = tokenizer.encode(("a", "b"))
     except ValueError as error:
         raise UserError(f"The tokenizer of {name} cannot be read: {error}") from None
     joint = two.ids[len(one) : -len(b) - 1]
@@ -91,7 +93,7 @@ def _word_pieces(vocabulary: Path, **told: Any) -> bytes:
         raise UserError(f"{vocabulary} is no vocabulary of BERT's: one token a line, with [CLS] and [SEP].")
     usual = {"clean_text": True, "handle_chinese_chars": True, "strip_accents": None, "lowercase": True}
     pieces = {"unk_token": "[UNK]", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
-    ends = {end: [token, ids[token]] for end, token in (("cls", "[CLS]"), ("sep", "[SEP]"))}
+    ends = {"cls": ["[CLS]", ids["[CLS]"]], "sep": ["[SEP]", ids["[SEP]"]]}
     return _as_bytes(
         {
             "added_tokens": _specials(ids, _BERT_SPECIALS),
@@ -105,9 +107,11 @@ def _word_pieces(vocabulary: Path, **told: Any) -> bytes:
 
 
 def _byte_pairs(ids: dict[str, int], merges: Path) -> bytes:
-    pairs = [line for line in merges.read_text("utf-8").split("\n") if line and line[:9] != "#version:"]
+    pairs = [
+        line for line in merges.read_text("utf-8").split("\n") if line and not line.startswith("#version:")
+    ]
     flags = {"add_prefix_space": False, "trim_offsets": True}
-    ends = {end: [token, ids.get(token, 0)] for end, token in (("cls", "<s>"), ("sep", "</s>"))}
+    ends = {"cls": ["<s>", ids.get("<s>", 0)], "sep": ["</s>", ids.get("</s>", 0)]}
     return _as_bytes(
         {
             "added_tokens": _specials(ids, ("<s>", "<pad>", "</s>", "<mask>")),
