@@ -45,7 +45,7 @@ def refuse_newer_format(what: object, found: int, known: int) -> None:
 
 
 def is_disk_full(error: BaseException) -> bool:
-    """Whether a write failed for want of room: on the disk, in a quota, or under a limit on a file's size."""
+    """Return whether a write failed for want of room: on the disk, in a quota, or under a limit on size."""
     return disk_full_error(error) is not None
 
 
@@ -72,42 +72,42 @@ def causes_of(error: BaseException) -> list[Exception]:
 
 
 def is_forbidden(error: BaseException) -> bool:
-    """Whether a file could not be used because its disk is read-only, or for want of permission."""
+    """Return whether a file could not be used because its disk is read-only, or for want of permission."""
     is_refusal = isinstance(error, OSError) and error.errno in (errno.EROFS, errno.EACCES, errno.EPERM)
     return is_refusal and getattr(error, "filename", None) is not None
 
 
 @contextlib.contextmanager
 def writing_to(place: object, fix: str) -> Iterator[None]:
-    """For a place that the user chose. A full disk is no mistake of theirs, and passes through."""
+    """Explain a failure to write at a place that the user chose. A full disk is no mistake, and passes."""
     try:
         yield
     except OSError as error:
         if is_disk_full(error):
             raise
-        # This is how `mkdir` reports a file among the parents.
-        cause = f"{error.filename} is not a folder" if error.errno == errno.EEXIST else error.strerror
+        cause = error.strerror
+        if error.errno == errno.EEXIST:  # this is how `mkdir` reports a file among the parents
+            cause = f"{error.filename} is not a folder"
         raise UserError(f"Cannot write {place}: {cause or error}.\n{fix}") from None
 
 
 def did_you_mean(name: str, valid: Iterable[str]) -> str:
-    """A sentence that names the nearest valid name, or lists the valid ones when none is near."""
+    """Return a sentence that names the nearest valid name, or lists the valid ones when none is near."""
     by_folded = {choice.casefold(): choice for choice in sorted(valid)}
     folded = name.casefold()
-    alike = difflib.get_close_matches(folded, by_folded, n=10)
-    nearest = [choice for choice in alike if not _shares_only_a_section(folded, choice)]
-    if nearest:
-        return f"Did you mean {by_folded[nearest[0]]}?"
+    for choice in difflib.get_close_matches(folded, by_folded, n=10):
+        if not _shares_only_a_section(folded, choice):
+            return f"Did you mean {by_folded[choice]}?"
     choices = list(by_folded.values())
     if not choices:
         return ""
-    return f"Choose from: {', '.join(choices[:20])}{', ...' if len(choices) > 20 else '.'}"
+    end = ", ..." if len(choices) > 20 else "."
+    return f"Choose from: {', '.join(choices[:20])}{end}"
 
 
 def _shares_only_a_section(first: str, second: str) -> bool:
-    """A long common start makes `optimizer.lr` look like `optimizer.clipnorm`."""
-    (section, leaf), (other_section, other_leaf) = (
-        name.replace("/", ".").rpartition(".")[::2] for name in (first, second)
-    )
+    """Return whether only a common start makes two keys alike, as `optimizer.lr` and `optimizer.clipnorm`."""
+    section, _, leaf = first.replace("/", ".").rpartition(".")
+    other_section, _, other_leaf = second.replace("/", ".").rpartition(".")
     is_near = other_leaf.startswith(leaf) or difflib.get_close_matches(leaf, [other_leaf])
     return section == other_section and not is_near

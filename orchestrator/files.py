@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from orchestrator.errors import refuse_newer_format as refuse_newer_format
+from orchestrator.errors import refuse_newer_format
 from orchestrator.mounts import link_folder
 
 UNFINISHED_SUFFIX = ".unfinished"
 
 
 def workspace() -> Path:
-    """Where this working folder keeps its run folders, sweeps and caches."""
+    """Return where this working folder keeps its run folders, sweeps and caches."""
     return Path.cwd() / ".orchestrator"
 
 
@@ -38,13 +38,13 @@ def remove_tree(folder: Path) -> None:
 
 
 def unfinished_name(path: Path) -> Path:
-    """A unique sibling of `path` to write to before renaming."""
+    """Return a unique sibling of `path` to write to before renaming."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{UNFINISHED_SUFFIX}")
 
 
 @contextlib.contextmanager
 def whole_file(path: Path) -> Iterator[Path]:
-    """Yields a name to write to. That file takes the place of `path` once the block has ended."""
+    """Yield a name to write to. That file takes the place of `path` once the block has ended."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = unfinished_name(path)
     try:
@@ -55,8 +55,10 @@ def whole_file(path: Path) -> Iterator[Path]:
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    if isinstance(content, str):
+        content = content.encode()
     with whole_file(path) as unfinished, unfinished.open("wb") as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
 
@@ -72,7 +74,7 @@ def link_or_copy(source: Path, path: Path) -> None:
 
 @contextlib.contextmanager
 def whole_folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder, which takes the place of `path` once the block has filled it."""
+    """Yield an empty folder, which takes the place of `path` once the block has filled it."""
     unfinished = unfinished_name(path)
     unfinished.mkdir(parents=True)
     try:

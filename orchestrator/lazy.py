@@ -6,7 +6,7 @@ from typing import Any
 
 
 def lazy_exports(package: str, homes: dict[str, str]) -> Callable[[str], Any]:
-    """A module `__getattr__` that finds each name in its module, given relative to `package`."""
+    """Return a module `__getattr__` that finds each name in its module, given relative to `package`."""
 
     def find(name: str) -> Any:
         if name not in homes:

@@ -12,8 +12,7 @@ from typing import Any
 from orchestrator.credentials import detection
 from orchestrator.credentials.arguments import map_values
 from orchestrator.credentials.connection_strings import ODD_USER_INFO
-from orchestrator.credentials.detection import HIDDEN as HIDDEN
-from orchestrator.credentials.detection import VARIABLE_REFERENCE
+from orchestrator.credentials.detection import HIDDEN, VARIABLE_REFERENCE
 
 HASHED_SECRET = "<secret>"
 ARGUMENTS = "arguments"  # the last part of the key that holds a script's command line
@@ -48,14 +47,16 @@ _EARLIER_KEY = re.compile(r"(?i)password|passwd|secret|(api|access)_?key|^((api|
 
 
 def text_redactor(marks_users: bool = False) -> Callable[[str], str]:
-    """`redact` for many strings: it reads the environment once."""
+    """Return a function that redacts a string. It reads the environment once, so it suits many."""
     variables = detection.environment_secrets()
     longest_first = sorted(variables, key=len, reverse=True)
     remembered = detection.remembered()
 
     def in_place_of_user(found: re.Match[str]) -> str:
         is_credential = ":" in found[0] or HIDDEN in found[0] or detection.looks_generated(found[0][:-1])
-        return f"{HIDDEN}@" if marks_users and is_credential else ""
+        if marks_users and is_credential:
+            return f"{HIDDEN}@"
+        return ""
 
     def redact_text(text: str) -> str:
         for secret in longest_first:
@@ -103,9 +104,13 @@ def map_texts(value: Any, change: Callable[[str, str], str], name: str = "") -> 
         return {key: map_texts(item, change, str(key)) for key, item in value.items()}
     if isinstance(value, list) or type(value) is tuple:
         items = [map_texts(item, change, held_as) for held_as, item in detection.named_items(name, value)]
-        return items if isinstance(value, list) else tuple(items)
+        if isinstance(value, list):
+            return items
+        return tuple(items)
     if isinstance(value, str):
-        return map_values(value, change) if name.rpartition(".")[2] == ARGUMENTS else change(name, value)
+        if name.rpartition(".")[2] == ARGUMENTS:
+            return map_values(value, change)
+        return change(name, value)
     is_pin = type(value) is int and value > 999 and re.search("(?i)pass", name)
     if is_pin and detection.is_named_secret(name, str(value)):
         return change(name, str(value))
@@ -163,7 +168,7 @@ def needs_its_password(key: str) -> bool:
 
 
 def override_without_secrets(override: str, marks_users: bool = False) -> str:
-    """`redact` for `key=value` as typed, also within a value such as `{api_key:abc}`."""
+    """Redact `key=value` as typed, also within a value such as `{api_key:abc}`."""
     key, equals, value = override.partition("=")
     if not equals or "://" in key:
         return str(redact(override))
@@ -171,7 +176,7 @@ def override_without_secrets(override: str, marks_users: bool = False) -> str:
 
 
 def value_without_secrets(key: str, value: str, marks_users: bool = False) -> str:
-    """`redact` for the text that an override gives to a dotted key."""
+    """Redact the text that an override gives to a dotted key."""
     quoted = re.fullmatch(r"""(['"])((?:\\.|(?!\1).)*)\1""", value, re.DOTALL)
     if pair := _TWO_ITEMS.fullmatch(value):
         user = pair[1].strip("'\"")
@@ -193,18 +198,24 @@ def value_without_secrets(key: str, value: str, marks_users: bool = False) -> st
 
 def _redacted_pair(pair: re.Match[str]) -> str:
     is_hidden = redact(pair[2].strip("'\""), pair[1]) == HIDDEN
-    return f"{pair[1]}:{HIDDEN}" if is_hidden else pair[0]
+    if is_hidden:
+        return f"{pair[1]}:{HIDDEN}"
+    return pair[0]
 
 
 def holds_hidden(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(holds_hidden, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return any(map(holds_hidden, value))
     return isinstance(value, str) and bool(_HIDDEN_PART.search(value))
 
 
 def with_environment(value: Any) -> Any:
-    """Put back the secrets that `redact` left as references. An address never gets one: a config
-    from a shared server could otherwise send it anywhere."""
+    """Put back the secrets that `redact` left as references.
+
+    An address never gets one: a config from a shared server could otherwise send it anywhere.
+    """
     return map_texts(value, _from_environment)
 
 

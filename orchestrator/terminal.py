@@ -31,19 +31,24 @@ def terminal_width() -> int:
 
 
 def count(amount: int, one: str, several: str | None = None) -> str:
-    return f"{amount:,} {one if amount == 1 else several or one + 's'}"
+    if amount == 1:
+        return f"{amount:,} {one}"
+    return f"{amount:,} {several or one + 's'}"
 
 
 def listed(items: Sequence[str], most: int, separator: str = ", ") -> str:
-    return separator.join([*items[:most], "..."] if len(items) > most else items)
+    if len(items) > most:
+        items = [*items[:most], "..."]
+    return separator.join(items)
 
 
 def score_text(value: float, mean: float | None = None) -> str:
-    """A loss or a score, wherever one is shown. A spread gets the digits of its `mean`."""
+    """Format a loss or a score, wherever one is shown. A spread gets the digits of its `mean`."""
     size = abs(value if mean is None else mean)
     if size and not 1e-3 <= size < 1e7:
         return f"{value:.2e}"
-    return f"{value:.{max(3 - math.floor(math.log10(max(size, 0.1))), 0)}f}"
+    decimals = max(3 - math.floor(math.log10(max(size, 0.1))), 0)
+    return f"{value:.{decimals}f}"
 
 
 def duration(seconds: float) -> str:
@@ -59,11 +64,13 @@ def duration(seconds: float) -> str:
 
 
 def byte_size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+    if size < 1000:
+        return f"{size:.0f} B"
+    for unit in ("kB", "MB", "GB"):
         size /= 1000
-    return f"{size:.1f} TB"
+        if size < 1000:
+            return f"{size:.1f} {unit}"
+    return f"{size / 1000:.1f} TB"
 
 
 def use_utf8() -> None:

@@ -11,12 +11,12 @@ PATH = "path"
 
 
 def incidental(default: Any) -> Any:
-    """A field outside a run's identity: a label, a placement or an interval. It may change on resume."""
+    """Declare a field outside a run's identity, such as a label or an interval. It may change on resume."""
     return dataclasses.field(default=default, metadata={INCIDENTAL: True})
 
 
 def path_field() -> Any:
-    """A path or an address. It is taken as typed, `~` is expanded, and it is outside a run's identity."""
+    """Declare a path or an address. It is taken as typed, `~` is expanded, and it is outside the identity."""
     return dataclasses.field(default=None, metadata={INCIDENTAL: True, PATH: True})
 
 
@@ -29,6 +29,10 @@ def require_at_least(key: str, value: float | None, lowest: float) -> None:
     require(value is None or value >= lowest, key, value, f"at least {lowest}")
 
 
-def require_choice(key: str, value: str, choices: Collection[str]) -> None:
-    if value not in choices:
+def require_positive(key: str, value: float | None) -> None:
+    require(value is None or value > 0, key, value, "above 0")
+
+
+def require_choice(key: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
         raise UserError(f"{key}={value} is not a known value. {did_you_mean(value, choices)}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import yaml
+from hydra.core.override_parser.types import Override
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
@@ -46,26 +47,26 @@ _ONLY_FOR_KINDS = {
     "schedule.patience": ("plateau",),
     "search.grace": ("asha",),
     "search.reduction": ("asha",),
-    **dict.fromkeys(("search.rounds", "search.replace", "search.factor"), ("pbt",)),
+    "search.rounds": ("pbt",),
+    "search.replace": ("pbt",),
+    "search.factor": ("pbt",),
 }
+_USUAL_OPEN_KEYS = ("optimizer.learning_rate", "model.dropout", "model._target_", "task.loss")
 
 
 def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
-    if _names_a_script(overrides):
+    if "script.path" in syntax.keys_of(overrides):
         return _with_script_overrides(as_dict(Config()), overrides)
     app, composed = _compose(overrides, config_dir)
     choices = dict(composed.hydra.runtime.choices)
     with hydra_errors():
-        values: Any = OmegaConf.to_container(
-            OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]),
-            resolve=True,
-            throw_on_missing=True,
-        )
+        ours = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+        values: Any = OmegaConf.to_container(ours, resolve=True, throw_on_missing=True)
     if "experiment" in values:
         raise UserError(
             f"experiment/{choices.get('experiment')}.yaml must start with the line: # @package _global_"
         )
-    typed = {syntax.key_of(text) for text in overrides}
+    typed = syntax.keys_of(overrides)
     refuse_contradictions(overrides, config_dir)
     in_user_files = user_file_keys(app, overrides, config_dir)
     check_hydra_keys(typed | in_user_files)
@@ -86,7 +87,7 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
 
 
 def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
-    """A run's stored config with overrides on top. A group override replaces that whole section."""
+    """Return a run's stored config with overrides on top. A group override replaces that whole section."""
     values = as_dict(from_dict(stored))
     if values["script"]["path"]:
         return _with_script_overrides(values, overrides)
@@ -97,24 +98,21 @@ def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir
             raise UserError("A stored run keeps its experiment. Override single keys, or start a new run.")
         if key in known_groups:
             values[key] = as_dict(compose([text], config_dir))[key]
-            continue
-        if key.startswith(("hydra.", "hydra/")):
+        elif key.startswith(("hydra.", "hydra/")):
             check_hydra_keys([key])
-            continue
-        _check_key(text, config_dir)
-        override = syntax.parse(text, multirun=False)
-        _refuse_sweep(override)
-        _apply(override, key, values)
+        else:
+            _check_key(text, config_dir)
+            _apply(_single(text), key, values)
     config = from_dict(values)
-    _refuse_unused(config, map(syntax.key_of, overrides))
+    _refuse_unused(config, syntax.keys_of(overrides))
     check_targets(config, forced={*flatten(stored), *_added_keys(overrides)})
     check_history(config)
     return config
 
 
 def sweeper_params(overrides: Sequence[str], config_dir: ConfigDir = None) -> list[str]:
-    """The experiment file's `hydra.sweeper.params`, as overrides."""
-    if _names_a_script(overrides):
+    """Return the experiment file's `hydra.sweeper.params` as overrides."""
+    if "script.path" in syntax.keys_of(overrides):
         return []
     fixed = [text for text in overrides if not syntax.parse(text).is_sweep_override()]
     with hydra_errors():
@@ -123,24 +121,22 @@ def sweeper_params(overrides: Sequence[str], config_dir: ConfigDir = None) -> li
         return [f"{key}={value}" for key, value in params.items()]
 
 
-def _names_a_script(overrides: Sequence[str]) -> bool:
-    return any(syntax.key_of(text) == "script.path" for text in overrides)
-
-
 def _with_script_overrides(values: dict[str, Any], overrides: Sequence[str]) -> Config:
-    """No file is composed: a `conf/` beside a script may be the script's own."""
+    """Apply overrides to a script's config. No file is composed, as a `conf/` may be the script's own."""
     for text in overrides:
-        key, override = syntax.key_of(text), syntax.parse(text, multirun=False)
+        key = syntax.key_of(text)
+        syntax.quoted(text)  # a word that is no override is refused as such
         if not applies_to_scripts(key):
             raise UserError(
                 f"{key} does not apply to a script, which has its own data, model and training.\n"
                 "Pass an argument with script.args.NAME=VALUE, or set a constant with script.set.NAME=VALUE."
             )
-        _refuse_sweep(override)
-        _apply(override, f"{key}.kind" if key in ("device", "search") else key, values)
+        if key in ("device", "search"):
+            key += ".kind"
+        _apply(_single(text), key, values)
     _restore_spelling(values, overrides)
     config = from_dict(values)
-    _refuse_unused(config, map(syntax.key_of, overrides))
+    _refuse_unused(config, syntax.keys_of(overrides))
     if config.script.path != FIT_CALL:
         Script(config.script).check()
     elif config.script.args or config.script.set:
@@ -160,45 +156,42 @@ def _restore_spelling(values: dict[str, Any], overrides: Sequence[str]) -> None:
         key = syntax.key_of(text)
         typed = text.partition("=")[2].strip()
         as_meant = functools.partial(script.as_meant, key, typed=typed)
-        _apply(syntax.parse(text, multirun=False), key, values, as_meant)
+        _apply(_single(text), key, values, as_meant)
 
 
 def with_model_defaults(app: Hydra, overrides: Sequence[str], config_dir: ConfigDir = None) -> list[str]:
-    """The overrides, after those that the chosen model brings."""
-    typed = {syntax.key_of(text) for text in overrides}
+    """Return the overrides, after those that the chosen model brings."""
+    typed = syntax.keys_of(overrides)
     if "model" not in typed and not user_folders(config_dir):
         return list(overrides)  # no experiment of ours chooses such a model
-    choices = group_choices(app, [syntax.quoted(text) for text in overrides])
+    choices = group_choices(app, syntax.all_quoted(overrides))
     return [*model_overrides(choices, lambda: typed | user_file_keys(app, overrides, config_dir)), *overrides]
 
 
 def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> tuple[Hydra, DictConfig]:
     for text in overrides:
-        override = syntax.parse(text, multirun=False)
-        _refuse_sweep(override)
+        _single(text)
         _check_key(text, config_dir)
     with hydra_errors(config_dir):
         app = app_for_choices(overrides, config_dir)
-        quoted = [syntax.quoted(text) for text in with_model_defaults(app, overrides, config_dir)]
+        quoted = syntax.all_quoted(with_model_defaults(app, overrides, config_dir))
         return app, app.compose_config("config", quoted, RunMode.RUN, from_shell=False)
 
 
 def _needed_by_target(values: dict[str, Any], choices: dict[str, str], chosen: set[str]) -> list[str]:
-    """Overrides for the task, the model and so on that follow from the target, but for the `chosen` keys."""
+    """Return the overrides, as of task and model, that follow from the target, but for the `chosen` keys."""
     kind = from_dict({"data": values.get("data")}).data.kind_of_target
-    needed = {
-        syntax.key_of(text): text for text in (["task=several"] if kind == SEVERAL else TARGET_KINDS[kind])
-    }
-    return [
-        text
-        for key, text in needed.items()
-        if not {key, f"{key}.{TARGET}"} & chosen
-        and (key not in _ORDINARY or choices.get(key) in _ORDINARY[key])
-    ]
+    needed = []
+    for text in {**TARGET_KINDS, SEVERAL: ("task=several",)}[kind]:
+        key = syntax.key_of(text)
+        gives_way = key not in _ORDINARY or choices.get(key) in _ORDINARY[key]
+        if gives_way and chosen.isdisjoint([key, f"{key}.{TARGET}"]):
+            needed.append(text)
+    return needed
 
 
 def _apply(
-    override: Any, key: str, values: dict[str, Any], convert: Callable[[Any], Any] = lambda value: value
+    override: Override, key: str, values: dict[str, Any], convert: Callable[[Any], Any] = lambda value: value
 ) -> None:
     *parents, leaf = key.split(".")
     section = values
@@ -223,20 +216,24 @@ def _added_keys(overrides: Sequence[str]) -> set[str]:
 
 def _refuse_unused(config: Config, keys: Iterable[str]) -> None:
     """Refuse keys that the chosen kind ignores. Pass no stored keys: they may hold older defaults."""
-    for key in sorted(_ONLY_FOR_KINDS.keys() & set(keys)):
+    for key in sorted(_ONLY_FOR_KINDS.keys() & keys):
         section, name = key.split(".")
-        settings, kinds = getattr(config, section), _ONLY_FOR_KINDS[key]
+        settings = getattr(config, section)
+        kinds = _ONLY_FOR_KINDS[key]
         value = getattr(settings, name)
         is_used = settings.kind in kinds or value == schema_keys()[key].default
         require(is_used, key, value, f"used with {section}={' or '.join(kinds)}")
 
 
-def _refuse_sweep(override: Any) -> None:
+def _single(text: str) -> Override:
+    """Parse an override, and refuse one that gives several values."""
+    override = syntax.parse(text, multirun=False)
     if override.is_sweep_override():
         raise UserError(
-            f"{override.input_line.lstrip('+')} gives several values.\n"
+            f"{str(override.input_line).lstrip('+')} gives several values.\n"
             "Add -m to try each, or put a list in brackets."
         )
+    return override
 
 
 def _check_key(text: str, config_dir: ConfigDir) -> None:
@@ -254,20 +251,17 @@ def _check_key(text: str, config_dir: ConfigDir) -> None:
             if key in OPEN_SECTIONS and re.fullmatch(r"\w+(\.\w+)+", name.removesuffix(".yaml")):
                 hint = f"For a class or a function, write {key}._target_={name}"
             raise UserError(f"There is no {key} named {name}. {hint}")
-    elif (
-        section not in (*OPEN_SECTIONS, "hydra")
-        and key.rpartition(".")[0] not in schema_keys()
-        and not re.search("[@/]", key)
-    ):
-        raise unknown_key(
-            key, [*known_groups, "optimizer.learning_rate", "model.dropout", "model._target_", "task.loss"]
-        )
+        return
+    is_hydras = section == "hydra" or re.search("[@/]", key)
+    is_open = section in OPEN_SECTIONS or key.rpartition(".")[0] in schema_keys()
+    if not is_hydras and not is_open:
+        raise unknown_key(key, [*known_groups, *_USUAL_OPEN_KEYS])
 
 
 def _drop_inherited_arguments(
     section: str, values: dict[str, Any], choice: str | None, keep: set[str]
 ) -> None:
-    """When `_target_` is swapped, the arguments that our file gave the old class do not go to the new one."""
+    """Keep the arguments that our file gave its class from going to another `_target_`."""
     packaged_file = PACKAGED_CONF / section / f"{choice}.yaml"
     if not packaged_file.is_file() or not isinstance(values.get(section), dict):
         return

@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,10 @@ from orchestrator.config.checks import incidental, path_field, require, require_
 COLUMN_KINDS = ("number", "category", "date", "text", "vector", "tokens", "image", "array", "ignore")
 # What each kind of target sets in an ordinary experiment, unless the user has chosen otherwise.
 TARGET_KINDS: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("class", "number", "text", "none"), ()),
+    "class": (),
+    "number": (),
+    "text": (),
+    "none": (),
     "labels": ("task=labels",),
     "tags": ("task=tags", "model=tagger", "data.max_tokens=1024"),
     "mask": ("task=mask", "model=unet", "data.input_kind=image"),
@@ -21,7 +25,38 @@ TARGET_KINDS: dict[str, tuple[str, ...]] = {
 SEVERAL = "several"
 _USUAL_TOKENS = 128
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|"}
-_CHECKSUM = re.compile(r"(?i)(sha256:)?[0-9a-f]{64}|md5:[0-9a-f]{32}")
+_LOWEST = {
+    "negatives": 0,
+    "hard_negatives": 0,
+    "limit": 1,
+    "image_size": 1,
+    "max_tokens": 1,
+    "split_seed": 0,
+    "folds": 2,
+    "vocabulary_size": 300,
+}
+
+
+def _is_encoding(name: str) -> bool:
+    try:
+        return isinstance(codecs.decode(b"", name), str)
+    except (LookupError, TypeError, ValueError):
+        return False
+
+
+# For each key that holds free text, a test of it and that test in words.
+_TEXT_RULES: dict[str, tuple[Callable[[str], Any], str]] = {
+    "delimiter": (
+        re.compile(r"[^\r\n]+").fullmatch,
+        f"the characters between fields, or one of {', '.join(DELIMITERS)}, space",
+    ),
+    "comment": (str.strip, "a mark such as #, or none"),
+    "checksum": (
+        re.compile(r"(?i)(sha256:)?[0-9a-f]{64}|md5:[0-9a-f]{32}").fullmatch,
+        "a SHA-256 digest in hexadecimal, or md5:DIGEST",
+    ),
+    "encoding": (_is_encoding, "an encoding such as cp949"),
+}
 
 
 @dataclass
@@ -79,39 +114,23 @@ class DataSettings:
         self._check_target()
         self._check_source()
         require_choice("data.on_bad_row", self.on_bad_row, ("stop", "skip"))
-        require_at_least("data.negatives", self.negatives, 0)
-        require_at_least("data.hard_negatives", self.hard_negatives, 0)
-        require_at_least("data.limit", self.limit, 1)
-        require_at_least("data.image_size", self.image_size, 1)
-        require_at_least("data.max_tokens", self.max_tokens, 1)
-        require_at_least("data.split_seed", self.split_seed, 0)
-        require_at_least("data.folds", self.folds, 2)
+        for key, lowest in _LOWEST.items():
+            require_at_least(f"data.{key}", getattr(self, key), lowest)
         is_a_fold = self.fold is None or 0 <= self.fold < (self.folds or 0)
         require(is_a_fold, "data.fold", self.fold, "at least 0 and under data.folds")
         if self.split_by is not None:
             is_alone = self.folds is None and self.group is None
             require(is_alone, "data.split_by", self.split_by, "used without data.folds and data.group")
             require(fraction > 0, "data.validation_fraction", fraction, "above 0 with data.split_by")
-        require_at_least("data.vocabulary_size", self.vocabulary_size, 300)
         require(self.inputs != [], "data.inputs", self.inputs, "a list of at least one column")
-        has_own_code = bool(self.transform or self.source_function)
-        needs_code = "left out where there is no data.source or data.transform of your own"
-        require(self.reads is None or has_own_code, "data.reads", self.reads, needs_code)
-        if self.input_kind is not None:
-            require_choice("data.input_kind", self.input_kind, COLUMN_KINDS[:-1])
-        if self.decimal is not None:
-            require_choice("data.decimal", self.decimal, ("point", "comma"))
-        if self.delimiter is not None:
-            holds = re.fullmatch(r"[^\r\n]+", self.delimiter) is not None
-            allowed = f"the characters between fields, or one of {', '.join(DELIMITERS)}, space"
-            require(holds, "data.delimiter", self.delimiter, allowed)
-        if self.comment is not None:
-            require(bool(self.comment.strip()), "data.comment", self.comment, "a mark such as #, or none")
-        if self.checksum is not None:
-            holds = _CHECKSUM.fullmatch(self.checksum) is not None
-            require(holds, "data.checksum", self.checksum, "a SHA-256 digest in hexadecimal, or md5:DIGEST")
-        if self.encoding is not None:
-            require(_is_encoding(self.encoding), "data.encoding", self.encoding, "an encoding such as cp949")
+        if not self.transform and not self.source_function:
+            rule = "left out where there is no data.source or data.transform of your own"
+            require(self.reads is None, "data.reads", self.reads, rule)
+        require_choice("data.input_kind", self.input_kind, COLUMN_KINDS[:-1])
+        require_choice("data.decimal", self.decimal, ("point", "comma"))
+        for key, (is_valid, rule) in _TEXT_RULES.items():
+            text = getattr(self, key)
+            require(text is None or bool(is_valid(text)), f"data.{key}", text, rule)
         for entry in self.kinds or ():
             require(":" in entry, "data.kinds", self.kinds, "a list of COLUMN:KIND, such as [zip:category]")
         for kind in self.kind_by_column().values():
@@ -120,7 +139,9 @@ class DataSettings:
     @property
     def targets(self) -> list[str]:
         """The columns that `target` names."""
-        return self.target if isinstance(self.target, list) else list(filter(None, [self.target]))
+        if isinstance(self.target, list):
+            return self.target
+        return list(filter(None, [self.target]))
 
     @property
     def token_limit(self) -> int:
@@ -130,46 +151,46 @@ class DataSettings:
     @property
     def kind_of_target(self) -> str:
         """`target_kind`, or "several" for a list of classes and numbers."""
-        return SEVERAL if self.targets[1:] and self.target_kind in ("class", "number") else self.target_kind
+        if len(self.targets) > 1 and self.target_kind in ("class", "number"):
+            return SEVERAL
+        return self.target_kind
 
     @property
     def source_function(self) -> str | None:
         """The dotted name of the user's own source, if there is one."""
         name = self.source["_target_"] if isinstance(self.source, dict) else self.source
-        return name if name and "." in name else None
+        if name and "." in name:
+            return name
+        return None
 
     @property
     def source_arguments(self) -> dict[str, Any]:
-        given = self.source if isinstance(self.source, dict) else {}
-        return {name: value for name, value in given.items() if name != "_target_"}
+        if not isinstance(self.source, dict):
+            return {}
+        return {name: value for name, value in self.source.items() if name != "_target_"}
 
     def _check_target(self) -> None:
         if isinstance(self.target, list):
             names = self.target
             require(0 < len(names) == len(set(names)), "data.target", names, "a column, or different ones")
-            self.target = names if names[1:] else names[0]
+            if len(names) == 1:
+                self.target = names[0]
 
     def _check_source(self) -> None:
-        source, form = (
-            self.source,
-            "a name, or a function with its arguments, as {_target_:mine.load,size:24}",
-        )
+        source = self.source
+        form = "a name, or a function with its arguments, as {_target_:mine.load,size:24}"
         if isinstance(source, dict):
             require("." in str(source.get("_target_")), "data.source", source, form)
-            self.source = source if source.keys() - {"_target_"} else source["_target_"]
+            if not self.source_arguments:
+                self.source = source["_target_"]
         elif source:
             require(source[0] != "{", "data.source", source, f"{form}, with any other text in quotes")
 
     def tokenizer_file(self) -> Path | None:
-        return Path(os.path.expanduser(self.tokenizer)) if self.tokenizer else None
+        if self.tokenizer:
+            return Path(os.path.expanduser(self.tokenizer))
+        return None
 
     def kind_by_column(self) -> dict[str, str]:
         entries = (entry.rpartition(":") for entry in self.kinds or ())
         return {name: kind.strip() for name, _, kind in entries}
-
-
-def _is_encoding(name: str) -> bool:
-    try:
-        return isinstance(codecs.decode(b"", name), str)
-    except (LookupError, TypeError, ValueError):
-        return False

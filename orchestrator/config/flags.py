@@ -2,7 +2,7 @@
 
 import decimal
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ class Passing:
     is_negated: bool = False
 
     def holds(self, received: Any) -> bool:
-        """Whether a parsed value is the wanted one. A conversion of the script's own is taken on trust."""
+        """Return whether a parsed value is the wanted one. The script's own conversion is taken on trust."""
         flag = self.flag
         if flag.is_custom and flag.kind == "switch" and (self.words or not isinstance(received, bool)):
             return True
@@ -38,16 +38,16 @@ class Passing:
         if flag.kind == "switch":
             return _is_same(received, self.wanted)
         if not self.words:
-            return _is_same(received, self.wanted) or not list(_leaves(received))
+            return _is_same(received, self.wanted) or not _leaves(received)
         if flag.value_type is None:
             are_truth_values = isinstance(received, bool) and isinstance(self.wanted, bool)
             return not are_truth_values or received == self.wanted
         if flag.value_type is str and self.wanted is False and isinstance(flag.default, bool):
             return False  # any text counts as true
-        wanted = list(_leaves(self.wanted))
+        wanted = _leaves(self.wanted)
         if not flag.takes_several and not flag.repeats:
             wanted = [self.wanted]
-        found = list(_leaves(received))
+        found = _leaves(received)
         if len(wanted) != len(found):
             return False
         return all(_is_read_as(flag, one, other) for one, other in zip(wanted, found, strict=True))
@@ -91,7 +91,7 @@ def passing_of(name: str, value: Any, flags: Sequence[Flag]) -> Passing | None:
 
 
 def _names_the_switch(name: str, value: Any, switch: Flag) -> bool:
-    """Whether the value says if the switch is given, rather than what the script is to get."""
+    """Return whether the value says if the switch is given, rather than what the script is to get."""
     if not is_same_name(name, switch.dest):
         return True
     is_spelt_so = any(is_same_name(name, spelling) for spelling in switch.spellings)
@@ -133,10 +133,10 @@ def _value_words(name: str, value: Any, flag: Flag) -> list[str]:
     if not isinstance(value, list):
         return _occurrence(flag, [value])
     if flag.separator:
-        return _occurrence(flag, [flag.separator.join(str(item) for item in value)])
+        return _occurrence(flag, [flag.separator.join(map(str, value))])
     is_nested = any(isinstance(item, list) for item in value)
     if flag.repeats and (is_nested or not flag.takes_several):
-        return [word for item in value for word in _occurrence(flag, list(_leaves(item)))]
+        return [word for item in value for word in _occurrence(flag, _leaves(item))]
     if flag.takes_several:
         return _occurrence(flag, value)
     return _occurrence(flag, [value])
@@ -167,8 +167,13 @@ def _text(flag: Flag, value: Any) -> str:
     return str(value)
 
 
+def long_spelling(spellings: Sequence[str]) -> str:
+    """Return the first spelling with two dashes, or else the first."""
+    return next((spelling for spelling in spellings if spelling.startswith("--")), spellings[0])
+
+
 def _spelling(flag: Flag) -> str:
-    return next((spelling for spelling in flag.spellings if spelling.startswith("--")), flag.spellings[0])
+    return long_spelling(flag.spellings)
 
 
 def _is_read_as(flag: Flag, wanted: Any, found: Any) -> bool:
@@ -186,9 +191,9 @@ def _is_same(one: Any, other: Any) -> bool:
     return isinstance(one, bool) == isinstance(other, bool) and bool(one == other)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _leaves(value: Any) -> list[Any]:
     if isinstance(value, list | tuple):
-        for item in value:
-            yield from _leaves(item)
-    elif value is not None:
-        yield value
+        return [leaf for item in value for leaf in _leaves(item)]
+    if value is None:
+        return []
+    return [value]

@@ -18,7 +18,15 @@ from orchestrator.compat.hydra import (
 )
 from orchestrator.config import overrides as syntax
 from orchestrator.config.schema import flatten
-from orchestrator.config.search_path import PACKAGED_CONF, ConfigDir, groups, hydra_app, user_folders
+from orchestrator.config.search_path import (
+    PACKAGED_CONF,
+    ConfigDir,
+    groups,
+    hydra_app,
+    key_prefix,
+    merged_values,
+    user_folders,
+)
 from orchestrator.config.targets import TARGET
 from orchestrator.errors import UserError
 
@@ -36,10 +44,9 @@ def app_for_choices(overrides: Sequence[str], config_dir: ConfigDir) -> Hydra:
     chosen = _typed_choices(overrides, options)
     if not chosen or not user_folders(config_dir):
         return app  # no experiment of ours undoes an option of ours
-    quoted = [syntax.quoted(text) for text in overrides]
+    quoted = syntax.all_quoted(overrides)
     files = composed_files(app, quoted)
     own_choices = group_choices(app, [text for text in quoted if syntax.key_of(text) not in chosen])
-    typed = {syntax.key_of(text) for text in overrides}
     left_out: dict[str, set[str]] = {}
     for group, option in chosen.items():
         places = [place for place, file in enumerate(files) if file.path.startswith(f"{group}/")]
@@ -54,9 +61,9 @@ def app_for_choices(overrides: Sequence[str], config_dir: ConfigDir) -> Hydra:
         if not any(file.is_users for file in own):
             later = [file for file in later if file.is_users]
         if group == "data":
-            _refuse_other_rows(option, _values(own), later, typed, is_another)
+            _refuse_other_rows(option, merged_values(own), later, syntax.keys_of(overrides), is_another)
         for file in later:
-            prefix = _prefix(file)
+            prefix = key_prefix(file)
             inner = {key.removeprefix(prefix) for key in keys if key.startswith(prefix)}
             left_out.setdefault(file.path, set()).update(inner)
     leave_out_keys(app, left_out)
@@ -94,9 +101,9 @@ def _typed_choices(overrides: Sequence[str], options: dict[str, list[str]]) -> d
 
 def _defining_keys(group: str, own: list[ConfigFile], later: list[ConfigFile]) -> set[str]:
     """Return the keys that say what the option is, and the arguments that were meant for another class."""
-    stated = _values(own)
+    stated = merged_values(own)
     keys = {f"{group}.{name}" for name in _DEFINING} & stated.keys()
-    replaced = _values(later)
+    replaced = merged_values(later)
     target = f"{group}.{TARGET}"
     if target in stated and replaced.get(target, stated[target]) != stated[target]:
         keys |= {".".join(key.split(".")[:2]) for key in replaced if key.startswith(f"{group}.")}
@@ -105,16 +112,16 @@ def _defining_keys(group: str, own: list[ConfigFile], later: list[ConfigFile]) -
 
 def _distinguishing_keys(app: Hydra, group: str, options: list[str], own: list[ConfigFile]) -> set[str]:
     """Return the keys that tell the option from others of its class, as `hidden` does `deep_mlp`."""
-    stated = _values(own)
+    stated = merged_values(own)
     target = f"{group}.{TARGET}"
     keys = set()
     for option in options:
         if any(file.path.removesuffix(".yaml") == f"{group}/{option}" for file in own):
             continue
-        other = flatten(file_values(app, f"{group}/{option}"), _prefix(own[-1]))
+        other = flatten(file_values(app, f"{group}/{option}"), key_prefix(own[-1]))
         if other.get(target, stated.get(target)) == stated.get(target):
             keys |= {key for key, value in stated.items() if other.get(key, value) != value}
-            keys |= _values(own[-1:]).keys() - other.keys() - {target}
+            keys |= merged_values(own[-1:]).keys() - other.keys() - {target}
     if any(file.is_users for file in own):
         return keys
     return keys - set(_TUNING)
@@ -123,25 +130,16 @@ def _distinguishing_keys(app: Hydra, group: str, options: list[str], own: list[C
 def _refuse_other_rows(
     option: str, stated: dict[str, Any], later: list[ConfigFile], typed: set[str], is_another: bool
 ) -> None:
-    """A file's `data.path` or `data.source` may or may not be meant for the chosen data, so ask."""
-    given = _values(later)
+    """Refuse a file's `data.path` or `data.source`, which may or may not be meant for the chosen data."""
+    given = merged_values(later)
     source = stated.get("data.source")
     has_other_source = bool(source) and given.get("data.source", source) != source
     if not is_another and not has_other_source:
         return
     key = "data.path" if source else "data.source"
     if given.get(key) and key not in stated and key not in typed:
-        file = next(file for file in reversed(later) if key in _values([file]))
+        file = next(file for file in reversed(later) if key in merged_values([file]))
         raise UserError(
             f"data={option} cannot take effect, as {file.path}.yaml names other rows in {key}.\n"
             f"Add {key}=null, or give {key} on the command line if you mean both."
         )
-
-
-def _values(files: list[ConfigFile]) -> dict[str, Any]:
-    """Merge the files' values under their full dotted keys."""
-    return {key: value for file in files for key, value in flatten(file.values, _prefix(file)).items()}
-
-
-def _prefix(file: ConfigFile) -> str:
-    return f"{file.package}." if file.package else ""

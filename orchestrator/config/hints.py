@@ -33,7 +33,7 @@ _OTHER_NAMES = {
 
 
 def key_hint(key: str, valid: Collection[str], elsewhere: Collection[str] = ()) -> str:
-    """A sentence that names what `key` may stand for.
+    """Return a sentence that names what `key` may stand for.
 
     Args:
         key: The unknown key.
@@ -47,9 +47,12 @@ def key_hint(key: str, valid: Collection[str], elsewhere: Collection[str] = ()) 
         return did_you_mean(key, valid)
     # The class in use may lack an argument that others have.
     others = [name for name in meant if name != key and not _is_missing(name, key, valid)]
-    return f"Did you mean {' or '.join(others)}?" if others else did_you_mean("", valid)
+    if others:
+        return f"Did you mean {' or '.join(others)}?"
+    return did_you_mean("", valid)
 
 
 def _is_missing(name: str, key: str, valid: Collection[str]) -> bool:
-    section, first = key.partition(".")[0], name.split()[0]
+    section = key.partition(".")[0]
+    first = name.split()[0]
     return first.startswith(f"{section}.") and first not in valid

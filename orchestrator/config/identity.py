@@ -78,29 +78,32 @@ def settings_hash(config: Config, values: dict[str, Any]) -> str:
 
 
 def modules_of(config: Config) -> dict[str, Path]:
-    """The user's files that a run of this config executes."""
+    """Return the user's files that a run of this config executes."""
     if config.script.path in (None, FIT_CALL):
         return user_modules(named_objects(config))
     return Script(config.script).modules()
 
 
 def _query_parameters(value: Any) -> list[tuple[str, str]]:
-    """Of all addresses in a value, without the credentials."""
+    """Return the query parameters of all addresses in a value, without the credentials."""
     queries = _QUERY.findall(json.dumps(value, sort_keys=True))
     pairs = (pair for query in queries for pair in sorted(parse_qsl(query, keep_blank_values=True)))
     return [(name, text) for name, text in pairs if not CREDENTIAL_PARAMETER.fullmatch(name)]
 
 
 def lengthened(old: str, new: str) -> dict[str, int | None]:
-    """The new values of the limits that rose from one `Identity.length` to another. Empty if any fell."""
-    limits = zip(LENGTH_KEYS, json.loads(old), json.loads(new), strict=True)
-    changed = {key: (before, now) for key, before, now in limits if before != now}
-    has_fallen = any((now or math.inf) < (before or math.inf) for before, now in changed.values())
-    return {} if has_fallen else {key: now for key, (_, now) in changed.items()}
+    """Return the limits that rose from one `Identity.length` to another, or nothing if any fell."""
+    risen = {}
+    for key, before, now in zip(LENGTH_KEYS, json.loads(old), json.loads(new), strict=True):
+        if (now or math.inf) < (before or math.inf):
+            return {}
+        if now != before:
+            risen[key] = now
+    return risen
 
 
 def essential_values(config: Config, hide: Callable[[Any], Any] = hashed_form) -> dict[str, Any]:
-    """The config without paths, placement, labels and intervals, and with its secrets hidden by `hide`."""
+    """Return the config without paths, placement, labels and intervals, its secrets hidden by `hide`."""
     incidental = tuple(f"{name}." for name, key in schema_keys().items() if key.metadata.get(INCIDENTAL))
     learn_secrets(config)
     flat = flatten(hide(as_dict(config)))

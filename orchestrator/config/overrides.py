@@ -62,36 +62,44 @@ def parse(text: str, multirun: bool = True) -> Override:
 
 
 def script_overrides(words: Sequence[str]) -> list[str]:
-    """From `[overrides] SCRIPT.py [args]` to overrides alone. Without a script, nothing changes."""
-    place = next(
-        (index for index, word in enumerate(words) if word.endswith(".py") and "=" not in word), None
-    )
-    if place is None:
+    """Turn `[overrides] SCRIPT.py [args]` into overrides alone. Without a script, nothing changes."""
+    places = [index for index, word in enumerate(words) if word.endswith(".py") and "=" not in word]
+    if not places:
         return list(words)
+    place = places[0]
     path = os.path.expanduser(words[place])
     named = {
         "name": Path(path).stem,
         "script.path": path if os.path.isabs(path) else os.path.normpath(path),
         "script.arguments": shlex.join(words[place + 1 :]),
     }
-    # Doubled backslashes and one more keep `${` as text.
-    texts = {key: re.sub(r"(\\*)\$\{", r"\1\1\\${", value) for key, value in named.items() if value}
-    return [
-        *(f"{key}={QuotedString(text, Quote.single).with_quotes()}" for key, text in texts.items()),
-        *words[:place],
-    ]
+    overrides = []
+    for key, value in named.items():
+        if value:
+            # Doubled backslashes and one more keep `${` as text.
+            text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+            overrides.append(f"{key}={QuotedString(text, Quote.single).with_quotes()}")
+    return [*overrides, *words[:place]]
 
 
 def key_of(text: str) -> str:
     return text.partition("=")[0].lstrip("+~")
 
 
+def keys_of(overrides: Iterable[str]) -> set[str]:
+    return set(map(key_of, overrides))
+
+
+def all_quoted(overrides: Iterable[str]) -> list[str]:
+    return list(map(quoted, overrides))
+
+
 def quoted(text: str, multirun: bool = False) -> str:
-    """The override as Hydra must see it. In a multirun, commas separate the values to try."""
+    """Return the override as Hydra must see it. In a multirun, commas separate the values to try."""
     left, equals, value = text.partition("=")
-    if not equals and not text.startswith("~"):
-        raise UserError(f"{text} is not an override. Write key=value, as in trainer.epochs=5.")
-    if equals and not text.startswith("~"):
+    if not text.startswith("~"):
+        if not equals:
+            raise UserError(f"{text} is not an override. Write key=value, as in trainer.epochs=5.")
         key = key_of(text)
         if key == "experiment":
             left = "+experiment"
@@ -104,7 +112,7 @@ def quoted(text: str, multirun: bool = False) -> str:
 
 
 def as_typed(text: str) -> str:
-    """The override without quotes that `quoted` would put back."""
+    """Return the override without quotes that `quoted` would put back."""
     left, _, value = text.partition("=")
     plain = f"{left}={value[1:-1]}"
     with contextlib.suppress(UserError):
@@ -114,31 +122,46 @@ def as_typed(text: str) -> str:
 
 
 def _quoted_value(key: str, value: str, multirun: bool) -> str:
-    options = schema_keys()[key].options if key in schema_keys() else ()
-    if options and (container := schema_keys()[key].container):
-        is_bracketed = value[:1] + value[-1:] == ("[]" if container in _LISTS else "{}")
-        is_one_name = container in _LISTS and "," not in value  # such as a column called [kg]
-        options = (container,) if is_bracketed and not is_one_name else (str,)
+    options = _types_for(key, value)
     is_list = any(option in _LISTS for option in options)
-    is_sweep_function = multirun and _SWEEP_FUNCTION.fullmatch(value)
-    is_text = (options == (str,) or list[str] in options) and not is_sweep_function
-    if not is_text and _parses(f"key={value}") and (value.startswith("[") or not is_list):
-        return value
-    if is_sweep_function:
+    if multirun and _SWEEP_FUNCTION.fullmatch(value):
         if value.startswith("choice(") and not _parses(f"key={value}"):
             return _quoted_value(key, value[len("choice(") : -1], multirun)
         return value
-    choices = _pieces(value) if multirun and not value.startswith("{") else [value]
-    return ",".join(_quoted_choice(choice, is_list, options == (str,)) for choice in choices)
+    is_text = options == (str,)
+    needs_quotes = is_text or list[str] in options or (is_list and not value.startswith("["))
+    if not needs_quotes and _parses(f"key={value}"):
+        return value
+    choices = [value]
+    if multirun and not value.startswith("{"):
+        choices = _pieces(value)
+    return ",".join(_quoted_choice(choice, is_list, is_text) for choice in choices)
+
+
+def _types_for(key: str, value: str) -> tuple[Any, ...]:
+    """Return the types that a key takes. If it takes text or a container, the value's brackets decide."""
+    if key not in schema_keys():
+        return ()
+    container = schema_keys()[key].container
+    if not container:
+        return schema_keys()[key].options
+    brackets = value[:1] + value[-1:]
+    if container in _LISTS:
+        is_container = brackets == "[]" and "," in value  # a column may be called [kg]
+    else:
+        is_container = brackets == "{}"
+    if is_container:
+        return (container,)
+    return (str,)
 
 
 def _quoted_choice(value: str, is_list: bool, is_text: bool) -> str:
     if value == "null":
         return value
     if value.startswith("[") and value.endswith("]") and not is_text:
-        return f"[{','.join(_quote(item) for item in _pieces(value[1:-1]))}]"
+        return f"[{','.join(map(_quote, _pieces(value[1:-1])))}]"
     if is_list and not value.startswith("${"):
-        return f"[{','.join(_quote(item) for item in _pieces(value))}]"
+        return f"[{','.join(map(_quote, _pieces(value)))}]"
     return _quote(value)
 
 
@@ -167,10 +190,10 @@ def check_hydra_keys(keys: Iterable[str]) -> None:
         parents = [".".join(key.split(".")[:length]) for length in (3, 2)]
         if any(parent in _USED_HYDRA_KEYS for parent in parents):
             continue
-        if harmless := next((parent for parent in parents if parent in _HARMLESS), None):
-            _warn_once(f"{key} has no effect here. {_HARMLESS[harmless]}")
+        if advice := next(filter(None, map(_HARMLESS.get, parents)), None):
+            _warn_once(f"{key} has no effect here. {advice}")
         else:
-            fix = next((_FIXES[parent] for parent in parents if parent in _FIXES), "Leave it out.")
+            fix = next(filter(None, map(_FIXES.get, parents)), "Leave it out.")
             raise UserError(f"{key} is not supported.\n{fix}")
 
 

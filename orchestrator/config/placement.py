@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from orchestrator.config.checks import incidental, require, require_at_least, require_choice
+from orchestrator.config.checks import incidental, require, require_at_least, require_choice, require_positive
 
 
 @dataclass
@@ -79,16 +79,18 @@ class SearchSettings:
     def __post_init__(self) -> None:
         require_choice("search.kind", self.kind, ("grid", "random", "tpe", "asha", "pbt"))
         require_choice("search.direction", self.direction or "max", ("min", "max"))
-        require(
-            self.max_minutes is None or self.max_minutes > 0,
-            "search.max_minutes",
-            self.max_minutes,
-            "above 0",
-        )
+        require_positive("search.max_minutes", self.max_minutes)
         require(0 < self.replace <= 0.5, "search.replace", self.replace, "above 0 and at most 0.5")
         require(1 < self.factor < math.inf, "search.factor", self.factor, "above 1")
-        require_at_least("search.rounds", self.rounds, 2)
-        lowest = {"trials": 1, "parallel": 1, "seed": 0, "grace": 1, "reduction": 2, "retries": 0}
+        lowest = {
+            "rounds": 2,
+            "trials": 1,
+            "parallel": 1,
+            "seed": 0,
+            "grace": 1,
+            "reduction": 2,
+            "retries": 0,
+        }
         for key, value in lowest.items():
             require_at_least(f"search.{key}", getattr(self, key), value)
 

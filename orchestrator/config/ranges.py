@@ -26,13 +26,13 @@ def range_values(sweep: RangeSweep) -> Iterator[int | float]:
 
 def checked_range(hydras_range: Callable[..., RangeSweep], *arguments: Any, **named: Any) -> RangeSweep:
     sweep = hydras_range(*arguments, **named)
-    if sweep.step == 0 or not all(math.isfinite(number) for number in _numbers(sweep)):
+    if sweep.step == 0 or not all(map(math.isfinite, _numbers(sweep))):
         raise ValueError("a range needs finite ends, and a step other than 0")
     return sweep
 
 
 def exact_sort(hydras_sort: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """Hydra turns a range around by swapping its ends, which is right only if the step divides it."""
+    """Sort a sweep. Hydra turns a range around by swapping its ends, which needs a step that divides it."""
     sweep = _only_argument(arguments, named.get("sweep"))
     if isinstance(sweep, ChoiceSweep):
         return dataclasses.replace(hydras_sort(*arguments, **named), shuffle=False)
@@ -52,7 +52,7 @@ def exact_sort(hydras_sort: Callable[..., Any], *arguments: Any, **named: Any) -
 
 
 def exact_cast(hydras_cast: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
-    """Hydra casts a range's ends and step rather than its values, and forgets tags and shuffling."""
+    """Cast a sweep's values. Hydra casts a range's ends and step instead, and forgets tags and shuffling."""
     sweep = _only_argument(arguments, named.get("value"))
     if not isinstance(sweep, RangeSweep | ChoiceSweep):
         return hydras_cast(*arguments, **named)
@@ -66,7 +66,7 @@ def exact_cast(hydras_cast: Callable[..., Any], *arguments: Any, **named: Any) -
 
 def _cast_range(cast: Callable[..., Any], sweep: RangeSweep) -> RangeSweep | None:
     """Return the cast range, or None if its values no longer form one."""
-    numbers = [cast(number) for number in _numbers(sweep)]
+    numbers = list(map(cast, _numbers(sweep)))
     if type(numbers[0]) in (int, float) and numbers == _numbers(sweep):
         return RangeSweep(start=numbers[0], stop=numbers[1], step=numbers[2])
     return None

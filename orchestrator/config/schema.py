@@ -6,6 +6,7 @@ import os
 import typing
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from types import NoneType, UnionType
 from typing import Any
 
 from omegaconf import OmegaConf
@@ -54,13 +55,15 @@ class Config:
         require_choice("resume", self.resume, ("auto", "never"))
         require(0 <= self.seed < 2**32, "seed", self.seed, f"between 0 and {2**32 - 1}")
         require(0 < len(self.name.strip()) <= 250, "name", self.name, "1 to 250 characters long")
-        workers, shards = self.device.workers, self.trainer.shards
+        workers = self.device.workers
+        shards = self.trainer.shards
         if shards:
             require(shards % workers == 0, "device.workers", workers, f"a divisor of trainer.shards={shards}")
             several = "left out where a process has several devices; use device.workers for those"
             require(self.device.has_one_device, "trainer.shards", shards, several)
         if not self.script.path:
-            key, parts = ("trainer.shards", shards) if shards else ("device.workers", workers)
+            key = "trainer.shards" if shards else "device.workers"
+            parts = shards or workers
             require(parts <= self.trainer.batch_size, key, parts, "at most trainer.batch_size")
 
 
@@ -75,13 +78,16 @@ class Key:
     @property
     def options(self) -> tuple[Any, ...]:
         """The types that the key takes, but for None."""
-        members = typing.get_args(self.type) if type(self.type) is type(int | None) else (self.type,)
-        return tuple(member for member in members if member is not type(None))
+        if not isinstance(self.type, UnionType):
+            return (self.type,)
+        return tuple(member for member in typing.get_args(self.type) if member is not NoneType)
 
     @property
     def container(self) -> Any:
         """The type of list or mapping that a key takes besides text, or None."""
-        return next(filter(typing.get_origin, self.options), None) if str in self.options else None
+        if str in self.options:
+            return next(filter(typing.get_origin, self.options), None)
+        return None
 
 
 @functools.cache
@@ -103,7 +109,7 @@ def as_dict(config: Config) -> dict[str, Any]:
 
 
 def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested values under dotted keys. Lists stay whole."""
+    """Return nested values under dotted keys. Lists stay whole."""
     flat = {}
     for key, value in values.items():
         if isinstance(value, Mapping) and value:
@@ -114,7 +120,7 @@ def flatten(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def params_of(config: Config, flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a config's flattened values, those that say something about its run."""
+    """Return those of a config's flattened values that say something about its run."""
     if config.script.path:
         return {key: value for key, value in flat.items() if applies_to_scripts(key) and value != {}}
     return {key: value for key, value in flat.items() if not key.startswith("script.")}
@@ -133,7 +139,9 @@ def unknown_key(key: str, more_keys: typing.Iterable[str] = ()) -> UserError:
 
 
 def wrong_type(key: str, value: object, wanted: str) -> UserError:
-    return UserError(f"{key}={'null' if value is None else value} has the wrong type: it must be {wanted}.")
+    if value is None:
+        value = "null"
+    return UserError(f"{key}={value} has the wrong type: it must be {wanted}.")
 
 
 def _build(settings_type: Any, values: Any, prefix: str) -> Any:
@@ -163,7 +171,9 @@ def _converted(name: str, value: Any) -> Any:
         return type(value)()  # the check below takes a millisecond
     wanted = key.type
     if key.container:  # OmegaConf has no unions of containers
-        wanted = key.container if isinstance(value, typing.get_origin(key.container)) else str
+        wanted = str
+        if isinstance(value, typing.get_origin(key.container)):
+            wanted = key.container
     holder = dataclasses.make_dataclass("Holder", [("value", wanted)])
     try:
         return OmegaConf.to_container(OmegaConf.merge(holder, {"value": value}))["value"]  # type: ignore[index, call-overload]

@@ -4,12 +4,13 @@ This catches a misspelt name before anything starts. The parser itself has the l
 """
 
 import ast
-import dataclasses
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from orchestrator.compat.parsers import Flag, switch_pair, switches
+from orchestrator.config.flags import long_spelling
 
 _OBSERVED_LIBRARIES = {"argparse", "optparse", "absl", "click", "typer", "simple_parsing"}
 _OTHER_LIBRARIES = {"fire", "tyro", "docopt", "jsonargparse"}
@@ -55,7 +56,7 @@ class SourceFlags:
         return self._has_parser or "argv" not in self._words
 
     def may_take(self, name: str) -> bool:
-        """Whether a flag that is not among `flags` may exist all the same."""
+        """Return whether a flag that is not among `flags` may exist all the same."""
         if self._has_computed_names:
             return True
         reads_arguments = self._words & {"argv", *_OBSERVED_LIBRARIES, *_OTHER_LIBRARIES}
@@ -72,7 +73,7 @@ class SourceFlags:
         name_nodes = call.args
         if is_absl:
             name_nodes = call.args[:1] or [node for key, node in named.items() if key == "name"]
-        names = [_constant(node) for node in name_nodes]
+        names = list(map(_constant, name_nodes))
         if not all(isinstance(name, str) for name in names):
             self._has_computed_names = True
             return []
@@ -91,17 +92,17 @@ def _argparse_flags(spellings: list[str], named: dict[Any, ast.expr]) -> list[Fl
     action = _last_name(named.get("action")) or "store"
     constants = {"store_true": True, "store_false": False, "store_const": _constant(named.get("const"))}
     if action in constants:
-        return [dataclasses.replace(flag, kind="switch", const=constants[action])]
+        return [replace(flag, kind="switch", const=constants[action])]
     if action == "count":
-        return [dataclasses.replace(flag, kind="count")]
+        return [replace(flag, kind="count")]
     if action == "BooleanOptionalAction":
         negations = [f"--no-{spelling[2:]}" for spelling in spellings if spelling.startswith("--")]
-        return switch_pair(dataclasses.replace(flag, spellings=(*spellings, *negations)))
+        return switch_pair(replace(flag, spellings=(*spellings, *negations)))
     if action not in ("store", "append", "extend") or None in named:  # None stands for **options
-        return [dataclasses.replace(flag, is_custom=True, takes_several=True)]
+        return [replace(flag, is_custom=True, takes_several=True)]
     value_type = _TYPES.get(_last_name(named.get("type")) or "str")
     nargs = _constant(named.get("nargs"))
-    flag = dataclasses.replace(
+    flag = replace(
         flag,
         value_type=value_type,
         takes_several="nargs" in named and nargs != "?",
@@ -109,7 +110,7 @@ def _argparse_flags(spellings: list[str], named: dict[Any, ast.expr]) -> list[Fl
         false_word="" if value_type is bool else "False",
     )
     if nargs == "?":
-        return [flag, dataclasses.replace(flag, kind="switch", const=constants["store_const"])]
+        return [flag, replace(flag, kind="switch", const=constants["store_const"])]
     return [flag]
 
 
@@ -121,21 +122,17 @@ def _click_flags(names: list[str], named: dict[Any, ast.expr]) -> list[Flag]:
     if off:
         return switches(flag, on, off)
     if _constant(named.get("count")) is True:
-        return [dataclasses.replace(flag, kind="count")]
+        return [replace(flag, kind="count")]
     if "flag_value" in named and _constant(named.get("is_flag")) is not False:
-        return [dataclasses.replace(flag, kind="switch", const=_constant(named["flag_value"]))]
+        return [replace(flag, kind="switch", const=_constant(named["flag_value"]))]
     if _constant(named.get("is_flag")) is True:
-        return [dataclasses.replace(flag, kind="switch", const=default is not True)]
+        return [replace(flag, kind="switch", const=default is not True)]
     type_name = _last_name(named.get("type"))
     if type_name == "Choice" or not (type_name or "default" in named):
         type_name = "str"
-    flag = dataclasses.replace(
-        flag,
-        value_type=_TYPES.get(type_name or type(default).__name__),
-        takes_several="nargs" in named or isinstance(named.get("type"), ast.Tuple) or type_name == "Tuple",
-        repeats="multiple" in named,
-    )
-    return [flag]
+    value_type = _TYPES.get(type_name or type(default).__name__)
+    takes_several = "nargs" in named or isinstance(named.get("type"), ast.Tuple) or type_name == "Tuple"
+    return [replace(flag, value_type=value_type, takes_several=takes_several, repeats="multiple" in named)]
 
 
 def _absl_flag(name: str, kind: str) -> Flag:
@@ -207,7 +204,7 @@ def _looked_up_flags(nodes: list[ast.AST]) -> list[Flag]:
             and spelling not in with_value
         ):
             flag = Flag((spelling,), _dest([spelling], None), default=False, value_type=str)
-            flags += [flag, dataclasses.replace(flag, kind="switch", const=True)]
+            flags += [flag, replace(flag, kind="switch", const=True)]
     return flags
 
 
@@ -241,8 +238,7 @@ def _sides(names: list[str]) -> tuple[list[str], list[str]]:
 def _dest(spellings: list[str], given: Any) -> str:
     if isinstance(given, str):
         return given
-    first = next((spelling for spelling in spellings if spelling.startswith("--")), spellings[0])
-    return first.lstrip("-").replace("-", "_")
+    return long_spelling(spellings).lstrip("-").replace("-", "_")
 
 
 def _constant(node: ast.expr | None) -> Any:

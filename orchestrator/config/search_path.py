@@ -9,16 +9,11 @@ from typing import Any
 import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from orchestrator.compat.hydra import Hydra, new_app, user_files
+from orchestrator.compat.hydra import ConfigFile, Hydra, composed_files, new_app
 from orchestrator.config import overrides as syntax
-from orchestrator.config.schema import (
-    Config,
-    as_dict,
-    flatten,
-)
+from orchestrator.config.schema import Config, as_dict, flatten
 from orchestrator.errors import UserError, did_you_mean
 
 _PACKAGE = Path(__file__).parents[1]
@@ -28,7 +23,7 @@ ConfigDir = str | Path | None
 
 
 def groups(config_dir: ConfigDir = None) -> dict[str, list[str]]:
-    """Each config group with its options."""
+    """Return each config group with its options."""
     found: dict[str, set[str]] = {}
     for folder in (*user_folders(config_dir), PACKAGED_CONF):
         for file in folder.glob("*/**/*.yaml"):
@@ -38,7 +33,7 @@ def groups(config_dir: ConfigDir = None) -> dict[str, list[str]]:
 
 
 def hydra_app(config_dir: ConfigDir = None) -> Hydra:
-    """Hydra over our search path, with the settings' defaults."""
+    """Return Hydra over our search path, with the settings' defaults."""
     # Plain values rather than the dataclass: `from_dict` checks types, with better messages.
     ConfigStore.instance().store(
         name="orchestrator_defaults", node=as_dict(Config()), provider="orchestrator"
@@ -62,10 +57,12 @@ def hydra_errors(config_dir: ConfigDir = None) -> Iterator[None]:
 
 
 def user_folders(config_dir: ConfigDir) -> list[Path]:
-    """The folder that wins comes first."""
-    folders = [Path(config_dir).expanduser().resolve()] if config_dir else []
-    if folders and not folders[0].is_dir():
-        raise UserError(f"--config-dir {config_dir} is not a folder.")
+    """Return the user's folders of config files. The one that wins comes first."""
+    folders = []
+    if config_dir:
+        folders.append(Path(config_dir).expanduser().resolve())
+        if not folders[0].is_dir():
+            raise UserError(f"--config-dir {config_dir} is not a folder.")
     local = Path.cwd() / "conf"
     if local.is_dir() and local.resolve() not in (*folders, PACKAGED_CONF.resolve()):
         folders.append(local)
@@ -73,13 +70,19 @@ def user_folders(config_dir: ConfigDir) -> list[Path]:
 
 
 def user_file_keys(app: Hydra, overrides: Sequence[str], config_dir: ConfigDir) -> set[str]:
-    """The keys that the user's own files give in this config."""
+    """Return the keys that the user's own files give in this config."""
     if not user_folders(config_dir):
         return set()
-    keys: set[str] = set()
-    quoted = [syntax.quoted(text) for text in overrides]
-    for package, content in user_files(app, quoted):
-        if isinstance(content, DictConfig):
-            values: Any = OmegaConf.to_container(content)
-            keys |= set(flatten(values, f"{package}." if package else ""))
-    return keys
+    files = composed_files(app, syntax.all_quoted(overrides))
+    return set(merged_values([file for file in files if file.is_users]))
+
+
+def merged_values(files: list[ConfigFile]) -> dict[str, Any]:
+    """Merge the files' values under their full dotted keys."""
+    return {key: value for file in files for key, value in flatten(file.values, key_prefix(file)).items()}
+
+
+def key_prefix(file: ConfigFile) -> str:
+    if file.package:
+        return f"{file.package}."
+    return ""

@@ -20,4 +20,6 @@ def is_fresh(seed: int) -> bool:
 def typed_seed(overrides: Iterable[str]) -> str | None:
     """Return the value that these overrides give to `seed`, as it was typed, or None if they give none."""
     values = [text.partition("=")[2] for text in overrides if key_of(text) == "seed"]
-    return values[-1] if values else None
+    if values:
+        return values[-1]
+    return None

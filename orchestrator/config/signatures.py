@@ -11,7 +11,14 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from orchestrator.config.user_code import module_file, parsed, user_module, user_root
+from orchestrator.config.user_code import (
+    module_file,
+    no_such_name,
+    parsed,
+    split_name,
+    user_module,
+    user_root,
+)
 from orchestrator.errors import UserError, did_you_mean
 
 
@@ -23,9 +30,7 @@ class Signature:
 
 def signature_of(target: str) -> Signature | None:
     """Return the target's signature, or None if its source does not tell. Refuse one that does not exist."""
-    module, _, name = target.rpartition(".")
-    if not module:
-        raise UserError(f"{target} names no module. Write module.Name, as in mine.{name}.")
+    module, name = split_name(target)
     top = module.partition(".")[0]
     if _locate(top) is None and not _is_importable(top):
         nearby = [path.stem for path in user_root().glob("*.py")]
@@ -33,8 +38,7 @@ def signature_of(target: str) -> Signature | None:
         raise UserError(f"{missing} {did_you_mean(top, nearby)}".strip())
     names = names_in(module)
     if names is not None and name not in names:
-        public = [known for known in names if not known.startswith("_")]
-        raise UserError(f"{target}: {module} has no {name}. {did_you_mean(name, public)}")
+        raise no_such_name(module, name, names)
     return _follow(module, name, depth=0)
 
 
@@ -95,10 +99,10 @@ def _constructor(module: str, node: ast.ClassDef, depth: int) -> Signature | Non
 
 
 def _arguments(function: ast.FunctionDef) -> Signature:
-    named = [argument for argument in function.args.args + function.args.kwonlyargs if argument.arg != "self"]
-    annotations = {
-        argument.arg: ast.unparse(argument.annotation) if argument.annotation else "" for argument in named
-    }
+    annotations = {}
+    for argument in function.args.args + function.args.kwonlyargs:
+        if argument.arg != "self":
+            annotations[argument.arg] = ast.unparse(argument.annotation) if argument.annotation else ""
     return Signature(annotations, takes_more=function.args.kwarg is not None)
 
 

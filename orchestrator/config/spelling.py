@@ -38,5 +38,5 @@ def typed_entries(text: str) -> dict[str, str]:
 
 
 def is_literal(text: str) -> bool:
-    """Whether the text is one bare word, without quotes, brackets, escapes or an interpolation."""
+    """Return whether the text is one bare word, without quotes, brackets, escapes or an interpolation."""
     return bool(re.fullmatch(r"[\w.+-]+", text))

@@ -45,22 +45,26 @@ def check_targets(config: Config, forced: Collection[str] = ()) -> None:
 
 
 def named_objects(config: Config) -> list[str]:
-    """Every dotted name in the config that may be imported."""
-
-    def names(value: Any) -> Iterator[str]:
-        if isinstance(value, dict | list):
-            for item in value.values() if isinstance(value, dict) else value:
-                yield from names(item)
-        elif isinstance(value, str) and re.fullmatch(r"\w+(\.\w+)+", value):
-            yield value
-
+    """Return every dotted name in the config that may be imported."""
     data = config.data
     steps = [data.source, data.transform, data.batch_transform]
-    return list(names([config.model, config.task, config.optimizer, config.hooks, steps]))
+    texts = texts_in([config.model, config.task, config.optimizer, config.hooks, steps])
+    return [text for text in texts if re.fullmatch(r"\w+(\.\w+)+", text)]
+
+
+def texts_in(value: Any, skipped: Collection[str] = ()) -> Iterator[str]:
+    """Yield the texts in nested lists and dicts, but not those that lie directly under a `skipped` key."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in skipped or not isinstance(item, str)]
+    if isinstance(value, list):
+        for item in value:
+            yield from texts_in(item, skipped)
+    elif isinstance(value, str):
+        yield value
 
 
 def plain_name(name: str) -> str:
-    """Keras spells one thing as `SparseTopKCategoricalAccuracy` and `sparse_top_k_categorical_accuracy`."""
+    """Return one form for Keras's two spellings, as in `MeanSquaredError` and `mean_squared_error`."""
     return name.replace("_", "").lower()
 
 
@@ -128,24 +132,20 @@ def _check_task(values: dict[str, Any]) -> None:
         return
     if not isinstance(values.get("metrics"), list | None):
         values["metrics"] = [values["metrics"]]
-    for key, module, choices in (
-        ("loss", "losses", [values.get("loss")]),
-        ("metrics", "metrics", values.get("metrics")),
-    ):
-        for choice in filter(None, choices or []):
-            _check_keras_name(f"task.{key}", module, choice)
+    if values.get("loss"):
+        _check_keras_name("task.loss", "losses", values["loss"])
+    for metric in filter(None, values.get("metrics") or []):
+        _check_keras_name("task.metrics", "metrics", metric)
     for name in ("standardize", "scale_images", "scale_numbers"):
         choice = values.get(name)
-        require(
-            choice in (None, "auto") or type(choice) is bool, f"task.{name}", choice, "auto, true or false"
-        )
         if choice == "auto":
             del values[name]  # the default is no part of a run's identity
+        else:
+            require(isinstance(choice, bool | None), f"task.{name}", choice, "auto, true or false")
     threshold = values.get("threshold")
-    is_probability = isinstance(threshold, float) and 0 < threshold < 1
-    require(
-        threshold in (None, "auto") or is_probability, "task.threshold", threshold, "auto, or between 0 and 1"
-    )
+    if threshold not in (None, "auto"):
+        is_probability = isinstance(threshold, float) and 0 < threshold < 1
+        require(is_probability, "task.threshold", threshold, "auto, or between 0 and 1")
     _check_weights(values, "class_weights", "balanced, a list of weights, or {label:weight}", "balanced")
     _check_weights(values, "loss_weights", "a list of weights, or {target:weight}")
 

@@ -3,7 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from orchestrator.config.checks import incidental, path_field, require, require_at_least, require_choice
+from orchestrator.config.checks import (
+    incidental,
+    path_field,
+    require,
+    require_at_least,
+    require_choice,
+    require_positive,
+)
 
 
 @dataclass
@@ -33,12 +40,7 @@ class TrainerSettings:
         require_choice("trainer.direction", self.direction or "max", ("min", "max"))
         is_of_training = not (self.monitor or "").startswith(("test/", "time/", "throughput/", "system/"))
         require(is_of_training, "trainer.monitor", self.monitor, "a val/ or train/ metric, or one of a hook")
-        require(
-            self.max_minutes is None or self.max_minutes > 0,
-            "trainer.max_minutes",
-            self.max_minutes,
-            "above 0",
-        )
+        require_positive("trainer.max_minutes", self.max_minutes)
         has_an_end = bool(self.epochs or self.max_steps)
         require(has_an_end, "trainer.epochs", "null", "set unless trainer.max_steps is")
         require_at_least("trainer.shards", self.shards, 1)
@@ -46,8 +48,11 @@ class TrainerSettings:
         fits_batch = (self.accumulate or 1) <= self.batch_size
         require(fits_batch, "trainer.accumulate", self.accumulate, "at most trainer.batch_size")
         require_choice("trainer.precision", self.precision, ("float32", "mixed_float16", "mixed_bfloat16"))
-        require_choice("trainer.jit", str(self.jit).lower(), ("auto", "true", "false"))
-        self.jit = {"auto": "auto", "true": True, "false": False}[str(self.jit).lower()]  # type: ignore[assignment]
+        jit = str(self.jit).lower()
+        require_choice("trainer.jit", jit, ("auto", "true", "false"))
+        self.jit = jit
+        if jit != "auto":
+            self.jit = jit == "true"
         if (steps := self.profile_steps) is not None:
             is_span = len(steps) == 2 and 0 <= steps[0] < steps[1]
             require(is_span, "trainer.profile_steps", steps, "two rising steps, as in [100,120]")
@@ -79,7 +84,7 @@ class ScheduleSettings:
         require(0 < self.factor < 1, "schedule.factor", self.factor, "above 0 and under 1")
 
     def warmup(self, total_steps: int) -> int:
-        """The steps of warm-up in a run of this length."""
+        """Return the steps of warm-up in a run of this length."""
         return self.warmup_steps or round(self.warmup_fraction * total_steps)
 
 

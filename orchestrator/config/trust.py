@@ -1,18 +1,19 @@
 """What a stored config would run, or would read from the environment, beyond this package's own parts."""
 
 import ast
-import functools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from orchestrator.config.targets import texts_in
 from orchestrator.config.user_code import module_file, parsed
 from orchestrator.credentials.detection import VARIABLE_REFERENCE
 
 _SECTIONS_WITH_CODE = ("model", "task", "optimizer", "hooks")
 _DATA_KEYS_WITH_CODE = ("source", "transform", "batch_transform")
 _NEVER_IMPORTED = ("preset", "revision")
+_PACKAGE_ROOT = Path(__file__).parents[2]
 _LABELS = ("name", "run_name", "notes")
 _OF_KERAS = re.compile(r"(tensorflow\.)?keras\.(optimizers|losses|metrics)\.[A-Za-z]\w*")
 _OF_THIS_PACKAGE = re.compile(r"orchestrator\.(models|tasks)\.[\w.]+")
@@ -26,9 +27,9 @@ def code_in_config(values: Mapping[str, Any], uses_own_modules: bool) -> list[st
         uses_own_modules: Whether the user's modules come from the working folder, and so are trusted.
     """
     data = values.get("data") or {}
-    named = [values.get(section) for section in _SECTIONS_WITH_CODE]
-    named += [data.get(key) for key in _DATA_KEYS_WITH_CODE]
-    found = [text for text in _texts(named) if "." in text and not _is_harmless(text, uses_own_modules)]
+    named = [*map(values.get, _SECTIONS_WITH_CODE), *map(data.get, _DATA_KEYS_WITH_CODE)]
+    texts = texts_in(named, skipped=_NEVER_IMPORTED)
+    found = [text for text in texts if "." in text and not _is_harmless(text, uses_own_modules)]
     script = (values.get("script") or {}).get("path")
     if script and not (uses_own_modules and _is_in_working_folder(Path(script))):
         found.append(script)
@@ -40,48 +41,31 @@ def code_in_config(values: Mapping[str, Any], uses_own_modules: bool) -> list[st
     return list(dict.fromkeys(found))
 
 
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, dict):
-        for key, item in value.items():
-            if key not in _NEVER_IMPORTED or not isinstance(item, str):
-                yield from _texts(item)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _texts(item)
-    elif isinstance(value, str):
-        yield value
-
-
 def _is_harmless(dotted_name: str, uses_own_modules: bool) -> bool:
     if _OF_KERAS.fullmatch(dotted_name):
         return True
     if _OF_THIS_PACKAGE.fullmatch(dotted_name):
-        return _is_defined_under(_package_root(), dotted_name)
+        return _is_defined_under(_PACKAGE_ROOT, dotted_name)
     return uses_own_modules and _is_defined_under(Path.cwd(), dotted_name)
 
 
 def _is_defined_under(root: Path, dotted_name: str) -> bool:
-    """A name that a module merely imports does not count, as `mine.os.system` would be any program."""
+    """Return whether a module defines the name. An import does not count, as `mine.os.system` shows."""
     module, _, name = dotted_name.rpartition(".")
-    if not all(part.isidentifier() for part in dotted_name.split(".")):
+    if not all(map(str.isidentifier, dotted_name.split("."))):
         return False
     file = module_file(root, module)
-    if file is None or not (root == _package_root() or _is_in_working_folder(file)):
+    if file is None or not (root == _PACKAGE_ROOT or _is_in_working_folder(file)):
         return False
     definitions = (node for node in parsed(file).body if isinstance(node, ast.FunctionDef | ast.ClassDef))
     return any(node.name == name for node in definitions)
 
 
 def _is_in_working_folder(file: Path) -> bool:
-    """Downloaded runs and installed packages may lie there too, and are not the user's own."""
+    """Return whether the file is the user's own. Downloaded runs and installed packages may lie there too."""
     file = file.resolve()
     here = Path.cwd().resolve()
     if not (file.is_relative_to(here) and file.is_file()):
         return False
     folders = file.relative_to(here).parts[:-1]
     return not any(name.startswith(".") or name in ("site-packages", "mlruns") for name in folders)
-
-
-@functools.cache
-def _package_root() -> Path:
-    return Path(__file__).parents[2]

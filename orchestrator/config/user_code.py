@@ -27,7 +27,9 @@ _NEVER_THE_USERS = {"__main__", "keras", "tensorflow", *sys.stdlib_module_names}
 
 
 def snapshot_root() -> Path | None:
-    return _snapshots[-1] if _snapshots else None
+    if _snapshots:
+        return _snapshots[-1]
+    return None
 
 
 def user_root() -> Path:
@@ -46,9 +48,7 @@ def code_root(folder: Path) -> Iterator[None]:
 
 def import_object(dotted_name: str) -> Any:
     """Import `module.Name`, looking in the user's folder first. Errors in the module keep their traceback."""
-    module_name, _, name = dotted_name.rpartition(".")
-    if not module_name:
-        raise UserError(f"{dotted_name} names no module. Write module.Name, as in mine.{name}.")
+    module_name, name = split_name(dotted_name)
     sources = {
         _module_name(relative): (file, file.read_bytes())
         for relative, file in user_modules([dotted_name]).items()
@@ -67,9 +67,21 @@ def import_object(dotted_name: str) -> Any:
                 f"{dotted_name}: there is no module {error.name} in the working folder or the environment."
             ) from None
     if not hasattr(module, name):
-        public = [known for known in dir(module) if not known.startswith("_")]
-        raise UserError(f"{dotted_name}: {module_name} has no {name}. {did_you_mean(name, public)}")
+        raise no_such_name(module_name, name, dir(module))
     return getattr(module, name)
+
+
+def split_name(dotted_name: str) -> tuple[str, str]:
+    """Split `module.Name` into its module and its name."""
+    module, _, name = dotted_name.rpartition(".")
+    if not module:
+        raise UserError(f"{dotted_name} names no module. Write module.Name, as in mine.{name}.")
+    return module, name
+
+
+def no_such_name(module: str, name: str, names: Iterable[str]) -> UserError:
+    public = [known for known in names if not known.startswith("_")]
+    return UserError(f"{module}.{name}: {module} has no {name}. {did_you_mean(name, public)}")
 
 
 def _prepare_import(sources: dict[str, tuple[Path, bytes]]) -> None:
@@ -106,35 +118,35 @@ def _forget(names: Iterable[str]) -> None:
 
 
 def user_modules(dotted_names: Iterable[str]) -> dict[str, Path]:
-    """The user's files that these names bring in, directly or by imports. Installed packages are left out.
+    """Return the user's files that these names bring in, directly or by imports, and no installed ones.
 
     Each goes by the path that it is imported under, such as `pkg/net.py`, wherever it lies.
     """
     found: dict[str, Path] = {}
-    pending, tried = list(dotted_names), set[str]()
+    pending = list(dotted_names)
+    tried = set[str]()
     while pending:
         parts = pending.pop().split(".")
-        if parts[0] == "orchestrator" or not all(part.isidentifier() for part in parts):
+        if parts[0] == "orchestrator" or not all(map(str.isidentifier, parts)):
             continue
         for module in {".".join(parts[: length + 1]) for length in range(len(parts))} - tried:
             tried.add(module)
             if file := user_module(module):
-                relative = module.replace(".", "/") + ("/__init__.py" if _is_package(module, file) else ".py")
+                relative = module.replace(".", "/")
+                if file.name == "__init__.py" and not module.endswith(".__init__"):
+                    relative += "/__init__"
+                relative += ".py"
                 found[relative] = file
                 pending.extend(imported_names(file, package=relative.split("/")[:-1]))
     return dict(sorted(found.items()))
 
 
 def user_module(module: str) -> Path | None:
-    """The file of a module of the user's: in the root, or else where Python would import it from."""
+    """Return the file of a module of the user's: in the root, or else where Python would import it from."""
     root = user_root()
     if (file := module_file(root, module)) or module_file(root, module.partition(".")[0]):
         return file
     return _module_outside(module, [entry for entry in sys.path if entry not in _added_roots])
-
-
-def _is_package(module: str, file: Path) -> bool:
-    return file.name == "__init__.py" and not module.endswith(".__init__")
 
 
 def code_hash(modules: Mapping[str, Path]) -> str:
@@ -164,8 +176,11 @@ def imported_names(file: Path, package: list[str]) -> Iterator[str]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) - node.level + 1] if node.level else []
-            prefix = [*base, node.module] if node.module else base
+            prefix = []
+            if node.level:
+                prefix = package[: len(package) - node.level + 1]
+            if node.module:
+                prefix.append(node.module)
             yield from (".".join([*prefix, alias.name.replace("*", "_")]) for alias in node.names)
 
 
@@ -174,22 +189,25 @@ def _module_name(relative: str) -> str:
 
 
 def _module_outside(module: str, import_path: Sequence[str]) -> Path | None:
-    """The source of a module, found without importing it. None if it is absent or an installed package's."""
+    """Find a module's source without importing it. Return None if it is absent or an installed package's."""
     top, *rest = module.split(".")
     if top in _NEVER_THE_USERS:
         return None
     for home in _homes(top, import_path):
-        if home.suffix == ".py":
-            file = home if not rest and home.is_file() else None
-        else:
+        file = None
+        if home.suffix != ".py":
             file = module_file(home, ".".join(rest))
+        elif not rest and home.is_file():
+            file = home
         if file:
-            return None if _holds_installed_packages(home.parent) else file
+            if _holds_installed_packages(home.parent):
+                return None
+            return file
     return None
 
 
 def _homes(top: str, import_path: Sequence[str]) -> list[Path]:
-    """The file of a top-level module, or the folders of a package."""
+    """Return the file of a top-level module, or the folders of a package."""
     folders = []
     for entry in import_path:
         stem = Path(entry, top).absolute()
@@ -209,7 +227,7 @@ def _homes(top: str, import_path: Sequence[str]) -> list[Path]:
 
 @functools.cache
 def _holds_installed_packages(folder: Path) -> bool:
-    """A folder with `.dist-info` records counts too, as after `pip install --target`."""
+    """Return whether packages are installed in the folder, also by `pip install --target`."""
     return (
         bool({"site-packages", "dist-packages"} & set(folder.parts))
         or folder.is_relative_to(sysconfig.get_path("stdlib"))
