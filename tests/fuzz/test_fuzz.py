@@ -154,4 +154,5 @@ def test_one_damaged_number_does_not_change_the_columns_of_a_conllu_file():
 
 def test_broken_bytes_in_a_conll_file_make_a_bad_row():
     content = "서울에서 B-LOC\n왔습니다 O\n\n".encode() * 3 + b"a\xff O\n"
-    assert "a.conll, line 10: it holds bytes" in refusal(write("a.conll", content), target_kind="tags")
+    message = refusal(write("a.conll", content), target_kind="tags", encoding="utf-8")
+    assert "a.conll, line 10: it holds bytes" in message
