@@ -41,6 +41,7 @@ from orchestrator.errors import UserError, did_you_mean
 
 # The choices of the ordinary experiments, which give way to those that a kind of target needs.
 _ORDINARY = {"task": ("classification", "regression"), "model": ("mlp", "deep_mlp", "cnn", "bag_of_subwords")}
+_NEEDED_BY_KIND = {**TARGET_KINDS, SEVERAL: ("task=several",)}
 _ONLY_FOR_KINDS = {
     "schedule.floor": ("cosine", "plateau"),
     "schedule.factor": ("plateau",),
@@ -179,10 +180,10 @@ def _compose(overrides: Sequence[str], config_dir: ConfigDir) -> tuple[Hydra, Di
 
 
 def _needed_by_target(values: dict[str, Any], choices: dict[str, str], chosen: set[str]) -> list[str]:
-    """Return the overrides, as of task and model, that follow from the target, but for the `chosen` keys."""
+    """Return the overrides that follow from the kind of target, but for the `chosen` keys."""
     kind = from_dict({"data": values.get("data")}).data.kind_of_target
     needed = []
-    for text in {**TARGET_KINDS, SEVERAL: ("task=several",)}[kind]:
+    for text in _NEEDED_BY_KIND[kind]:
         key = syntax.key_of(text)
         gives_way = key not in _ORDINARY or choices.get(key) in _ORDINARY[key]
         if gives_way and chosen.isdisjoint([key, f"{key}.{TARGET}"]):
