@@ -12,13 +12,13 @@ import tensorflow as tf
 from orchestrator.compat.keras import layers_of
 from orchestrator.data.fields import Batch, input_fields
 from orchestrator.engine.evaluation import Scorer, trace_scorer
+from orchestrator.engine.serialized_graph import NotStorable
 from orchestrator.engine.state import TrainingState
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, whole_folder, write_atomically, write_versioned
 from orchestrator.inference.finite import require_finite_weights
 from orchestrator.inference.runtime import Options, typed_inputs
 from orchestrator.inference.stored_function import (
-    NotStorable,
     Place,
     StoredFunction,
     feed_variable,
@@ -34,6 +34,7 @@ from orchestrator.terminal import warn
 FORMAT = 1
 MANIFEST = "graph.json"
 _USES = {"predict": "predict", "measure": "be evaluated", "finish": "be evaluated"}
+_TASK_METHODS = {"predict": "predict", "measure": "measure", "finish": "scores"}
 
 
 def export_graph(
@@ -50,7 +51,9 @@ def export_graph(
         for position, variable in enumerate(variables)
         for handle in handles_of(variable)
     }
-    graphs, functions, problems = {}, {}, {}
+    graphs = {}
+    functions = {}
+    problems = {}
     with _without_cudnn(task) as changed:
         if changed and scorer:
             scorer = trace_scorer(task, signature)
@@ -61,7 +64,8 @@ def export_graph(
             try:
                 graphs[name], functions[name] = store_function(trace(), places)
             except Exception as error:  # whatever the user's code raises, its training goes on
-                problems[name] = f"{type(task).__name__}.{_method(name)} cannot be stored: {_cause(error)}"
+                method = f"{type(task).__name__}.{_TASK_METHODS[name]}"
+                problems[name] = f"{method} cannot be stored: {_cause(error)}"
                 warn(f"training goes on, but the run will not {_USES[name]} later. {problems[name]}")
     with whole_folder(folder) as unfinished:
         for name, graph in graphs.items():
@@ -71,7 +75,7 @@ def export_graph(
 
 
 def describe_predict(folder: Path) -> tuple[dict[str, np.ndarray], dict[str, int | float]] | None:
-    """One row of zeros like the outputs of `predict`, and its options. None if the run cannot predict."""
+    """Return a row of zeros like the outputs of `predict`, and its options, if the run can predict."""
     manifest = read_versioned(folder / MANIFEST, FORMAT)
     if "predict" not in manifest["functions"]:
         return None
@@ -89,7 +93,8 @@ class Graph:
     def __init__(self, folder: Path, checkpoint: Checkpoint) -> None:
         manifest = read_versioned(folder / MANIFEST, FORMAT)
         self.options: dict[str, int | float] = manifest["options"]
-        self._wirings, self._problems = manifest["functions"], manifest["problems"]
+        self._wirings = manifest["functions"]
+        self._problems = manifest["problems"]
         self._graphs = {name: (folder / f"{name}.pb").read_bytes() for name in self._wirings}
         self._arrays = checkpoint.arrays
         self._variables: dict[Place, tf.Variable] = {}
@@ -97,7 +102,7 @@ class Graph:
 
     @functools.cached_property
     def predict(self) -> StoredFunction:
-        """Takes a batch with no target, and a value for each of `options`."""
+        """Return the function that takes a batch with no target, and a value for each of `options`."""
         return self._function("predict")
 
     @property
@@ -106,7 +111,7 @@ class Graph:
 
     @functools.cached_property
     def input_specs(self) -> dict[str, tf.TensorSpec]:
-        """The arrays that `predict` takes, each under its name."""
+        """Describe the arrays that `predict` takes, each under its name."""
         specs = self.predict.specs()[0]
         return {name: tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()}
 
@@ -116,27 +121,33 @@ class Graph:
         return {name: values.numpy() for name, values in outputs.items()}
 
     def rewritten_predict(self, *rewrites: Callable[[tf.compat.v1.GraphDef], None]) -> StoredFunction:
-        """`predict` over the same variables, after `rewrites` have changed a copy of its graph."""
+        """Return `predict` over the same variables, after `rewrites` have changed a copy of its graph."""
         return self._function("predict", *rewrites)
 
     def predict_given_weights(self, least_size: int, *rewrites: Callable) -> tuple[StoredFunction, Batch]:
-        """As `rewritten_predict`, with a third argument: the large matrices, which are returned by name."""
-        graph, wiring = self._parsed("predict", *rewrites), self._wirings["predict"]
-        arrays = {name: self._arrays[owner][at] for name, (owner, at) in wiring["variables"].items()}
+        """Return a rewritten `predict` whose third argument is the large matrices, and those by name."""
+        graph = self._parsed("predict", *rewrites)
+        wiring = self._wirings["predict"]
+        kept = dict(wiring["variables"])
+        arrays = {name: self._arrays[owner][position] for name, (owner, position) in kept.items()}
         large = [name for name, array in arrays.items() if array.ndim == 2 and array.size >= least_size]
-        fed = {
-            f"weight_{at}": name for at, name in enumerate(large) if feed_variable(graph, name, arrays[name])
-        }
-        kept = {name: place for name, place in wiring["variables"].items() if name not in fed.values()}
+        fed = {}
+        weights = {}
+        for number, name in enumerate(large):
+            if feed_variable(graph, name, arrays[name]):
+                key = f"weight_{number}"
+                fed[key] = name
+                weights[key] = arrays[name]
+                del kept[name]
         wiring = wiring | {"arguments": [*wiring["arguments"], fed], "variables": kept}
-        return StoredFunction(graph, wiring, self._variable), {key: arrays[name] for key, name in fed.items()}
+        return StoredFunction(graph, wiring, self._variable), weights
 
     @functools.cached_property
     def input_types(self) -> dict[str, Any]:
-        return {name: spec.dtype.as_numpy_dtype for name, spec in self.predict.specs()[0].items()}
+        return {name: spec.dtype.as_numpy_dtype for name, spec in self.input_specs.items()}
 
     def require_finite(self) -> None:
-        """Tags, masks and replies are choices, which would not show that the weights are not numbers."""
+        """Refuse weights that are not finite. Tags, masks and replies are choices, and would not show it."""
         if not self._is_known_finite:
             for owner, arrays in self._arrays.items():
                 if owner.startswith("model/"):
@@ -179,34 +190,33 @@ def _trace_predict(task: Task, signature: dict[str, tf.TensorSpec]) -> Any:
 
 
 def named_tensors(outputs: Any, path: tuple[str, ...] = ()) -> Iterator[tuple[str, tf.Tensor]]:
-    """A model's several outputs under flat names."""
-    if isinstance(outputs, Mapping | list | tuple):
-        for key, value in outputs.items() if isinstance(outputs, Mapping) else enumerate(outputs):
+    """Yield a model's several outputs under flat names."""
+    if isinstance(outputs, list | tuple):
+        outputs = dict(enumerate(outputs))
+    if isinstance(outputs, Mapping):
+        for key, value in outputs.items():
             yield from named_tensors(value, (*path, str(key)))
-    else:
-        tensor = tf.convert_to_tensor(outputs)
-        is_half = tensor.dtype in (tf.float16, tf.bfloat16)
-        yield "_".join(path) or "output", tf.cast(tensor, tf.float32) if is_half else tensor
+        return
+    tensor = tf.convert_to_tensor(outputs)
+    if tensor.dtype in (tf.float16, tf.bfloat16):
+        tensor = tf.cast(tensor, tf.float32)
+    yield "_".join(path) or "output", tensor
 
 
 @contextlib.contextmanager
 def _without_cudnn(task: Task) -> Iterator[bool]:
-    """With a GPU in sight Keras traces GRUs and LSTMs as cuDNN ops, which no CPU can run."""
-    layers = layers_of(*task.models.values())
-    has_gpu = bool(tf.config.list_logical_devices("GPU"))
-    before = [(layer, layer.use_cudnn) for layer in layers if has_gpu and getattr(layer, "use_cudnn", False)]
-    for layer, _ in before:
-        layer.use_cudnn = False
-    try:
-        yield bool(before)
-    finally:
-        for layer, choice in before:
-            layer.use_cudnn = choice
-
-
-def _method(function: str) -> str:
-    return "scores" if function == "finish" else function
+    """Turn cuDNN off, and yield whether it was on. No CPU can run the GRUs and LSTMs that it traces."""
+    with contextlib.ExitStack() as stack:
+        layers = []
+        if tf.config.list_logical_devices("GPU"):
+            layers = [each for each in layers_of(*task.models.values()) if getattr(each, "use_cudnn", False)]
+        for layer in layers:
+            stack.callback(setattr, layer, "use_cudnn", layer.use_cudnn)
+            layer.use_cudnn = False
+        yield bool(layers)
 
 
 def _cause(error: Exception) -> str:
-    return f"{error}." if isinstance(error, NotStorable) else f"{type(error).__name__}: {error}"
+    if isinstance(error, NotStorable):
+        return f"{error}."
+    return f"{type(error).__name__}: {error}"

@@ -11,17 +11,12 @@ import numpy as np
 import tensorflow as tf
 from ray import cloudpickle
 
-from orchestrator.analysis.graph import PYTHON_OPS, all_nodes, py_function_lines
+from orchestrator.analysis.graph import py_function_lines
 from orchestrator.compat.tensorflow import register_function
 from orchestrator.compat.tensorflow_cluster import call_registered, variable_dtype
 from orchestrator.data.cache.arrays import MappedFile, map_array
+from orchestrator.engine.serialized_graph import Capture, LookupTable, NotStorable, serialize
 from orchestrator.errors import UserError
-
-
-@dataclass(frozen=True)
-class Table:
-    keys: np.ndarray
-    values: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -31,37 +26,24 @@ class PortableFunction:
     name: str
     library: bytes
     outputs: int
-    captures: Sequence[int | Table | np.ndarray]  # a variable goes by its key in `variable_values`
+    captures: Mapping[str, Capture]
 
     @classmethod
     def of(cls, function: Any) -> Self:
-        """Raises `UserError` for a function that needs the process that traced it."""
-        graph = function.graph.as_graph_def()
-        if any(node.op in PYTHON_OPS for node in all_nodes(graph)):
-            lines = "".join(
-                f" ({line.file}, line {line.number})" for line in py_function_lines(function) if line
-            )
-            raise UserError(
-                f"The step calls Python through tf.py_function or tf.numpy_function{lines}, "
-                "so it cannot be divided among workers.\n"
-                "Write it with TensorFlow's operations, move it to data.batch_transform, or use one worker."
-            )
+        """Serialize a function, and raise `UserError` if it needs the process that traced it."""
+        try:
+            graph, captures = serialize(function, variable_dtype)
+        except NotStorable:
+            raise UserError(_why_not_portable(function)) from None
         graph.library.function.append(function.function_def)
-
-        def portable(captured: tf.Tensor) -> int | Table | np.ndarray:
-            if variable_dtype(captured):
-                return id(captured)
-            return _table(captured, graph) if captured.dtype == tf.resource else np.asarray(captured.numpy())
-
         signature = function.function_def.signature
-        captures = list(map(portable, function.captured_inputs))
         return cls(signature.name, graph.library.SerializeToString(), len(signature.output_arg), captures)
 
     def loaded(self, variables: Mapping[int, tf.Variable]) -> Callable[[Sequence[Any]], list[np.ndarray]]:
-        """A function of the flattened arguments, which gives the flattened results."""
+        """Return a function of the flattened arguments, which gives the flattened results."""
         for definition in tf.compat.v1.GraphDef().library.FromString(self.library).function:
             register_function(definition)
-        held = [_revived(captured, variables) for captured in self.captures]
+        held = [_revived(captured, variables) for captured in self.captures.values()]
 
         def call(arguments: Sequence[Any]) -> list[np.ndarray]:
             handles = (getattr(each, "handle", getattr(each, "resource_handle", each)) for each in held)
@@ -72,37 +54,37 @@ class PortableFunction:
 
 
 def variable_values(function: Any) -> Iterator[tuple[int, np.ndarray]]:
-    """By their handles: `function.variables` lacks those that only a fused update touches."""
+    """Yield values by their handles' ids. `function.variables` lacks those that only a fused update uses."""
     for handle in function.captured_inputs:
         if dtype := variable_dtype(handle):
             yield id(handle), np.asarray(tf.raw_ops.ReadVariableOp(resource=handle, dtype=dtype).numpy())
 
 
-def _table(handle: tf.Tensor, graph: Any) -> Table:
-    """A handle does not tell its table's types, so those of each look-up are tried."""
-    lookups = (node for node in all_nodes(graph) if node.op == "LookupTableFindV2")
-    for keys, values in {(node.attr["Tin"].type, node.attr["Tout"].type) for node in lookups}:
-        try:
-            contents = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=keys, Tvalues=values)
-        except (tf.errors.OpError, ValueError):
-            continue
-        return Table(*(part.numpy() for part in contents))
-    raise UserError(
-        "The step uses a resource that is neither a variable nor a look-up table, so it cannot be divided "
-        "among workers.\nUse one worker."
+def _why_not_portable(function: Any) -> str:
+    lines = py_function_lines(function)
+    if not lines:
+        return (
+            "The step uses a resource that is neither a variable nor a look-up table, so it cannot be "
+            "divided among workers.\nUse one worker."
+        )
+    where = "".join(f" ({line.file}, line {line.number})" for line in lines if line)
+    return (
+        f"The step calls Python through tf.py_function or tf.numpy_function{where}, "
+        "so it cannot be divided among workers.\n"
+        "Write it with TensorFlow's operations, move it to data.batch_transform, or use one worker."
     )
 
 
-def _revived(captured: int | Table | np.ndarray, variables: Mapping[int, tf.Variable]) -> Any:
-    if isinstance(captured, Table):
-        # Each look-up in the graph brings its own default.
-        contents = tf.lookup.KeyValueTensorInitializer(captured.keys, captured.values)
-        return tf.lookup.StaticHashTable(contents, captured.values[0])
-    return variables[captured] if isinstance(captured, int) else tf.constant(captured)
+def _revived(captured: Capture, variables: Mapping[int, tf.Variable]) -> Any:
+    if isinstance(captured, LookupTable):
+        return captured.build()
+    if isinstance(captured, int):
+        return variables[captured]
+    return tf.constant(captured)
 
 
 def pickled(value: object, is_shared: Callable[[Path, int], bool]) -> tuple[bytes, list[np.ndarray]]:
-    """The pickle, and its arrays apart, which Ray passes on without copies.
+    """Return the pickle, and its arrays apart, which Ray passes on without copies.
 
     An array of the data cache goes as its path where `is_shared(file, size)` says that all workers see it.
     """
@@ -113,7 +95,8 @@ def pickled(value: object, is_shared: Callable[[Path, int], bool]) -> tuple[byte
                 return map_array, (file, each.dtype.str, each.shape[1:])
             return super().reducer_override(each)
 
-    content, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    content = io.BytesIO()
+    buffers: list[pickle.PickleBuffer] = []
     try:
         Pickler(content, protocol=5, buffer_callback=buffers.append).dump(value)
     except (TypeError, pickle.PicklingError) as error:
@@ -129,5 +112,6 @@ def _whole_file(array: np.ndarray) -> Path | None:
     while isinstance(base, np.ndarray):
         base = base.base
     mapped = getattr(base, "obj", None)
-    is_whole = isinstance(mapped, MappedFile) and len(mapped) == array.nbytes and array.flags.c_contiguous
-    return mapped.path if is_whole else None  # type: ignore[union-attr]
+    if isinstance(mapped, MappedFile) and len(mapped) == array.nbytes and array.flags.c_contiguous:
+        return mapped.path
+    return None
