@@ -25,13 +25,11 @@ from orchestrator.terminal import byte_size, duration
 # Allows for TF32, the default on recent GPUs, which keeps only 10 bits of the mantissa.
 LARGEST_ERROR = 5e-3
 
-Status = Literal["ok", "problem"]
-
 
 @dataclass(frozen=True)
 class Check:
     topic: str
-    status: Status
+    status: Literal["ok", "problem"]
     message: str
     fix: str | None = None
 
@@ -46,7 +44,9 @@ def examine(tracking_uri: str | None, ray_address: str | None) -> Iterator[Check
 def check_machine() -> Iterator[Check]:
     yield Check("system", "ok", f"{platform.platform(terse=True)}, Python {platform.python_version()}")
     if job := slurm.job():
-        where = f"on its node {slurm.this_node()}" if slurm.this_node() else "outside its nodes"
+        where = "outside its nodes"
+        if node := slurm.this_node():
+            where = f"on its node {node}"
         yield Check("slurm", "ok", f"job {job}, {where}")
     yield Check("cpu", "ok", f"{usable_cores()} of {os.cpu_count()} cores usable ({platform.machine()})")
     free = min(psutil.virtual_memory().available, usable_memory())
@@ -57,7 +57,9 @@ def check_machine() -> Iterator[Check]:
     if version := amd.driver_version():
         yield Check("driver", "ok", f"amdgpu {version}")
     for card in discovery.all_cards():
-        message = f"{card}{', integrated' * card.integrated}"
+        message = str(card)
+        if card.integrated:
+            message += ", integrated"
         if card.capability:
             message += f", compute capability {capability.listed([card.capability])}"
         if card.total_bytes:
@@ -70,9 +72,11 @@ def check_machine() -> Iterator[Check]:
 def check_tensorflow(probe: Probe) -> Iterator[Check]:
     if probe.version:
         build = probe.build
-        target = "ROCm" if build.get("is_rocm_build") else "the CPU"
+        target = "the CPU"
         if build.get("is_cuda_build"):
             target = f"CUDA {cuda_version(build) or ''}".strip()
+        elif build.get("is_rocm_build"):
+            target = "ROCm"
         if probe.capabilities:
             target += f" and compute capabilities {capability.listed(probe.capabilities)}"
         yield Check("tensorflow", "ok", f"{probe.version}, built for {target}")
@@ -84,8 +88,10 @@ def check_tensorflow(probe: Probe) -> Iterator[Check]:
     elif not probe.failure:
         advice = why_no_gpu(probe.build, probe.log)
         message = f"sees no GPU. {advice.cause}"
-        status: Status = "problem" if advice.has_gpu else "ok"
-        yield Check("tensorflow", status, message, advice.fix if advice.has_gpu else None)
+        if advice.has_gpu:
+            yield Check("tensorflow", "problem", message, advice.fix)
+        else:
+            yield Check("tensorflow", "ok", message)
     yield from map(_check_product, probe.products)
     if probe.failure and (known := why_start_failed(probe.log)):
         yield Check("tensorflow", "problem", known.cause, known.fix)
@@ -96,7 +102,7 @@ def check_tensorflow(probe: Probe) -> Iterator[Check]:
 
 
 def check_store(uri: str | None) -> Check:
-    """Reads only: a store that is absent stays so."""
+    """Check a store without writing to it. One that is absent stays so."""
     try:
         store = store_at(uri)
         store.check()
@@ -117,13 +123,16 @@ def check_ray(address: str | None) -> Check:
     try:
         with connect(address, cores=1) as ray:
             on_every_node(ray, usable_cores)  # also shows that each node has this package
-            nodes, held = len(live_nodes(ray)), ray.cluster_resources()
+            nodes = len(live_nodes(ray))
+            held = ray.cluster_resources()
     except Exception as error:
         return _problem("ray", error, "Reinstall Ray, and check that /tmp and /dev/shm have room.")
     address = address or ray_job.address()
     if is_cluster(address):
         size = f"{nodes} nodes, {held.get('CPU', 0):.0f} cores and {held.get('GPU', 0):.0f} GPUs"
-        where = f"at {address}" if address else f"in Slurm job {slurm.job()}"
+        where = f"in Slurm job {slurm.job()}"
+        if address:
+            where = f"at {address}"
         return Check("ray", "ok", f"{ray.__version__} {where}: {size}")
     took = duration(time.monotonic() - started)
     return Check("ray", "ok", f"{ray.__version__} started and ran a task in {took}")

@@ -2,16 +2,17 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from orchestrator.compat import features
 from orchestrator.engine.sharding.team import Team
 from orchestrator.files import write_versioned
 from orchestrator.runs.provenance import library_versions
-from orchestrator.runtime.devices.runtime import hardware, kernels_in_use, state
+from orchestrator.runtime.devices.process_state import state
+from orchestrator.runtime.devices.runtime import hardware, kernels_in_use
 from orchestrator.runtime.devices.session import Device
 from orchestrator.store import migrations
 from orchestrator.store.tracking import tags
@@ -27,7 +28,7 @@ FILE = "numerics.json"
 @dataclass(frozen=True)
 class Numerics:
     hardware: str
-    replicas: int
+    replicas: int  # the parts whose sum depends on their number, so a run with shards has one
     threads: int
     jit: bool
     micro_batches: int
@@ -40,28 +41,36 @@ class Numerics:
 
     @classmethod
     def of(cls, device: Device, plan: "StepPlan", log_every: int, team: Team | None = None) -> Self:
-        """`replicas` counts the parts whose sum depends on their number, so a run with shards has one."""
         from orchestrator.compat.tensorflow_devices import is_deterministic
 
-        replicas = device.strategy.num_replicas_in_sync if device.strategy else 1
+        machines = {hardware(device.cards)}
+        if team:
+            machines.update(team.hardware)
+        replicas = 1
+        if team and not team.adds_in_order:
+            replicas = team.size
+        elif device.strategy:
+            replicas = device.strategy.num_replicas_in_sync
         versions = [f"{name} {library_versions()[name]}" for name in ("tensorflow", "keras")]
         return cls(
-            hardware=" and ".join(sorted({hardware(device.cards), *(team.hardware if team else ())})),
-            replicas=team.size if team and not team.adds_in_order else replicas,
+            hardware=" and ".join(sorted(machines)),
+            replicas=replicas,
             threads=device.threads,
             jit=plan.xla,
             micro_batches=plan.micro_batches,
             libraries=", ".join([*versions, *features.missing_arithmetic()]),
             log_every=log_every,
             kernels=kernels_in_use(),
-            ordered_sums=state.ordered_sums,
-            skips_rows=state.skips_rows,
+            ordered_sums=state.arithmetic.ordered_sums,
+            skips_rows=state.arithmetic.skips_rows,
             deterministic=not device.cards or is_deterministic(),
         )
 
     @classmethod
     def read(cls, files: Path) -> Self | None:
-        return cls(**migrations.NUMERICS.read(files / FILE)) if (files / FILE).exists() else None
+        if not (files / FILE).exists():
+            return None
+        return cls(**migrations.NUMERICS.read(files / FILE))
 
     def record(
         self, recorder: Recorder, earlier: "Numerics | None", step: int, noted: Sequence[str] = ()
@@ -74,12 +83,11 @@ class Numerics:
 
     def why_inexact(self, earlier: "Numerics") -> list[str]:
         """Return the reasons why a run that began with `earlier` may end with other bits under these."""
-        now = dataclasses.asdict(self)
-        then = dataclasses.asdict(earlier)
-        compared = [name for name in now if name not in ("log_every", "deterministic")]
-        causes = [
-            f"{name} was {then[name]} and is {now[name]}" for name in compared if now[name] != then[name]
-        ]
+        causes = []
+        for name, now in dataclasses.asdict(self).items():
+            then = getattr(earlier, name)
+            if now != then and name not in ("log_every", "deterministic"):
+                causes.append(f"{name} was {then} and is {now}")
         if not (self.deterministic and earlier.deterministic):
             causes.append("a GPU repeats its bits only with device.deterministic=true from the first step on")
         return causes
@@ -94,3 +102,16 @@ class Numerics:
                 tags.MICRO_BATCHES: self.micro_batches,
             }
         )
+
+
+def why_unknown(files: Path, run_tags: Mapping[str, Any]) -> list[str]:
+    """Return why a resume cannot be called exact, if the run has trained and its numerics are missing."""
+    if (files / FILE).exists():
+        return []
+    # A fork saves its parent's state before it has numerics of its own.
+    first_step = int(run_tags.get(tags.FORKED_AT, 0))
+    for checkpoint in files.rglob("checkpoints/step-*.npz"):
+        step = checkpoint.stem.removeprefix("step-")
+        if step.isdecimal() and int(step) > first_step:
+            return [f"its {FILE} is missing, so its threads, kernels and use of XLA may have differed"]
+    return []

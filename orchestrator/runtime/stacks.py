@@ -62,7 +62,7 @@ _RULES = (
     (Role.WAIT, r"/(selectors|multiprocessing/connection)\.py", "select|_recv"),
     (Role.WAIT, r"/concurrent/futures/thread\.py", "_worker"),
     (Role.FIT, _TRAINER, "fit|train_on_batch"),
-    (Role.FIT, r"orchestrator/workloads/script/fit\.py", "fit"),
+    (Role.FIT, r"orchestrator/workloads/script/fit/\w+\.py", "fit"),
     (Role.EVALUATE, _TRAINER, "evaluate|predict|(test|predict)_on_batch"),
     (Role.SAVE, r"keras/.*|tensorflow/python/(checkpoint|saved_model)/.*", "_?save(_model|_weights)?|export"),
     (Role.SAVE, r"tensorflow/python/checkpoint/checkpoint\.py", "write"),

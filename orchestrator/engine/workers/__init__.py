@@ -1,1 +1,1 @@
-"""The processes of a run with `device.workers`: a supervisor, the chief that it starts, and its followers."""
+"""The processes of a run with `device.workers`: the chief, which a supervisor starts, and its followers."""

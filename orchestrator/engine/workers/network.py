@@ -9,15 +9,15 @@ import psutil
 
 from orchestrator.compat.psutil import own_tcp_connections
 from orchestrator.errors import RunFailed
-from orchestrator.runtime.devices.quiet import hidden_messages
+from orchestrator.runtime.cluster.session import reserved_port
+from orchestrator.runtime.devices.loading import hidden_messages
 
 LOOPBACK = "127.0.0.1"
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
+    with reserved_port() as port:
+        return port
 
 
 def join_workers(addresses: Sequence[tuple[str, int]], rank: int) -> None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import re
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,11 +31,19 @@ class RayTeam:
     """A `Team` on Ray. `joining` has each follower's call of `join`."""
 
     def __init__(
-        self, ray: Any, followers: Sequence[Any], watch: Watch, joining: Mapping[int, Any], shards: int | None
+        self,
+        ray: Any,
+        followers: Mapping[int, Any],
+        watch: Watch,
+        joining: Mapping[int, Any],
+        shards: int | None,
     ) -> None:
         self.size = len(followers) + 1
-        self.shards, self.adds_in_order = shards or self.size, bool(shards)
-        self._ray, self._followers, self._watch = ray, dict(enumerate(followers, 1)), watch
+        self.shards = shards or self.size
+        self.adds_in_order = bool(shards)
+        self._ray = ray
+        self._followers = followers
+        self._watch = watch
         self._tickets = itertools.count(1)
         # Held, so that the ids under which the followers know them stay theirs.
         self._readers: dict[int, Reader] = {}
@@ -57,24 +65,26 @@ class RayTeam:
         return Shares(own or {}, ticket, [rank for rank, has_share in answers.items() if has_share])
 
     def send_variables(self, function: Any) -> None:
-        portable = None if id(function) in self._functions else PortableFunction.of(function)
         values: dict[int, np.ndarray] = {}
         size = 0
         for key, value in variable_values(function):
             values[key] = value
             size += value.nbytes
             if size > _MESSAGE_BYTES:
-                self._answers(self._start("assign", self._ray.put(values)))
-                values, size = {}, 0
-        self._answers(self._start("assign", self._ray.put(values)))
-        if portable:
-            self._answers(self._start("keep_function", self._ray.put(portable)))
+                self._send("assign", values)
+                values = {}
+                size = 0
+        self._send("assign", values)
+        if id(function) not in self._functions:
+            portable = PortableFunction.of(function)
+            self._send("keep_function", portable)
             self._functions[id(function)] = function, portable.name
 
     def call(self, function: Any, shares: Shares, *arguments: np.ndarray) -> list[Any]:
-        calls = self._start(
-            "call", self._functions[id(function)][1], shares.ticket, arguments, ranks=shares.ranks
-        )
+        _, name = self._functions[id(function)]
+        calls = {
+            rank: self._followers[rank].call.remote(name, shares.ticket, arguments) for rank in shares.ranks
+        }
         with self._watch.during(calls) as work:
             try:
                 own = function(*tf.nest.map_structure(tf.convert_to_tensor, (shares.own, *arguments)))
@@ -95,7 +105,8 @@ class RayTeam:
         @functools.cache
         def is_shared(file: Path, size: int) -> bool:
             is_seen = all(self._answers(self._start("sees", file, size, group="input")).values())
-            copied.extend([] if is_seen else [size])
+            if not is_seen:
+                copied.append(size)
             return is_seen
 
         parts = pickled(reader, is_shared)
@@ -108,14 +119,18 @@ class RayTeam:
         self._answers(self._start("keep_reader", id(reader), self._ray.put(parts), group="input"))
         self._readers[id(reader)] = reader
 
-    def _start(
-        self, method: str, *arguments: Any, ranks: Iterable[int] | None = None, group: str | None = None
-    ) -> dict[int, Any]:
-        def remote(rank: int) -> Callable:
-            function = getattr(self._followers[rank], method)
-            return (function.options(concurrency_group=group) if group else function).remote
+    def _send(self, method: str, value: Any) -> None:
+        self._answers(self._start(method, self._ray.put(value)))
 
-        return {rank: remote(rank)(*arguments) for rank in (self._followers if ranks is None else ranks)}
+    def _start(self, method: str, *arguments: Any, group: str | None = None) -> dict[int, Any]:
+        """Call a method on every follower, on the thread of its concurrency `group`."""
+        calls = {}
+        for rank, follower in self._followers.items():
+            function = getattr(follower, method)
+            if group:
+                function = function.options(concurrency_group=group)
+            calls[rank] = function.remote(*arguments)
+        return calls
 
     def _answers(self, calls: Mapping[int, Any], function: Any = None) -> dict[int, Any]:
         answers = self._watch.answers(calls)
@@ -126,7 +141,7 @@ class RayTeam:
         return answers
 
     def _raise_cause(self, error: tf.errors.OpError, calls: Mapping[int, Any], function: Any) -> None:
-        """The chief's own error, a follower's, or the loss of a worker."""
+        """Raise the chief's own error or a follower's, or report the loss of a worker."""
         if error.error_code not in _OF_OTHERS and "[_Derived_]" not in error.message:
             raise error
         abort_collectives()
@@ -135,8 +150,9 @@ class RayTeam:
         for rank, answer in answers.items():
             if isinstance(answer, Failure) and answer.code not in _OF_OTHERS:
                 _raise_if_failure(answer, rank, function)
-        silent = [rank for rank in calls if rank not in answers]
-        self._watch.on_loss(f"worker {silent[0]} hangs" if silent else "the workers lost touch")
+        if silent := calls.keys() - answers.keys():
+            self._watch.on_loss(f"worker {min(silent)} hangs")
+        self._watch.on_loss("the workers lost touch")
 
 
 def _raise_if_failure(answer: Any, rank: int, function: Any = None) -> None:
@@ -155,6 +171,7 @@ def _raise_if_failure(answer: Any, rank: int, function: Any = None) -> None:
 
 
 def _tells_the_user(line: str) -> bool:
-    """Of a graph's error: not the frames of libraries, nor the path of nodes."""
-    frame = re.match(r'\s*File "(.*)", line', line)
-    return is_users_file(frame[1]) if frame else bool(line.strip()) and not line.lstrip().startswith("[[")
+    """Tell whether to keep a line of a graph's error. The frames of libraries and the path of nodes go."""
+    if frame := re.match(r'\s*File "(.*)", line', line):
+        return is_users_file(frame[1])
+    return bool(line.strip()) and not line.lstrip().startswith("[[")

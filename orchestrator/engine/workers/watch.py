@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -34,12 +34,14 @@ class Watch:
     def __init__(
         self,
         ray: Any,
-        followers: Sequence[Any],
+        followers: Mapping[int, Any],
         on_loss: Callable[[str], NoReturn],
         on_failure: Callable[[], None],
     ) -> None:
         self.on_loss = on_loss
-        self._ray, self._followers, self._on_failure = ray, followers, on_failure
+        self._ray = ray
+        self._followers = followers
+        self._on_failure = on_failure
         self._rounds: set[Round] = set()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="orchestrator-watch", daemon=True)
@@ -70,20 +72,20 @@ class Watch:
         except self._ray.exceptions.RayError as error:
             if self._closed.is_set():
                 raise
-            lacks_memory = isinstance(error, self._ray.exceptions.OutOfMemoryError)
-            self.on_loss(f"worker {rank} {'ran out of memory' if lacks_memory else 'died'}")
+            if isinstance(error, self._ray.exceptions.OutOfMemoryError):
+                self.on_loss(f"worker {rank} ran out of memory")
+            self.on_loss(f"worker {rank} died")
 
     def _run(self) -> None:
         pings: dict[int, Any] = {}
-        silent_s = dict.fromkeys(range(1, len(self._followers) + 1), 0.0)
+        silent_s: dict[int, float] = {}
         while not self._closed.wait(TICK_S):
-            for rank, follower in enumerate(self._followers, 1):
-                if rank not in pings or self._is_ready(pings[rank]):
-                    self.answers({rank: pings[rank]} if rank in pings else {})
-                    pings[rank], silent_s[rank] = (
-                        follower.ping.options(concurrency_group="health").remote(),
-                        0,
-                    )
+            for rank, follower in self._followers.items():
+                if rank in pings and self._is_ready(pings[rank]):
+                    self._answer(rank, pings.pop(rank))
+                if rank not in pings:
+                    pings[rank] = follower.ping.options(concurrency_group="health").remote()
+                    silent_s[rank] = 0
                 silent_s[rank] += TICK_S
                 if silent_s[rank] > SILENCE_S:
                     self.on_loss(f"worker {rank} has not answered for {SILENCE_S:.0f} s")
@@ -103,9 +105,11 @@ class Watch:
                         self._on_failure()
         if work.first_done_s is None and has_finished:
             work.first_done_s = work.age_s
-        behind = [*[0] * (not work.is_chief_done), *sorted(work.calls.keys() - work.answered)]
-        if behind and work.first_done_s and work.age_s > SILENCE_S + _SLOWER_BY * work.first_done_s:
-            self.on_loss(f"worker {behind[0]} hangs" if behind[0] else "the chief hangs")
+        if work.first_done_s and work.age_s > SILENCE_S + _SLOWER_BY * work.first_done_s:
+            if not work.is_chief_done:
+                self.on_loss("the chief hangs")
+            if behind := work.calls.keys() - work.answered:
+                self.on_loss(f"worker {min(behind)} hangs")
 
     def _is_ready(self, call: Any) -> bool:
         return bool(self._ray.wait([call], timeout=0)[0])

@@ -7,7 +7,8 @@ from orchestrator.config.schema import Config
 from orchestrator.jobs.train import Trial
 from orchestrator.runs.numerics import Numerics
 from orchestrator.runs.open_run import stored_numerics
-from orchestrator.runtime.devices import runtime
+from orchestrator.runtime.devices.process_state import state
+from orchestrator.runtime.devices.runtime import kernels_in_use
 from orchestrator.runtime.devices.session import use_device
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.lookup import runs_tagged
@@ -22,16 +23,20 @@ class OtherKernels:
 
 
 def other_kernels(config: Config, trial: Trial, inherited: Path | None) -> OtherKernels | None:
-    """What the trial has recorded or inherits in that folder, unless this worker can give it that."""
-    recorded = _recorded(config, trial) or (inherited and Numerics.read(inherited))
+    """Return the kernels that the trial has recorded or inherits in a folder, unless this worker has them."""
+    recorded = _recorded(config, trial)
+    if inherited and not recorded:
+        recorded = Numerics.read(inherited)
     # A worker that was started for them has come as near as the machine and the user's settings allow.
-    if not recorded or recorded.kernels == runtime.state.assigned_kernels:
+    if not recorded or recorded.kernels == state.assigned_kernels:
         return None
     if config.device.workers == 1:
         # Now, or the trial would make the rest of the choice, for all later trials too.
         with use_device(config.device):
             pass
-    return None if recorded.kernels == runtime.kernels_in_use() else OtherKernels(recorded.kernels)
+    if recorded.kernels == kernels_in_use():
+        return None
+    return OtherKernels(recorded.kernels)
 
 
 def _recorded(config: Config, trial: Trial) -> Numerics | None:

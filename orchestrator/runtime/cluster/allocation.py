@@ -28,22 +28,23 @@ _NOT_FOR_STEPS = (
 
 
 def own_resources() -> dict[str, Any]:
-    """What this machine offers to Ray. A count of None leaves Ray to find it."""
+    """Return what this machine offers to Ray. A count of None leaves Ray to find it."""
     if not slurm.this_node():
         return {"num_cpus": 0, "num_gpus": 0, "memory": None}
     slurm.complete_gpu_masks()
     mask = os.environ.get(slurm.CUDA_MASK, os.environ.get(slurm.HIP_MASK))
-    gpus = None if mask is None else len(set(mask.split(",")) - {"", "-1", "NoDevFiles"})
+    gpus = None
+    if mask is not None:
+        gpus = len(set(mask.split(",")) - {"", "-1", "NoDevFiles"})
     allowed = len(os.sched_getaffinity(0))
     return {"num_cpus": min(allowed, slurm.cores() or allowed), "num_gpus": gpus, "memory": slurm.memory()}
 
 
 def address_towards(host: str) -> str:
-    """This machine's address on the way to `host`: its name often stands for loopback. Nothing is sent."""
+    """Find this machine's address on the way to `host`, sending nothing. Its name often means loopback."""
     try:
-        family, kind, _, _, peer = socket.getaddrinfo(host, 1, socket.AF_INET, socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as route:
-            route.connect(peer)
+        with socket.socket(type=socket.SOCK_DGRAM) as route:
+            route.connect((host, 1))
             return str(route.getsockname()[0])
     except OSError as error:
         raise UserError(
@@ -54,8 +55,9 @@ def address_towards(host: str) -> str:
 
 @contextmanager
 def joined_by(ray: Any, nodes: Sequence[str]) -> Iterator[None]:
-    """Within this, each of these nodes is part of the Ray that this process is connected to."""
-    head, gpus = ray.get_runtime_context().gcs_address, slurm.gpus_by_node()
+    """Make these nodes part of the Ray that this process is connected to, within the block."""
+    head = ray.get_runtime_context().gcs_address
+    gpus = slurm.gpus_by_node()
     with ExitStack() as stack:
         logs = {node: stack.enter_context(tempfile.TemporaryFile()) for node in nodes}
         steps: dict[str, subprocess.Popen] = {}
@@ -78,10 +80,13 @@ def joined_by(ray: Any, nodes: Sequence[str]) -> Iterator[None]:
 
 
 def _start_step(node: str, gpus: int | None, head: str, log: IO[bytes]) -> subprocess.Popen:
-    """A step for each node, so that losing one node leaves the others."""
+    """Start a step on one node. Each has its own, so that losing one node leaves the others."""
     where = [f"--nodelist={node}", "--nodes=1", "--ntasks=1", "--whole", "--overlap", "--cpu-bind=none"]
-    if gpus is not None:  # or the step would ask for the job's count, which may be for a task or all nodes
-        where.append(f"--gres=gpu:{gpus}" if gpus else "--gres=none")
+    # Without this, the step would ask for the job's count, which may be for a task or for all nodes.
+    if gpus:
+        where.append(f"--gres=gpu:{gpus}")
+    elif gpus == 0:
+        where.append("--gres=none")
     srun = ["srun", *where, "--mpi=none", "--export=ALL", "--job-name=ray"]
     variables = {name: value for name, value in os.environ.items() if not name.startswith(_NOT_FOR_STEPS)}
     for mask in (slurm.CUDA_MASK, slurm.HIP_MASK, slurm.ROCR_MASK):
@@ -105,7 +110,7 @@ def _start_step(node: str, gpus: int | None, head: str, log: IO[bytes]) -> subpr
 
 
 def _end(steps: dict[str, subprocess.Popen]) -> None:
-    """A node leaves when its input closes, as it also does when this process is killed."""
+    """Close each node's input, which makes it leave. That also happens when this process is killed."""
     for step in steps.values():
         assert step.stdin
         step.stdin.close()

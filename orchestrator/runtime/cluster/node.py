@@ -8,7 +8,7 @@ import threading
 from orchestrator.compat.ray import bare_node, worker_node
 from orchestrator.runtime.cluster import slurm
 from orchestrator.runtime.cluster.allocation import address_towards, own_resources
-from orchestrator.runtime.cluster.session import OBJECT_STORE_BYTES, agent_port, temp_folder
+from orchestrator.runtime.cluster.session import OBJECT_STORE_BYTES, reserved_port, temp_folder
 
 
 def serve(head: str) -> None:
@@ -26,7 +26,7 @@ def serve(head: str) -> None:
         address = address_towards(head.rpartition(":")[0])
         with (
             temp_folder() as folder,
-            agent_port() as port,
+            reserved_port() as port,
             bare_node(ray, port, address),
             worker_node(
                 ray,

@@ -1,7 +1,6 @@
 """The Ray Job that this command may be the entry point of, as under `ray job submit` or KubeRay."""
 
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -27,7 +26,9 @@ def has_working_dir() -> bool:
 
 
 def worker_variables() -> dict[str, str]:
-    return {_WORKER_VARIABLE: "1"} if address() else {}
+    if address():
+        return {_WORKER_VARIABLE: "1"}
+    return {}
 
 
 def within_package(path: Path) -> Path | None:
@@ -57,7 +58,7 @@ def task_options(ray: Any, at_once: int) -> dict[str, Any]:
     if not (address() or _WORKER_VARIABLE in os.environ):
         return {"num_cpus": 1}
     # A job's nodes need not share a disk, and its head may offer no cores. Each node has 1 of `node:ADDRESS`.
-    share = math.floor(10_000 / at_once) / 10_000
+    share = 10_000 // at_once / 10_000
     node_id = ray.get_runtime_context().get_node_id()
     return {
         "num_cpus": 0,

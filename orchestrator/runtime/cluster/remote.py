@@ -1,7 +1,6 @@
 """Check that a Ray cluster's nodes can do our work."""
 
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,7 +16,7 @@ def live_nodes(ray: Any) -> list[dict[str, Any]]:
 
 
 def on_every_node(ray: Any, function: Callable[[], Any]) -> list[tuple[str, Any]]:
-    """Each working node's name, with what `function` returns there."""
+    """Return each working node's name, with what `function` returns there."""
     nodes = [node for node in live_nodes(ray) if node["Resources"].get("CPU")]
     pinned = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
     task = ray.remote(num_cpus=0)(function)
@@ -37,27 +36,23 @@ def on_every_node(ray: Any, function: Callable[[], Any]) -> list[tuple[str, Any]
 
 def require_shared_storage(ray: Any, folders: Iterable[Path], inputs: Iterable[Path] = ()) -> None:
     """Refuse a cluster with a node that lacks these inputs, or does not share these folders."""
-    markers = [folder.absolute() / f".shared-{uuid.uuid4().hex}" for folder in folders]
-    wanted = {str(marker): marker.parent for marker in markers}
-    wanted |= {str(path.absolute()): path for path in inputs}
-    paths = list(wanted)
+    wanted = {}
+    with ExitStack() as markers:
+        for folder in map(Path.absolute, folders):
+            folder.mkdir(parents=True, exist_ok=True)
+            marker = markers.enter_context(tempfile.NamedTemporaryFile(prefix=".shared-", dir=folder))
+            wanted[Path(marker.name)] = folder
+        wanted |= {path.absolute(): path for path in inputs}
 
-    def unreachable() -> list[str]:
-        return [path for path in paths if not Path(path).exists()]
+        def unreachable() -> list[Path]:
+            return [named for path, named in wanted.items() if not path.exists()]
 
-    try:
-        for marker in markers:
-            marker.parent.mkdir(parents=True, exist_ok=True)
-            marker.touch()
         for node, missing in on_every_node(ray, unreachable):
             if missing:
                 raise UserError(
-                    f"The Ray node {node} does not see {wanted[missing[0]]}.\n"
+                    f"The Ray node {node} does not see {missing[0]}.\n"
                     "Mount the working folder, the data and data.cache_dir at the same paths on every node."
                 )
-    finally:
-        for marker in markers:
-            marker.unlink(missing_ok=True)
 
 
 def require_shared_locks(ray: Any, folder: Path) -> None:

@@ -38,11 +38,13 @@ ENVIRONMENT = {
 }
 # A Unix socket's path holds about 104 bytes, and Ray adds about 70 to the folder's.
 LONGEST_ROOT = 20
-_PREFIX, _LOCK, _MARK = "ray", "lock", "private-ray-of-orchestrator"
+_PREFIX = "ray"
+_LOCK = "lock"
+_MARK = "private-ray-of-orchestrator"
 
 
 def is_cluster(address: str | None = None) -> bool:
-    """Whether `connect(address)` gives other machines than this one."""
+    """Tell whether `connect(address)` gives other machines than this one."""
     return bool(address or ray_job.address() or slurm.other_node_count())
 
 
@@ -83,7 +85,7 @@ def connect(
 
 @contextmanager
 def _keeping_sigterm_handler() -> Iterator[None]:
-    """`ray.init` installs a handler that exits at once, with nothing saved."""
+    """Put the handler back afterwards. `ray.init` installs one that exits at once, with nothing saved."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -125,14 +127,14 @@ def _joined_ray(ray: Any, address: str, modules: Mapping[str, Path]) -> Iterator
 
 
 def _require_listener(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Refuse an address where nothing answers. Ray itself would try for minutes."""
     if address == "auto":
         return
-    try:
+    host = port = None
+    with suppress(ValueError):
         parts = urlsplit(f"//{address}")
-        host, port = parts.hostname, parts.port
-    except ValueError:
-        host = port = None
+        host = parts.hostname
+        port = parts.port
     if not host or not port:
         raise UserError(
             f"ray.address={address} is not a cluster's address.\n"
@@ -164,10 +166,10 @@ def _ray_of_job(ray: Any) -> Iterator[None]:
 
 @contextmanager
 def _private_ray(ray: Any, options: Mapping[str, Any], address: str | None = None) -> Iterator[None]:
-    """`address` is where other machines reach this one. Without it, Ray listens on loopback."""
+    """Start a Ray that other machines reach at `address`. Without one, it listens on loopback."""
     # A token in the environment keeps Ray from writing one into the user's home.
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with temp_folder() as folder, environment({**ENVIRONMENT, **token}), agent_port() as port:
+    with temp_folder() as folder, environment({**ENVIRONMENT, **token}), reserved_port() as port:
         forget_token(ray)
         try:
             with bare_node(ray, port, address):
@@ -187,8 +189,8 @@ def _private_ray(ray: Any, options: Mapping[str, Any], address: str | None = Non
 
 
 @contextmanager
-def agent_port() -> Iterator[int]:
-    """A port to name for the agents that are left out. It is held, so that no other program gets it."""
+def reserved_port() -> Iterator[int]:
+    """Hold a free port, so that no other program gets it. Ray is given one for the agents that it lacks."""
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield reserved.getsockname()[1]
@@ -196,10 +198,11 @@ def agent_port() -> Iterator[int]:
 
 @contextmanager
 def temp_folder() -> Iterator[Path]:
-    """The folder for Ray's sockets and logs. Making one removes those that killed processes have left."""
+    """Make a folder for Ray's sockets and logs, and remove those that killed processes have left."""
     root = tempfile.gettempdir()
-    is_short = len(root) <= LONGEST_ROOT or os.name != "posix"
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root if is_short else "/tmp"))
+    if len(root) > LONGEST_ROOT and os.name == "posix":
+        root = "/tmp"
+    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=root))
     try:
         with FileLock(folder / _LOCK):
             # Marked after it is locked, so that a marked folder with a free lock has no owner.

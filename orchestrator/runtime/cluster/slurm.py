@@ -9,32 +9,37 @@ from orchestrator.terminal import count, warn
 
 # Set for the processes of a Ray that spans the job, so that none of them starts a second one.
 SPANNED = "ORCHESTRATOR_SLURM_SPANNED"
-CUDA_MASK, HIP_MASK, ROCR_MASK = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+CUDA_MASK = "CUDA_VISIBLE_DEVICES"
+HIP_MASK = "HIP_VISIBLE_DEVICES"
+ROCR_MASK = "ROCR_VISIBLE_DEVICES"
 # Slurm numbers its own steps, such as the batch script and salloc's shell, from here.
 _FIRST_OWN_STEP = 0xFFFFFFF0
 _ANSWER_SECONDS = 60
 
 
 def job() -> str | None:
-    """The id of the job that this process belongs to."""
+    """Return the id of the job that this process belongs to."""
     return os.environ.get("SLURM_JOB_ID") or None
 
 
 def this_node() -> str | None:
-    """Slurm's name for this machine. None outside a job, and in the shell of salloc on a login node."""
-    return (os.environ.get("SLURMD_NODENAME") or None) if job() else None
+    """Return Slurm's name for this machine, or None outside a job and in salloc's shell on a login node."""
+    if not job():
+        return None
+    return os.environ.get("SLURMD_NODENAME") or None
 
 
 def other_node_count() -> int:
-    """How many more machines this process may use. A task of srun keeps to what srun gave it."""
+    """Count the other machines that this process may use. A task of srun keeps to what srun gave it."""
     if not job() or _is_task() or SPANNED in os.environ:
         return 0
-    return max(0, (_number("SLURM_JOB_NUM_NODES") or 0) - bool(this_node()))
+    return max(0, _number("SLURM_JOB_NUM_NODES") - bool(this_node()))
 
 
-def point_out_idle_nodes() -> None:
-    """For a run in one process."""
-    if not (idle := other_node_count()):
+def warn_idle_nodes() -> None:
+    """Warn that a run in one process leaves the job's other nodes unused."""
+    idle = other_node_count()
+    if not idle:
         return
     if this_node():
         warn(
@@ -52,18 +57,20 @@ def other_nodes() -> list[str]:
 
 
 def gpus_by_node() -> dict[str, int]:
-    """How many GPUs the job has on each node. Empty where Slurm does not schedule GPUs."""
+    """Count the job's GPUs on each node. The result is empty where Slurm does not schedule GPUs."""
     details = _scontrol("--details", "show", "job", str(job()))
     counts: dict[str, int] = {}
     # As in "Nodes=n[1-2] CPU_IDs=0-7 Mem=8000 GRES=gpu:a100:2(IDX:0-1)".
     for nodes, held in re.findall(r"^\s*Nodes=(\S+) .*GRES=(.*)$", details, re.MULTILINE):
         gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:(,]+)?:(\d+)(?=[(,]|$)", held.strip())))
         counts |= dict.fromkeys(_names(nodes), gpus)
-    return counts if any(counts.values()) else {}
+    if not any(counts.values()):
+        return {}
+    return counts
 
 
 def host_of(node: str) -> str:
-    """Slurm's name for a node need not be a name on the network."""
+    """Return a node's name on the network, which need not be Slurm's name for it."""
     try:
         facts = _scontrol("--oneliner", "show", "node", node).split()
     except UserError:  # some sites hide their nodes
@@ -72,26 +79,29 @@ def host_of(node: str) -> str:
 
 
 def cores() -> int | None:
-    """This process's share of the job's cores on this machine. Not every site enforces it."""
-    on_node = _number("SLURM_CPUS_ON_NODE") if this_node() else None
-    if not on_node or not _is_task():
+    """Return this process's share of the job's cores on this machine. Not every site enforces it."""
+    on_node = _number("SLURM_CPUS_ON_NODE")
+    if not (this_node() and on_node):
+        return None
+    if not _is_task():
         return on_node
-    return min(on_node, _number("SLURM_CPUS_PER_TASK") or max(1, on_node // _tasks_here()))
+    tasks_here = len(os.environ.get("SLURM_GTIDS", "0").split(","))
+    return min(on_node, _number("SLURM_CPUS_PER_TASK") or max(1, on_node // tasks_here))
 
 
 def memory() -> int | None:
-    """Bytes of this machine that the job has, or None where Slurm does not count them."""
+    """Return the bytes of this machine that the job has, or None where Slurm does not count them."""
     if not this_node():
         return None
-    for_cores = (_number("SLURM_MEM_PER_CPU") or 0) * (_number("SLURM_CPUS_ON_NODE") or 0)
+    for_cores = _number("SLURM_MEM_PER_CPU") * _number("SLURM_CPUS_ON_NODE")
     return (_number("SLURM_MEM_PER_NODE") or for_cores) * 2**20 or None
 
 
 def has_no_gpus() -> bool:
-    """Whether this machine's GPUs, if it has any, are for other jobs. A job with the whole node has all."""
+    """Tell whether this machine's GPUs, if any, are for other jobs. A job with the whole node has all."""
     given = ("SLURM_JOB_GPUS", "SLURM_STEP_GPUS", "SLURM_GPUS_ON_NODE")
-    on_node = _number("SLURM_CPUS_ON_NODE") if this_node() else None
-    return bool(on_node and on_node < (os.cpu_count() or 1) and not any(map(os.environ.get, given)))
+    shares_node = 0 < _number("SLURM_CPUS_ON_NODE") < (os.cpu_count() or 1)
+    return bool(this_node()) and shares_node and not any(map(os.environ.get, given))
 
 
 def complete_gpu_masks() -> None:
@@ -109,17 +119,14 @@ def _names(node_list: str) -> list[str]:
 
 
 def _is_task() -> bool:
-    step = _number("SLURM_STEP_ID")
-    return step is not None and step < _FIRST_OWN_STEP
+    return _number("SLURM_STEP_ID", default=_FIRST_OWN_STEP) < _FIRST_OWN_STEP
 
 
-def _tasks_here() -> int:
-    return len(os.environ.get("SLURM_GTIDS", "0").split(","))
-
-
-def _number(name: str) -> int | None:
+def _number(name: str, default: int = 0) -> int:
     value = os.environ.get(name, "")
-    return int(value) if value.isdecimal() else None
+    if not value.isdecimal():
+        return default
+    return int(value)
 
 
 def _scontrol(*arguments: str) -> str:

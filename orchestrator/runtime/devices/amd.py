@@ -1,14 +1,14 @@
 """AMD GPUs, from the files of the Linux kernel's driver."""
 
 import platform
+import re
 from pathlib import Path
 
 from orchestrator.runtime.devices.budget import numbers_in, text_of
 from orchestrator.runtime.devices.gpu import Gpu, Usage
 
 SYSTEM_CLASSES = Path("/sys/class")
-_BUILT_INTO_CPUS = {"gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035", "gfx1036", "gfx1037", "gfx1103"}
-_BUILT_INTO_CPUS |= {"gfx1150", "gfx1151", "gfx1152", "gfx1153"}
+_BUILT_INTO_CPUS = re.compile("gfx(90[29c]|103[3567]|1103|115[0-3])")
 
 
 def cards() -> list[Gpu]:
@@ -23,15 +23,19 @@ def cards() -> list[Gpu]:
 
 
 def driver_version() -> str | None:
-    """AMD's own module has a version, and the one that comes with Linux has the kernel's."""
+    """Return the version of AMD's own module, or the kernel's for the module that comes with Linux."""
     module = SYSTEM_CLASSES.parent / "module" / "amdgpu"
-    return (text_of(module / "version").strip() or platform.release()) if module.exists() else None
+    if not module.exists():
+        return None
+    return text_of(module / "version").strip() or platform.release()
 
 
 def usage(gpu: Gpu) -> Usage | None:
     device = _device_folder(gpu.identity.partition("-")[0])
     values = numbers_in(device / "gpu_busy_percent") + numbers_in(device / "mem_info_vram_used")
-    return Usage(*values) if len(values) == 2 else None
+    if len(values) != 2:
+        return None
+    return Usage(*values)
 
 
 def _card(index: int, properties: dict[str, int]) -> Gpu:
@@ -39,8 +43,8 @@ def _card(index: int, properties: dict[str, int]) -> Gpu:
     target = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
     render_node = f"renderD{properties['drm_render_minor']}"
     device = _device_folder(render_node)
-    [total] = numbers_in(device / "mem_info_vram_total") or [0]
-    [used] = numbers_in(device / "mem_info_vram_used") or [0]
+    total = sum(numbers_in(device / "mem_info_vram_total"))
+    used = sum(numbers_in(device / "mem_info_vram_used"))
     return Gpu(
         "ROCm",
         index,
@@ -49,7 +53,7 @@ def _card(index: int, properties: dict[str, int]) -> Gpu:
         mask_entry=str(index),
         total_bytes=total or None,
         free_bytes=total - used if total else None,
-        integrated=target in _BUILT_INTO_CPUS,
+        integrated=bool(_BUILT_INTO_CPUS.fullmatch(target)),
     )
 
 

@@ -1,6 +1,5 @@
 """The host: how many cores and how much memory this process may use, and how busy they are."""
 
-import math
 import os
 import time
 from collections.abc import Iterator
@@ -16,20 +15,27 @@ CGROUP_MEMBERSHIP = Path("/proc/self/cgroup")
 SHORTEST_WINDOW_SECONDS = 0.5
 
 
+def allowed_cores() -> set[int]:
+    """Return the numbers of the cores in this process's affinity mask."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
 def usable_cores() -> int:
-    """The cores within this process's affinity mask, its cgroup's quota and its Slurm job."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Count the cores within this process's affinity mask, its cgroup's quota and its Slurm job."""
+    cores = len(allowed_cores())
     for folder in _cgroup_folders("cpu"):
         quota = numbers_in(folder / "cpu.max") or (
             numbers_in(folder / "cpu.cfs_quota_us") + numbers_in(folder / "cpu.cfs_period_us")
         )
         if len(quota) == 2:
-            cores = min(cores, max(1, math.floor(quota[0] / quota[1])))
+            cores = min(cores, max(1, quota[0] // quota[1]))
     return min(cores, slurm.cores() or cores)
 
 
 def usable_memory() -> int:
-    """Bytes of memory, within the limits of the cgroup and of the Slurm job."""
+    """Return the bytes of memory within the limits of the cgroup and of the Slurm job."""
     limits = [psutil.virtual_memory().total]
     for folder in _cgroup_folders("memory"):
         limits += numbers_in(folder / "memory.max") + numbers_in(folder / "memory.limit_in_bytes")
@@ -37,27 +43,31 @@ def usable_memory() -> int:
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's cgroup and those above it, in version 1 or 2: a limit on any of them holds."""
+    """Yield this process's cgroup and those above it, in version 1 or 2. A limit on any of them holds."""
     for line in text_of(CGROUP_MEMBERSHIP).splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            root = CGROUP_ROOT / controller if controllers else CGROUP_ROOT
-            yield from (root / folder for folder in (own, *own.parents))
+        root = CGROUP_ROOT
+        if controller in controllers.split(","):
+            root = CGROUP_ROOT / controller
+        elif controllers:
+            continue
+        own = Path(path.lstrip("/"))
+        for folder in (own, *own.parents):
+            yield root / folder
 
 
 class HostLoad:
     def __init__(self) -> None:
         self._process = psutil.Process()
-        has_affinity = hasattr(os, "sched_getaffinity")
-        self._cores = os.sched_getaffinity(0) if has_affinity else set(range(os.cpu_count() or 1))
+        self._cores = allowed_cores()
         self._last = self._clocks()
 
     def sample(self) -> dict[str, float]:
-        """CPU use is since the last sample that had it, in percent of the cores that we may use."""
+        """Measure memory, and CPU use since the last sample that had it, in percent of the allowed cores."""
         values = {"system/memory_mb": self._process.memory_info().rss / 1e6}
         if time.monotonic() - self._last[0] >= SHORTEST_WINDOW_SECONDS:
-            before, self._last = self._last, self._clocks()
+            before = self._last
+            self._last = self._clocks()
             wall, own, everyone = (now - then for now, then in zip(self._last, before, strict=True))
             percent = 100 / (wall * len(self._cores))
             values["system/cpu_percent"] = min(100.0, own * percent)
@@ -71,7 +81,7 @@ class HostLoad:
 
 
 def text_of(path: Path) -> str:
-    """One of the kernel's small text files. One that is absent or hidden reads as empty."""
+    """Read one of the kernel's small text files. One that is absent or hidden reads as empty."""
     try:
         return path.read_text(encoding="utf-8", errors="replace")
     except OSError:
@@ -79,5 +89,5 @@ def text_of(path: Path) -> str:
 
 
 def numbers_in(path: Path) -> list[int]:
-    """Leaves out "max" and "-1", which stand for no limit."""
+    """Read a file's numbers, without "max" and "-1", which stand for no limit."""
     return [int(word) for word in text_of(path).split() if word.isdigit()]

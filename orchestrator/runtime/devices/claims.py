@@ -14,7 +14,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from orchestrator.errors import UserError
-from orchestrator.runtime.devices.gpu import Gpu
+from orchestrator.runtime.devices.gpu import Gpu, listed_gpus
 from orchestrator.terminal import note, warn
 
 CLAIMS = Path(tempfile.gettempdir(), "orchestrator-gpu-claims")
@@ -22,22 +22,20 @@ WHOLE = 100
 
 
 def candidates(gpus: Sequence[Gpu], select: str | None) -> list[Gpu]:
-    """The GPUs that `device.select` names. Without it, an integrated one counts only if there is no other."""
-    if select is None:
+    """Return the GPUs that `device.select` names. Without it, integrated ones count only if all are."""
+    if select is None or not gpus:
         return [gpu for gpu in gpus if not gpu.integrated] or list(gpus)
     wanted = [part.strip(" '\"") for part in select.strip("[]").split(",")]
     selected: dict[Gpu, None] = {}
     for part in wanted:
         # "4090" is part of a name, and "1" is not.
-        is_index = part.isdecimal() and len(part) <= 2
-        matches = [
-            gpu
-            for gpu in gpus
-            if (gpu.index == int(part) if is_index else part.casefold() in gpu.name.casefold())
-        ]
+        if part.isdecimal() and len(part) <= 2:
+            matches = [gpu for gpu in gpus if gpu.index == int(part)]
+        else:
+            matches = [gpu for gpu in gpus if part.casefold() in gpu.name.casefold()]
         if not matches:
             raise UserError(
-                f"device.select={select}: no GPU matches {part}. There is {', '.join(map(str, gpus))}.\n"
+                f"device.select={select}: no GPU matches {part}. There is {listed_gpus(gpus)}.\n"
                 "Give indices or part of a name."
             )
         selected |= dict.fromkeys(matches)
@@ -47,6 +45,9 @@ def candidates(gpus: Sequence[Gpu], select: str | None) -> list[Gpu]:
 @contextmanager
 def claim(gpus: Sequence[Gpu], *, least: int, most: int, share: float = 1.0) -> Iterator[list[Gpu]]:
     """Claim `share` of up to `most` free GPUs. Busy ones are added only if fewer than `least` are free."""
+    if not gpus or not most:
+        yield []
+        return
     percent = round(share * WHOLE)
     with ExitStack() as held:
         try:
@@ -70,7 +71,7 @@ def _choose(gpus: Sequence[Gpu], claimed: Counter[str], percent: int, least: int
     free = [gpu for gpu in ranked if claimed[_file_name(gpu)] + percent <= WHOLE]
     chosen = ranked[: max(least, min(most, len(free)))]
     if shared := chosen[len(free) :]:
-        note(f"No other GPU is free, so {', '.join(map(str, shared))} is shared with another run.")
+        note(f"No other GPU is free, so {listed_gpus(shared)} is shared with another run.")
     return sorted(chosen, key=lambda gpu: gpu.index)
 
 

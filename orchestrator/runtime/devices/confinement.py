@@ -13,7 +13,7 @@ from orchestrator.compat.process_environment import Variables, variables_transla
 from orchestrator.compat.script_loading import calling_in_children
 from orchestrator.runtime.cluster.slurm import CUDA_MASK, HIP_MASK, ROCR_MASK
 from orchestrator.runtime.devices import discovery
-from orchestrator.runtime.devices.gpu import Gpu
+from orchestrator.runtime.devices.gpu import Gpu, listed_gpus
 from orchestrator.terminal import count, note
 
 # Another order would make the indices in the run's own mask name other cards.
@@ -23,7 +23,7 @@ _for_life_of_child = contextlib.ExitStack()
 
 @contextlib.contextmanager
 def confined_to(cards: Sequence[Gpu]) -> Iterator[None]:
-    """Enter this once the environment has the mask for `cards`."""
+    """Confine this process and its children. Enter this once the environment has the mask for `cards`."""
     with (
         variables_translated(_VARIABLES, _Confinement(cards).real_values),
         calling_in_children(functools.partial(_confine_child, cards)),
@@ -32,7 +32,7 @@ def confined_to(cards: Sequence[Gpu]) -> Iterator[None]:
 
 
 def _confine_child(cards: Sequence[Gpu]) -> None:
-    """A spawned child runs the top of the script again, and its function may choose a card too."""
+    """Confine a spawned child, which runs the top of the script again and may choose a card too."""
     confinement = _Confinement(cards, is_quiet=True)
     _for_life_of_child.enter_context(variables_translated(_VARIABLES, confinement.real_values))
 
@@ -47,8 +47,10 @@ class _Confinement:
     def real_values(self, written: Variables) -> Variables:
         if not self.cards:
             return self._given
-        is_amd = self.cards[0].backend == "ROCm"
-        for name in (HIP_MASK, CUDA_MASK, ROCR_MASK) if is_amd else (CUDA_MASK,):
+        names = [CUDA_MASK]
+        if self.cards[0].backend == "ROCm":
+            names = [HIP_MASK, CUDA_MASK, ROCR_MASK]
+        for name in names:
             mask = written[name]
             if mask is not None and mask != self._given[name]:
                 return {**self._given, **discovery.mask_for(self._chosen(name, mask))}
@@ -60,13 +62,16 @@ class _Confinement:
         named = [self._card_named(entry) for entry in entries]
         chosen: list[Gpu] = []
         for entry, card in zip(entries, named, strict=True):
-            candidates = [card] if card else [each for each in self._in_turn(entry) if each not in named]
-            chosen += [each for each in candidates if each not in chosen][:1]
+            if card is None:
+                spare = [each for each in self._in_turn(entry) if each not in named + chosen]
+                chosen += spare[:1]
+            elif card not in chosen:
+                chosen.append(card)
         if None in named and not self.is_quiet and mask not in self._explained:
             self._explained.add(mask)
             note(
                 f"The script sets {name}={mask}, and its run has {count(len(self.cards), 'GPU')}. "
-                f"That now stands for {', '.join(map(str, chosen))}."
+                f"That now stands for {listed_gpus(chosen)}."
             )
         return chosen
 
@@ -74,7 +79,9 @@ class _Confinement:
         index = discovery.index_in(entry)
         if index is None:
             return next((card for card in self.cards if card.identity.startswith(entry)), None)
-        return self.cards[index] if index < len(self.cards) else None
+        if index < len(self.cards):
+            return self.cards[index]
+        return None
 
     def _in_turn(self, entry: str) -> list[Gpu]:
         """Return the cards from this index on, so that children with the masks 2 and 3 get different ones."""
@@ -83,7 +90,7 @@ class _Confinement:
 
 
 def _valid_entries(mask: str) -> list[str]:
-    """As in the drivers, the list ends at an entry such as -1, which can name no card."""
+    """Split a mask. As in the drivers, it ends at an entry such as -1, which can name no card."""
     entries = []
     for entry in map(str.strip, mask.split(",")):
         if discovery.index_in(entry) is None and not entry.startswith(("GPU-", "MIG-")):

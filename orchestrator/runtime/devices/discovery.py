@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from orchestrator.config.placement import DeviceSettings
 from orchestrator.runtime.cluster.slurm import CUDA_MASK, HIP_MASK, ROCR_MASK, complete_gpu_masks
 from orchestrator.runtime.devices import amd, nvidia
 from orchestrator.runtime.devices.gpu import Gpu
@@ -20,14 +21,20 @@ _INTEGRATED_NAME = re.compile(r"U?HD Graphics|Iris|Radeon(\(TM\))? (Vega \d+ |\d
 
 
 def all_cards() -> list[Gpu]:
-    """Every NVIDIA and AMD card with a driver, whatever the mask and TensorFlow's build."""
+    """Return every NVIDIA and AMD card with a driver, whatever the mask and TensorFlow's build."""
     return [*nvidia.cards(), *amd.cards()]
 
 
 def visible_gpus() -> list[Gpu]:
-    """The cards of the installed TensorFlow's back end, within the user's mask and in its order."""
+    """Return the cards of the installed TensorFlow's back end, within the user's mask and in its order."""
     complete_gpu_masks()  # before TensorFlow looks, which would take the cards of other Slurm jobs
     return within(os.environ)
+
+
+def gpus_for(settings: DeviceSettings) -> list[Gpu]:
+    if settings.may_use_gpu:
+        return visible_gpus()
+    return []
 
 
 def within(masks: Mapping[str, str]) -> list[Gpu]:
@@ -41,29 +48,25 @@ def within(masks: Mapping[str, str]) -> list[Gpu]:
 
 
 def named_gpus(names: Sequence[str]) -> list[Gpu]:
-    """GPUs that only TensorFlow can list, such as a plug-in's. It has applied their mask already."""
+    """Describe GPUs that only TensorFlow can list, such as a plug-in's. It has applied their mask already."""
     entries = [entry for entry in os.environ.get(PLUG_IN_MASK, "").split(",") if entry]
     if len(entries) != len(names):
         entries = [str(index) for index in range(len(names))]
-    return [
-        Gpu(
-            "plug-in",
-            index,
-            name,
-            f"plugin{entry}",
-            str(index),
-            integrated=bool(_INTEGRATED_NAME.search(name)),
-        )
-        for index, (name, entry) in enumerate(zip(names, entries, strict=True))
-    ]
+    gpus = []
+    for index, name in enumerate(names):
+        integrated = bool(_INTEGRATED_NAME.search(name))
+        gpus.append(Gpu("plug-in", index, name, f"plugin{entries[index]}", str(index), integrated=integrated))
+    return gpus
 
 
 def mask_for(gpus: Sequence[Gpu]) -> dict[str, str]:
-    """The variables that narrow the user's mask to these GPUs. Ray numbers a plug-in's by CUDA's variable."""
+    """Return the variables that narrow the user's mask to these GPUs."""
     if not gpus:
         return NO_GPU_MASK
     entries = ",".join(gpu.mask_entry for gpu in gpus)
-    return dict.fromkeys((CUDA_MASK, HIP_MASK) if gpus[0].backend == "ROCm" else (CUDA_MASK,), entries)
+    if gpus[0].backend == "ROCm":
+        return {CUDA_MASK: entries, HIP_MASK: entries}
+    return {CUDA_MASK: entries}  # Ray numbers a plug-in's GPUs by this variable too
 
 
 def user_masks() -> list[str]:
@@ -83,7 +86,7 @@ def _masked(cards: list[Gpu], mask: str | None) -> list[Gpu]:
     if mask is None:
         return [replace(card, index=index) for index, card in enumerate(cards)]
     kept: list[Gpu] = []
-    for entry in (entry.strip() for entry in mask.split(",")):
+    for entry in map(str.strip, mask.split(",")):
         matches = [card for card in cards if _names(entry, card)]
         if entry.startswith("MIG-") and cards:
             # A slice of a card is a device of its own, with memory that is not the card's.
@@ -93,7 +96,9 @@ def _masked(cards: list[Gpu], mask: str | None) -> list[Gpu]:
             break
         if earlier := next((gpu for gpu in kept if gpu.identity == matches[0].identity), None):
             # CUDA refuses a mask that names a card twice, unless once by index and once by UUID.
-            return [] if (index_in(entry) is None) == (index_in(earlier.mask_entry) is None) else kept
+            if (index_in(entry) is None) == (index_in(earlier.mask_entry) is None):
+                return []
+            break
         # Keep the entry as the user wrote it, so that any mask we build from it stays within theirs.
         kept.append(replace(matches[0], index=len(kept), mask_entry=entry))
     return kept
@@ -104,6 +109,7 @@ def _names(entry: str, card: Gpu) -> bool:
 
 
 def index_in(entry: str) -> int | None:
-    """CUDA reads the leading digits, and ignores the rest."""
-    digits = re.match(r"\+?[0-9]+", entry)
-    return int(digits[0]) if digits else None
+    """Read a mask's entry as an index. CUDA takes the leading digits, and ignores the rest."""
+    if digits := re.match(r"\+?[0-9]+", entry):
+        return int(digits[0])
+    return None

@@ -1,5 +1,6 @@
 """A GPU, whoever made it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,3 +25,7 @@ class Gpu:
 class Usage:
     busy_percent: float
     used_bytes: int
+
+
+def listed_gpus(gpus: Iterable[Gpu]) -> str:
+    return ", ".join(map(str, gpus))

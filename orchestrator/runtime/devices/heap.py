@@ -5,6 +5,5 @@ import ctypes
 
 
 def trim_heap() -> None:
-    """Does nothing with another C library."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # another C library
         ctypes.CDLL(None).malloc_trim(0)

@@ -1,33 +1,24 @@
 """Keep TensorFlow quiet when it is the user's code that imports it first."""
 
-import builtins
+import contextlib
+import importlib
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
 
-from orchestrator.runtime.devices.quiet import import_tensorflow
+from orchestrator.compat.first_import import before_first_import
+from orchestrator.runtime.devices.loading import quiet_loading
+
+_PACKAGES = ("keras", "tensorflow")
 
 
-@contextmanager
-def quiet_imports() -> Iterator[None]:
-    """Code that imports TensorFlow or Keras within this gets them as `import_tensorflow` gives them."""
+def quiet_imports() -> contextlib.AbstractContextManager[None]:
+    """Have code within the block get TensorFlow and Keras as a run loads them, if it imports either."""
     if "tensorflow" in sys.modules:
-        yield
-        return
-    real_import = builtins.__import__
+        return contextlib.nullcontext()
+    return before_first_import(_PACKAGES, _load)
 
-    def quiet_import(
-        name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
-    ) -> Any:
-        if not level and name.partition(".")[0] in ("tensorflow", "keras"):
-            builtins.__import__ = real_import
-            if not sys.modules.keys() & {"tensorflow", "keras"}:
-                import_tensorflow()
-        return real_import(name, globals, locals, fromlist, level)
 
-    builtins.__import__ = quiet_import
-    try:
-        yield
-    finally:
-        builtins.__import__ = real_import
+def _load() -> None:
+    if not sys.modules.keys() & _PACKAGES:
+        with quiet_loading():
+            for package in _PACKAGES:
+                importlib.import_module(package)

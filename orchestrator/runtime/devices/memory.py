@@ -3,10 +3,12 @@
 import math
 import os
 import re
+from typing import Any
 
+from orchestrator.config.placement import DeviceSettings
 from orchestrator.errors import UserError
 from orchestrator.runtime.devices.gpu import Gpu
-from orchestrator.terminal import byte_size
+from orchestrator.terminal import byte_size, note, warn
 
 MIB = 2**20
 # What TensorFlow leaves outside its allocator for CUDA and its libraries, by major compute capability.
@@ -16,28 +18,29 @@ _SMALLEST_CAP = 256 * MIB
 
 # How a failed allocation reads when it does not arrive as a ResourceExhaustedError.
 _FAILED_ALLOCATION = re.compile(
-    "|".join(
-        [
-            "Dst tensor is not initialized",  # a copy to the device
-            "Failed to call (Do|Then)Rnn(Forward|Backward)",  # cuDNN's reserve space
-            "No algorithm worked",  # no convolution had room for its workspace
-            "(CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_ALLOC_FAILED",
-            "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
-            "CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory",
-            "OOM when allocating|[Oo]ut of memory",
-        ]
-    )
+    "Dst tensor is not initialized"  # a copy to the device
+    "|Failed to call (Do|Then)Rnn(Forward|Backward)"  # cuDNN's reserve space
+    "|No algorithm worked"  # no convolution had room for its workspace
+    "|(CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_ALLOC_FAILED"
+    "|CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"
+    "|CUDA_ERROR_OUT_OF_MEMORY|hipErrorOutOfMemory"
+    "|OOM when allocating|[Oo]ut of memory"
 )
 
 
+def card_share(settings: DeviceSettings) -> float:
+    return min(settings.gpus or 1, 1)
+
+
 def memory_cap(gpu: Gpu, share: float) -> int | None:
-    """Bytes for the allocator of a run with this share of a card. None for a whole card, or an unknown size.
+    """Return the allocator's bytes for a share of a card, or None for a whole card or one of unknown size.
 
     Raises `UserError` if CUDA's own needs leave the share too little to train in.
     """
     if share >= 1 or not gpu.total_bytes:
         return None
-    allowed, outside = int(gpu.total_bytes * share), _outside_allocator(gpu)
+    allowed = int(gpu.total_bytes * share)
+    outside = _outside_allocator(gpu)
     if allowed - outside >= _SMALLEST_CAP:
         return allowed - outside
     least = min(1, math.ceil(100 * (outside + _SMALLEST_CAP) / gpu.total_bytes) / 100)
@@ -47,8 +50,26 @@ def memory_cap(gpu: Gpu, share: float) -> int | None:
     )
 
 
+def cap_memory(tf: Any, device: Any, gpu: Gpu, share: float) -> None:
+    """Limit a physical device to a share of its card. The user's own limits shrink to fit within that."""
+    cap = memory_cap(gpu, share)
+    if cap is None:
+        warn(f"the memory of {gpu} is not known, so device.gpus={share} does not cap it.")
+        return
+    most = cap // MIB
+    parts = tf.config.get_logical_device_configuration(device) or ()
+    limits = [part.memory_limit for part in parts] or [most]
+    asked = sum(limits)
+    if asked > most:
+        note(f"device.gpus={share:g} allows {most:,} MiB on {gpu}, of the {asked:,.0f} that are asked for.")
+        limits = [limit * most // asked for limit in limits]
+    if asked > most or not parts:
+        parts = [tf.config.LogicalDeviceConfiguration(memory_limit=limit) for limit in limits]
+        tf.config.set_logical_device_configuration(device, parts)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether this is one of the errors with which TensorFlow reports that a device's memory ran out."""
+    """Tell whether this is one of the errors with which TensorFlow reports that a device's memory ran out."""
     from tensorflow import errors
 
     if isinstance(error, errors.ResourceExhaustedError):
@@ -58,14 +79,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def failed_allocation(error: BaseException) -> str:
-    """TensorFlow's own words, to be shown: a few of those errors can have another cause."""
+    """Return TensorFlow's own words, to be shown, since a few of those errors can have another cause."""
     lines = str(error).strip().splitlines() or [""]
     return next(filter(_FAILED_ALLOCATION.search, lines), lines[-1]).strip()[:200]
 
 
 def _outside_allocator(gpu: Gpu) -> int:
-    if (setting := os.environ.get(_OUTSIDE_SETTING, "")).isdecimal() and int(setting):
+    setting = os.environ.get(_OUTSIDE_SETTING, "")
+    if setting.isdecimal() and int(setting):
         return int(setting) * MIB
-    oldest, newest = min(_OUTSIDE_MIB), max(_OUTSIDE_MIB)
-    major = gpu.capability[0] if gpu.capability else newest
-    return _OUTSIDE_MIB[min(max(major, oldest), newest)] * MIB
+    for major, mib in _OUTSIDE_MIB.items():
+        if gpu.capability and gpu.capability[0] <= major:
+            return mib * MIB
+    return max(_OUTSIDE_MIB.values()) * MIB

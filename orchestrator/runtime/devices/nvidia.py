@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pynvml
 
@@ -21,7 +21,7 @@ class NvidiaDriver:
 def driver() -> NvidiaDriver | None:
     with suppress(pynvml.NVMLError), _nvml():
         cuda = pynvml.nvmlSystemGetCudaDriverVersion()
-        return NvidiaDriver(pynvml.nvmlSystemGetDriverVersion(), (cuda // 1000, cuda % 1000 // 10))
+        return NvidiaDriver(pynvml.nvmlSystemGetDriverVersion(), divmod(cuda // 10, 100))
     return None
 
 
@@ -46,17 +46,16 @@ def usage(gpu: Gpu) -> Usage | None:
 
 def _card(index: int) -> Gpu:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    name, uuid = pynvml.nvmlDeviceGetName(handle), pynvml.nvmlDeviceGetUUID(handle)
-    total = free = capability = None
+    name = pynvml.nvmlDeviceGetName(handle)
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    # Masked by UUID, since CUDA and NVML may number the cards differently.
+    card = Gpu("CUDA", index, name, uuid, uuid, integrated=bool(_SHARES_MAIN_MEMORY.search(name)))
     with suppress(pynvml.NVMLError):
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle)
-        total, free = memory.total, memory.free
+        card = replace(card, total_bytes=memory.total, free_bytes=memory.free)
     with suppress(pynvml.NVMLError):
-        major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-        capability = major, minor
-    integrated = bool(_SHARES_MAIN_MEMORY.search(name))
-    # Masked by UUID, since CUDA and NVML may number the cards differently.
-    return Gpu("CUDA", index, name, uuid, uuid, total, free, integrated, capability)
+        card = replace(card, capability=tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)))
+    return card
 
 
 @contextmanager

@@ -31,24 +31,26 @@ class Probe:
 
 
 def probe_tensorflow(multiply: bool = False) -> Probe:
-    command = [sys.executable, "-m", __name__, *(["multiply"] if multiply else [])]
+    command = [sys.executable, "-m", __name__]
+    if multiply:
+        command.append("multiply")
     # The loader names each library that it misses only at this level.
     verbose = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "dso_loader=1"}
     probe = Probe()
+    child: subprocess.CompletedProcess | subprocess.TimeoutExpired
     try:
         child = subprocess.run(
             command, capture_output=True, timeout=TIMEOUT_SECONDS, env=os.environ | verbose
         )
-        output, log, status = child.stdout, child.stderr, child.returncode
-        if status:
-            probe.failure = (
-                f"signal {signal.Signals(-status).name}" if status < 0 else f"exit status {status}"
-            )
+        if child.returncode < 0:
+            probe.failure = f"signal {signal.Signals(-child.returncode).name}"
+        elif child.returncode:
+            probe.failure = f"exit status {child.returncode}"
     except subprocess.TimeoutExpired as late:
-        output, log = late.stdout or b"", late.stderr or b""
+        child = late
         probe.failure = f"no answer in {TIMEOUT_SECONDS} s"
-    probe.log = log.decode(errors="replace")
-    for line in output.decode(errors="replace").splitlines():
+    probe.log = (child.stderr or b"").decode(errors="replace")
+    for line in (child.stdout or b"").decode(errors="replace").splitlines():
         if line.startswith(MARK):
             vars(probe).update(json.loads(line.removeprefix(MARK)))
     return probe
@@ -67,7 +69,8 @@ def _examine(multiply: bool) -> None:
     build = dict(tf.sysconfig.get_build_info())
     capabilities = built_capabilities(build, Path(tf.sysconfig.get_include()))
     _tell(version=tf.__version__, build=build, capabilities=capabilities, stage="looking for GPUs")
-    _tell(gpus=gpu_names(tf))
+    gpus = gpu_names(tf)
+    _tell(gpus=gpus)
     if not multiply:
         return
     for device in tf.config.list_physical_devices("GPU"):
@@ -75,17 +78,16 @@ def _examine(multiply: bool) -> None:
     tf.config.set_soft_device_placement(False)
     _tell(stage="starting its devices")
     tf.config.list_logical_devices()
+    devices = {"CPU": "CPU:0"} | {f"GPU {index}": f"GPU:{index}" for index in range(len(gpus))}
     products = []
-    for name in ("CPU", *(f"GPU {index}" for index in range(len(gpu_names(tf))))):
+    for name, device in devices.items():
         _tell(stage=f"multiplying on {name}")
         try:
-            products.append(
-                {"device": name, **_multiply(tf, "CPU:0" if name == "CPU" else name.replace(" ", ":"))}
-            )
+            products.append({"device": name, **_multiply(tf, device)})
         except tf.errors.OpError as error:
             products.append({"device": name, "failure": error.message})
         _tell(products=products)
-    if len(gpu_names(tf)) > 1 and (failure := _failure_to_add(tf)):
+    if len(gpus) > 1 and (failure := _failure_to_add(tf)):
         _tell(products=[*products, {"device": "Adding across the GPUs", "failure": failure}])
 
 
@@ -106,13 +108,14 @@ def _failure_to_add(tf: Any) -> str | None:
 
 
 def _multiply(tf: Any, device: str) -> dict[str, float]:
-    """The product's largest error, relative to NumPy's in double precision, and the best rate of a few."""
+    """Return a product's largest error, relative to NumPy's in double precision, and its best rate."""
     import numpy as np
 
     values = np.random.default_rng(0).standard_normal((2, MATRIX_SIZE, MATRIX_SIZE), dtype=np.float32)
     seconds = []
     with tf.device(device):
-        left, right = tf.identity(values[0]), tf.identity(values[1])
+        left = tf.identity(values[0])
+        right = tf.identity(values[1])
         for _ in range(4):
             started = time.perf_counter()
             for _ in range(5):

@@ -21,14 +21,14 @@ _CALLBACK_METHOD = re.compile(r"on_\w+_(begin|end)")
 
 @dataclass(frozen=True)
 class Wait:
-    """Two of these are equal if they are for the same call, wherever inside it they were found."""
+    """A call that the run waits for. Two are equal for the same call, wherever inside it they were found."""
 
     frames: tuple[FrameType, ...]
     place: str = field(compare=False)
 
 
 def stack_of(frame: FrameType | None, outside: Container[FrameType] = ()) -> list[FrameType]:
-    """The frames that are not among `outside`, the innermost first."""
+    """Return the frames that are not among `outside`, the innermost first."""
     frames = []
     while frame is not None and frame not in outside:
         frames.append(frame)
@@ -37,7 +37,7 @@ def stack_of(frame: FrameType | None, outside: Container[FrameType] = ()) -> lis
 
 
 def wait_in_own_thread(stack: list[FrameType]) -> Wait | None:
-    """The call of the user's code that the run's own thread is in, if any."""
+    """Return the call of the user's code that the run's own thread is in, if any."""
     users = [frame for frame in stack if _is_users(frame)]
     if not users or _is_saving(stack):
         return None
@@ -45,7 +45,7 @@ def wait_in_own_thread(stack: list[FrameType]) -> Wait | None:
 
 
 def wait_for_another_thread(stack: list[FrameType]) -> Wait | None:
-    """What the run's own thread may be waiting for: the user's code on another thread, or the input."""
+    """Return what the run's own thread may wait for: the user's code on another thread, or the input."""
     innermost = next((frame for frame in stack if _is_ours(frame) or _is_users(frame)), None)
     if innermost is None or _is_users(innermost) or _is_saving(stack):
         return None
@@ -59,7 +59,7 @@ def wait_for_another_thread(stack: list[FrameType]) -> Wait | None:
 
 
 def _called_for_the_run(stack: list[FrameType]) -> list[FrameType]:
-    """The user's frames that lie inside a call from one of `_CALLERS`."""
+    """Return the user's frames that lie inside a call from one of `_CALLERS`."""
     callers = [place for place, frame in enumerate(stack) if _module(frame).startswith(_CALLERS)]
     if not callers:
         return []
@@ -67,7 +67,7 @@ def _called_for_the_run(stack: list[FrameType]) -> list[FrameType]:
 
 
 def _is_users(frame: FrameType) -> bool:
-    """A hook or a callback counts as the user's code even if it comes from an installed package."""
+    """Tell whether a frame is the user's. A hook or a callback is, even from an installed package."""
     if is_users_file(frame.f_code.co_filename):
         return True
     if _module(frame).startswith((_OURS, "keras.")):

@@ -83,8 +83,10 @@ class Stop:
 
     @property
     def signal_number(self) -> int | None:
-        """What has requested the stop, if anything has."""
-        return self._signal or (signal.SIGTERM if self._event.is_set() else None)
+        """Return what has requested the stop, if anything has."""
+        if not self._signal and self._event.is_set():
+            return signal.SIGTERM
+        return self._signal
 
     def raise_if_requested(self) -> None:
         self.raise_if_hung()
@@ -97,7 +99,7 @@ class Stop:
             raise Hung(signal_number=self.signal_number or signal.SIGTERM)
 
     def forget_interrupt(self) -> bool:
-        """For a script that has caught the KeyboardInterrupt of a Ctrl-C. Returns whether there was one."""
+        """Forget a Ctrl-C whose KeyboardInterrupt a script has caught, and return whether there was one."""
         if self._signal != signal.SIGINT:
             return False
         self._signal = None
@@ -144,7 +146,7 @@ class Stop:
 
     def restore_handlers(self) -> None:
         for number, handler in self._previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            signal.signal(number, handler or signal.SIG_DFL)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if hang := self._to_interrupt:  # the signal is from our own thread
@@ -193,7 +195,7 @@ class Stop:
                 return
 
     def _unhandled_signal(self) -> int | None:
-        """One of our signals whose handler cannot run, because the main thread is in native code."""
+        """Return a signal of ours whose handler cannot run, because the main thread is in native code."""
         number = self._wakeup.unhandled()
         if number and signal.getsignal(number) == self._handle:
             return number
@@ -232,7 +234,7 @@ class Stop:
 
 
 def _hold_signals() -> None:
-    """Python drops a signal that reaches a child as it is forked, and a pool then waits for it for ever."""
+    """Block signals during a fork. Python drops one that reaches the child, and a pool waits for ever."""
     _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, *_WARNINGS])
 
 
@@ -241,7 +243,7 @@ def _release_signals() -> None:
 
 
 def _leave_signals_to_child() -> None:
-    """A forked worker of the user's has nothing to save, so it gets the handlers that it has under Python."""
+    """Give a forked worker of the user's the handlers that it has under Python. It has nothing to save."""
     own_handlers = {
         number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, *_WARNINGS)
     }

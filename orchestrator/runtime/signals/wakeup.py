@@ -32,7 +32,7 @@ class SignalWakeup:
         self._writer.close()
 
     def unhandled(self) -> int | None:
-        """The last signal, for as long as the main thread has not moved since. Call this every so often."""
+        """Return the last signal while the main thread has not moved since. Call this every so often."""
         try:
             self._number = self._reader.recv(256)[-1]
             self._position = _main_threads_position()
@@ -51,7 +51,7 @@ def _main_threads_position() -> tuple[FrameType, int] | None:
 
 
 def _stop_listening() -> None:
-    """A forked child shares the socket, and its signals are none of its parent's."""
+    """Stop in a forked child, which shares the socket, and whose signals are none of its parent's."""
     if _listening:
         _listening.clear()
         signal.set_wakeup_fd(-1)

@@ -18,14 +18,15 @@ import psutil
 
 from orchestrator.config.user_code import code_root, snapshot_root
 from orchestrator.errors import OrchestratorError, RunFailed, Stopped, UserError, disk_full_error
-from orchestrator.runtime.devices import runtime
+from orchestrator.runtime.devices.process_state import state
 from orchestrator.runtime.file_errors import explain_forbidden
 from orchestrator.runtime.stacks import from_users_code
 from orchestrator.terminal import outlive_readers, use_utf8
 
 _TICK_S = 0.2
 # A process is frozen when it has neither sent a heartbeat nor computed for this long.
-_FROZEN_S, _COMPUTING_S = 30.0, 1.0
+_FROZEN_S = 30.0
+_COMPUTING_S = 1.0
 _parents: list["Parent"] = []
 
 
@@ -63,9 +64,11 @@ class Parent:
     """The process that started this one."""
 
     def __init__(self, connection: Connection, attempts: Attempts) -> None:
-        self.run_id, self.is_restart = attempts.run_id, attempts.count > 0
+        self.run_id = attempts.run_id
+        self.is_restart = attempts.count > 0
         self.time_up = threading.Event()
-        self._connection, self._sending = connection, threading.Lock()
+        self._connection = connection
+        self._sending = threading.Lock()
         self._answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
         threading.Thread(target=self._listen, name="orchestrator-parent", daemon=True).start()
 
@@ -80,8 +83,8 @@ class Parent:
     def restart(self, reason: str) -> NoReturn:
         """End as in a crash, which a run survives. No thread that is stuck can hold this up."""
         self.tell("restart", reason)
-        threading.Event().wait()
-        raise AssertionError
+        while True:
+            signal.pause()
 
     def _listen(self) -> None:
         with contextlib.suppress(EOFError, OSError):
@@ -90,13 +93,16 @@ class Parent:
                     self.tell("heartbeat")
                     continue
                 kind, content = self._connection.recv()
-                self.time_up.set() if kind == "time_up" else self._answers.put(content)
+                if kind == "time_up":
+                    self.time_up.set()
+                else:
+                    self._answers.put(content)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def current_parent() -> Parent | None:
-    """None unless `run_apart` started this process."""
-    return _parents[-1] if _parents else None
+    """Return None unless `run_apart` started this process."""
+    return next(iter(_parents), None)
 
 
 def tell_parent(kind: str, content: Any) -> None:
@@ -106,9 +112,10 @@ def tell_parent(kind: str, content: Any) -> None:
 
 
 def restarted_run() -> str | None:
-    """The id of the run that this process was started again for. It is given out once."""
+    """Return the id of the run that this process was started again for. It is given out once."""
     if parent := current_parent():
-        run_id, parent.run_id = parent.run_id, None
+        run_id = parent.run_id
+        parent.run_id = None
         return run_id
     return None
 
@@ -121,25 +128,30 @@ def require_posix(what: str) -> None:
         )
 
 
-def run_apart(function: Callable[[], Any], oversight: Oversight, attempts: Attempts) -> Any:
+def run_apart(function: Callable[[], Any], options: Oversight, attempts: Attempts) -> Any:
     """Return what `function()` returns in a new process, or raise what it raises. `attempts` is updated.
 
     Raises:
         Crashed: Once the process, and all that it started, has ended.
     """
     ours, theirs = Pipe()
-    command = [sys.executable, *["-P"] * oversight.stands_alone, "-m", "orchestrator.runtime.subprocesses"]
-    options: dict[str, Any] = {"env": {**oversight.variables, **os.environ}, "pass_fds": [theirs.fileno()]}
-    options["stdin"] = subprocess.DEVNULL if oversight.stands_alone else None
-    with subprocess.Popen([*command, str(theirs.fileno())], **options) as process, ours:
+    python = [sys.executable]
+    stdin = None
+    path = sys.path
+    if options.stands_alone:
+        python.append("-P")
+        stdin = subprocess.DEVNULL
+        path = []
+    command = [*python, "-m", "orchestrator.runtime.subprocesses", str(theirs.fileno())]
+    variables = {**options.variables, **os.environ}
+    with subprocess.Popen(command, stdin=stdin, env=variables, pass_fds=[theirs.fileno()]) as process, ours:
         theirs.close()
         child = _Child(process)
         try:
             with contextlib.suppress(OSError):
-                path = None if oversight.stands_alone else sys.path
-                ours.send((path, snapshot_root(), runtime.state.assigned, attempts))
+                ours.send((path, snapshot_root(), state.assigned, attempts))
                 ours.send(function)
-            kind, outcome = _follow(ours, child, oversight, attempts)
+            kind, outcome = _follow(ours, child, options, attempts)
             process.wait()
         except BaseException:
             child.kill()
@@ -150,22 +162,27 @@ def run_apart(function: Callable[[], Any], oversight: Oversight, attempts: Attem
 
 
 def _follow(
-    connection: Connection, child: "_Child", oversight: Oversight, attempts: Attempts
+    connection: Connection, child: "_Child", options: Oversight, attempts: Attempts
 ) -> tuple[str, Any]:
     is_stopping = is_time_up = False
     while True:
-        if not is_stopping and (is_stopping := oversight.is_stopping()):
+        if not is_stopping and options.is_stopping():
+            is_stopping = True
             # Not the signal itself: the terminal has sent it Ctrl-C too, and a second one ends it unsaved.
             child.process.send_signal(signal.SIGUSR1)
         status = child.process.poll()  # first, so that its last words are read
+        kind = content = None
         try:
-            if not is_time_up and (is_time_up := bool(oversight.time_up and oversight.time_up.is_set())):
+            if not is_time_up and options.time_up and options.time_up.is_set():
+                is_time_up = True
                 connection.send(("time_up", None))
-            kind, content = connection.recv() if connection.poll(_TICK_S) else (None, None)
+            if connection.poll(_TICK_S):
+                kind, content = connection.recv()
             if kind == "question":
-                connection.send(("answer", oversight.answer and oversight.answer(content)))
+                connection.send(("answer", options.answer and options.answer(content)))
         except (EOFError, OSError):
-            kind, status = None, child.process.wait()
+            kind = None
+            status = child.process.wait()
         if kind in ("result", "error"):
             return kind, content
         if kind == "restart":
@@ -183,10 +200,11 @@ def _follow(
 
 
 class _Child:
-    """Its times are counted in ticks, which pause with it under Ctrl-Z."""
+    """A process and its descendants. Its times are counted in ticks, which pause with it under Ctrl-Z."""
 
     def __init__(self, process: subprocess.Popen) -> None:
-        self.process, self._own = process, psutil.Process(process.pid)
+        self.process = process
+        self._own = psutil.Process(process.pid)
         self._descendants: set[psutil.Process] = set()
         self._silent_s = self._cpu_s = 0.0
 
@@ -194,7 +212,8 @@ class _Child:
         with contextlib.suppress(psutil.Error):
             self._descendants = {each for each in self._descendants if each.is_running()}
             self._descendants.update(self._own.children(recursive=True))
-            self._silent_s, self._cpu_s = 0.0, sum(self._own.cpu_times()[:2])
+            self._cpu_s = sum(self._own.cpu_times()[:2])
+            self._silent_s = 0.0
 
     def note_silence(self) -> None:
         self._silent_s += _TICK_S
@@ -212,13 +231,14 @@ class _Child:
 
 
 def serve(descriptor: int) -> None:
-    """The other end of `run_apart`."""
+    """Run the function that `run_apart` sends, and send back its outcome."""
     connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     gc.set_threshold(50_000)
     use_utf8()
     outlive_readers()
-    path, snapshot, runtime.state.assigned, attempts = connection.recv()
+    path, snapshot, gpu_ids, attempts = connection.recv()
+    state.assign_gpus(gpu_ids)
     sys.path[:] = path or sys.path
     function = connection.recv_bytes()
     parent = Parent(connection, attempts)
@@ -227,7 +247,9 @@ def serve(descriptor: int) -> None:
         with code_root(snapshot) if snapshot else contextlib.nullcontext():
             parent.tell("result", pickle.loads(function)())
     except KeyboardInterrupt as stop:
-        parent.tell("error", stop if isinstance(stop, Stopped) else Stopped())
+        if not isinstance(stop, Stopped):
+            stop = Stopped()
+        parent.tell("error", stop)
         sys.stdout.flush()
         os._exit(0)  # a thread may still be compiling or gathering
     except BaseException as error:
@@ -237,8 +259,7 @@ def serve(descriptor: int) -> None:
 def _portable(error: BaseException) -> BaseException:
     if known := disk_full_error(error) or explain_forbidden(error):
         return known
-    is_ours = isinstance(error, OrchestratorError) or not isinstance(error, Exception)
-    if not is_ours:
+    if isinstance(error, Exception) and not isinstance(error, OrchestratorError):
         return RunFailed(from_users_code(error))
     if not isinstance(error, RunFailed):
         return error

@@ -1,7 +1,7 @@
 """Follow a script as it starts TensorFlow: cap its share of a card, and find the cards that it uses."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,8 @@ from orchestrator.runtime.devices import discovery, runtime
 from orchestrator.runtime.devices.advice import why_no_gpu
 from orchestrator.runtime.devices.gpu import Gpu
 from orchestrator.runtime.devices.in_use import logical_cards, physical_cards
+from orchestrator.runtime.devices.memory import cap_memory, card_share
+from orchestrator.runtime.devices.process_state import state
 from orchestrator.runtime.devices.session import NEW_PROCESS, Device, describe
 from orchestrator.terminal import note, warn
 
@@ -29,15 +31,15 @@ class ScriptDevice:
         self._planned = planned
         self._settings = settings
         self._on_change = on_change
-        self._share = min(settings.gpus or 1, 1)
+        self._share = card_share(settings)
         self._masks: Mapping[str, str] | None = None  # as the driver has read them
         self._logical: list[Gpu] | None = None  # None until TensorFlow has started
-        self._used: list[Gpu] = []
+        self._used: dict[Gpu, None] = {}  # in the order of their first use
         self._described = planned.description
         self._is_capped = False
 
     def follow(self, tf: Any) -> None:
-        """Call once the script has imported TensorFlow."""
+        """Watch TensorFlow start. Call this once the script has imported it."""
         from orchestrator.compat import tensorflow_devices
 
         tensorflow_devices.before_listing_devices(self._read_masks)
@@ -88,11 +90,10 @@ class ScriptDevice:
 
         with logical_devices_forgotten():
             if self._share < 1:
-                for device, card in zip(
-                    tf.config.list_physical_devices("GPU"), self._physical(tf), strict=True
-                ):
+                devices = tf.config.list_physical_devices("GPU")
+                for device, card in zip(devices, self._physical(tf), strict=True):
                     if device in tf.config.get_visible_devices("GPU"):
-                        runtime.cap_memory(tf, device, card, self._share)
+                        cap_memory(tf, device, card, self._share)
                 self._is_capped = True
             yield
         self.check(tf)
@@ -101,15 +102,13 @@ class ScriptDevice:
         names = runtime.gpu_names(tf)
         if self._masks is None:  # TensorFlow had started before the run
             self._read_masks()
-        if not names:
-            return []
         # The planned cards have the numbers that the user knows them by.
         planned = {card.identity: card for card in self._planned.cards}
         return [planned.get(card.identity, card) for card in physical_cards(names, self._masks or {})]
 
     def _needs_gpu(self, tf: Any) -> bool:
-        """A trial that has a GPU only because there was one may still choose the CPU."""
-        return self._settings.needs_gpu or bool(runtime.state.assigned and not self._how_hidden(tf))
+        # A trial that has a GPU only because there was one may still choose the CPU.
+        return self._settings.needs_gpu or bool(state.assigned and not self._how_hidden(tf))
 
     def _why_cpu(self, tf: Any) -> str:
         if how := self._how_hidden(tf):
@@ -126,11 +125,11 @@ class ScriptDevice:
 
     def _note_use(self, numbers: set[int]) -> None:
         if self._logical:
-            self._used += [self._logical[number] for number in sorted(numbers)]
-            self._used = list(dict.fromkeys(self._used))
+            for number in sorted(numbers):
+                self._used[self._logical[number]] = None
             self._record(self._used)
 
-    def _record(self, cards: Sequence[Gpu]) -> None:
+    def _record(self, cards: Iterable[Gpu]) -> None:
         if self._settings.workers > 1:
             return  # each worker has one card, and the description is the team's
         cards = list(dict.fromkeys(cards))

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import orchestrator
 from orchestrator.engine.sharding.team import Alone
-from orchestrator.engine.workers import session
+from orchestrator.engine.workers import startup
 from orchestrator.engine.workers.portable import PortableFunction, pickled, variable_values
 from tests.gpu.tasks import TASKS, WITH_CUDNN, write_task_files
 
@@ -50,7 +50,7 @@ class Shadowed(Alone):
 @pytest.mark.parametrize("name", STEPS)
 def test_a_follower_computes_what_the_chief_does(folder, monkeypatch, name):
     monkeypatch.chdir(folder)
-    monkeypatch.setattr(session, "Alone", Shadowed)
+    monkeypatch.setattr(startup, "Alone", Shadowed)
     monkeypatch.setattr(Shadowed, "compared", 0)
     short = ["trainer.batch_size=6", "trainer.max_steps=3", "trainer.eval_every=2", "trainer.shards=2"]
     assert orchestrator.train([*STEPS[name], *short]).steps == 3

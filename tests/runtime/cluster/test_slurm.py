@@ -81,7 +81,7 @@ def test_a_process_keeps_to_what_slurm_gave_it(job, monkeypatch, capsys, variabl
     job.update({"SLURM_CPUS_ON_NODE": "8", "SLURM_MEM_PER_CPU": "10", **variables})
     assert (budget.usable_cores(), is_cluster()) == (cores, has_other_nodes)
     assert (budget.usable_memory() == 80 * 2**20) == (cores < 64)
-    slurm.point_out_idle_nodes()
+    slurm.warn_idle_nodes()
     assert ("Slurm job 7" in capsys.readouterr().err) == has_other_nodes
 
 

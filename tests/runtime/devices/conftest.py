@@ -4,6 +4,7 @@ import pynvml
 import pytest
 
 from orchestrator.runtime.devices import advice, amd, claims, discovery, nvidia
+from orchestrator.runtime.devices.process_state import ProcessState, state
 
 GB = 10**9
 
@@ -61,6 +62,13 @@ class FakeNvml:
 
     def nvmlDeviceGetUtilizationRates(self, handle):
         return SimpleNamespace(gpu=70 + handle)
+
+
+@pytest.fixture
+def new_process(monkeypatch):
+    """The state of a process that has decided nothing yet."""
+    for name, value in vars(ProcessState()).items():
+        monkeypatch.setattr(state, name, value)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.compat.process_environment import real_variables
 from orchestrator.config.placement import DeviceSettings
-from orchestrator.runtime.devices import discovery, runtime
+from orchestrator.runtime.devices import discovery
 from orchestrator.runtime.devices.in_use import physical_cards
 from orchestrator.runtime.devices.session import reserve_device
 
@@ -20,9 +20,8 @@ BOTH = DeviceSettings("multi_gpu", select="[1,3]")
 
 
 @pytest.fixture(autouse=True)
-def four_cards(nvml, monkeypatch):
+def four_cards(nvml, new_process, monkeypatch):
     nvml.cards = [("RTX 3060", 10), ("RTX 4090", 10), ("RTX 3060", 10), ("RTX 4090", 10)]
-    monkeypatch.setattr(runtime, "state", runtime.ProcessState())
     for name in (*discovery.MASKS, ORDER):
         monkeypatch.setenv(name, "")  # so that what a test writes is undone
         monkeypatch.delenv(name)

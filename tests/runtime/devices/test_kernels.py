@@ -6,7 +6,14 @@ from unittest import mock
 
 import pytest
 
-from orchestrator.runtime.devices import runtime
+from orchestrator.runtime.devices import cpu, process_state
+from orchestrator.runtime.devices.process_state import ONEDNN, ProcessState
+
+
+def on_linux_with(monkeypatch, units):
+    monkeypatch.setattr(cpu, "sys", SimpleNamespace(platform="linux"))
+    monkeypatch.setattr(cpu, "platform", SimpleNamespace(machine=lambda: "x86_64"))
+    monkeypatch.setattr(cpu, "vector_units", lambda: units)
 
 
 @pytest.mark.parametrize(
@@ -18,18 +25,17 @@ from orchestrator.runtime.devices import runtime
         (["AVX"], None, None, None),
         (["X86_V3"], None, "Eigen without YNNPACK", "0"),
         (["X86_V3"], "0", None, "0"),
-        (["X86_V3"], "0", runtime.ONEDNN, "0"),
+        (["X86_V3"], "0", ONEDNN, "0"),
     ],
 )
 def test_the_users_choice_comes_first_then_the_runs_then_onednn(monkeypatch, units, users, recorded, switch):
     environment = {"TF_ENABLE_ONEDNN_OPTS": users} if users else {}
-    monkeypatch.setattr(runtime, "os", SimpleNamespace(environ=environment))
-    monkeypatch.setattr(runtime, "sys", SimpleNamespace(platform="linux", modules={}))
-    monkeypatch.setattr(runtime, "platform", SimpleNamespace(machine=lambda: "x86_64"))
-    monkeypatch.setattr(runtime, "vector_units", lambda: units)
-    monkeypatch.setattr(runtime, "state", runtime.ProcessState())
+    monkeypatch.setattr(process_state, "os", SimpleNamespace(environ=environment))
+    monkeypatch.setattr(process_state, "sys", SimpleNamespace(modules={}))
+    on_linux_with(monkeypatch, units)
+    state = ProcessState()
     for known in (None, recorded, None):  # at the launch, with the run's record, and at the import
-        runtime.choose_kernels(known)
+        state.choose_kernels(known)
     assert environment.get("TF_ENABLE_ONEDNN_OPTS") == switch
 
 
@@ -44,11 +50,10 @@ def test_the_users_choice_comes_first_then_the_runs_then_onednn(monkeypatch, uni
 )
 def test_a_new_run_goes_without_ynnpack_only_below_avx512(monkeypatch, units, recorded, is_without):
     monkeypatch.delenv("XLA_FLAGS", raising=False)
-    monkeypatch.setattr(runtime, "_is_linux_with_avx2", lambda: True)
-    monkeypatch.setattr(runtime, "vector_units", lambda: units)
-    monkeypatch.setattr(runtime, "state", runtime.ProcessState(recorded_kernels=recorded))
-    runtime.choose_xla_kernels(mock.Mock(__version__="2.22.0"))
-    assert runtime.state.is_without_ynnpack == is_without
+    on_linux_with(monkeypatch, units)
+    state = ProcessState(recorded_kernels=recorded)
+    state.choose_xla_kernels(mock.Mock(__version__="2.22.0"))
+    assert state.is_without_ynnpack == is_without
 
 
 _REPORTS_XLAS_KERNELS = """
@@ -67,7 +72,7 @@ print(runtime.kernels_in_use(), "ynn_fusion" in compiled, "XLA_FLAGS" in os.envi
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not runtime._is_linux_with_avx2(), reason="the kernels are TensorFlow's own choice here")
+@pytest.mark.skipif(not cpu.is_linux_with_avx2(), reason="the kernels are TensorFlow's own choice here")
 @pytest.mark.parametrize(("recorded", "uses_ynnpack"), [("oneDNN without YNNPACK", False), ("Eigen", True)])
 def test_the_kernels_on_record_are_those_that_really_run(recorded, uses_ynnpack):
     unset = {name: value for name, value in os.environ.items() if not name.startswith(("TF_", "XLA_"))}

@@ -15,17 +15,17 @@ import pytest
 
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.errors import UserError
-from orchestrator.runtime.devices import runtime, session
+from orchestrator.runtime.devices import runtime
 from orchestrator.runtime.devices.gpu import Gpu
+from orchestrator.runtime.devices.loading import hidden_messages
 from orchestrator.runtime.devices.memory import memory_cap
-from orchestrator.runtime.devices.quiet import hidden_messages
 from orchestrator.runtime.devices.session import use_device
 
 CARD = Gpu("CUDA", 0, "RTX 4090", "GPU-0", "GPU-0", total_bytes=24 * 10**9, capability=(8, 9))
 
 
 @pytest.fixture
-def tf(nvml, monkeypatch):
+def tf(nvml, new_process, monkeypatch):
     """A TensorFlow that sees the fake cards within the mask that is in force when it first looks."""
     nvml.cards = [("RTX 3060", 10), ("RTX 4090", 22), ("RTX 4090", 15)]
     fake = mock.MagicMock(mask=None, extra_gpus=[], __version__="2.0.0")
@@ -45,9 +45,8 @@ def tf(nvml, monkeypatch):
     )
     threads.get_inter_op_parallelism_threads.return_value = 0
     fake.sysconfig.get_build_info.return_value = {"is_cuda_build": True, "cuda_version": "12.5"}
-    monkeypatch.setattr(session, "import_tensorflow", lambda: fake)
-    monkeypatch.setattr(runtime, "state", runtime.ProcessState())
-    monkeypatch.setattr(session, "usable_cores", lambda: 8)
+    monkeypatch.setattr(f"{use_device.__module__}.import_tensorflow", lambda: fake)
+    monkeypatch.setattr(f"{use_device.__module__}.usable_cores", lambda: 8)
     monkeypatch.setattr(runtime, "has_started", lambda: fake.config.set_visible_devices.called)
     return fake
 
@@ -97,6 +96,12 @@ def test_a_plug_ins_device_is_chosen_through_tensorflow(tf, nvml):
 def test_a_resumed_run_keeps_its_threads_where_it_can(tf, asked, recorded, used):
     with use_device(DeviceSettings("cpu", threads=asked), recorded) as device:
         assert device.threads == used
+
+
+def test_a_card_that_was_hidden_after_it_was_given_is_refused_with_the_mask(tf, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    with pytest.raises(UserError, match=r"(?s)CUDA_VISIBLE_DEVICES=-1 hides every GPU.*device=cpu"):
+        runtime.start(tf, [CARD], threads=1)
 
 
 def test_hidden_messages_are_shown_only_after_a_failure(capfd, monkeypatch):
