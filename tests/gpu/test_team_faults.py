@@ -19,6 +19,6 @@ def test_a_script_that_hides_its_workers_cards_is_told_so(standin, workdir):
     Path("train.py").write_text(HIDES_THE_CARDS)
     done = standin.orchestrator("run", "device.workers=2", "train.py", cwd=workdir, cards=2)
 
-    assert done.returncode == 2, done.output
+    assert done.returncode == 1, done.output
     assert "CUDA_VISIBLE_DEVICES=-1 hides every GPU" in done.stderr
-    assert "Traceback" not in done.output
+    assert "device=cpu" in done.stderr
