@@ -6,7 +6,8 @@ import keras
 from keras import ops
 
 # The average spans about the last quarter of the steps so far, and at most about this many.
-_SHARE, _MOST_STEPS = 4, 1000
+_SHARE = 4
+_MOST_STEPS = 1000
 
 
 class AveragedWeight(keras.Layer):
@@ -30,7 +31,7 @@ class AveragedWeight(keras.Layer):
         self.built = True
 
     def read(self, training: bool, dtype: str = "float32") -> Any:
-        """In training the weight itself, which also moves the average. Otherwise the average."""
+        """Return the average, or in training the weight itself, which also moves the average."""
         if not training:
             return ops.cast(self.average * self.gain, dtype)
         rate = ops.maximum(_SHARE / (self.count + _SHARE), 1 / _MOST_STEPS)

@@ -19,7 +19,7 @@ def cnn(
     dropout: float = 0.0,
     batch_norm: bool = False,
 ) -> keras.Model:
-    """A 3x3 convolution and a 2x2 pooling for each entry of `filters`, then dense layers."""
+    """Build a 3x3 convolution and a 2x2 pooling for each entry of `filters`, then dense layers."""
     if isinstance(input_shapes, dict) or len(input_shapes) != 3:
         raise UserError(
             f"model=cnn needs images, and this data has rows of shape {input_shapes}. Try model=mlp."

@@ -43,13 +43,14 @@ class EncoderDecoder(keras.Model):
         return self.embedding(features, reverse=True)
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        """Logits for every position of `(source, tokens)`, padding too, as `fit` wants them."""
+        """Return logits for every position of `(source, tokens)`, padding too, as `fit` wants them."""
         source, tokens = inputs
-        return self.project(self.decode(tokens, self.encode(source, training), training)[0])
+        features, _ = self.decode(tokens, self.encode(source, training), training)
+        return self.project(features)
 
 
 def attend(queries: Any, keys: Any, values: Any, allowed: Any) -> Any:
-    """Scaled dot-product attention over the last two axes."""
+    """Compute scaled dot-product attention over the last two axes."""
     scores = tf.matmul(queries, keys, transpose_b=True) * queries.shape[-1] ** -0.5
     weights = tf.nn.softmax(ops.where(allowed, scores, ops.cast(-1e4, scores.dtype)))
     return ops.matmul(weights, values)

@@ -4,15 +4,16 @@ import tensorflow as tf
 
 
 def scatters_are_quick() -> bool:
-    """Not on a GPU, where deterministic scatter operations copy their whole tensor to the host and back."""
+    """Return False on a GPU, where a deterministic scatter copies its whole tensor to the host and back."""
     return not tf.config.list_logical_devices("GPU")
 
 
 def rows_at(values: tf.Tensor, positions: tf.Tensor) -> tf.Tensor:
-    """`tf.gather_nd`, whose gradient is a scatter. On a GPU it is a sum over segments instead."""
+    """Gather as `tf.gather_nd` does. On a GPU the gradient is a sum over segments, and not a scatter."""
     if scatters_are_quick():
         return tf.gather_nd(values, positions)
-    axes, sizes = positions.shape[-1], tf.shape(values, positions.dtype)
+    axes = positions.shape[-1]
+    sizes = tf.shape(values, positions.dtype)
     places = positions[..., 0]
     for axis in range(1, axes):
         places = places * sizes[axis] + positions[..., axis]

@@ -12,9 +12,9 @@ class Features(keras.Layer):
 
     def __init__(self, vocabulary_size: int = 0, width: int = 64) -> None:
         super().__init__(name="features")
-        self.embedding = (
-            keras.layers.Embedding(vocabulary_size, width, name="embedding") if vocabulary_size else None
-        )
+        self.embedding = None
+        if vocabulary_size:
+            self.embedding = keras.layers.Embedding(vocabulary_size, width, name="embedding")
         self.flatten = keras.layers.Flatten()
 
     def build(self, _shapes: Any) -> None:
@@ -22,7 +22,8 @@ class Features(keras.Layer):
             self.embedding.build()
 
     def call(self, inputs: Any) -> Any:
-        texts, arrays = [], []
+        texts = []
+        arrays = []
         for values in keras.tree.flatten(inputs):
             if self.embedding is not None and keras.backend.is_int_dtype(values.dtype):
                 present = ops.cast(values != 0, self.compute_dtype)[..., None]
@@ -33,7 +34,9 @@ class Features(keras.Layer):
         if len(texts) == 2:
             texts += [ops.abs(texts[0] - texts[1]), texts[0] * texts[1]]
         parts = texts + arrays
-        return parts[0] if len(parts) == 1 else ops.concatenate(parts, axis=1)
+        if len(parts) == 1:
+            return parts[0]
+        return ops.concatenate(parts, axis=1)
 
 
 class Chain(keras.Model):
@@ -60,15 +63,14 @@ def mlp(
     l2: float = 0.0,
     vocabulary_size: int = 0,
 ) -> keras.Model:
-    return Chain(
-        [Features(vocabulary_size), *dense_head(outputs, hidden, dropout, batch_norm, l2)], name="mlp"
-    )
+    layers = [Features(vocabulary_size), *dense_head(outputs, hidden, dropout, batch_norm, l2)]
+    return Chain(layers, name="mlp")
 
 
 def dense_head(
     outputs: int, hidden: Sequence[int], dropout: float, batch_norm: bool = False, l2: float = 0.0
 ) -> list[keras.Layer]:
-    """Hidden layers named hidden_0, hidden_1, ..., then a linear one named output."""
+    """Return hidden layers named hidden_0, hidden_1, ..., then a linear one named output."""
     regularizer = keras.regularizers.L2(l2) if l2 else None
     layers = []
     for index, units in enumerate(hidden):

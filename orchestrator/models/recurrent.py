@@ -40,8 +40,12 @@ class RecurrentSeq2Seq(EncoderDecoder):
         summary = ops.sum(
             memory * ops.one_hot(last, ops.shape(source)[1], dtype=memory.dtype)[..., None], axis=1
         )
-        state = {"hidden": [summary] * (2 if isinstance(self.decoder, keras.layers.LSTM) else 1)}
-        return state | ({"memory": memory, "present": present} if self.attention else {})
+        state = {"hidden": [summary]}
+        if isinstance(self.decoder, keras.layers.LSTM):
+            state["hidden"].append(summary)
+        if self.attention:
+            state |= {"memory": memory, "present": present}
+        return state
 
     def decode(
         self, tokens: Any, state: dict[str, Any], training: bool = False

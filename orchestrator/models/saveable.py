@@ -19,4 +19,5 @@ class SaveableModel(keras.Model):
         return model
 
     def get_config(self) -> dict[str, Any]:
-        return dict(list(vars(self)["_bind"]().arguments.items())[1:])
+        _self, *arguments = vars(self)["_bind"]().arguments.items()
+        return dict(arguments)

@@ -21,18 +21,23 @@ class MemberDense(keras.Layer):
 
     def __init__(self, units: int, members: int, is_first: bool = False, **options: Any) -> None:
         super().__init__(**options)
-        self.units, self.members, self.is_first = units, members, is_first
+        self.units = units
+        self.members = members
+        self.is_first = is_first
 
     def build(self, values_shape: Any) -> None:
         size = values_shape[-1]
         uniform = keras.initializers.RandomUniform(-(size**-0.5), size**-0.5)
         self.kernel = AveragedWeight((size, self.units), uniform, name="kernel")
-        start, gain = (RandomSigns(), _FIRST_SCALES_GAIN) if self.is_first else ("ones", 1.0)
-        self.scales = AveragedWeight((self.members, size), start, name="scales", gain=gain)
+        shape = (self.members, size)
+        if self.is_first:
+            self.scales = AveragedWeight(shape, RandomSigns(), name="scales", gain=_FIRST_SCALES_GAIN)
+        else:
+            self.scales = AveragedWeight(shape, "ones", name="scales")
         self.biases = AveragedWeight((self.members, self.units), "zeros", name="biases")
 
     def call(self, values: Any, members: Any, training: bool = False) -> Any:
-        """`members` is one-hot, and says whose each row is."""
+        """Apply each row's own member, which the one-hot `members` gives."""
         kernel, scales, biases = (
             weight.read(training, self.compute_dtype) for weight in (self.kernel, self.scales, self.biases)
         )
@@ -92,17 +97,19 @@ class TableEnsemble(SaveableModel):
             "bins": bins,
             "number_width": number_width,
             "category_width": category_width,
+            "hidden": min(hidden, default=0),
         }
-        for name, value in (sizes | {"hidden": min(hidden, default=0)}).items():
+        for name, value in sizes.items():
             if value < 1:
                 raise UserError(f"model.{name} is too small: each size must be 1 or more.")
-        self.members, self.width = members, outputs
+        self.members = members
+        self.width = outputs
         has_other_inputs = isinstance(input_shapes, dict)
         (size,) = input_shapes["features"] if has_other_inputs else input_shapes
         self.table = TableFeatures(size, one_hot_spans, bins, number_width, category_width)
         self.others = Features(vocabulary_size, _TEXT_WIDTH) if has_other_inputs else None
         self.hidden = [
-            MemberDense(units, members, is_first=not index, name=f"hidden_{index}")
+            MemberDense(units, members, is_first=index == 0, name=f"hidden_{index}")
             for index, units in enumerate(hidden)
         ]
         self.dropouts = [keras.layers.Dropout(dropout) for _ in hidden]
@@ -114,7 +121,9 @@ class TableEnsemble(SaveableModel):
 
     def adapt(self, inputs: Any) -> None:
         """Fit the scaling of numbers to training rows, given as the model is called with them."""
-        self.table.adapt(ops.convert_to_numpy(inputs if self.others is None else inputs["features"]))
+        if self.others is not None:
+            inputs = inputs["features"]
+        self.table.adapt(ops.convert_to_numpy(inputs))
 
     def call(self, inputs: Any, training: bool = False) -> Any:
         features = self._features(inputs, training)

@@ -54,7 +54,8 @@ class NumberEmbedding(keras.Layer):
         scaled = self._scaled(numbers)
         filled = ops.clip((scaled[..., None] - self.bin_starts) * self.bin_gains, 0, 1)
         centered = (filled - 0.5) * ops.sign(self.bin_gains)
-        slopes, steps = self.slopes.read(training), self.steps.read(training)
+        slopes = self.slopes.read(training)
+        steps = self.steps.read(training)
         embedded = scaled[..., None] * slopes + ops.einsum("rcb,cbw->rcw", centered, steps)
         columns, width = slopes.shape
         return ops.concatenate([scaled, ops.reshape(embedded, (-1, columns * width))], axis=1)
@@ -84,7 +85,8 @@ class TableFeatures(keras.Layer):
         category_width: int,
     ) -> None:
         super().__init__(name="table", dtype="float32")
-        is_number, is_one_hot = np.ones(size, bool), np.zeros(size, bool)
+        is_number = np.ones(size, bool)
+        is_one_hot = np.zeros(size, bool)
         self._embedded_spans = []
         for start, stop in one_hot_spans:
             is_number[start:stop] = False
@@ -92,7 +94,8 @@ class TableFeatures(keras.Layer):
                 self._embedded_spans.append((start, stop))
             else:
                 is_one_hot[start:stop] = True
-        self._number_places, self._one_hot_places = np.flatnonzero(is_number), np.flatnonzero(is_one_hot)
+        self._number_places = np.flatnonzero(is_number)
+        self._one_hot_places = np.flatnonzero(is_one_hot)
         count = len(self._number_places)
         self.numbers = NumberEmbedding(count, bins, number_width) if count else None
         # From zero, so that a value which training never saw adds no noise.
@@ -122,5 +125,5 @@ class TableFeatures(keras.Layer):
 
 
 def _reciprocal(widths: np.ndarray) -> np.ndarray:
-    """0 for a width of nothing, which switches off a constant column or an empty bin."""
+    """Invert the widths. An empty one gives 0, which switches off a constant column or an empty bin."""
     return np.divide(1, widths, out=np.zeros_like(widths), where=widths > 1e-30)

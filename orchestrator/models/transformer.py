@@ -13,7 +13,8 @@ from orchestrator.models.encoder_decoder import EncoderDecoder, attend
 class Attention(keras.Layer):
     def __init__(self, width: int, heads: int, name: str) -> None:
         super().__init__(name=name)
-        self.width, self.heads = width, heads
+        self.width = width
+        self.heads = heads
         self.query = keras.layers.Dense(width, name="query")
         self.key_and_value = keras.layers.Dense(2 * width, name="key_and_value")
         self.merge = keras.layers.Dense(width, name="merge")
@@ -22,7 +23,7 @@ class Attention(keras.Layer):
         """Each layer builds itself on its first call."""
 
     def call(self, inputs: Any, entries: Any, allowed: Any) -> Any:
-        """`entries` come from `key_and_value`, and `allowed` broadcasts to [rows, queries, keys]."""
+        """Attend to `entries`, from `key_and_value`. `allowed` broadcasts to [rows, queries, keys]."""
         keys, values = map(self._by_head, ops.split(entries, 2, axis=-1))
         mixed = attend(self._by_head(self.query(inputs)), keys, values, allowed[:, None])
         return self.merge(ops.reshape(ops.transpose(mixed, (0, 2, 1, 3)), ops.shape(inputs)))
@@ -108,7 +109,7 @@ class Transformer(EncoderDecoder):
         return self.decoder_norm(values), state | {"pasts": pasts}
 
     def _embed(self, tokens: Any, positions: Any, training: bool) -> Any:
-        """Sinusoids mark positions, so that no length is too long."""
+        """Embed the tokens. Sinusoids mark positions, so that no length is too long."""
         dimensions = np.arange(self.width)
         rates = (10_000.0 ** (-(dimensions // 2 * 2) / self.width)).astype("float32")
         phases = (dimensions % 2 * np.pi / 2).astype("float32")

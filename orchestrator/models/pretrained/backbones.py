@@ -5,11 +5,11 @@ import functools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import keras
 import numpy as np
 
+from orchestrator.compat.export_patches import zero_initial_weights
 from orchestrator.compat.keras import layers_of
 from orchestrator.compat.keras_hub import converter_of, import_keras_hub, parts_of
 from orchestrator.data.presets.files import open_files, require_libraries
@@ -26,12 +26,14 @@ _PREFIXES = ("bert.", "distilbert.", "roberta.", "vit.")
 
 
 def weight_paths(preset: Preset, name: str, revision: str | None) -> list[Path]:
-    """The weights' files under `name`, which are fetched again if the cache has lost them.
+    """Return the weights' files under `name`, which are fetched again if the cache has lost them.
 
     Raises:
         UserError: They are not the files that `preset` describes.
     """
-    files = open_files(name, preset.revision if name == preset.name else revision)
+    if name == preset.name:
+        revision = preset.revision
+    files = open_files(name, revision)
     paths = [files.require(file) for file in preset.weight_files]
     if changed := [file for file in preset.weight_files if files.hashes[file] != preset.hashes[file]]:
         raise UserError(f"{changed[0]} of {name} has changed since the run started.\nPut the old file back.")
@@ -39,9 +41,10 @@ def weight_paths(preset: Preset, name: str, revision: str | None) -> list[Path]:
 
 
 def build_backbone(preset: Preset, dropout: float | None, weights: Sequence[Path]) -> keras.Model:
-    """With weights of zero if `weights` names no file. A `dropout` of None is the publisher's."""
+    """Build it, with weights of zero if `weights` names no file. A `dropout` of None is the publisher's."""
     require_libraries("keras_hub")
-    backbone_type, config = getattr(import_keras_hub().models, preset.backbone), preset.config
+    backbone_type = getattr(import_keras_hub().models, preset.backbone)
+    config = preset.config
     try:
         if preset.layout == "keras":
             arguments = {key: value for key, value in config.items() if key != "data_format"}
@@ -53,7 +56,8 @@ def build_backbone(preset: Preset, dropout: float | None, weights: Sequence[Path
             arguments["num_segments"] = config["type_vocab_size"]
         if dropout is not None:
             arguments |= dict.fromkeys(_DROPOUTS.get(preset.backbone, ["dropout"]), dropout)
-        with _undrawn():
+        # Every weight is about to be replaced, and drawing a large table takes seconds and twice its memory.
+        with zero_initial_weights():
             backbone = backbone_type(**arguments)
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"The config.json of {preset.name} describes no {preset.backbone}: {error}") from None
@@ -64,25 +68,15 @@ def build_backbone(preset: Preset, dropout: float | None, weights: Sequence[Path
     return backbone
 
 
-def _undrawn() -> contextlib.AbstractContextManager[Any]:
-    """Every weight is about to be replaced, and drawing a large table takes seconds and twice its memory."""
-
-    def zeros(_initializer: Any, shape: Sequence[int], dtype: Any = None) -> Any:
-        return keras.ops.zeros(shape, dtype)
-
-    return mock.patch.object(keras.initializers.TruncatedNormal, "__call__", zeros)
-
-
 def _follow_transformers(backbone: keras.Model, preset: Preset) -> None:
-    """keras-hub's converters leave these out. Its BERT approximates GELU, which moves embeddings by 1e-3."""
+    """Set what keras-hub's converters leave out. Its approximate GELU would move embeddings by 1e-3."""
     config = preset.config
     for layer in layers_of(backbone):
         if isinstance(layer, keras.layers.LayerNormalization):
             layer.epsilon = config.get("layer_norm_eps", 1e-12)
+    activation = config.get("hidden_act", config.get("activation", "gelu"))
     for block in getattr(backbone, "transformer_layers", ()):
-        parts_of(block).widen.activation = _ACTIVATIONS[
-            config.get("hidden_act", config.get("activation", "gelu"))
-        ]
+        parts_of(block).widen.activation = _ACTIVATIONS[activation]
 
 
 def _load(backbone: keras.Model, preset: Preset, paths: Sequence[Path]) -> None:
@@ -96,7 +90,9 @@ def _load(backbone: keras.Model, preset: Preset, paths: Sequence[Path]) -> None:
             files = [stack.enter_context(safetensors.safe_open(path, "np")) for path in paths]
             converter_of(preset.backbone).convert_weights(backbone, _Tensors(files), preset.config)
     except (KeyError, ValueError, OSError, safetensors.SafetensorError) as error:
-        cause = f"there is no {error}" if isinstance(error, KeyError) else str(error).partition("\n")[0]
+        cause = str(error).partition("\n")[0]
+        if isinstance(error, KeyError):
+            cause = f"there is no {error}"
         raise UserError(f"The weights of {preset.name} do not fit its config.json: {cause}") from None
 
 
@@ -115,8 +111,12 @@ class _Tensors:
         if hf_weight_key.startswith("pooler."):  # never used here, and often not published
             return
         values = self.get_tensor(hf_weight_key).astype(np.float32, copy=False)
-        keras_variable.assign(hook_fn(values, list(keras_variable.shape)) if hook_fn else values)
+        if hook_fn:
+            values = hook_fn(values, list(keras_variable.shape))
+        keras_variable.assign(values)
 
 
 def _bare(key: str) -> str:
-    return key.partition(".")[2] if key.startswith(_PREFIXES) else key
+    if key.startswith(_PREFIXES):
+        return key.partition(".")[2]
+    return key

@@ -21,7 +21,8 @@ class TokenEmbedding(keras.Layer):
 
     def __init__(self, table: keras.layers.Embedding, trained: Sequence[int] | None) -> None:
         super().__init__(name="token_embedding")
-        self.table, self.changes = table, None
+        self.table = table
+        self.changes = None
         if trained is not None:
             table.trainable = False
             self._slots = np.full(table.input_dim, -1, np.int32)
@@ -47,7 +48,9 @@ class TextEncoder(keras.Layer):
     def __init__(self, backbone: keras.Model, preset: Preset, pooling: str | None, packs: bool) -> None:
         super().__init__(name="encoder")
         assert preset.tokenizer
-        self._tokenizer, self._pooling, self._packs = preset.tokenizer, pooling, packs
+        self._tokenizer = preset.tokenizer
+        self._pooling = pooling
+        self._packs = packs
         embeddings = getattr(backbone, "embeddings", backbone)
         self.token_embedding = TokenEmbedding(embeddings.token_embedding, preset.trained_tokens)
         self.position_embedding = embeddings.position_embedding
@@ -61,21 +64,23 @@ class TextEncoder(keras.Layer):
     def call(self, texts: list[tf.Tensor], training: bool = False) -> tf.Tensor:
         ids, segments = self._joined([tf.cast(text, tf.int32) for text in texts])
         present = (ids != PAD) | (tf.range(tf.shape(ids)[1]) == 0)
-        indices = [ids, tf.cumsum(tf.cast(present, tf.int32), axis=1) - 1, segments]
-        norm, dropout = self.embeddings_layer_norm, self.embeddings_dropout
+        # Positions do not count the padding between two texts.
+        positions = tf.cumsum(tf.cast(present, tf.int32), axis=1) - 1
+        norm = self.embeddings_layer_norm
+        dropout = self.embeddings_dropout
         if self._packs:
             packing = Packing.of(present)
-            values = self._embedded([packing.pack(each) for each in indices])
+            values = self._embedded(*map(packing.pack, (ids, positions, segments)))
             values = dropped(dropout, normalised(norm, values, training), training)
             values = packing.unpack(run_blocks(self.blocks, values, packing, training))
         else:
-            values = dropout(norm(self._embedded(indices)), training=training)
+            values = dropout(norm(self._embedded(ids, positions, segments)), training=training)
             for block in self.blocks:
                 values = block(values, padding_mask=present, training=training)
         return _pooled(tf.cast(values, tf.float32), tf.cast(present, tf.float32)[..., None], self._pooling)
 
     def _joined(self, texts: list[tf.Tensor]) -> tuple[tf.Tensor, tf.Tensor]:
-        """The first text's padding stays between the two. Positions do not count it."""
+        """Return the ids and segments of one sequence. The first text's padding stays between the two."""
         if len(texts) == 1:
             return texts[0], tf.zeros_like(texts[0])
         first, second = texts
@@ -83,8 +88,8 @@ class TextEncoder(keras.Layer):
         segments = [tf.zeros_like(first), tf.zeros_like(second) + self._tokenizer.second_segment]
         return tf.concat([first, second], axis=1), tf.concat(segments, axis=1)
 
-    def _embedded(self, indices: list[tf.Tensor]) -> tf.Tensor:
-        (ids, positions, segments), tokens = indices, self._tokenizer.tokens
+    def _embedded(self, ids: tf.Tensor, positions: tf.Tensor, segments: tf.Tensor) -> tf.Tensor:
+        tokens = self._tokenizer.tokens
         values = self.token_embedding(tf.maximum(tf.where(ids > tokens, ids - tokens, ids) - 1, 0))
         values += _rows_of(self.position_embedding.position_embeddings, positions, self.compute_dtype)
         if self.segment_embedding:
@@ -99,10 +104,10 @@ class ImageEncoder(keras.Layer):
     def __init__(self, backbone: keras.Model, preset: Preset, pooling: str) -> None:
         super().__init__(name="encoder", autocast=False)
         assert preset.pixels
-        self._scale, self._offset = (
-            np.array(each, np.float32) for each in (preset.pixels.scale, preset.pixels.offset)
-        )
-        self._pooling, self.backbone = pooling, backbone
+        self._scale = np.array(preset.pixels.scale, np.float32)
+        self._offset = np.array(preset.pixels.offset, np.float32)
+        self._pooling = pooling
+        self.backbone = backbone
         self.width: int = backbone.output_shape[-1]
         self.built = True
 
@@ -116,7 +121,7 @@ class ImageEncoder(keras.Layer):
 
 
 def _rows_of(table: keras.Variable, indices: tf.Tensor, dtype: str) -> tf.Tensor:
-    """Cast after the gather: under mixed precision Keras would cast the whole table."""
+    """Gather, and only then cast: under mixed precision Keras would cast the whole table."""
     return tf.cast(tf.gather(tf.convert_to_tensor(backend_variable(table)), indices), dtype)
 
 

@@ -33,12 +33,17 @@ def pretrained(
     dropout: float | None = None,
     head_rate: float = 1.0,
 ) -> "Pretrained":
-    """The config's `preset` and `revision` say where the files are that `setup` describes."""
-    weights = weight_paths(setup.preset, preset, revision) if setup.loads_weights else []
+    """Build the model. The config's `preset` and `revision` say where the files of `setup` are."""
+    weights = []
+    if setup.loads_weights:
+        weights = weight_paths(setup.preset, preset, revision)
     require(not (pooling and setup.per_token), "model.pooling", pooling, "left out for tags")
     has_tokens = setup.preset.backbone != "ResNetBackbone"
     require(pooling != "cls" or has_tokens, "model.pooling", pooling, "mean or max for a ResNet")
-    pooling = None if setup.per_token else pooling or setup.preset.pooling
+    if setup.per_token:
+        pooling = None
+    elif not pooling:
+        pooling = setup.preset.pooling
     return Pretrained(setup.preset, outputs, pooling, dropout, head_rate, setup.packs, weights)
 
 
@@ -61,14 +66,15 @@ class Pretrained(keras.Model):
         weights: Sequence[Path] = (),
     ) -> None:
         super().__init__(name="pretrained", autocast=False)
-        self.preset, self.pooling, self._head_rate = preset, pooling, head_rate
+        self.preset = preset
+        self.pooling = pooling
+        self._head_rate = head_rate
         self._arguments = (outputs, pooling, dropout, head_rate, packs)
         backbone = build_backbone(preset, dropout, weights)
-        self.encoder: Any = (
-            ImageEncoder(backbone, preset, pooling or "mean")
-            if preset.pixels
-            else TextEncoder(backbone, preset, pooling, packs)
-        )
+        if preset.pixels:
+            self.encoder: Any = ImageEncoder(backbone, preset, pooling or "mean")
+        else:
+            self.encoder = TextEncoder(backbone, preset, pooling, packs)
         self.head = None
         if outputs:
             self.dropout = keras.layers.Dropout(dropout or 0, dtype="float32")
@@ -79,16 +85,19 @@ class Pretrained(keras.Model):
 
     @property
     def is_frozen(self) -> bool:
-        """Whether no weight of the encoder is trained. It then runs without dropout."""
+        """Return whether no weight of the encoder is trained. It then runs without dropout."""
         return not self.encoder.trainable_weights
 
     def encode(self, inputs: Any, training: bool = False) -> tf.Tensor:
-        """The encoder's float32 output. For text it is [rows, tokens, width], with one token if pooled."""
+        """Return the encoder's float32 output. For text it is [rows, tokens, width], one token if pooled."""
         parts = list(inputs.values()) if isinstance(inputs, dict) else [inputs]
-        if parts[0].shape.rank == (2 if self.preset.pixels else 3):
+        encoded_rank = 2 if self.preset.pixels else 3
+        if parts[0].shape.rank == encoded_rank:
             return parts[0]
         encoded = self.encoder(parts, training=bool(training) and not self.is_frozen)
-        return encoded[:, None] if self.pooling and not self.preset.pixels else encoded
+        if self.pooling and not self.preset.pixels:
+            return encoded[:, None]
+        return encoded
 
     def call(self, inputs: Any, training: bool = False) -> tf.Tensor:
         values = self.encode(inputs, training)
@@ -96,7 +105,9 @@ class Pretrained(keras.Model):
             values = values[:, 0]
         if self.head:
             return self.head(self.dropout(values, training=training)) * self._head_rate
-        return tf.math.l2_normalize(values, axis=-1) if self.preset.normalises else values
+        if self.preset.normalises:
+            return tf.math.l2_normalize(values, axis=-1)
+        return values
 
     def get_config(self) -> dict[str, Any]:
         return {"preset": self.preset.as_json(), "arguments": list(self._arguments)}

@@ -17,7 +17,7 @@ def value_of(variable: keras.Variable, dtype: Any) -> tf.Tensor:
 
 
 def normalised(layer: keras.layers.LayerNormalization, values: tf.Tensor, training: bool) -> tf.Tensor:
-    """Of [tokens, width], in float32."""
+    """Apply the layer to [tokens, width], computing in float32."""
 
     def forward(exact: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tuple[tf.Tensor, Any]:
         centred = exact - tf.reduce_mean(exact, 1, keepdims=True)
@@ -25,7 +25,8 @@ def normalised(layer: keras.layers.LayerNormalization, values: tf.Tensor, traini
         standard = centred * factor
 
         def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            along, averager = upstream * standard, gamma[:, None] / gamma.shape[0]
+            along = upstream * standard
+            averager = gamma[:, None] / gamma.shape[0]
             inner = upstream * gamma - tf.matmul(upstream, averager) - standard * tf.matmul(along, averager)
             return inner * factor, tf.reduce_sum(along, 0), tf.reduce_sum(upstream, 0)
 
@@ -36,7 +37,7 @@ def normalised(layer: keras.layers.LayerNormalization, values: tf.Tensor, traini
 
 
 def gelu(values: tf.Tensor, training: bool) -> tf.Tensor:
-    """The exact one."""
+    """Apply the exact GELU."""
     if not training:  # LiteRT has no Erf, and knows GELU only in this spelling
         return values * 0.5 * (tf.math.erf(values * math.sqrt(0.5)) + 1)
 
@@ -50,14 +51,15 @@ def gelu(values: tf.Tensor, training: bool) -> tf.Tensor:
 
 
 def kept_by(layer: keras.layers.Dropout, shape: tf.Tensor, training: bool) -> tuple[tf.Tensor | None, float]:
-    """Which values the layer keeps, or None for all, and their factor. It draws from its own seeds.
+    """Return which values the layer keeps, or None for all, and their factor. It draws from its own seeds.
 
     Each random number decides on two values, which halves their cost.
     """
     cut = round(layer.rate * _SHORTS)
     if not (training and cut):
         return None, 1.0
-    seed, size = tf.cast(layer.seed_generator.next(), tf.int64), tf.reduce_prod(shape)
+    seed = tf.cast(layer.seed_generator.next(), tf.int64)
+    size = tf.reduce_prod(shape)
     bits = tf.random.stateless_uniform([(size + 1) // 2], seed, None, None, tf.int32, alg="philox")
     shorts = tf.reshape(tf.reshape(tf.bitcast(bits, tf.int16), [-1])[:size], shape)
     return shorts >= cut - _SHORTS // 2, _SHORTS / (_SHORTS - cut)
@@ -76,5 +78,7 @@ def dropped(layer: keras.layers.Dropout, values: tf.Tensor, training: bool) -> t
 
 
 def applied(forward: Any, training: bool, *tensors: tf.Tensor) -> tf.Tensor:
-    """`forward` gives its result and its gradient. A graph for prediction gets only plain operations."""
-    return tf.custom_gradient(forward)(*tensors) if training else forward(*tensors)[0]
+    """Call `forward`, which gives a result and its gradient. For prediction only the result is traced."""
+    if training:
+        return tf.custom_gradient(forward)(*tensors)
+    return forward(*tensors)[0]

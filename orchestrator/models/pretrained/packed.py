@@ -25,47 +25,53 @@ class Packing:
 
     @classmethod
     def of(cls, present: tf.Tensor) -> Self:
-        """Each row must start with a token."""
+        """Find the tokens' places. Each row must start with a token."""
         flat = tf.reshape(present, [-1])
         tokens = tf.cumsum(tf.cast(flat, tf.int32)) - 1
         return cls(present, tf.cast(tf.where(flat)[:, 0], tf.int32), tf.reshape(tokens, tf.shape(present)))
 
     def pack(self, values: tf.Tensor) -> tf.Tensor:
-        """Of [rows, length]."""
+        """Turn [rows, length] into [tokens]."""
         return tf.gather(tf.reshape(values, [-1]), self.places)
 
     def unpack(self, values: tf.Tensor) -> tf.Tensor:
-        """Of [tokens, width]."""
+        """Turn [tokens, width] into [rows, length, width]."""
         return tf.gather(values, self.tokens)
 
 
 def run_blocks(blocks: list[keras.Layer], values: tf.Tensor, packing: Packing, training: bool) -> tf.Tensor:
-    """[tokens, width] in and out."""
-    attend = _Attention(packing, blocks[0].num_heads, values.dtype, training)
+    """Run the blocks on [tokens, width]."""
+    attend = _PackedAttention(packing, blocks[0].num_heads, values.dtype, training)
     for parts in map(parts_of, blocks):
         changes = _affine(attend(values, parts.attention, parts.scores_dropout), parts.attention.output_dense)
-        values = normalised(
-            parts.attention_norm, values + dropped(parts.attention_dropout, changes, training), training
-        )
-        wide, activation = _affine(values, parts.widen), parts.widen.activation
-        wide = gelu(wide, training) if activation is keras.activations.gelu else activation(wide)
+        changes = dropped(parts.attention_dropout, changes, training)
+        values = normalised(parts.attention_norm, values + changes, training)
+        wide = _affine(values, parts.widen)
+        if parts.widen.activation is keras.activations.gelu:
+            wide = gelu(wide, training)
+        else:
+            wide = parts.widen.activation(wide)
         changes = dropped(parts.output_dropout, _affine(wide, parts.narrow), training)
         values = normalised(parts.output_norm, values + changes, training)
     return values
 
 
-class _Attention:
+class _PackedAttention:
     """One gather pads the tokens and sorts them by head. Another undoes that, as padding has no gradient."""
 
     def __init__(self, packing: Packing, heads: int, dtype: tf.DType, training: bool) -> None:
-        self._heads, self._training = heads, training
-        length, each_head = tf.shape(packing.present)[1], tf.range(heads)
+        self._heads = heads
+        self._training = training
+        length = tf.shape(packing.present)[1]
+        each_head = tf.range(heads)
         self._by_head = packing.tokens[:, None, :] * heads + each_head[:, None]  # [rows, heads, length]
-        rows, columns = packing.places // length, packing.places % length
+        rows = packing.places // length
+        columns = packing.places % length
         self._by_token = (rows[:, None] * heads + each_head) * length + columns[:, None]  # [tokens, heads]
         present = tf.cast(packing.present, dtype)
         self._present = present[:, None, :, None]
-        self._blocked = (present[:, None, None, :] - 1) * (3e4 if dtype == tf.float16 else 1e9)
+        huge = 3e4 if dtype == tf.float16 else 1e9
+        self._blocked = (present[:, None, None, :] - 1) * huge
 
     def __call__(self, values: tf.Tensor, layer: Any, dropout: keras.layers.Dropout) -> tf.Tensor:
         query, key, value = (
@@ -86,12 +92,15 @@ class _Attention:
             kept, factor = kept_by(dropout, tf.shape(weights), self._training)
 
             def thinned() -> tf.Tensor:
-                return weights if kept is None else tf.cast(kept, weights.dtype) * weights
+                if kept is None:
+                    return weights
+                return tf.cast(kept, weights.dtype) * weights
 
             def gradient(upstream: tf.Tensor) -> tuple[tf.Tensor, ...]:
                 # What is padded is made again here, as keeping it would double the memory of a step.
                 with tf.control_dependencies([upstream]):
-                    mixed, shares = padded(upstream * factor) * self._present, thinned()
+                    mixed = padded(upstream * factor) * self._present
+                    shares = thinned()
                     pulls = tf.matmul(mixed, padded(value), transpose_b=True) * shares
                     scores = pulls - weights * tf.reduce_sum(pulls, -1, keepdims=True)
                     return (
@@ -106,7 +115,7 @@ class _Attention:
 
 
 def _affine(values: tf.Tensor, dense: Any) -> tf.Tensor:
-    """Without the layer's activation, and with the axes of its heads merged."""
+    """Apply a dense layer without its activation, and with the axes of its heads merged."""
     kernel, bias = (value_of(each, values.dtype) for each in (dense.kernel, dense.bias))
     return tf.nn.bias_add(
         tf.matmul(values, tf.reshape(kernel, [values.shape[-1], -1])), tf.reshape(bias, [-1])
