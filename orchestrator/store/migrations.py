@@ -186,6 +186,17 @@ _MODEL_METHODS = (
 _LOSS_OF_OWN_UNITS = re.compile(r"(?i)crossentropy|hinge|cosine|dice|tversky|kl_?d|^bce$")
 
 
+def folds_of_run(params: Tags, run_tags: Tags) -> int:
+    """Return how many folds a run without the tag `orchestrator.folds` is the parent of.
+
+    Such a run has only its params to show it, where MLflow keeps a missing value as the text None.
+    """
+    folds = params.get("data.folds", "None")
+    if folds == "None" or params.get("data.fold", "None") != "None" or "orchestrator.sweep" in run_tags:
+        return 0
+    return int(folds)
+
+
 def _trained_as_first_release(run_tags: Tags) -> bool:
     is_earlier = int(run_tags.get("orchestrator.format", RUN_VERSION)) < 3
     return is_earlier and run_tags.get("orchestrator.conventions", "1") == "1"
@@ -254,4 +265,8 @@ def _model_2_to_3(content: Content) -> Content:
     return content
 
 
-MODEL = Format([_unchanged, _model_2_to_3])
+def _model_3_to_4(content: Content) -> Content:
+    return {"folds": 0, **content}
+
+
+MODEL = Format([_unchanged, _model_2_to_3, _model_3_to_4])

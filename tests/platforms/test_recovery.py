@@ -125,6 +125,29 @@ def test_a_run_whose_last_file_never_arrived_is_unfinished(move, capsys):
     assert "weights.npz did not reach the drive" in capsys.readouterr().err
 
 
+def test_a_machine_that_comes_back_finds_the_runs_of_one_whose_database_never_arrived(move, monkeypatch):
+    store = open_store()
+    finished_run(store)
+    earlier = store.database.read_bytes()
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(socket, "gethostname", lambda: "another")
+        theirs = finished_run(open_store())
+    make_stale(store.database, earlier)
+
+    assert open_store().get_run(theirs).status == "FINISHED"
+
+
+def test_seals_and_receipts_of_a_later_release_are_refused(move):
+    store = open_store()
+    finished_run(store)
+    assert store.client.get_experiment("0").tags["orchestrator.drive_format"] == "1"
+    store.client.set_experiment_tag("0", "orchestrator.drive_format", "2")
+    for _ in ("on this machine", "on the next"):
+        with pytest.raises(UserError, match="has format version 2"):
+            open_store()
+        move()
+
+
 def test_a_run_has_one_writer_though_the_drive_grants_every_lock(move):
     store = open_store()
     with Recorder.create(store, "digits", None, {}) as recorder, pytest.raises(RunBusy):
@@ -147,7 +170,7 @@ def test_a_store_that_another_machine_trains_in_is_refused(move):
 
     def beat():
         heartbeat = {"host": "elsewhere", "time": time.time()}
-        write_versioned(presence.heartbeat_file(store.unsettled), presence.FORMAT, heartbeat)
+        write_versioned(presence.heartbeat_file(store.pending_folder), presence.FORMAT, heartbeat)
 
     def keep_beating():
         while not is_over.wait(0.05):

@@ -12,6 +12,7 @@ from orchestrator.engine.build import _make_task
 from orchestrator.engine.python_state.global_generators import restore_generators
 from orchestrator.errors import UserError
 from orchestrator.store import migrations
+from orchestrator.store.tracking.store import RunInfo
 
 FIRST_RELEASE = {"orchestrator.format": "1"}
 REGRESSION = "orchestrator.tasks.regression.Regression"
@@ -86,6 +87,26 @@ def test_the_first_releases_scaling_becomes_task_keys(run_tags, is_migrated):
 def test_a_target_stays_standardised_unless_that_was_a_fault(loss, is_standardised):
     task = migrations.run_config(config_with(REGRESSION, loss=loss), FIRST_RELEASE)["task"]
     assert ("standardize" in task) is is_standardised
+
+
+@pytest.mark.parametrize(
+    ("params", "run_tags", "folds"),
+    [
+        ({}, {"orchestrator.folds": "4"}, 4),
+        ({"data.folds": "3", "data.fold": "None"}, {}, 3),
+        ({"data.folds": "3", "data.fold": "0"}, {}, 0),
+        ({"data.folds": "3", "data.fold": "None"}, {"orchestrator.sweep": "a1"}, 0),
+        ({"data.folds": "None", "data.fold": "None"}, {}, 0),
+        ({}, {}, 0),
+    ],
+)
+def test_a_parent_of_folds_is_known_by_its_tag_and_an_earlier_one_by_its_params(params, run_tags, folds):
+    run = RunInfo("a1", "digits-1", "FINISHED", "1", 0.0, 1.0, "", params, {}, run_tags)
+    assert run.folds == folds
+
+
+def test_an_earlier_models_folder_has_no_folds():
+    assert migrations.MODEL.upgrade({"format": 3, "run_id": "a1"}, "it") == {"run_id": "a1", "folds": 0}
 
 
 def test_a_task_of_the_users_own_takes_the_migrated_keys(workdir):

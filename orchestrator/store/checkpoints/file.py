@@ -24,7 +24,8 @@ from orchestrator.store import migrations
 FROZEN_FILES = "frozen-*.npz"
 KINDS = ("model", "optimizer", "other")
 _DIGEST_LENGTH = 64
-_HEADER, _ARRAY = "checkpoint.json", "$array"
+_HEADER = "checkpoint.json"
+_ARRAY = "$array"
 
 Place = tuple[str, int]  # an array's owner, and its position there
 
@@ -35,13 +36,13 @@ class DamagedCheckpoint(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Frozen:
-    """Those of a checkpoint's arrays that training does not change."""
+    """The arrays of a checkpoint that training does not change."""
 
     arrays: dict[Place, np.ndarray]
 
     @functools.cached_property
     def file_name(self) -> str:
-        """It follows from the content, so a resumed run finds the file that it wrote before."""
+        """Return a name that follows from the content, so that a resumed run finds its earlier file."""
         digest = hashlib.sha256()
         for place, array in self.arrays.items():
             digest.update(repr((place, array.shape, array.dtype.name)).encode())
@@ -65,7 +66,7 @@ class Checkpoint:
 
 
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
-    """Its `frozen` arrays are left out: `write_frozen` must have put them in the same folder."""
+    """Write all but its `frozen` arrays, which `write_frozen` must have put in the same folder."""
     dtypes = {owner: [array.dtype.name for array in arrays] for owner, arrays in checkpoint.arrays.items()}
     header = {
         "format": migrations.CHECKPOINT.version,
@@ -85,17 +86,16 @@ def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
         return {_ARRAY: [len(in_progress) - 1, str(array.dtype)]}
 
     text = json.dumps(header, default=reference)
-    arrays = {
-        (owner, position): array
-        for owner, own in (checkpoint.arrays | {"progress": in_progress}).items()
-        for position, array in enumerate(own)
-        if not (frozen and (owner, position) in frozen.arrays)
-    }
+    arrays = {}
+    for owner, own in (checkpoint.arrays | {"progress": in_progress}).items():
+        for position, array in enumerate(own):
+            if not (frozen and (owner, position) in frozen.arrays):
+                arrays[owner, position] = array
     _write(path, text, arrays)
 
 
 def write_frozen(folder: Path, frozen: Frozen) -> None:
-    """Unless the folder has that file already, undamaged."""
+    """Write the frozen weights, unless the folder has that file already, undamaged."""
     path = folder / frozen.file_name
     try:
         with _checked(path):
@@ -125,7 +125,7 @@ def each_array(path: Path, kinds: Collection[str]) -> Iterator[tuple[Place, np.n
 
 
 def frozen_file_of(path: Path) -> str | None:
-    """The name of the file that has this checkpoint's frozen weights. None too if it cannot be read."""
+    """Return the name of the file with this checkpoint's frozen weights, or None if that cannot be read."""
     with (
         contextlib.suppress(OSError, ValueError, KeyError, zipfile.BadZipFile),
         zipfile.ZipFile(path) as file,
@@ -169,7 +169,7 @@ def _write(path: Path, header: str, arrays: dict[Place, np.ndarray]) -> None:
 def _opened(
     path: Path, kinds: Collection[str], beside: Callable[[str], Path] | None = None
 ) -> Iterator[tuple[dict[str, Any], dict[str, Iterator[np.ndarray]]]]:
-    """The header, and each owner's arrays, which are read as they are taken."""
+    """Yield the header, and each owner's arrays, which are read as they are taken."""
     with contextlib.ExitStack() as stack:
         archive = stack.enter_context(_checked(path))
         elsewhere: dict[Place, zipfile.ZipFile] = {}

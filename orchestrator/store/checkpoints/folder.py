@@ -27,7 +27,7 @@ FITS = "fits"  # in a script's run, `fits/N/` has the checkpoints of call N of `
 
 
 def file_name(step: int) -> str:
-    """Relative to the run's files."""
+    """Return a checkpoint's path, relative to the run's files."""
     return f"{FOLDER}/step-{step:09d}.npz"
 
 
@@ -35,7 +35,9 @@ class Checkpoints:
     """Keeps the newest `keep` checkpoints, and those that they name as best. One save runs at a time."""
 
     def __init__(self, files: Path, keep: int, before_writing: Callable[[], None] = lambda: None) -> None:
-        self._files, self._keep, self._before_writing = files, keep, before_writing
+        self._files = files
+        self._keep = keep
+        self._before_writing = before_writing
         self.write_s = 0.0  # what the last save took
         self._best_of: dict[int, int | None] = {}
         self._unwritten_best: Checkpoint | None = None
@@ -43,9 +45,8 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1, "orchestrator-saver")
         self._writing: Future[None] | None = None
         with contextlib.suppress(FileNotFoundError, ValueError):
-            self._best_of = {
-                entry["step"]: entry["best"] for entry in read_versioned(files / INDEX, INDEX_FORMAT)["kept"]
-            }
+            for entry in read_versioned(files / INDEX, INDEX_FORMAT)["kept"]:
+                self._best_of[entry["step"]] = entry["best"]
 
     @property
     def has_unwritten_best(self) -> bool:
@@ -57,12 +58,11 @@ class Checkpoints:
     def adopt(self, checkpoint: Checkpoint) -> None:
         """Continue from this checkpoint. A kill may have come between writing it and writing the index."""
         self._best_of[checkpoint.step] = checkpoint.progress["best_step"]
-        self._write_index(
-            checkpoint.step, [step for step in self._steps_on_disk() if step <= checkpoint.step]
-        )
+        kept = [step for step in self._steps_on_disk() if step <= checkpoint.step]
+        self._write_index(checkpoint.step, kept)
 
     def newest(self) -> Checkpoint | None:
-        """The newest undamaged checkpoint whose best is undamaged too. An older one only repeats steps."""
+        """Return the newest undamaged checkpoint whose best is undamaged too."""
         without_best = None
         for step in reversed(self._steps_on_disk()):
             try:
@@ -70,7 +70,8 @@ class Checkpoints:
             except DamagedCheckpoint as damage:
                 warn(f"the checkpoint {damage}; falling back to the one before it.")
                 continue
-            self._best_of[step] = best = checkpoint.progress["best_step"]
+            best = checkpoint.progress["best_step"]
+            self._best_of[step] = best
             try:
                 if best not in (None, step):
                     read_checkpoint(self.path(best), kinds=())
@@ -90,9 +91,12 @@ class Checkpoints:
 
     def save(self, checkpoint: Checkpoint) -> None:
         self.wait()
-        best, self._unwritten_best = self._unwritten_best, None
-        # The best goes first: no checkpoint on disk may refer to one that is not there.
-        pending = [best, checkpoint] if best and best.step != checkpoint.step else [checkpoint]
+        pending = [checkpoint]
+        best = self._unwritten_best
+        if best and best.step != checkpoint.step:
+            # The best goes first: no checkpoint on disk may refer to one that is not there.
+            pending.insert(0, best)
+        self._unwritten_best = None
         self._writing = self._writer.submit(self._write, pending)
 
     def raise_if_failed(self) -> None:
@@ -100,7 +104,8 @@ class Checkpoints:
             self.wait()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
+        writing = self._writing
+        self._writing = None
         if writing:
             writing.result()
 
@@ -120,7 +125,7 @@ class Checkpoints:
         on_disk = self._steps_on_disk()
         # Later steps are on disk only if this run fell back to an older checkpoint.
         newest = [step for step in on_disk if step <= last][-self._keep :]
-        wanted = {*newest, *(self._best_of.get(step) for step in newest)}
+        wanted = {*newest, *map(self._best_of.get, newest)}
         kept = [step for step in on_disk if step in wanted]
         self._write_index(last, kept)
         for step in set(on_disk) - set(kept):
@@ -133,8 +138,9 @@ class Checkpoints:
     def _remove_unused_frozen(self, kept: list[int]) -> None:
         if files := list((self._files / FOLDER).glob(FROZEN_FILES)):
             used = {self._frozen_on_disk, *(frozen_file_of(self.path(step)) for step in kept)}
-            for file in (file for file in files if file.name not in used):
-                file.unlink()
+            for file in files:
+                if file.name not in used:
+                    file.unlink()
 
     def _write_index(self, last: int, kept: list[int]) -> None:
         entries = [{"step": step, "best": self._best_of.get(step)} for step in kept]
@@ -150,8 +156,10 @@ class Checkpoints:
 def load_choice(
     fetch: Callable[[str], Path], choice: str, kinds: Collection[str] = ("model", "other")
 ) -> Checkpoint:
-    """Read `best`, `last` or a step. `fetch` gives a local path for a file of the run, or raises
-    FileNotFoundError. Without validation the best is the last."""
+    """Read `best`, `last` or a step. Without validation the best is the last.
+
+    `fetch` gives a local path for a file of the run, or raises FileNotFoundError.
+    """
     if choice not in ("best", "last") and not choice.isdecimal():
         raise UserError(f"--checkpoint {choice} is not possible: it must be best, last or a step.")
     try:
@@ -159,8 +167,10 @@ def load_choice(
     except FileNotFoundError:
         raise UserError("The run has no checkpoint yet. Let it train for longer, or resume it.") from None
     kept = [entry["step"] for entry in index["kept"]]
-    if choice.isdecimal() or (choice == "best" and index["best"] is not None):
-        candidates = [int(choice) if choice.isdecimal() else index["best"]]
+    if choice.isdecimal():
+        candidates = [int(choice)]
+    elif choice == "best" and index["best"] is not None:
+        candidates = [index["best"]]
     else:
         candidates = kept[::-1]
     problem = ""

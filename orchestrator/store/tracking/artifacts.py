@@ -20,7 +20,8 @@ Stamp = list[int]  # a file's size and time
 
 class Artifacts:
     def __init__(self, store: Store, uri: str) -> None:
-        self._store, self._uri = store, uri
+        self._store = store
+        self._uri = uri
         # An absolute path needs no import of MLflow.
         self.folder = Path(uri) if uri.startswith("/") else local_path(uri)
 
@@ -37,11 +38,13 @@ class Artifacts:
             self._repository().delete_artifacts(name)
 
     def names(self, under: str = "") -> list[str]:
-        """Every file at or below `under`."""
+        """Return every file at or below `under`."""
         if self.folder:
             names = list(stamps(self.folder))
         else:
-            names = list(self._walk(under)) or list(self._walk(posixpath.dirname(under)) if under else [])
+            names = list(self._walk(under))
+            if under and not names:  # it may be a file
+                names = list(self._walk(posixpath.dirname(under)))
         # A name comes from the server, and must not lead out of the folder that it is written to.
         inside = (name for name in names if not {"..", ""} & set(name.replace("\\", "/").split("/")))
         return [name for name in inside if not under or f"{name}/".startswith(f"{under}/")]
@@ -56,32 +59,37 @@ class Artifacts:
 
     def _walk(self, under: str) -> Iterator[str]:
         for entry in self._repository().list_artifacts(under or None):
-            if entry.path != under:
-                yield from self._walk(entry.path) if entry.is_dir else [entry.path]
+            if entry.path == under:
+                continue
+            if entry.is_dir:
+                yield from self._walk(entry.path)
+            else:
+                yield entry.path
 
     def _repository(self) -> Any:
         return artifact_repository(self._uri, self._store.uri)
 
 
 def fetch(store: Store, run: RunInfo, name: str) -> Path:
-    """A local path, to read only, for one of the run's files or folders. Raises FileNotFoundError."""
+    """Return a local path, to read only, for one of the run's files or folders. Raises FileNotFoundError."""
     folder = RunFolder(store, run.id)
     if (folder.files / name).exists() and store.is_ours(run.tags):
         return folder.files / name
     artifacts = Artifacts(store, run.artifact_uri)
-    if artifacts.folder and (artifacts.folder / name).exists():
-        return artifacts.folder / name
     if artifacts.folder:
-        raise FileNotFoundError(f"Run {run.name} has no {name}.")
-    downloads = folder.path / "downloads"
-    with store.errors():
-        names = artifacts.names(name)
-        for found in names:
-            if not (found.endswith(".npz") and (downloads / found).exists()):  # a checkpoint never changes
-                artifacts.get(found, downloads / found)
-    if not names:
-        raise FileNotFoundError(f"Run {run.name} has no {name}.")
-    return downloads / name
+        if (artifacts.folder / name).exists():
+            return artifacts.folder / name
+    else:
+        downloads = folder.path / "downloads"
+        with store.errors():
+            names = artifacts.names(name)
+            for found in names:
+                # A checkpoint never changes.
+                if not (found.endswith(".npz") and (downloads / found).exists()):
+                    artifacts.get(found, downloads / found)
+        if names:
+            return downloads / name
+    raise FileNotFoundError(f"Run {run.name} has no {name}.")
 
 
 def fetch_required(store: Store, run: RunInfo, name: str) -> Path:
@@ -94,7 +102,7 @@ def fetch_required(store: Store, run: RunInfo, name: str) -> Path:
 
 
 def stamps(folder: Path) -> dict[str, Stamp]:
-    """Every finished file below `folder`."""
+    """Return the stamp of every finished file below `folder`."""
     found = {}
     for parent, folders, files in os.walk(folder):
         folders[:] = [

@@ -2,10 +2,6 @@
 
 import contextlib
 import functools
-import hashlib
-import json
-import posixpath
-import re
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -17,6 +13,7 @@ from orchestrator.files import UNFINISHED_SUFFIX, link_or_copy, read_versioned, 
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import Artifacts, Stamp, stamps
 from orchestrator.store.tracking.journal import Entry, last_status, read_entries
+from orchestrator.store.tracking.limits import LONGEST_PARAM, safe_key, safe_value
 from orchestrator.store.tracking.logged_model import is_in_model, log_model, versions_that_follow
 from orchestrator.store.tracking.run_folder import RunFolder
 from orchestrator.store.tracking.store import Store, describe, write_once
@@ -24,10 +21,9 @@ from orchestrator.terminal import warn
 
 FORMAT = 1
 # MLflow takes 1000 items in a batch, of which 100 may be params and 100 tags.
-_METRICS_A_BATCH, _OTHERS_A_BATCH = 800, 100
+_METRICS_A_BATCH = 800
+_OTHERS_A_BATCH = 100
 _SNAPSHOT_ATTEMPTS = 5
-LONGEST_PARAM, LONGEST_TAG, _LONGEST_KEY = 6000, 8000, 250
-_REFUSED = re.compile(r"[^/\w.\- ]")
 
 
 class RunLost(Exception):
@@ -38,17 +34,21 @@ class Delivery:
     """While one thread is in `send`, another may call `send_records`, so that no upload delays a metric."""
 
     def __init__(self, store: Store, folder: RunFolder) -> None:
-        self._store, self._folder = store, folder
-        sent = read_versioned(folder.delivered, FORMAT) if folder.delivered.exists() else {}
-        journal_size = folder.journal.stat().st_size if folder.journal.exists() else 0
-        self._offset: int = min(sent.get("offset", 0), journal_size)
-        self._files: dict[str, Stamp] = sent.get("files", {})
+        self._store = store
+        self._folder = folder
+        self._offset = 0
+        self._files: dict[str, Stamp] = {}
+        if folder.delivered.exists():
+            sent = read_versioned(folder.delivered, FORMAT)
+            self._files = sent["files"]
+            if folder.journal.exists():
+                self._offset = min(sent["offset"], folder.journal.stat().st_size)
         # A model that is among the artifacts stays there, as on a server without logged models.
         self._mirrors_model = any(map(is_in_model, self._files))
         self._is_model_registered = False
         self._run: Any = None  # as MLflow had it when this began, or after the last failure
         self._steps: dict[str, set[int]] = {}
-        self._ending: Entry | None = None  # a final status that waits for the files
+        self._final_status: Entry | None = None  # a final status that waits for the files
         self._saved = self._offset, dict(self._files)
         self._records_lock = threading.Lock()
         self._artifacts: Artifacts | None = None
@@ -56,7 +56,7 @@ class Delivery:
         self.is_cancelled = False  # set once another process may hold the run
 
     def check_owner(self) -> Any:
-        """The run as MLflow has it. Raises RunLost if this folder may not write to it."""
+        """Return the run as MLflow has it. Raises RunLost if this folder may not write to it."""
         from mlflow.exceptions import MlflowException
 
         try:
@@ -72,7 +72,7 @@ class Delivery:
         return run
 
     def count_as_sent(self, names: list[str]) -> None:
-        """For files that were just downloaded from the store."""
+        """Note that MLflow has these files, which were just downloaded from it."""
         self._files |= {name: stamp for name, stamp in stamps(self._folder.files).items() if name in names}
         self._mirrors_model = any(map(is_in_model, self._files))
 
@@ -82,18 +82,20 @@ class Delivery:
         # The files are chosen before the journal is read, so that MLflow never has a checkpoint without the
         # metrics up to its step.
         with self._snapshot(artifacts) as (source, files):
-            offset, ending = self.send_records()
+            offset, final_status = self.send_records()
             self._send_files(artifacts, source, files)
         # The status goes last, so that a FINISHED run is whole.
-        if ending:
-            if ending["status"] == "FINISHED" and not self.is_cancelled:
+        if final_status:
+            if final_status["status"] == "FINISHED" and not self.is_cancelled:
                 self.send_model()
             with self._snapshot(artifacts) as (source, files):
                 self._send_files(artifacts, source, files)
             if self.is_cancelled:
                 return
-            self._store.client.set_terminated(self._folder.run_id, ending["status"], ending["time"])
-            self._ending = None
+            self._store.client.set_terminated(
+                self._folder.run_id, final_status["status"], final_status["time"]
+            )
+            self._final_status = None
         if self._saved != (offset, self._files) and not self.is_cancelled:
             write_versioned(self._folder.delivered, FORMAT, {"offset": offset, "files": self._files})
             self._saved = offset, dict(self._files)
@@ -113,7 +115,7 @@ class Delivery:
         return {name: stamp for name, stamp in files.items() if name not in model} | sent
 
     def _must_keep_model(self) -> bool:
-        """A registered run is not extended, but a run may be registered while it is being extended."""
+        """Return whether the model is registered, which may happen while its run is being extended."""
         if not self._is_model_registered:
             if versions := versions_that_follow(self._store, self._folder.run_id):
                 warn(f"the artifact `model` stays as it was, since it is registered as {versions[0]}.")
@@ -126,18 +128,24 @@ class Delivery:
             entries, offset = read_entries(self._folder.journal, self._offset)
             if entries and not self.is_cancelled:
                 try:
-                    if self._run is None:
-                        self._run, self._steps = self.check_owner(), {}
-                    self._log(entries)
-                    if last := last_status(entries):
-                        self._ending = None if last["status"] == "RUNNING" else last
-                        if not self._ending:
-                            self._store.client.set_terminated(self._folder.run_id, "RUNNING", last["time"])
+                    self._send_entries(entries)
                 except BaseException:
                     self._run = None  # part of it may have arrived
                     raise
                 self._offset = offset
-            return self._offset, self._ending
+            return self._offset, self._final_status
+
+    def _send_entries(self, entries: list[Entry]) -> None:
+        if self._run is None:
+            self._run = self.check_owner()
+            self._steps = {}
+        self._log(entries)
+        last = last_status(entries)
+        if last and last["status"] == "RUNNING":
+            self._final_status = None
+            self._store.client.set_terminated(self._folder.run_id, "RUNNING", last["time"])
+        elif last:
+            self._final_status = last
 
     def _checked_artifacts(self) -> Artifacts:
         """Mark files that MLflow has lost as unsent. A server is checked once, a local folder each time."""
@@ -150,7 +158,7 @@ class Delivery:
 
     @contextlib.contextmanager
     def _snapshot(self, artifacts: Artifacts) -> Iterator[tuple[Path, dict[str, Stamp]]]:
-        """The run's files at one moment, and a folder that keeps the unsent ones as they were then.
+        """Yield a folder that keeps the unsent files as they were at one moment, and all the files then.
 
         During a slow upload, training replaces the checkpoints and their index.
         """
@@ -164,42 +172,40 @@ class Delivery:
                 for name in self._unsent(files):
                     with contextlib.suppress(FileNotFoundError):
                         link_or_copy(source / name, Path(kept, name))
-                linked, files = files, self.mirrored_files()
+                linked = files
+                files = self.mirrored_files()
                 if linked == files:
                     break
             yield Path(kept), linked
 
     def _unsent(self, files: dict[str, Stamp]) -> list[str]:
-        """Oldest first, so that the checkpoint index never arrives before a checkpoint that it lists."""
+        """Return the unsent files, oldest first, so that no index arrives before its checkpoints."""
         changed = (name for name in files if self._files.get(name) != files[name])
         return sorted(changed, key=lambda name: (files[name][1], not name.endswith(".npz")))
 
     def _log(self, entries: list[Entry]) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        client, run_id = self._store.client, self._folder.run_id
         metrics = []
-        params: dict[str, str] = {}
+        params: dict[str, Any] = {}
         new_tags: dict[str, Any] = {}
         for entry in entries:
             for name, value in entry.get("metrics", {}).items():
-                if entry["step"] not in (steps := self._steps_of(safe_key(name))):
+                steps = self._steps_of(safe_key(name))
+                if entry["step"] not in steps:
                     steps.add(entry["step"])
                     metrics.append(Metric(safe_key(name), value, entry["time"], entry["step"]))
-            params |= {
-                safe_key(name): safe_value(value, LONGEST_PARAM)
-                for name, value in entry.get("params", {}).items()
-            }
+            params |= entry.get("params", {})
             new_tags |= {safe_key(name): value for name, value in entry.get("tags", {}).items()}
-        param_list = [Param(key, value) for key, value in params.items() if key not in self._run.data.params]
-        tag_list = [
-            RunTag(key, safe_value(value, LONGEST_TAG))
-            for key, value in new_tags.items()
-            if value is not None
+        param_list = [
+            Param(safe_key(name), safe_value(value, LONGEST_PARAM))
+            for name, value in params.items()
+            if safe_key(name) not in self._run.data.params
         ]
+        tag_list = [RunTag(key, safe_value(value)) for key, value in new_tags.items() if value is not None]
         while metrics or param_list or tag_list:
-            client.log_batch(
-                run_id,
+            self._store.client.log_batch(
+                self._folder.run_id,
                 metrics[:_METRICS_A_BATCH],
                 param_list[:_OTHERS_A_BATCH],
                 tag_list[:_OTHERS_A_BATCH],
@@ -219,8 +225,9 @@ class Delivery:
 
     def _steps_of(self, key: str) -> set[int]:
         if key not in self._steps:
-            known = key in self._run.data.metrics
-            history = self._store.client.get_metric_history(self._folder.run_id, key) if known else []
+            history = []
+            if key in self._run.data.metrics:
+                history = self._store.client.get_metric_history(self._folder.run_id, key)
             self._steps[key] = {point.step for point in history}
         return self._steps[key]
 
@@ -246,20 +253,3 @@ class Delivery:
                     )
                 self._has_warned_of_deletes = True
             del self._files[name]
-
-
-@functools.lru_cache(maxsize=4096)
-def safe_key(name: str) -> str:
-    """A key that MLflow accepts. A changed one ends in a hash of the name, so that no two names merge."""
-    is_plain_path = posixpath.normpath(name) == name and not name.startswith(("..", "/")) and name != "."
-    if is_plain_path and len(name) <= _LONGEST_KEY and not _REFUSED.search(name):
-        return name
-    parts = [part.strip(".") for part in _REFUSED.sub("_", name).split("/")]
-    readable = "/".join(filter(None, parts))[: _LONGEST_KEY - 9]
-    return f"{readable}_{hashlib.sha256(name.encode(errors='surrogatepass')).hexdigest()[:8]}"
-
-
-def safe_value(value: object, longest: int) -> str:
-    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
-    text = text.replace("\0", "").encode(errors="replace").decode()
-    return text if len(text) <= longest else f"{text[: longest - 1]}…"

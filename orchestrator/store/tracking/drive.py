@@ -2,6 +2,7 @@
 
 The runs' journals are the record there. The database has a receipt for each run, which says how much of the
 journal it holds, and a seal, which shows whether it is as this machine last left it.
+A third tag has the version of both.
 """
 
 import functools
@@ -18,19 +19,27 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.compat import mlflow as compat
-from orchestrator.errors import UserError
+from orchestrator.errors import UserError, refuse_newer_format
 from orchestrator.files import link_or_copy, whole_file, write_atomically
 from orchestrator.mounts import abilities, stand_in
 from orchestrator.store.tracking import presence, recovery, tags
 from orchestrator.store.tracking.artifacts import Artifacts
 from orchestrator.store.tracking.journal import last_status, read_entries
 from orchestrator.store.tracking.run_folder import RunFolder
-from orchestrator.store.tracking.sqlite import SqliteStore, connected, sqlite_uri
+from orchestrator.store.tracking.sqlite import (
+    SqliteStore,
+    connected,
+    read_store_tag,
+    read_store_tags,
+    sqlite_uri,
+    write_store_tags,
+)
 from orchestrator.store.tracking.store import RunInfo
 from orchestrator.store.tracking.unlocked import guard_mlflow
 from orchestrator.terminal import listed, note, warn
 
-# Both are kept on MLflow's default experiment.
+FORMAT = 1
+_FORMAT_TAG = "orchestrator.drive_format"
 _SEAL = "orchestrator.seal"
 _RECEIPT = "orchestrator.receipt."
 _DAMAGE = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -52,13 +61,13 @@ class DriveStore(SqliteStore):
 
     @functools.cached_property
     def client(self) -> Any:
-        presence.announce(self.unsettled)
+        presence.announce(self.pending_folder)
         if not self.has_locks:
             guard_mlflow(self.database)
         return super().client
 
     def recover(self) -> None:
-        presence.refuse_if_used_elsewhere(self.unsettled, self.database.parent)
+        presence.refuse_if_used_elsewhere(self.pending_folder, self.database.parent)
         if self._is_sealed() or not (self.exists or self._has_records()):
             return
         with self.lock("recovery"):
@@ -67,9 +76,14 @@ class DriveStore(SqliteStore):
             self._replace_if_damaged()
             self.check()
             self.prepare()
-            self._check_runs()
+            confirmed = self._check_runs()
             self._back_up()
-            self._seal({})
+            self._seal(confirmed)
+
+    def check(self) -> None:
+        super().check()
+        if self.exists:
+            refuse_newer_format(self.database, int(self._tag(_FORMAT_TAG) or FORMAT), FORMAT)
 
     def prepare_meanwhile(self) -> None:
         self.prepare()
@@ -100,7 +114,7 @@ class DriveStore(SqliteStore):
         return iter(list(super()._read_runs(condition, values)))
 
     def _create(self) -> None:
-        """MLflow creates its tables on this machine's own disk, which takes thousands of small writes."""
+        """Create the tables on this machine's own disk, as that takes thousands of small writes."""
         with tempfile.TemporaryDirectory() as scratch:
             empty = Path(scratch, "mlflow.db")
             compat.create_tables(sqlite_uri(empty), self.artifact_root)
@@ -110,29 +124,32 @@ class DriveStore(SqliteStore):
         return self.backup.exists() or any(self.home.glob("runs/*/journal.jsonl"))
 
     @property
-    def _seal_file(self) -> Path:
-        return stand_in(self.home, "locks") / f"{self.name}.seal"
+    def _seal_files(self) -> list[Path]:
+        """Return where the seal is kept beside the database: on this machine, and on the drive.
+
+        The second shows that another machine was here, even if none of its writes to the database arrived.
+        """
+        name = f"{self.name}.seal"
+        return [stand_in(self.home, "locks") / name, self.backup.with_name(name)]
 
     def _is_sealed(self) -> bool:
         with suppress(FileNotFoundError, UserError):
-            seal = self._seal_file.read_text("ascii")
-            return self._notes(_SEAL) == {"": seal}
+            own, shared = (file.read_text("ascii", "replace") for file in self._seal_files)
+            return own == shared == self._tag(_SEAL)
         return False
 
     def _seal(self, receipts: Mapping[str, Any]) -> None:
         """Write these receipts, by run id, and a new seal."""
         seal = uuid.uuid4().hex
-        notes = {_RECEIPT + run_id: json.dumps(receipt) for run_id, receipt in receipts.items()}
-        notes[_SEAL] = seal
+        values = {_RECEIPT + run_id: json.dumps(receipt) for run_id, receipt in receipts.items()}
         with connected(self.database) as connection, connection:
-            sql = "INSERT OR REPLACE INTO experiment_tags (key, value, experiment_id) VALUES (?, ?, 0)"
-            connection.executemany(sql, notes.items())
-            write_atomically(self._seal_file, seal)
+            write_store_tags(connection, values | {_SEAL: seal, _FORMAT_TAG: str(FORMAT)})
+            for file in self._seal_files:
+                write_atomically(file, seal)
 
-    def _notes(self, prefix: str) -> dict[str, str]:
+    def _tag(self, key: str) -> str | None:
         with connected(self.database) as connection:
-            sql = "SELECT key, value FROM experiment_tags WHERE experiment_id = 0 AND instr(key, ?) = 1"
-            return {key.removeprefix(prefix): value for key, value in connection.execute(sql, (prefix,))}
+            return read_store_tag(connection, key)
 
     def _replace_if_damaged(self) -> None:
         """Leave a sound database, or none. A file that is not known to be our store is left to `check`."""
@@ -151,28 +168,31 @@ class DriveStore(SqliteStore):
                 shutil.copyfile(self.backup, copy)
 
     def _back_up(self) -> None:
-        """The backup has what no journal does, such as the registry and what was edited in MLflow's UI."""
+        """Keep a copy of what no journal has, such as the registry and what was edited in MLflow's UI."""
         with tempfile.TemporaryDirectory() as scratch:
             copy = Path(scratch, "mlflow.db")
             with connected(self.database) as connection, closing(sqlite3.connect(copy)) as target:
                 connection.backup(target)
             link_or_copy(copy, self.backup)
 
-    def _check_runs(self) -> None:
-        receipts = {run_id: json.loads(text) for run_id, text in self._notes(_RECEIPT).items()}
+    def _check_runs(self) -> dict[str, Any]:
+        """Mend every run that may need it. Return new receipts for those that need no further check."""
+        with connected(self.database) as connection:
+            receipts = read_store_tags(connection, _RECEIPT)
         confirmed = {}
         for journal in sorted(self.home.glob("runs/*/journal.jsonl")):
             folder = RunFolder(self, journal.parent.name)
-            receipt = receipts.get(folder.run_id) or {"size": 0, "host": None}
+            key = _RECEIPT + folder.run_id
+            receipt = json.loads(receipts.get(key, "null")) or {"size": 0, "host": None}
             size = journal.stat().st_size
             if receipt == {"size": size, "host": None}:
                 continue
             with folder.if_free() as is_free:
-                is_whole = is_free and self._check_run(folder, receipt["size"], folder.run_id in receipts)
+                is_whole = is_free and self._check_run(folder, receipt["size"], key in receipts)
             # The machine that wrote the files may see them before they are uploaded.
             if is_whole and receipt["host"] != socket.gethostname():
                 confirmed[folder.run_id] = {"size": size, "host": None}
-        self._seal(confirmed)
+        return confirmed
 
     def _check_run(self, folder: RunFolder, received: int, was_known: bool) -> bool:
         """Mend one run, of whose journal the database has `received` bytes. Return whether it was whole."""
@@ -203,19 +223,13 @@ class DriveStore(SqliteStore):
         return False
 
     def _insert_run(self, run_id: str, creation: recovery.Creation) -> None:
-        """MLflow's client cannot create a run with a given id."""
+        """Write the run's rows, as MLflow's client cannot create a run with a given id."""
         experiment_id = self.experiment_id(creation.experiment)
         if tags.PARENT not in creation.tags:
             self.next_number(experiment_id)  # so that no later run gets its name
         artifacts = f"{self.artifact_root}/{creation.artifacts}"
-        row = (
-            run_id,
-            creation.name,
-            creation.tags.get(tags.USER),
-            creation.start_ms,
-            artifacts,
-            experiment_id,
-        )
+        user = creation.tags.get(tags.USER)
+        row = (run_id, creation.name, user, creation.start_ms, artifacts, experiment_id)
         with connected(self.database) as connection, connection:
             connection.execute(_INSERT_RUN, row)
             connection.executemany(

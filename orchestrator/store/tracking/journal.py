@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from orchestrator.files import refuse_newer_format
+from orchestrator.errors import refuse_newer_format
 
 FORMAT = 1
 Entry = dict[str, Any]
@@ -50,7 +50,10 @@ class Journal:
         last = last_status(entries)
         is_open = last is None or last["status"] == "RUNNING"
         if is_open:
-            self.append(status=status, **({"time": entries[-1]["time"]} if entries else {}))
+            entry = {"status": status}
+            if entries:
+                entry["time"] = entries[-1]["time"]
+            self.append(**entry)
         return is_open
 
     def sync(self) -> None:
@@ -61,7 +64,7 @@ class Journal:
 
 
 def read_entries(path: Path, offset: int) -> tuple[list[Entry], int]:
-    """The whole lines from `offset` on, and the offset after them."""
+    """Return the whole lines from `offset` on, and the offset after them."""
     with path.open("rb") as file:
         file.seek(offset)
         content = file.read()

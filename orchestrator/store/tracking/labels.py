@@ -13,13 +13,12 @@ from orchestrator.config.search_path import hydra_errors
 from orchestrator.errors import UserError
 from orchestrator.redaction import redact
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.delivery import LONGEST_TAG, safe_value
+from orchestrator.store.tracking.limits import LONGEST_NAME, safe_value
 from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.terminal import note
 
 _LABELS = ("name", "run_name", "notes")
 _CHANGED_NOTES = f"{tags.CHANGED_PREFIX}notes"
-_LONGEST_NAME = 250
 _LONGEST_NOTES = 4000
 # Every description starts with the notes, indented so that the MLflow UI shows them as plain text.
 _NOTES_IN_DESCRIPTION = re.compile(r"(Notes:\n\n)?( {4}.*\n|\s*\n)*")
@@ -57,7 +56,7 @@ def _record(store: Store, run: RunInfo, labels: Mapping[str, str | None]) -> Non
         changes |= _notes_tags(run, labels["notes"])
     with store.errors():
         for key, value in changes.items():
-            store.client.set_tag(run.id, key, safe_value(value, LONGEST_TAG), synchronous=True)
+            store.client.set_tag(run.id, key, safe_value(value), synchronous=True)
     if tags.NAME in changes:
         note(f"{run.name} is now named {changes[tags.NAME]}.")
     if "notes" in labels:
@@ -69,7 +68,9 @@ def current_notes(run: RunInfo, configured: str | None) -> str:
     notes = run.tags.get(_CHANGED_NOTES)
     if notes is None:
         return configured or ""
-    return "" if notes == "null" else notes
+    if notes == "null":
+        return ""
+    return notes
 
 
 def _value(text: str) -> str | None:
@@ -80,7 +81,9 @@ def _value(text: str) -> str | None:
         raise UserError(f"{text} gives several values.\nPut it in quotes to make it one text.")
     with hydra_errors():
         value: Any = OmegaConf.create([override.value()])[0]
-    return None if value is None else str(redact(str(value)))
+    if value is None:
+        return None
+    return str(redact(str(value)))
 
 
 def _require_same_experiment(store: Store, run: RunInfo, name: str | None) -> None:
@@ -95,7 +98,7 @@ def _require_same_experiment(store: Store, run: RunInfo, name: str | None) -> No
 def _name_tags(run: RunInfo, name: str | None) -> dict[str, str]:
     if not name:
         raise UserError(f"{run.name} cannot be left without a name.\nGive one, as in run_name=baseline.")
-    name = safe_value(name, _LONGEST_NAME)
+    name = safe_value(name, LONGEST_NAME)
     return {tags.NAME: name, f"{tags.CHANGED_PREFIX}run_name": name}
 
 

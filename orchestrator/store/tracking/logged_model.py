@@ -19,7 +19,7 @@ _UNSUPPORTED = ("ENDPOINT_NOT_FOUND", "FEATURE_DISABLED", "NOT_IMPLEMENTED")
 
 
 def is_in_model(name: str) -> bool:
-    """Whether this file of a run is part of its model."""
+    """Return whether this file of a run is part of its model."""
     return name.startswith(f"{FOLDER}/")
 
 
@@ -43,9 +43,11 @@ def log_model(store: Store, run_id: str, files: Path) -> bool:
         raise
     artifacts = Artifacts(store, model.artifact_location)
     is_ready = model.status == "READY"
-    present = set(artifacts.names()) if is_ready else set()
+    missing = set(stamps(source))
+    if is_ready:
+        missing -= set(artifacts.names())
     # The description goes last, so that a model which loads is whole.
-    for name in sorted(stamps(source).keys() - present, key=lambda name: name == _DESCRIPTION):
+    for name in sorted(missing, key=lambda name: name == _DESCRIPTION):
         artifacts.put(source / name, name)
     if not is_ready:
         store.client.finalize_logged_model(model.model_id, "READY")

@@ -19,18 +19,18 @@ class NoSuchRun(UserError):
 
 
 def runs_tagged(store: Store, wanted: Mapping[str, str]) -> list[RunInfo]:
-    """Newest first, from every experiment."""
+    """Return the runs of every experiment that have these tags, newest first."""
     return list(store.search(Query(tagged=wanted)))
 
 
 def is_in_experiment(store: Store, run: RunInfo, name: str) -> bool:
-    """Whether the run was started with this `name=`, or its experiment has been given that name since."""
+    """Return whether the run was started with this `name=`, or its experiment has that name now."""
     name = redact(name)
     return run.params.get("name") == name or store.experiment_names().get(run.experiment_id) == name
 
 
 def find_run(store: Store, reference: str) -> RunInfo:
-    """A run or a sweep by its id, a unique prefix of it, its name, `last` or `best`."""
+    """Find a run or a sweep by its id, a unique prefix of it, its name, `last` or `best`."""
     if reference in ("last", "best"):
         last = next(store.search(Query(trials=False)), None)
         if last is None:
@@ -42,7 +42,9 @@ def find_run(store: Store, reference: str) -> RunInfo:
         if len(named) > 1:
             note(f"{len(named)} runs are named {reference}; using the newest, {named[0].id[:8]}.")
         return named[0]
-    matches = list(store.search(Query(id_prefix=reference))) if re.fullmatch("[0-9a-f]+", reference) else []
+    matches = []
+    if re.fullmatch("[0-9a-f]+", reference):
+        matches = list(store.search(Query(id_prefix=reference)))
     if len(matches) > 1:
         shown = ", ".join(f"{run.id[:12]} ({run.name})" for run in matches[:5])
         raise UserError(f"{len(matches)} run ids start with {reference}: {shown}.\nGive more of the id.")
@@ -63,7 +65,7 @@ def no_runs(store: Store) -> NoSuchRun:
 
 
 def find_trained_run(store: Store, reference: str) -> RunInfo:
-    """Like `find_run`, but a sweep stands for its best trial."""
+    """Find a run as `find_run` does, but a sweep stands for its best trial."""
     run = find_run(store, reference)
     if not run.is_sweep:
         return run
@@ -81,6 +83,7 @@ def find_trained_run(store: Store, reference: str) -> RunInfo:
 
 
 def _best(newest_first: list[RunInfo], where: str) -> RunInfo:
+    cross_validations = {run.id for run in newest_first if run.folds}
     scored = [
         run
         for run in newest_first
@@ -89,7 +92,7 @@ def _best(newest_first: list[RunInfo], where: str) -> RunInfo:
         and tags.DIVERGED not in run.tags
         and tags.RERUN_OF not in run.tags
         # One lucky fold must not beat the mean of its kin.
-        and not (tags.PARENT in run.tags and run.params.get("data.fold", "None") != "None")
+        and run.tags.get(tags.PARENT) not in cross_validations
     ]
     if not scored:
         raise UserError(f"No run of {where} has a validation score yet.\nName a run instead.")
@@ -103,5 +106,5 @@ def _best(newest_first: list[RunInfo], where: str) -> RunInfo:
             f"The best is chosen among the runs that are scored as {newest.name} is, and not among "
             f"{others} with other data, another target or another metric. To use one of those, name it."
         )
-    sign = 1 if newest.tags[tags.DIRECTION] == "maximize" else -1
-    return max(alike, key=lambda run: sign * float(run.tags[tags.BEST_SCORE]))
+    choose = max if newest.tags[tags.DIRECTION] == "maximize" else min
+    return choose(alike, key=lambda run: float(run.tags[tags.BEST_SCORE]))

@@ -21,9 +21,12 @@ class Mirror:
 
     def __init__(self, store: Store, run_id: str, delivery: Delivery) -> None:
         self.lost: RunLost | None = None
-        self._store, self._run_id, self._delivery = store, run_id, delivery
+        self._store = store
+        self._run_id = run_id
+        self._delivery = delivery
         self._changed = threading.Condition()
-        self._asked, self._tried = 1, 0
+        self._asked = 1  # the number of the last request to send
+        self._tried = 0  # and of the last that has its outcome
         self._failing = False
         self._closed = threading.Event()
         self._answered_at = time.monotonic()
@@ -34,7 +37,8 @@ class Mirror:
 
     def flush(self, wait_s: float | None = None) -> bool:
         """Send now, and wait for the outcome. Returns whether MLflow has everything."""
-        started, has_announced = time.monotonic(), False
+        started = time.monotonic()
+        has_announced = False
         with self._changed:
             self._asked += 1
             self._changed.notify_all()
@@ -61,12 +65,14 @@ class Mirror:
 
     def _send_until_closed(self) -> None:
         while not self._closed.is_set() and not self.lost:
-            asked, started = self._asked, time.monotonic()
+            asked = self._asked
+            started = time.monotonic()
             self._send()
-            has_hung = self._failing and time.monotonic() - started > SEND_EVERY_S
             with self._changed:
-                # Requests made during a hung call share its result, so that they do not each wait as long.
-                self._tried = self._asked if has_hung else asked
+                self._tried = asked
+                if self._failing and time.monotonic() - started > SEND_EVERY_S:
+                    # Requests made during a hung call share its result, and do not each wait as long.
+                    self._tried = self._asked
                 self._changed.notify_all()
                 self._changed.wait_for(
                     lambda: self._asked != self._tried or self._closed.is_set(), SEND_EVERY_S

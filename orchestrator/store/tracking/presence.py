@@ -18,24 +18,24 @@ _BEAT_EVERY_S = 5.0
 
 
 @functools.cache
-def announce(unsettled: Path) -> None:
-    """From now on, write this machine's heartbeat whenever the folder `unsettled` lists an open run."""
+def announce(pending: Path) -> None:
+    """From now on, write this machine's heartbeat whenever the folder `pending` lists an open run."""
 
     def beat() -> None:
         while True:
             time.sleep(_BEAT_EVERY_S)
             with contextlib.suppress(OSError):
-                if any(unsettled.iterdir()):
+                if any(pending.iterdir()):
                     heartbeat = {"host": socket.gethostname(), "time": time.time()}
-                    write_versioned(heartbeat_file(unsettled), FORMAT, heartbeat)
+                    write_versioned(heartbeat_file(pending), FORMAT, heartbeat)
 
     threading.Thread(target=beat, name="orchestrator-mirror", daemon=True).start()
 
 
-def refuse_if_used_elsewhere(unsettled: Path, store_folder: Path) -> None:
+def refuse_if_used_elsewhere(pending: Path, store_folder: Path) -> None:
     """Raise `UserError` if another machine's heartbeat goes on."""
-    first = _last_heartbeat(unsettled)
-    if not first or first["host"] == socket.gethostname() or not any(unsettled.glob("*")):
+    first = _last_heartbeat(pending)
+    if not first or first["host"] == socket.gethostname() or not any(pending.glob("*")):
         return
     wait_s = min(STALE_AFTER_S, first["time"] + STALE_AFTER_S - time.time())
     if wait_s <= 0:
@@ -44,7 +44,7 @@ def refuse_if_used_elsewhere(unsettled: Path, store_folder: Path) -> None:
     deadline = time.monotonic() + wait_s
     while time.monotonic() < deadline:
         time.sleep(0.2)
-        latest = _last_heartbeat(unsettled) or first
+        latest = _last_heartbeat(pending) or first
         if latest != first and latest["host"] != socket.gethostname():
             raise UserError(
                 f"{latest['host']} is training in {store_folder}, which only one machine can use at a time.\n"
@@ -52,12 +52,12 @@ def refuse_if_used_elsewhere(unsettled: Path, store_folder: Path) -> None:
             )
 
 
-def heartbeat_file(unsettled: Path) -> Path:
-    return unsettled.with_suffix(".heartbeat")
+def heartbeat_file(pending: Path) -> Path:
+    return pending.with_suffix(".heartbeat")
 
 
-def _last_heartbeat(unsettled: Path) -> dict[str, Any] | None:
+def _last_heartbeat(pending: Path) -> dict[str, Any] | None:
     try:
-        return read_versioned(heartbeat_file(unsettled), FORMAT)
+        return read_versioned(heartbeat_file(pending), FORMAT)
     except (OSError, ValueError):
         return None

@@ -14,8 +14,9 @@ from orchestrator.redaction import redact
 from orchestrator.store import migrations
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import Artifacts, stamps
-from orchestrator.store.tracking.delivery import LONGEST_TAG, Delivery, safe_key, safe_value
+from orchestrator.store.tracking.delivery import Delivery
 from orchestrator.store.tracking.journal import Journal
+from orchestrator.store.tracking.limits import LONGEST_NAME, safe_key, safe_value
 from orchestrator.store.tracking.mirror import Mirror
 from orchestrator.store.tracking.run_folder import RunBusy, RunFolder
 from orchestrator.store.tracking.store import STALE_AFTER_S, RunInfo, Store, describe
@@ -24,7 +25,6 @@ from orchestrator.terminal import note, warn
 
 FORMAT = migrations.RUN_VERSION
 _WAIT_WHEN_STOPPED_S = 3.0
-_LONGEST_NAME = 250
 
 
 class Recorder:
@@ -34,11 +34,14 @@ class Recorder:
     """
 
     def __init__(self, store: Store, folder: RunFolder, name: str, delivery: Delivery) -> None:
-        self.id, self.name, self.files = folder.run_id, name, folder.files
+        self.id = folder.run_id
+        self.name = name
+        self.files = folder.files
         self.metrics: dict[str, float] = {}  # the last value of each that this process logged
         self.status_on_error = "FAILED"
         self.delete_at_end = False  # for a run that was refused before it trained; MLflow can restore it
-        self._store, self._folder = store, folder
+        self._store = store
+        self._folder = folder
         try:
             self._journal = Journal(folder.journal)
             self._journal.append(status="RUNNING")
@@ -53,14 +56,16 @@ class Recorder:
     def create(
         cls, store: Store, experiment: str, name: str | None, run_tags: Mapping[str, Any], kind: str = ""
     ) -> Self:
-        """A new run. Without a name it is numbered in its experiment: `digits-3`, or `digits-<kind>-3`."""
+        """Create a run. Without a name it is numbered in its experiment: `digits-3`, or `digits-KIND-3`."""
         experiment, name = redact([experiment, name])
         experiment_id = store.experiment_id(experiment)
-        name = name or "-".join(filter(None, [experiment[:200], kind, str(store.next_number(experiment_id))]))
-        name = safe_value(name, _LONGEST_NAME)
+        if not name:
+            number = store.next_number(experiment_id)
+            name = "-".join(filter(None, [experiment[:200], kind, str(number)]))
+        name = safe_value(name, LONGEST_NAME)
         own_tags = {tags.FORMAT: FORMAT, tags.USER: _user(), tags.SOURCE: "orchestrator", **_ownership(store)}
         all_tags = {
-            safe_key(key): safe_value(value, LONGEST_TAG)
+            safe_key(key): safe_value(value)
             for key, value in _redacted({**own_tags, **run_tags}).items()
             if value is not None
         }
@@ -111,7 +116,7 @@ class Recorder:
             shutil.rmtree(self._folder.path, ignore_errors=True)
 
     def log_metrics(self, step: int, values: Mapping[str, float]) -> None:
-        """Of the values logged for one name and step, MLflow gets the first."""
+        """Log metrics. Of the values logged for one name and step, MLflow gets the first."""
         if self._mirror.lost:
             raise RunFailed(f"Run {self.name} stops here, because {self._mirror.lost}.")
         metrics = {name: float(value) for name, value in values.items()}
@@ -119,11 +124,11 @@ class Recorder:
         self.metrics |= metrics
 
     def log_params(self, values: Mapping[str, Any]) -> None:
-        """MLflow keeps the first value of each."""
+        """Log params. MLflow keeps the first value of each."""
         self._journal.append(params=redact(dict(values)))
 
     def set_tags(self, values: Mapping[str, Any]) -> None:
-        """None deletes a tag."""
+        """Set tags. None deletes one."""
         self._journal.append(tags=_redacted(values))
 
     def sync(self) -> None:
@@ -155,14 +160,16 @@ class Recorder:
 
 
 def _redacted(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Every tag passes through here on its way to the journal or to MLflow."""
-    cleaned = zip(values.items(), redact(list(values.values())), strict=True)
-    return {key: value if key in tags.NEVER_SECRET else clean for (key, value), clean in cleaned}
+    """Take the secrets out of tags. Every tag passes here on its way to the journal or to MLflow."""
+    cleaned = dict(zip(values, redact(list(values.values())), strict=True))
+    return cleaned | {key: values[key] for key in tags.NEVER_SECRET if key in values}
 
 
 def _ownership(store: Store) -> dict[str, str]:
-    heartbeat = {tags.HEARTBEAT: f"{time.time():.1f}"} if store.is_remote else {}
-    return {tags.OWNER: store.owner, tags.HOST: socket.gethostname(), **heartbeat}
+    ownership = {tags.OWNER: store.owner, tags.HOST: socket.gethostname()}
+    if store.is_remote:
+        ownership[tags.HEARTBEAT] = f"{time.time():.1f}"
+    return ownership
 
 
 def _refuse_if_alive(store: Store, run: RunInfo) -> None:

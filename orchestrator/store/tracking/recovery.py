@@ -8,7 +8,8 @@ import contextlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from orchestrator.files import link_or_copy, refuse_newer_format, write_versioned
+from orchestrator.errors import refuse_newer_format
+from orchestrator.files import link_or_copy, write_versioned
 from orchestrator.store.tracking import delivery
 from orchestrator.store.tracking.artifacts import stamps
 from orchestrator.store.tracking.journal import Entry, Journal, last_status

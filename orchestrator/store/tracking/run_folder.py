@@ -26,7 +26,7 @@ class RunFolder:
         self.delivered = self.path / "delivered.json"
         self._holder = self.path / "holder.txt"
         self._unreported = self.path / "unreported"
-        self._marker = store.unsettled / run_id
+        self._marker = store.pending_folder / run_id
         # The system frees both locks when their process dies. A process that only tests the writer's lock
         # holds the gate meanwhile, so that a new writer waits instead of reporting the run as busy.
         locks = lock_folder(store.home) / "runs" / run_id
@@ -54,7 +54,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def if_free(self) -> Iterator[bool]:
-        """Yields whether no process is writing the run. New writers wait until the block ends."""
+        """Yield whether no process is writing the run. New writers wait until the block ends."""
         with self._gate, contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(self._writer.acquire(blocking=False))
@@ -77,7 +77,7 @@ class RunFolder:
 
     @property
     def is_unreported(self) -> bool:
-        """Whether the command that trains it has yet to give its result."""
+        """Return whether the command that trains it has yet to give its result."""
         return self._unreported.exists()
 
     def mark_unreported(self) -> None:

@@ -22,7 +22,8 @@ from orchestrator.store.tracking.store import (
 
 _PROBE_TIMEOUT_S = 6
 _PARALLEL_REQUESTS = 8
-_FIRST_PAGE, _LATER_PAGES = 50, 1000
+_FIRST_PAGE = 50
+_LATER_PAGES = 1000
 
 
 class ServerStore(Store):
@@ -34,7 +35,8 @@ class ServerStore(Store):
         # Unquoted, a / ? or # in a password would end the host's name.
         self.uri = USER_INFO.sub(lambda found: f"{quote(found[0][:-1], safe='%:')}@", uri, count=1)
         self.shown_uri = redact(self.uri)
-        self.home, self.name = workspace(), self.shown_uri.rstrip("/")
+        self.home = workspace()
+        self.name = self.shown_uri.rstrip("/")
 
     @functools.cached_property
     def owner(self) -> str:
@@ -55,8 +57,9 @@ class ServerStore(Store):
         except requests.exceptions.SSLError:
             return  # it is up, and MLflow has its own settings for certificates
         except requests.RequestException as error:
-            timed_out = isinstance(error, requests.Timeout)
-            why = f"no answer in {_PROBE_TIMEOUT_S} s" if timed_out else "cannot connect"
+            why = "cannot connect"
+            if isinstance(error, requests.Timeout):
+                why = f"no answer in {_PROBE_TIMEOUT_S} s"
             raise ServerUnavailable(
                 f"The tracking server at {self.shown_uri} is not reachable: {why}.\n"
                 "Start it, or leave tracking.uri and MLFLOW_TRACKING_URI unset to record in this folder."
@@ -68,12 +71,14 @@ class ServerStore(Store):
 
     def search(self, query: Query) -> Iterator[RunInfo]:
         ids = [query.experiment_id] if query.experiment_id else list(self.experiment_names())
-        token, size = None, _FIRST_PAGE
+        token = None
+        size = _FIRST_PAGE
         while ids:
             with self.errors():
                 page = self.client.search_runs(ids, _filter(query), max_results=size, page_token=token)
             yield from (run for run in map(_from_mlflow, page) if _matches(run, query))
-            token, size = page.token, _LATER_PAGES
+            token = page.token
+            size = _LATER_PAGES
             if not token:
                 return
 
@@ -82,7 +87,8 @@ class ServerStore(Store):
             return _from_mlflow(self.client.get_run(run_id))
 
     def curves(self, runs: Sequence[RunInfo], key: str) -> dict[str, list[MetricPoint]]:
-        ids, client = [run.id for run in runs if key in run.metrics], self.client
+        ids = [run.id for run in runs if key in run.metrics]
+        client = self.client
 
         def curve(run_id: str) -> list[MetricPoint]:
             history = client.get_metric_history(run_id, key)
@@ -93,7 +99,7 @@ class ServerStore(Store):
 
 
 def _filter(query: Query) -> str:
-    """MLflow's filters have no escapes, so a value with other signs is left to `_matches`."""
+    """Return MLflow's filter. It has no escapes, so a value with other signs is left to `_matches`."""
     equal = {f"tags.`{key}`": value for key, value in query.tagged.items()}
     equal["attributes.run_name"] = query.name or ""
     terms = [f"{key} = '{value}'" for key, value in equal.items() if re.fullmatch(r"[\w .,=/+:-]+", value)]
@@ -109,7 +115,7 @@ def _matches(run: RunInfo, query: Query) -> bool:
 
 
 def _from_mlflow(run: Any) -> RunInfo:
-    info, data = run.info, run.data
-    row = info.run_id, info.run_name, info.status, info.experiment_id, info.start_time, info.end_time
-    records = data.params, data.metrics, data.tags
-    return RunInfo.from_row([*row, info.artifact_uri], records, text_redactor())
+    info = run.info
+    row = [info.run_id, info.run_name, info.status, info.experiment_id, info.start_time, info.end_time]
+    data = run.data
+    return RunInfo.from_row([*row, info.artifact_uri], data.params, data.metrics, data.tags, text_redactor())

@@ -13,7 +13,7 @@ import shlex
 import sqlite3
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,8 +38,7 @@ _FIXES = {
     sqlite3.SQLITE_READONLY: "Check that you may write to it and to its folder.",
     sqlite3.SQLITE_NOTADB: _START_ANEW,
 }
-# Kept on MLflow's default experiment: where the store was when we last opened it.
-_FOLDER_TAG = "orchestrator.store_folder"
+_FOLDER_TAG = "orchestrator.store_folder"  # of the store: where it was when we last opened it
 _LOCATION_COLUMNS = (
     ("experiments", "artifact_location"),
     ("runs", "artifact_uri"),
@@ -62,7 +61,8 @@ class SqliteStore(Store):
     owner = "local"
 
     def __init__(self, database: Path) -> None:
-        self.database, self.name = database, database.name
+        self.database = database
+        self.name = database.name
         self.uri = self.shown_uri = sqlite_uri(database)
         self.artifact_root: str = _location(database.parent / "mlruns")
         self.is_default = database == Path("mlflow.db").resolve()
@@ -114,17 +114,22 @@ class SqliteStore(Store):
             return {str(number): name for number, name in connection.execute(sql)}
 
     def search(self, query: Query) -> Iterator[RunInfo]:
-        conditions = {
-            "experiment_id = ?": query.experiment_id,
-            "runs.name = ?": query.name,
-            "instr(run_uuid, ?) = 1": query.id_prefix or None,
-            f"run_uuid NOT IN ({_TAGGED})": None if query.trials else tags.PARENT,
-        }
-        given = {condition: value for condition, value in conditions.items() if value is not None}
-        by_tag = [f"run_uuid IN ({_TAGGED} AND value = ?)"] * len(query.tagged)
-        values = [*given.values(), *(text for pair in query.tagged.items() for text in pair)]
+        conditions = [_ACTIVE]
+        values = []
+        for condition, value in [
+            ("experiment_id = ?", query.experiment_id),
+            ("runs.name = ?", query.name),
+            ("instr(run_uuid, ?) = 1", query.id_prefix or None),
+            (f"run_uuid NOT IN ({_TAGGED})", None if query.trials else tags.PARENT),
+        ]:
+            if value is not None:
+                conditions.append(condition)
+                values.append(value)
+        for pair in query.tagged.items():
+            conditions.append(f"run_uuid IN ({_TAGGED} AND value = ?)")
+            values += pair
         if self.exists:
-            yield from self._read_runs(" AND ".join([_ACTIVE, *given, *by_tag]), values)
+            yield from self._read_runs(" AND ".join(conditions), values)
 
     def get_run(self, run_id: str) -> RunInfo:
         if found := list(self._read_runs("run_uuid = ?", [run_id])):
@@ -143,7 +148,7 @@ class SqliteStore(Store):
             }
 
     def _create(self) -> None:
-        """Under another name first: a kill during MLflow's own creation leaves a store that will not open."""
+        """Create it under another name first: a kill during MLflow's work leaves a store that won't open."""
         for leftover in self.database.parent.glob(f".{self.name}.*{UNFINISHED_SUFFIX}*"):
             leftover.unlink()
         unfinished = unfinished_name(self.database)
@@ -161,11 +166,12 @@ class SqliteStore(Store):
 
             # Each query is read to its end before a run is yielded: an open cursor would block writers.
             # The status is read first, so a run that reads as FINISHED has all its records.
-            for run_id, *columns in connection.execute(_RUNS.format(condition), values).fetchall():
-                params, run_tags = (dict(rows("key, value", table, run_id)) for table in ("params", "tags"))
-                latest = rows("key, value, is_nan", "latest_metrics", run_id)
+            for row in connection.execute(_RUNS.format(condition), values).fetchall():
+                params = dict(rows("key, value", "params", row[0]))
+                run_tags = dict(rows("key, value", "tags", row[0]))
+                latest = rows("key, value, is_nan", "latest_metrics", row[0])
                 metrics = {key: math.nan if is_nan else value for key, value, is_nan in latest}
-                yield RunInfo.from_row([run_id, *columns], [params, metrics, run_tags], redact)
+                yield RunInfo.from_row(row, params, metrics, run_tags, redact)
 
 
 def sqlite_uri(database: Path) -> str:
@@ -177,8 +183,10 @@ def sqlite_uri(database: Path) -> str:
 
 
 def _location(path: Path) -> str:
-    """A path as an artifact location. MLflow reads even a plain path as a URL."""
-    return path.as_uri() if re.search(r"[%#?;]|^\w:", str(path)) else str(path)
+    """Return a path as an artifact location. MLflow reads even a plain path as a URL."""
+    if re.search(r"[%#?;]|^\w:", str(path)):
+        return path.as_uri()
+    return str(path)
 
 
 @contextmanager
@@ -200,11 +208,12 @@ def _connection(database: Path) -> AbstractContextManager[sqlite3.Connection]:
 
 
 def _check_schema(database: Path) -> None:
-    """Left alone, MLflow migrates some older stores unasked, and advises an upgrade for newer ones."""
+    """Refuse another schema. MLflow would migrate some older stores unasked, and misjudge newer ones."""
     with connected(database) as connection:
         tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master")}
-        is_mlflows = {"alembic_version", "experiments"} <= tables
-        rows = is_mlflows and connection.execute("SELECT version_num FROM alembic_version").fetchall()
+        rows = []
+        if {"alembic_version", "experiments"} <= tables:
+            rows = connection.execute("SELECT version_num FROM alembic_version").fetchall()
     if not rows:
         raise UserError(f"{database} is a database, but not an MLflow store.\n{_START_ANEW}")
     revision = rows[0][0]
@@ -221,40 +230,50 @@ def _check_schema(database: Path) -> None:
         )
 
 
+def read_store_tags(connection: sqlite3.Connection, prefix: str) -> dict[str, str]:
+    """Return the store's own tags that start with `prefix`. They are kept on MLflow's default experiment."""
+    sql = "SELECT key, value FROM experiment_tags WHERE experiment_id = 0 AND instr(key, ?) = 1"
+    return dict(connection.execute(sql, (prefix,)))
+
+
+def read_store_tag(connection: sqlite3.Connection, key: str) -> str | None:
+    return read_store_tags(connection, key).get(key)
+
+
+def write_store_tags(connection: sqlite3.Connection, values: Mapping[str, str]) -> None:
+    sql = "INSERT OR REPLACE INTO experiment_tags (key, value, experiment_id) VALUES (?, ?, 0)"
+    connection.executemany(sql, values.items())
+
+
 def _follow_move(database: Path) -> None:
-    """Artifact locations are absolute. Point those under the store's old folder at its present one."""
+    """Point the artifact locations, which are absolute, from the store's old folder at its present one."""
+    folder = str(database.parent)
     with connected(database) as connection:
-        if _recorded_folder(connection) == str(database.parent):
+        if read_store_tag(connection, _FOLDER_TAG) == folder:
             return
         with connection:
             connection.execute("BEGIN IMMEDIATE")
-            old = _recorded_folder(connection)
-            if old and old != str(database.parent) and _relocate(connection, old, database.parent):
+            old = read_store_tag(connection, _FOLDER_TAG)
+            if old and old != folder and _relocate(connection, old, database.parent):
                 note(f"The store has moved here from {old}; its artifact locations now follow it.")
-            connection.execute(
-                "INSERT OR REPLACE INTO experiment_tags (key, value, experiment_id) VALUES (?, ?, 0)",
-                (_FOLDER_TAG, str(database.parent)),
-            )
-
-
-def _recorded_folder(connection: sqlite3.Connection) -> str | None:
-    query = "SELECT value FROM experiment_tags WHERE experiment_id = 0 AND key = ?"
-    row = connection.execute(query, (_FOLDER_TAG,)).fetchone()
-    return row[0] if row else None
+            write_store_tags(connection, {_FOLDER_TAG: folder})
 
 
 def _relocate(connection: sqlite3.Connection, old: str, new: Path) -> int:
     old_prefix = old.replace("\\", "/").strip("/") + "/"
 
     def relocated(uri: str | None) -> str | None:
-        path = unquote(uri.removeprefix("file:")) if uri and uri.startswith("file:") else uri or ""
+        path = uri or ""
+        if path.startswith("file:"):
+            path = unquote(path.removeprefix("file:"))
         path = path.lstrip("/")
-        return _location(new / path.removeprefix(old_prefix)) if path.startswith(old_prefix) else uri
+        if path.startswith(old_prefix):
+            return _location(new / path.removeprefix(old_prefix))
+        return uri
 
     connection.create_function("relocated", 1, relocated)
-    return sum(
-        connection.execute(
-            f"UPDATE {table} SET {column} = relocated({column}) WHERE {column} != relocated({column})"
-        ).rowcount
-        for table, column in _LOCATION_COLUMNS
-    )
+    changed = 0
+    for table, column in _LOCATION_COLUMNS:
+        sql = f"UPDATE {table} SET {column} = relocated({column}) WHERE {column} != relocated({column})"
+        changed += connection.execute(sql).rowcount
+    return changed

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import hashlib
-import itertools
 import math
 import sqlite3
 import sys
@@ -20,6 +19,7 @@ from orchestrator.compat.mlflow import import_mlflow, is_outage
 from orchestrator.errors import UserError, causes_of, disk_full_error
 from orchestrator.mounts import lock_folder
 from orchestrator.redaction import redact
+from orchestrator.store import migrations
 from orchestrator.store.tracking import tags
 from orchestrator.terminal import note
 
@@ -48,16 +48,34 @@ class RunInfo:
     tags: Mapping[str, str]
 
     @classmethod
-    def from_row(cls, row: Sequence[Any], data: Sequence[Mapping], redact: Callable[[str], str]) -> Self:
-        """From MLflow's values: `row` has the first seven fields, and `data` the last three."""
-        (run_id, name, status, experiment, start_ms, end_ms, uri), (params, metrics, run_tags) = row, data
-        # A reopened run keeps its old end time.
-        times = (start_ms or 0) / 1000, end_ms / 1000 if end_ms and status != "RUNNING" else None
+    def from_row(
+        cls, row: Sequence[Any], params: Mapping, metrics: Mapping, run_tags: Mapping, redact: Callable
+    ) -> Self:
+        """Make it of MLflow's values. `row` has the first seven fields."""
+        run_id, name, status, experiment, start_ms, end_ms, uri = row
+        end_time = None
+        if end_ms and status != "RUNNING":  # a reopened run keeps its old end time
+            end_time = end_ms / 1000
         # A stored run may hold a credential, which no listing or page should repeat.
-        params = {key: redact(value) for key, value in params.items()}
-        shown = {key: tag if key in tags.NEVER_SECRET else redact(tag or "") for key, tag in run_tags.items()}
-        metrics = {key: metric_value(value) for key, value in metrics.items()}
-        return cls(run_id, redact(name or ""), status, str(experiment), *times, uri, params, metrics, shown)
+        return cls(
+            id=run_id,
+            name=redact(name or ""),
+            status=status,
+            experiment_id=str(experiment),
+            start_time=(start_ms or 0) / 1000,
+            end_time=end_time,
+            artifact_uri=uri,
+            params={key: redact(value) for key, value in params.items()},
+            metrics={key: metric_value(value) for key, value in metrics.items()},
+            tags={
+                key: tag if key in tags.NEVER_SECRET else redact(tag or "") for key, tag in run_tags.items()
+            },
+        )
+
+    @property
+    def folds(self) -> int:
+        """Return how many folds it is the parent of, which for any other run is 0."""
+        return int(self.tags.get(tags.FOLDS) or migrations.folds_of_run(self.params, self.tags))
 
     @property
     def is_sweep(self) -> bool:
@@ -65,22 +83,22 @@ class RunInfo:
 
     @property
     def script(self) -> str | None:
-        """The path of the script that it ran, if it is a script's run."""
+        """Return the path of the script that it ran, if it is a script's run."""
         return self.params.get("script.path")
 
     @property
     def has_ended(self) -> bool:
-        """Whether the same command would start anew. A run that failed for another reason may continue."""
+        """Return whether the same command would start anew. A run that failed otherwise may continue."""
         return self.status == "FINISHED" or tags.DIVERGED in self.tags
 
     @property
     def is_unfinished_rerun(self) -> bool:
-        """Whether `rerun` started it, and has not compared it with its original."""
+        """Return whether `rerun` started it, and has not compared it with its original."""
         return tags.RERUN_OF in self.tags and tags.RERUN_OUTCOME not in self.tags
 
     @property
     def is_stale(self) -> bool:
-        """RUNNING on another machine that has missed its heartbeats."""
+        """Return whether it is RUNNING on another machine that has missed its heartbeats."""
         heartbeat = float(self.tags.get(tags.HEARTBEAT) or math.inf)
         return self.status == "RUNNING" and time.time() - heartbeat > 3 * STALE_AFTER_S
 
@@ -115,46 +133,46 @@ class Store(Protocol):
 
     @property
     def exists(self) -> bool:
-        """False only for a local store that has not been created."""
+        """Return False only for a local store that has not been created."""
 
     @property
     def owner(self) -> str:
-        """Tells this working folder from others that write to the same store."""
+        """Return what tells this working folder from others that write to the same store."""
 
     def recover(self) -> None:
         """Mend what a lost machine has left half written. Only a store on a drive needs that."""
         return
 
     def on_settled(self, run_id: str) -> None:
-        """Is called under a run's lock, once MLflow has all of its records."""
+        """Note that MLflow has all of a run's records. The caller holds the run's lock."""
         return
 
     def check(self) -> None:
-        """Raises UserError for a store that is there and cannot be used. This changes nothing."""
+        """Raise UserError for a store that is there and cannot be used. This changes nothing."""
 
     def prepare(self) -> None:
         """Make the store ready to use, creating it if need be. A server needs nothing."""
         return
 
     def prepare_meanwhile(self) -> None:
-        """Like `prepare`, but a new store need only be there by the first use of `client`."""
+        """Prepare the store, but a new store need only be there by the first use of `client`."""
         self.prepare()
 
     def experiment_names(self) -> dict[str, str]:
-        """By id, without the deleted ones."""
+        """Return the names by id, without those of deleted experiments."""
 
     def search(self, query: Query) -> Iterator[RunInfo]:
-        """The runs that match, newest first. They are read lazily, so the first few come at once."""
+        """Yield the runs that match, newest first. They are read lazily, so the first few come at once."""
 
     def get_run(self, run_id: str) -> RunInfo:
-        """By its whole id, even if it has been deleted in MLflow. Raises UserError if there is none."""
+        """Return the run with this whole id, even if it is deleted. Raises UserError if there is none."""
 
     def curves(self, runs: Sequence[RunInfo], key: str) -> dict[str, list[MetricPoint]]:
-        """One metric's history in order of step, by run id, for the runs that logged it."""
+        """Return one metric's history in order of step, by run id, for the runs that logged it."""
 
     @functools.cached_property
     def client(self) -> Any:
-        """MLflow's client, which does all the writing. The first use imports MLflow, and takes seconds."""
+        """Return MLflow's client, which does all the writing. The first use takes seconds."""
         mlflow = import_mlflow()
         try:
             return mlflow.MlflowClient(self.uri)
@@ -165,12 +183,12 @@ class Store(Protocol):
             ) from None
 
     @property
-    def unsettled(self) -> Path:
-        """Holds an empty file for each run that is open or has something to deliver."""
+    def pending_folder(self) -> Path:
+        """Return the folder with an empty file for each run that is open or has something to deliver."""
         return self.home / "unsettled" / hashlib.sha256(self.name.encode()).hexdigest()[:12]
 
     def is_ours(self, run_tags: Mapping[str, str]) -> bool:
-        """Whether this working folder writes the run, so that its file lock tells if the run is alive."""
+        """Return whether this working folder writes the run, so that its lock tells if the run is alive."""
         return not self.is_remote or run_tags.get(tags.OWNER) == self.owner
 
     def lock(self, name: str) -> FileLock:
@@ -186,16 +204,19 @@ class Store(Protocol):
         except (import_mlflow().exceptions.MlflowException, requests.RequestException) as error:
             if not self.is_remote and (full := disk_full_error(error)):
                 raise full from None
-            kind = ServerUnavailable if is_outage(error) and self.is_remote else UserError
-            raise kind(f"The MLflow store at {self.shown_uri} failed: {describe(error)}") from None
+            message = f"The MLflow store at {self.shown_uri} failed: {describe(error)}"
+            if self.is_remote and is_outage(error):
+                raise ServerUnavailable(message) from None
+            raise UserError(message) from None
 
     def experiment_id(self, name: str) -> str:
         """Find or create it. A deleted experiment keeps its name in MLflow, so the next free one is used."""
         with self.lock("experiments"), self.errors():
-            for candidate in itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2))):
-                experiment = self._experiment(candidate)
-                if experiment.lifecycle_stage == "active":
-                    break
+            candidate = name
+            number = 1
+            while (experiment := self._experiment(candidate)).lifecycle_stage != "active":
+                number += 1
+                candidate = f"{name}-{number}"
         if candidate != name:
             note(f"The experiment {name} was deleted in MLflow, so this goes to {candidate}.")
         return str(experiment.experiment_id)
@@ -207,7 +228,7 @@ class Store(Protocol):
         return number
 
     def create_run(self, experiment_id: str, name: str, run_tags: Mapping[str, str]) -> str:
-        """Returns the new run's id."""
+        """Create a run, and return its id."""
         start_ms = round(time.time() * 1000)
 
         def find() -> str | None:
@@ -222,7 +243,9 @@ class Store(Protocol):
         find = functools.partial(self.client.get_experiment_by_name, name)
         if found := find():
             return found
-        artifacts = self.artifact_root and f"{self.artifact_root}/{uuid.uuid4().hex[:8]}"
+        artifacts = None
+        if self.artifact_root:
+            artifacts = f"{self.artifact_root}/{uuid.uuid4().hex[:8]}"
         try:
             write_once(lambda: self.client.create_experiment(name, artifacts, _EXPERIMENT_TAGS), find)
         except import_mlflow().exceptions.MlflowException as error:
@@ -246,15 +269,19 @@ def write_once(write: Callable[[], Any], find: Callable[[], Any]) -> Any:
 
 
 def describe(error: BaseException) -> str:
-    """One short line, without credentials."""
+    """Return one short line, without credentials."""
     # SQLite's own words say more than the statement that SQLAlchemy puts around them.
     for cause in causes_of(error):
         if isinstance(cause, sqlite3.OperationalError):
             return str(cause)
     text: str = redact(" ".join(str(error).split())) or type(error).__name__
-    return text if len(text) < 300 else f"{text[:300]}..."
+    if len(text) >= 300:
+        return f"{text[:300]}..."
+    return text
 
 
 def metric_value(value: float) -> float:
-    """MLflow stores an infinity as the largest float."""
-    return math.copysign(math.inf, value) if abs(value) == sys.float_info.max else value
+    """Give back an infinity, which MLflow stores as the largest float."""
+    if abs(value) == sys.float_info.max:
+        return math.copysign(math.inf, value)
+    return value

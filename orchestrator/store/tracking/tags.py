@@ -18,8 +18,9 @@ RERUN_OF = "rerun_of"
 SCALING = "orchestrator.scaling"  # JSON: how the inputs and targets of its weights are scaled
 READING = "orchestrator.reading"  # JSON: digests of its files, of the code that read them and of its rows
 
-# Sweeps
+# Sweeps and folds
 SWEEP = "orchestrator.sweep"  # on a sweep's parent run: its identity
+FOLDS = "orchestrator.folds"  # on the parent run of a cross-validation: how many it has
 PARENT = "mlflow.parentRunId"
 TRIAL = "orchestrator.trial"
 DESCENDS_FROM = "descends_from"  # on a population's member: the id of the run whose checkpoint it took
@@ -64,4 +65,4 @@ USER = "mlflow.user"
 SOURCE = "mlflow.source.name"
 
 # These are read back, and must stay whole even if a password happens to be one of their words.
-NEVER_SECRET = frozenset({MAIN_METRIC, DIRECTION, STOPPED_EARLY, BEST_SCORE})
+NEVER_SECRET = frozenset({MAIN_METRIC, DIRECTION, STOPPED_EARLY, BEST_SCORE, FOLDS})

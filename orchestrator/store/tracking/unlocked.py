@@ -61,5 +61,5 @@ def _connect(database: Path) -> sqlite3.Connection:
 
 @functools.cache
 def _guard(database: Path) -> BaseFileLock:
-    """There is one object for each database, so that a thread can open a second connection within a first."""
+    """Return the one lock of a database, so that a thread can open a second connection within a first."""
     return FileLock(lock_folder(database.parent) / f"{database.name}.lock")

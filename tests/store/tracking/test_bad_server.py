@@ -89,7 +89,7 @@ def test_a_run_finishes_though_deletes_are_refused(store, proxy, capsys, status)
     assert store.get_run(recorder.id).status == "FINISHED"
     assert on_server(store, recorder) == ["1.npz", "2.npz", "3.npz", "index.json"]
     assert capsys.readouterr().err.count("refuses to delete") == (status != 500)
-    assert not list(store.unsettled.iterdir())
+    assert not list(store.pending_folder.iterdir())
 
 
 @pytest.mark.parametrize("status", [429, 503])
