@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from orchestrator.cli.arguments import Parser, print_json
 from orchestrator.destinations import replacing_file
@@ -14,8 +14,11 @@ from orchestrator.errors import UserError
 from orchestrator.terminal import count, note, score_text
 
 if TYPE_CHECKING:
+    import pyarrow as pa
+
     from orchestrator.inference.converted_model import ConvertedModel
     from orchestrator.inference.trained_model import TrainedModel
+
 _PROGRESS_EVERY_S = 10
 
 
@@ -80,29 +83,37 @@ def predict(arguments: list[str]) -> None:
     from orchestrator.inference.prediction_files import check_output, print_tables, write_file
 
     chosen = _task_options(options)
+
+    def predictions() -> Iterator["pa.Table"]:
+        yield from _load_model(options).stream(options.input, options.embeddings, **chosen)
+
     if not options.output:
-        print_tables(_load_model(options).stream(options.input, options.embeddings, **chosen), options.json)
+        print_tables(predictions(), ".json" if options.json else ".csv")
         return
     if options.json:
         parser.error("choose one of --json and --output; a FILE that ends in .json gets JSON")
     output = Path(options.output).expanduser()
     check_output(output, options.input)
-    rows = 0
-
-    def counted() -> Iterator[Any]:
-        nonlocal rows
-        model = _load_model(options)
-        said_at = time.monotonic()
-        for table in model.stream(options.input, options.embeddings, **chosen):
-            rows += len(table) - table["prediction"].null_count
-            yield table
-            if time.monotonic() - said_at > _PROGRESS_EVERY_S:
-                note(f"{rows:,} rows so far")
-                said_at = time.monotonic()
-
+    counts: list[int] = []
     with replacing_file(output, "Choose another --output.") as unfinished:
-        write_file(counted(), unfinished)
-    note(f"Wrote {count(rows, 'prediction')} to {output}.")
+        write_file(_counted(predictions(), counts), unfinished)
+    note(f"Wrote {count(sum(counts), 'prediction')} to {output}.")
+
+
+def _counted(tables: Iterator["pa.Table"], counts: list[int]) -> Iterator["pa.Table"]:
+    """Add each table's number of predictions to `counts`, and show the progress from time to time."""
+    from orchestrator.inference.outputs import is_prediction
+
+    said_at = None
+    for table in tables:
+        # The predictions follow the input's own columns.
+        column = next(filter(is_prediction, reversed(table.column_names)))
+        counts.append(len(table) - table[column].null_count)
+        said_at = said_at or time.monotonic()
+        yield table
+        if time.monotonic() - said_at > _PROGRESS_EVERY_S:
+            note(f"{sum(counts):,} rows so far")
+            said_at = time.monotonic()
 
 
 def chat(arguments: list[str]) -> None:
@@ -116,7 +127,9 @@ def chat(arguments: list[str]) -> None:
             f"{model.name} does not answer text with text. Use predict, or train +experiment=chatbot."
         )
     model.check_options(chosen)
-    for line in _typed_lines() if sys.stdin.isatty() and sys.stdout.isatty() else sys.stdin:
+    is_typed = sys.stdin.isatty() and sys.stdout.isatty()
+    lines = _typed_lines() if is_typed else sys.stdin
+    for line in lines:
         # One line out for each line in, whatever the reply holds, so that a program can pair them.
         question = line.lstrip("\ufeff").strip()
         reply = model.reply(question, **chosen) if question else ""
@@ -145,8 +158,9 @@ def evaluate(arguments: list[str]) -> None:
     if options.json:
         print_json({"id": model.run_id, "name": model.name, "step": model.step, "metrics": scores})
         return
+    width = max(map(len, scores), default=0)
     for name, value in scores.items():
-        print(f"{name:<{max(map(len, scores))}}  {score_text(value)}")
+        print(f"{name:<{width}}  {score_text(value)}")
 
 
 def export(arguments: list[str]) -> None:

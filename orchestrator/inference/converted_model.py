@@ -5,19 +5,36 @@ from typing import Any, NoReturn
 
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.errors import UserError
-from orchestrator.inference.exports.format import OpenedFile
-from orchestrator.inference.model_files import DATA, PREPROCESSOR, parts_in, read_manifest
+from orchestrator.inference.exports.format import ExportFormat
+from orchestrator.inference.member import Member
+from orchestrator.inference.model_files import (
+    DATA,
+    PREPROCESSOR,
+    member_folders,
+    parts_in,
+    read_manifest,
+    require_files,
+)
 from orchestrator.inference.predictor import Predictor
 
 
 class ConvertedModel(Predictor):
     """It predicts as its run does. All else needs the run's graph, which it does not have."""
 
-    def __init__(self, folder: Path, runtime: OpenedFile) -> None:
-        manifest, parts = read_manifest(folder), parts_in(folder.resolve() / DATA)
-        super().__init__(parts, Preprocessor.load(parts[PREPROCESSOR]), runtime, manifest["batch_size"])
-        self.run_id, self.name, self.step = manifest["run_id"], folder.resolve().name, manifest["step"]
-        self.description = f"the weights of {self.name}, from step {self.step:,}, with {runtime.description}"
+    def __init__(self, folder: Path, kind: ExportFormat, provider: str | None) -> None:
+        assert kind.open
+        members = []
+        for own in member_folders(folder):
+            require_files(own, kind.file, f"{DATA}/{PREPROCESSOR}")
+            manifest = read_manifest(own)
+            parts = parts_in(own.resolve() / DATA)
+            preprocessor = Preprocessor.load(parts[PREPROCESSOR])
+            runtime = kind.open(own / kind.file, provider)
+            members.append(
+                Member(str(own), manifest["step"], parts, preprocessor, runtime, manifest["batch_size"])
+            )
+        super().__init__(read_manifest(folder)["run_id"], folder.resolve().name, members, "the weights")
+        self.description += f", with {runtime.description}"
 
     def evaluate(self, data: Any = None) -> NoReturn:
         self._refuse("be evaluated")

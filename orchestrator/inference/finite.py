@@ -4,15 +4,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from orchestrator.data.columns.target import PREDICTION, Columns
+from orchestrator.data.columns.target import Columns
 from orchestrator.errors import UserError
-
-# A task's further outputs may be infinite by design, as the logarithm of a probability of 0 is.
-_ANSWERS = (PREDICTION, "probability")
+from orchestrator.inference.outputs import is_prediction
 
 
 def require_finite_weights(arrays: Iterable[np.ndarray]) -> None:
-    """Minus infinity is let through, because masks hold it."""
+    """Refuse NaN and infinity. Minus infinity is let through, because masks hold it."""
     for array in arrays:
         # The maximum is NaN if any value is.
         if array.dtype.kind == "f" and not array.max(initial=0) < np.inf:
@@ -23,10 +21,10 @@ def require_finite_weights(arrays: Iterable[np.ndarray]) -> None:
 
 
 def require_finite_predictions(columns: Columns, model_name: str, rows_before: int = 0) -> None:
-    """`rows_before` is the number of the input's rows that come before these."""
-    for name in _ANSWERS:
-        values = columns.get(name)
-        if values is None or values.dtype.kind != "f":
+    """Refuse an answer that is not finite. `rows_before` of the input's rows come before these."""
+    for name, values in columns.items():
+        # A task's further outputs may be infinite by design, as the logarithm of a probability of 0 is.
+        if values.dtype.kind != "f" or not (is_prediction(name) or name == "probability"):
             continue
         is_finite = np.isfinite(values).all(axis=tuple(range(1, values.ndim)))
         if not is_finite.all():

@@ -10,26 +10,24 @@ OUT_OF_FOLD = "out-of-fold.csv"  # among the parent's: those of all folds
 
 
 def has_folds(run: RunInfo) -> bool:
-    """Whether it is the parent of a cross-validation."""
-    folds, fold = (run.params.get(key, "None") for key in ("data.folds", "data.fold"))
-    return folds != "None" and fold == "None" and not run.is_sweep
+    """Return whether it is the parent of a cross-validation."""
+    return run.folds > 0
 
 
 def folds_of(store: Store, parent: RunInfo) -> list[RunInfo]:
-    """A parent's folds, in order.
+    """Return a parent's folds, in order.
 
     Raises:
         UserError: Unless all of them have finished.
     """
-    wanted = int(parent.params["data.folds"])
     finished = [run for run in runs_tagged(store, {tags.PARENT: parent.id}) if run.status == "FINISHED"]
     folds = {int(run.tags[tags.TRIAL]): run for run in reversed(finished)}
-    if len(folds) < wanted:
+    if len(folds) < parent.folds:
         raise UserError(
-            f"Only {len(folds)} of the {wanted} folds of {parent.name} have finished.\n"
+            f"Only {len(folds)} of the {parent.folds} folds of {parent.name} have finished.\n"
             "Resume it, or name one of its folds."
         )
-    return [folds[number] for number in range(wanted)]
+    return [folds[number] for number in range(parent.folds)]
 
 
 def refuse_folds(run: RunInfo, lacks: str) -> None:

@@ -22,27 +22,18 @@ class _StoredLayer:
 
 
 def load_keras_file(model: keras.Model, path: Path) -> list[str]:
-    """Layers match by their place in the model, as in Keras, and else by name. Returns what did not fit."""
+    """Load the weights that fit, and return what did not. Layers match by their place, or else by name."""
     stored = _stored_layers(path)
     weights = [weight for weight in model.weights if keras.backend.is_float_dtype(weight.dtype)]
     initial = [weight.numpy() for weight in weights]
     # Keras skips some things without a warning. What stays NaN was skipped.
     for weight, values in zip(weights, initial, strict=True):
         weight.assign(np.full_like(values, np.nan))
-    # A model that is used only through its methods never learns that it is built.
-    was_built, model.built = model.built, True
-    with warnings.catch_warnings(action="ignore"):
-        keras.saving.load_weights(model, path, skip_mismatch=True)
-    model.built = was_built
-    by_name = {layer.name: layer.arrays for layer in stored}
-    for layer in layers_of(model):
-        own, arrays = own_variables(layer), by_name.get(layer.name, [])
-        fits = [tuple(weight.shape) for weight in own] == [array.shape for array in arrays]
-        if fits and all(map(_is_unset, own)):
-            for weight, array in zip(own, arrays, strict=True):
-                weight.assign(array)
+    _load_by_place(model, path)
+    _load_by_name(model, stored)
 
-    mismatches, taken = [], set()
+    mismatches = []
+    taken = set()
     for weight, values in zip(weights, initial, strict=True):
         if _is_unset(weight):
             weight.assign(values)
@@ -52,7 +43,7 @@ def load_keras_file(model: keras.Model, path: Path) -> list[str]:
     unused = [
         f"{layer.name} {' '.join(str(array.shape) for array in layer.arrays)} has no place here"
         for layer in stored
-        if not any(_content(array) in taken for array in layer.arrays[:1])
+        if _content(layer.arrays[0]) not in taken
     ]
     if len(mismatches) == len(weights):
         raise UserError(
@@ -60,6 +51,26 @@ def load_keras_file(model: keras.Model, path: Path) -> list[str]:
             "Use the model that wrote the file, or give the layers the same names."
         )
     return mismatches + unused
+
+
+def _load_by_place(model: keras.Model, path: Path) -> None:
+    # A model that is used only through its methods never learns that it is built.
+    was_built = model.built
+    model.built = True
+    with warnings.catch_warnings(action="ignore"):
+        keras.saving.load_weights(model, path, skip_mismatch=True)
+    model.built = was_built
+
+
+def _load_by_name(model: keras.Model, stored: list[_StoredLayer]) -> None:
+    by_name = {layer.name: layer.arrays for layer in stored}
+    for layer in layers_of(model):
+        own = own_variables(layer)
+        arrays = by_name.get(layer.name, [])
+        fits = [tuple(weight.shape) for weight in own] == [array.shape for array in arrays]
+        if fits and all(map(_is_unset, own)):
+            for weight, array in zip(own, arrays, strict=True):
+                weight.assign(array)
 
 
 def _stored_layers(path: Path) -> list[_StoredLayer]:

@@ -11,7 +11,6 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-import yaml
 
 from orchestrator.config.schema import from_dict
 from orchestrator.data.columns.preprocessor import Preprocessor
@@ -22,8 +21,8 @@ from orchestrator.engine.state import TrainingState
 from orchestrator.errors import UserError
 from orchestrator.files import read_versioned, write_versioned
 from orchestrator.inference.graph import named_tensors
-from orchestrator.inference.model_files import CONFIG, KERAS_CONFIG
-from orchestrator.inference.original import Mismatch, Original
+from orchestrator.inference.model_files import KERAS_CONFIG
+from orchestrator.inference.reference import Mismatch, ReferenceModel
 from orchestrator.inference.runtime import cause_of, typed_inputs
 from orchestrator.redaction import redact, with_environment
 from orchestrator.tasks.base import Task
@@ -37,16 +36,20 @@ class ModelOutputs(Task):
     """A script's task, which predicts as `model.predict` does. `inputs` is nested as the model's are."""
 
     def __init__(self, model: keras.Model, inputs: Any, preprocessor: Preprocessor) -> None:
-        self.models, self.optimizers, self.fields = {"model": model}, {}, preprocessor.fields
+        self.models = {"model": model}
+        self.optimizers = {}
+        self.fields = preprocessor.fields
         self._structure = tf.nest.map_structure(lambda _: 0, inputs)
 
     def predict(self, batch: Tensors) -> Tensors:
         inputs = tf.nest.pack_sequence_as(self._structure, [batch[name] for name in self.fields])
         outputs = self.model.predict_step((inputs,))
-        return outputs if isinstance(outputs, Mapping) else {"output": outputs}  # type: ignore[return-value]
+        if isinstance(outputs, Mapping):
+            return dict(outputs)
+        return {"output": outputs}
 
     def write_config(self, path: Path) -> None:
-        """Keras's description of the model. One that has none still predicts from its graph."""
+        """Write Keras's description of the model. One that has none still predicts from its graph."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 model = keras.saving.serialize_keras_object(self.model)
@@ -57,19 +60,19 @@ class ModelOutputs(Task):
         write_versioned(path, FORMAT, redact(content))
 
 
-def live_task(original: Original) -> Task:
-    """The task, once it has answered as the run does. The user's code comes from the current code root.
+def live_task(reference: ReferenceModel) -> Task:
+    """Build the task, and check that it answers as the run does. The user's code comes from the code root.
 
     Raises:
         UserError: It cannot be built, or it answers differently.
     """
-    files = original.files
-    task = _scripts_task(original) if original.settings.is_script else _configured_task(original)
+    files = reference.files
+    task = _scripts_task(reference) if reference.is_script else _configured_task(reference)
     if not all(model.built for model in task.models.values()):
-        predict_eagerly(task, original, next(original.sample()))
+        predict_eagerly(task, reference, next(reference.sample()))
     state = TrainingState(task.models, {}, holder=task)
     if mismatches := state.mismatches(files.checkpoint, ["model"]):
-        raise _differs(original, mismatches[0])
+        raise _differs(reference, mismatches[0])
     state.restore(files.checkpoint, ["model"])
     # Those that the task holds come first. The rest are known only to a traced training step.
     for variable, array in zip(state.variables["other"], files.checkpoint.arrays["other"], strict=False):
@@ -78,38 +81,36 @@ def live_task(original: Original) -> Task:
     state.renew_constants()
     try:
         with state.random_state_kept():
-            original.compare(lambda batch: predict_eagerly(task, original, batch), original.sample())
+            reference.compare(lambda batch: predict_eagerly(task, reference, batch), reference.sample())
     except Mismatch as mismatch:
-        raise _differs(original, str(mismatch)) from None
+        raise _differs(reference, str(mismatch)) from None
     return task
 
 
-def predict_eagerly(task: Task, original: Original, batch: Batch) -> Batch:
-    """What the run's graph would give, from the live task."""
-    graph = original.graph
+def predict_eagerly(task: Task, reference: ReferenceModel, batch: Batch) -> Batch:
+    """Return what the run's graph would give, from the live task."""
+    graph = reference.graph
     inputs = as_tensors(typed_inputs(batch, graph.input_types))
     outputs = task.predict(inputs, **{name: tf.constant(value) for name, value in graph.options.items()})
     return {name: values.numpy() for name, values in named_tensors(outputs)}
 
 
-def _configured_task(original: Original) -> Task:
-    files, data = original.files, original.data
-    values = yaml.safe_load(files.parts[CONFIG].read_bytes())
-    values["task"] |= files.task_changes
-    config = from_dict(with_environment(values))
-    example = as_tensors(data.splits["train"].take(np.arange(min(2, len(data.splits["train"])))))
+def _configured_task(reference: ReferenceModel) -> Task:
+    files = reference.files
+    task_settings = files.config["task"] | files.task_changes
+    config = from_dict(with_environment(files.config | {"task": task_settings}))
+    splits = reference.data.splits
+    example = as_tensors(splits["train"].take(np.arange(min(2, len(splits["train"])))))
     strategy = tf.distribute.get_strategy()
     try:
         with _callers_random_state_kept(), fresh_keras(config):
-            return build_task(
-                config, original.preprocessor, data.splits, example, strategy, loads_preset=False
-            )
+            return build_task(config, reference.preprocessor, splits, example, strategy, loads_preset=False)
     except UserError as error:
-        raise _differs(original, cause_of(error)) from None
+        raise _differs(reference, cause_of(error)) from None
 
 
-def _scripts_task(original: Original) -> Task:
-    files = original.files
+def _scripts_task(reference: ReferenceModel) -> Task:
+    files = reference.files
     if KERAS_CONFIG not in files.parts:
         raise UserError(f"{files.name} has not stored its model's `get_config()`.\n{_SCRIPTS_OWN}")
     stored = read_versioned(files.parts[KERAS_CONFIG], FORMAT)
@@ -123,21 +124,22 @@ def _scripts_task(original: Original) -> Task:
             f"Keras cannot build the model of {files.name} without its script: {cause_of(cause)}.\n"
             f"{_SCRIPTS_OWN} In Python, keras.saving.custom_object_scope can supply its classes."
         ) from None
-    return ModelOutputs(model, stored["inputs"], original.preprocessor)
+    return ModelOutputs(model, stored["inputs"], reference.preprocessor)
 
 
-def _differs(original: Original, cause: str) -> UserError:
-    why = original.data.why_made_up
+def _differs(reference: ReferenceModel, cause: str) -> UserError:
+    why = reference.data.why_made_up
     fix = "Use the run's stored graph, as `predict` and the other formats of `export` do."
-    if why and not original.settings.is_script:
+    if why and not reference.is_script:
         fix = f"It may need the run's data, which cannot be read: {why}."
-    return UserError(f"The Keras model of {original.files.name} cannot be built as it was: {cause}.\n{fix}")
+    return UserError(f"The Keras model of {reference.files.name} cannot be built as it was: {cause}.\n{fix}")
 
 
 @contextlib.contextmanager
 def _callers_random_state_kept() -> Iterator[None]:
-    """Building a task seeds Python and NumPy, and the caller's program goes on afterwards."""
-    python, numpy = random.getstate(), np.random.get_state()
+    """Undo the seeding of Python and NumPy that building a task does, as the caller's program goes on."""
+    python = random.getstate()
+    numpy = np.random.get_state()
     try:
         yield
     finally:

@@ -1,24 +1,24 @@
 """Find a trained model, in a run or in a folder. TensorFlow is imported only once it is found."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.errors import UserError
+from orchestrator.inference.converted_model import ConvertedModel
 from orchestrator.inference.exports.format import ExportFormat
 from orchestrator.inference.exports.registry import DEFAULT_FORMAT, find_format
-from orchestrator.inference.fold_runs import folds_of, has_folds
+from orchestrator.inference.fold_runs import folds_of
 from orchestrator.inference.model_files import (
-    DATA,
     PREPROCESSOR,
     ModelFiles,
     files_in_folder,
     files_of_run,
     is_model_folder,
+    member_folders,
     read_manifest,
-    require_files,
 )
 from orchestrator.runtime.devices.quiet import import_tensorflow
 from orchestrator.store.tracking import trust
@@ -27,7 +27,6 @@ from orchestrator.store.tracking.session import open_store
 from orchestrator.store.tracking.store import RunInfo, Store
 
 if TYPE_CHECKING:
-    from orchestrator.inference.converted_model import ConvertedModel
     from orchestrator.inference.trained_model import TrainedModel
 
 
@@ -38,12 +37,18 @@ def load(
     provider: str | None = None,
     trust_code: bool = False,
 ) -> "TrainedModel | ConvertedModel":
-    """A run's model, ready for raw input. It needs neither the training data nor the model's source.
+    """Load a run's model, ready for raw input. It needs neither the training data nor the model's source.
 
-    `run` is a run's id or a prefix of it, its name, `last`, `best`, or a folder that `export` wrote.
-    `checkpoint` is `best`, `last` or a step. A run with `data.folds` gives the average of its folds.
-    `provider` is onnxruntime's execution provider for an ONNX export, and by default the CPU's.
-    `trust_code` lets it run the code that a run on a shared server has stored, without asking.
+    Args:
+        run: A run's id or a prefix of it, its name, `last`, `best`, or a folder that `export` wrote.
+            A run with `data.folds` gives the average of its folds.
+        checkpoint: `best`, `last` or a step.
+        tracking_uri: The address of the MLflow store that has the run.
+        provider: onnxruntime's execution provider for an ONNX export, and by default the CPU's.
+        trust_code: Whether to run the code that a run on a shared server has stored, without asking.
+
+    Raises:
+        UserError: There is no such model, or it cannot be loaded.
     """
     folder = Path(os.path.expanduser(run))
     is_folder = is_model_folder(folder) and run not in ("last", "best")
@@ -59,7 +64,7 @@ def load(
             )
         return open_folder(folder, provider)
     store, found = _find(run, tracking_uri)
-    members = folds_of(store, found) if has_folds(found) else [found]
+    members = folds_of(store, found) if found.folds else [found]
     files = [files_of_run(store, member, str(checkpoint)) for member in members]
 
     def require_trust(what: str) -> None:
@@ -71,40 +76,31 @@ def load(
         for its_files in files:
             if transform := Preprocessor.load(its_files.parts[PREPROCESSOR]).transform:
                 require_trust(transform.function)
-    if has_folds(found):
-        _start_tensorflow()
-        from orchestrator.inference.ensemble import Ensemble
-
-        return Ensemble(found.id, found.name, files, require_trust)
-    return open_model(files[0], require_trust)
+    return _trained_model(found.id, found.name, files, require_trust)
 
 
 def open_folder(folder: Path, provider: str | None = None) -> "TrainedModel | ConvertedModel":
-    """An export, or a run's MLflow model."""
+    """Open an export, or a run's MLflow model."""
     kind = _format_of(folder)
-    if kind.open is None:
-        return open_model(files_in_folder(folder))
-    from orchestrator.inference.converted_model import ConvertedModel
-
-    require_files(folder, kind.file, f"{DATA}/{PREPROCESSOR}")
-    return ConvertedModel(folder, kind.open(folder / kind.file, provider))
+    if kind.open:
+        return ConvertedModel(folder, kind, provider)
+    files = list(map(files_in_folder, member_folders(folder)))
+    return _trained_model(read_manifest(folder)["run_id"], folder.resolve().name, files)
 
 
 def _format_of(folder: Path) -> ExportFormat:
     return find_format(read_manifest(folder).get("export", DEFAULT_FORMAT))
 
 
-def open_model(files: ModelFiles, require_trust: Callable[[str], None] | None = None) -> "TrainedModel":
-    _start_tensorflow()
-    from orchestrator.inference.trained_model import TrainedModel
-
-    return TrainedModel(files, require_trust)
-
-
-def _start_tensorflow() -> None:
+def _trained_model(
+    run_id: str, name: str, files: Sequence[ModelFiles], require_trust: Callable[[str], None] | None = None
+) -> "TrainedModel":
     # Left alone TensorFlow takes all of a card's memory, and the run may still be training there.
     os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
     import_tensorflow()
+    from orchestrator.inference.trained_model import TrainedModel
+
+    return TrainedModel(run_id, name, files, require_trust)
 
 
 def _find(run: str | os.PathLike[str], tracking_uri: str | None) -> tuple[Store, RunInfo]:

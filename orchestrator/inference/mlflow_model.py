@@ -17,16 +17,18 @@ import yaml
 from orchestrator.compat.mlflow import import_mlflow
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.files import link_or_copy, whole_folder
+from orchestrator.inference.ensemble import combined, raw_kinds
 from orchestrator.inference.graph import describe_predict
 from orchestrator.inference.model_files import (
     DATA,
     GRAPH,
     PREPROCESSOR,
     WEIGHTS,
+    copy_parts,
     parts_in,
-    write_parts,
+    write_manifest,
 )
-from orchestrator.inference.outputs import EMBEDDING, holds_label_lists, in_user_terms, with_typed_labels
+from orchestrator.inference.outputs import has_embeddings, holds_label_lists, with_typed_labels
 from orchestrator.store.checkpoints.file import link_checkpoint
 from orchestrator.store.tracking.logged_model import FOLDER
 
@@ -57,28 +59,35 @@ _OPTION_TYPES = {bool: "boolean", int: "long", float: "double"}
 
 
 def write_model(files: Path, best: Path, run_id: str) -> None:
-    """A run that cannot predict, and has said so, gets no model."""
+    """Write the run's model among its `files`. A run that cannot predict, and has said so, gets none."""
     if describe_predict(files / GRAPH):
+        parts = parts_in(files)
         with whole_folder(files / FOLDER) as folder:
-            write_parts(folder, parts_in(files), run_id, link_or_copy)
+            write_manifest(folder, run_id)
+            copy_parts(parts, folder, link_or_copy)
             link_checkpoint(best, folder / DATA / WEIGHTS)
-            write_description(folder, parts_in(files), run_id)
+            write_description(folder, [parts], run_id)
 
 
 def write_description(
     folder: Path,
-    parts: Mapping[str, Path],
+    members: Sequence[Mapping[str, Path]],
     run_id: str,
     libraries: Sequence[str] = SERVING_LIBRARIES,
     **flavor: str,
 ) -> None:
-    """`MLmodel` and the environment's files, for the model that has these parts."""
-    python, preprocessor = platform.python_version(), Preprocessor.load(parts[PREPROCESSOR])
-    if preprocessor.preset and preprocessor.tokenizer:
+    """Write `MLmodel` and the environment's files, for the model whose members have these parts.
+
+    Raises:
+        NotAveraged: The members are folds whose outputs have no average.
+    """
+    python = platform.python_version()
+    preprocessors = [Preprocessor.load(parts[PREPROCESSOR]) for parts in members]
+    if preprocessors[0].preset and preprocessors[0].tokenizer:
         libraries = [*libraries, "tokenizers"]
-    model = import_mlflow().models.Model(
-        artifact_path=FOLDER, run_id=run_id, signature=_signature(preprocessor, parts[GRAPH])
-    )
+    mlflow = import_mlflow()
+    signature = _signature(preprocessors, members[0][GRAPH])
+    model = mlflow.models.Model(artifact_path=FOLDER, run_id=run_id, signature=signature)
     model.add_flavor(
         "python_function",
         loader_module="orchestrator.inference.serving",
@@ -103,21 +112,28 @@ def write_description(
     (folder / "requirements.txt").write_text(pins, "utf-8")
 
 
-def _signature(preprocessor: Preprocessor, graph: Path) -> Any:
+def _signature(preprocessors: Sequence[Preprocessor], graph: Path) -> Any:
     from mlflow.models import ModelSignature
     from mlflow.types import ColSpec, ParamSchema, ParamSpec, Schema
     from mlflow.types.schema import AnyType
 
-    zeros, options = describe_predict(graph) or ({}, {})
+    described = describe_predict(graph)
+    if not described:
+        return None
+    zeros, options = described
     # MLflow's typed columns refuse what training reads: whole numbers among floats, "NA", 2007 as a category.
+    types = {"text": "string"}
     inputs = [
-        ColSpec("string" if kind == "text" else AnyType(), name, required=not preprocessor.transform)
-        for name, kind in preprocessor.raw_kinds.items()
+        ColSpec(types.get(kind, AnyType()), name, required=not preprocessors[0].transform)
+        for name, kind in raw_kinds(preprocessors).items()
     ]
-    columns = with_typed_labels(in_user_terms(zeros, preprocessor, embeddings=False), preprocessor)
+    columns = combined([zeros] * len(preprocessors), preprocessors, embeddings=False)
+    columns = with_typed_labels(columns, preprocessors[0])
     outputs = [ColSpec(_column_type(values), name) for name, values in columns.items()]
-    defaults = options | ({"embeddings": False} if any(name.startswith(EMBEDDING) for name in zeros) else {})
-    params = [ParamSpec(name, _OPTION_TYPES[type(value)], value) for name, value in defaults.items()]
+    if has_embeddings(zeros):
+        options["embeddings"] = False
+    params = [ParamSpec(name, _OPTION_TYPES[type(value)], value) for name, value in options.items()]
+    # MLflow refuses an empty schema.
     return ModelSignature(
         Schema(inputs) if inputs else None, Schema(outputs), ParamSchema(params) if params else None
     )
@@ -135,7 +151,7 @@ def _column_type(values: np.ndarray) -> Any:
 
 @functools.cache
 def _requirement(name: str) -> str:
-    """Its line, at the version that is installed. One that has a version already is kept as it is."""
+    """Return a library's line, at the installed version unless `name` has one already."""
     if "=" in name:
         return f"{name}\n"
     try:

@@ -2,9 +2,9 @@
 
 import base64
 import contextlib
+import functools
 import json
 import math
-import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,8 +16,8 @@ import pyarrow.parquet as pq
 
 from orchestrator.data.read.sources.download import is_address
 from orchestrator.data.read.sources.raw_input import input_files
-from orchestrator.errors import UserError, writing_to
-from orchestrator.files import unfinished_name
+from orchestrator.errors import UserError
+from orchestrator.files import whole_file
 from orchestrator.terminal import count, note
 
 Tables = Iterable[pa.Table]
@@ -31,28 +31,20 @@ def check_output(path: Path, input_location: str) -> None:
         raise UserError(f"The name {path} tells no format.\nEnd it in one of {', '.join(_WRITERS)}.")
     if path.is_dir():
         raise UserError(f"{path} is a folder.\nName a file.")
-    inputs = input_files(input_location) if path.exists() and not is_address(input_location) else []
-    if any(file.path.samefile(path) for file in inputs):
+    if not path.exists() or is_address(input_location):
+        return
+    if any(file.path.samefile(path) for file in input_files(input_location)):
         raise UserError(f"--output {path} would replace the input.\nName another file.")
 
 
 def write_file(tables: Tables, path: Path) -> None:
-    """The file appears only once it is whole."""
-    unfinished = unfinished_name(path)
-    try:
-        with writing_to(path, "Choose another --output."):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = unfinished.open("wb")
-        with file:
-            _WRITERS[path.suffix.lower()](tables, file)
-        unfinished.replace(path)
-    finally:
-        if os.path.exists(unfinished):
-            unfinished.unlink()
+    """Write the file, which appears only once it is whole."""
+    with whole_file(path) as unfinished, unfinished.open("wb") as file:
+        _WRITERS[path.suffix.lower()](tables, file)
 
 
-def print_tables(tables: Tables, as_json: bool) -> None:
-    _WRITERS[".json" if as_json else ".csv"](tables, sys.stdout.buffer)
+def print_tables(tables: Tables, suffix: str) -> None:
+    _WRITERS[suffix](tables, sys.stdout.buffer)
 
 
 def _write_parquet(tables: Tables, file: IO[bytes]) -> None:
@@ -74,37 +66,41 @@ def _write_json_lines(tables: Tables, file: IO[bytes]) -> None:
 
 
 def _write_json(tables: Tables, file: IO[bytes]) -> None:
-    opening = b"["
+    separator = b""
     for table in filter(len, tables):
-        file.write(opening + ",\n".join(map(_json, table.to_pylist())).encode())
-        opening = b",\n"
-    file.write(b"[]\n" if opening == b"[" else b"]\n")
+        file.write((separator or b"[") + ",\n".join(map(_json, table.to_pylist())).encode())
+        separator = b",\n"
+    file.write(b"]\n" if separator else b"[]\n")
 
 
-def _delimited(delimiter: str) -> Callable[[Tables, IO[bytes]], None]:
-    def write(tables: Tables, file: IO[bytes]) -> None:
-        guarded = 0
-        for index, table in enumerate(_with_first_columns(tables)):
-            header = [] if index else [[pa.array([name]) for name in table.column_names]]
-            for columns in [*header, table.columns]:
-                cells = []
-                for column in columns:
-                    text, formulas = _spreadsheet_text(column)
-                    cells.append(_quoted(text, delimiter))
-                    guarded += formulas
-                lines = pc.binary_join_element_wise(*cells, delimiter).to_pylist()
-                file.write("".join(f"{line}\n" for line in lines).encode())
-        if guarded:
-            note(
-                f"Put a ' before {count(guarded, 'cell')} that a spreadsheet would run as a formula. "
-                "A .jsonl or .parquet output keeps such cells as they are."
-            )
+def _write_delimited(delimiter: str, tables: Tables, file: IO[bytes]) -> None:
+    guarded = 0
+    for index, table in enumerate(_with_first_columns(tables)):
+        if index == 0:
+            guarded += _write_lines([pa.array([name]) for name in table.column_names], delimiter, file)
+        guarded += _write_lines(table.columns, delimiter, file)
+    if guarded:
+        note(
+            f"Put a ' before {count(guarded, 'cell')} that a spreadsheet would run as a formula. "
+            "A .jsonl or .parquet output keeps such cells as they are."
+        )
 
-    return write
+
+def _write_lines(columns: list[Any], delimiter: str, file: IO[bytes]) -> int:
+    """Write a line for each row, and return how many cells were kept from running as formulas."""
+    cells = []
+    guarded = 0
+    for column in columns:
+        text, formulas = _spreadsheet_text(column)
+        cells.append(_quoted(text, delimiter))
+        guarded += formulas
+    lines = pc.binary_join_element_wise(*cells, delimiter).to_pylist()
+    file.write("".join(f"{line}\n" for line in lines).encode())
+    return guarded
 
 
 def _spreadsheet_text(column: Any) -> tuple[Any, int]:
-    """The cells as text that no spreadsheet runs, and how many had to change for it."""
+    """Return the cells as text that no spreadsheet runs, and how many had to change for it."""
     kind = column.type
     if pa.types.is_nested(kind) or isinstance(kind, pa.BaseExtensionType):
         column = pa.array([None if cell is None else _json(cell) for cell in column.to_pylist()], pa.string())
@@ -120,13 +116,12 @@ def _spreadsheet_text(column: Any) -> tuple[Any, int]:
 def _quoted(text: Any, delimiter: str) -> Any:
     # A semicolon too: some spreadsheets split at it, and would find a formula behind it.
     needs_quotes = pc.match_substring_regex(text, f'[{delimiter};"\\r\\n]')
-    return pc.if_else(
-        needs_quotes, pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', ""), text
-    )
+    quoted = pc.binary_join_element_wise('"', pc.replace_substring(text, '"', '""'), '"', "")
+    return pc.if_else(needs_quotes, quoted, text)
 
 
 def _with_first_columns(tables: Tables) -> Iterator[pa.Table]:
-    """A table has one header, so later pieces must fit the first."""
+    """Give each piece the columns of the first, as a file has one header."""
     schema = None
     for table in tables:
         schema = schema or table.schema
@@ -153,12 +148,14 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
-_WRITERS = {
-    ".csv": _delimited(","),
-    ".tsv": _delimited("\t"),
+_WRITERS: dict[str, Callable[[Tables, IO[bytes]], None]] = {
+    ".csv": functools.partial(_write_delimited, ","),
+    ".tsv": functools.partial(_write_delimited, "\t"),
     ".jsonl": _write_json_lines,
     ".json": _write_json,
     ".parquet": _write_parquet,

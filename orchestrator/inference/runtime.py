@@ -11,20 +11,25 @@ Options = Mapping[str, int | float]
 class Runtime(Protocol):
     @property
     def options(self) -> Options:
-        """The task's `predict_options` that can be chosen, with their defaults."""
+        """Return the task's `predict_options` that can be chosen, with their defaults."""
 
     @property
     def output_names(self) -> Sequence[str]: ...
 
     def run(self, batch: Batch, options: Options) -> Batch:
-        """The outputs of the task's `predict`. `batch` may hold further arrays, such as the target."""
+        """Return the outputs of the task's `predict`. `batch` may also hold the target."""
+
+
+def row_count(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
 
 
 def typed_inputs(batch: Batch, types: Mapping[str, Any]) -> Batch:
-    """The arrays that a model takes, each in the type that it takes."""
+    """Return the arrays that a model takes, each in the type that it takes."""
     return {name: batch[name].astype(kind, copy=False) for name, kind in types.items()}
 
 
 def cause_of(error: BaseException) -> str:
-    """One line of another library's error, which may hold a whole graph, as part of a sentence."""
-    return str(error).strip().partition("\n")[0][:300].rstrip(". ") or type(error).__name__
+    """Return one line of another library's error, which may hold a whole graph, as part of a sentence."""
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line[:300].rstrip(". ") or type(error).__name__

@@ -9,18 +9,16 @@ import pandas as pd
 from mlflow.exceptions import MlflowException
 
 from orchestrator.data.columns.base import oddities_by_row
-from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.errors import UserError
+from orchestrator.inference.ensemble import raw_kinds
 from orchestrator.inference.loader import open_folder
-from orchestrator.inference.model_files import DATA, PREPROCESSOR
 from orchestrator.inference.outputs import with_typed_labels
 
 
 class ServedModel:
     def __init__(self, folder: Path) -> None:
         self._model = open_folder(folder)
-        self._preprocessor = Preprocessor.load(folder / DATA / PREPROCESSOR)
-        kinds = self._preprocessor.raw_kinds
+        kinds = raw_kinds(self._model.preprocessors)
         self._images = [name for name, kind in kinds.items() if kind == "image"]
         self._takes_words = "words" in kinds.values()
 
@@ -34,23 +32,27 @@ class ServedModel:
                 columns = self._model.predict(decoded, **(params or {}))
         except UserError as error:
             raise MlflowException.invalid_parameter_value(str(error)) from None
-        columns = with_typed_labels(columns, self._preprocessor)
+        columns = with_typed_labels(columns, self._model.preprocessors[0])
         answer = {name: values if values.ndim == 1 else list(values) for name, values in columns.items()}
         if remarks:  # the caller cannot read the server's log
-            answer.setdefault("warning", [" ".join(remarks.get(row, ())) for row in range(len(rows))])
+            # Several folds may make the same remark.
+            warnings = [" ".join(dict.fromkeys(remarks.get(row, ()))) for row in range(len(rows))]
+            answer.setdefault("warning", warnings)
         return pd.DataFrame(answer)
 
     def _is_column(self, cell: Any) -> bool:
-        """For a tagger, a list of single words is one sentence."""
+        """Return whether it is a list of texts. For a tagger, a list of single words is one sentence."""
         are_texts = isinstance(cell, list) and bool(cell) and isinstance(cell[0], str)
         return are_texts and not (self._takes_words and all(len(str(text).split()) < 2 for text in cell))
 
 
 def _image(cell: Any) -> Any:
-    """Text is a file's content in base64, and never a path: a request must not read the server's files."""
-    if not isinstance(cell, dict):
+    """Decode text as a file's content in base64. It is never a path: no request may read our files."""
+    if isinstance(cell, str):
         with contextlib.suppress(ValueError):
-            return base64.b64decode(cell) if isinstance(cell, str) else cell
+            return base64.b64decode(cell)
+    elif not isinstance(cell, dict):
+        return cell
     raise UserError("Send an image as an array of pixels, or as its file's content in base64.")
 
 

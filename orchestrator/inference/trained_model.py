@@ -1,54 +1,64 @@
 """What `orchestrator.load` gives: a run's preprocessing and graph, over the weights of one checkpoint."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
+import pyarrow as pa
 import tensorflow as tf
-import yaml
 
 from orchestrator.config.trust import code_in_config
-from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.fields import Rows
 from orchestrator.errors import UserError, did_you_mean
+from orchestrator.inference.ensemble import NotAveraged
 from orchestrator.inference.exports.folder import write_export
 from orchestrator.inference.exports.keras_file import KERAS
 from orchestrator.inference.exports.registry import DEFAULT_FORMAT, find_format
-from orchestrator.inference.graph import Graph
-from orchestrator.inference.model_files import CODE, CONFIG, GRAPH, PREPROCESSOR, ModelFiles
-from orchestrator.inference.original import Original
-from orchestrator.inference.predictor import Predictor
-from orchestrator.inference.scores import read_settings, score_own_data, score_pieces
+from orchestrator.inference.model_files import CODE, ModelFiles
+from orchestrator.inference.predictor import Predictor, arrow_column
+from orchestrator.inference.reference import ReferenceModel
+from orchestrator.inference.scores import score_data, score_own_data
 from orchestrator.runtime.devices.quiet import hidden_messages
+from orchestrator.terminal import note
 
 
 class TrainedModel(Predictor):
     """A `Predictor` that has the run's own graph, and so can also be scored and exported.
 
-    `require_trust` is told which of the run's code is about to run, and raises unless the user agrees.
+    `files` are those of the run, or of each of its folds. `require_trust` is told which of the run's code
+    is about to run, and raises unless the user agrees.
     """
 
-    def __init__(self, files: ModelFiles, require_trust: Callable[[str], None] | None = None) -> None:
+    _members: Sequence[ReferenceModel]
+
+    def __init__(
+        self,
+        run_id: str,
+        name: str,
+        files: Sequence[ModelFiles],
+        require_trust: Callable[[str], None] | None = None,
+    ) -> None:
+        super().__init__(run_id, name, list(map(ReferenceModel, files)), files[0].choice)
         self._require_trust = require_trust
-        self.run_id, self.name, self.step = files.run_id, files.name, files.checkpoint.step
-        self.description = f"{files.choice} of {files.name}, from step {self.step:,}"
-        self._files = files
-        preprocessor = Preprocessor.load(files.parts[PREPROCESSOR])
-        self._settings = read_settings(files, preprocessor.fields)
-        self._graph = Graph(files.parts[GRAPH], files.checkpoint)
-        super().__init__(files.parts, preprocessor, self._graph, self._settings.batch_size)
         with hidden_messages():
             tf.zeros(1)  # starts the runtime, which prints messages
 
     def evaluate(self, data: Any = None) -> dict[str, float]:
-        """Scores on rows that have the target. With none, `val/...` and `test/...` on the run's own data."""
-        scorer = self._graph.scorer
-        if data is not None:
-            return score_pieces(scorer, self._encoded(data, with_target=True), self._settings)
-        self._check_code(builds_model=False)
-        with self._own_code():
-            return score_own_data(scorer, self._preprocessor, self._settings, self._files)
+        """Score rows that have the target. With none, return `val/...` and `test/...` on the run's own data.
+
+        A run with folds gives the mean of their scores, as it has logged it.
+        """
+        if data is None:
+            self._check_code(builds_model=False)
+            scores = list(map(score_own_data, self._members))
+        else:
+            scores = [score_data(member, data) for member in self._members]
+        if self._has_folds:
+            note("Each score is the mean of the folds' own, and not that of their averaged prediction.")
+        return {name: float(np.mean([each[name] for each in scores])) for name in scores[0]}
 
     def export(
         self, folder: str | os.PathLike[str], format: str = DEFAULT_FORMAT, check_on: Any = None
@@ -62,15 +72,19 @@ class TrainedModel(Predictor):
                 By default they come from the run's own data.
 
         Raises:
-            UserError: The model cannot be converted, or its export answers differently. No folder is left.
+            UserError: The model cannot be converted, its folds cannot be averaged, or its export answers
+                differently. No folder is left.
         """
-        kind, given = find_format(format), None if check_on is None else self._encoded(check_on)
+        kind = find_format(format)
         self._check_code(builds_model=kind.name == KERAS.name)
-        with self._own_code():
-            write_export(self._original(), kind, Path(folder).expanduser(), given)
+        files = [member.files for member in self._members]
+        try:
+            write_export(self.run_id, self.name, files, kind, Path(folder).expanduser(), check_on)
+        except NotAveraged as reason:
+            raise self._needs_one_fold(reason) from None
 
     def keras_model(self, name: str | None = None) -> keras.Model:
-        """The Keras model, built anew from the run's copy of its code, with this checkpoint's weights.
+        """Build the Keras model anew from the run's copy of its code, with this checkpoint's weights.
 
         It takes and gives what it did in training: scaled arrays in, and logits or standardised numbers out.
 
@@ -83,24 +97,35 @@ class TrainedModel(Predictor):
         # Here, because serving an export lacks the libraries that training needs.
         from orchestrator.inference.live_task import live_task
 
+        if self._has_folds:
+            raise self._needs_one_fold("each has a Keras model of its own")
         self._check_code(builds_model=True)
-        with self._own_code():
-            task = live_task(self._original())
-        if name is not None and name not in task.models:
+        reference = ReferenceModel(self._members[0].files)
+        with reference.own_code():
+            task = live_task(reference)
+        if name is None:
+            return task.model
+        if name not in task.models:
             raise UserError(f"{self.name} has no model {name}. {did_you_mean(name, task.models)}")
-        return task.model if name is None else task.models[name]
+        return task.models[name]
 
     def _check_code(self, builds_model: bool) -> None:
         """Call before the run's own data is read, or its model is built anew."""
         if self._require_trust is None:
             return
-        values = yaml.safe_load(self._files.parts[CONFIG].read_bytes())
-        if not builds_model:
-            values = {"data": values["data"]}
-        elif CODE in self._files.parts or self._settings.is_script:
-            self._require_trust("the code of its model")
-        if reasons := code_in_config(values, uses_own_modules=False):
-            self._require_trust(", ".join(reasons))
+        for member in self._members:
+            config = member.files.config
+            if not builds_model:
+                config = {"data": config["data"]}
+            elif CODE in member.parts or member.is_script:
+                self._require_trust("the code of its model")
+            if reasons := code_in_config(config, uses_own_modules=False):
+                self._require_trust(", ".join(reasons))
 
-    def _original(self) -> Original:
-        return Original(self._files, self._preprocessor, self._settings)
+
+def with_predictions(table: pa.Table, rows: Rows, files: ModelFiles) -> pa.Table:
+    """Return the table with one model's predictions for `rows`, which are encoded already."""
+    model = TrainedModel(files.run_id, files.name, [files])
+    for name, values in model.predict_encoded([rows], False, {}).items():
+        table = table.append_column(name, arrow_column(values))
+    return table

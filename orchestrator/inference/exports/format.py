@@ -9,7 +9,9 @@ from orchestrator.data.fields import Batch
 from orchestrator.inference.runtime import Runtime
 
 if TYPE_CHECKING:
-    from orchestrator.inference.original import Original
+    from orchestrator.inference.reference import ReferenceModel
+
+MODEL_FOLDER = "MODEL_FOLDER"  # in a `usage`, it stands for the folder that has the file
 
 
 class NotConvertible(Exception):
@@ -35,7 +37,7 @@ class ExportFormat:
 
     name: str
     file: str
-    write: Callable[["Original", Path], Written]  # gets the path of `file`
+    write: Callable[["ReferenceModel", Path], Written]  # gets the path of `file`
     open: Callable[[Path, str | None], OpenedFile] | None = None  # gets that path, and the provider
     libraries: Sequence[str] = ()
     has_providers: bool = False

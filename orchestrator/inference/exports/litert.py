@@ -12,17 +12,17 @@ from orchestrator.data.fields import Batch
 from orchestrator.errors import UserError
 from orchestrator.inference.exports.format import ExportFormat, NotConvertible, Written
 from orchestrator.inference.outputs import joined
-from orchestrator.inference.runtime import Options, cause_of, typed_inputs
+from orchestrator.inference.runtime import Options, cause_of, row_count, typed_inputs
 from orchestrator.runtime.devices.quiet import hidden_messages, import_tensorflow
 
 if TYPE_CHECKING:
-    from orchestrator.inference.original import Original
+    from orchestrator.inference.reference import ReferenceModel
 
 _USAGE = """\
 With LiteRT alone, on the arrays below{rows}:
 
     from ai_edge_litert.interpreter import Interpreter
-    Interpreter("FOLDER/model.tflite").get_signature_runner()(**arrays)"""
+    Interpreter("MODEL_FOLDER/model.tflite").get_signature_runner()(**arrays)"""
 
 
 class LiteRtInterpreter:
@@ -44,16 +44,16 @@ class LiteRtInterpreter:
 
     def run(self, batch: Batch, options: Options) -> Batch:
         inputs = typed_inputs(batch, self._types)
-        rows = len(next(iter(inputs.values())))
+        rows = row_count(inputs)
         size = 1 if self.takes_one_row else rows
+        parts = []
         with hidden_messages():
-            parts = [
-                self._runner(
-                    **{name: np.ascontiguousarray(values[at : at + size]) for name, values in inputs.items()}
-                )
-                for at in range(0, rows, size)
-            ]
-        return {name: joined([part[name] for part in parts]) for name in self.output_names}
+            for start in range(0, rows, size):
+                arrays = {
+                    name: np.ascontiguousarray(each[start : start + size]) for name, each in inputs.items()
+                }
+                parts.append(self._runner(**arrays))
+        return joined(parts)
 
 
 def _interpreter() -> tuple[Any, str]:
@@ -66,28 +66,31 @@ def _interpreter() -> tuple[Any, str]:
     return import_tensorflow().lite.Interpreter, "TensorFlow's LiteRT interpreter"
 
 
-def _write(original: "Original", path: Path) -> Written:
+def _write(reference: "ReferenceModel", path: Path) -> Written:
     try:
-        content = _convert(original, rows=None)
+        content = _convert(reference, rows=None)
     except NotConvertible:
-        content = _convert(original, rows=1)
+        content = _convert(reference, rows=1)
     path.write_bytes(content)
     interpreter = LiteRtInterpreter(path)
-    usage = _USAGE.format(rows=", one row at a time" * interpreter.takes_one_row)
-    return Written(lambda batch: interpreter.run(batch, {}), usage)
+    limit = ", one row at a time" if interpreter.takes_one_row else ""
+    return Written(lambda batch: interpreter.run(batch, {}), _USAGE.format(rows=limit))
 
 
-def _convert(original: "Original", rows: int | None) -> bytes:
+def _convert(reference: "ReferenceModel", rows: int | None) -> bytes:
     import tensorflow as tf
 
     from orchestrator.inference.exports.rewrites import loops_over_one_row, new_axes_as_expand_dims
 
-    graph = original.graph
+    graph = reference.graph
     specs = {
         name: tf.TensorSpec([rows, *spec.shape[1:]], spec.dtype, name)
         for name, spec in graph.input_specs.items()
     }
-    stored = graph.rewritten_predict(new_axes_as_expand_dims, *[loops_over_one_row] * (rows == 1))
+    rewrites = [new_axes_as_expand_dims]
+    if rows == 1:
+        rewrites.append(loops_over_one_row)
+    stored = graph.rewritten_predict(*rewrites)
     function = tf.function(lambda batch: stored(batch, graph.options), autograph=False)
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [function.get_concrete_function(specs)], stored
@@ -95,12 +98,10 @@ def _convert(original: "Original", rows: int | None) -> bytes:
     try:
         return bytes(converter.convert())
     except Exception as error:  # the converter's own class is private
-        lacking = sorted(set(re.findall(r"error: 'tf\.(\w+)' op", str(error))))
-        raise NotConvertible(
-            f"LiteRT has no built-in form of {', '.join(lacking)} as it is used here"
-            if lacking
-            else cause_of(error)
-        ) from None
+        cause = cause_of(error)
+        if lacking := sorted(set(re.findall(r"error: 'tf\.(\w+)' op", str(error)))):
+            cause = f"LiteRT has no built-in form of {', '.join(lacking)} as it is used here"
+        raise NotConvertible(cause) from None
 
 
 LITERT = ExportFormat("litert", "model.tflite", _write, LiteRtInterpreter, libraries=["ai-edge-litert>=2"])

@@ -9,10 +9,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 import numpy as np
 
+from orchestrator.compat.export_patches import onnx_optimizers_unguarded
 from orchestrator.data.fields import Batch
 from orchestrator.errors import UserError
 from orchestrator.inference.exports.format import ExportFormat, NotConvertible, Written
@@ -20,18 +20,20 @@ from orchestrator.inference.runtime import Options, cause_of, typed_inputs
 from orchestrator.terminal import note
 
 if TYPE_CHECKING:
-    from orchestrator.inference.original import Original
+    from orchestrator.inference.reference import ReferenceModel
 
 OPSET = 17
 _LARGE_WEIGHT = 50_000  # values
-_SUFFIX, _CPU, _DIRECTML = "ExecutionProvider", "CPUExecutionProvider", "DmlExecutionProvider"
+_SUFFIX = "ExecutionProvider"
+_CPU = "CPUExecutionProvider"
+_DIRECTML = "DmlExecutionProvider"
 _PACKAGES = {_DIRECTML: "onnxruntime-directml", "CUDAExecutionProvider": "onnxruntime-gpu"}
 _OPTIONS_KEY = "options"  # in the model's metadata: their defaults, as JSON
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
 _USAGE = """\
 With onnxruntime alone, on the arrays below:
 
-    onnxruntime.InferenceSession("FOLDER/model.onnx").run(None, arrays)"""
+    onnxruntime.InferenceSession("MODEL_FOLDER/model.onnx").run(None, arrays)"""
 
 
 class OnnxSession:
@@ -43,7 +45,9 @@ class OnnxSession:
 
     def __init__(self, path: Path, provider: str | None = None) -> None:
         onnxruntime = _import_onnxruntime()
-        provider = _CPU if provider is None else _full_name(provider, onnxruntime.get_available_providers())
+        if provider is None:
+            provider = _CPU
+        provider = _full_name(provider, onnxruntime.get_available_providers())
         settings = onnxruntime.SessionOptions()
         settings.log_severity_level = 4  # errors arrive as exceptions
         settings.enable_mem_pattern = provider != _DIRECTML  # which does not support it
@@ -83,20 +87,20 @@ def _require(*modules: str) -> None:
 
 
 def _full_name(provider: str, available: list[str]) -> str:
-    """`cuda` stands for `CUDAExecutionProvider`."""
+    """Return the name of an available provider. `cuda` stands for `CUDAExecutionProvider`."""
     short = provider.casefold().removesuffix(_SUFFIX.casefold()).replace("directml", "dml")
     by_short = {name.removesuffix(_SUFFIX).casefold(): name for name in (*_PACKAGES, *available)}
     found = by_short.get(short, provider)
     if found not in available:
-        fix = (
-            f" For {found}, install {_PACKAGES[found]} in place of onnxruntime." if found in _PACKAGES else ""
-        )
+        fix = ""
+        if found in _PACKAGES:
+            fix = f" For {found}, install {_PACKAGES[found]} in place of onnxruntime."
         raise UserError(f"This onnxruntime has no provider {provider}.\nIt has {', '.join(available)}.{fix}")
     return found
 
 
 def _require_in_use(session: Any, provider: str) -> None:
-    """onnxruntime leaves to the CPU, without an error, whatever a provider cannot start or run."""
+    """Refuse an idle provider. onnxruntime silently leaves to the CPU whatever it cannot start or run."""
     if provider not in session.get_providers():
         raise UserError(
             f"{provider} did not start.\nCheck its driver and libraries, or leave --provider out."
@@ -124,22 +128,19 @@ def _scalars(options: Options) -> Batch:
     }
 
 
-def _write(original: "Original", path: Path) -> Written:
+def _write(reference: "ReferenceModel", path: Path) -> Written:
     import onnx
     import tensorflow as tf
 
     from orchestrator.inference.exports.rewrites import erfc_as_erf
 
-    graph, defaults = original.graph, _scalars(original.graph.options)
+    graph = reference.graph
+    defaults = _scalars(graph.options)
     # The converter holds dozens of copies of each constant, so large weights pass through it as inputs.
     stored, weights = graph.predict_given_weights(_LARGE_WEIGHT, erfc_as_erf)
-    signature = [
-        graph.input_specs,
-        *(
-            {name: tf.TensorSpec(value.shape, value.dtype, name) for name, value in arrays.items()}
-            for arrays in (defaults, weights)
-        ),
-    ]
+    signature = [graph.input_specs]
+    for arrays in (defaults, weights):
+        signature.append({name: tf.TensorSpec(each.shape, each.dtype, name) for name, each in arrays.items()})
     function = tf.function(lambda batch, options, weights: stored(batch, options, weights), autograph=False)
     model = _converted(function, signature)
     # tf2onnx only logs an operation that it cannot convert, and leaves it under TensorFlow's name.
@@ -152,7 +153,7 @@ def _write(original: "Original", path: Path) -> Written:
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(value, name) for name, value in defaults.items()
     )
-    classes = json.dumps(original.preprocessor.classes, ensure_ascii=False)
+    classes = json.dumps(reference.preprocessor.classes, ensure_ascii=False)
     onnx.helper.set_model_props(model, {_OPTIONS_KEY: json.dumps(graph.options), "classes": classes})
     path.write_bytes(model.SerializeToString())
     del model
@@ -164,20 +165,17 @@ def _write(original: "Original", path: Path) -> Written:
 
 
 def _converted(function: Any, signature: list[Any]) -> Any:
-    """To survive an optimizer's failure, tf2onnx copies the whole graph before each of its passes.
-
-    That is slow, so it is left for a second try.
-    """
+    """Convert the function. Guarding against a failure of an optimizer is slow, so only a second try does."""
     import tf2onnx
 
     logging.getLogger("tf2onnx").setLevel(logging.CRITICAL)
-    with contextlib.suppress(Exception), mock.patch.dict(os.environ, TF2ONNX_CATCH_ERRORS="false"):
+    with contextlib.suppress(Exception), onnx_optimizers_unguarded():
         return tf2onnx.convert.from_function(function, signature, opset=OPSET)[0]
     return tf2onnx.convert.from_function(function, signature, opset=OPSET)[0]
 
 
 def _nodes(graph: Any) -> Iterator[Any]:
-    """In loops and branches too."""
+    """Yield every node, also those in loops and branches."""
     for node in graph.node:
         yield node
         for attribute in node.attribute:

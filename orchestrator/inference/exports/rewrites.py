@@ -29,33 +29,41 @@ class _Body:
 
 
 def erfc_as_erf(graph: tf.compat.v1.GraphDef) -> None:
-    """ONNX has no Erfc, which TensorFlow's exact GELU uses. It is -(erf(x) - 1)."""
+    """Write Erfc as -(erf(x) - 1). ONNX lacks it, and TensorFlow's exact GELU uses it."""
     for body in _bodies(graph):
         for node in [node for node in body.nodes if node.op == "Erfc"]:
             one = body.constant(f"{node.name}/one", 1, tf.as_dtype(node.attr["T"].type))
             erf = body.nodes.add(name=f"{node.name}/erf", op="Erf", input=node.input)
             less = body.nodes.add(name=f"{node.name}/less", op="Sub", input=[body.output(erf, "y"), one])
             erf.attr["T"].type = less.attr["T"].type = node.attr["T"].type
-            node.op, node.input[:] = "Neg", [body.output(less, "z")]
+            node.op = "Neg"
+            node.input[:] = [body.output(less, "z")]
 
 
 def new_axes_as_expand_dims(graph: tf.compat.v1.GraphDef) -> None:
-    """LiteRT cannot convert `x[..., None]` when more than one size of `x` is unknown."""
+    """Rewrite `x[..., None]`, which LiteRT cannot convert when more than one size of `x` is unknown."""
     for body in _bodies(graph):
         nodes = {node.name: node for node in body.nodes}
-        for node in (node for node in nodes.values() if node.op == "StridedSlice"):
-            axes, source, dtype = _only_new_axes(node, nodes), node.input[0], node.attr["T"].type
+        for node in nodes.values():
+            if node.op != "StridedSlice":
+                continue
+            axes = _only_new_axes(node, nodes)
+            source = node.input[0]
+            dtype = node.attr["T"].type
             for count, axis in enumerate(axes, 1):
-                expand = node if count == len(axes) else body.nodes.add(name=f"{node.name}/expand_{count}")
+                expand = node
+                if count < len(axes):
+                    expand = body.nodes.add(name=f"{node.name}/expand_{count}")
                 expand.op = "ExpandDims"
                 expand.input[:] = [source, body.constant(f"{node.name}/axis_{count}", axis, tf.int32)]
                 expand.ClearField("attr")
-                expand.attr["T"].type, expand.attr["Tdim"].type = dtype, tf.int32.as_datatype_enum
+                expand.attr["T"].type = dtype
+                expand.attr["Tdim"].type = tf.int32.as_datatype_enum
                 source = body.output(expand, "output")
 
 
 def loops_over_one_row(graph: tf.compat.v1.GraphDef) -> None:
-    """LiteRT converts a recurrent layer's loop only if it knows the shape of each step's rows."""
+    """Fix each step of a recurrent layer at one row. LiteRT converts the loop only if it knows that shape."""
     for node in (node for body in _bodies(graph) for node in body.nodes):
         if node.op == "Const" and node.name.endswith("/element_shape"):
             shape = tf.make_ndarray(node.attr["value"].tensor)
@@ -67,16 +75,18 @@ def loops_over_one_row(graph: tf.compat.v1.GraphDef) -> None:
 
 def _bodies(graph: tf.compat.v1.GraphDef) -> Iterator[_Body]:
     yield _Body(graph.node, False)
-    yield from (_Body(function.node_def, True) for function in graph.library.function)
+    for function in graph.library.function:
+        yield _Body(function.node_def, True)
 
 
 def _only_new_axes(node: Any, nodes: dict[str, Any]) -> list[int]:
-    """The axes that a slice adds, in the order to add them. Empty if it also selects anything."""
+    """Return the axes that a slice adds, in the order to add them, or none if it also selects anything."""
     strides = nodes.get(node.input[3].partition(":")[0])
     if strides is None or strides.op != "Const" or node.attr["shrink_axis_mask"].i:
         return []
     steps = tf.make_ndarray(strides.attr["value"].tensor)
-    new, ellipsis = node.attr["new_axis_mask"].i, node.attr["ellipsis_mask"].i
+    new = node.attr["new_axis_mask"].i
+    ellipsis = node.attr["ellipsis_mask"].i
     whole = node.attr["begin_mask"].i & node.attr["end_mask"].i
     if new | ellipsis | whole != (1 << len(steps)) - 1 or np.any(steps != 1):
         return []

@@ -8,18 +8,19 @@ from orchestrator.inference.exports.format import ExportFormat, Written
 from orchestrator.inference.runtime import typed_inputs
 
 if TYPE_CHECKING:
-    from orchestrator.inference.original import Original
+    from orchestrator.inference.reference import ReferenceModel
 
 _USAGE = """\
 With TensorFlow alone, on the arrays below:
 
-    tf.saved_model.load("FOLDER").signatures["serving_default"](**arrays)"""
+    tf.saved_model.load("MODEL_FOLDER").signatures["serving_default"](**arrays)"""
 
 
-def _write(original: "Original", path: Path) -> Written:
+def _write(reference: "ReferenceModel", path: Path) -> Written:
     import tensorflow as tf
 
-    graph, module = original.graph, tf.Module()
+    graph = reference.graph
+    module = tf.Module()
     module.stored = graph.predict
     module.serve = tf.function(
         lambda batch: graph.predict(batch, graph.options),
