@@ -10,7 +10,7 @@ import orchestrator
 from orchestrator.inference.exports import onnx
 from orchestrator.inference.exports.registry import FORMATS
 from tests.inference.every_task import assert_agrees
-from tests.pretrained.test_training import command
+from tests.models.pretrained.test_training import command
 
 TASKS = {
     "text": ("text", "data.inputs=[a]", "data.target=label"),
