@@ -5,9 +5,10 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.data.cache.arrays import ArrayRows
+from orchestrator.data.columns.class_target import ClassTarget
 from orchestrator.data.columns.images import ImageColumn
-from orchestrator.data.columns.labels import ClassTarget
-from orchestrator.data.columns.numeric import NumberTarget, VectorColumn
+from orchestrator.data.columns.number_target import NumberTarget
+from orchestrator.data.columns.numeric import VectorColumn
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.engine.evaluation import as_tensors
 from orchestrator.tasks.base import TaskSetup

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from orchestrator.config.data import DataSettings
-from orchestrator.data.build.plan import Plan
+from orchestrator.data.build.plan import ColumnPlan
 from orchestrator.data.cache.arrays import Ragged, map_array
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.images import ImageColumn
@@ -25,14 +25,14 @@ from orchestrator.terminal import listed
 _ROWS_AT_ONCE = 1 << 13
 
 
-def for_encoder(plan: Plan, preset: Preset, settings: DataSettings) -> tuple[Plan, Preset]:
-    """Raises `UserError` if the columns or the settings do not suit the encoder."""
+def for_encoder(plan: ColumnPlan, preset: Preset, settings: DataSettings) -> tuple[ColumnPlan, Preset]:
+    """Fit the plan and the preset to each other. Columns or settings that do not suit raise `UserError`."""
     _check(plan.inputs, preset, settings)
     inputs: list[Column] = []
     for column in plan.inputs:
         if isinstance(column, TextColumn):
             column = replace(column, max_tokens=preset.token_limit(settings.max_tokens, len(plan.inputs)))
-        elif isinstance(column, ImageColumn) and preset.pixels and column.name not in plan.settled:
+        elif isinstance(column, ImageColumn) and preset.pixels and column.name not in plan.inherited:
             column = PresetImageColumn.of(column, preset.pixels)
         inputs.append(column)
     if preset.tokenizer:
@@ -42,10 +42,11 @@ def for_encoder(plan: Plan, preset: Preset, settings: DataSettings) -> tuple[Pla
 
 
 def tokens_in_training(folder: Path, preprocessor: Preprocessor) -> list[int]:
-    """By the publisher's numbers. `folder` holds the arrays of a store."""
+    """Return the tokens of the training rows in the store `folder`, by the publisher's numbers."""
     tokenizer = preprocessor.tokenizer
     assert isinstance(tokenizer, PresetTokenizer)
-    arrays, training = mapped_arrays(folder, preprocessor), map_array(folder / "train.rows", "int64")
+    arrays = mapped_arrays(folder, preprocessor)
+    training = map_array(folder / "train.rows", "int64")
     is_used = np.zeros(tokenizer.size, bool)
     for name in input_fields(preprocessor.fields):
         ids = arrays[name]
@@ -56,9 +57,14 @@ def tokens_in_training(folder: Path, preprocessor: Preprocessor) -> list[int]:
 
 
 def _check(inputs: Sequence[Column], preset: Preset, settings: DataSettings) -> None:
-    kind, most = (ImageColumn, 1) if preset.pixels else (TextColumn, 2)
+    kind: type[Column] = TextColumn
+    most = 2
+    wanted = "one or two columns of text"
+    if preset.pixels:
+        kind = ImageColumn
+        most = 1
+        wanted = "one column of images"
     if len(inputs) > most or not all(isinstance(column, kind) for column in inputs):
-        wanted = "one column of images" if preset.pixels else "one or two columns of text"
         found = listed([f"{column.name} ({column.kind})" for column in inputs], 6)
         raise UserError(
             f"{preset.name} takes {wanted}, and the data gives {found}.\n"

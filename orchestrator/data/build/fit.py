@@ -1,7 +1,7 @@
 """Learns statistics, categories and the vocabulary, from the training rows alone."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.build.job import TEST, TRAIN, Job, with_rows
-from orchestrator.data.build.plan import Plan
+from orchestrator.data.build.job import TEST, TRAIN, BuildJob, marked_chunks, with_rows
 from orchestrator.data.cache.arrays import mixed, offsets_of
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.numeric import Standardised
@@ -26,32 +25,37 @@ VOCABULARY_CHARACTERS_PER_ROW = 1000
 
 
 def fit_columns(
-    job: Job, columns: Sequence[Column], plan: Plan, vocabulary: AnyTokenizer | None
+    job: BuildJob, columns: Sequence[Column], inherited: Collection[str], vocabulary: AnyTokenizer | None
 ) -> list[Column]:
-    kept = plan.settled - plan.rescaled
-    measured = [column for column in columns if column.measured and column.name not in kept]
-    calls = [(piece, measured, rows) for piece, rows in _training_rows(job)] if measured else []
-    totals: dict[int, Any] = {}
-    for part in job.run("Measuring", _measure, calls):
-        _add(totals, part)
-    fitted = {id(column): column.fitted(totals[index]) for index, column in enumerate(measured)}
-    for column in measured:
-        if column.name in plan.rescaled and isinstance(column, Standardised):
+    """Complete the planned columns. Those that are `inherited` from an earlier run stay as they are."""
+    measured = {}
+    for index, column in enumerate(columns):
+        is_rescaled = job.settings.refit_scaling and isinstance(column, Standardised)
+        if column.measured and (column.name not in inherited or is_rescaled):
+            measured[index] = column
+    totals = {}
+    if measured:
+        totals = _summed(job.run_on_rows("Measuring", _measure, job.roles == TRAIN, measured))
+    fitted = list(columns)
+    for index, column in measured.items():
+        new: Any = column.fitted(totals[index])
+        if column.name in inherited and isinstance(column, Standardised):
             # The earlier run's weights expect as many numbers as they had.
-            fitted[id(column)] = column.scaled_like(fitted[id(column)])
-    texts = [column for column in columns if isinstance(column, TextColumn)]
-    if texts:
-        distinct = list({column.name: column for column in texts}.values())
-        vocabulary = vocabulary or _train_vocabulary(job, distinct)
-        fitted |= {id(column): replace(column, tokenizer=vocabulary) for column in texts}
-    return [fitted.get(id(column), column) for column in columns]
+            new = replace(column, mean=new.mean, scale=new.scale)
+        fitted[index] = new
+
+    texts = {column.name: column for column in columns if isinstance(column, TextColumn)}
+    for index, column in enumerate(columns):
+        if isinstance(column, TextColumn):
+            vocabulary = vocabulary or _train_vocabulary(job, list(texts.values()))
+            fitted[index] = replace(column, tokenizer=vocabulary)
+    return fitted
 
 
-def with_labels(job: Job, target: Target) -> Target:
-    """The target with the labels of all splits, so that no score leaves out a label that training lacks."""
-    calls = [(piece, target, roles <= TEST) for piece, roles in job.pieces_with_roles()]
+def with_labels(job: BuildJob, target: Target) -> Target:
+    """Give the target the labels of all splits, so that no score leaves out a label that training lacks."""
     total = Counter[Any]()
-    for counts in job.run("Finding the labels", _count_labels, calls):
+    for counts in job.run_on_rows("Finding the labels", _count_labels, job.roles <= TEST, target):
         total.update(counts)
     labelled = target.with_labels(total)
     job.warnings.extend(labelled.label_warnings(total))
@@ -62,48 +66,41 @@ def with_labels(job: Job, target: Target) -> Target:
     return labelled
 
 
-def _count_labels(piece: CountedPiece, target: Target, used: np.ndarray) -> Counter[Any]:
+def _count_labels(piece: CountedPiece, used: np.ndarray, target: Target) -> Counter[Any]:
     counts = Counter[Any]()
-    for chunk, rows in with_rows(piece.chunks(target.sources), used):
-        if rows.any():
-            counts.update(target.count_labels(chunk.where(rows)))
+    for chunk in marked_chunks(piece, used, target.sources):
+        counts.update(target.count_labels(chunk))
     return counts
 
 
-def _training_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
-    pieces = ((piece, roles == TRAIN) for piece, roles in job.pieces_with_roles())
-    return [(piece, rows) for piece, rows in pieces if rows.any()]
+def _measure(piece: CountedPiece, training: np.ndarray, columns: dict[int, Column]) -> dict[int, Any]:
+    names = [name for column in columns.values() for name in column.sources]
+    return _summed(
+        {index: column.measure(column.cells(chunk)) for index, column in columns.items()}
+        for chunk in marked_chunks(piece, training, names)
+    )
 
 
-def _measure(piece: CountedPiece, columns: Sequence[Column], training: np.ndarray) -> dict[int, Any]:
+def _summed(parts: Iterable[dict[int, Any]]) -> dict[int, Any]:
     totals: dict[int, Any] = {}
-    for chunk, rows in with_rows(
-        piece.chunks([name for column in columns for name in column.sources]), training
-    ):
-        if rows.any():
-            chunk = chunk.where(rows)
-            measures = (column.measure(column.cells(chunk)) for column in columns)
-            _add(totals, dict(enumerate(measures)))
+    for part in parts:
+        for index, value in part.items():
+            if index in totals:
+                totals[index] += value
+            else:
+                totals[index] = value
     return totals
 
 
-def _add(totals: dict[int, Any], part: dict[int, Any]) -> None:
-    for index, value in part.items():
-        if index in totals:
-            totals[index] += value
-        else:
-            totals[index] = value
-
-
-def _train_vocabulary(job: Job, columns: Sequence[Column]) -> Tokenizer:
+def _train_vocabulary(job: BuildJob, columns: Sequence[Column]) -> Tokenizer:
     # In this process: the workers are still importing.
     counts = [_count_words(piece, columns, rows) for piece, rows in _vocabulary_rows(job)]
     return train_tokenizer(counts, job.settings.vocabulary_size)
 
 
-def _vocabulary_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
-    """Pieces, each with the rows to take from it, up to its last such row."""
-    training = _training_rows(job)
+def _vocabulary_rows(job: BuildJob) -> list[tuple[CountedPiece, np.ndarray]]:
+    """Choose the rows that the vocabulary is trained on. Each piece's marks end at its last such row."""
+    training = job.marked_pieces(job.roles == TRAIN)
     ordinals = offsets_of(np.array([rows.sum() for _, rows in training]))
     if len(training) > VOCABULARY_PIECES / 2 and ordinals[-1] > 10 * VOCABULARY_ROWS:
         spread = np.unique(np.linspace(0, len(training) - 1, VOCABULARY_PIECES).round().astype(int))
@@ -120,6 +117,7 @@ def _vocabulary_rows(job: Job) -> list[tuple[CountedPiece, np.ndarray]]:
 
 def _count_words(piece: CountedPiece, columns: Sequence[Column], rows: np.ndarray) -> pa.Table:
     texts = []
+    # The marks may end within a chunk.
     for chunk, taken in with_rows(piece.chunks([column.name for column in columns]), rows):
         for column in columns:
             text = as_text(column.cells(chunk).take(np.flatnonzero(taken)))

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from orchestrator.data.build.job import Job, with_rows
+from orchestrator.data.build.job import TRAIN, BuildJob, marked_chunks
 from orchestrator.data.cache.arrays import mixed
+from orchestrator.data.columns.target import Target
 from orchestrator.data.dataset import SET_ASIDE_FILE
 from orchestrator.data.read.tables.pieces import CountedPiece
 from orchestrator.errors import UserError
@@ -20,58 +21,49 @@ _HELD_OUT_FILE = "held-out.parquet"
 
 
 def rows_of_fold(
-    job: Job,
-    training: np.ndarray,
-    targets: list[str],
-    names: list[str],
-    classes: np.ndarray | None,
-    groups: np.ndarray | None,
+    job: BuildJob, target: Target | None, classes: np.ndarray | None, groups: np.ndarray | None
 ) -> np.ndarray:
-    """Marks those of the `training` rows that `data.fold` validates on.
-
-    `targets` are the target's columns, and `classes` index `names`.
+    """Mark those of the training rows that `data.fold` validates on. `classes` index those of the target.
 
     Raises:
         UserError: If there are fewer rows of a class, or fewer groups, than folds.
     """
-    settings, rows = job.settings, np.flatnonzero(training)
+    settings = job.settings
     folds = settings.folds or 0
-    strata = np.zeros(len(rows), np.uint8) if classes is None else classes[rows]
-    sizes = np.bincount(strata)
-    for rare in np.flatnonzero((sizes > 0) & (sizes < folds))[:1]:
-        which = "The data" if classes is None else f"the class {names[rare]!r} of {targets[0]}"
-        where = "" if classes is None else f"{_place(job, rows[(strata == rare).argmax()])}: "
-        raise UserError(
-            f"{where}{which} has {count(sizes[rare], 'row')} to train on, fewer than data.folds={folds}.\n"
-            "Lower data.folds, or add rows."
-            + " data.transform can merge rare classes."
-            * (classes is not None)
-        )
+    rows = np.flatnonzero(job.roles == TRAIN)
+    if classes is None:
+        strata = np.zeros(len(rows), np.uint8)
+        _require_rows_for_each_fold(job, rows, strata, None)
+    else:
+        strata = classes[rows]
+        _require_rows_for_each_fold(job, rows, strata, target)
+
     if groups is None:
         dealt = deal_rows(mixed(np.arange(len(rows), dtype=np.uint64), settings.split_seed), strata, folds)
     else:
         dealt = deal_groups(mixed(groups[rows], settings.split_seed), strata, folds)
-        if (filled := len(np.unique(dealt))) < folds:
+        filled = len(np.unique(dealt))
+        if filled < folds:
             raise UserError(
                 f"data.group={settings.group} has {count(filled, 'value')}, fewer than data.folds={folds}.\n"
                 "Lower data.folds, or choose another data.group."
             )
     job.drew_validation = True
-    held = np.zeros(len(training), bool)
+    held = np.zeros(len(job.roles), bool)
     held[rows] = dealt == (settings.fold or 0)
-    _write_held_out(job, targets, held)
+    _write_held_out(job, target.sources if target else [], held)
     return held
 
 
 def deal_rows(keys: np.ndarray, strata: np.ndarray, folds: int) -> np.ndarray:
-    """Each row's fold. The folds' sizes differ by one row at most, within each stratum and in all."""
+    """Return each row's fold. The folds' sizes differ by one row at most, within each stratum and in all."""
     dealt = np.empty(len(keys), np.int32)
     dealt[np.lexsort((keys, strata))] = np.arange(len(keys)) % folds
     return dealt
 
 
 def deal_groups(keys: np.ndarray, strata: np.ndarray, folds: int) -> np.ndarray:
-    """Each row's fold, where rows with one key go together and count as the rarest stratum among them.
+    """Return each row's fold, where rows with one key go together and count as the rarest stratum among them.
 
     The largest groups go first, each to the fold that has the fewest rows of its stratum.
     """
@@ -83,7 +75,8 @@ def deal_groups(keys: np.ndarray, strata: np.ndarray, folds: int) -> np.ndarray:
     dealt = np.empty(len(sizes), np.int32)
     loads = [(0, 0, fold) for fold in range(folds)]  # rows of this stratum, rows in all, fold
     for members in np.split(order, np.flatnonzero(np.diff(ranks[order])) + 1):
-        loads, chosen = sorted((0, total, fold) for _, total, fold in loads), []
+        loads = sorted((0, total, fold) for _, total, fold in loads)
+        chosen = []
         for size in sizes[members].tolist():
             own, total, fold = loads[0]
             heapq.heapreplace(loads, (own + size, total + size, fold))
@@ -93,7 +86,7 @@ def deal_groups(keys: np.ndarray, strata: np.ndarray, folds: int) -> np.ndarray:
 
 
 def held_out_rows(folder: Path) -> pa.Table:
-    """For each validation row of a fold's store: its number among the rows read, place, fold and target."""
+    """Return a fold's validation rows: their number among the rows read, place, fold and target."""
     table = pq.read_table(folder / _HELD_OUT_FILE)
     if not (folder / SET_ASIDE_FILE).exists():
         return table
@@ -102,32 +95,34 @@ def held_out_rows(folder: Path) -> pa.Table:
     return table.filter(pc.invert(pc.is_in(table["place"], aside)))
 
 
-def _write_held_out(job: Job, targets: list[str], held: np.ndarray) -> None:
-    calls = [(piece, targets, rows) for piece, rows in pieces_with_rows(job, held)]
-    parts = job.run("Noting the fold's rows", _places, calls)
+def _write_held_out(job: BuildJob, targets: list[str], held: np.ndarray) -> None:
+    parts = job.run_on_rows("Noting the fold's rows", _places, held, targets)
     table = pa.concat_tables(list(parts))
     table = table.add_column(0, "row", pa.array(np.flatnonzero(held)))
     table = table.add_column(2, "fold", pa.array(np.full(len(table), job.settings.fold or 0)))
     pq.write_table(table, job.folder / _HELD_OUT_FILE)
 
 
-def _places(piece: CountedPiece, targets: list[str], wanted: np.ndarray) -> pa.Table:
-    """The targets are kept as text, as files may give one column different types."""
+def _places(piece: CountedPiece, wanted: np.ndarray, targets: list[str]) -> pa.Table:
+    """Return the rows' places, and their targets as text, since files may give one column different types."""
     tables = []
-    for chunk, rows in with_rows(piece.chunks(targets or piece.columns[:1]), wanted):
-        places = chunk.positions.filter(rows)
+    for chunk in marked_chunks(piece, wanted, targets or piece.columns[:1]):
+        places = chunk.positions
         if pa.types.is_integer(places.type):
             places = pc.binary_join_element_wise(chunk.origin.place(0)[:-1], places.cast(pa.string()), "")
         columns = {"place": places.cast(pa.string())}
         for name in targets:
             title = f"target_{name}" if targets[1:] else "target"
-            columns[title] = _as_text(chunk.column(name).filter(rows))
+            columns[title] = _as_text(chunk.column(name))
         tables.append(pa.table(columns))
     return pa.concat_tables(tables)
 
 
 def _as_text(cells: pa.Array) -> pa.Array:
-    """Plain cells, and lists of them as JSON. An image or an array of more axes gives an empty cell."""
+    """Write plain cells as text, and lists of them as JSON.
+
+    An image or an array of more axes gives an empty cell.
+    """
     is_list = hasattr(cells.type, "value_field")
     plain = cells.type.value_type if is_list else cells.type
     if pa.types.is_nested(plain) or pa.types.is_binary(plain) or pa.types.is_large_binary(plain):
@@ -138,12 +133,26 @@ def _as_text(cells: pa.Array) -> pa.Array:
     return pa.array(lists, pa.string())
 
 
-def _place(job: Job, row: int) -> str:
-    ((piece, wanted),) = pieces_with_rows(job, np.arange(len(job.roles)) == row)
-    return str(_places(piece, [], wanted)["place"][0])
-
-
-def pieces_with_rows(job: Job, marks: np.ndarray) -> list[tuple[CountedPiece, np.ndarray]]:
-    """The pieces that hold a marked row, each with its stretch of the marks."""
-    stretches = np.split(marks, np.cumsum([piece.rows for piece in job.pieces])[:-1])
-    return [(piece, rows) for piece, rows in zip(job.pieces, stretches, strict=True) if rows.any()]
+def _require_rows_for_each_fold(
+    job: BuildJob, rows: np.ndarray, strata: np.ndarray, target: Target | None
+) -> None:
+    """Refuse a stratum with too few rows. The strata are the classes of `target`, if there is one."""
+    folds = job.settings.folds or 0
+    sizes = np.bincount(strata)
+    too_small = (sizes > 0) & (sizes < folds)
+    if not too_small.any():
+        return
+    rare = int(too_small.argmax())
+    fault = (
+        f"has {count(sizes[rare], 'row')} to train on, fewer than data.folds={folds}.\n"
+        "Lower data.folds, or add rows."
+    )
+    if target is None:
+        raise UserError(f"The data {fault}")
+    first_row = rows[(strata == rare).argmax()]
+    [(piece, wanted)] = job.marked_pieces(np.arange(len(job.roles)) == first_row)
+    place = _places(piece, wanted, [])["place"][0]
+    raise UserError(
+        f"{place}: the class {target.classes[rare]!r} of {target.name} {fault} "
+        "data.transform can merge rare classes."
+    )

@@ -13,7 +13,7 @@ from orchestrator.config.data import DataSettings
 from orchestrator.data.build.job import TRAIN, VALIDATION
 from orchestrator.data.build.split import hold_out
 from orchestrator.data.cache.arrays import ArrayRows, mixed
-from orchestrator.data.columns.labels import ClassTarget
+from orchestrator.data.columns.class_target import ClassTarget
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import SPLITS, Batch, Rows
 from orchestrator.data.read.sources.function import items_table
@@ -22,6 +22,15 @@ from orchestrator.data.read.tables.pieces import Chunk, Origin
 from orchestrator.errors import UserError
 
 SAMPLE_ROWS = 1000
+_RETURN_SPLITS = 'Return {"train": ..., "validation": ..., "test": ...} from data.source instead.'
+_YIELD_ROWS = "Have data.source yield its rows, or return them as a table."
+_REFUSED = {
+    "group": _RETURN_SPLITS,
+    "validation_path": _RETURN_SPLITS,
+    "test_path": _RETURN_SPLITS,
+    "folds": _YIELD_ROWS,
+    "split_by": _YIELD_ROWS,
+}
 # A user's object need not be safe to read from several threads.
 _reading = threading.Lock()
 
@@ -43,13 +52,15 @@ class Selection:
     def varies(self, sample: list[Any], name: str) -> bool:
         """Whether the first items of the sample come out differently when they are read again."""
         count = int(np.clip(SAMPLE_ROWS - len(sample), 4, 64))
-        reads = sample[:count], self.items(self._sample_rows()[:count])
-        first, second = (hashes_of(items_table(items, name)) for items in reads)
+        first = hashes_of(items_table(sample[:count], name))
+        second = hashes_of(items_table(self.items(self._sample_rows()[:count]), name))
         return not np.array_equal(first, second)
 
     def _sample_rows(self) -> np.ndarray:
         count = len(self.index)
-        return np.arange(count) if count <= SAMPLE_ROWS else np.unique(mixed(np.arange(SAMPLE_ROWS)) % count)
+        if count <= SAMPLE_ROWS:
+            return np.arange(count)
+        return np.unique(mixed(np.arange(SAMPLE_ROWS)) % count)
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,9 @@ class IndexedRows:
         return self._encoded(rows).lengths(field, np.arange(rows.size).reshape(rows.shape))
 
     def _encoded(self, rows: np.ndarray) -> Rows:
-        rows = rows.ravel() if rows.size else np.zeros(1, np.int64)
+        rows = rows.ravel()
+        if not rows.size:
+            rows = np.zeros(1, np.int64)
         table = items_table(self.selection.items(rows), self.name)
         chunk = Chunk(table, Origin(self.name, "index"), pa.array(self.selection.index[rows]))
         encoded = self.preprocessor.encode_chunk(self.preprocessor.transformed(chunk), with_target=True)
@@ -87,19 +100,13 @@ class IndexedRows:
 
 
 def select(sources: Mapping[str, Any], settings: DataSettings) -> dict[str, Selection]:
-    """Each split's items. Reading every label is what such a source avoids, so nothing is stratified."""
-    for key in ("group", "validation_path", "test_path"):
+    """Choose each split's items.
+
+    Reading every label is what such a source avoids, so nothing is stratified.
+    """
+    for key, fix in _REFUSED.items():
         if getattr(settings, key):
-            raise UserError(
-                f"data.{key} cannot be used with a source that is read as needed.\n"
-                'Return {"train": ..., "validation": ..., "test": ...} from data.source instead.'
-            )
-    for key in ("folds", "split_by"):
-        if getattr(settings, key):
-            raise UserError(
-                f"data.{key} cannot be used with a source that is read as needed.\n"
-                "Have data.source yield its rows, or return them as a table."
-            )
+            raise UserError(f"data.{key} cannot be used with a source that is read as needed.\n{fix}")
     chosen = {
         split: Selection(rows, np.arange(min(len(rows), settings.limit or len(rows))))
         for split, rows in sources.items()
@@ -116,7 +123,8 @@ def select(sources: Mapping[str, Any], settings: DataSettings) -> dict[str, Sele
 
 def with_all_classes(preprocessor: Preprocessor, source: Any) -> Preprocessor:
     """Add the classes that the sample lacks. Whole-number labels index a list `classes` of names."""
-    target, listed = preprocessor.target_column, getattr(source, "classes", None)
+    target = preprocessor.target_column
+    listed = getattr(source, "classes", None)
     if not isinstance(target, ClassTarget) or listed is None:
         return preprocessor
     labels = [str(label) for label in listed]

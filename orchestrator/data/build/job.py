@@ -18,7 +18,6 @@ import pyarrow as pa
 
 from orchestrator.config.data import DataSettings
 from orchestrator.config.user_code import code_root, user_modules, user_root
-from orchestrator.data.cache.arrays import offsets_of
 from orchestrator.data.progress import ProgressBar
 from orchestrator.data.read.sources.watch import Seen
 from orchestrator.data.read.tables.pieces import BadRow, Chunk, CountedPiece, Findings, ReadOptions
@@ -36,7 +35,10 @@ MOST_BYTES_IN_FLIGHT = 160_000_000
 
 
 class Workers(ExitStack):
-    """`count` of 1 stays in this process, and more always uses Ray, as a cluster's `address` does."""
+    """The processes that run a build's passes.
+
+    `count` of 1 stays in this process, and more always uses Ray, as a cluster's `address` does.
+    """
 
     def __init__(self, count: int | None, address: str | None, user_code: Sequence[str]) -> None:
         super().__init__()
@@ -64,7 +66,7 @@ class Workers(ExitStack):
             self._is_on_ray = self._ray is not None
 
     def start_during(self, work: Callable[[], Result]) -> Result:
-        """`work` goes on in this process while Ray starts, unless it turns out long enough to wait for it."""
+        """Run `work` in this process while Ray starts, unless it turns out long enough to wait for Ray."""
         with ThreadPoolExecutor(1) as pool:
             try:
                 # Ray is started by this thread, because its processes end with the thread that made them.
@@ -86,7 +88,9 @@ class Workers(ExitStack):
             # Other nodes of a Slurm job may not see the data: it is often copied to this one's disk.
             connection = connect(self._address, cores=self._count, modules=modules, stays_here=True)
             self._ray = self.enter_context(connection)
-            options = {"num_cpus": 1} if self._address else ray_job.task_options(self._ray, self._count)
+            options: dict[str, Any] = {"num_cpus": 1}
+            if not self._address:
+                options = ray_job.task_options(self._ray, self._count)
             self._task = self._ray.remote(**options)(_call)
             for _ in range(self._count):
                 self._task.remote(_import_passes, (), None)
@@ -98,26 +102,27 @@ class Workers(ExitStack):
         expected: int,
         bytes_each: int = 1,
     ) -> Iterator[Result]:
-        """Results in the order of the calls, of which there are about `expected`."""
+        """Yield the results in the order of the calls, of which there are about `expected`."""
         calls = map(self._unless_abandoned, calls)
         # Our own work is all CPU, and a busy machine has no cores to spare. The user's may wait on others.
         clock = time.monotonic if self._user_code else time.thread_time
         times: list[float] = []
         while not self._is_on_ray:
             started = clock()
-            if (arguments := next(calls, None)) is None:
+            arguments = next(calls, None)
+            if arguments is None:
                 return
             result = function(*arguments)
             times.append(clock() - started)
             yield result
             # The first call also pays for imports, so it counts only for what no import takes.
-            each = statistics.fmean(times[1:]) if len(times) > 1 else times[0] - SECONDS_OF_IMPORTS
+            each = statistics.fmean(times[1:] or [times[0] - SECONDS_OF_IMPORTS])
             if each * (expected - len(times)) > SECONDS_WORTH_RAY:
                 self.start()
         yield from self._map_on_ray(function, calls, MOST_BYTES_IN_FLIGHT // bytes_each)
 
     def _unless_abandoned(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Ctrl-C reaches only the main thread."""
+        """Stop the passes in another thread too, since Ctrl-C reaches only the main one."""
         if self._is_abandoned:
             raise KeyboardInterrupt
         return arguments
@@ -137,8 +142,9 @@ class Workers(ExitStack):
             while pending:
                 yield self._result(pending.popleft())
         finally:
-            for task in pending if self._ray.is_initialized() else ():
-                self._ray.cancel(task)
+            if self._ray.is_initialized():
+                for task in pending:
+                    self._ray.cancel(task)
 
     def _result(self, task: Any) -> Any:
         try:
@@ -150,7 +156,7 @@ class Workers(ExitStack):
 
 
 def _import_passes() -> None:
-    """Gets a worker ready while the driver is still busy. Arrow imports pandas on its first array."""
+    """Get a worker ready while the driver is still busy. Arrow imports pandas on its first array."""
     importlib.import_module("orchestrator.data.build.passes")
     pa.array([])
 
@@ -162,8 +168,11 @@ def _call(function: Callable[..., Result], arguments: tuple[Any, ...], root: Pat
 
 
 @dataclass
-class Job:
-    """`roles` has one entry for each row of the pieces: its split, or why it is in none."""
+class BuildJob:
+    """The state of one build.
+
+    `roles` has one entry for each row of the pieces: its split, or why it is in none.
+    """
 
     settings: DataSettings
     folder: Path
@@ -194,19 +203,34 @@ class Job:
     def bad_rows_file(self) -> Path:
         return self.work / "set-aside"
 
-    def pieces_with_roles(self) -> list[tuple[CountedPiece, np.ndarray]]:
-        starts = offsets_of(np.array([piece.rows for piece in self.pieces]))[1:-1]
-        return list(zip(self.pieces, np.split(self.roles, starts), strict=True))
+    def pieces_with(self, values: np.ndarray) -> list[tuple[CountedPiece, np.ndarray]]:
+        """Pair each piece with its stretch of `values`, which has an entry for each row."""
+        starts = np.cumsum([piece.rows for piece in self.pieces])[:-1]
+        return list(zip(self.pieces, np.split(values, starts), strict=True))
+
+    def marked_pieces(self, marks: np.ndarray) -> list[tuple[CountedPiece, np.ndarray]]:
+        """Return the pieces that hold a marked row, each with its stretch of the marks."""
+        return [(piece, rows) for piece, rows in self.pieces_with(marks) if rows.any()]
+
+    def run_on_rows(
+        self, title: str, function: Callable[..., Result], marks: np.ndarray, *arguments: Any
+    ) -> Iterator[Result]:
+        """Run `function(piece, its marks, *arguments)` on each piece that holds a marked row."""
+        return self.run(title, function, [(*marked, *arguments) for marked in self.marked_pieces(marks)])
+
+    def require_training_rows(self, roles: np.ndarray) -> None:
+        if not (roles == TRAIN).any():
+            raise UserError(f"No row is left to train on. {self.first_bad_row}")
 
     def set_pieces(self, pieces: Sequence[CountedPiece], roles: Sequence[int]) -> None:
-        """All rows of a piece start with its role. Empty pieces are left out."""
+        """Give all rows of each piece its role. Empty pieces are left out."""
         self.pieces = [piece for piece in pieces if piece.rows]
         self.roles = np.repeat(np.array(roles, np.uint8), [piece.rows for piece in pieces])
 
     def run(
         self, title: str, function: Callable[..., Result], calls: Sequence[tuple[Any, ...]]
     ) -> Iterator[Result]:
-        """Each call starts with its piece."""
+        """Run one pass under a progress bar. The arguments of each call start with its piece."""
         with ProgressBar(title, sum(call[0].rows for call in calls)) as progress:
             for call, result in zip(calls, self.workers.map(function, calls, len(calls)), strict=True):
                 progress.advance(call[0].rows)
@@ -227,10 +251,28 @@ class Job:
 
 
 def with_rows(chunks: Iterable[Chunk], values: np.ndarray) -> Iterator[tuple[Chunk, np.ndarray]]:
-    """Each chunk with its stretch of `values`. Reading stops where they end."""
+    """Pair each chunk with its stretch of `values`. Reading stops where they end."""
     start = 0
     for chunk in chunks:
         yield chunk, values[start : start + len(chunk)]
         start += len(chunk)
         if start >= len(values):
             return
+
+
+def marked_chunks(piece: CountedPiece, marks: np.ndarray, columns: Sequence[str]) -> Iterator[Chunk]:
+    """Read these columns of the marked rows."""
+    for chunk, rows in with_rows(piece.chunks(columns), marks):
+        if rows.any():
+            yield chunk.where(rows)
+
+
+def bad_rows(piece: CountedPiece, reasons: dict[int, str]) -> list[BadRow]:
+    """Read the rows that have a reason again with every column, so that they are set aside whole."""
+    if not reasons:
+        return []
+    found = []
+    for chunk, numbers in with_rows(piece.chunks(), np.arange(piece.rows)):
+        for row in np.flatnonzero(np.isin(numbers, list(reasons))).tolist():
+            found.append(chunk.bad_row(row, reasons[numbers[row]]))
+    return found

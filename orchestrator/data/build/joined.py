@@ -14,22 +14,27 @@ from orchestrator.data.dataset import array_files
 from orchestrator.data.fields import Field
 from orchestrator.files import sync_folder, write_atomically
 
-RECEIPT, ROLES, HASHES = "receipt.json", "roles", "hashes"
+RECEIPT = "receipt.json"
+ROLES = "roles"
+HASHES = "hashes"
 # A piece is removed once its copy is safe on the disk, so the disk holds about this much twice.
 MOST_UNSAVED_BYTES = 64_000_000
 _STATE = "state.json"
 
 
 class JoinedPieces:
-    """Continues from what an earlier build has saved in `folder`. `count` pieces are in it."""
+    """The arrays of the first `count` pieces. They go on from what an earlier build has saved in `folder`."""
 
     def __init__(self, folder: Path, fields: Mapping[str, Field]) -> None:
         self.folder = folder
-        pairs = [array_files(folder, position) for position in range(len(fields))]
-        self._values = [values.name for values, _ in pairs]
-        self._offsets = [
-            pair[1].name for pair, field in zip(pairs, fields.values(), strict=True) if field.ragged
-        ]
+        self._values = []
+        self._offsets = []
+        for position, field in enumerate(fields.values()):
+            values, offsets = array_files(folder, position)
+            self._values.append(values.name)
+            if field.ragged:
+                self._offsets.append(offsets.name)
+        self._copied = [*self._values, ROLES, HASHES, RECEIPT]
         self._unsaved: list[Path] = []
         self._unsaved_bytes = 0
         folder.mkdir(exist_ok=True)
@@ -39,7 +44,7 @@ class JoinedPieces:
                 file.truncate(size)
 
     def append(self, piece: Path) -> None:
-        for name in (*self._values, ROLES, HASHES, RECEIPT):
+        for name in self._copied:
             with (piece / name).open("rb") as source, (self.folder / name).open("ab") as file:
                 shutil.copyfileobj(source, file, 1 << 20)
                 self._unsaved_bytes += source.tell()
@@ -59,7 +64,7 @@ class JoinedPieces:
 
     def move_to(self, store: Path) -> None:
         (self.folder / _STATE).unlink(missing_ok=True)
-        for name in (*self._values, *self._offsets):
+        for name in self._values + self._offsets:
             _synced_size(self.folder / name)
             (self.folder / name).replace(store / name)
 
@@ -72,16 +77,16 @@ class JoinedPieces:
         (self.folder / _STATE).unlink(missing_ok=True)
         for name in self._offsets:
             (self.folder / name).write_bytes(bytes(8))
-        return 0, dict.fromkeys([*self._values, ROLES, HASHES, RECEIPT], 0)
+        return 0, dict.fromkeys(self._copied, 0)
 
     def _save(self) -> None:
-        names = (*self._values, *self._offsets, ROLES, HASHES, RECEIPT)
-        sizes = {name: _synced_size(self.folder / name) for name in names}
+        sizes = {name: _synced_size(self.folder / name) for name in self._copied + self._offsets}
         write_atomically(self.folder / _STATE, json.dumps([self.count, sizes]))
         sync_folder(self.folder)
         for piece in self._unsaved:
             shutil.rmtree(piece, ignore_errors=True)
-        self._unsaved, self._unsaved_bytes = [], 0
+        self._unsaved = []
+        self._unsaved_bytes = 0
 
 
 def _synced_size(path: Path) -> int:

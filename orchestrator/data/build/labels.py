@@ -10,8 +10,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow.compute as pc
 
-from orchestrator.data.build.job import TEST, TRAIN, Job
-from orchestrator.data.columns.labels import ClassTarget, counted
+from orchestrator.data.build.job import TEST, TRAIN, BuildJob
+from orchestrator.data.columns.class_target import ClassTarget
+from orchestrator.data.columns.labels import counted
 from orchestrator.data.fields import SPLITS
 from orchestrator.data.read.tables import names
 from orchestrator.data.read.tables.arrays import trimmed
@@ -28,36 +29,40 @@ _NO_NUMBER = re.compile(r"(?i)|-1(\.0*)?|[?-]|n/?a|nan|none|null")
 _MOST_NUMBERED_CLASSES = 10  # more of them are likely a quantity
 
 
-def drop_unlabelled_test(job: Job, targets: Sequence[str]) -> None:
+def drop_unlabelled_test(job: BuildJob, targets: Sequence[str]) -> None:
     """Leave out each test file that lacks the target, or has one placeholder for it in every row."""
-    pieces = [(piece, int(roles[0])) for piece, roles in job.pieces_with_roles()]
+    training = [piece for piece, _ in job.marked_pieces(job.roles == TRAIN)]
     files: dict[Origin, list[CountedPiece]] = {}
-    for piece, role in pieces:
-        if role == TEST:
-            files.setdefault(piece.origin, []).append(piece)
-    training = [piece for piece, role in pieces if role == TRAIN]
-    whys = {
-        origin: [_why_unlabelled(job, own, training, name) for name in targets]
-        for origin, own in files.items()
-    }
-    unlabelled = {origin: why[0] for origin, why in whys.items() if all(why)}
-    for origin, why in unlabelled.items():
+    for piece, _ in job.marked_pieces(job.roles == TEST):
+        files.setdefault(piece.origin, []).append(piece)
+    unlabelled = set()
+    for origin, pieces in files.items():
+        whys = [_why_unlabelled(job, pieces, training, name) for name in targets]
+        if not all(whys):
+            continue
+        unlabelled.add(origin)
         job.findings.left_out.append(origin.file)
-        job.rows_read -= sum(piece.rows for piece in files[origin])
-        remark = f"The test split in {origin.file} {why}, so it is not scored."
+        job.rows_read -= sum(piece.rows for piece in pieces)
+        remark = f"The test split in {origin.file} {whys[0]}, so it is not scored."
         if os.path.exists(origin.file):  # no command can name a member of an archive
             remark += f" To predict it: python -m orchestrator predict RUN {shlex.quote(origin.file)}"
         job.remarks.append(remark)
-    kept = [(piece, role) for piece, role in pieces if role != TEST or piece.origin not in unlabelled]
-    job.set_pieces([piece for piece, _ in kept], [role for _, role in kept])
+    kept = []
+    kept_roles = []
+    for piece, roles in job.pieces_with(job.roles):
+        if roles[0] != TEST or piece.origin not in unlabelled:
+            kept.append(piece)
+            kept_roles.append(roles[0])
+    job.set_pieces(kept, kept_roles)
 
 
 def _why_unlabelled(
-    job: Job, pieces: Sequence[CountedPiece], training: Sequence[CountedPiece], target: str
+    job: BuildJob, pieces: Sequence[CountedPiece], training: Sequence[CountedPiece], target: str
 ) -> str | None:
     if not any(names.find([target], piece.columns) for piece in pieces):
         return f"lacks the target {target}"
-    kind, found = job.settings.target_kind, set[str]()
+    kind = job.settings.target_kind
+    found = set[str]()
     placeholder = {"class": _PLACEHOLDER, "number": _NO_NUMBER}.get(kind, re.compile(""))
     for labels in _distinct(pieces, target):
         found |= labels
@@ -74,12 +79,16 @@ def _why_unlabelled(
 
 
 def _distinct(pieces: Iterable[CountedPiece], target: str) -> Iterator[set[str]]:
-    for chunk in (chunk for piece in pieces for chunk in piece.chunks([target])):
-        yield set(pc.unique(trimmed(chunk.column(target))).to_pylist())
+    for piece in pieces:
+        for chunk in piece.chunks([target]):
+            yield set(pc.unique(trimmed(chunk.column(target))).to_pylist())
 
 
-def with_class_names(job: Job, target: ClassTarget) -> ClassTarget:
-    """With the names that the files give for the target's numbers. -1 is Hugging Face's mark for no label."""
+def with_class_names(job: BuildJob, target: ClassTarget) -> ClassTarget:
+    """Give the target the names that the files have for its numbers.
+
+    -1 is Hugging Face's mark for no label.
+    """
     lists = {
         tuple(map(tidy, found)): piece.origin.file
         for piece in job.pieces
@@ -100,33 +109,34 @@ def with_class_names(job: Job, target: ClassTarget) -> ClassTarget:
 
 
 def without_stray_punctuation(
-    job: Job, target: ClassTarget, labels: list[str], codes: np.ndarray
+    job: BuildJob, target: ClassTarget, labels: list[str], codes: np.ndarray
 ) -> tuple[ClassTarget, list[str]]:
-    """Some test files end each line with a full stop. Such a label is the training label without it."""
-    if not any(label.endswith((".", ";")) for label in labels):
+    """Read a label as the training label that it is without its last mark.
+
+    Some test files end each line with a full stop.
+    """
+    with_mark = [label for label in labels if label.endswith((".", ";"))]
+    if not with_mark:
         return target, labels
     trained = {target.identity(label): label for label in counted(labels, codes[job.roles == TRAIN])}
-    same = {
-        label: trained[bare]
-        for label in labels
-        if label.endswith((".", ";"))
-        and target.identity(label) not in trained
-        and (bare := target.identity(label[:-1])) in trained
-    }
+    same = {}
+    aliases = dict(target.aliases)
+    for label in with_mark:
+        bare = target.identity(label[:-1])
+        if target.identity(label) not in trained and bare in trained:
+            same[label] = aliases[target.identity(label)] = trained[bare]
     if same:
         pairs = listed([f"{label!r} as {known!r}" for label, known in same.items()], 5)
         job.remarks.append(f"Labels that end in a mark only outside the training rows lose it: {pairs}.")
-    aliases = {**target.aliases, **{target.identity(label): known for label, known in same.items()}}
     return replace(target, aliases=aliases), [same.get(label, label) for label in labels]
 
 
-def require_learnable(job: Job, target: ClassTarget, counts: Mapping[str, Counter[str]]) -> None:
-    """`counts` has the rows of each label in each split.
+def require_learnable(job: BuildJob, target: ClassTarget, counts: Mapping[str, Counter[str]]) -> None:
+    """Check the labels, of which `counts` has the rows in each split.
 
     Raises:
         UserError: For one class, and for a split whose labels are mostly not those of the training rows.
     """
-    settings = job.settings
     trained = [group[0] for group in target.merged(counts["train"])]
     require_two_classes(target.name, trained)
     known = set(map(target.identity, trained))
@@ -135,16 +145,11 @@ def require_learnable(job: Job, target: ClassTarget, counts: Mapping[str, Counte
             {label: rows for label, rows in counts[split].items() if target.identity(label) not in known}
         )
         if unknown.total() > counts[split].total() / 2:
-            theirs, ours = (
-                listed(list(map(repr, labels)), 5)
-                for labels in ([label for label, _ in unknown.most_common()], trained)
-            )
-            is_drawn = split == "validation" and (job.drew_validation or settings.folds or settings.split_by)
-            fix = (
-                "Choose the validation rows otherwise"
-                if is_drawn
-                else "Spell the labels alike, in the files or with data.transform"
-            )
+            theirs = listed([repr(label) for label, _ in unknown.most_common()], 5)
+            ours = listed(list(map(repr, trained)), 5)
+            fix = "Spell the labels alike, in the files or with data.transform"
+            if split == "validation" and (job.drew_validation or job.settings.split_by):
+                fix = "Choose the validation rows otherwise"
             if len(trained) > _MOST_NUMBERED_CLASSES and all(label[-1:].isdigit() for label in trained):
                 fix += (
                     f".\nIf {target.name} is a quantity, use +experiment=regression, or for two texts "

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from orchestrator.data.build.folds import pieces_with_rows
-from orchestrator.data.build.job import Job, with_rows
+from orchestrator.data.build.job import TRAIN, BuildJob, bad_rows
 from orchestrator.data.build.plan import column_names, survey
 from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.numeric import Parsed
@@ -12,21 +11,23 @@ from orchestrator.data.read.tables.pieces import BadRow, CountedPiece
 from orchestrator.errors import UserError
 
 
-def latest_rows(job: Job, training: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The `training` rows with the highest `data.split_by`, and those that were rejected for having none.
+def latest_rows(job: BuildJob) -> tuple[np.ndarray, np.ndarray]:
+    """Return the training rows with the highest `data.split_by`, and those that were rejected for having
+    none.
 
     Raises:
         UserError: For a column that has no order or only one value, and for a training row without a value.
     """
-    settings, column = job.settings, _ordered_column(job)
-    calls = [(piece, column, rows) for piece, rows in pieces_with_rows(job, training)]
+    column = _ordered_column(job)
+    training = job.roles == TRAIN
     parts = []
-    for values, rejected in job.run(f"Reading {column.name}", _values, calls):
+    for values, rejected in job.run_on_rows(f"Reading {column.name}", _values, training, column):
         job.reject(rejected)
         parts.append(values)
-    rows, values = np.flatnonzero(training), np.concatenate(parts)
+    rows = np.flatnonzero(training)
+    values = np.concatenate(parts)
     known = ~np.isnan(values)
-    held = latest(values[known], settings.validation_fraction)
+    held = latest(values[known], job.settings.validation_fraction)
     if not held.any():
         raise UserError(f"Every training row has the same {column.name}.\nChoose another data.split_by.")
     job.remarks.append(f"Validation has the rows with the latest {column.name}: {held.mean():.0%} of them.")
@@ -34,7 +35,9 @@ def latest_rows(job: Job, training: np.ndarray) -> tuple[np.ndarray, np.ndarray]
 
 
 def latest(values: np.ndarray, fraction: float) -> np.ndarray:
-    """The highest values, as near to the fraction as is possible without parting equal ones or taking all."""
+    """Mark the highest values, as near to the fraction as is possible without parting equal ones or taking
+    all.
+    """
     distinct, counts = np.unique(values, return_counts=True)
     if len(distinct) < 2:
         return np.zeros(len(values), bool)
@@ -42,7 +45,7 @@ def latest(values: np.ndarray, fraction: float) -> np.ndarray:
     return values > distinct[np.abs(later - fraction * len(values)).argmin()]
 
 
-def _ordered_column(job: Job) -> Parsed:
+def _ordered_column(job: BuildJob) -> Parsed:
     settings = job.settings
     (name,) = names.require([settings.split_by or ""], column_names(job), job.pieces[0].origin.file).values()
     planner = Planner(survey(job, [name]), settings)
@@ -60,14 +63,10 @@ def _ordered_column(job: Job) -> Parsed:
     return column
 
 
-def _values(piece: CountedPiece, column: Parsed, training: np.ndarray) -> tuple[np.ndarray, list[BadRow]]:
-    """Of the training rows. A date's first number is its moment."""
-    values = np.concatenate(
-        [column.read(chunk.column(column.name)).fixed[:, 0] for chunk in piece.chunks([column.name])]
-    )
-    unusable, rejected = training & np.isnan(values), []
+def _values(piece: CountedPiece, training: np.ndarray, column: Parsed) -> tuple[np.ndarray, list[BadRow]]:
+    """Read the training rows' values. A date's first number is its moment."""
+    parts = [column.read(column.cells(chunk)).fixed[:, 0] for chunk in piece.chunks([column.name])]
+    values = np.concatenate(parts)
+    unusable = np.flatnonzero(training & np.isnan(values)).tolist()
     reason = f"{column.name} is no {column.kind}, which data.split_by needs"
-    # Read again with every column, so that a row is set aside whole.
-    for chunk, rows in with_rows(piece.chunks(), unusable) if unusable.any() else ():
-        rejected += [chunk.bad_row(row, reason) for row in np.flatnonzero(rows).tolist()]
-    return values[training], rejected
+    return values[training], bad_rows(piece, dict.fromkeys(unusable, reason))

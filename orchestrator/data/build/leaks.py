@@ -12,13 +12,16 @@ from orchestrator.data.dataset import mapped_arrays
 from orchestrator.data.fields import TARGET
 from orchestrator.terminal import listed
 
-_SAMPLE_ROWS, _LEAST_ROWS, _SAMPLE_IMAGES = 2000, 30, 64
+_SAMPLE_ROWS = 2000
+_LEAST_ROWS = 30
+_SAMPLE_IMAGES = 64
 _DARKEST_WHITE = 20
 
 
 def row_warnings(folder: Path, preprocessor: Preprocessor) -> Iterator[str]:
-    """`folder` holds the arrays of a store."""
-    arrays, training = mapped_arrays(folder, preprocessor), map_array(folder / "train.rows", "int64")
+    """Yield the warnings about the store in `folder`."""
+    arrays = mapped_arrays(folder, preprocessor)
+    training = map_array(folder / "train.rows", "int64")
     # In no order, so that in a file sorted by label equal values do not stand beside equal labels.
     rows = training[
         np.random.default_rng(0).choice(len(training), min(len(training), _SAMPLE_ROWS), replace=False)
@@ -31,22 +34,24 @@ def row_warnings(folder: Path, preprocessor: Preprocessor) -> Iterator[str]:
         )
     if TARGET not in sample or sample[TARGET].ndim > 1 or len(rows) < _LEAST_ROWS:
         return
-    target, are_classes = sample[TARGET][rows], bool(preprocessor.classes)
+    target = sample[TARGET][rows]
+    are_classes = bool(preprocessor.classes)
     taken = {key: sample[key][rows] for key in ("numbers", "categories") if key in sample}
-    starts, leaks = Counter[str](), []
+    starts = Counter[str]()
+    leaks = []
     for column in preprocessor.columns:
-        if (key := column.field().kind) in taken:
+        key = column.field().kind
+        if key in taken:
             values = taken[key][:, starts[key]]
             starts[key] += column.field().shape[0] or 0
-            has_order = key == "numbers"
-            if column.kind != "vector" and (
-                _decides(values, target) or (has_order and _sorts(values, target, are_classes))
-            ):
+            if column.kind == "vector":
+                continue
+            if _decides(values, target) or (key == "numbers" and _sorts(values, target, are_classes)):
                 leaks.append(column.name)
     if leaks:
+        which = f"Each of {listed(leaks, 5)}" if leaks[1:] else leaks[0]
         yield (
-            f"{'Each of ' * (len(leaks) > 1)}{listed(leaks, 5)} alone gives the target "
-            f"{preprocessor.target} away. "
+            f"{which} alone gives the target {preprocessor.target} away. "
             f"If it is not known when you predict, leave it out with 'data.kinds=[{leaks[0]}:ignore]'."
         )
 
@@ -62,15 +67,11 @@ def _decides(values: np.ndarray, target: np.ndarray) -> bool:
 
 def _sorts(values: np.ndarray, target: np.ndarray, are_classes: bool) -> bool:
     """Whether the rows, put in the order of the values, are in the order of their classes or targets."""
-    ordered = target[np.argsort(values, kind="stable")]
+    steps = np.diff(target[np.argsort(values, kind="stable")])
+    changes = np.count_nonzero(steps)
     if are_classes:
-        borders, by_chance = len(np.unique(target)) - 1, np.count_nonzero(np.diff(target))
-        return bool(
-            by_chance >= max(10, 5 * borders)
-            and np.count_nonzero(np.diff(ordered)) <= borders + by_chance / 100
-        )
-    steps = np.diff(ordered)
-    return bool(
-        np.count_nonzero(steps) >= 10
-        and min((steps > 0).sum(), (steps < 0).sum()) <= np.count_nonzero(steps) / 100
-    )
+        borders = len(np.unique(target)) - 1
+        by_chance = np.count_nonzero(np.diff(target))
+        return bool(by_chance >= max(10, 5 * borders) and changes <= borders + by_chance / 100)
+    turns = min((steps > 0).sum(), (steps < 0).sum())
+    return bool(changes >= 10 and turns <= changes / 100)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from orchestrator.data.build.job import TEST, Job, with_rows
+from orchestrator.data.build.job import TEST, BuildJob, marked_chunks
 from orchestrator.data.cache import cache
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.images import paths_in
@@ -26,7 +26,10 @@ _FILE = "linked-images.json"
 
 @dataclass(frozen=True)
 class LinkedImages:
-    """`paths` are as the cells spell them, so that a project may move."""
+    """The image files that a store's rows name.
+
+    `paths` are as the cells spell them, so that a project may move.
+    """
 
     paths: list[str]
     digest: str
@@ -54,7 +57,7 @@ def images_changed(store: Path) -> bool:
 
 
 def refuse_if_all_are_gone(store: Path) -> None:
-    """An unmounted disk or another working folder must not cost the store, which others may be using."""
+    """Keep an unmounted disk or another working folder from costing the store, which others may be using."""
     images = _linked_by(store)
     if images and images.paths and not any(os.path.isfile(local_path(path)) for path in images.paths):
         raise UserError(
@@ -70,25 +73,29 @@ def _linked_by(store: Path) -> LinkedImages | None:
         return None  # the store links none, or is damaged
 
 
-def link_images(job: Job, columns: Sequence[Column], fingerprinted: Sequence[File]) -> LinkedImages | None:
+def link_images(
+    job: BuildJob, columns: Sequence[Column], fingerprinted: Sequence[File]
+) -> LinkedImages | None:
     names = [column.name for column in columns if column.names_files]
     if not names:
         return None
-    calls = [(piece, names, roles <= TEST) for piece, roles in job.pieces_with_roles()]
     # The fingerprint already covers an image folder, and an archive that was unpacked here.
-    covered, unpacked = {str(file.path) for file in fingerprinted}, f"{job.work}{os.sep}"
-    paths = {
-        path.removeprefix(os.getcwd() + os.sep): None
-        for part in job.run("Listing the images", _paths, calls)
-        for path in part
-        if (local := local_path(path)) not in covered and not local.startswith(unpacked)
-    }
-    return LinkedImages.of(list(paths), job.folder.parent) if paths else None
+    covered = {str(file.path) for file in fingerprinted}
+    unpacked = f"{job.work}{os.sep}"
+    paths: dict[str, None] = {}
+    for part in job.run_on_rows("Listing the images", _paths, job.roles <= TEST, names):
+        for path in part:
+            local = local_path(path)
+            if local not in covered and not local.startswith(unpacked):
+                paths[path.removeprefix(os.getcwd() + os.sep)] = None
+    if not paths:
+        return None
+    return LinkedImages.of(list(paths), job.folder.parent)
 
 
-def _paths(piece: CountedPiece, names: Sequence[str], used: np.ndarray) -> list[str]:
+def _paths(piece: CountedPiece, used: np.ndarray, names: Sequence[str]) -> list[str]:
     paths = []
-    for chunk, rows in with_rows(piece.chunks(names), used):
+    for chunk in marked_chunks(piece, used, names):
         for name in names:
-            paths += paths_in(located(chunk.where(rows), name))
+            paths += paths_in(located(chunk, name))
     return paths

@@ -14,10 +14,10 @@ import pyarrow as pa
 from orchestrator.config.data import DataSettings
 from orchestrator.data.build.encoder_inputs import for_encoder, tokens_in_training
 from orchestrator.data.build.fit import fit_columns, with_labels
-from orchestrator.data.build.job import BEYOND_LIMIT, Job, Workers
+from orchestrator.data.build.job import BEYOND_LIMIT, BuildJob, Workers
 from orchestrator.data.build.leaks import row_warnings
 from orchestrator.data.build.linked_images import link_images
-from orchestrator.data.build.plan import plan_columns
+from orchestrator.data.build.plan import ColumnPlan, plan_columns
 from orchestrator.data.build.read import read_pieces, run_transform
 from orchestrator.data.build.split import split_rows
 from orchestrator.data.build.wide import join_wide_pieces
@@ -25,7 +25,7 @@ from orchestrator.data.build.write import write_store
 from orchestrator.data.cache import cache
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.target import Target
-from orchestrator.data.columns.text import TextColumn, Tokenizer
+from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer
 from orchestrator.data.dataset import SET_ASIDE_FILE, Report, rows_digest
 from orchestrator.data.presets.preset import Preset
 from orchestrator.data.read.sources.files import File
@@ -56,62 +56,71 @@ class Order:
 
 
 def build(order: Order, workers: Workers, own: Parts | None = None, call: SourceCall | None = None) -> None:
-    """`own` are the rows of the user's function, and come from `call` unless they are only a sample."""
+    """Build the store.
+
+    `own` are the rows of the user's function, and come from `call` unless they are only a sample.
+    """
     settings = order.source.settings
-    job = Job(settings, order.folder, workers, _read_options(settings, order.given))
+    job = BuildJob(settings, order.folder, workers, _read_options(settings, order.given))
     try:
         _run_passes(job, order, own, call)
     except (UnicodeDecodeError, pa.ArrowInvalid):
-        for chunk in (chunk for piece in job.pieces for chunk in piece.chunks()):
-            chunk.require_utf8()
+        for piece in job.pieces:
+            for chunk in piece.chunks():
+                chunk.require_utf8()
         raise
 
 
-def _run_passes(job: Job, order: Order, own: Parts | None, call: SourceCall | None) -> None:
-    source, given, settings = order.source, order.given, job.settings
+def _run_passes(job: BuildJob, order: Order, own: Parts | None, call: SourceCall | None) -> None:
+    source = order.source
+    given = order.given
+    settings = job.settings
     # A second call of the user's function may give other rows than those of a build that was killed.
     _clear(job, keep_pieces=own is None)
-    vocabulary = given.tokenizer if given else None
-    if vocabulary is None and not order.preset and (model_file := settings.tokenizer_file()):
-        vocabulary = Tokenizer.read(model_file)
+    vocabulary = _given_vocabulary(order)
+
     parts = source.parts(job.options, job.work / "scratch", job.findings, own)
     read_pieces(job, parts, sum(size for size, _, _ in source.states), stage_all=own is not None)
-    fingerprint = source.fingerprint if own is None else _staged_fingerprint(job)
-    transform = run_transform(job, settings.transform) if settings.transform else None
+    if own is None:
+        fingerprint = source.fingerprint
+        fingerprinted = source.all_files
+    else:
+        fingerprint = _staged_fingerprint(job)
+        fingerprinted = []
+    transform = None
+    if settings.transform:
+        transform = run_transform(job, settings.transform)
     join_wide_pieces(job)
-    plan, preset = plan_columns(job, given), order.preset
+
+    plan = plan_columns(job, given)
+    preset = order.preset
     if preset:
         plan, preset = for_encoder(plan, preset, settings)
         vocabulary = preset.tokenizer
     is_sample = own is not None and call is None
-    split = partial(split_rows, job, plan.target, plan.group, given, is_sample=is_sample)
-    texts = {column.name for column in (*plan.inputs, plan.target) if isinstance(column, TextColumn)}
-    target = job.workers.start_during(split) if len(job.roles) * len(texts) >= TEXTS_WORTH_RAY else split()
-    target = with_labels(job, target) if isinstance(target, Target) else target
+    target = _split(job, plan, given, is_sample)
     columns = [*plan.inputs, *filter(None, [target, plan.weight])]
-    images = link_images(job, columns, source.all_files if own is None else [])
+    images = link_images(job, columns, fingerprinted)
     if images:
         fingerprint = digest_of([fingerprint, images.digest])
-    job.remarks.extend(call.remarks() if call else [])
     own_code = _own_code(job, source, call)
-    without_side_files = fingerprint
-    if settings.transform:
-        # The step's output is not hashed, so what it reads has to tell one run's data from another's.
-        files = own_code.files[settings.transform]
-        if files.paths or files.named or order.recipe["reads"]:
-            fingerprint = digest_of([fingerprint, files.digest, order.recipe["reads"]])
-    columns = fit_columns(job, columns, plan, vocabulary)
-    weight = columns.pop() if plan.weight else None
-    target = columns.pop() if target else None
-    target = target.aligned_with(columns) if isinstance(target, Target) else target
+    fingerprints = [fingerprint, _with_side_files(fingerprint, order, own_code)]
+
+    fitted: list[Any] = fit_columns(job, columns, plan.inherited, vocabulary)
+    weight = fitted.pop() if plan.weight else None
+    if target:
+        target = fitted.pop().aligned_with(fitted)
     options = replace(job.options, guesses=job.findings.guesses)
     skips = settings.on_bad_row == "skip"
-    preprocessor = Preprocessor(columns, target, options, transform, skips, weight, preset)
-    validation = write_store(job, preprocessor, fingerprint)
+    preprocessor = Preprocessor(fitted, target, options, transform, skips, weight, preset)
+
+    validation = write_store(job, preprocessor, fingerprints[-1])
     if preset and preset.tokenizer and (given or not is_sample):
-        # An earlier run's weights have a row for each of its own tokens.
-        earlier = given.preset if given else None
-        tokens = earlier.trained_tokens if earlier else tokens_in_training(job.folder, preprocessor)
+        if given and given.preset:
+            # An earlier run's weights have a row for each of its own tokens.
+            tokens = given.preset.trained_tokens
+        else:
+            tokens = tokens_in_training(job.folder, preprocessor)
         preprocessor = replace(preprocessor, preset=replace(preset, trained_tokens=tokens))
     job.warnings.extend(row_warnings(job.folder, preprocessor))
     if file_states(source.all_files) != source.states or (images and images.have_changed(job.folder.parent)):
@@ -124,12 +133,48 @@ def _run_passes(job: Job, order: Order, own: Parts | None, call: SourceCall | No
         images.save(job.folder)
     if own_code.files:
         own_code.save(job.folder)
-    _finish(job, order, plan.ignored, [without_side_files, fingerprint], validation)
+    _finish(job, order, plan.ignored, fingerprints, validation)
 
 
-def _own_code(job: Job, source: Source, call: SourceCall | None) -> OwnCode:
-    rows, is_random = (call.digest(), call.is_random()) if call else (None, False)
-    seen = {call.function: call.seen} if call else {}
+def _given_vocabulary(order: Order) -> AnyTokenizer | None:
+    if order.given and order.given.tokenizer:
+        return order.given.tokenizer
+    if not order.preset and (model_file := order.source.settings.tokenizer_file()):
+        return Tokenizer.read(model_file)
+    return None
+
+
+def _split(job: BuildJob, plan: ColumnPlan, given: Preprocessor | None, is_sample: bool) -> Target | None:
+    """Draw the splits, and return the target with its labels."""
+    split = partial(split_rows, job, plan, given, is_sample)
+    texts = {column.name for column in (*plan.inputs, plan.target) if isinstance(column, TextColumn)}
+    if len(job.roles) * len(texts) >= TEXTS_WORTH_RAY:
+        target = job.workers.start_during(split)
+    else:
+        target = split()
+    if target and target.counts_labels:
+        return with_labels(job, target)
+    return target
+
+
+def _with_side_files(fingerprint: str, order: Order, own_code: OwnCode) -> str:
+    """Add what the preparation step reads. Its output is not hashed, so only that tells data apart."""
+    if step := order.source.settings.transform:
+        files = own_code.files[step]
+        if files.paths or files.named or order.recipe["reads"]:
+            return digest_of([fingerprint, files.digest, order.recipe["reads"]])
+    return fingerprint
+
+
+def _own_code(job: BuildJob, source: Source, call: SourceCall | None) -> OwnCode:
+    rows = None
+    is_random = False
+    seen = {}
+    if call:
+        job.remarks.extend(call.remarks())
+        rows = call.digest()
+        is_random = call.is_random()
+        seen[call.function] = call.seen
     if step := job.settings.transform:
         seen[step] = job.seen_by_step
     files = {name: SideFiles.of(name, seen[name], source.all_files, job.folder.parent) for name in seen}
@@ -137,7 +182,10 @@ def _own_code(job: Job, source: Source, call: SourceCall | None) -> OwnCode:
 
 
 def _read_options(settings: DataSettings, given: Preprocessor | None) -> ReadOptions:
-    """An earlier run keeps the encodings that it guessed, and the structs that it took whole."""
+    """Choose how files are read.
+
+    An earlier run keeps the encodings that it guessed, and the structs that it took whole.
+    """
     earlier = given.reading if given else ReadOptions()
     has_struct_inputs = given is not None and earlier.keeps_structs and not given.transform
     return ReadOptions(
@@ -160,9 +208,12 @@ def _read_options(settings: DataSettings, given: Preprocessor | None) -> ReadOpt
 
 
 def _finish(
-    job: Job, order: Order, ignored: dict[str, str], fingerprints: list[str], validation: str
+    job: BuildJob, order: Order, ignored: dict[str, str], fingerprints: list[str], validation: str
 ) -> None:
-    """`fingerprints` are those of the files, without and with the side files of the preparation step."""
+    """Write the manifest.
+
+    `fingerprints` are those of the files, without and with the side files of the preparation step.
+    """
     if job.set_aside:
         job.bad_rows_file.replace(job.folder / SET_ASIDE_FILE)
     beyond_limit = int((job.roles == BEYOND_LIMIT).sum())
@@ -171,7 +222,8 @@ def _finish(
     shutil.rmtree(job.work, ignore_errors=True)
     seconds = time.monotonic() - order.started
     remarks = list(dict.fromkeys(job.remarks))
-    layout, left_out = ". ".join(job.findings.layouts), job.findings.left_out[:_MOST_LEFT_OUT]
+    layout = ". ".join(job.findings.layouts)
+    left_out = job.findings.left_out[:_MOST_LEFT_OUT]
     report = Report(
         job.rows_read, job.set_aside, beyond_limit, seconds, ignored, remarks, job.warnings, layout, left_out
     )
@@ -197,7 +249,7 @@ def _finish(
     write_versioned(job.folder / cache.MANIFEST, cache.FORMAT, manifest)
 
 
-def _with_layout(fingerprint: str, job: Job, source: Source) -> str:
+def _with_layout(fingerprint: str, job: BuildJob, source: Source) -> str:
     """Add what the names of the user's files decided. A lone file's name decides nothing."""
     settings = source.settings
     locations = {"train": settings.path, "validation": settings.validation_path, "test": settings.test_path}
@@ -207,14 +259,14 @@ def _with_layout(fingerprint: str, job: Job, source: Source) -> str:
     return fingerprint
 
 
-def _staged_fingerprint(job: Job) -> str:
-    """The bytes of a user's function are the rows that it gave."""
+def _staged_fingerprint(job: BuildJob) -> str:
+    """Hash the rows that a user's function gave, as it has no files to hash."""
     paths = [piece.path for piece in job.pieces if isinstance(piece, StagedPiece)]
     digests = [file_digest(File(path, path.name)) for path in paths]
     return digest_of([np.bincount(job.roles).tolist(), digests])
 
 
-def _clear(job: Job, keep_pieces: bool) -> None:
+def _clear(job: BuildJob, keep_pieces: bool) -> None:
     """Remove all that an earlier build left, but for the pieces that it finished."""
     (job.folder / cache.MANIFEST).unlink(missing_ok=True)
     job.work.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from orchestrator.data.build.job import Job
+from orchestrator.data.build.job import BuildJob
 from orchestrator.data.build.plan import column_names, survey
 from orchestrator.data.cache.cache import require_room
 from orchestrator.data.columns.kinds import Planner
@@ -33,14 +33,17 @@ from orchestrator.data.read.tables.totals import find_totals, totals_warnings
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 
-_FEW_PIECES, _SMALL_PIECE_ROWS = 16, 2048
+_FEW_PIECES = 16
+_SMALL_PIECE_ROWS = 2048
 
 
-def read_pieces(job: Job, parts: Parts, source_bytes: int, *, stage_all: bool) -> None:
+def read_pieces(job: BuildJob, parts: Parts, source_bytes: int, *, stage_all: bool) -> None:
     """Fill in the job's pieces, and each row's split as the source gives it."""
     settings = job.settings
     # With classes the limit is met by a draw over all rows, and a step of the user's may remove rows.
-    enough = None if settings.target_kind == "class" or settings.transform else settings.limit
+    enough = settings.limit
+    if settings.target_kind == "class" or settings.transform:
+        enough = None
     # Workers would read on beyond the limit, and the rows of the user's function are in this process.
     in_turn = bool(enough) or stage_all
     splits: list[str] = []
@@ -87,21 +90,23 @@ def read_pieces(job: Job, parts: Parts, source_bytes: int, *, stage_all: bool) -
     job.warnings.extend(totals_warnings(_rows_of_totals(job.pieces)))
 
 
-def run_transform(job: Job, function: str) -> Transform:
+def run_transform(job: BuildJob, function: str) -> Transform:
     columns = column_names(job)
     planner = Planner(survey(job, columns), job.settings, keeps_numbers=True)
-    numbers = {
-        name: ["float64" if evidence.counts["fractions"] else "int64", planner.decimal(name)]
-        for name, evidence in planner.evidence.items()
-        if evidence.counts["spelled"] and evidence.share("numbers") == 1 and planner.kind(name) == "number"
-    }
-    step = Transform(function, {name: planner.kind(name) for name in columns}, numbers)
+    kinds = {name: planner.kind(name) for name in columns}
+    numbers = {}
+    for name, evidence in planner.evidence.items():
+        if evidence.counts["spelled"] and evidence.share("numbers") == 1 and kinds[name] == "number":
+            dtype = "float64" if evidence.counts["fractions"] else "int64"
+            numbers[name] = [dtype, planner.decimal(name)]
+    step = Transform(function, kinds, numbers)
     if len(job.pieces) < _FEW_PIECES and len(job.roles) < _FEW_PIECES * PIECE_ROWS:
         # A slow step on a small file should have all cores too.
         chunks = (chunk for piece in job.pieces for chunk in piece.chunks() if len(chunk))
         job.pieces = [small for chunk in chunks for small in memory_pieces(chunk, _SMALL_PIECE_ROWS)]
     calls = [(piece, step, job.work / f"transformed-{index}") for index, piece in enumerate(job.pieces)]
-    before, splits = len(job.roles), [roles[0] for _, roles in job.pieces_with_roles()]
+    before = len(job.roles)
+    splits = [roles[0] for _, roles in job.pieces_with(job.roles)]
     results = list(job.run(f"Running {function}", _transform, calls))
     job.set_pieces([piece for piece, _ in results], splits)
     for _, seen in results:
@@ -131,8 +136,9 @@ def _stage(index: int, piece: Piece, path: Path) -> tuple[int, StagedPiece]:
 
 
 def _transform(piece: CountedPiece, step: Transform, path: Path) -> tuple[StagedPiece, Seen]:
-    """A piece that a killed build finished is kept while the files that it was made from are the same."""
-    seen, record = Seen(), path.with_name(f"{path.name}-reads")
+    """Run the step on a piece. One that a killed build finished is kept, if its side files are the same."""
+    seen = Seen()
+    record = path.with_name(f"{path.name}-reads")
     cache_dir = path.parents[2]
 
     def chunks() -> Iterator[Chunk]:

@@ -10,13 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.data.build.folds import rows_of_fold
-from orchestrator.data.build.job import BEYOND_LIMIT, SET_ASIDE, TEST, TRAIN, VALIDATION, Job
-from orchestrator.data.build.labels import require_learnable, without_stray_punctuation
+from orchestrator.data.build.job import BEYOND_LIMIT, SET_ASIDE, TEST, TRAIN, VALIDATION, BuildJob, bad_rows
+from orchestrator.data.build.labels import require_learnable, with_class_names, without_stray_punctuation
 from orchestrator.data.build.latest import latest_rows
+from orchestrator.data.build.plan import ColumnPlan
 from orchestrator.data.cache.arrays import mixed, row_hashes
-from orchestrator.data.columns.base import Column
-from orchestrator.data.columns.labels import ClassTarget, counted
+from orchestrator.data.columns.class_target import ClassTarget
+from orchestrator.data.columns.labels import counted
 from orchestrator.data.columns.preprocessor import Preprocessor
+from orchestrator.data.columns.target import Target
 from orchestrator.data.fields import SPLITS
 from orchestrator.data.read.tables.arrays import text_bytes, trimmed
 from orchestrator.data.read.tables.pieces import BadRow, CountedPiece
@@ -28,42 +30,65 @@ _REGRESSION = "If it is a quantity, use +experiment=regression."
 
 
 @dataclass
-class _Targets:
-    """Of one piece. `codes` index `labels`, and a group of 0 is none."""
+class _PieceTargets:
+    """What one piece's rows say of their split. The lists have an array for each chunk.
 
-    usable: np.ndarray
-    codes: np.ndarray
-    groups: np.ndarray
+    `codes` index `labels`, and a group of 0 is none. `unusable` has the reasons of the `rejected` rows.
+    """
+
     labels: dict[str, int] = field(default_factory=dict)
+    codes: list[np.ndarray] = field(default_factory=list)
+    groups: list[np.ndarray] = field(default_factory=list)
+    unusable: dict[int, str] = field(default_factory=dict)
     rejected: list[BadRow] = field(default_factory=list)
 
 
-def split_rows(
-    job: Job, target: Column | None, group: str | None, given: Preprocessor | None, is_sample: bool
-) -> Column | None:
-    """Settle `job.roles`, and return the target, with its classes if it has any.
+def split_rows(job: BuildJob, plan: ColumnPlan, given: Preprocessor | None, is_sample: bool) -> Target | None:
+    """Fill in `job.roles`, and return the target, with its classes if the splits are drawn by class.
 
     A sample of the rows, which may lack classes, is not checked for them.
     """
-    settings, roles = job.settings, job.roles
-    labels, codes, groups = _read_targets(job, target, group)
-    classes, class_names = None, list[str]()
-    if isinstance(target, ClassTarget):
-        target, labels = without_stray_punctuation(job, target, labels, codes)
-        found = target.with_classes(Counter(filter(None, labels)))
-        classes, class_names = _class_indices(found, labels, codes), list(found.values)
+    target = plan.target
+    if not isinstance(target, ClassTarget):
+        _, _, groups = _read_targets(job, target, plan.group)
+        _draw_splits(job, target, None, plan.group, groups)
+        return target
+
+    if not job.settings.transform:
+        target = with_class_names(job, target)
+    labels, codes, groups = _read_targets(job, target, plan.group)
+    target, labels = without_stray_punctuation(job, target, labels, codes)
+    found = target.with_classes(Counter(filter(None, labels)))
+    # The smallest type, which NumPy sorts in linear time.
+    classes = found.indices(labels).clip(0).astype(np.min_scalar_type(len(found.values)))[codes]
+    _draw_splits(job, found, classes, plan.group, groups)
+    fitted = _with_classes(job, target, labels, codes, given)
+    if not is_sample:
+        counts = {split: counted(labels, codes[job.roles == role]) for role, split in enumerate(SPLITS)}
+        require_learnable(job, target, counts)
+    return fitted
+
+
+def _draw_splits(
+    job: BuildJob,
+    target: Target | None,
+    classes: np.ndarray | None,
+    group: str | None,
+    groups: np.ndarray | None,
+) -> None:
+    settings = job.settings
+    roles = job.roles
     if settings.limit:
         apply_limit(roles, classes, settings.limit, settings.split_seed)
-    if not (roles == TRAIN).any():
-        raise UserError(f"No row is left to train on. {job.first_bad_row}")
+    job.require_training_rows(roles)
     if settings.folds:
         _require_rows_to_divide(job, "data.folds")
-        targets = target.sources if target else []
-        roles[rows_of_fold(job, roles == TRAIN, targets, class_names, classes, groups)] = VALIDATION
+        roles[rows_of_fold(job, target, classes, groups)] = VALIDATION
     elif settings.split_by:
         _require_rows_to_divide(job, "data.split_by")
-        latest, undated = latest_rows(job, roles == TRAIN)
-        roles[latest], roles[undated] = VALIDATION, SET_ASIDE
+        latest, undated = latest_rows(job)
+        roles[latest] = VALIDATION
+        roles[undated] = SET_ASIDE
     elif settings.validation_fraction and not (roles == VALIDATION).any():
         job.drew_validation = True
         hold_out(roles, classes, groups, settings.validation_fraction, settings.split_seed)
@@ -73,17 +98,9 @@ def split_rows(
         for (earlier, later), shared in shared_rows(groups, roles).items():
             rows = count(shared, f"{SPLITS[later]} row is", f"{SPLITS[later]} rows are")
             job.warnings.append(f"{rows} of a {group} that is also in {SPLITS[earlier]}.")
-    if not isinstance(target, ClassTarget):
-        return target
-    fitted = _with_classes(job, target, labels, codes, given)
-    if not is_sample:
-        require_learnable(
-            job, target, {split: counted(labels, codes[roles == role]) for role, split in enumerate(SPLITS)}
-        )
-    return fitted
 
 
-def _require_rows_to_divide(job: Job, key: str) -> None:
+def _require_rows_to_divide(job: BuildJob, key: str) -> None:
     if (job.roles == VALIDATION).any():
         raise UserError(
             f"{key} chooses the validation rows, and this data has its own.\n"
@@ -92,64 +109,59 @@ def _require_rows_to_divide(job: Job, key: str) -> None:
 
 
 def _read_targets(
-    job: Job, target: Column | None, group: str | None
+    job: BuildJob, target: Target | None, group: str | None
 ) -> tuple[list[str], np.ndarray, np.ndarray | None]:
+    """Set the rows without a target aside. Return the labels, and each row's label and group."""
     labels: dict[str, int] = {}
-    codes = np.zeros(len(job.roles) * isinstance(target, ClassTarget), np.int32)
-    groups = np.zeros(len(job.roles) * bool(group), np.uint64)
+    # Zeros that are never written take no memory.
+    codes = np.zeros(len(job.roles), np.int32)
+    groups = np.zeros(len(job.roles), np.uint64)
     calls = [(piece, target, group) for piece in job.pieces if target or group]
     start = 0
-    for part in job.run("Reading the targets", _targets, calls):
-        rows = slice(start, start + len(part.usable))
+    for index, part in enumerate(job.run("Reading the targets", _targets, calls)):
+        rows = slice(start, start + job.pieces[index].rows)
         start = rows.stop
         job.reject(part.rejected)
-        job.roles[rows][~part.usable] = SET_ASIDE
+        job.roles[rows][list(part.unusable)] = SET_ASIDE
         if target and part.labels:
-            codes[rows] = _codes_among(labels, part.labels)[part.codes]
+            codes[rows] = _codes_among(labels, part.labels)[np.concatenate(part.codes)]
             if len(labels) > MOST_CLASSES:
                 raise _too_many_classes(target.name, f"more than {MOST_CLASSES:,}")
         if group:
-            groups[rows] = part.groups
-    if alone := np.flatnonzero(groups == 0).size:
+            groups[rows] = np.concatenate(part.groups)
+    if not group:
+        return list(labels), codes, None
+    if alone := np.count_nonzero(groups == 0):
         job.warnings.append(
-            f"{count(alone, 'row has', 'rows have')} no {group}. Such a row is a group of its own."
+            f"{count(int(alone), 'row has', 'rows have')} no {group}. Such a row is a group of its own."
         )
         groups[groups == 0] = mixed(np.arange(alone))
-    return list(labels), codes, groups if group else None
+    return list(labels), codes, groups
 
 
-def _targets(piece: CountedPiece, target: Column | None, group: str | None) -> _Targets:
-    found = _Targets(
-        np.ones(piece.rows, bool),
-        np.zeros(piece.rows * isinstance(target, ClassTarget), np.int32),
-        np.zeros(piece.rows * bool(group), np.uint64),
-    )
-    wanted = list(dict.fromkeys(filter(None, [target.name if target else None, group])))
-    start, unusable = 0, dict[int, str]()
-    for chunk in piece.chunks(wanted):
-        rows = slice(start, start + len(chunk))
-        if target:
-            reasons = target.unusable(chunk.column(target.name))
-            unusable |= {start + row: reason for row, reason in reasons.items()}
-        if isinstance(target, ClassTarget):
-            labels, codes = target.spellings(chunk.column(target.name))
-            found.codes[rows] = _codes_among(found.labels, labels)[codes]
-        if group:
-            found.groups[rows] = _group_hashes(chunk.column(group))
-        start = rows.stop
-    found.usable[list(unusable)] = False
-    # Read again with every column, so that a row is set aside whole.
+def _targets(piece: CountedPiece, target: Target | None, group: str | None) -> _PieceTargets:
+    found = _PieceTargets()
+    wanted = [target.name] if target else []
+    if group and group not in wanted:
+        wanted.append(group)
     start = 0
-    for chunk in piece.chunks() if unusable else ():
-        for row in np.flatnonzero(~found.usable[start : start + len(chunk)]).tolist():
-            found.rejected.append(chunk.bad_row(row, unusable[start + row]))
+    for chunk in piece.chunks(wanted):
+        if target:
+            cells = chunk.column(target.name)
+            found.unusable |= {start + row: reason for row, reason in target.unusable(cells).items()}
+            if strata := target.strata(cells):
+                labels, rows = strata
+                found.codes.append(_codes_among(found.labels, labels)[rows])
+        if group:
+            found.groups.append(_group_hashes(chunk.column(group)))
         start += len(chunk)
+    found.rejected = bad_rows(piece, found.unusable)
     return found
 
 
 def _codes_among(known: dict[str, int], labels: Iterable[str]) -> np.ndarray:
-    """Each label's number in `known`, which gains those that it lacks."""
-    return np.array([known.setdefault(label, len(known)) for label in labels])
+    """Return each label's number in `known`, which gains those that it lacks."""
+    return np.array([known.setdefault(label, len(known)) for label in labels], np.int32)
 
 
 def _group_hashes(cells: pa.Array) -> np.ndarray:
@@ -157,17 +169,13 @@ def _group_hashes(cells: pa.Array) -> np.ndarray:
     return np.where(np.diff(text.offsets) > 0, row_hashes([text]), 0)
 
 
-def _class_indices(target: ClassTarget, labels: list[str], codes: np.ndarray) -> np.ndarray:
-    # The smallest type, which NumPy sorts in linear time.
-    return target.indices(labels).clip(0).astype(np.min_scalar_type(len(target.values)))[codes]
-
-
 def _with_classes(
-    job: Job, target: ClassTarget, labels: list[str], codes: np.ndarray, given: Preprocessor | None
+    job: BuildJob, target: ClassTarget, labels: list[str], codes: np.ndarray, given: Preprocessor | None
 ) -> ClassTarget:
     counts = counted(labels, codes[job.roles <= TEST])
     fitted = target.with_classes(counts)
-    classes, rows = len(fitted.values), counts.total()
+    classes = len(fitted.values)
+    rows = counts.total()
     fractions = (re.fullmatch(r"-?\d*[.,]\d+", label) for label in fitted.values)
     if classes > max(50, rows / 10) and any(fractions):
         raise _too_many_classes(target.name, f"{classes:,}")
@@ -210,7 +218,10 @@ def hold_out(
     """Move a fraction of each class from training to validation, in whole groups."""
     training = roles == TRAIN
     count = int(training.sum())
-    keys = mixed(np.arange(count, dtype=np.uint64) if groups is None else groups[training], seed)
+    if groups is None:
+        keys = mixed(np.arange(count, dtype=np.uint64), seed)
+    else:
+        keys = mixed(groups[training], seed)
     strata = np.zeros(count, np.uint8) if classes is None else classes[training]
     if groups is not None and classes is not None:
         strata = _one_class_per_group(keys, strata)
@@ -219,7 +230,7 @@ def hold_out(
 
 
 def _draw(keys: np.ndarray, strata: np.ndarray, wanted: int, spare_one: bool) -> np.ndarray:
-    """About `wanted` rows: those with the lowest keys in each stratum. Rows with one key go together."""
+    """Mark about `wanted` rows: those with the lowest keys in each stratum. Rows with one key go together."""
     drawn = np.zeros(len(keys), bool)
     seen = taken = 0
     for rows in _members(strata):
@@ -229,16 +240,18 @@ def _draw(keys: np.ndarray, strata: np.ndarray, wanted: int, spare_one: bool) ->
         quota = min(round(wanted * seen / len(keys)) - taken, len(own))
         if quota > 0:
             edge = np.partition(own, quota - 1)[quota - 1]
-            below, up_to = own < edge, own <= edge
-            nearer_below = below.any() and quota - below.sum() < up_to.sum() - quota
-            chosen = below if nearer_below or (spare_one and up_to.all()) else up_to
+            below = own < edge
+            chosen = own <= edge
+            nearer_below = below.any() and quota - below.sum() < chosen.sum() - quota
+            if nearer_below or (spare_one and chosen.all()):
+                chosen = below
             drawn[rows] = chosen
             taken += int(chosen.sum())
     return drawn
 
 
 def _members(strata: np.ndarray) -> Iterator[np.ndarray]:
-    """Each stratum's rows. For a few strata, masks cost less than a sort."""
+    """Yield each stratum's rows. For a few strata, masks cost less than a sort."""
     sizes = np.bincount(strata)
     if len(sizes) <= 8:
         return (strata == stratum for stratum in np.flatnonzero(sizes))
@@ -246,7 +259,7 @@ def _members(strata: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _one_class_per_group(keys: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """A group counts as being of its first row's class."""
+    """Give all rows of a group the class of its first row."""
     order = np.argsort(keys)
     ordered = keys[order]
     starts = np.flatnonzero(np.r_[True, ordered[1:] != ordered[:-1]])
@@ -257,7 +270,7 @@ def _one_class_per_group(keys: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def shared_rows(hashes: np.ndarray, roles: np.ndarray) -> dict[tuple[int, int], int]:
-    """For each pair of splits, how many rows of the later one have their hash in the earlier one."""
+    """Count, for each pair of splits, the rows of the later one whose hash is in the earlier one."""
     ordered = {}
     for split in (TRAIN, VALIDATION, TEST):
         ordered[split] = hashes[roles == split]
@@ -266,5 +279,6 @@ def shared_rows(hashes: np.ndarray, roles: np.ndarray) -> dict[tuple[int, int], 
     for earlier, later in ((TRAIN, VALIDATION), (TRAIN, TEST), (VALIDATION, TEST)):
         if len(ordered[earlier]):
             nearest = ordered[earlier].take(np.searchsorted(ordered[earlier], ordered[later]), mode="clip")
-            counts[earlier, later] = int((nearest == ordered[later]).sum())
-    return {pair: count for pair, count in counts.items() if count}
+            if shared := int((nearest == ordered[later]).sum()):
+                counts[earlier, later] = shared
+    return counts

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from orchestrator.data.build.job import Job
+from orchestrator.data.build.job import BuildJob
 from orchestrator.data.read.tables.pieces import Chunk, CountedPiece, batched
 
 WIDE_COLUMNS = 500
 # A joined chunk ends once it has either.
-ENOUGH_ROWS, ENOUGH_BYTES = 4096, 256_000_000
+ENOUGH_ROWS = 4096
+ENOUGH_BYTES = 256_000_000
 
 
 @dataclass(frozen=True)
@@ -33,11 +34,11 @@ class WidePiece(CountedPiece):
                 yield Chunk(table, self.origin, pa.concat_arrays(chunk.positions for chunk in run))
 
 
-def join_wide_pieces(job: Job) -> None:
-    """The rows keep their order and their roles."""
+def join_wide_pieces(job: BuildJob) -> None:
+    """Join the pieces of a wide table. The rows keep their order and their roles."""
     joined: list[CountedPiece] = []
     for (origin, columns, _), alike in itertools.groupby(
-        job.pieces_with_roles(), lambda each: (each[0].origin, each[0].columns, each[1][0])
+        job.pieces_with(job.roles), lambda each: (each[0].origin, each[0].columns, each[1][0])
     ):
         pieces = [piece for piece, _ in alike]
         if len(columns) < WIDE_COLUMNS:

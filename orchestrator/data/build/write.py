@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from orchestrator.data.build.job import TEST, TRAIN, VALIDATION, Job, with_rows
+from orchestrator.data.build.job import TEST, VALIDATION, BuildJob, with_rows
 from orchestrator.data.build.joined import HASHES, RECEIPT, ROLES, JoinedPieces
 from orchestrator.data.build.split import shared_rows
 from orchestrator.data.cache.arrays import Ragged, map_array, row_hashes
@@ -24,7 +24,6 @@ from orchestrator.data.dataset import array_files, stored_type
 from orchestrator.data.fields import SPLITS, input_fields
 from orchestrator.data.read.sources.fingerprint import digest_of
 from orchestrator.data.read.tables.pieces import BadRow, CountedPiece
-from orchestrator.errors import UserError
 from orchestrator.files import unfinished_name
 from orchestrator.terminal import count, note
 
@@ -33,14 +32,14 @@ _INDEX_BYTES = 8 + 8 + 1
 _ESTIMATE_ROWS = 256
 
 
-def write_store(job: Job, preprocessor: Preprocessor, fingerprint: str) -> str:
-    """Returns a hash of the validation rows' places."""
+def write_store(job: BuildJob, preprocessor: Preprocessor, fingerprint: str) -> str:
+    """Write the store's arrays, and return a hash of the validation rows' places."""
     # The pieces of a killed build are of no use once an image that the rows name has changed.
     pieces_folder = job.work / digest_of([preprocessor.digest, fingerprint])[:16]
     pieces_folder.mkdir(exist_ok=True)
     calls = [
         (piece, preprocessor, roles, pieces_folder / str(index))
-        for index, (piece, roles) in enumerate(job.pieces_with_roles())
+        for index, (piece, roles) in enumerate(job.pieces_with(job.roles))
         if (roles <= TEST).any()
     ]
     joined = JoinedPieces(pieces_folder / "joined", preprocessor.fields)
@@ -61,8 +60,7 @@ def write_store(job: Job, preprocessor: Preprocessor, fingerprint: str) -> str:
     job.warnings.extend(oddities.sentences())
 
     roles = np.fromfile(joined.folder / ROLES, np.uint8)
-    if not (roles == TRAIN).any():
-        raise UserError(f"No row is left to train on. {job.first_bad_row}")
+    job.require_training_rows(roles)
     _report_shared_rows(job, map_array(joined.folder / HASHES, "uint64"), roles)
     for role, split in enumerate(SPLITS):
         with (job.folder / f"{split}.rows").open("wb") as file:
@@ -73,13 +71,13 @@ def write_store(job: Job, preprocessor: Preprocessor, fingerprint: str) -> str:
     return hashlib.sha256(np.packbits(roles == VALIDATION).data).hexdigest()
 
 
-def _report_piece(job: Job, receipt: dict[str, Any]) -> Oddities:
+def _report_piece(job: BuildJob, receipt: dict[str, Any]) -> Oddities:
     job.reject([BadRow(**row) for row in receipt["rejected"]])
     return Oddities(**receipt["oddities"])
 
 
 def _bytes_per_row(piece: CountedPiece, preprocessor: Preprocessor) -> float:
-    """Exact but for lists, whose mean length is taken from the first rows."""
+    """Estimate a row's size. It is exact but for lists, whose mean length is taken from the first rows."""
     size = float(_INDEX_BYTES)
     fields = preprocessor.fields
     arrays = {}
@@ -89,7 +87,8 @@ def _bytes_per_row(piece: CountedPiece, preprocessor: Preprocessor) -> float:
         arrays = preprocessor.encode_chunk(first_rows, with_target=True).arrays
     for name, field in fields.items():
         item = np.dtype(stored_type(field)).itemsize
-        if isinstance(array := arrays.get(name), Ragged):
+        array = arrays.get(name)
+        if isinstance(array, Ragged):
             size += 8 + item * len(array.values) / max(len(array), 1)
         else:
             size += item * math.prod(length or 0 for length in field.shape)
@@ -132,9 +131,11 @@ def _write_piece(piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndar
             oddities += encoded.oddities
             for position, array in enumerate(encoded.arrays.values()):
                 values, lengths = array_files(folder, position)
-                append(values.name, array.values if isinstance(array, Ragged) else array)
                 if isinstance(array, Ragged):
+                    append(values.name, array.values)
                     append(lengths.name, np.diff(array.offsets))
+                else:
+                    append(values.name, array)
             append(ROLES, chunk_roles[used][encoded.kept])
             append(HASHES, row_hashes(encoded.arrays[name] for name in input_fields(preprocessor.fields)))
     receipt = {"rejected": list(map(asdict, rejected)), "oddities": asdict(oddities), "sums": sums}
@@ -142,7 +143,10 @@ def _write_piece(piece: CountedPiece, preprocessor: Preprocessor, roles: np.ndar
 
 
 def _is_whole(folder: Path) -> bool:
-    """Pieces are not flushed to the disk, so after a power cut only their checksums tell."""
+    """Whether a piece's checksums hold.
+
+    Pieces are not flushed to the disk, so after a power cut only those tell.
+    """
     try:
         sums = json.loads((folder / RECEIPT).read_bytes())["sums"]
         return all(zlib.crc32(map_array(folder / name, "uint8").data) == crc for name, crc in sums.items())
@@ -150,9 +154,10 @@ def _is_whole(folder: Path) -> bool:
         return False
 
 
-def _report_shared_rows(job: Job, hashes: np.ndarray, roles: np.ndarray) -> None:
+def _report_shared_rows(job: BuildJob, hashes: np.ndarray, roles: np.ndarray) -> None:
     for (earlier, later), shared in shared_rows(hashes, roles).items():
-        avoidable = job.drew_validation and later == VALIDATION and not job.settings.group
-        advice = " data.group keeps related rows on one side." * avoidable
         rows = count(shared, f"{SPLITS[later]} row has", f"{SPLITS[later]} rows have")
-        job.warnings.append(f"{rows} the same inputs as a row in {SPLITS[earlier]}.{advice}")
+        warning = f"{rows} the same inputs as a row in {SPLITS[earlier]}."
+        if job.drew_validation and later == VALIDATION and not job.settings.group:
+            warning += " data.group keeps related rows on one side."
+        job.warnings.append(warning)

@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.columns.base import Column, Encoded
-from orchestrator.data.columns.kinds import Planner
+from orchestrator.data.columns.kinds import Planner, commonest
 from orchestrator.data.columns.lists import ArrayColumn
-from orchestrator.data.columns.target import Target
+from orchestrator.data.columns.target import Kinds, Target
 from orchestrator.data.fields import Field
 from orchestrator.data.read.tables.arrays import reasons
 from orchestrator.errors import UserError
@@ -22,18 +22,19 @@ class ArrayTarget(Target):
     dtype: str = "float32"
 
     kind = "array target"
-    needs_survey = may_be_input = True
+    needs_survey = may_be_input = takes_kinds = True
 
     @classmethod
-    def input_kinds(cls, names: Sequence[str], kinds: dict[str, str | None]) -> dict[str, str | None]:
-        """The only column is the input too, as an autoencoder needs it."""
+    def input_kinds(cls, names: Sequence[str], kinds: Kinds) -> Kinds:
+        """Make the only column the input too, as an autoencoder needs it."""
         return kinds or dict.fromkeys(names)
 
     @classmethod
     def planned(cls, names: Sequence[str], inputs: Sequence[Column], planner: Planner) -> Self:
-        name, evidence = names[0], planner.evidence[names[0]]
+        name = names[0]
+        evidence = planner.evidence[name]
         if evidence.lengths and not evidence.shapes:  # numbers with only spaces between them
-            return cls(name, [max(sorted(evidence.lengths), key=evidence.lengths.__getitem__)])
+            return cls(name, [commonest(evidence.lengths)])
         if not evidence.shapes and evidence.share("numbers") < 0.5:
             raise UserError(
                 f"The target {name} holds no arrays or lists of numbers.\n"

@@ -21,8 +21,11 @@ _by_row: ContextVar[dict[int, list[str]] | None] = ContextVar("oddities by row",
 
 @dataclass(frozen=True)
 class Encoded:
-    """`rejected` gives the reason for each row that cannot be used. `odd` marks rows that are used, but
-    deserve a word, under the words to say. `doubtful` rows are used in training and refused in prediction."""
+    """The values of one column, and what is wrong with its rows.
+
+    `rejected` gives the reason for each row that cannot be used. `odd` marks the rows that are used but
+    deserve a warning, by the warning's words. `doubtful` rows are used in training and refused in prediction.
+    """
 
     values: np.ndarray | Ragged
     rejected: dict[int, str] = field(default_factory=dict)
@@ -47,16 +50,11 @@ class Column:
 
     @property
     def sources(self) -> list[str]:
-        """The data's columns that it stands for."""
+        """Return the names of the data's columns that it is made from."""
         return [self.name]
 
-    @property
-    def classes(self) -> list[str]:
-        """For a target: its labels, if it has one set of them."""
-        return []
-
     def cells(self, chunk: Chunk) -> pa.Array:
-        """What `measure` and `encode` are given."""
+        """Return what `measure` and `encode` are given."""
         return chunk.column(self.name)
 
     def measure(self, cells: pa.Array) -> Any:
@@ -71,17 +69,16 @@ class Column:
     def encode(self, cells: pa.Array) -> Encoded:
         raise NotImplementedError
 
-    def unusable(self, cells: pa.Array) -> dict[int, str]:
-        """For a target: the rows that have none, which is known before anything is fitted."""
-        return self.encode(cells).rejected
-
     def describe(self) -> str:
         return self.kind
 
 
 @dataclass
 class Oddities:
-    """Both dicts go by the words that follow the count, so that they can be stored as JSON."""
+    """The warnings about rows that are used.
+
+    Both dicts go by the words that follow the count, so that they can be stored as JSON.
+    """
 
     counts: dict[str, int] = field(default_factory=dict)
     first: dict[str, str] = field(default_factory=dict)
@@ -89,7 +86,8 @@ class Oddities:
     def note(self, chunk: Chunk, column: str, odd: Mapping[str, np.ndarray]) -> None:
         for remark, rows in odd.items():
             if rows.any():
-                sentence, row = f"{column} {remark}", int(rows.argmax())
+                sentence = f"{column} {remark}"
+                row = int(rows.argmax())
                 self.counts[sentence] = int(rows.sum())
                 self.first[sentence] = f"{chunk.place(row)}: {shown(chunk.column(column)[row])}"
 
@@ -105,7 +103,7 @@ class Oddities:
 
 @contextmanager
 def oddities_by_row() -> Iterator[dict[int, list[str]]]:
-    """Gathers each row's remarks while one table is encoded, for a caller who cannot see warnings."""
+    """Gather each row's remarks while one table is encoded, for a caller who cannot see warnings."""
     found: dict[int, list[str]] = {}
     token = _by_row.set(found)
     try:

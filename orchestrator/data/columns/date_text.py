@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from orchestrator.data.read.tables.arrays import flags, matches, present_text
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_MONTH_SPELLINGS = [*_MONTHS, *(f"{month:0{width}}" for width in (1, 2) for month in range(1, 13))]
 _TIME = (
     r"(?:[t, ]+(?P<early>오전|오후)? ?(?P<hour>\d\d?):(?P<minute>\d\d)(?::(?P<second>\d\d(?:\.\d+)?))?"
     r" ?(?P<late>[ap]m)? ?(?:z|utc|gmt)?(?:(?P<sign>[+-])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?)?"
@@ -59,9 +60,9 @@ class DateReadings:
     present: np.ndarray
 
     def values(self, day_first: bool) -> np.ndarray:
-        preferred = self.day_first if day_first else self.month_first
-        other = self.month_first if day_first else self.day_first
-        return np.where(np.isnan(preferred), other, preferred)
+        if day_first:
+            return np.where(np.isnan(self.day_first), self.month_first, self.day_first)
+        return np.where(np.isnan(self.month_first), self.day_first, self.month_first)
 
 
 def is_date(kind: pa.DataType) -> bool:
@@ -69,7 +70,10 @@ def is_date(kind: pa.DataType) -> bool:
 
 
 def forms_in(texts: Sequence[str]) -> list[str]:
-    """The `FORMS` that any of a few cells has. Arrow would compile the patterns anew for each chunk."""
+    """Return the `FORMS` that any of a few cells has.
+
+    Arrow would compile the patterns anew for each chunk.
+    """
     return [
         form
         for form, patterns in FORMS.items()
@@ -78,12 +82,13 @@ def forms_in(texts: Sequence[str]) -> list[str]:
 
 
 def read_dates(cells: pa.Array, form: str | None = None) -> DateReadings:
-    """`form` is one of `FORMS` that the cells may have too."""
+    """Read each cell as a date. `form` names one of `FORMS` that the cells may have too."""
     if is_date(cells.type):
         micros = cells.cast(pa.timestamp("us"), safe=False).cast(pa.int64()).to_numpy(zero_copy_only=False)
         return DateReadings(micros / 1e6, micros / 1e6, flags(cells.is_valid()))
     distinct = present_text(cells).fill_null("").dictionary_encode()
-    text, rows = pc.ascii_lower(distinct.dictionary), distinct.indices.to_numpy()
+    text = pc.ascii_lower(distinct.dictionary)
+    rows = distinct.indices.to_numpy()
     present = flags(pc.not_equal(text, ""))
     for pattern, full_date in FORMS.get(form or "", {}).items():
         text = pc.replace_substring_regex(text, f"^{pattern}$", full_date)
@@ -97,11 +102,12 @@ def read_dates(cells: pa.Array, form: str | None = None) -> DateReadings:
 
 
 def _completed(seconds: np.ndarray, text: pa.Array, likely: np.ndarray, pattern: str) -> np.ndarray:
-    """`seconds`, with the gaps filled that this pattern can fill."""
+    """Return `seconds` with those gaps filled that this pattern can fill."""
     rows = np.flatnonzero(likely & np.isnan(seconds))
     pattern = f"{_WEEKDAY}{pattern}{_TIME}"
     # Matching is many times quicker than extracting.
-    rows = rows[matches(text.take(rows), pattern)] if len(rows) else rows
+    if len(rows):
+        rows = rows[matches(text.take(rows), pattern)]
     if not len(rows):
         return seconds
     seconds = seconds.copy()
@@ -116,14 +122,11 @@ def _seconds(parts: pa.StructArray) -> np.ndarray:
     def holds(name: str, value: str) -> np.ndarray:
         return flags(pc.equal(parts.field(name), value))
 
-    year, day, hour = number("year").astype(np.int64), number("day"), number("hour")
+    year = number("year").astype(np.int64)
+    day = number("day")
+    hour = number("hour")
     year = np.where(year < 69, year + 2000, np.where(year < 100, year + 1900, year))
-    spellings = [
-        *_MONTHS,
-        *(str(month) for month in range(1, 13)),
-        *(f"{month:02}" for month in range(1, 13)),
-    ]
-    spelling = pc.index_in(parts.field("month"), pa.array(spellings)).fill_null(-1).to_numpy()
+    spelling = pc.index_in(parts.field("month"), pa.array(_MONTH_SPELLINGS)).fill_null(-1).to_numpy()
     month = (12 * (year - 1970) + spelling % 12).astype("datetime64[M]")
     first_day, next_first_day = ((month + step).astype("datetime64[D]").astype(np.int64) for step in (0, 1))
     afternoon = holds("late", "pm") | holds("early", "오후")

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -39,11 +40,17 @@ _BARE_LIST = rf"{_BARE_ITEM}([\s,]+{_BARE_ITEM})+"
 # A rare form is looked for in all cells only if one of the first has it.
 _FEW_CELLS = 16
 _NUMBER_WITH_UNIT = r"[+-]?\d[\d.,]* ?[\p{L}°℃㎡/]{1,5}"
+# Messages quote the first cell of each of these.
+_QUOTED = ("other", "unsure comma", "unsure point", "unsure date", "units")
+
+_Marks = Iterator[tuple[str, np.ndarray]]
 
 
 @dataclass
 class Evidence:
-    """`counts` has rows by what they hold, and `first` the place and value of the first such row.
+    """What is known of a column's cells.
+
+    `counts` has rows by what they hold, and `first` the place and value of the first such row.
 
     `distinct` are hashes of the values, and `shapes` those of lists and arrays. `hints` come from the source.
     `lengths` are those of the cells that are numbers with only spaces or commas between them.
@@ -74,116 +81,139 @@ class Evidence:
 
     @property
     def variety(self) -> float:
-        """1 when no value repeats, however the rows are cut into pieces."""
+        """Return the share of distinct values.
+
+        It is 1 when none repeats, however the rows are cut into pieces.
+        """
         return len(self.distinct) / min(max(self.counts["present"], 1), MOST_DISTINCT)
 
     @property
     def counts_rows(self) -> bool:
         """Whether whole numbers go up or down in ones. Rows may have been removed, or tables joined."""
-        counts, steps = self.counts, self.counts["steps"]
-        if (
-            counts["fractions"]
-            or counts["numbers"] < 0.9 * counts["rows"]
-            or len(self.distinct) < 10
-            or not steps
-        ):
+        counts = self.counts
+        steps = counts["steps"]
+        are_whole = not counts["fractions"] and counts["numbers"] >= 0.9 * counts["rows"]
+        if not are_whole or not steps or len(self.distinct) < 10:
             return False
         ones = max(counts["ones up"], counts["ones down"])
         never_turns = steps in (counts["rises"], counts["falls"])
+        if never_turns and ones >= steps / 2:
+            return True
         # Hours and days go up in ones too, but start again soon.
-        return (never_turns and ones >= steps / 2) or (
-            ones >= 0.9 * steps and len(self.distinct) > 400 and self.variety > 0.1
-        )
+        return ones >= 0.9 * steps and len(self.distinct) > 400 and self.variety > 0.1
 
     def share(self, what: str) -> float:
-        """Among the cells that hold anything."""
+        """Return the share of such cells among those that hold anything."""
         return self.counts[what] / max(self.counts["present"], 1)
+
+    def keep_strays(self, kind: str, cells: pa.Array, rows: np.ndarray) -> None:
+        if rows.any():
+            self.strays[kind] = pc.unique(trimmed(cells.filter(rows)))[: MOST_STRAYS + 1].to_pylist()
 
 
 def gather(chunk: Chunk, name: str) -> Evidence:
+    """Return the evidence about one column of a chunk."""
     cells = chunk.column(name)
-    metadata = chunk.table.schema.field(name).metadata or {}
-    evidence = Evidence(
-        hints={key.decode(): metadata[key].decode() for key in (b"kind", b"white") if key in metadata}
-    )
-    evidence.counts["rows"] = len(cells)
-    if declared := chunk.origin.kinds.get(name) or ("category" if name in chunk.origin.class_names else None):
-        evidence.hints["kind" if declared == "image" else "declared"] = declared
-
-    def count(what: str, rows: np.ndarray, remember: bool = False) -> None:
-        evidence.counts[what] += int(rows.sum())
-        if remember and rows.any():
-            row = int(rows.argmax())
-            evidence.first[what] = f"{chunk.place(row)}: {name} is {shown(cells[row])}"
-
-    def keep_strays(kind: str, rows: np.ndarray) -> None:
-        if rows.any():
-            evidence.strays[kind] = pc.unique(trimmed(plain.filter(rows)))[: MOST_STRAYS + 1].to_pylist()
-
+    evidence = Evidence(Counter(rows=len(cells)), hints=_hints(chunk, name))
     if "kind" in evidence.hints or is_tensor(cells) or _holds_images(cells):
         _gather_arrays(cells, evidence)
-        return evidence
-    if is_list(cells.type) and not pa.types.is_string(cells.type.value_type):
-        count("present", flags(cells.is_valid()))
-        _gather_lists(cells.drop_null(), evidence)
-        return evidence
+    elif is_list(cells.type) and not pa.types.is_string(cells.type.value_type):
+        cells = cells.drop_null()
+        evidence.counts["present"] = len(cells)
+        _gather_lists(cells, evidence)
+    else:
+        for what, rows in _gather_scalars(cells, chunk.origin.delimiter, evidence):
+            evidence.counts[what] += int(rows.sum())
+            if what in _QUOTED and rows.any():
+                row = int(rows.argmax())
+                evidence.first[what] = f"{chunk.place(row)}: {name} is {shown(cells[row])}"
+    return evidence
+
+
+def _hints(chunk: Chunk, name: str) -> dict[str, str]:
+    metadata = chunk.table.schema.field(name).metadata or {}
+    hints = {key.decode(): metadata[key].decode() for key in (b"kind", b"white") if key in metadata}
+    declared = chunk.origin.kinds.get(name)
+    if declared == "image":
+        hints["kind"] = declared
+    elif declared or name in chunk.origin.class_names:
+        hints["declared"] = declared or "category"
+    return hints
+
+
+def _gather_scalars(cells: pa.Array, delimiter: str | None, evidence: Evidence) -> _Marks:
+    """Yield the rows to count, by what they hold. All else that is found goes into `evidence`."""
     typed = is_number(cells.type) or is_date(cells.type)
-    plain = pc.if_else(cells.is_null(nan_is_null=True), None, cells) if typed else present_text(cells)
+    if typed:
+        plain = pc.if_else(cells.is_null(nan_is_null=True), None, cells)
+    else:
+        plain = present_text(cells)
     present = flags(plain.is_valid())
-    distinct = pc.unique(plain.drop_null())
-    evidence.distinct = row_hashes([text_bytes(as_text(distinct))])
-    count("present", present)
+    evidence.distinct = row_hashes([text_bytes(as_text(pc.unique(plain.drop_null())))])
+    yield "present", present
     if is_date(cells.type):
-        count("dates", present)
-        return evidence
+        yield "dates", present
+        return
 
     numbers = read_numbers(cells if pa.types.is_string(cells.type) else plain)
     values = numbers.values("point")
     numeric = ~np.isnan(values)
-    count("numbers", numeric)
-    count("fractions", numeric & (values != np.trunc(values)))
-    count("other", present & ~numeric, remember=True)
-    keep_strays("number", present & ~numeric)
-    if numeric.any():
-        steps = np.diff(values[numeric])
-        evidence.counts.update(steps=len(steps), rises=int((steps > 0).sum()), falls=int((steps < 0).sum()))
-        evidence.counts.update({"ones up": int((steps == 1).sum()), "ones down": int((steps == -1).sum())})
+    other = present & ~numeric
+    yield "numbers", numeric
+    yield "fractions", numeric & (values != np.trunc(values))
+    yield "other", other
+    evidence.keep_strays("number", plain, other)
+    steps = np.diff(values[numeric])
+    evidence.counts["steps"] = len(steps)
+    yield "rises", steps > 0
+    yield "falls", steps < 0
+    yield "ones up", steps == 1
+    yield "ones down", steps == -1
+
     few = as_text(plain.take(np.flatnonzero(present)[:_FEW_CELLS])).to_pylist()
     for form in forms_in(few):
-        is_date_so = ~np.isnan(read_dates(plain, form).values(day_first=False))
-        count(f"{form} dates", is_date_so)
-        keep_strays(f"{form} date", present & ~is_date_so)
+        are_dates = ~np.isnan(read_dates(plain, form).values(day_first=False))
+        yield f"{form} dates", are_dates
+        evidence.keep_strays(f"{form} date", plain, present & ~are_dates)
     if typed:
         evidence.hints["dtype"] = str(cells.type)
-        return evidence
-    count("spelled", present)
-    count("only point", numbers.only_point)
-    count("only comma", numbers.only_comma)
-    count("padded", matches(plain, r"0\d+"))
+        return
+
+    yield "spelled", present
+    yield "only point", numbers.only_point
+    yield "only comma", numbers.only_comma
+    yield "padded", matches(plain, r"0\d+")
     # Of two readings, the one that takes the mark for a thousands separator is the larger. Programs that
     # write decimal commas separate by semicolons, and never by commas.
-    if chunk.origin.delimiter != ",":
-        count("unsure comma", abs(numbers.point) > abs(numbers.comma), remember=True)
-    if chunk.origin.delimiter == ";":
-        count("unsure point", abs(numbers.point) < abs(numbers.comma), remember=True)
-    if (present & ~numeric).any():
-        dates = read_dates(plain)
-        day_first, month_first = ~np.isnan(dates.day_first), ~np.isnan(dates.month_first)
-        count("dates", day_first | month_first)
-        keep_strays("date", present & ~(day_first | month_first))
-        count("only day first", day_first & ~month_first)
-        count("only month first", month_first & ~day_first)
-        count("unsure date", day_first & month_first & (dates.day_first != dates.month_first), remember=True)
-        if matches(plain, r"[+-]?\d.*").any():  # the full pattern takes milliseconds to compile
-            count("units", matches(plain, _NUMBER_WITH_UNIT), remember=True)
-        _gather_lists(plain.filter(matches(plain, LIST_TEXT)), evidence)
-        if any(re.match(_BARE_LIST, cell[:100]) for cell in few):
-            lists, _ = read_lists(plain.filter(matches(plain, _BARE_LIST)))
-            evidence.lengths.update(np.diff(lists.offsets).tolist())
-        text = pc.utf8_slice_codeunits(plain.drop_null(), 0, 200)
-        spaces = pc.sum(pc.count_substring_regex(text, f" +|{_UNSPACED_WORD}")).as_py()
-        evidence.counts["words"] = len(text) + spaces
-    return evidence
+    if delimiter != ",":
+        yield "unsure comma", abs(numbers.point) > abs(numbers.comma)
+    if delimiter == ";":
+        yield "unsure point", abs(numbers.point) < abs(numbers.comma)
+    if other.any():
+        yield from _gather_text(plain, few, evidence)
+
+
+def _gather_text(text: pa.Array, few: list[str], evidence: Evidence) -> _Marks:
+    """Look for dates, units, lists and words, in a column that is not all numbers."""
+    dates = read_dates(text)
+    day_first = ~np.isnan(dates.day_first)
+    month_first = ~np.isnan(dates.month_first)
+    are_dates = day_first | month_first
+    yield "dates", are_dates
+    evidence.keep_strays("date", text, flags(text.is_valid()) & ~are_dates)
+    yield "only day first", day_first & ~month_first
+    yield "only month first", month_first & ~day_first
+    yield "unsure date", day_first & month_first & (dates.day_first != dates.month_first)
+    if matches(text, r"[+-]?\d.*").any():  # the full pattern takes milliseconds to compile
+        yield "units", matches(text, _NUMBER_WITH_UNIT)
+
+    _gather_lists(text.filter(matches(text, LIST_TEXT)), evidence)
+    if any(re.match(_BARE_LIST, cell[:100]) for cell in few):
+        lists, _ = read_lists(text.filter(matches(text, _BARE_LIST)))
+        evidence.lengths.update(np.diff(lists.offsets).tolist())
+    starts = pc.utf8_slice_codeunits(text.drop_null(), 0, 200)
+    spaces = pc.sum(pc.count_substring_regex(starts, f" +|{_UNSPACED_WORD}")).as_py()
+    evidence.counts["words"] = len(starts) + spaces
 
 
 def _union(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -211,7 +241,8 @@ def _gather_arrays(cells: pa.Array, evidence: Evidence) -> None:
         whole_numbers = not pa.types.is_floating(cells.type.value_type)
         if len(cells.type.shape) > 1 or whole_numbers:
             evidence.hints.setdefault("kind", "array")
-        evidence.counts["fractions"] = 0 if whole_numbers else len(cells)
+        if not whole_numbers:
+            evidence.counts["fractions"] = len(cells)
     else:
         evidence.hints["dtype"] = str(cells.type)
 
@@ -220,10 +251,8 @@ def _gather_lists(cells: pa.Array, evidence: Evidence) -> None:
     if not len(cells):
         return
     lists, unreadable = read_lists(cells)
-    lengths, counts = np.unique(np.diff(lists.offsets), return_counts=True)
-    evidence.shapes.update(
-        {(length,): count for length, count in zip(lengths.tolist(), counts.tolist(), strict=True) if length}
-    )
+    lengths = Counter(np.diff(lists.offsets).tolist())
+    evidence.shapes.update({(length,): rows for length, rows in lengths.items() if length})
     evidence.counts["lists"] = int((~unreadable).sum())
     not_ids = (lists.values != np.trunc(lists.values)) | (lists.values < 0)
     evidence.counts["fractions"] += bool(not_ids.any())

@@ -26,6 +26,7 @@ LARGEST_CHOSEN_SIZE = 128
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "F")
 # Pillow would also open formats that it hands to other programs.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF")
+_USUAL_WHITES = {"integer files": [65_535], "integer arrays": [255], "float arrays": [1, 255]}
 
 Shape = tuple[int, int, int]
 
@@ -35,23 +36,36 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True)
-class Survey:
-    """`extremes` has the least and the greatest value of each sort of image that has more than 8 bits."""
+class ImageSurvey:
+    """The shapes of a column's images.
+
+    `extremes` has the least and the greatest value of each sort of image that has more than 8 bits.
+    """
 
     shapes: Counter[Shape]
     extremes: dict[str, tuple[float, float]]
 
-    def __add__(self, other: "Survey") -> "Survey":
+    def __add__(self, other: "ImageSurvey") -> "ImageSurvey":
         extremes = self.extremes | other.extremes
         for sort in self.extremes.keys() & other.extremes.keys():
             values = (*self.extremes[sort], *other.extremes[sort])
             extremes[sort] = min(values), max(values)
-        return Survey(self.shapes + other.shapes, extremes)
+        return ImageSurvey(self.shapes + other.shapes, extremes)
+
+    @property
+    def median_side(self) -> int:
+        """Return the median of the images' shorter sides, or 0 if there are no images."""
+        if not self.shapes:
+            return 0
+        sides = [min(shape[:2]) for shape in self.shapes]
+        return int(np.median(np.repeat(sides, list(self.shapes.values()))))
 
 
 @dataclass(frozen=True)
 class ImageColumn(Column):
-    """`size` is the side that the user asked for, and `white` the brightest value of an array.
+    """A column of images.
+
+    `size` is the side that the user asked for, and `white` the brightest value of an array.
 
     `ranges` has the values that become 0 and 255, for the sorts of image whose training rows do not fill
     the usual range. Without them, float files are cut off at 255.
@@ -68,32 +82,31 @@ class ImageColumn(Column):
     def cells(self, chunk: Chunk) -> pa.Array:
         return located(chunk, self.name)
 
-    def measure(self, cells: pa.Array) -> Survey:
+    def measure(self, cells: pa.Array) -> ImageSurvey:
         if is_tensor(cells):
-            return Survey(
-                Counter({_shape_of(cells.type.shape): len(cells)}), _extremes(tensor_values(cells), "arrays")
-            )
-        shapes, deep = Counter[Shape](), Survey(Counter(), {})
+            shapes = Counter({_shape_of(cells.type.shape): len(cells)})
+            return ImageSurvey(shapes, _extremes(tensor_values(cells), "arrays"))
+        survey = ImageSurvey(Counter(), {})
+        shapes = Counter()
         for cell in cells.to_pylist():
             with suppress(Unreadable), self.opened(cell) as image:
                 if isinstance(cell, list):
-                    deep += Survey(Counter(), _extremes(np.asarray(cell), "arrays"))
+                    survey += ImageSurvey(Counter(), _extremes(np.asarray(cell), "arrays"))
                 elif image.mode.startswith(("I", "F")):
-                    deep += Survey(Counter(), _extremes(np.asarray(image), "files"))
-                shapes[image.height, image.width, 1 if image.mode in _GREY_MODES else 3] += 1
-        return Survey(shapes, deep.extremes)
+                    survey += ImageSurvey(Counter(), _extremes(np.asarray(image), "files"))
+                channels = 1 if image.mode in _GREY_MODES else 3
+                shapes[image.height, image.width, channels] += 1
+        return ImageSurvey(shapes, survey.extremes)
 
-    def fitted(self, survey: Survey) -> Self:
-        total = survey.shapes
-        shapes = list(total) or [(1, 1, 1)]
+    def fitted(self, survey: ImageSurvey) -> Self:
+        shapes = list(survey.shapes) or [(1, 1, 1)]
         sizes = {shape[:2] for shape in shapes}
         if self.size:
             height = width = self.size
         elif len(sizes) == 1 and max(shapes[0][:2]) <= LARGEST_OWN_SIZE:
             height, width = shapes[0][:2]
         else:
-            sides = np.repeat([min(shape[:2]) for shape in total], list(total.values()))
-            height = width = min(int(np.median(sides)), LARGEST_CHOSEN_SIZE)
+            height = width = min(survey.median_side, LARGEST_CHOSEN_SIZE)
         ranges = {
             sort: found for sort, ends in sorted(survey.extremes.items()) if (found := _range(sort, *ends))
         }
@@ -103,10 +116,11 @@ class ImageColumn(Column):
         return Field("image", tuple(self.shape), "uint8")
 
     def encode(self, cells: pa.Array) -> Encoded:
-        given: Any = tensor_values(cells) if is_tensor(cells) else cells.to_pylist()
+        given = images_in(cells)
         if is_tensor(cells) and self._fits(given.shape[1:]):
             return Encoded(self._as_bytes(given).reshape(len(cells), *self.shape))
-        pixels, rejected = np.zeros((len(cells), *self.shape), np.uint8), {}
+        pixels = np.zeros((len(cells), *self.shape), np.uint8)
+        rejected = {}
         for row, cell in enumerate(given):
             try:
                 with self.opened(cell) as image:
@@ -133,7 +147,9 @@ class ImageColumn(Column):
         if values.dtype == np.uint8 and self.white == 255:
             return values
         from_0_to_1 = values.dtype.kind == "f" and self.white == 255 and values.max(initial=0) <= 1
-        white = 1 if from_0_to_1 or values.dtype == bool else self.white
+        white = self.white
+        if from_0_to_1 or values.dtype == bool:
+            white = 1
         return np.nan_to_num(values * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
     @contextmanager
@@ -156,16 +172,18 @@ class ImageColumn(Column):
         cell = _content(cell)
         if cell is None:
             raise ValueError("it is missing")
-        if isinstance(cell, str | bytes):
-            return Image.open(
-                local_path(cell) if isinstance(cell, str) else io.BytesIO(cell), formats=_FORMATS
-            )
+        if isinstance(cell, str):
+            return Image.open(local_path(cell), formats=_FORMATS)
+        if isinstance(cell, bytes):
+            return Image.open(io.BytesIO(cell), formats=_FORMATS)
         values = self._as_bytes(np.asarray(cell))
         if self.shape and self._fits(values.shape):
             values = values.reshape(self.shape)
         if values.ndim not in (2, 3):
             raise ValueError(f"an array of shape {values.shape} is no image")
-        return Image.fromarray(values[..., 0] if values.shape[2:] == (1,) else values)
+        if values.shape[2:] == (1,):
+            values = values[..., 0]
+        return Image.fromarray(values)
 
     def _fitted_image(self, image: Image.Image) -> Image.Image:
         self._shrink_decoding(image)
@@ -177,46 +195,61 @@ class ImageColumn(Column):
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return self._resized(image.convert("L" if self.shape[2] == 1 else "RGB"))
+        mode = "L" if self.shape[2] == 1 else "RGB"
+        return self._resized(image.convert(mode))
 
     def _shrink_decoding(self, image: Image.Image) -> None:
-        """A JPEG decodes many times quicker at a fraction of its size."""
+        """Decode a JPEG at a fraction of its size, which is many times quicker."""
         image.draft(None, (2 * max(self.shape[:2]),) * 2)
 
     def _resized(self, image: Image.Image) -> Image.Image:
         return image.resize((self.shape[1], self.shape[0]), Image.Resampling.BILINEAR)
 
 
+def images_in(cells: pa.Array) -> Any:
+    """Return something with one item for each row: an array, a path, bytes or a struct."""
+    if is_tensor(cells):
+        return tensor_values(cells)
+    return cells.to_pylist()
+
+
 def paths_in(cells: pa.Array) -> list[str]:
-    """Of the cells that name a file, and do not hold the image themselves."""
+    """Return the paths in those cells that name a file, and do not hold the image themselves."""
     if is_tensor(cells) or is_list(cells.type):
         return []
     return [content for content in map(_content, cells.to_pylist()) if isinstance(content, str)]
 
 
 def _sort(values: np.ndarray, held_in: str) -> str:
-    """Nothing for bytes and truth values, which need no scaling."""
-    if values.dtype.kind not in "iuf" or values.dtype == np.uint8:
-        return ""
-    return f"{'float' if values.dtype.kind == 'f' else 'integer'} {held_in}"
+    """Name the sort of image. The name is empty for bytes and truth values, which need no scaling."""
+    if values.dtype.kind == "f":
+        return f"float {held_in}"
+    if values.dtype.kind in "iu" and values.dtype != np.uint8:
+        return f"integer {held_in}"
+    return ""
 
 
 def _extremes(values: np.ndarray, held_in: str) -> dict[str, tuple[float, float]]:
-    if not (sort := _sort(values, held_in)) or not (finite := values[np.isfinite(values)]).size:
-        return {}
-    return {sort: (float(finite.min()), float(finite.max()))}
+    if sort := _sort(values, held_in):
+        finite = values[np.isfinite(values)]
+        if finite.size:
+            return {sort: (float(finite.min()), float(finite.max()))}
+    return {}
 
 
 def _range(sort: str, low: float, high: float) -> list[float] | None:
-    """None where the usual range serves: 16 bits for integer files, and 0 to 1 or to 255 for arrays."""
+    """Return the values that become 0 and 255, or None where the usual range of this sort serves."""
     if low < 0:
         return [low, high if high > low else 0]
     if sort.startswith("integer"):
-        white = 2 ** max(8, int(high).bit_length()) - 1
-        return None if white == (255 if sort.endswith("arrays") else 65_535) else [0, white]
-    if sort.endswith("arrays") and (high <= 1 or 32 <= high <= 255):
+        high = 2 ** max(8, int(high).bit_length()) - 1
+    elif high <= 1:
+        high = 1
+    elif 32 <= high <= 255:
+        high = 255
+    if high in _USUAL_WHITES.get(sort, ()):
         return None
-    return [0, 1 if high <= 1 else 255 if 32 <= high <= 255 else high]
+    return [0, high]
 
 
 def _is_lfs_pointer(content: Any) -> bool:
@@ -227,8 +260,10 @@ def _is_lfs_pointer(content: Any) -> bool:
 
 
 def _content(cell: Any) -> Any:
-    """Hugging Face data sets keep an image as a struct of its bytes and its path."""
-    return cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+    """Return a cell's image or path. Hugging Face data sets keep both in a struct."""
+    if isinstance(cell, dict):
+        return cell.get("bytes") or cell.get("path")
+    return cell
 
 
 def _shape_of(shape: Sequence[int]) -> Shape:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from orchestrator.config.data import DataSettings
 from orchestrator.data.columns.base import Column
@@ -14,7 +15,7 @@ from orchestrator.data.columns.evidence import MOST_STRAYS, Evidence
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.labels import MOST_CATEGORIES, MOST_CODES, CategoryColumn
 from orchestrator.data.columns.lists import ArrayColumn, TokensColumn
-from orchestrator.data.columns.numeric import DateColumn, NumberColumn, NumberTarget, VectorColumn
+from orchestrator.data.columns.numeric import DateColumn, NumberColumn, VectorColumn
 from orchestrator.data.columns.text import TextColumn
 from orchestrator.data.read.tables.header import ROW_NAMES
 from orchestrator.errors import UserError
@@ -46,8 +47,9 @@ class Planner:
     keeps_numbers: bool = False
 
     def reason_to_ignore(self, name: str) -> str | None:
-        """Why a model is better off without a column that the user did not ask for."""
-        evidence, kind = self.evidence[name], self.kind(name)
+        """Say why a model is better off without a column that the user did not ask for."""
+        evidence = self.evidence[name]
+        kind = self.kind(name)
         if not evidence.counts["present"]:
             return "it is empty"
         if len(evidence.distinct) == 1 and evidence.counts["present"] == evidence.counts["rows"] > 1:
@@ -61,9 +63,10 @@ class Planner:
         # A user who comes up only a few times is still something to learn about.
         is_entity = _ENTITY_NAME.fullmatch(name)
         is_named_so = is_entity or _IDENTIFIER_NAME.search(name)
-        if whole and varied and is_named_so and evidence.variety > (0.9 if is_entity else 0.25):
+        most_variety = 0.9 if is_entity else 0.25
+        if whole and varied and is_named_so and evidence.variety > most_variety:
             return "it looks like an identifier"
-        if self._counts_rows(name):
+        if evidence.counts_rows and kind != "date":
             return COUNTS_ROWS
         if kind == "text" and evidence.share("words") < 1.2:
             return "it looks like an identifier"
@@ -73,9 +76,6 @@ class Planner:
         if self.settings.input_kind not in (None, kind):
             return f"it does not look like {self.settings.input_kind}"
         return None
-
-    def _counts_rows(self, name: str) -> bool:
-        return self.evidence[name].counts_rows and self.kind(name) != "date"
 
     def kind(self, name: str) -> str:
         evidence = self.evidence[name]
@@ -88,27 +88,35 @@ class Planner:
         enough = 0.9 if varied else 1
         if evidence.share("lists") >= 0.9 and evidence.shapes:
             one_length = len(evidence.shapes) == 1 and not TOKENS_NAME.search(name)
-            return "vector" if one_length or evidence.counts["fractions"] else "tokens"
-        if (form := self._date_form(name)) and self._has_only_dates(name, form, enough):
+            if one_length or evidence.counts["fractions"]:
+                return "vector"
+            return "tokens"
+        form = self._date_form(name)
+        if form and self._has_only_dates(name, form, enough):
             return "date"
         codes = evidence.counts["padded"] and not evidence.counts["fractions"]
         if evidence.share("numbers") >= enough and not codes:
-            return "category" if self._holds_codes(name) else "number"
+            if self._holds_codes(name):
+                return "category"
+            return "number"
         if evidence.share("dates") >= enough:
             return "date"
-        distinct, words = evidence.variety, evidence.share("words")
+        distinct = evidence.variety
+        words = evidence.share("words")
         if self.settings.input_kind == "text" and words >= 2:
             return "text"
-        if self._bare_length(name) and not TOKENS_NAME.search(name):
+        if self.bare_length(name) and not TOKENS_NAME.search(name):
             return "vector"
         if self._holds_codes(name) and words < 1.2 and distinct <= 0.9:
             return "category"
-        if (varied and distinct > (0.1 if words >= 4 else 0.5)) or (words >= 3 and distinct > 0.8):
+        most_variety = 0.1 if words >= 4 else 0.5
+        if (varied and distinct > most_variety) or (words >= 3 and distinct > 0.8):
             return "text"
         return "category"
 
     def remark(self, name: str) -> str | None:
-        evidence, kind = self.evidence[name], self.kind(name)
+        evidence = self.evidence[name]
+        kind = self.kind(name)
         if kind not in ("category", "text"):
             return None
         if evidence.share("numbers") > 0.5 and evidence.counts["other"]:
@@ -135,41 +143,21 @@ class Planner:
         evidence = self.evidence[name]
         if kind == "image":
             return ImageColumn(name, settings.image_size, float(evidence.hints.get("white", 255)))
-        shape = max(sorted(evidence.shapes), key=evidence.shapes.__getitem__, default=())
         if kind == "array":
-            return ArrayColumn(name, shape, _array_type(evidence))
-        if kind == "vector" and evidence.hints.get("declared") == "sparse vector":
-            return VectorColumn(name, length=max(evidence.shapes)[0], sparse=True)
-        if kind == "vector" and evidence.lengths.total() > evidence.counts["lists"]:
-            return VectorColumn(name, length=max(sorted(evidence.lengths), key=evidence.lengths.__getitem__))
-        form = self._date_form(name) if kind == "date" else None
-        held = {"number": "numbers", "date": "dates", "vector": "lists"}[kind]
-        # A function's numbers are an array unless `data.kinds` says otherwise, and are not counted.
-        is_from_function = kind == "number" and evidence.hints.get("kind") == "array" and not evidence.shapes
-        if not evidence.counts[held] and not form and not is_from_function:
-            raise UserError(
-                f"The column {name} holds no {held}, so it cannot be a {kind}.\nCorrect data.kinds."
-            )
+            return ArrayColumn(name, commonest(evidence.shapes), _array_type(evidence))
         if kind == "vector":
-            return VectorColumn(name, length=math.prod(shape))
-        strays = evidence.strays.get(f"{form} date" if form else kind, [])
-        known = strays if len(strays) <= MOST_STRAYS else None
+            return _vector_column(name, evidence)
         if kind == "date":
-            return DateColumn(name, strays=known, day_first=self._day_first(name), form=form)
-        return NumberColumn(name, strays=known, decimal=self.decimal(name))
-
-    def number_target(self, name: str) -> NumberTarget:
-        shapes = self.evidence[name].shapes
-        if shapes:
-            return NumberTarget(name, length=math.prod(max(sorted(shapes), key=shapes.__getitem__)))
-        if self.evidence[name].share("other") > 0.5 and (length := self._bare_length(name)):
-            return NumberTarget(name, length=length)
-        if self.evidence[name].share("other") > 0.5:
-            raise UserError(
-                f"{self.evidence[name].first['other']}, and most of the target is no number either.\n"
-                "Name another data.target, or learn classes with +experiment=table."
-            )
-        return NumberTarget(name, decimal=self.decimal(name))
+            form = self._date_form(name)
+            if not form and not evidence.counts["dates"]:
+                raise _holds_none(name, "dates", kind)
+            strays = _strays(evidence, f"{form} date" if form else kind)
+            return DateColumn(name, strays=strays, day_first=self._day_first(name), form=form)
+        # A function's numbers are an array unless `data.kinds` says otherwise, and are not counted.
+        is_from_function = evidence.hints.get("kind") == "array" and not evidence.shapes
+        if not evidence.counts["numbers"] and not is_from_function:
+            raise _holds_none(name, "numbers", kind)
+        return NumberColumn(name, strays=_strays(evidence, kind), decimal=self.decimal(name))
 
     def decimal(self, name: str) -> str:
         evidence = self.evidence[name]
@@ -185,18 +173,21 @@ class Planner:
         return "point"
 
     def _date_form(self, name: str) -> str | None:
-        """The one of `FORMS` that makes dates of the most cells, if those are more than without it."""
+        """Return the one of `FORMS` that makes dates of the most cells, if those are more than without it."""
         counts = self.evidence[name].counts
         form = max(FORMS, key=lambda form: counts[f"{form} dates"])
-        return form if counts[f"{form} dates"] > counts["dates"] and not self.keeps_numbers else None
+        if self.keeps_numbers or counts[f"{form} dates"] <= counts["dates"]:
+            return None
+        return form
 
     def _has_only_dates(self, name: str, form: str, enough: float) -> bool:
-        """A single number that is no date shows that the others are dates by chance."""
+        """Whether enough cells have this form.
+
+        One number that is no date shows that the others are dates by chance.
+        """
         evidence = self.evidence[name]
-        dates = evidence.counts[f"{form} dates"]
-        if evidence.share("numbers") > 0.5 and (
-            dates < evidence.counts["numbers"] or _is_named_as_codes(name)
-        ):
+        has_other_numbers = evidence.counts[f"{form} dates"] < evidence.counts["numbers"]
+        if evidence.share("numbers") > 0.5 and (has_other_numbers or _is_named_as_codes(name)):
             return False
         return evidence.share(f"{form} dates") >= enough
 
@@ -207,8 +198,8 @@ class Planner:
             and _is_named_as_codes(name)
         )
 
-    def _bare_length(self, name: str) -> int | None:
-        """That of nearly all cells, if they are numbers with spaces or commas between them."""
+    def bare_length(self, name: str) -> int | None:
+        """Return the length of nearly all cells, if they are numbers with spaces or commas between them."""
         evidence = self.evidence[name]
         for length, cells in evidence.lengths.items():
             if cells >= 0.9 * evidence.counts["present"] and not self.keeps_numbers:
@@ -227,7 +218,7 @@ class Planner:
         return told == "only day first"
 
     def _majority(self, name: str, held: str, *readings: str) -> str | None:
-        """The reading that the column's own cells show, or else those of the columns like it."""
+        """Return the reading that the column's own cells show, or else those of the columns like it."""
         for counts in (self.evidence[name].counts, self._counts_by_kind[held]):
             if any(counts[reading] for reading in readings):
                 return max(readings, key=counts.__getitem__)
@@ -247,6 +238,35 @@ def _is_named_as_codes(name: str) -> bool:
     return bool(_ENTITY_NAME.fullmatch(name) or _CODE_NAME.search(name))
 
 
+def commonest(counts: Counter[Any]) -> Any:
+    """Return the commonest shape or length. A tie goes to the smallest, and no counts give ()."""
+    return max(sorted(counts), key=counts.__getitem__, default=())
+
+
+def _vector_column(name: str, evidence: Evidence) -> VectorColumn:
+    if evidence.hints.get("declared") == "sparse vector":
+        return VectorColumn(name, length=max(evidence.shapes)[0], sparse=True)
+    if evidence.lengths.total() > evidence.counts["lists"]:
+        return VectorColumn(name, length=commonest(evidence.lengths))
+    if not evidence.counts["lists"]:
+        raise _holds_none(name, "lists", "vector")
+    return VectorColumn(name, length=math.prod(commonest(evidence.shapes)))
+
+
+def _holds_none(name: str, held: str, kind: str) -> UserError:
+    return UserError(f"The column {name} holds no {held}, so it cannot be a {kind}.\nCorrect data.kinds.")
+
+
+def _strays(evidence: Evidence, kind: str) -> list[str] | None:
+    strays = evidence.strays.get(kind, [])
+    if len(strays) > MOST_STRAYS:
+        return None
+    return strays
+
+
 def _array_type(evidence: Evidence) -> str:
-    dtype = evidence.hints.get("dtype", "float" if evidence.counts["fractions"] else "int64")
-    return dtype if re.fullmatch(r"u?int\d+|bool", dtype) else "float32"
+    if "dtype" not in evidence.hints and not evidence.counts["fractions"]:
+        return "int64"
+    if re.fullmatch(r"u?int\d+|bool", evidence.hints.get("dtype", "")):
+        return evidence.hints["dtype"]
+    return "float32"

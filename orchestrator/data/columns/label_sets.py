@@ -17,6 +17,7 @@ from orchestrator.data.columns.target import (
     PREDICTION,
     Columns,
     LabelledTarget,
+    counts_under,
     label_lists,
     probability_columns,
     side_by_side,
@@ -33,7 +34,10 @@ _FLAGS = dict.fromkeys(("0", "0.", "0.0", "false", "no"), 0) | dict.fromkeys(
 
 @dataclass(frozen=True)
 class LabelsTarget(LabelledTarget):
-    """`form` is "columns" of 0 and 1 named by `values`, a "vector" of 0 and 1, or a "list" of labels."""
+    """A target of any number of labels.
+
+    `form` is "columns" of 0 and 1 named by `values`, a "vector" of 0 and 1, or a "list" of labels.
+    """
 
     form: str = "list"
     separator: str | None = None
@@ -49,25 +53,28 @@ class LabelsTarget(LabelledTarget):
 
     @property
     def sources(self) -> list[str]:
-        return list(self.values) if self.form == "columns" else [self.name]
+        if self.form == "columns":
+            return self.classes
+        return [self.name]
 
     def cells(self, chunk: Chunk) -> pa.Array:
-        return (
-            side_by_side(chunk, self.values) if self.form == "columns" else with_label_names(chunk, self.name)
-        )
+        if self.form == "columns":
+            return side_by_side(*map(chunk.column, self.values))
+        return with_label_names(chunk, self.name)
 
     def count_labels(self, chunk: Chunk) -> Counter[Any]:
-        """For each separator, as only all the rows together tell which one the file uses."""
+        """Count for each separator, as only all the rows together tell which one the file uses."""
         counts = Counter[Any]()
         if self.form == "columns":
             return counts
         cells = self.cells(chunk)
         text = trimmed(cells.filter(~holds_lists(cells)))
         for separator in _SEPARATORS:
-            counts["cells", separator, None] = pc.match_substring(text, separator).true_count
+            counts["cells", separator] = pc.match_substring(text, separator).true_count
             if len(text) or separator == _SEPARATORS[0]:
                 items = read_items(cells, separator)
-                labels, lengths = counted(*spellings(items.flatten())), Counter(lengths_of(items).tolist())
+                labels = counted(*spellings(items.flatten()))
+                lengths = Counter(lengths_of(items).tolist())
             counts.update({("label", separator, label): rows for label, rows in labels.items()})
             counts.update({("length", separator, length): rows for length, rows in lengths.items()})
         return counts
@@ -76,55 +83,54 @@ class LabelsTarget(LabelledTarget):
         if self.form == "columns":
             return self
         # A label may hold spaces, so they separate only where no other mark does.
-        found = max(_SEPARATORS[:-1], key=lambda mark: counts["cells", mark, None])
-        separator = found if counts["cells", found, None] else self.separator or " "
-        labels, lengths = _counts_of("label", separator, counts), _counts_of("length", separator, counts)
+        separator = max(_SEPARATORS[:-1], key=lambda mark: counts["cells", mark])
+        if not counts["cells", separator]:
+            separator = self.separator or " "
+        labels = counts_under(counts, "label", separator)
+        lengths = counts_under(counts, "length", separator)
         width = max(lengths, key=lengths.__getitem__)
-        if (
-            width > 1
-            and lengths[width] >= 0.9 * lengths.total()
-            and _FLAGS.keys() >= set(map(str.lower, labels))
-        ):
+        has_one_width = width > 1 and lengths[width] >= 0.9 * lengths.total()
+        if has_one_width and _FLAGS.keys() >= set(map(str.lower, labels)):
             return replace(self, values=list(map(str, range(width))), form="vector", separator=separator)
         return replace(super().with_labels(labels), form="list", separator=separator)
 
     def label_warnings(self, counts: Counter[Any]) -> Iterator[str]:
         if self.form == "list":
-            yield from self.as_classes.warnings(
-                _counts_of("label", self.separator, counts), "empty those cells"
-            )
+            yield from self.warnings(counts_under(counts, "label", self.separator), "empty those cells")
 
     def field(self) -> Field:
         return Field("labels", (len(self.values),), "uint8", (len(self.values),))
 
     def encode(self, cells: pa.Array) -> Encoded:
-        marks, rejected = np.zeros((len(cells), len(self.values)), np.uint8), dict[int, str]()
+        width = len(self.values)
+        marks = np.zeros((len(cells), width), np.uint8)
+        rejected: dict[int, str] = {}
         if self.form == "columns":
             for index, name in enumerate(self.values):
-                marks[:, index] = (found := _flags(cells.field(index))) == 1
+                column = cells.field(index)
+                found = _flags(column)
+                marks[:, index] = found == 1
                 for row in np.flatnonzero(found < 0).tolist():
-                    rejected.setdefault(
-                        row, f"the label {name} is {shown(cells.field(index)[row])}, not 0 or 1"
-                    )
+                    rejected.setdefault(row, f"the label {name} is {shown(column[row])}, not 0 or 1")
             return Encoded(marks, rejected)
+
         items = read_items(cells, self.separator or " ")
         lengths = lengths_of(items)
         rows = np.arange(len(cells)).repeat(lengths)
         if self.form == "vector":
-            found, fits = _flags(items.flatten()), lengths == len(self.values)
+            found = _flags(items.flatten())
+            fits = lengths == width
             fits[rows[found < 0]] = False
-            marks[fits] = found[fits[rows]].reshape(-1, len(self.values))
-            return Encoded(
-                marks, reasons(~fits, f"{self.name} is not a list of {len(self.values)} zeros and ones")
-            )
+            marks[fits] = found[fits[rows]].reshape(-1, width)
+            return Encoded(marks, reasons(~fits, f"{self.name} is not a list of {width} zeros and ones"))
+
         labels, codes = spellings(items.flatten())
         ids = self.indices(labels)[codes]
         marks[rows[ids >= 0], ids[ids >= 0]] = 1
-        for row, code in zip(rows[ids < 0].tolist(), codes[ids < 0].tolist(), strict=True):
-            if labels[code]:
-                rejected.setdefault(
-                    row, f"{self.name} has {labels[code]!r}, which is not one of the run's labels"
-                )
+        for item in np.flatnonzero(ids < 0):
+            if label := labels[codes[item]]:
+                reason = f"{self.name} has {label!r}, which is not one of the run's labels"
+                rejected.setdefault(int(rows[item]), reason)
         return Encoded(marks, rejected)
 
     def predictions(self, outputs: Columns) -> Columns:
@@ -139,11 +145,7 @@ class LabelsTarget(LabelledTarget):
         return f"any of {len(self.values):,} labels"
 
 
-def _counts_of(what: str, separator: str | None, counts: Counter[Any]) -> Counter[Any]:
-    return Counter({key[2]: rows for key, rows in counts.items() if key[:2] == (what, separator)})
-
-
 def _flags(cells: pa.Array) -> np.ndarray:
-    """0 or 1 for each cell, and -1 for one that is neither."""
+    """Return 0 or 1 for each cell, and -1 for one that is neither."""
     labels, rows = spellings(cells)
     return np.array([_FLAGS.get(label.lower(), -1) for label in labels], np.int8)[rows]

@@ -32,7 +32,10 @@ LIST_TEXT = rf"\[{_ITEMS}\]"
 
 
 def read_lists(cells: pa.Array) -> tuple[Ragged, np.ndarray]:
-    """Each row's numbers, from lists, arrays or text such as [1, 2]; and the rows that hold no list."""
+    """Read each row's numbers from lists, arrays or text such as [1, 2].
+
+    Also mark the rows that hold no list.
+    """
     unreadable = np.zeros(len(cells), bool)
     if is_tensor(cells):
         cells = cells.storage
@@ -54,15 +57,20 @@ def read_lists(cells: pa.Array) -> tuple[Ragged, np.ndarray]:
 
 
 def id_spelling(cells: pa.Array) -> str | None:
-    """`lists` if nearly all cells are like [4, 17, 9], `bare` if they are like 4 17 9, and else None."""
-    if is_tensor(cells):
-        return "lists" if len(cells.type.shape) == 1 and pa.types.is_integer(cells.type.value_type) else None
-    if is_list(cells.type):
-        return "lists" if pa.types.is_integer(cells.type.value_type) else None
+    """Return `lists` if nearly all cells are like [4, 17, 9], `bare` if like 4 17 9, and else None."""
+    if is_tensor(cells) and len(cells.type.shape) != 1:
+        return None
+    if is_tensor(cells) or is_list(cells.type):
+        if pa.types.is_integer(cells.type.value_type):
+            return "lists"
+        return None
     text = present_text(cells).drop_null()
-    for spelling, pattern in (("lists", r"\[[\d\s,]*\]"), ("bare", r"\d+([\s,]+\d+)*")):
-        if len(text) and matches(text, pattern).mean() >= 0.9:
-            return spelling if spelling == "lists" or matches(text, r".*\s.*").mean() > 0.5 else None
+    if not len(text):
+        return None
+    if matches(text, r"\[[\d\s,]*\]").mean() >= 0.9:
+        return "lists"
+    if matches(text, r"\d+([\s,]+\d+)*").mean() >= 0.9 and matches(text, r".*\s.*").mean() > 0.5:
+        return "bare"
     return None
 
 
@@ -125,26 +133,31 @@ class ArrayColumn(Column):
         return Field("array", tuple(self.shape), self.dtype)
 
     def encode(self, cells: pa.Array) -> Encoded:
-        if not (size := math.prod(self.shape)):
+        size = math.prod(self.shape)
+        if not size:
             raise UserError(
                 f"{self.name} holds mostly empty lists.\nLeave it out with 'data.kinds=[{self.name}:ignore]'."
             )
-        values, fits = np.zeros((len(cells), size), self.dtype), np.ones(len(cells), bool)
+        values = np.zeros((len(cells), size), self.dtype)
+        fits = np.ones(len(cells), bool)
         unreadable = np.zeros(len(cells), bool)
         if is_tensor(cells) and cells.storage.type.list_size == size and not cells.null_count:
             given = tensor_values(cells).reshape(-1, size)
         elif not self.shape:
-            exact = pa.types.is_integer(cells.type) and not cells.null_count
             readings = read_numbers(cells)
-            given = (cells.to_numpy() if exact else readings.values("point"))[:, None]
-            unreadable = readings.present & np.isnan(readings.values("point"))
+            given = readings.values("point")
+            unreadable = readings.present & np.isnan(given)
+            if pa.types.is_integer(cells.type) and not cells.null_count:
+                given = cells.to_numpy()  # floats would round large integers
+            given = given[:, None]
         else:
             lists, _ = read_lists(cells)
             fits = np.diff(lists.offsets) == size
             given = lists.values[fits.repeat(np.diff(lists.offsets))].reshape(-1, size)
         if values.dtype.kind != "f" and given.dtype.kind == "f":
             whole = (np.isfinite(given) & (given == np.trunc(given))).all(axis=1)
-            fits[fits], given = whole, given[whole]
+            fits[fits] = whole
+            given = given[whole]
         values[fits] = given
         not_finite = np.asarray(~np.isfinite(values).all(axis=1))
         odd = {"hold NaN or infinity, which a model cannot learn from": not_finite}

@@ -11,18 +11,18 @@ import pyarrow as pa
 from PIL import Image, ImageOps
 
 from orchestrator.data.columns.base import Column, Encoded
-from orchestrator.data.columns.images import ImageColumn, Unreadable
+from orchestrator.data.columns.images import ImageColumn, Unreadable, images_in
 from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.target import PREDICTION, Columns, LabelledTarget, side_by_side
 from orchestrator.data.fields import Field
-from orchestrator.data.read.tables.arrays import is_tensor, tensor_values
 from orchestrator.data.read.tables.image_paths import located
 from orchestrator.data.read.tables.pieces import Chunk
 from orchestrator.errors import UserError
 
 MOST_CLASSES = 256
 _COLOUR = 1 << 24  # added to a colour's code, which sets it apart from the values of grey masks
-_ORIENTATION, _TURNED = 0x0112, (5, 6, 7, 8)  # EXIF's tag, and its values that swap the sides
+_ORIENTATION = 0x0112
+_TURNED = (5, 6, 7, 8)  # EXIF's tag, and its values that swap the sides
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class MaskTarget(LabelledTarget):
 
     def count_labels(self, chunk: Chunk) -> Counter[Any]:
         counts = Counter[str]()
-        for cell in _rows(located(chunk, self.name)):
+        for cell in images_in(located(chunk, self.name)):
             with suppress(Unreadable):  # `encode` rejects the row
                 counts.update(map(_label, _distinct(_codes(cell)).tolist()))
         return counts
@@ -67,15 +67,16 @@ class MaskTarget(LabelledTarget):
         return replace(self, image=image.name, shape=list(image.shape[:2]))
 
     def cells(self, chunk: Chunk) -> pa.Array:
-        names = [self.image, self.name]
-        return side_by_side(chunk, names, {name: located(chunk, name) for name in names})
+        return side_by_side(located(chunk, self.image), located(chunk, self.name))
 
     def field(self) -> Field:
         return Field("mask", tuple(self.shape), "uint8", (len(self.values),))
 
     def encode(self, cells: pa.Array) -> Encoded:
-        masks, rejected = np.zeros((len(cells), *self.shape), np.uint8), {}
-        for row, (image, mask) in enumerate(zip(_rows(cells.field(0)), _rows(cells.field(1)), strict=True)):
+        masks = np.zeros((len(cells), *self.shape), np.uint8)
+        rejected = {}
+        pairs = zip(images_in(cells.field(0)), images_in(cells.field(1)), strict=True)
+        for row, (image, mask) in enumerate(pairs):
             try:
                 masks[row] = self._resized(_codes(mask), _size(image))
             except Unreadable as error:
@@ -85,18 +86,16 @@ class MaskTarget(LabelledTarget):
     def predictions(self, outputs: Columns) -> Columns:
         if "mask" not in outputs:
             return {}
-        are_numbers = all(label.isdecimal() for label in self.values)
-        labels = (
-            np.array(list(map(int, self.values)), np.int32) if are_numbers else np.array(self.values, object)
-        )
+        labels = np.array(self.values, object)
+        if all(map(str.isdecimal, self.values)):
+            labels = labels.astype(np.int32)
         return {PREDICTION: labels[outputs.pop("mask")]}
 
     def describe(self) -> str:
         return f"mask of {len(self.values):,} classes"
 
     def _resized(self, codes: np.ndarray, size: tuple[int, ...] | None) -> np.ndarray:
-        if size not in (None, codes.shape):
-            assert size is not None
+        if size is not None and size != codes.shape:
             raise Unreadable(f"it is {codes.shape[1]}x{codes.shape[0]}, and its image is {size[1]}x{size[0]}")
         distinct = _distinct(codes)
         ids = self.indices(map(_label, distinct.tolist()))
@@ -107,27 +106,28 @@ class MaskTarget(LabelledTarget):
         return ids[np.searchsorted(distinct, np.asarray(resized))]
 
 
-def _rows(cells: pa.Array) -> Any:
-    return tensor_values(cells) if is_tensor(cells) else cells.to_pylist()
-
-
 def _distinct(codes: np.ndarray) -> np.ndarray:
-    """Masks come in long runs, so only the start of each is sorted."""
+    """Return the distinct codes. Masks come in long runs, so only the start of each is sorted."""
     flat = codes.ravel()
     return np.unique(flat[np.r_[True, flat[1:] != flat[:-1]]])
 
 
 def _size(cell: Any) -> tuple[int, ...] | None:
-    """An image's height and width as it is shown. None if it cannot be read, which its column reports."""
+    """Return an image's height and width as it is shown.
+
+    None if it cannot be read, which its column reports.
+    """
     if isinstance(cell, list | np.ndarray):
         return np.shape(cell)[:2]
     with suppress(Unreadable), ImageColumn("").opened(cell) as image:
-        return image.size if image.getexif().get(_ORIENTATION) in _TURNED else image.size[::-1]
+        if image.getexif().get(_ORIENTATION) in _TURNED:
+            return image.size
+        return image.height, image.width
     return None
 
 
 def _codes(cell: Any) -> np.ndarray:
-    """Int32 [height, width]: one number for each value or colour."""
+    """Return int32 [height, width], with one number for each value or colour."""
     if isinstance(cell, list | np.ndarray):
         try:
             values = np.asarray(cell, np.float64)
@@ -138,8 +138,11 @@ def _codes(cell: Any) -> np.ndarray:
             if image.format == "JPEG":
                 raise Unreadable("it is a JPEG, whose compression blurs the classes: save it as PNG")
             shown = ImageOps.exif_transpose(image)
-            values = np.asarray(shown.convert("RGB") if len(shown.getbands()) > 1 else shown)
-    values = values[..., 0] if values.shape[2:] == (1,) else values
+            if len(shown.getbands()) > 1:
+                shown = shown.convert("RGB")
+            values = np.asarray(shown)
+    if values.shape[2:] == (1,):
+        values = values[..., 0]
     is_whole = values.dtype.kind != "f" or (values == np.trunc(values)).all()
     if values.ndim < 2 or values.shape[2:] not in ((), (3,)) or not values.size or not is_whole:
         raise Unreadable("it is no array of [height, width] whole numbers")
@@ -152,4 +155,6 @@ def _codes(cell: Any) -> np.ndarray:
 
 
 def _label(code: int) -> str:
-    return f"#{code - _COLOUR:06x}" if code >= _COLOUR else str(code)
+    if code >= _COLOUR:
+        return f"#{code - _COLOUR:06x}"
+    return str(code)

@@ -37,13 +37,18 @@ class NumberReadings:
         return np.isnan(self.point) & ~np.isnan(self.comma)
 
     def values(self, decimal: str) -> np.ndarray:
-        """`decimal` settles a value such as 1,234, unless the cells around it show the other convention."""
+        """Choose a reading.
+
+        `decimal` decides a value such as 1,234, unless the cells around it show the other convention.
+        """
         if self.point is self.comma:
             return self.point
-        points, commas = self.only_point.any(), self.only_comma.any()
-        by_comma = commas if points != commas else decimal == "comma"
-        first, second = (self.comma, self.point) if by_comma else (self.point, self.comma)
-        return np.where(np.isnan(first), second, first)
+        by_comma = bool(self.only_comma.any())
+        if by_comma == self.only_point.any():
+            by_comma = decimal == "comma"
+        if by_comma:
+            return np.where(np.isnan(self.comma), self.point, self.comma)
+        return np.where(np.isnan(self.point), self.comma, self.point)
 
 
 def read_numbers(cells: pa.Array) -> NumberReadings:
@@ -91,7 +96,9 @@ def _bare(text: pa.Array) -> pa.Array:
     text = pc.replace_substring_regex(text, r"^\((.*)\)$", r"-\1")
     text = pc.replace_substring_regex(text, rf"^([+-]?)\p{{Sc}}{_GAP}?|{_GAP}?[\p{{Sc}}%원]$", r"\1")
     spaced = matches(text, rf"[+-]?\d{{1,3}}({_GAP}\d\d\d)+([.,]\d+)?")
-    return pc.if_else(spaced, pc.replace_substring_regex(text, _GAP, ""), text) if spaced.any() else text
+    if spaced.any():
+        return pc.if_else(spaced, pc.replace_substring_regex(text, _GAP, ""), text)
+    return text
 
 
 def _floats(text: pa.Array) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Columns that become standardised numbers: numbers, dates, vectors and a numeric target."""
+"""Columns that become standardised numbers: numbers, dates and vectors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +31,8 @@ class Moments:
         return cls(count, mean, np.nansum((values - mean) ** 2, axis=0), values.size - int(count.sum()))
 
     def __add__(self, other: "Moments") -> "Moments":
-        count, gap = self.count + other.count, other.mean - self.mean
+        count = self.count + other.count
+        gap = other.mean - self.mean
         share = other.count / np.maximum(count, 1)
         deviation = self.deviation + other.deviation + gap**2 * self.count * share
         return Moments(count, self.mean + gap * share, deviation, self.missing + other.missing)
@@ -48,7 +49,7 @@ class Standardised(Column):
     measured = True
 
     def read(self, cells: pa.Array) -> Encoded:
-        """Float64 [rows, n], with NaN for a missing value."""
+        """Return float64 [rows, n], with NaN for a missing value."""
         raise NotImplementedError
 
     def measure(self, cells: pa.Array) -> Moments:
@@ -61,10 +62,6 @@ class Standardised(Column):
         scale = np.where(spread > 1e-14 * np.abs(total.mean), spread, 1.0)
         return replace(self, mean=total.mean.tolist(), scale=scale.tolist(), marks_missing=total.missing > 0)
 
-    def scaled_like(self, other: Column) -> Self:
-        assert isinstance(other, Standardised)
-        return replace(self, mean=other.mean, scale=other.scale)
-
     def field(self) -> Field:
         return Field("numbers", (len(self.mean) + self.marks_missing,), "float32")
 
@@ -72,29 +69,39 @@ class Standardised(Column):
         read = self.read(cells)
         missing = np.isnan(read.fixed)
         scaled = np.where(missing, 0, np.clip((read.fixed - self.mean) / self.scale, -1e30, 1e30))
+        empty = missing.any(axis=1)
         if self.marks_missing:
-            scaled = np.column_stack([scaled, missing.any(axis=1)])
+            scaled = np.column_stack([scaled, empty])
         else:
-            empty = missing.any(axis=1) & ~np.any([*read.odd.values(), np.zeros(len(cells), bool)], axis=0)
+            for reported in read.odd.values():
+                empty &= ~reported
             empty[list(read.rejected)] = False
             remark = "is missing, which it is in no training row, and counts as their mean"
             read = replace(read, odd=read.odd | {remark: empty})
         return replace(read, values=scaled.astype(np.float32))
 
     def describe(self) -> str:
-        return self.kind + ", missing values filled" * self.marks_missing
+        if self.marks_missing:
+            return f"{self.kind}, missing values filled"
+        return self.kind
 
 
 @dataclass(frozen=True)
 class Parsed(Standardised):
-    """`strays` are the cells of the run's own data that could not be read, such as "unknown", and so count as
-    missing in prediction too. None where they were too many to keep, or were not recorded."""
+    """A column that is read from text.
+
+    `strays` are the cells of the run's own data that could not be read, such as "unknown", and so count as
+    missing in prediction too. None where they were too many to keep, or were not recorded.
+    """
 
     strays: Sequence[str] | None = None
 
     def doubtful(self, cells: pa.Array, unreadable: np.ndarray) -> dict[int, str]:
-        rows, known = np.flatnonzero(unreadable), set(self.strays or ())
-        texts = trimmed(cells.take(rows)).to_pylist() if len(rows) else []
+        rows = np.flatnonzero(unreadable)
+        if not len(rows):
+            return {}
+        known = set(self.strays or ())
+        texts = trimmed(cells.take(rows)).to_pylist()
         return {
             row: f"{self.name} is {shown(cells[row])}, which is no {self.kind}"
             for row, text in zip(rows.tolist(), texts, strict=True)
@@ -142,12 +149,17 @@ class DateColumn(Parsed):
         return replace(column, scale=[max(column.scale[0], 1.0), *[1.0] * 6])
 
     def describe(self) -> str:
-        return super().describe().replace(self.kind, "time of day" if self.form == "time" else self.kind)
+        if self.form == "time":
+            return super().describe().replace(self.kind, "time of day")
+        return super().describe()
 
 
 @dataclass(frozen=True)
 class VectorColumn(Standardised):
-    """A `sparse` one ends with its last value that is not 0, so its rows may have any length."""
+    """A list of numbers a row.
+
+    A `sparse` one ends with its last value that is not 0, so its rows may have any length.
+    """
 
     length: int = 1
     sparse: bool = False
@@ -159,7 +171,8 @@ class VectorColumn(Standardised):
         lengths = np.diff(lists.offsets)
         if self.sparse:
             places = np.arange(len(lists.values)) - lists.offsets[:-1].repeat(lengths)
-            rows, known = np.arange(len(cells)).repeat(lengths), places < self.length
+            rows = np.arange(len(cells)).repeat(lengths)
+            known = places < self.length
             values = np.zeros((len(cells), self.length))
             values[rows[known], places[known]] = np.where(np.isinf(lists.values), np.nan, lists.values)[known]
             beyond = np.isin(np.arange(len(cells)), rows[~known & (lists.values != 0)])
@@ -174,35 +187,3 @@ class VectorColumn(Standardised):
 
     def describe(self) -> str:
         return super().describe().replace(self.kind, f"vector of {self.length}")
-
-
-@dataclass(frozen=True)
-class NumberTarget(Standardised):
-    """One number a row, or `length` of them."""
-
-    decimal: str = "point"
-    length: int | None = None
-
-    kind = "number target"
-
-    def read(self, cells: pa.Array) -> Encoded:
-        if self.length is not None:
-            values = VectorColumn(self.name, length=self.length).read(cells).fixed
-            reason = f"the target {self.name} is not a list of {self.length} numbers"
-            return Encoded(values, reasons(np.isnan(values).any(axis=1), reason))
-        readings = read_numbers(cells)
-        values = readings.values(self.decimal)
-        rejected = reasons(~readings.present, f"the target {self.name} is missing")
-        for row in np.flatnonzero(readings.present & np.isnan(values)).tolist():
-            rejected[row] = f"the target {self.name} is {shown(cells[row])}, which is no number"
-        return Encoded(values[:, None], rejected)
-
-    def field(self) -> Field:
-        return Field("number", (self.length,) if self.length and self.length > 1 else (), "float32")
-
-    def encode(self, cells: pa.Array) -> Encoded:
-        encoded = super().encode(cells)
-        return encoded if self.field().shape else replace(encoded, values=encoded.fixed[:, 0])
-
-    def describe(self) -> str:
-        return f"number, mean {self.mean[0]:.4g}" if len(self.mean) == 1 else f"{len(self.mean)} numbers"

@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,14 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.cache.arrays import ArrayRows, Arrays
-from orchestrator.data.columns.base import Column, Encoded, Oddities, report_rows
+from orchestrator.data.columns.base import Column, Oddities, report_rows
 from orchestrator.data.columns.images import ImageColumn
 from orchestrator.data.columns.lists import ArrayColumn
-from orchestrator.data.columns.numeric import NumberTarget, Parsed, VectorColumn
+from orchestrator.data.columns.numeric import Parsed, VectorColumn
+from orchestrator.data.columns.preset_images import PresetImageColumn
 from orchestrator.data.columns.records import Records
-from orchestrator.data.columns.registry import column_as_json, column_from_json
+from orchestrator.data.columns.registry import COLUMN_TYPES, TARGET_TYPES, column_as_json, column_from_json
+from orchestrator.data.columns.target import Target
 from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer
 from orchestrator.data.columns.transform import Transform
 from orchestrator.data.fields import TARGET, WEIGHT, Field, input_fields
@@ -52,7 +54,7 @@ class EncodedChunk:
 @dataclass(frozen=True, eq=False)
 class Preprocessor:
     columns: Sequence[Column]
-    target_column: Column | None
+    target_column: Target | None
     reading: ReadOptions = dataclasses.field(default_factory=ReadOptions)
     transform: Transform | None = None
     skips_bad_rows: bool = False
@@ -69,7 +71,10 @@ class Preprocessor:
 
     @property
     def raw_kinds(self) -> dict[str, str]:
-        """The columns that `encode` takes, which with a preparation step are those before it."""
+        """Return the kinds of the columns that `encode` takes.
+
+        With a preparation step, they are those before it.
+        """
         if self.transform is None:
             return self.kinds
         others = {*self.targets, *self._weights} - set(self.inputs)
@@ -81,26 +86,28 @@ class Preprocessor:
 
     @property
     def classes(self) -> list[str]:
-        return self.target_column.classes if self.target_column else []
+        return self._target.classes
 
     @property
     def targets(self) -> list[str]:
-        """All the columns of the target. `target` is the first."""
+        """Return all the columns of the target. `target` is the first."""
         return self.target_column.sources if self.target_column else []
 
     @property
     def target_mean(self) -> Any:
-        """A float, or a list of them for a target of several numbers. So is `target_scale`."""
-        return _one_or_all(self.target_column.mean) if isinstance(self.target_column, NumberTarget) else 0.0
+        """Return a float, or a list of them for a target of several numbers, as `target_scale` does."""
+        return self._target.mean_and_scale[0]
 
     @property
     def target_scale(self) -> Any:
-        return _one_or_all(self.target_column.scale) if isinstance(self.target_column, NumberTarget) else 1.0
+        return self._target.mean_and_scale[1]
 
     @property
     def tokenizer(self) -> AnyTokenizer | None:
-        texts = (column for column in (*self.columns, self.target_column) if isinstance(column, TextColumn))
-        return next((column.tokenizer for column in texts), None)
+        for column in (*self.columns, self.target_column):
+            if isinstance(column, TextColumn):
+                return column.tokenizer
+        return None
 
     @cached_property
     def fields(self) -> dict[str, Field]:
@@ -116,7 +123,7 @@ class Preprocessor:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for preprocessors that do the same."""
+        """Return a hash that is equal for preprocessors that do the same."""
         settings = json.dumps(self._as_json(), sort_keys=True).encode()
         return hashlib.sha256(settings + (self.tokenizer.model if self.tokenizer else b"")).hexdigest()
 
@@ -127,25 +134,25 @@ class Preprocessor:
         return hash(self.digest)
 
     def needed_columns(self, with_target: bool) -> list[str]:
-        return list(dict.fromkeys([*self.inputs, *(self.targets if with_target else [])]))
+        if with_target:
+            return list(dict.fromkeys(self.inputs + self.targets))
+        return self.inputs
 
     @property
     def stored_columns(self) -> list[str]:
-        """All that training reads: the inputs, the target and the weight."""
+        """Return all that training reads: the inputs, the target and the weight."""
         return list(dict.fromkeys([*self.needed_columns(with_target=True), *self._weights]))
 
     def encode(self, raw: Any, with_target: bool = False) -> ArrayRows:
-        """Rows in memory: a table, a dict of columns, a list of dicts, or the cells of the only input."""
-        only = self._array_input()
-        shape = [length or 0 for length in only.field().shape] if only else []
+        """Encode a table, a dict of columns, a list of dicts, or the cells of the only input."""
+        shape = []
+        if only := self._array_input():
+            shape = [length or 0 for length in only.field().shape]
         table = raw_input.memory_table(raw, list(self.raw_kinds), shape)
-        chunk = numbered(
-            flat_table(table, replace(self.reading, wanted=self._raw_columns(with_target))),
-            Origin("the input"),
-        )
-        raw_input.require_columns(chunk, self._raw_columns(with_target), self.needed_columns(with_target))
-        if bad_rows := self._readable(chunk)[0].rejected:
-            raise UserError(f"{bad_rows[0]}\nMend or remove that row.")
+        wanted = self._raw_columns(with_target)
+        chunk = numbered(flat_table(table, replace(self.reading, wanted=wanted)), Origin("the input"))
+        raw_input.require_columns(chunk, wanted, self.needed_columns(with_target))
+        _refuse(self._readable(chunk)[0].rejected)
         prepared = self.transformed(chunk)
         if len(prepared) != len(chunk):
             raise UserError(
@@ -154,8 +161,7 @@ class Preprocessor:
                 "Predict from a file, which gives the rows that the step leaves."
             )
         encoded = self.encode_chunk(prepared, with_target, strict=self.inputs)
-        if encoded.rejected:
-            raise UserError(f"{encoded.rejected[0]}\nMend or remove that row.")
+        _refuse(encoded.rejected)
         for sentence in encoded.oddities.sentences():
             warn(sentence)
         return ArrayRows(encoded.arrays)
@@ -170,12 +176,14 @@ class Preprocessor:
 
     def records(self, path: str | os.PathLike[str], with_target: bool = False) -> Iterator[Records]:
         """Stream the same with the bad rows. Raises `UserError` at one, unless such rows are skipped."""
-        oddities, skipped = Oddities(), list[BadRow]()
+        oddities = Oddities()
+        skipped = list[BadRow]()
         options = replace(self.reading, wanted=self._raw_columns(with_target), target=self.target)
         if options.encoding:
             # The key describes the training files. Another file may be Unicode, and has no key to say so.
             options = replace(options, encoding=None, guesses=[options.encoding])
-        only, origin = self._array_input(), None
+        only = self._array_input()
+        origin = None
         # The file may be the run's own, so a column whose stray cells are not on record cannot refuse any.
         strict = [
             column.name
@@ -194,8 +202,8 @@ class Preprocessor:
             prepared = self.transformed(chunk)
             encoded = self.encode_chunk(prepared, with_target, strict)
             skipped += [*chunk.rejected, *encoded.rejected]
-            if skipped and not self.skips_bad_rows:
-                raise UserError(f"{skipped[0]}\nMend or remove that row.")
+            if not self.skips_bad_rows:
+                _refuse(skipped)
             oddities += encoded.oddities
             if len(prepared) == len(chunk):
                 kept = is_readable.copy()
@@ -210,45 +218,44 @@ class Preprocessor:
             warn(f"Skipped {count(len(skipped), 'bad row')}, as in training. The first is {skipped[0]}")
 
     def transformed(self, chunk: Chunk) -> Chunk:
-        return self.transform.apply(chunk) if self.transform else chunk
+        if self.transform:
+            return self.transform.apply(chunk)
+        return chunk
 
     def encode_chunk(self, chunk: Chunk, with_target: bool, strict: Collection[str] = ()) -> EncodedChunk:
-        """Columns named in `strict` reject a cell that they cannot read. Others count it as missing."""
-        oddities, wanted = Oddities(), self.needed_columns(with_target)
-        if with_target and self._weights and not names.find(self._weights, chunk.table.column_names):
-            # Only in rows to evaluate: training requires the column.
-            chunk = replace(
-                chunk, table=chunk.table.append_column(self._weights[0], pa.repeat(1, len(chunk)))
-            )
-            oddities.note(
-                chunk, self._weights[0], {"is not there, and counts as 1": np.ones(len(chunk), bool)}
-            )
-        chunk = chunk.select(self.stored_columns if with_target else wanted)
-        keys = {
-            key: self._columns_by_key[key]
-            for key in (self.fields if with_target else input_fields(self.fields))
-        }
+        """Encode a chunk. Columns in `strict` reject a cell that they cannot read, and others fill it in."""
+        oddities = Oddities()
+        if with_target:
+            chunk = self._with_weights(chunk, oddities).select(self.stored_columns)
+            fields = self.fields
+        else:
+            chunk = chunk.select(self.inputs)
+            fields = input_fields(self.fields)
         arrays: Arrays = {}
         rejected: dict[int, str] = {}
-        for key, columns in keys.items():
-            parts: list[Encoded] = [column.encode(column.cells(chunk)) for column in columns]
-            arrays[key] = parts[0].values if len(parts) == 1 else np.hstack([part.fixed for part in parts])
-            for column, part in zip(columns, parts, strict=True):
-                doubtful = part.doubtful if column.name in strict else {}
-                rejected = doubtful | part.rejected | rejected
-                for rows in part.odd.values():
-                    rows[list(doubtful)] = False
+        for key in fields:
+            parts = []
+            for column in self._columns_by_key[key]:
+                part = column.encode(column.cells(chunk))
+                parts.append(part)
+                rejected = part.rejected | rejected
+                if column.name in strict:
+                    rejected = part.doubtful | rejected
+                    for rows in part.odd.values():
+                        rows[list(part.doubtful)] = False
                 oddities.note(chunk, column.name, part.odd)
                 report_rows(column.name, part.odd)
-        kept = np.ones(len(chunk), bool)
-        kept[list(rejected)] = False
+            if len(parts) == 1:
+                arrays[key] = parts[0].values
+            else:
+                arrays[key] = np.hstack([part.fixed for part in parts])
+        kept, bad_rows = _sorted_out(chunk, rejected)
         if rejected:
             arrays = {key: array[kept] for key, array in arrays.items()}
-        bad_rows = [chunk.bad_row(row, rejected[row]) for row in sorted(rejected)]
         return EncodedChunk(arrays, kept, bad_rows, oddities)
 
     def decode_text(self, ids: Iterable[Sequence[int]]) -> list[str]:
-        """The text of each row of ids, up to its first END."""
+        """Return the text of each row of ids, up to its first END."""
         if self.tokenizer is None:
             raise UserError("This run's data has no text columns, so it has no vocabulary.")
         return self.tokenizer.decode(ids)
@@ -262,58 +269,74 @@ class Preprocessor:
     @classmethod
     def load(cls, folder: Path) -> "Preprocessor":
         stored = migrations.PREPROCESSOR.read(folder / SETTINGS_FILE)
-        options = stored["tokenizer"]
-        tokenizer = options and Tokenizer((folder / _TOKENIZER_FILE).read_bytes(), **options)
-        preset = None
+        types = COLUMN_TYPES
+        tokenizer: AnyTokenizer | None = None
+        preset = transform = None
+        if options := stored["tokenizer"]:
+            tokenizer = Tokenizer((folder / _TOKENIZER_FILE).read_bytes(), **options)
         if described := stored["preset"]:
             file = (folder / _PRESET_TOKENIZER_FILE).read_bytes() if described["tokenizer"] else b""
             preset = Preset.from_json(described, file)
             tokenizer = preset.tokenizer
-
-        column = partial(column_from_json, tokenizer=tokenizer, has_preset=bool(preset))
+            types = [*types, PresetImageColumn]
+        if stored["transform"]:
+            transform = Transform(**stored["transform"])
         return cls(
-            [column(values) for values in stored["columns"]],
-            stored["target"] and column(stored["target"]),
+            [column_from_json(column, types, tokenizer) for column in stored["columns"]],
+            column_from_json(stored["target"], TARGET_TYPES.values(), tokenizer),
             ReadOptions(**stored["reading"]),
-            stored["transform"] and Transform(**stored["transform"]),
+            transform,
             stored["skips_bad_rows"],
-            stored["weight"] and column(stored["weight"]),
+            column_from_json(stored["weight"], types, tokenizer),
             preset,
         )
 
+    def _with_weights(self, chunk: Chunk, oddities: Oddities) -> Chunk:
+        """Give each row the weight 1 if the column is missing. That is allowed only in rows to evaluate."""
+        for name in self._weights:
+            if not names.find([name], chunk.table.column_names):
+                chunk = replace(chunk, table=chunk.table.append_column(name, pa.repeat(1, len(chunk))))
+                oddities.note(chunk, name, {"is not there, and counts as 1": np.ones(len(chunk), bool)})
+        return chunk
+
     def _readable(self, chunk: Chunk) -> tuple[Chunk, np.ndarray]:
-        """Reject the rows that the preparation step could not be given. Also returns which rows are left."""
-        is_readable = np.ones(len(chunk), bool)
-        if not (reasons := self.transform.unreadable(chunk) if self.transform else {}):
-            return chunk, is_readable
-        bad_rows = [chunk.bad_row(row, reasons[row]) for row in sorted(reasons)]
-        is_readable[list(reasons)] = False
-        return replace(chunk.where(is_readable), rejected=[*chunk.rejected, *bad_rows]), is_readable
+        """Reject the rows that the preparation step could not be given, and mark those that are left."""
+        reasons = self.transform.unreadable(chunk) if self.transform else {}
+        is_readable, bad_rows = _sorted_out(chunk, reasons)
+        if bad_rows:
+            chunk = replace(chunk.where(is_readable), rejected=[*chunk.rejected, *bad_rows])
+        return chunk, is_readable
 
     def _as_json(self) -> dict[str, Any]:
-        return {
-            "columns": [column_as_json(column) for column in self.columns],
-            "target": self.target_column and column_as_json(self.target_column),
-            "weight": self.weight_column and column_as_json(self.weight_column),
-            "tokenizer": {"foreign": self.tokenizer.foreign}
-            if isinstance(self.tokenizer, Tokenizer)
-            else None,
+        stored: dict[str, Any] = {
+            "columns": list(map(column_as_json, self.columns)),
+            "target": column_as_json(self.target_column),
+            "weight": column_as_json(self.weight_column),
+            "tokenizer": None,
             "reading": dataclasses.asdict(self.reading),
-            "transform": self.transform and dataclasses.asdict(self.transform),
+            "transform": None,
             "skips_bad_rows": self.skips_bad_rows,
-            "preset": self.preset and self.preset.as_json(),
+            "preset": None,
         }
+        if isinstance(self.tokenizer, Tokenizer):
+            stored["tokenizer"] = {"foreign": self.tokenizer.foreign}
+        if self.transform:
+            stored["transform"] = dataclasses.asdict(self.transform)
+        if self.preset:
+            stored["preset"] = self.preset.as_json()
+        return stored
 
     @cached_property
     def _columns_by_key(self) -> dict[str, list[Column]]:
-        """Numbers share one array of a batch, and so do categories. Every other column has its own."""
+        """Group the columns by their array in a batch. Numbers share one, and so do categories."""
         keys: dict[str, list[Column]] = {}
         seen = Counter[str]()
         for column in self.columns:
             key: str = column.field().kind
             if key == "array":
-                taken = (TARGET, "numbers", "categories", *[WEIGHT] * len(self._weights))
-                key = column.name + "_array" * (column.name in taken)
+                key = column.name
+                if key in (TARGET, "numbers", "categories") or (key == WEIGHT and self.weight_column):
+                    key += "_array"
             elif key == "tokens" or (key == "image" and seen[key]):
                 key = f"{column.kind}_{seen[column.kind]}"
             seen[column.kind] += 1
@@ -325,16 +348,33 @@ class Preprocessor:
     def _weights(self) -> list[str]:
         return self.weight_column.sources if self.weight_column else []
 
+    @property
+    def _target(self) -> Target:
+        """Return the target, or without one the base of all, which has no classes and no scale."""
+        return self.target_column or Target("")
+
     def _raw_columns(self, with_target: bool) -> list[str]:
-        """A target that the preparation step makes is not one of them."""
-        given = (name for name in self.targets if self.transform is None or name in self.transform.kinds)
-        return [*self.raw_kinds, *(given if with_target else ())]
+        """Return the columns to read. A target that the preparation step makes is not one of them."""
+        columns = list(self.raw_kinds)
+        if with_target:
+            columns += [name for name in self.targets if not self.transform or name in self.transform.kinds]
+        return columns
 
     def _array_input(self) -> Column | None:
-        """The only input, if it is one that an image folder or an array can give."""
-        only = self.columns[0] if len(self.columns) == 1 and self.transform is None else None
-        return only if isinstance(only, ImageColumn | ArrayColumn | VectorColumn) else None
+        """Return the only input, if it is one that an image folder or an array can give."""
+        match self.columns:
+            case [ImageColumn() | ArrayColumn() | VectorColumn() as only] if not self.transform:
+                return only
+        return None
 
 
-def _one_or_all(values: Sequence[float]) -> float | list[float]:
-    return values[0] if len(values) == 1 else list(values)
+def _sorted_out(chunk: Chunk, reasons: dict[int, str]) -> tuple[np.ndarray, list[BadRow]]:
+    """Mark the rows that have no reason against them, and list the others."""
+    kept = np.ones(len(chunk), bool)
+    kept[list(reasons)] = False
+    return kept, [chunk.bad_row(row, reasons[row]) for row in sorted(reasons)]
+
+
+def _refuse(bad_rows: Sequence[BadRow]) -> None:
+    if bad_rows:
+        raise UserError(f"{bad_rows[0]}\nMend or remove that row.")

@@ -10,17 +10,19 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.data.columns.base import Column, Encoded
+from orchestrator.data.columns.class_target import ClassTarget
 from orchestrator.data.columns.kinds import FEW_VALUES, Planner
-from orchestrator.data.columns.labels import ClassTarget, counted
+from orchestrator.data.columns.labels import are_present, counted
+from orchestrator.data.columns.number_target import NumberTarget
 from orchestrator.data.columns.number_text import read_numbers
-from orchestrator.data.columns.numeric import Moments, NumberTarget
+from orchestrator.data.columns.numeric import Moments
 from orchestrator.data.columns.target import (
     MOST_LABELS,
     PREDICTION,
     Columns,
     Target,
     class_columns,
-    classes_for,
+    counts_under,
     side_by_side,
 )
 from orchestrator.data.fields import Field
@@ -33,7 +35,9 @@ from orchestrator.terminal import listed
 
 @dataclass(frozen=True)
 class SeveralTargets(Target):
-    """Each sequence has an entry for each column. `values` are its classes, or None for a number.
+    """A target of several columns.
+
+    Each sequence has an entry for each column. `values` are its classes, or None for a number.
 
     A row is stored as floats: a class's index, a standardised number, or NaN where the cell is empty.
     """
@@ -46,20 +50,22 @@ class SeveralTargets(Target):
     fold_case: bool = True
 
     kind = "several"
-    measured = takes_several_columns = needs_survey = True
+    measured = takes_several_columns = needs_survey = takes_kinds = counts_labels = True
 
     @classmethod
     def planned(cls, names: Sequence[str], inputs: Sequence[Column], planner: Planner) -> Self:
-        are_numbers = {name: _is_number(name, planner) for name in names}
-        return cls(
-            names[0],
-            list(names),
-            [None if are_numbers[name] else [] for name in names],
-            [planner.decimal(name) if are_numbers[name] else "point" for name in names],
-            [0.0] * len(names),
-            [1.0] * len(names),
-            planner.settings.fold_case,
-        )
+        values: list[Sequence[str] | None] = []
+        decimals = []
+        for name in names:
+            if _is_number(name, planner):
+                values.append(None)
+                decimals.append(planner.decimal(name))
+            else:
+                values.append([])
+                decimals.append("point")
+        mean = [0.0] * len(names)
+        scale = [1.0] * len(names)
+        return cls(names[0], list(names), values, decimals, mean, scale, planner.settings.fold_case)
 
     @property
     def sources(self) -> list[str]:
@@ -67,46 +73,45 @@ class SeveralTargets(Target):
 
     @cached_property
     def parts(self) -> list[ClassTarget | NumberTarget]:
-        """Each column as a target of its own."""
-        return [
-            NumberTarget(name, [mean], [scale], decimal=decimal)
-            if values is None
-            else ClassTarget(name, values, self.fold_case, typed=True)
-            for name, values, decimal, mean, scale in zip(
-                self.names, self.values, self.decimals, self.mean, self.scale, strict=True
-            )
-        ]
+        """Return each column as a target of its own."""
+        parts: list[ClassTarget | NumberTarget] = []
+        for name, values, decimal, mean, scale in zip(
+            self.names, self.values, self.decimals, self.mean, self.scale, strict=True
+        ):
+            if values is None:
+                parts.append(NumberTarget(name, [mean], [scale], decimal=decimal))
+            else:
+                parts.append(ClassTarget(name, values, self.fold_case, typed=True))
+        return parts
+
+    @property
+    def _class_parts(self) -> list[ClassTarget]:
+        return [part for part in self.parts if isinstance(part, ClassTarget)]
 
     def cells(self, chunk: Chunk) -> pa.Array:
-        return side_by_side(chunk, self.names)
+        return side_by_side(*map(chunk.column, self.names))
 
     def count_labels(self, chunk: Chunk) -> Counter[Any]:
-        return Counter(
-            {
-                (part.name, label): rows
-                for part in self.parts
-                if isinstance(part, ClassTarget)
-                for label, rows in counted(*part.spellings(chunk.column(part.name))).items()
-            }
-        )
+        counts = Counter[Any]()
+        for part in self._class_parts:
+            for label, rows in counted(*part.strata(chunk.column(part.name))).items():
+                counts[part.name, label] = rows
+        return counts
 
     def with_labels(self, counts: Counter[Any]) -> Self:
-        values = list(self.values)
-        for index, (name, earlier) in enumerate(zip(self.names, self.values, strict=True)):
-            if earlier is not None:
-                values[index] = classes = classes_for(_of_column(counts, name), earlier, self.fold_case)
-                if not 2 <= len(classes) <= MOST_LABELS:
-                    raise UserError(
-                        f"The target {name} has {len(classes):,} different values, and classes need 2 to "
-                        f"{MOST_LABELS:,}.\n"
-                        f"Leave it out of data.target, or pass 'data.kinds=[{name}:number]'."
-                    )
-        return replace(self, values=values)
+        found = {part.name: part.covering(counts_under(counts, part.name)) for part in self._class_parts}
+        for name, classes in found.items():
+            if not 2 <= len(classes) <= MOST_LABELS:
+                raise UserError(
+                    f"The target {name} has {len(classes):,} different values, and classes need 2 to "
+                    f"{MOST_LABELS:,}.\n"
+                    f"Leave it out of data.target, or pass 'data.kinds=[{name}:number]'."
+                )
+        return replace(self, values=list(map(found.get, self.names)))
 
     def label_warnings(self, counts: Counter[Any]) -> Iterator[str]:
-        for part in self.parts:
-            if isinstance(part, ClassTarget):
-                yield from part.warnings(_of_column(counts, part.name), "empty those cells")
+        for part in self._class_parts:
+            yield from part.warnings(counts_under(counts, part.name), "empty those cells")
 
     def measure(self, cells: pa.Array) -> Moments:
         return Moments.of(self._read(cells).fixed)
@@ -119,7 +124,8 @@ class SeveralTargets(Target):
             )
         scaled = NumberTarget(self.name).fitted(total)
         is_number = [values is None for values in self.values]
-        mean, scale = np.where(is_number, scaled.mean, 0), np.where(is_number, scaled.scale, 1)
+        mean = np.where(is_number, scaled.mean, 0)
+        scale = np.where(is_number, scaled.scale, 1)
         return replace(self, mean=mean.tolist(), scale=scale.tolist())
 
     def field(self) -> Field:
@@ -140,45 +146,54 @@ class SeveralTargets(Target):
                 columns[f"{PREDICTION}_{name}"] = outputs.pop(f"value_{index}")
         return columns
 
-    def typed(self, columns: Columns) -> Columns:
-        return columns | {
-            key: np.array([part.numbers[label] for label in columns[key]], np.int64)
-            for part in self.parts
-            if isinstance(part, ClassTarget)
-            and part.numbers
-            and (key := f"{PREDICTION}_{part.name}") in columns
-        }
+    def as_served(self, columns: Columns) -> Columns:
+        served = dict(columns)
+        for part in self._class_parts:
+            key = f"{PREDICTION}_{part.name}"
+            if part.numbers and key in columns:
+                served[key] = np.array([part.numbers[label] for label in columns[key]], np.int64)
+        return served
 
     def describe(self) -> str:
-        return "; ".join(
-            f"{part.name}: {part.describe()}" + (f" ({listed(part.classes, 5)})" if part.classes else "")
-            for part in self.parts
-        )
+        descriptions = []
+        for part in self.parts:
+            words = f"{part.name}: {part.describe()}"
+            if part.classes:
+                words += f" ({listed(part.classes, 5)})"
+            descriptions.append(words)
+        return "; ".join(descriptions)
 
     def _read(self, cells: pa.Array) -> Encoded:
-        """Classes' indices and numbers in the user's units. A cell that is not empty must be readable."""
-        values, rejected = np.full((len(cells), len(self.names)), np.nan), dict[int, str]()
+        """Read classes as indices, and numbers in the user's units.
+
+        A cell that is not empty must be readable.
+        """
+        values = np.full((len(cells), len(self.names)), np.nan)
+        rejected = dict[int, str]()
         for index, part in enumerate(self.parts):
             own = cells.field(index)
             if isinstance(part, ClassTarget):
-                labels, rows = part.spellings(own)
-                read, present = part.encode(own), np.array(list(map(bool, labels)), bool)[rows]
+                labels, rows = part.strata(own)
+                read = part.encode(own)
+                present = are_present(labels)[rows]
             else:
-                read, present = part.read(own), read_numbers(own).present
+                read = part.read(own)
+                present = read_numbers(own).present
             values[present, index] = read.fixed.reshape(-1)[present]
             rejected = {row: reason for row, reason in read.rejected.items() if present[row]} | rejected
         return Encoded(values, reasons(np.isnan(values).all(axis=1), "every target is missing") | rejected)
 
 
-def _of_column(counts: Counter[Any], name: str) -> Counter[str]:
-    return Counter({label: rows for (column, label), rows in counts.items() if column == name})
-
-
 def _is_number(name: str, planner: Planner) -> bool:
-    """As `data.kinds` says. Else text is a class, as are a few whole numbers unless numbers were asked."""
+    """Whether one of the targets is a number.
+
+    Unless `data.kinds` says otherwise, text is a class, and so are a few whole numbers if numbers were not
+    asked for.
+    """
     told = planner.settings.kind_by_column()
     if found := find([name], list(told)):
-        if (kind := told[found[name]]) not in ("number", "category"):
+        kind = told[found[name]]
+        if kind not in ("number", "category"):
             raise UserError(
                 f"data.kinds gives the target {name} the kind {kind}.\nGive it number or category."
             )

@@ -15,7 +15,14 @@ from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.items import lengths_of, read_items, with_label_names
 from orchestrator.data.columns.kinds import Planner
 from orchestrator.data.columns.labels import counted, spellings
-from orchestrator.data.columns.target import PREDICTION, Columns, LabelledTarget, label_lists, side_by_side
+from orchestrator.data.columns.target import (
+    PREDICTION,
+    Columns,
+    Kinds,
+    LabelledTarget,
+    label_lists,
+    side_by_side,
+)
 from orchestrator.data.columns.text import AnyTokenizer, TextColumn, Tokenizer
 from orchestrator.data.fields import Field
 from orchestrator.data.read.tables.arrays import reasons
@@ -39,7 +46,8 @@ class WordsColumn(TextColumn):
         return read_items(chunk.column(self.name))
 
     def encode(self, cells: pa.Array) -> Encoded:
-        return _subwords(self, cells)[0]
+        subwords, rejected, _ = _subwords(self, cells)
+        return Encoded(subwords, rejected)
 
     def describe(self) -> str:
         return f"words, {self.tokenizer.size:,} subwords"
@@ -56,7 +64,7 @@ class TagsTarget(LabelledTarget):
     kind = "tags"
 
     @classmethod
-    def input_kinds(cls, names: Sequence[str], kinds: dict[str, str | None]) -> dict[str, str | None]:
+    def input_kinds(cls, names: Sequence[str], kinds: Kinds) -> Kinds:
         possible = [name for name, kind in kinds.items() if kind != "ignore"]
         named = [name for usual in _NAMES_OF_WORDS for name in possible if folded(name) == usual]
         if len(possible) != 1 and not named:
@@ -82,7 +90,7 @@ class TagsTarget(LabelledTarget):
         return counted(*spellings(read_items(with_label_names(chunk, self.name)).flatten()))
 
     def label_warnings(self, counts: Counter[Any]) -> Iterator[str]:
-        return self.as_classes.warnings(counts, "tag those words O, or leave their sentences out", "word")
+        return self.warnings(counts, "tag those words O, or leave their sentences out", "word")
 
     def aligned_with(self, inputs: Sequence[Column]) -> Self:
         (words,) = inputs
@@ -90,18 +98,16 @@ class TagsTarget(LabelledTarget):
         return replace(self, words=words.name, max_tokens=words.max_tokens, tokenizer=words.tokenizer)
 
     def cells(self, chunk: Chunk) -> pa.Array:
-        return side_by_side(chunk, [self.words, self.name], {self.name: with_label_names(chunk, self.name)})
+        return side_by_side(chunk.column(self.words), with_label_names(chunk, self.name))
 
     def field(self) -> Field:
         return Field("tags", (None,), "int32", (len(self.values),))
 
     def encode(self, cells: pa.Array) -> Encoded:
-        words, tags = read_items(cells.field(0)), read_items(cells.field(1))
-        subwords, starts = _subwords(
-            WordsColumn(self.words, self.max_tokens, tokenizer=self.tokenizer), words
-        )
-        assert isinstance(subwords.values, Ragged)
-        word_counts, tag_counts = lengths_of(words), lengths_of(tags)
+        words = read_items(cells.field(0))
+        tags = read_items(cells.field(1))
+        word_counts = lengths_of(words)
+        tag_counts = lengths_of(tags)
         rejected = reasons(word_counts == 0, f"{self.words} has no words")
         for row in np.flatnonzero(word_counts != tag_counts).tolist():
             rejected[row] = (
@@ -109,13 +115,18 @@ class TagsTarget(LabelledTarget):
                 f"of {self.words}"
             )
         labels, codes = spellings(tags.flatten())
-        ids, rows = self.indices(labels)[codes], np.arange(len(cells)).repeat(tag_counts)
-        for row, code in zip(rows[ids < 0].tolist(), codes[ids < 0].tolist(), strict=True):
-            rejected.setdefault(row, f"{self.name} has {labels[code]!r}, which is not one of the run's tags")
-        usable = ~np.isin(np.arange(len(cells)), [*rejected, *subwords.rejected])
-        values = np.zeros(len(subwords.values.values), id_type(len(self.values)))
+        ids = self.indices(labels)[codes]
+        rows = np.arange(len(cells)).repeat(tag_counts)
+        for item in np.flatnonzero(ids < 0):
+            reason = f"{self.name} has {labels[codes[item]]!r}, which is not one of the run's tags"
+            rejected.setdefault(int(rows[item]), reason)
+
+        column = WordsColumn(self.words, self.max_tokens, tokenizer=self.tokenizer)
+        subwords, bad_sentences, starts = _subwords(column, words)
+        usable = ~np.isin(np.arange(len(cells)), [*rejected, *bad_sentences])
+        values = np.zeros(len(subwords.values), id_type(len(self.values)))
         values[starts[usable.repeat(word_counts)]] = ids[usable[rows]] + 1
-        return Encoded(Ragged(values, subwords.values.offsets), rejected)
+        return Encoded(Ragged(values, subwords.offsets), rejected)
 
     def predictions(self, outputs: Columns) -> Columns:
         if "tags" not in outputs:
@@ -126,30 +137,33 @@ class TagsTarget(LabelledTarget):
         return f"one of {len(self.values):,} tags for each word"
 
 
-def _subwords(column: WordsColumn, sentences: pa.Array) -> tuple[Encoded, np.ndarray]:
-    """The sentences' subwords, and where among all of those each word starts."""
-    words = pc.replace_substring_regex(sentences.flatten().fill_null(""), _NO_PART_OF_A_WORD, "_")
-    ids, word_counts = column.tokenizer.encode(words), lengths_of(sentences)
-    offsets = ids.offsets[offsets_of(word_counts)]
-    # A task finds the words by their first subwords, and a user's own vocabulary may not mark those.
-    marks = offsets_of(column.tokenizer.word_starts[ids.values])
-    starts = ids.offsets[:-1]
-    is_marked = (np.diff(marks[ids.offsets]) == 1) & (
-        marks[np.minimum(starts + 1, len(marks) - 1)] > marks[starts]
+def _subwords(column: WordsColumn, sentences: pa.Array) -> tuple[Ragged, dict[int, str], np.ndarray]:
+    """Return the sentences' subwords, the rejected rows, and where among all subwords each word starts."""
+    tokenizer = column.tokenizer
+    ids = tokenizer.encode(
+        pc.replace_substring_regex(sentences.flatten().fill_null(""), _NO_PART_OF_A_WORD, "_")
     )
+    word_counts = lengths_of(sentences)
+    rows = np.arange(len(sentences)).repeat(word_counts)
+    starts = ids.offsets[:-1]
+
+    # A task finds the words by their first subwords, and a user's own vocabulary may not mark those.
+    marks = offsets_of(tokenizer.word_starts[ids.values])
+    has_one_mark = np.diff(marks[ids.offsets]) == 1
+    starts_with_mark = marks[np.minimum(starts + 1, len(marks) - 1)] > marks[starts]
     rejected = dict.fromkeys(
-        np.arange(len(sentences)).repeat(word_counts)[~is_marked].tolist(),
+        rows[~(has_one_mark & starts_with_mark)].tolist(),
         f"{column.name} has a word whose start the subwords of data.tokenizer do not mark",
     )
-    framed = column.tokenizer.framed(Ragged(ids.values, offsets))
-    # Half of what a sentence gains stands before its words.
-    starts = starts + ((framed.offsets - offsets)[:-1] + column.tokenizer.frame_tokens // 2).repeat(
-        word_counts
-    )
-    offsets = framed.offsets
-    for row in np.flatnonzero(np.diff(offsets) > column.max_tokens).tolist():
+
+    offsets = ids.offsets[offsets_of(word_counts)]
+    framed = tokenizer.framed(Ragged(ids.values, offsets))
+    lengths = np.diff(framed.offsets)
+    for row in np.flatnonzero(lengths > column.max_tokens).tolist():
         rejected[row] = (
-            f"{column.name} has {offsets[row + 1] - offsets[row]:,} subwords, more than "
+            f"{column.name} has {lengths[row]:,} subwords, more than "
             f"data.max_tokens={column.max_tokens}, and cutting it would lose tags"
         )
-    return Encoded(framed, rejected), starts
+    # Half of what a sentence gains stands before its words.
+    shifts = framed.offsets - offsets + tokenizer.frame_tokens // 2
+    return framed, rejected, starts + shifts[rows]

@@ -26,7 +26,7 @@ from orchestrator.data.columns.lists import cut_remark
 from orchestrator.data.columns.words import WordMemory
 from orchestrator.data.fields import END, PAD, START, UNKNOWN, Field
 from orchestrator.data.presets.tokenizer import PresetTokenizer
-from orchestrator.data.read.tables.arrays import as_text, matches, reasons
+from orchestrator.data.read.tables.arrays import as_text, reasons
 from orchestrator.data.read.tables.pieces import MOST_FIELD_BYTES
 from orchestrator.errors import UserError
 
@@ -42,7 +42,10 @@ _MOST_TRAINING_WORDS = 200_000
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """A `foreign` model may number its special pieces otherwise, and may join words into one piece."""
+    """A SentencePiece model.
+
+    A `foreign` model may number its special pieces otherwise, and may join words into one piece.
+    """
 
     model: bytes
     foreign: bool = False
@@ -71,11 +74,11 @@ class Tokenizer:
         return Ragged(self._ids[pieces], offsets_of(np.fromiter(map(len, ids), np.int64)))
 
     def framed(self, ids: Ragged) -> Ragged:
-        """As a model takes them. Ours need no tokens around a text."""
+        """Return the ids as a model takes them. Ours need no tokens around a text."""
         return ids
 
     def decode(self, rows: Iterable[Sequence[int]]) -> list[str]:
-        """Each row's text, up to its first END."""
+        """Return each row's text, up to its first END."""
         texts = []
         for row in rows:
             ids = np.append(np.asarray(row, np.int64), END)
@@ -86,7 +89,7 @@ class Tokenizer:
 
     @cached_property
     def word_starts(self) -> np.ndarray:
-        """For each id, whether it is the first subword of a word."""
+        """Mark the ids that are the first subword of a word."""
         processor = _processor(self.model)
         return np.array(
             [at >= 0 and processor.id_to_piece(at).startswith("▁") for at in self._pieces.tolist()]
@@ -94,7 +97,7 @@ class Tokenizer:
 
     @cached_property
     def _pieces(self) -> np.ndarray:
-        """The model's own number for each of our ids, and -1 for a special id that it lacks."""
+        """Return the model's own number for each of our ids, and -1 for a special id that it lacks."""
         processor = _processor(self.model)
         special = [processor.pad_id(), processor.unk_id(), processor.bos_id(), processor.eos_id()]
         return np.concatenate([special, np.setdiff1d(np.arange(processor.vocab_size()), special)])
@@ -111,7 +114,8 @@ def _is_like_ours(model: bytes) -> bool:
     from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
 
     proto = ModelProto.FromString(model)
-    trainer, normaliser = proto.trainer_spec, proto.normalizer_spec
+    trainer = proto.trainer_spec
+    normaliser = proto.normalizer_spec
     return (
         trainer.model_type == trainer.BPE
         and (trainer.pad_id, trainer.unk_id, trainer.bos_id, trainer.eos_id) == (PAD, UNKNOWN, START, END)
@@ -143,12 +147,12 @@ def count_words(text: pa.Array) -> pa.Table:
 
 
 def _default_size(words: int) -> int:
-    """Grows with the text, so that most subwords are met often enough to be learned."""
+    """Choose a size that grows with the text, so that most subwords are met often enough to be learned."""
     return min(32_000, max(1000, 500 * round(math.sqrt(words) / 25)))
 
 
 def train_tokenizer(word_counts: Sequence[pa.Table], size: int | None) -> Tokenizer:
-    """Byte-pair encoding, which trains ten times quicker than a unigram model."""
+    """Train a byte-pair encoding, which is ten times quicker than a unigram model."""
     table = pa.concat_tables(word_counts)
     words = pc.utf8_normalize(pc.utf8_slice_codeunits(table["word"], 0, _LONGEST_TRAINING_WORD), "NFC")
     table = table.set_column(0, "word", words)
@@ -158,7 +162,8 @@ def train_tokenizer(word_counts: Sequence[pa.Table], size: int | None) -> Tokeni
     table = table.append_column("length", pc.binary_length(table["word"]))
     order = [("count_sum", "descending"), ("length", "ascending"), ("word", "ascending")]
     table = table.sort_by(order)[:_MOST_TRAINING_WORDS]
-    words, counts = table["word"].to_pylist(), table["count_sum"].to_pylist()
+    words = table["word"].to_pylist()
+    counts = table["count_sum"].to_pylist()
     letters = _letters_by_use(words, counts)
     if size is None:
         wanted = max(wanted, min(_RESERVED + 2 * len(letters), 32_000))
@@ -209,9 +214,8 @@ class TextColumn(Column):
 
     def encode(self, cells: pa.Array) -> Encoded:
         text = as_text(cells)
-        rejected = self.unusable(text) if self.is_target else {}
         sizes = pc.binary_length(text).to_numpy()
-        rejected |= reasons(
+        rejected = reasons(
             sizes > MOST_FIELD_BYTES,
             f"{self.name} is longer than the limit of {MOST_FIELD_BYTES:,} bytes",
         )
@@ -222,9 +226,6 @@ class TextColumn(Column):
         room = self.max_tokens - self.tokenizer.frame_tokens
         cut = (np.diff(ids.offsets) > room) | (pc.binary_length(text).to_numpy() < sizes)
         return Encoded(self.tokenizer.framed(ids.cut(room)), rejected, {cut_remark(self.max_tokens): cut})
-
-    def unusable(self, cells: pa.Array) -> dict[int, str]:
-        return reasons(matches(as_text(cells), r"[\x00-\x20]*"), f"the target {self.name} is missing")
 
     def describe(self) -> str:
         return f"text, {self.tokenizer.size:,} subwords"

@@ -1,6 +1,7 @@
 """The user's preparation step: an Arrow batch in, an Arrow batch out."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,8 +19,11 @@ from orchestrator.runtime.devices.import_hook import quiet_imports
 
 @dataclass(frozen=True)
 class Transform:
-    """The step sees the same columns in training and in prediction: under the names in `kinds`, and with
-    those in `numbers` as numbers, whatever the file's format. Each has its type and its decimal mark."""
+    """The user's function, and the columns that it gets.
+
+    The step sees the same columns in training and in prediction: under the names in `kinds`, and with those
+    in `numbers` as numbers, whatever the file's format. Each has its type and its decimal mark.
+    """
 
     function: str
     kinds: dict[str, str]
@@ -38,7 +42,7 @@ class Transform:
         return Chunk(table, chunk.origin, pa.array(places, pa.string()), chunk.rejected)
 
     def unreadable(self, chunk: Chunk) -> dict[int, str]:
-        """Rows with a word in a column that held only numbers, which the step would see as missing."""
+        """Find the rows with a word in a column of numbers, which the step would see as missing."""
         rejected: dict[int, str] = {}
         for name, own in names.find(list(self.numbers), chunk.table.column_names).items():
             cells = chunk.column(own)
@@ -52,11 +56,12 @@ class Transform:
         cells = {}
         for name in self.kinds:
             # Rows to predict for have no target, which the step may touch all the same.
-            column = chunk.column(found[name]) if name in found else pa.nulls(len(chunk), pa.string())
+            if name in found:
+                cells[name] = chunk.column(found[name])
+            else:
+                cells[name] = pa.nulls(len(chunk), pa.string())
             if name in self.numbers:
-                dtype, decimal = self.numbers[name]
-                column = _typed(column, dtype, decimal)
-            cells[name] = column
+                cells[name] = _typed(cells[name], *self.numbers[name])
         return pa.record_batch(cells)
 
     def _table(self, result: Any) -> pa.Table:
@@ -72,11 +77,11 @@ class Transform:
 
 def _typed(column: pa.Array, dtype: str, decimal: str) -> pa.Array:
     if dtype == "int64":
-        try:
+        with suppress(pa.ArrowException):
             return column.cast(pa.int64())
-        except pa.ArrowException:
-            pass
     values = read_numbers(column).values(decimal)
     numbers = pa.array(values, mask=np.isnan(values))
     whole = np.array_equal(values, np.trunc(values).clip(-(2**53), 2**53), equal_nan=True)
-    return numbers.cast(pa.int64()) if dtype == "int64" and whole else numbers
+    if dtype == "int64" and whole:
+        return numbers.cast(pa.int64())
+    return numbers

@@ -42,8 +42,12 @@ class WeightColumn(Column):
         usable = (values >= 0) & (values <= np.finfo(np.float32).max)
         rejected = {}
         for row in np.flatnonzero(~usable).tolist():
-            fault = "negative" if values[row] < 0 else "no finite number"
-            found = f"{shown(cells[row])}, which is {fault}" if readings.present[row] else "missing"
+            if not readings.present[row]:
+                found = "missing"
+            elif values[row] < 0:
+                found = f"{shown(cells[row])}, which is negative"
+            else:
+                found = f"{shown(cells[row])}, which is no finite number"
             rejected[row] = f"the weight {self.name} is {found}"
         return Encoded(np.where(usable, values, 0).astype(np.float32), rejected)
 

@@ -18,7 +18,8 @@ from orchestrator.data.cache.arrays import Ragged, offsets_of
 from orchestrator.data.read.tables.arrays import text_bytes
 
 KEY_BYTES = 16
-FIRST_SLOTS, MOST_SLOTS = 2**16, 2**21
+FIRST_SLOTS = 2**16
+MOST_SLOTS = 2**21
 MOST_WORDS = 1_000_000
 MOST_WORD_BYTES = 64_000_000
 # Bytes up to the space, control characters too, end a word.
@@ -45,17 +46,18 @@ class _Spans:
         return _Spans(self.data, self.starts[chosen], self.lengths[chosen])
 
     def keys(self) -> np.ndarray:
-        """The first bytes of each, filled up with zeros, as two numbers."""
+        """Return the first bytes of each, filled up with zeros, as two numbers."""
         windows = np.ndarray(len(self.data) - KEY_BYTES + 1, _SIXTEEN_BYTES, self.data, strides=(1,))
         keys = windows[self.starts].view(np.uint64).reshape(-1, 2)
         keys &= _KEY_MASKS.take(self.lengths, axis=0, mode="clip")
         return keys
 
     def views(self) -> np.ndarray:
-        """Arrow's binary views: a length, and the bytes if they fit, or else four of them and their place."""
+        """Return Arrow's binary views: a length, then the bytes if they fit, or else four and their place."""
         views = np.column_stack([self.lengths.astype(np.int32), self.keys().view(np.int32)[:, :3]])
         long = self.lengths > _BYTES_WITHIN_VIEW
-        views[long, 2], views[long, 3] = 0, self.starts[long]
+        views[long, 2] = 0
+        views[long, 3] = self.starts[long]
         return views.view(_SIXTEEN_BYTES)[:, 0]
 
     def distinct(self) -> pa.DictionaryArray:
@@ -105,8 +107,9 @@ class WordMemory:
         self._id_bytes_used = 0
 
     def _look_up(self, words: _Spans) -> np.ndarray:
-        """The view of each word's ids."""
-        views, is_other = np.empty(len(words.starts), _SIXTEEN_BYTES), words.lengths > KEY_BYTES
+        """Return the view of each word's ids."""
+        views = np.empty(len(words.starts), _SIXTEEN_BYTES)
+        is_other = words.lengths > KEY_BYTES
         for start in range(0, len(views), BLOCK_WORDS):
             block = slice(start, start + BLOCK_WORDS)
             keys = words[block].keys()
@@ -117,8 +120,9 @@ class WordMemory:
         return views.view(np.uint8)
 
     def _look_up_again(self, words: _Spans) -> np.ndarray:
-        """A word whose slot is taken has a second one next to it."""
-        keys, fits = words.keys(), words.lengths <= KEY_BYTES
+        """Look in each word's second slot, next to its first, and learn the words that are not there."""
+        keys = words.keys()
+        fits = words.lengths <= KEY_BYTES
         slots = self._slots_of(keys)
         views, differs = self._probe(slots ^ 1, keys)
         missed = np.flatnonzero(differs | ~fits)
@@ -140,7 +144,7 @@ class WordMemory:
         return slots.view(np.int64)
 
     def _probe(self, slots: np.ndarray, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The view in each slot, and whether that is of another word."""
+        """Return the view in each slot, and whether that is of another word."""
         found = self._table.take(slots, axis=0)
         return found.view(_SIXTEEN_BYTES)[:, 1], (found[:, 0] != keys[:, 0]) | (found[:, 1] != keys[:, 1])
 
@@ -167,9 +171,9 @@ class WordMemory:
 
 
 def _split(texts: Ragged) -> tuple[_Spans, np.ndarray]:
-    """All words, and the index of each text's first word, with their count at the end."""
+    """Return all words, and the index of each text's first word, with their count at the end."""
     size = len(texts.values)
-    # NumPy finds the true values twice as fast once they are over a tenth of all, so some are added.
+    # Pad the mask with True: `np.flatnonzero` is twice as fast above 10% density.
     added = size // 16
     is_start = np.empty(1 + size + added, bool)
     is_start[0] = is_start[1 + size :] = True
