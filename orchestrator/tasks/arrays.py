@@ -8,19 +8,19 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.data.fields import TARGET
-from orchestrator.errors import UserError
 from orchestrator.tasks.base import TaskSetup, has_sample_weights
 from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, row_losses
-from orchestrator.tasks.model_graph import ending_of, is_built_in
+from orchestrator.tasks.model_graph import ending_of, is_called_plainly
 from orchestrator.tasks.one_model import OneModel
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 
-_SAMPLE_VALUES, _SAMPLE_ROWS = 4_000_000, 1000
+_SAMPLE_VALUES = 4_000_000
+_SAMPLE_ROWS = 1000
 _PICTURED_VALUES = 8  # of each row
 
 
 class ArrayRegression(OneModel):
-    """The loss and the metrics compare the model's output with the target as it is, as `fit` does."""
+    """A task whose loss and metrics compare the model's output with the target as it is, as `fit` does."""
 
     target_kind = "array"
     main_metric = "loss"
@@ -28,48 +28,46 @@ class ArrayRegression(OneModel):
 
     def __init__(self, loss: Any = None, metrics: Any = None, **common: Any) -> None:
         super().__init__(**common)
-        self.loss, self.metrics = make_loss(loss or "mse"), make_metrics(metrics)
+        self.loss = make_loss(loss or "mse")
+        self.metrics = make_metrics(metrics)
 
     def build(self, setup: TaskSetup) -> None:
         self.shape = tuple(setup.example[TARGET].shape[1:]) if TARGET in setup.example else ()
-        output, size = self.build_model(setup, output_shape=self.shape), math.prod(self.shape)
+        size = math.prod(self.shape)
+        output = self.build_model(setup, output_shape=self.shape)
         if not tf.is_tensor(output) or _sides(output.shape[1:]) not in (_sides(self.shape), _sides([size])):
             self.require_shape(output, self.shape, "the target's shape, or as many numbers in a row")
         train = setup.splits["train"]
         rows = np.linspace(0, len(train) - 1, min(_SAMPLE_ROWS, 1 + _SAMPLE_VALUES // size)).astype(np.int64)
         sample = train.take(np.unique(rows))[TARGET].astype(np.float64)
         ending = ending_of(self.model, self.inputs(setup.example))
-        if sample.min() < ending.low - 1e-6 or sample.max() > ending.high + 1e-6:
-            raise UserError(
-                f"The model gives only {ending.range_in_words}, and the target runs from {sample.min():g} to "
-                f"{sample.max():g}.\nDrop its last activation, or scale the target in data.source."
-            )
+        ending.require_reach(sample.min(), sample.max(), "scale the target in data.source")
         # A built-in model starts near 0, and would take long to reach a target in the thousands.
         self._start: list[keras.Variable] = []
-        if is_built_in(self.model):
-            start = {
-                "target_mean": sample.mean(axis=0),
-                "target_scale": (sample - sample.mean(axis=0)).std() or 1,
-            }
-            self._start = [
-                keras.Variable(np.float32(value), dtype="float32", trainable=False, autocast=False, name=name)
-                for name, value in start.items()
-            ]
+        if is_called_plainly(self.model) and ending.is_linear:
+            mean = sample.mean(axis=0)
+            scale = (sample - mean).std() or 1
+            self._start = [_constant(mean, "target_mean"), _constant(scale, "target_scale")]
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
-        predicted, true = self._predicted(batch, training), tf.cast(batch[TARGET], tf.float32)
+        predicted = self._predicted(batch, training)
+        true = tf.cast(batch[TARGET], tf.float32)
         if not self.shape:  # a loss averages over the last axis, which must not be the rows
-            predicted, true = predicted[:, None], true[:, None]
+            predicted = predicted[:, None]
+            true = true[:, None]
         size = math.prod(self.shape)
         pictured = np.unique(np.linspace(0, size - 1, _PICTURED_VALUES).astype(np.int32))
         losses = row_losses(self.loss, true, predicted, has_sample_weights(self))
-        return {
+        measures = {
             "loss": Sum.of(self.weighted(losses, batch)),
             "mae": Sum.of(tf.abs(predicted - true)),
             "mse": Sum.of(tf.square(predicted - true)),
             "predicted": tf.gather(tf.reshape(predicted, [-1, size]), pictured, axis=1),
             "true": tf.gather(tf.reshape(true, [-1, size]), pictured, axis=1),
-        } | ({"outputs": predicted, "targets": true} if self.metrics else {})
+        }
+        if self.metrics:
+            measures |= {"outputs": predicted, "targets": true}
+        return measures
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
         extra = {
@@ -82,11 +80,18 @@ class ArrayRegression(OneModel):
         return {"value": self._predicted(batch, training=False)}
 
     def _predicted(self, batch: Tensors, training: bool) -> tf.Tensor:
-        output = self.model(self.inputs(batch), training=training)
+        output = self._model_output(batch, training)
         # Left alone where it can be: Keras's cross-entropies read the logits that it carries.
         if output.shape[1:] != self.shape or output.dtype != tf.float32:
             output = tf.reshape(tf.cast(output, tf.float32), [-1, *self.shape])
-        return output * self._start[1] + self._start[0] if self._start else output
+        if not self._start:
+            return output
+        mean, scale = self._start
+        return output * scale + mean
+
+
+def _constant(value: Any, name: str) -> keras.Variable:
+    return keras.Variable(np.float32(value), dtype="float32", trainable=False, autocast=False, name=name)
 
 
 def _sides(shape: Any) -> list[int]:

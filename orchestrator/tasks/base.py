@@ -22,8 +22,12 @@ from orchestrator.tasks.sums import Measures, Tensors
 
 @dataclasses.dataclass
 class Evaluation:
-    """`scores` holds `val/loss` and the like. `state` is the hook's own dict of JSON values: it is kept from
-    call to call and checkpointed. What the hook logs is recorded when it returns."""
+    """The argument of a hook, passed after each validation. What the hook logs is recorded when it returns.
+
+    Attributes:
+        scores: The validation's scores by name, such as `val/loss`.
+        state: The hook's own dict of JSON values. It is kept from call to call, and checkpointed.
+    """
 
     step: int
     epoch: float
@@ -39,11 +43,14 @@ class Evaluation:
         self.numbers[name] = float(value)
 
     def log_text(self, name: str, text: str) -> None:
-        """Stored as the artifact `<name>/step-<step>.txt`."""
+        """Store the text as the artifact `<name>/step-<step>.txt`."""
         self.files[f"{name}/step-{self.step:09d}.txt"] = text.encode()
 
     def log_image(self, name: str, image: Any) -> None:
-        """Bytes, or floats from 0 to 1, as [height, width] or [height, width, channels]. Stored as a PNG."""
+        """Store an image as a PNG.
+
+        It holds bytes, or floats from 0 to 1, as [height, width] or [height, width, channels].
+        """
         from PIL import Image
 
         pixels = np.asarray(image)
@@ -120,20 +127,23 @@ class Task:
 
     @property
     def model(self) -> keras.Model:
-        """The first of `self.models`."""
+        """Return the first of `self.models`."""
         return next(iter(self.models.values()))
 
     def inputs(self, batch: Tensors) -> Any:
-        """The batch as a model takes it: one tensor, or a dict when there are several."""
+        """Return the batch as a model takes it: one tensor, or a dict when there are several."""
         return model_inputs(batch, self.fields, self._input_scaling)
 
     def sample_weights(self, batch: Tensors) -> tf.Tensor | None:
-        """Each row's `data.weight`, or None if the run has none."""
-        return batch[WEIGHT] if has_sample_weights(self) else None
+        """Return each row's `data.weight`, or None if the run has none."""
+        if has_sample_weights(self):
+            return batch[WEIGHT]
+        return None
 
     def weighted(self, losses: tf.Tensor, batch: Tensors) -> tf.Tensor:
-        """`losses`, whose first axis is the rows, times each row's `data.weight`."""
-        if (weights := self.sample_weights(batch)) is None:
+        """Multiply `losses`, whose first axis is the rows, by each row's `data.weight`."""
+        weights = self.sample_weights(batch)
+        if weights is None:
             return losses
         return losses * tf.reshape(tf.cast(weights, losses.dtype), [-1] + [1] * (losses.shape.rank - 1))
 
@@ -148,8 +158,9 @@ class Task:
         # Nothing is known of how a task with its own `inputs` feeds its models.
         can_inspect = not overrides(self, "inputs")
         models = [model for model in self.models.values() if can_inspect and model.built]
-        choices = self.scale_images, self.scale_numbers
-        self._input_scaling = choose_input_scaling(models, setup.preprocessor, setup.example, *choices)
+        self._input_scaling = choose_input_scaling(
+            models, setup.preprocessor, setup.example, self.scale_images, self.scale_numbers
+        )
         target = self.fields.get(TARGET)
         if self.model in models and target and target.kind == "number" and not overrides(self, "predict"):
             ending = ending_of(self.model, self.inputs(setup.example))
@@ -161,7 +172,10 @@ class Task:
                 )
 
     def scaling(self) -> dict[str, Any]:
-        """What the weights take and give, as JSON values. They suit another run if these are equal."""
+        """Describe what the weights take and give, as JSON values.
+
+        They suit another run if these are equal.
+        """
         chosen = self._input_scaling or InputScaling()
         found = {}
         for name, field in self.fields.items():
@@ -174,7 +188,7 @@ class Task:
         return found
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
-        """`loss` and any metrics, each as a `Sum` or as the batch's mean.
+        """Return `loss` and any metrics, each as a `Sum` or as the batch's mean.
 
         A tensor with one entry for each row is gathered over the whole split for `scores`. The models' own
         regularisation losses are added to `loss` for you. A task without this method is not validated.
@@ -189,21 +203,28 @@ class Task:
         return descend(self.measure, self.models.values(), optimizer, batch, seed, self.micro_batches)
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
-        """A split's scores, from the means and the per-row tensors that `measure` gave."""
+        """Return a split's scores, from the means and the per-row tensors that `measure` gave."""
         return means
 
     def calibrate(self, rows: Mapping[str, np.ndarray]) -> None:
         """Set the task's variables from the per-row arrays of the validation rows, before `scores`."""
 
     def predict(self, batch: Tensors) -> Tensors:
-        """Per-row outputs for a batch that has no target. `inference.outputs` reads them by their names."""
-        output, target = self.model(self.inputs(batch), training=False), self.fields.get(TARGET)
+        """Return per-row outputs for a batch without a target.
+
+        `inference.outputs` reads them by their names.
+        """
+        output = self._model_output(batch)
+        target = self.fields.get(TARGET)
         if target and target.kind == "class" and tf.is_tensor(output) and output.shape[1:] == target.sizes:
             return {"probabilities": tf.nn.softmax(logits_of(output, is_distribution=False))}
         return {"output": output}
 
     def after_evaluation(self, evaluation: Evaluation) -> None:
-        """The task's own hook."""
+        """React to a validation, as a hook does."""
+
+    def _model_output(self, batch: Tensors, training: bool = False) -> Any:
+        return self.model(self.inputs(batch), training=training)
 
 
 class Supervised(Task):
@@ -214,15 +235,15 @@ class Supervised(Task):
     metric_variables: Sequence[keras.Variable] = ()
 
     def fit_targets(self, batch: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
-        """The `y` and the training `sample_weight` that `fit` would be given for this batch."""
+        """Return the `y` and the training `sample_weight` that `fit` would be given for this batch."""
         raise NotImplementedError
 
     def fit_losses(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
-        """Each row's loss, from such a `y` as floats and the model's output."""
+        """Return each row's loss, from such a `y` as floats and the model's output."""
         raise NotImplementedError
 
     def default_losses(self) -> list[keras.Loss]:
-        """The losses of Keras that equal the task's when `loss` is None."""
+        """Return the losses of Keras that equal the task's when `loss` is None."""
         return []
 
 
@@ -234,6 +255,12 @@ def overrides(task: Task, method: str) -> bool:
 def has_sample_weights(task: Task) -> bool:
     """Whether the run has a `data.weight`."""
     return WEIGHT in task.fields and task.fields[WEIGHT].kind == "weight"
+
+
+def kind_of_target(fields: Mapping[str, Field]) -> str | None:
+    if TARGET not in fields:
+        return None
+    return fields[TARGET].kind
 
 
 def count_weights(task: Task) -> int:

@@ -6,8 +6,8 @@ import keras
 import tensorflow as tf
 
 from orchestrator.errors import UserError
-from orchestrator.tasks.losses import family_of, keras_name, refusal, settings_of
-from orchestrator.tasks.model_graph import Ending, finite_log, log_odds, logits_of, two_columns
+from orchestrator.tasks.losses import across_rows, family_of, keras_name, refusal, settings_of
+from orchestrator.tasks.model_graph import OutputActivation, finite_log, log_odds, logits_of, two_columns
 from orchestrator.terminal import warn
 
 # Losses that pull the output itself towards 0 and 1.
@@ -28,11 +28,14 @@ class ClassOutputs:
         classes: int,
         is_one_unit: bool,
         is_distribution: bool,
-        ending: Ending,
+        ending: OutputActivation,
         loss: Callable | None,
         metrics: Iterable[Callable],
     ) -> None:
-        self._classes, self._is_one_unit, self._is_distribution = classes, is_one_unit, is_distribution
+        self._classes = classes
+        self._is_one_unit = is_one_unit
+        self._is_distribution = is_distribution
+        self._units = 1 if is_one_unit else classes
         self._loss = loss
         for function in filter(None, [loss, *metrics]):
             self._check(function)
@@ -55,7 +58,7 @@ class ClassOutputs:
             warn(f"{keras_name(loss)} wants scores below 0 too, so it stays high. Drop the last activation.")
 
     def logits(self, output: tf.Tensor) -> tf.Tensor:
-        """[rows, classes], whose softmax is a distribution over the classes."""
+        """Return [rows, classes], whose softmax is a distribution over the classes."""
         if not self._is_estimate:
             return two_columns(logits_of(output, self._is_distribution), self._classes)
         estimates = tf.cast(output, tf.float32)
@@ -65,8 +68,10 @@ class ClassOutputs:
         return finite_log(tf.nn.softplus(estimates * _SHARPNESS))
 
     def probabilities(self, logits: tf.Tensor) -> tf.Tensor:
-        """What `predict` reports for each class."""
-        return tf.sigmoid(logits) if self._predicts_sigmoids else tf.nn.softmax(logits)
+        """Return what `predict` reports for each class."""
+        if self._predicts_sigmoids:
+            return tf.sigmoid(logits)
+        return tf.nn.softmax(logits)
 
     def arguments(
         self,
@@ -76,35 +81,46 @@ class ClassOutputs:
         output: tf.Tensor,
         soft: tf.Tensor | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The targets and predictions for a loss or metric. `soft` holds distributions in place of `true`."""
-        family, settings = family_of(function), settings_of(function)
+        """Return the targets and predictions for a loss or metric.
+
+        `soft` holds distributions in place of `true`.
+        """
+        family = family_of(function)
+        settings = settings_of(function)
         if family == "own":
-            return _own_arguments(true, output, soft, self._classes)
+            if output.shape[1:] != (self._classes,):  # one unit: a (rows,) target would broadcast against it
+                return tf.reshape(tf.cast(true, output.dtype), tf.shape(output)), output
+            return (true if soft is None else soft), output
         one_hot = tf.one_hot(true, self._classes) if soft is None else tf.cast(soft, tf.float32)
         if family in ("label", "one_hot_label"):
-            is_sparse = settings.get("sparse_y_true", family == "label")
-            predicted = tf.argmax(logits, axis=1) if settings.get("sparse_y_pred", True) else logits
-            return true if is_sparse else one_hot, predicted
+            if settings.get("sparse_y_pred", True):
+                logits = tf.argmax(logits, axis=1)
+            if settings.get("sparse_y_true", family == "label"):
+                return true, logits
+            return one_hot, logits
         if settings.get("from_sorted_ids"):
             return true, tf.argsort(logits, direction="DESCENDING")
         if family in _TAKE_THE_OUTPUT or (family == "poisson" and self._is_estimate):
-            targets = one_hot[:, 1:] if self._is_one_unit else one_hot
-            scores = tf.reshape(tf.cast(output, tf.float32), [-1, 1 if self._is_one_unit else self._classes])
-            if family == "correlation" and self._is_one_unit and settings.get("axis", -1) != 0:
-                return tf.transpose(targets), tf.transpose(scores)
-            return targets, scores
+            if self._is_one_unit:
+                one_hot = one_hot[:, 1:]
+            scores = tf.reshape(tf.cast(output, tf.float32), [-1, self._units])
+            return across_rows(function, one_hot, scores)
         targets = true if family in ("sparse", "sparse_focal") else one_hot
         has_sigmoids = self._has_sigmoids and family not in ("sparse", "categorical")
         if self._wants_second_class(function):
-            targets, logits = one_hot[:, 1:], logits[:, 1:] - (0 if has_sigmoids else logits[:, :1])
+            targets = one_hot[:, 1:]
+            logits = logits[:, 1:] - (0 if has_sigmoids else logits[:, :1])
             has_sigmoids = True
         if settings.get("from_logits"):
             return targets, logits
         # With Keras's own activations, its cross-entropies can recover the logits.
-        return targets, keras.ops.sigmoid(logits) if has_sigmoids else keras.ops.softmax(logits)
+        if has_sigmoids:
+            return targets, keras.ops.sigmoid(logits)
+        return targets, keras.ops.softmax(logits)
 
     def _wants_second_class(self, function: Callable) -> bool:
-        family, settings = family_of(function), settings_of(function)
+        family = family_of(function)
+        settings = settings_of(function)
         if family == "binary" and self._classes == 2:
             trains_both_units = function is self._loss and self._has_sigmoids
             is_by_column = settings.get("class_id") is not None or settings.get("top_k")
@@ -113,19 +129,11 @@ class ClassOutputs:
         return self._is_one_unit and (family in ("overlap", "poisson") or has_threshold)
 
     def _check(self, function: Callable) -> None:
-        family, counted = family_of(function), settings_of(function).get("num_classes")
+        family = family_of(function)
+        counted = settings_of(function).get("num_classes")
         if family == "percentage":
             raise refusal(function, "it divides by the target, which is 0 for all classes but one")
         if family in ("categorical_hinge", "cosine") and self._is_one_unit:
             raise refusal(function, "it compares units, and the model has one", "End the model in two units.")
         if counted is not None and counted < self._classes:
             raise refusal(function, f"it has num_classes={counted}, and the data has {self._classes} classes")
-
-
-def _own_arguments(
-    true: tf.Tensor, output: tf.Tensor, soft: tf.Tensor | None, classes: int
-) -> tuple[tf.Tensor, tf.Tensor]:
-    """The labels and the model's output, for a loss or metric of the user's own."""
-    if output.shape[1:] != (classes,):  # one unit: a (rows,) target would broadcast against it
-        return tf.reshape(tf.cast(true, output.dtype), tf.shape(output)), output
-    return true if soft is None else soft, output

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from orchestrator.data.fields import TARGET, Rows
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.tasks.base import Supervised, TaskSetup, has_sample_weights
+from orchestrator.tasks.base import Supervised, TaskSetup, has_sample_weights, kind_of_target
 from orchestrator.tasks.class_outputs import ClassOutputs
 from orchestrator.tasks.inputs import Choice
 from orchestrator.tasks.integers import widened
@@ -23,6 +23,7 @@ from orchestrator.tasks.losses import (
 )
 from orchestrator.tasks.metric_totals import batch_totals, is_scored_by_batch, value_from_totals
 from orchestrator.tasks.model_graph import ending_of, sums_to_one
+from orchestrator.tasks.one_model import describe_output
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 from orchestrator.tasks.thresholds import (
     best_threshold,
@@ -52,15 +53,17 @@ class Classification(Supervised):
         ignore_methods: list[str] | None = None,
         threshold: float | str | None = None,
     ) -> None:
-        self.threshold = self.threshold if threshold is None else threshold
+        if threshold is not None:
+            self.threshold = threshold
         self.ignore_methods = ignore_methods or self.ignore_methods
-        self.scale_images, self.scale_numbers = scale_images, scale_numbers
+        self.scale_images = scale_images
+        self.scale_numbers = scale_numbers
         self.loss = make_loss(loss) if loss else None
         self.metrics = make_metrics([name for name in metrics or [] if name not in ("accuracy", "acc")])
         self.class_weights = class_weights
 
     def build(self, setup: TaskSetup) -> None:
-        if TARGET not in setup.fields or setup.fields[TARGET].kind != "class":
+        if kind_of_target(setup.fields) != "class":
             raise UserError(
                 "Classification needs a target of classes.\nSet data.target, with data.target_kind=class."
             )
@@ -74,13 +77,12 @@ class Classification(Supervised):
                 )
             self._threshold = make_threshold(self.threshold, setup)
         self.weights = _weights(self.class_weights, setup.preprocessor.classes, setup.splits["train"])
-        output = self.model(self.inputs(setup.example), training=False)
+        output = self._model_output(setup.example)
         shape = tuple(getattr(output, "shape", ()))
         is_one_unit = self.classes == 2 and bool(shape) and shape[1:] in ((1,), ())
         if shape[1:] != (self.classes,) and not is_one_unit:
-            found = f"shape {(None, *shape[1:])}" if shape else type(output).__name__
             raise UserError(
-                f"The model gives {found}, and the data has {self.classes} classes.\n"
+                f"The model gives {describe_output(output)}, and the data has {self.classes} classes.\n"
                 f"End it in {self.classes} units; an argument named outputs receives that number."
             )
         self._is_one_unit = is_one_unit
@@ -92,18 +94,19 @@ class Classification(Supervised):
         )
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
-        output = self.model(self.inputs(batch), training=training)
-        logits, true = self._outputs.logits(output), batch[TARGET]
-        # An augmentation such as mixup may turn the classes into distributions.
-        soft = true if true.shape.rank == 2 else None
-        true = true if soft is None else tf.argmax(soft, axis=1, output_type=tf.int32)
+        output = self._model_output(batch, training)
+        logits = self._outputs.logits(output)
+        true = batch[TARGET]
+        soft = None
+        if true.shape.rank == 2:  # an augmentation such as mixup has turned the classes into distributions
+            soft = true
+            true = tf.argmax(soft, axis=1, output_type=tf.int32)
         losses = self.weighted(self._losses(true, logits, output, soft), batch)
         if training and self.weights is not None:
             losses *= tf.gather(self.weights, true)
         predicted = self._predicted(logits, true.dtype)
-        ignored = settings_of(self.loss).get("ignore_class") if self.loss else None
         measures = {
-            "loss": Sum.of(losses, None if ignored is None else true != ignored),
+            "loss": Sum.of(losses, self._counted(true)),
             "accuracy": Sum.of(widened(predicted) == widened(true)),
             "predicted": predicted,
             "true": true,
@@ -120,7 +123,8 @@ class Classification(Supervised):
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
         if self.threshold is not None:
             # Decided again here, as `calibrate` may have moved the threshold since `measure`.
-            predicted, true = rows["second_probability"] >= self._threshold, rows["true"] == 1
+            predicted = rows["second_probability"] >= self._threshold
+            true = rows["true"] == 1
             means = means | f1_scores(*decision_counts(predicted, true))
             means["accuracy"] = tf.reduce_mean(tf.cast(predicted == true, tf.float32))
             means["threshold"] = tf.convert_to_tensor(self._threshold)
@@ -131,41 +135,54 @@ class Classification(Supervised):
             self._threshold.assign(best_threshold(rows["second_probability"], rows["true"] == 1))
 
     def predict(self, batch: Tensors) -> Tensors:
-        logits = self._outputs.logits(self.model(self.inputs(batch), training=False))
+        logits = self._outputs.logits(self._model_output(batch))
         outputs = {"probabilities": self._outputs.probabilities(logits)}
         if self.threshold is not None:
             outputs["decision_threshold"] = tf.ones_like(logits[:, 0]) * self._threshold
         return outputs
 
     def fit_targets(self, batch: Tensors) -> tuple[tf.Tensor, tf.Tensor | None]:
-        y = batch[TARGET]
-        true = y if y.shape.rank == 1 else tf.argmax(y, axis=1)
+        y = true = batch[TARGET]
         takes_labels = not self.loss or family_of(self.loss) in ("sparse", "sparse_focal", "own")
-        if y.shape.rank == 1 and (self._is_one_unit or not takes_labels):
+        if y.shape.rank != 1:
+            true = tf.argmax(y, axis=1)
+        elif self._is_one_unit or not takes_labels:
             y = tf.one_hot(y, self.classes)
-        weights = (
-            self.sample_weights(batch)
-            if self.weights is None
-            else self.weighted(tf.gather(self.weights, true), batch)
-        )
-        return y[:, 1:] if self._is_one_unit else y, weights
+        weights = self.sample_weights(batch)
+        if self.weights is not None:
+            weights = self.weighted(tf.gather(self.weights, true), batch)
+        if self._is_one_unit:
+            y = y[:, 1:]
+        return y, weights
 
     def fit_losses(self, y: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
         if self._is_one_unit:
             y = tf.reshape(y, [-1, 1])
             y = tf.concat([1 - y, y], axis=1)
-        soft = y if y.shape[1:] == (self.classes,) else None
-        true = tf.cast(tf.reshape(y, [-1]) if soft is None else tf.argmax(soft, axis=1), tf.int32)
+        soft = None
+        if y.shape[1:] == (self.classes,):
+            soft = y
+            true = tf.argmax(y, axis=1)
+        else:
+            true = tf.reshape(y, [-1])
+        true = tf.cast(true, tf.int32)
         losses = self._losses(true, self._outputs.logits(output), output, soft)
-        if self.loss and (ignored := settings_of(self.loss).get("ignore_class")) is not None:
-            counted = tf.cast(true != ignored, tf.float32)
-            return tf.math.divide_no_nan(losses * counted, tf.reduce_mean(counted))
-        return losses
+        counted = self._counted(true)
+        if counted is None:
+            return losses
+        counted = tf.cast(counted, tf.float32)
+        return tf.math.divide_no_nan(losses * counted, tf.reduce_mean(counted))
 
     def default_losses(self) -> list[keras.Loss]:
         if self._is_one_unit:
             return [keras.losses.BinaryCrossentropy()]
         return [keras.losses.SparseCategoricalCrossentropy(), keras.losses.CategoricalCrossentropy()]
+
+    def _counted(self, true: tf.Tensor) -> tf.Tensor | None:
+        """Mark the rows that count for the loss, or return None if it ignores no class."""
+        if self.loss and (ignored := settings_of(self.loss).get("ignore_class")) is not None:
+            return true != ignored
+        return None
 
     def _predicted(self, logits: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
         if self.threshold is None:

@@ -1,6 +1,7 @@
 """The default step: descend the gradient of the mean loss, over micro-batches and replicas."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Collection, Iterable
 
 import keras
@@ -16,7 +17,7 @@ Gradients = list[tuple[tf.Tensor, keras.Variable]]
 
 
 def trainable_variables(models: Iterable[keras.Model]) -> list[keras.Variable]:
-    """Each once, also when models share layers."""
+    """Return each variable once, also when models share layers."""
     by_id = {id(variable): variable for model in models for variable in model.trainable_variables}
     return list(by_id.values())
 
@@ -29,7 +30,10 @@ def descend(
     seed: tf.Tensor,
     micro_batches: int,
 ) -> dict[str, Sum]:
-    """Traced. However the batch is divided, only batch normalisation and dropout change the update."""
+    """Update the models, in a traced step.
+
+    However the batch is divided, only batch normalisation and dropout change the update.
+    """
     sums, gradients = mean_gradients(measure, models, optimizer, batch, seed, micro_batches)
     optimizer.apply_gradients(gradients)
     return sums
@@ -43,7 +47,10 @@ def mean_gradients(
     seed: tf.Tensor,
     micro_batches: int,
 ) -> tuple[dict[str, Sum], Gradients]:
-    """Traced. The batch's sums, and the gradients of its mean loss as the optimizer scales that."""
+    """Return the batch's sums, and the gradients of its mean loss as the optimizer scales that.
+
+    It is traced.
+    """
     variables = trainable_variables(models)
     # The mean is taken over all replicas below, so Keras must not divide by their number too.
     loss_scope = undivided_losses if expects_summed_gradients(optimizer) else contextlib.nullcontext
@@ -52,11 +59,11 @@ def mean_gradients(
         with loss_scope(), tf.GradientTape() as tape:
             sums = with_model_losses(split_measures(measure(part, part_seed, True), part)[0], models)
             total, weight = sums["loss"]
+            if micro_batches == 1:
+                weight = _over_replicas(weight)
             # Always a mean: the gradient of a total could overflow in float16.
-            mean = total / _positive(_over_replicas(weight) if micro_batches == 1 else weight)
-            objective = optimizer.scale_loss(mean)
-        gradients = tape.gradient(objective, variables)
-        return sums, [None if gradient is None else tf.convert_to_tensor(gradient) for gradient in gradients]
+            objective = optimizer.scale_loss(total / _positive(weight))
+        return sums, _each(tf.convert_to_tensor, tape.gradient(objective, variables))
 
     if micro_batches == 1:
         sums, gradients = differentiate(batch, seed)
@@ -95,20 +102,22 @@ def _accumulate(
         with tf.control_dependencies([total for total in totals if total is not None]):
             part = slice_of(batch, index, count)
         part_sums, gradients = differentiate(part, seed_for_slice(seed, index))
-        weighted = [
-            None if gradient is None else gradient * part_sums["loss"].weight for gradient in gradients
-        ]
+        weighted = _each(operator.mul, gradients, [part_sums["loss"].weight] * len(gradients))
         if index:
             sums = tf.nest.map_structure(tf.add, sums, part_sums)
-            totals = [None if old is None else old + new for old, new in zip(totals, weighted, strict=True)]
+            totals = _each(operator.add, totals, weighted)
         else:
-            sums, totals = part_sums, weighted
+            sums = part_sums
+            totals = weighted
     weight = _positive(_over_replicas(sums["loss"].weight))
-    return sums, [None if total is None else total / weight for total in totals]
+    return sums, _each(lambda total: total / weight, totals)
 
 
 def _over_replicas(weight: tf.Tensor) -> tf.Tensor:
-    """The optimizer adds up the replicas' gradients, so each divides by the weight of the whole batch."""
+    """Return the weight of the whole batch.
+
+    Each replica divides by it, as the optimizer adds their gradients.
+    """
     weight = tf.stop_gradient(weight)
     if not tf.distribute.has_strategy():
         return weight
@@ -117,3 +126,8 @@ def _over_replicas(weight: tf.Tensor) -> tf.Tensor:
 
 def _positive(weight: tf.Tensor) -> tf.Tensor:
     return tf.stop_gradient(tf.maximum(weight, 1e-12))
+
+
+def _each(function: Callable, *gradients: list) -> list:
+    """Map over the variables' gradients. A variable that has none keeps None."""
+    return [None if parts[0] is None else function(*parts) for parts in zip(*gradients, strict=True)]

@@ -13,15 +13,17 @@ from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.fields import PAD, Field, input_fields
 from orchestrator.errors import UserError
 from orchestrator.tasks.integers import widened
-from orchestrator.tasks.model_graph import before_weights, is_built_in
+from orchestrator.tasks.model_graph import before_weights, is_plain
 from orchestrator.tasks.sums import Tensors
 from orchestrator.terminal import note
 
 Choice = bool | Literal["auto"]
 
 # A model for pixels up to 255 divides them by 255, 127.5 or about 60. One for 0 to 1 divides by little.
-_BYTE_GAIN, _UNIT_GAIN = 1 / 30, 1 / 5
+_BYTE_GAIN = 1 / 30
+_UNIT_GAIN = 1 / 5
 _BYTE_MEAN = 10  # no mean of pixels from 0 to 1 comes near it
+_TEXT_INPUTS = {1: ("one text column", "[question]"), 2: ("two text columns", "[a,b]")}
 _IMAGE_KEY = "Set task.scale_images=false to give it pixels from 0 to 255, or true for 0 to 1."
 
 
@@ -33,11 +35,14 @@ class Units:
     scale: Any
 
     def of(self, standardised: tf.Tensor) -> tf.Tensor:
-        """For a model's output: gradients pass through."""
+        """Return a model's output in the user's units. Gradients pass through."""
         return standardised * np.asarray(self.scale, np.float32) + np.asarray(self.mean, np.float32)
 
     def exactly(self, standardised: tf.Tensor) -> tf.Tensor:
-        """For stored values. Whole numbers come back whole, as Keras takes a label of 1e-8 for true."""
+        """Return stored values in the user's units.
+
+        Whole numbers come back whole, as Keras takes a label of 1e-8 for true.
+        """
         offset = tf.cast(standardised, tf.float64) * np.asarray(self.scale, np.float64)
         values = offset + np.asarray(self.mean, np.float64)
         whole = tf.round(values)
@@ -47,24 +52,28 @@ class Units:
 
 @dataclass(frozen=True)
 class InputScaling:
-    """By default images run from 0 to 1, and numbers are standardised."""
+    """How a model's inputs are scaled. By default images run from 0 to 1, and numbers are standardised."""
 
     byte_images: frozenset[str] = frozenset()  # the fields that stay from 0 to 255
     number_units: Units | None = None  # given where numbers go back to their own units
 
 
 def model_inputs(batch: Tensors, fields: Mapping[str, Field], scaling: InputScaling | None = None) -> Any:
-    """One tensor, or a dict of several. Numbers and one-hot categories are joined as `features`."""
+    """Return one tensor, or a dict of several. Numbers and one-hot categories are joined as `features`."""
     scaling = scaling or InputScaling()
-    inputs, features = {}, []
+    inputs = {}
+    features = []
     for name, field in input_fields(fields).items():
         values = batch[name]
         if field.kind == "image":
             pixels = tf.cast(values, tf.float32)
-            inputs[name] = pixels if name in scaling.byte_images else pixels * (1 / 255)
+            if name not in scaling.byte_images:
+                pixels *= 1 / 255
+            inputs[name] = pixels
+        elif field.kind == "numbers" and scaling.number_units:
+            features.append(scaling.number_units.exactly(values))
         elif field.kind == "numbers":
-            units = scaling.number_units
-            features.append(units.exactly(values) if units else tf.cast(values, tf.float32))
+            features.append(tf.cast(values, tf.float32))
         elif field.kind == "categories":
             ids = widened(values)
             features += [tf.one_hot(ids[:, column], size) for column, size in enumerate(field.sizes)]
@@ -72,14 +81,18 @@ def model_inputs(batch: Tensors, fields: Mapping[str, Field], scaling: InputScal
             inputs[name] = values
     if features:
         inputs["features"] = tf.concat(features, axis=1)
-    return next(iter(inputs.values())) if len(inputs) == 1 else inputs
+    if len(inputs) == 1:
+        return next(iter(inputs.values()))
+    return inputs
 
 
 def input_shapes(example: Tensors, fields: Mapping[str, Field]) -> Any:
-    """The shape of one row of each input, with None for the length of text."""
+    """Return the shape of one row of each input, with None for the length of text."""
 
     def shape_of(values: tf.Tensor, name: str) -> tuple[int | None, ...]:
-        return (None,) if name in fields and fields[name].ragged else tuple(values.shape[1:])
+        if name in fields and fields[name].ragged:
+            return (None,)
+        return tuple(values.shape[1:])
 
     inputs = model_inputs(example, fields)
     if isinstance(inputs, dict):
@@ -88,10 +101,10 @@ def input_shapes(example: Tensors, fields: Mapping[str, Field]) -> Any:
 
 
 def text_fields(fields: Mapping[str, Field], count: int, task: str) -> list[str]:
-    """The names of the inputs, which must be this many texts."""
+    """Return the names of the inputs, which must be this many texts."""
     inputs = {name: field.kind for name, field in input_fields(fields).items()}
     if list(inputs.values()) != ["tokens"] * count:
-        wanted, example = ("one text column", "[question]") if count == 1 else ("two text columns", "[a,b]")
+        wanted, example = _TEXT_INPUTS[count]
         raise UserError(
             f"{task} takes {wanted}, and the data gives {', '.join(inputs)}.\n"
             f"Set data.inputs, as in data.inputs={example}."
@@ -112,21 +125,22 @@ def choose_input_scaling(
     images: Choice,
     numbers: Choice,
 ) -> InputScaling:
-    """The scaling that the built models need, where the choices for `images` and `numbers` leave it open.
+    """Choose the scaling that the built models need, where `images` and `numbers` leave it open.
 
     Raises:
         UserError: A model scales an input in a way that does not tell which range it expects.
     """
     fields = preprocessor.fields
+    image_names = [name for name, field in fields.items() if field.kind == "image"]
     if preprocessor.preset:
         require(
             images is not True, "task.scale_images", "true", "left out: a pretrained encoder scales its own"
         )
-        return InputScaling(frozenset(name for name, field in fields.items() if field.kind == "image"))
-    models = [model for model in models if not is_built_in(model)]
+        return InputScaling(frozenset(image_names))
+    models = [model for model in models if not is_plain(model)]
     inputs = model_inputs(example, fields) if models else None
     byte_images = set()
-    for name in (name for name, field in fields.items() if field.kind == "image"):
+    for name in image_names:
         if images is False:
             byte_images.add(name)
         elif images == "auto" and any(_takes_bytes(model, inputs, name) for model in models):
@@ -138,7 +152,9 @@ def choose_input_scaling(
             "The model scales its input numbers, which are standardised already.\n"
             "Set task.scale_numbers=false to give it your own units, or true to scale them twice."
         )
-    units = _number_units(preprocessor) if has_numbers and numbers is False else None
+    units = None
+    if has_numbers and numbers is False:
+        units = _number_units(preprocessor)
     return InputScaling(frozenset(byte_images), units)
 
 
@@ -148,7 +164,7 @@ def _takes_bytes(model: keras.Layer, inputs: Any, name: str) -> bool:
     response = _response(model, inputs, name, half_lit)
     if response is None:
         return False
-    gain, offset = response[0].max(), response[1].max()
+    gain, offset = map(np.max, response)
     if gain <= _BYTE_GAIN or offset > _BYTE_MEAN * gain:
         return True
     if gain < _UNIT_GAIN:
@@ -167,27 +183,37 @@ def _takes_bytes(model: keras.Layer, inputs: Any, name: str) -> bool:
 
 
 def _scales_numbers(model: keras.Layer, inputs: Any) -> bool:
-    """A Normalization that was never adapted, or was adapted to standardised numbers, changes little."""
+    """Whether the model scales its numbers.
+
+    A Normalization that was never adapted, or was adapted to standardised numbers, changes too little to
+    count.
+    """
     scalers = keras.layers.Normalization | keras.layers.Rescaling
     if not any(isinstance(layer, scalers) for layer in _layers(model)):
         return False
     response = _response(model, inputs, "features", _zeros(inputs, "features") + 1)
     if response is None:
         return False
-    gains, offsets = (values[response[0] > 0] for values in response)
-    return bool(np.any((gains < 0.5) | (gains > 2) | (offsets > 0.5)))
+    gains, offsets = response
+    is_changed = (gains < 0.5) | (gains > 2) | (offsets > 0.5)
+    return bool(is_changed[gains > 0].any())
 
 
 def _response(
     model: keras.Layer, inputs: Any, name: str, probe: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The gain and the offset that the model applies to an input before its first weights."""
+    """Return the gain and the offset that the model applies to an input before its first weights."""
     values = before_weights(model, inputs, name, [tf.zeros_like(probe), tf.constant(probe)])
-    return (np.abs(values[1] - values[0]), np.abs(values[0])) if values else None
+    if not values:
+        return None
+    at_zero, at_probe = values
+    return np.abs(at_probe - at_zero), np.abs(at_zero)
 
 
 def _zeros(inputs: Any, name: str) -> np.ndarray:
-    return np.zeros((inputs[name] if isinstance(inputs, dict) else inputs).shape, np.float32)
+    if isinstance(inputs, dict):
+        inputs = inputs[name]
+    return np.zeros(inputs.shape, np.float32)
 
 
 def _layers(model: keras.Layer) -> Iterator[keras.Layer]:
@@ -197,10 +223,14 @@ def _layers(model: keras.Layer) -> Iterator[keras.Layer]:
 
 
 def _number_units(preprocessor: Preprocessor) -> Units:
-    means, scales = [], []
+    means = []
+    scales = []
     columns: Sequence[Any] = preprocessor.columns
     for column in columns:
         if column.field().kind == "numbers":
-            means += [*column.mean, *[0.0] * column.marks_missing]
-            scales += [*column.scale, *[1.0] * column.marks_missing]
+            means += column.mean
+            scales += column.scale
+            if column.marks_missing:
+                means.append(0.0)
+                scales.append(1.0)
     return Units(means, scales)

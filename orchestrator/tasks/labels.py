@@ -34,7 +34,10 @@ from orchestrator.tasks.thresholds import (
 
 
 class MultiLabel(OneModel):
-    """Each label has a probability of its own. The model gives their logits, or ends in a sigmoid."""
+    """A task in which each label has a probability of its own.
+
+    The model gives their logits, or ends in a sigmoid.
+    """
 
     target_kind = "labels"
     main_metric = "micro_f1"
@@ -44,7 +47,8 @@ class MultiLabel(OneModel):
         self, loss: Any = None, metrics: Any = None, threshold: float | str | None = None, **common: Any
     ) -> None:
         super().__init__(**common)
-        self.loss, self.metrics = make_loss(loss) if loss else None, make_metrics(metrics)
+        self.loss = make_loss(loss) if loss else None
+        self.metrics = make_metrics(metrics)
         self.threshold = threshold or USUAL
         for function in filter(None, [self.loss, *self.metrics.values()]):
             if family_of(function) not in ("binary", "overlap", "f_score", "scale_free", "own"):
@@ -65,8 +69,9 @@ class MultiLabel(OneModel):
         self._threshold = make_threshold(self.threshold, setup)
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
-        output = self.model(self.inputs(batch), training=training)
-        logits, true = logits_of(output, is_distribution=False), tf.cast(batch[TARGET], tf.float32)
+        output = self._model_output(batch, training)
+        logits = logits_of(output, is_distribution=False)
+        true = tf.cast(batch[TARGET], tf.float32)
         if self.loss:
             losses = row_losses(
                 self.loss, true, _form_for(self.loss, logits, output), has_sample_weights(self)
@@ -85,7 +90,9 @@ class MultiLabel(OneModel):
             if not self._is_scored_by_batch(metric):
                 measures |= {"logits": logits, "output": output}
             elif not training:
-                given = predicted if follows_threshold(metric) else _form_for(metric, logits, output)
+                given = predicted
+                if not follows_threshold(metric):
+                    given = _form_for(metric, logits, output)
                 measures |= batch_totals(name, metric, true, tf.cast(given, tf.float32))
         return measures
 
@@ -95,7 +102,8 @@ class MultiLabel(OneModel):
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
         # Decided again here, as `calibrate` may have moved the threshold since `measure`.
-        predicted, true = rows["probabilities"] >= self._threshold, rows["true"]
+        predicted = rows["probabilities"] >= self._threshold
+        true = rows["true"]
         counts = decision_counts(predicted, true)
         scores = {f"micro_{name}": value for name, value in f1_scores(*map(tf.reduce_sum, counts)).items()}
         scores["macro_f1"] = tf.reduce_mean(f1_scores(*counts)["f1"])
@@ -105,14 +113,14 @@ class MultiLabel(OneModel):
             if self._is_scored_by_batch(metric):
                 scores[name] = value_from_totals(name, metric, rows)
                 continue
-            given = (
-                predicted if follows_threshold(metric) else _form_for(metric, rows["logits"], rows["output"])
-            )
+            given = predicted
+            if not follows_threshold(metric):
+                given = _form_for(metric, rows["logits"], rows["output"])
             scores[name] = metric_value(metric, tf.cast(true, tf.float32), tf.cast(given, tf.float32))
         return means | scores
 
     def predict(self, batch: Tensors) -> Tensors:
-        logits = logits_of(self.model(self.inputs(batch), training=False), is_distribution=False)
+        logits = logits_of(self._model_output(batch), is_distribution=False)
         threshold = tf.ones_like(logits[:, 0]) * self._threshold
         return {"probabilities": tf.sigmoid(logits), "decision_threshold": threshold}
 
@@ -122,7 +130,9 @@ class MultiLabel(OneModel):
 
 
 def _form_for(function: Callable, logits: tf.Tensor, output: tf.Tensor) -> tf.Tensor:
-    """The user's own function gets the model's output, as from `fit`."""
+    """Return what a loss or metric takes. The user's own gets the model's output, as from `fit`."""
     if family_of(function) == "own":
         return output
-    return logits if settings_of(function).get("from_logits") else keras.ops.sigmoid(logits)
+    if settings_of(function).get("from_logits"):
+        return logits
+    return keras.ops.sigmoid(logits)

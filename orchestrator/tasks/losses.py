@@ -66,7 +66,7 @@ def make_loss(choice: Any) -> Callable:
 
 
 def make_metrics(choices: list[Any] | None) -> dict[str, Callable]:
-    """By the name that each is logged under."""
+    """Make the metrics, by the name that each is logged under."""
     metrics = {}
     for choice in choices or []:
         metric = _make(choice, keras.metrics)
@@ -87,19 +87,21 @@ def is_from_keras(function: Callable) -> bool:
 
 
 def keras_name(function: Callable) -> str:
-    """The name of a function, or of an object's class."""
+    """Return the name of a function, or of an object's class."""
     return getattr(function, "__name__", type(function).__name__)
 
 
 def settings_of(function: Callable) -> Mapping[str, Any]:
-    """The arguments that a loss or metric was made with. Empty for the user's own."""
+    """Return the arguments that a loss or metric was made with. Empty for the user's own."""
     if not is_from_keras(function):
         return {}
-    return function.get_config() if hasattr(function, "get_config") else getattr(function, "keywords", {})
+    if hasattr(function, "get_config"):
+        return function.get_config()
+    return getattr(function, "keywords", {})
 
 
 def row_losses(loss: Callable, true: tf.Tensor, predicted: tf.Tensor, has_weights: bool = False) -> tf.Tensor:
-    """One value for each row, of which the run takes the mean.
+    """Return one value for each row, of which the run takes the mean.
 
     Args:
         has_weights: Whether the run multiplies the values by sample weights or class weights.
@@ -109,14 +111,23 @@ def row_losses(loss: Callable, true: tf.Tensor, predicted: tf.Tensor, has_weight
     """
     if isinstance(loss, keras.Loss):
         _require_mean(loss, has_weights)
-    values = tf.cast((loss.call if isinstance(loss, keras.Loss) else loss)(true, predicted), tf.float32)
+        loss = loss.call
+    values = tf.cast(loss(true, predicted), tf.float32)
     if values.shape.rank == 0:
         return tf.fill(tf.shape(true)[:1], values)
     return tf.reduce_mean(values, axis=list(range(1, values.shape.rank)))
 
 
+def across_rows(function: Callable, true: tf.Tensor, predicted: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+    """Turn a single column for a correlation, which is then taken across the rows. Leave all else alone."""
+    is_correlation = FAMILIES.get(plain_name(keras_name(function))) == "correlation"
+    if is_correlation and predicted.shape[1] == 1 and settings_of(function).get("axis", -1) != 0:
+        return tf.transpose(true), tf.transpose(predicted)
+    return true, predicted
+
+
 def metric_value(metric: Callable, true: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
-    """The metric over a whole split at once. One with a value for each class gives their mean."""
+    """Return the metric over a whole split at once. One with a value for each class gives their mean."""
     if isinstance(metric, keras.Metric):
         metric.reset_state()
     return tf.reduce_mean(tf.cast(metric(true, predicted), tf.float32))
@@ -151,11 +162,11 @@ def _make(choice: Any, module: Any) -> Callable:
         if wanted not in known:
             raise UserError(f"Keras has no {name}. {did_you_mean(name, dir(module))}")
         found = getattr(module, known[wanted])
-    if not inspect.isclass(found):
-        if not inspect.isfunction(found):
-            return found
+    if inspect.isfunction(found):
         arguments.pop("name", None)
         return functools.update_wrapper(functools.partial(found, **arguments), found)
+    if not inspect.isclass(found):
+        return found
     try:
         inspect.signature(found).bind(**arguments)
     except TypeError as error:
@@ -168,7 +179,7 @@ def _make(choice: Any, module: Any) -> Callable:
 
 
 def family_of(function: Callable) -> str:
-    """The family of a loss or metric of Keras, and "own" for any other.
+    """Return the family of a loss or metric of Keras, and "own" for any other.
 
     Raises:
         UserError: It suits neither classification nor regression.
@@ -185,5 +196,5 @@ def family_of(function: Callable) -> str:
 def refusal(
     function: Callable, reason: str, fix: str = "Choose another in task.loss or task.metrics."
 ) -> UserError:
-    """The error for a loss or metric that does not suit this task, model or data."""
+    """Return the error for a loss or metric that does not suit this task, model or data."""
     return UserError(f"{keras_name(function)} cannot be used here: {reason}.\n{fix}")

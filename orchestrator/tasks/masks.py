@@ -2,8 +2,8 @@
 
 from typing import Any
 
-import keras
 import tensorflow as tf
+from keras import layers
 
 from orchestrator.compat.keras import layers_of
 from orchestrator.config.checks import require_choice
@@ -17,15 +17,26 @@ from orchestrator.tasks.sums import Measures, Sum, Tensors
 
 _FLIP_AXES = {"vertical": 1, "horizontal": 2}
 _MOVE_PIXELS = (
-    *(keras.layers.RandomFlip, keras.layers.RandomRotation, keras.layers.RandomTranslation),
-    *(keras.layers.RandomZoom, keras.layers.RandomCrop, keras.layers.RandomShear),
-    *(keras.layers.RandomPerspective, keras.layers.RandomElasticTransform, keras.layers.RandAugment),
-    *(keras.layers.MixUp, keras.layers.CutMix, keras.layers.AugMix),
+    layers.RandomFlip,
+    layers.RandomRotation,
+    layers.RandomTranslation,
+    layers.RandomZoom,
+    layers.RandomCrop,
+    layers.RandomShear,
+    layers.RandomPerspective,
+    layers.RandomElasticTransform,
+    layers.RandAugment,
+    layers.MixUp,
+    layers.CutMix,
+    layers.AugMix,
 )
 
 
 class Segmentation(OneModel):
-    """The model gives logits or probabilities for each pixel and class. Two classes may share a unit."""
+    """A task of masks.
+
+    The model gives logits or probabilities for each pixel and class. Two classes may share a unit.
+    """
 
     target_kind = "mask"
     main_metric = "mean_iou"
@@ -33,14 +44,17 @@ class Segmentation(OneModel):
 
     def __init__(self, flips: list[str] | None = None, ignore_class: Any = None, **common: Any) -> None:
         super().__init__(**common)
-        self.flips, self.ignore_class = flips or [], ignore_class
+        self.flips = flips or []
+        self.ignore_class = ignore_class
         for flip in self.flips:
             require_choice("task.flips", flip, _FLIP_AXES)
 
     def build(self, setup: TaskSetup) -> None:
-        output, classes = self.build_model(setup), setup.preprocessor.classes
+        output = self.build_model(setup)
+        classes = setup.preprocessor.classes
         self._is_one_unit = len(classes) == 2 and tf.is_tensor(output) and output.shape[-1] == 1
-        shape = (*setup.example[TARGET].shape[1:], 1 if self._is_one_unit else len(classes))
+        units = 1 if self._is_one_unit else len(classes)
+        shape = (*setup.example[TARGET].shape[1:], units)
         self.require_shape(output, shape, "a number for each pixel and class", "Or use model=unet.")
         self._is_distribution = sums_to_one(output)
         for layer in layers_of(self.model):
@@ -49,13 +63,16 @@ class Segmentation(OneModel):
                     f"The layer {layer.name} moves the image's pixels, and would leave its mask behind.\n"
                     "Use 'task.flips=[horizontal]', or move image and target in data.batch_transform."
                 )
-        ignored = None if self.ignore_class is None else str(self.ignore_class)
-        if ignored is not None and ignored not in classes:
-            raise UserError(f"task.ignore_class={ignored} is in no mask. {did_you_mean(ignored, classes)}")
-        self._ignored = -1 if ignored is None else classes.index(ignored)
+        self._ignored = -1
+        if self.ignore_class is not None:
+            label = str(self.ignore_class)
+            if label not in classes:
+                raise UserError(f"task.ignore_class={label} is in no mask. {did_you_mean(label, classes)}")
+            self._ignored = classes.index(label)
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
-        batch = self._flipped(batch, seed) if training else batch
+        if training:
+            batch = self._flipped(batch, seed)
         logits = self._logits(batch, training)
         true = widened(tf.cast(batch[TARGET], tf.int32))
         counted = true != self._ignored
@@ -83,18 +100,21 @@ class Segmentation(OneModel):
         return {"mask": self._classes(self._logits(batch, training=False))}
 
     def _logits(self, batch: Tensors, training: bool) -> tf.Tensor:
-        logits = logits_of(self.model(self.inputs(batch), training=training), self._is_distribution)
-        return tf.concat([tf.zeros_like(logits), logits], axis=3) if self._is_one_unit else logits
+        logits = logits_of(self._model_output(batch, training), self._is_distribution)
+        if self._is_one_unit:
+            return tf.concat([tf.zeros_like(logits), logits], axis=3)
+        return logits
 
     def _classes(self, logits: tf.Tensor) -> tf.Tensor:
-        """The likeliest of those that are not ignored."""
+        """Choose the likeliest of the classes that are not ignored."""
         barred = tf.one_hot(self._ignored, self.target.outputs, tf.float32.min, 0.0)
         return tf.argmax(logits + barred, axis=3, output_type=tf.int32)
 
     def _flipped(self, batch: Tensors, seed: tf.Tensor) -> Tensors:
-        """Each image and its mask together, along each axis of `flips` with a chance of a half."""
+        """Flip each image and its mask together, along each axis of `flips` with a chance of a half."""
         batch = dict(batch)
-        for axis in (_FLIP_AXES[flip] for flip in self.flips):
+        for flip in self.flips:
+            axis = _FLIP_AXES[flip]
             own_seed = tf.random.experimental.stateless_fold_in(seed, axis)
             chosen = tf.random.stateless_uniform(tf.shape(batch[TARGET])[:1], own_seed) < 0.5
             for name in ("image", TARGET):

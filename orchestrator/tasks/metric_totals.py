@@ -24,7 +24,7 @@ def is_scored_by_batch(metric: Callable, outputs: int) -> bool:
 
 
 def batch_totals(name: str, metric: Callable, true: tf.Tensor, predicted: tf.Tensor) -> Tensors:
-    """What one batch adds to the metric, as entries for the result of a task's `measure`."""
+    """Return what one batch adds to the metric, as entries for the result of a task's `measure`."""
     if isinstance(metric, keras.Metric):
         metric.reset_state()
         metric.update_state(true, predicted)
@@ -35,7 +35,7 @@ def batch_totals(name: str, metric: Callable, true: tf.Tensor, predicted: tf.Ten
 
 
 def value_from_totals(name: str, metric: Callable, rows: Tensors) -> tf.Tensor:
-    """The metric over a whole split. One with a value for each class gives their mean."""
+    """Return the metric over a whole split. One with a value for each class gives their mean."""
 
     def total(place: int) -> tf.Tensor:
         return tf.reduce_sum(rows[_key(name, place)], axis=0)

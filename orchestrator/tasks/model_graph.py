@@ -14,6 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.compat.keras_graph import attached_logits
+from orchestrator.errors import UserError
 
 _ANY = (-math.inf, math.inf)
 _KEEP_VALUES = ("Identity", "Cast", "Reshape", "Squeeze", "StridedSlice")
@@ -35,17 +36,18 @@ _WITH_A_CONSTANT: dict[str, Callable[[float, float], float]] = {
 
 
 def traced(function: Callable, *specs: Any, **options: Any) -> Any:
-    """A concrete function. AutoGraph takes seconds to rewrite all that a step calls, so it is used only when
-    the code turns out to branch or loop on a tensor."""
-    try:
+    """Trace a concrete function.
+
+    AutoGraph takes seconds to rewrite all that a step calls, so it is used only when the code turns out to
+    branch or loop on a tensor.
+    """
+    with contextlib.suppress(tf.errors.OperatorNotAllowedInGraphError, TypeError):
         return tf.function(function, autograph=False, **options).get_concrete_function(*specs)
-    except (tf.errors.OperatorNotAllowedInGraphError, TypeError):
-        pass
     return tf.function(function, **options).get_concrete_function(*specs)
 
 
 @dataclass(frozen=True)
-class Ending:
+class OutputActivation:
     """How a model's output is made. A linear one can learn any numbers, on any scale."""
 
     is_linear: bool = False
@@ -64,40 +66,68 @@ class Ending:
 
     @property
     def range_in_words(self) -> str:
-        return f"numbers from {self.low:g} " + ("up" if self.high == math.inf else f"to {self.high:g}")
+        if self.high == math.inf:
+            return f"numbers from {self.low:g} up"
+        return f"numbers from {self.low:g} to {self.high:g}"
+
+    def require_reach(self, low: float, high: float, fix: str) -> None:
+        """Raise `UserError` unless the model can give a target that runs from `low` to `high`."""
+        if low < self.low - 1e-6 or high > self.high + 1e-6:
+            raise UserError(
+                f"The model gives only {self.range_in_words}, and the target runs from {low:g} to {high:g}.\n"
+                f"Drop its last activation, or {fix}."
+            )
 
 
-def is_built_in(model: keras.Layer) -> bool:
-    """Our own models scale nothing and end in a linear layer, so they need no tracing."""
-    return type(model).__module__.startswith("orchestrator.models.")
+def is_plain(model: keras.Layer) -> bool:
+    """Whether the model's own class says `is_plain = True`: it scales no input, and ends in a linear layer.
+
+    Such a model needs no tracing. A subclass is traced, since it may bring other layers.
+    """
+    return vars(type(model)).get("is_plain", False)
 
 
-def ending_of(model: keras.Layer, inputs: Any, pick: Callable[[Any], Any] = lambda output: output) -> Ending:
-    """How a built model ends. Empty if it does not take these inputs, or `pick` leaves several tensors."""
-    if is_built_in(model):
-        return Ending(is_linear=True)
-    endings = []
+def is_called_plainly(model: keras.Layer) -> bool:
+    """Whether the model has the `call` of a plain class, as a subclass does that leaves it alone."""
+    owner = next(each for each in type(model).__mro__ if "call" in vars(each))
+    return vars(owner).get("is_plain", False)
+
+
+def ending_of(
+    model: keras.Layer, inputs: Any, pick: Callable[[Any], Any] = lambda output: output
+) -> OutputActivation:
+    """Find how a built model ends.
+
+    Nothing is known of one that does not take these inputs, or of whose output `pick` leaves several tensors.
+    """
+    if is_plain(model):
+        return OutputActivation(is_linear=True)
+    endings = [OutputActivation()]
 
     def read(output: Any, _inputs: Any) -> list[tf.Tensor]:
-        if tf.is_symbolic_tensor(output := pick(output)):
-            width = output.shape[1:].num_elements()
+        output = pick(output)
+        if tf.is_symbolic_tensor(output):
             operation = _source(output, _KEEP_VALUES).type
-            endings.append(Ending(_is_linear(output), operation, *_range(output), width))
+            width = output.shape[1:].num_elements()
+            is_linear = _is_linear(output) or (is_called_plainly(model) and _is_scaled_linear(output))
+            endings.append(OutputActivation(is_linear, operation, *_range(output), width))
         return []
 
     _trace(model, inputs, read)
-    return endings[-1] if endings else Ending()
+    return endings[-1]
 
 
 def before_weights(model: keras.Layer, inputs: Any, name: str, probes: list[np.ndarray]) -> list[np.ndarray]:
-    """For each probe, given as the input `name`, the values that reach the built model's first weights.
+    """Return, for each probe given as the input `name`, the values that reach the model's first weights.
 
     The list is empty if the model does not take such inputs, or does not use that one.
     """
 
     def read(output: Any, given: Any) -> list[tf.Tensor]:
         start = given[name] if isinstance(given, dict) else given
-        plain, learned, reached = {start.op}, set[tf.Operation](), dict[str, tf.Tensor]()
+        plain = {start.op}
+        learned = set[tf.Operation]()
+        reached = dict[str, tf.Tensor]()
         for op in start.graph.get_operations():
             sources = [tensor.op for tensor in op.inputs]
             reads_weights = (
@@ -113,14 +143,18 @@ def before_weights(model: keras.Layer, inputs: Any, name: str, probes: list[np.n
     function = _trace(model, inputs, read)
     if function is None or not function.structured_outputs:
         return []
-    results = [function(inputs | {name: probe} if isinstance(inputs, dict) else probe) for probe in probes]
-    return [np.concatenate([np.asarray(part, np.float32).ravel() for part in parts]) for parts in results]
+    results = []
+    for probe in probes:
+        parts = function(inputs | {name: probe} if isinstance(inputs, dict) else probe)
+        results.append(np.concatenate([np.asarray(part, np.float32).ravel() for part in parts]))
+    return results
 
 
 def _trace(model: keras.Layer, inputs: Any, read: Callable[[Any, Any], list[tf.Tensor]]) -> Any:
     def call(given: Any) -> list[tf.Tensor]:
         # A copy, as a model may change the dict that it is given.
-        return read(model(dict(given) if isinstance(given, dict) else given, training=False), given)
+        copied = dict(given) if isinstance(given, dict) else given
+        return read(model(copied, training=False), given)
 
     # A task may feed a model something else, as a GAN does its generator. A real fault shows in the step.
     with contextlib.suppress(ValueError, TypeError, KeyError, IndexError):
@@ -143,12 +177,20 @@ def _is_linear(tensor: tf.Tensor) -> bool:
     return op.type in _LINEAR
 
 
+def _is_scaled_linear(tensor: tf.Tensor) -> bool:
+    """Whether only factors and offsets follow the last weights. A plain class's own do not change units."""
+    op = _source(tensor)
+    if op.type in ("AddV2", "Mul"):
+        return all(map(_is_scaled_linear, op.inputs))
+    return op.type in (*_LINEAR, "Const", "GatherV2", "ResourceGather")
+
+
 def _range(tensor: tf.Tensor) -> tuple[float, float]:
     op = _source(tensor)
     if op.type in _WITH_A_CONSTANT:
         values, fixed = op.inputs
         if op.type != "RealDiv" and _source(values).type == "Const":
-            values, fixed = fixed, values
+            fixed, values = op.inputs
         constant = tf.get_static_value(fixed)
         if constant is not None and np.size(constant) == 1:
             number = float(np.ravel(constant)[0])
@@ -166,7 +208,8 @@ def sums_to_one(output: tf.Tensor) -> bool:
 
 def logits_of(output: tf.Tensor, is_distribution: bool) -> tf.Tensor:
     """Undo a last activation: exactly where the graph shows it, else by the logarithm of a distribution."""
-    before, passed = attached_logits(output), set()
+    before = attached_logits(output)
+    passed = set()
     if before is None and tf.is_symbolic_tensor(output):
         op = output.op
         while op.type in _KEEP_VALUES:
@@ -177,22 +220,25 @@ def logits_of(output: tf.Tensor, is_distribution: bool) -> tf.Tensor:
     output = tf.cast(output, tf.float32)
     if before is not None and "StridedSlice" not in passed:
         before = tf.cast(before, tf.float32)
-        is_reshaped = passed & {"Reshape", "Squeeze"}
-        return tf.ensure_shape(tf.reshape(before, tf.shape(output)), output.shape) if is_reshaped else before
+        if passed & {"Reshape", "Squeeze"}:
+            return tf.ensure_shape(tf.reshape(before, tf.shape(output)), output.shape)
+        return before
     if is_distribution:
         return finite_log(output)
-    return output if before is None else log_odds(output)  # one class's probability
+    if before is None:
+        return output
+    return log_odds(output)  # one class's probability
 
 
 def two_columns(logits: tf.Tensor, classes: int) -> tf.Tensor:
-    """A logit for each class, also where one unit stands for two classes."""
+    """Return a logit for each class, also where one unit stands for two classes."""
     if logits.shape[1:] == (classes,):
         return logits
     return tf.pad(tf.reshape(logits, [-1, 1]), [[0, 0], [1, 0]])
 
 
 def log_odds(probabilities: tf.Tensor) -> tf.Tensor:
-    """The inverse of the sigmoid, kept finite."""
+    """Invert the sigmoid, and keep the result finite."""
     return finite_log(probabilities) - finite_log(1 - probabilities)
 
 

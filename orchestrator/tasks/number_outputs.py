@@ -8,15 +8,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.config.targets import plain_name
 from orchestrator.data.fields import TARGET, Rows
-from orchestrator.errors import UserError
 from orchestrator.tasks.inputs import Choice, Units
-from orchestrator.tasks.losses import FAMILIES, family_of, keras_name, refusal, settings_of
-from orchestrator.tasks.model_graph import Ending, finite_log, log_odds, logits_of
+from orchestrator.tasks.losses import across_rows, family_of, keras_name, refusal, settings_of
+from orchestrator.tasks.model_graph import OutputActivation, finite_log, log_odds, logits_of
 from orchestrator.terminal import note, warn
 
-_CHECKED_ROWS, _ROWS_AT_ONCE = 1_000_000, 1024
+_CHECKED_ROWS = 1_000_000
+_ROWS_AT_ONCE = 1024
 _LINKS = {"sigmoid": keras.ops.sigmoid, "softmax": keras.ops.softmax, "exponential": tf.exp}
 # The last activation that a loss needs, which a model without one is given.
 _LINK_FOR = {
@@ -42,7 +41,10 @@ _DOMAINS: dict[str, tuple[str, Callable[[np.ndarray], np.ndarray]]] = {
 
 @dataclass(frozen=True)
 class NumberOutputs:
-    """`reading` says what the output is: "standardised", "own units", a "score", or the input of a link."""
+    """How a regression model's output is read.
+
+    `reading` says what the output is: "standardised", "own units", a "score", or the input of a link.
+    """
 
     reading: str
     loss_in_units: bool = True
@@ -50,37 +52,38 @@ class NumberOutputs:
     gives_probabilities: bool = False
 
     def predictions(self, output: tf.Tensor, units: Units) -> tf.Tensor:
-        """In the user's own units."""
+        """Return the predictions in the user's own units."""
         if self.reading == "standardised":
             return units.of(output)
-        return _LINKS[self.reading](output) if self.reading in _LINKS else output
+        if self.reading in _LINKS:
+            return _LINKS[self.reading](output)
+        return output
 
     def for_loss(self, loss: Callable, given: tf.Tensor, predicted: tf.Tensor) -> tf.Tensor:
-        """The predictions for a loss in the user's units. `given` is the tensor that the model returned."""
+        """Return the predictions for a loss in the user's units. `given` is what the model returned."""
         if settings_of(loss).get("from_logits"):
-            is_logit = self.reading in _LINKS
-            logits = given if is_logit else logits_of(given, is_distribution=False)
-            return tf.reshape(tf.cast(logits, tf.float32), [-1, predicted.shape[1]])
+            if self.reading not in _LINKS:
+                given = logits_of(given, is_distribution=False)
+            return tf.reshape(tf.cast(given, tf.float32), [-1, predicted.shape[1]])
         # Keras's cross-entropies avoid saturation by reading the logits, which only `given` carries.
         is_untouched = given.shape[1:] == predicted.shape[1:] and given.dtype == predicted.dtype
-        return given if self.reading == "own units" and is_untouched else predicted
+        if self.reading == "own units" and is_untouched:
+            return given
+        return predicted
 
     def for_metric(
         self, metric: Callable, true: tf.Tensor, predicted: tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """The targets and predictions, [rows, columns] each, as a metric takes them."""
-        settings = settings_of(metric)
-        if settings.get("from_logits") and self.gives_probabilities:
-            is_binary = family_of(metric) == "binary"
-            return true, log_odds(predicted) if is_binary else finite_log(predicted)
-        is_correlation = FAMILIES.get(plain_name(keras_name(metric))) == "correlation"
-        if is_correlation and true.shape[1] == 1 and settings.get("axis", -1) != 0:
-            return tf.transpose(true), tf.transpose(predicted)  # so it is taken across the rows
-        return true, predicted
+        """Return the targets and predictions, [rows, columns] each, as a metric takes them."""
+        if not (settings_of(metric).get("from_logits") and self.gives_probabilities):
+            return across_rows(metric, true, predicted)
+        if family_of(metric) == "binary":
+            return true, log_odds(predicted)
+        return true, finite_log(predicted)
 
 
 @dataclass(frozen=True)
-class Targets:
+class TargetValues:
     """The targets of all splits in the user's units, read only if a check asks for them."""
 
     splits: Mapping[str, Rows]
@@ -89,7 +92,7 @@ class Targets:
 
     @functools.cached_property
     def values(self) -> np.ndarray:
-        """The distinct values, in order."""
+        """Return the distinct values, in order."""
         parts = []
         for rows in self.splits.values():
             chosen = np.arange(0, len(rows), 1 + len(rows) * self.width // (_CHECKED_ROWS + 1))
@@ -100,14 +103,19 @@ class Targets:
 
 
 def choose_number_outputs(
-    loss: Callable, metrics: Mapping[str, Callable], ending: Ending, targets: Targets, standardize: Choice
+    loss: Callable,
+    metrics: Mapping[str, Callable],
+    ending: OutputActivation,
+    targets: TargetValues,
+    standardize: Choice,
 ) -> NumberOutputs:
     """Standardise where the loss and the model's ending allow it, or as `standardize` says.
 
     Raises:
         UserError: The targets, the loss, a metric and the model do not suit each other.
     """
-    family, name = family_of(loss), keras_name(loss)
+    family = family_of(loss)
+    name = keras_name(loss)
     _check(loss, targets, is_loss=True)
     for metric in metrics.values():
         _check(metric, targets, is_loss=False)
@@ -129,14 +137,15 @@ def choose_number_outputs(
         if ending.is_linear and family != "own":
             in_units = family != "scale_free"
             return NumberOutputs("standardised", in_units, exact_targets=in_units or bool(metrics))
-        if family != "own":  # the user's own loss may give the output another meaning
-            _check_reach(ending, targets)
+        if ending.is_bounded and family != "own":  # the user's own loss may give the output another meaning
+            low, high = targets.values[[0, -1]]
+            ending.require_reach(low, high, "set task.standardize=false to train it as it is")
         cause = f"{name} is your own loss" if ending.is_linear else "the model does not end in a linear layer"
         note(f"The target is not standardised, as {cause} (task.standardize).")
     return NumberOutputs("own units", gives_probabilities=ending.is_probability)
 
 
-def _check(function: Callable, targets: Targets, is_loss: bool) -> None:
+def _check(function: Callable, targets: TargetValues, is_loss: bool) -> None:
     family = family_of(function)
     if family in ("sparse", "sparse_focal"):
         raise refusal(function, "it takes classes", "Use task=classification with data.target_kind=class.")
@@ -150,14 +159,3 @@ def _check(function: Callable, targets: Targets, is_loss: bool) -> None:
             raise refusal(function, f"it needs {wanted}, and the data has both -1 and 0")
         if outside.size:
             raise refusal(function, f"it needs {wanted}, and the data has {outside[-1]:g}")
-
-
-def _check_reach(ending: Ending, targets: Targets) -> None:
-    if not ending.is_bounded:
-        return
-    low, high = targets.values[[0, -1]]
-    if low < ending.low - 1e-6 or high > ending.high + 1e-6:
-        raise UserError(
-            f"The model gives only {ending.range_in_words}, and the target runs from {low:g} to {high:g}.\n"
-            "Drop its last activation, or set task.standardize=false to train it as it is."
-        )

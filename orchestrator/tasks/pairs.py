@@ -7,7 +7,7 @@ from orchestrator.data.encoded_rows import key_field
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import TaskSetup
-from orchestrator.tasks.ranks import Ranking, rank_scores
+from orchestrator.tasks.ranks import EmbeddedPairs, Ranking, rank_scores
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 from orchestrator.tasks.towers import (
     Calibration,
@@ -21,8 +21,11 @@ _LABELS_OF_A_MATCH = ("1", "1.0", "true", "yes")
 
 
 class Pairs(TwoTowers):
-    """The loss is the cross-entropy of each pair's label, which calibrates the probabilities. In training,
-    each matching pair must also pick its second text from all in the batch, which teaches it to rank."""
+    """A task of labelled pairs.
+
+    The loss is the cross-entropy of each pair's label, which calibrates the probabilities. In training, each
+    matching pair must also pick its second text from all in the batch, which teaches it to rank.
+    """
 
     main_metric = "recall_at_1"
 
@@ -33,9 +36,10 @@ class Pairs(TwoTowers):
         match: str | int | bool | None = None,
         ignore_methods: list[str] | None = None,
     ) -> None:
-        self.ignore_methods = ignore_methods or self.ignore_methods
+        super().__init__(shared, ignore_methods)
         require(temperature > 0, "task.temperature", temperature, "above 0")
-        self.shared, self.temperature, self.match = shared, temperature, match
+        self.temperature = temperature
+        self.match = match
 
     def build(self, setup: TaskSetup) -> None:
         self.build_towers(setup, Calibration(slope=10.0, offset=-4.0))
@@ -45,34 +49,32 @@ class Pairs(TwoTowers):
                 "Set data.target to a column of 0 and 1, "
                 "draw them with data.negatives=6, or use task=retrieval."
             )
-        self.match_index = self._match_index(setup.preprocessor.classes) if setup.preprocessor.target else 1
+        self.match_index = 1
+        if setup.preprocessor.target:
+            self.match_index = self._match_index(setup.preprocessor.classes)
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
         first, second = self.embed(batch, training)
         matches = batch[TARGET] == self.match_index
         logits = self.score(first, second)
         losses = tf.nn.sigmoid_cross_entropy_with_logits(tf.cast(matches, tf.float32), logits)
-        first_keys, second_keys = (_keys(batch, side) for side in self.sides)
+        pairs = EmbeddedPairs(first, second, *(_keys(batch, side) for side in self.sides))
         accuracy = Sum.of((logits > 0) == matches)
         if training:
             # A mean over the matches, however few of the rows they are.
             rows = tf.where(matches)[:, 0]
-            ranking = tf.reduce_sum(
-                contrastive_losses(first, second, first_keys, second_keys, rows, self.temperature)
-            )
+            ranking = tf.reduce_sum(contrastive_losses(pairs, rows, self.temperature))
             ranking /= tf.maximum(tf.reduce_sum(tf.cast(matches, tf.float32)), 1)
             return {"loss": Sum.of(losses + ranking), "accuracy": accuracy}
-        parts = {"first": first, "second": second, "first_keys": first_keys, "second_keys": second_keys}
         return {
             "loss": Sum.of(losses),
             "accuracy": accuracy,
             "predicted": tf.where(logits > 0, self.match_index, 1 - self.match_index),
             "true": batch[TARGET],
-        } | {name: tf.boolean_mask(values, matches) for name, values in parts.items()}
+        } | {name: tf.boolean_mask(values, matches) for name, values in pairs._asdict().items()}
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
-        ranking = Ranking(rows["first"], rows["second"], rows["first_keys"], rows["second_keys"])
-        return means | {"recall_at_1": rank_scores(ranking.among_candidates())["recall_at_1"]}
+        return means | {"recall_at_1": rank_scores(Ranking.of(rows).among_candidates())["recall_at_1"]}
 
     def predict(self, batch: Tensors) -> Tensors:
         vectors = self.embed(batch, False)
@@ -94,4 +96,6 @@ class Pairs(TwoTowers):
 
 
 def _keys(batch: Tensors, side: str) -> tf.Tensor:
-    return batch[key_field(side)] if key_field(side) in batch else text_keys(batch[side])
+    if key_field(side) in batch:
+        return batch[key_field(side)]
+    return text_keys(batch[side])

@@ -4,12 +4,24 @@ These are TensorFlow ops, so that they are stored with the run. Keys are hashes 
 a known positive of the same first text does not count against it, and a tie does.
 """
 
+from typing import NamedTuple
+
 import tensorflow as tf
 
 from orchestrator.tasks.sums import Sum, Tensors
 
 CANDIDATES = 100
-_MOST_QUERIES, _SCORES_AT_ONCE = 10_000, 1 << 22
+_MOST_QUERIES = 10_000
+_SCORES_AT_ONCE = 1 << 22
+
+
+class EmbeddedPairs(NamedTuple):
+    """The unit vectors and the keys of pairs of texts."""
+
+    first: tf.Tensor
+    second: tf.Tensor
+    first_keys: tf.Tensor
+    second_keys: tf.Tensor
 
 
 class Ranking:
@@ -28,8 +40,13 @@ class Ranking:
         self._vectors = tf.gather(second, tf.searchsorted(second_keys, distinct))
         self._known = tf.sort(self._query * self._count + self._answer)
 
+    @classmethod
+    def of(cls, rows: Tensors) -> "Ranking":
+        """Rank the `EmbeddedPairs` that `measure` gave among a split's per-row tensors."""
+        return cls(*map(rows.get, EmbeddedPairs._fields))
+
     def among_candidates(self) -> tf.Tensor:
-        """Each pair's rank among 100 texts: its own, and the distinct ones that follow that in key order."""
+        """Return each pair's rank among 100 texts: its own, and the next distinct ones in key order."""
 
         def closeness(candidates: tf.Tensor) -> tf.Tensor:
             return tf.reduce_sum(self._first * tf.gather(self._vectors, candidates), axis=1)
@@ -57,7 +74,7 @@ class Ranking:
         )[2]
 
     def among_all(self) -> tf.Tensor:
-        """The ranks among all distinct second texts, for up to 10,000 pairs that are evenly spread."""
+        """Return the ranks among all distinct second texts, for up to 10,000 pairs that are evenly spread."""
         pairs = tf.size(self._answer, tf.int64)
         taken = tf.minimum(pairs, _MOST_QUERIES)
         chosen = tf.range(taken) * pairs // tf.maximum(taken, 1)
@@ -90,6 +107,6 @@ class Ranking:
 
 
 def rank_scores(ranks: tf.Tensor, suffix: str = "") -> Tensors:
-    """Recall at 1 and 10, and the mean reciprocal rank. Each is 0 where there are no pairs."""
+    """Return recall at 1 and 10, and the mean reciprocal rank. Each is 0 where there are no pairs."""
     values = {"recall_at_1": ranks <= 1, "recall_at_10": ranks <= 10, "mrr": 1 / tf.cast(ranks, tf.float32)}
     return {name + suffix: tf.math.divide_no_nan(*Sum.of(each)) for name, each in values.items()}

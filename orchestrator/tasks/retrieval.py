@@ -6,13 +6,13 @@ from orchestrator.config.checks import require
 from orchestrator.data.fields import TARGET
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import TaskSetup
-from orchestrator.tasks.ranks import Ranking, rank_scores
+from orchestrator.tasks.ranks import EmbeddedPairs, Ranking, rank_scores
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 from orchestrator.tasks.towers import TwoTowers, contrastive_losses, cosines, embedding_outputs, text_keys
 
 
 class Retrieval(TwoTowers):
-    """Each first text must pick its own second text from all in the batch.
+    """A task in which each first text must pick its own second text from all in the batch.
 
     With hard negatives the second text of a training batch is [rows, length, 1 + negatives].
     """
@@ -22,9 +22,9 @@ class Retrieval(TwoTowers):
     def __init__(
         self, shared: bool = True, temperature: float = 0.05, ignore_methods: list[str] | None = None
     ) -> None:
-        self.ignore_methods = ignore_methods or self.ignore_methods
+        super().__init__(shared, ignore_methods)
         require(temperature > 0, "task.temperature", temperature, "above 0")
-        self.shared, self.temperature = shared, temperature
+        self.temperature = temperature
 
     def build(self, setup: TaskSetup) -> None:
         if TARGET in setup.example:
@@ -39,14 +39,15 @@ class Retrieval(TwoTowers):
         if answers.shape.rank == 3:  # the positives come first, so that row i still has its own at i
             answers = tf.reshape(tf.transpose(answers, [2, 0, 1]), [-1, tf.shape(answers)[1]])
         first, second = self.embed(dict(zip(self.sides, (queries, answers), strict=True)), training)
-        first_keys, second_keys = text_keys(queries), text_keys(answers)
+        pairs = EmbeddedPairs(first, second, text_keys(queries), text_keys(answers))
         rows = tf.range(tf.shape(first)[0])
-        losses = contrastive_losses(first, second, first_keys, second_keys, rows, self.temperature)
-        parts = {"first": first, "second": second, "first_keys": first_keys, "second_keys": second_keys}
-        return {"loss": Sum.of(losses)} | ({} if training else parts)
+        measures = {"loss": Sum.of(contrastive_losses(pairs, rows, self.temperature))}
+        if training:
+            return measures
+        return measures | pairs._asdict()
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
-        ranking = Ranking(rows["first"], rows["second"], rows["first_keys"], rows["second_keys"])
+        ranking = Ranking.of(rows)
         return means | rank_scores(ranking.among_candidates()) | rank_scores(ranking.among_all(), "_of_all")
 
     def predict(self, batch: Tensors) -> Tensors:

@@ -22,7 +22,7 @@ from orchestrator.config.checks import require_at_least
 from orchestrator.data.fields import END, PAD, START, TARGET, UNKNOWN
 from orchestrator.errors import UserError
 from orchestrator.models.lookup import rows_at, scatters_are_quick
-from orchestrator.tasks.base import Evaluation, Task, TaskSetup
+from orchestrator.tasks.base import Evaluation, Task, TaskSetup, kind_of_target
 from orchestrator.tasks.inputs import text_fields, trimmed
 from orchestrator.tasks.model_graph import logits_of, sums_to_one, traced
 from orchestrator.tasks.sums import Measures, Sum, Tensors
@@ -47,11 +47,13 @@ class Seq2Seq(Task):
         self.ignore_methods = ignore_methods or self.ignore_methods
         require_at_least("task.beam", beam, 1)
         require_at_least("task.max_length", max_length, 1)
-        self.beam, self.max_length, self.samples = beam, max_length, samples
+        self.beam = beam
+        self.max_length = max_length
+        self.samples = samples
 
     def build(self, setup: TaskSetup) -> None:
         (self.source,) = text_fields(setup.fields, 1, "A seq2seq task")
-        if TARGET not in setup.fields or setup.fields[TARGET].kind != "tokens":
+        if kind_of_target(setup.fields) != "tokens":
             raise UserError(
                 "A seq2seq task needs a target of text.\nSet data.target, with data.target_kind=text."
             )
@@ -78,10 +80,13 @@ class Seq2Seq(Task):
         logits = self._logits(outputs, lambda values: rows_at(values, real))
         losses = _cross_entropy(logits, labels)
         loss = cross_entropy = Sum.of(losses)
-        if (weights := self.sample_weights(batch)) is not None:
+        weights = self.sample_weights(batch)
+        if weights is not None:
             loss = Sum.of(losses * tf.gather(weights, real[:, 0]))
+        if training:
+            return {"loss": loss}
         # Perplexity has neither the rows' weights nor the model's own penalties, which are added to `loss`.
-        return {"loss": loss} if training else {"loss": loss, "cross_entropy": cross_entropy}
+        return {"loss": loss, "cross_entropy": cross_entropy}
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
         return {"loss": means["loss"], "perplexity": tf.exp(means["cross_entropy"])}
@@ -109,7 +114,10 @@ class Seq2Seq(Task):
         evaluation.log_text("replies", "\n".join(lines))
 
     def _source(self, batch: Tensors) -> tf.Tensor:
-        """An empty text becomes one unknown token, so that there is always something to attend to."""
+        """Return the questions.
+
+        An empty one becomes one unknown token, so that there is always something to attend to.
+        """
         source = trimmed(batch[self.source])
         return tf.where((source == PAD) & (tf.range(tf.shape(source)[1]) == 0), UNKNOWN, source)
 
@@ -159,7 +167,10 @@ class _Seq2SeqAdapter:
 
 @tf.custom_gradient
 def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, Callable]:
-    """TensorFlow's own sparse kernel is not vectorised, and takes twice as long on a CPU."""
+    """Return each row's loss.
+
+    TensorFlow's own sparse kernel is not vectorised, and takes twice as long on a CPU.
+    """
     places = tf.stack([tf.range(tf.shape(labels)[0]), labels], axis=1)
     below_top = tf.reduce_max(logits, axis=1) - tf.gather_nd(logits, places)
     # Once nothing else needs the logits, the softmax and then the gradient can reuse their memory.
@@ -179,8 +190,9 @@ def _cross_entropy(logits: tf.Tensor, labels: tf.Tensor) -> tuple[tf.Tensor, Cal
 
 
 def _call(method: Callable, *arguments: Any, training: bool) -> Any:
-    wants_it = "training" in inspect.signature(method).parameters
-    return method(*arguments, training=training) if wants_it else method(*arguments)
+    if "training" in inspect.signature(method).parameters:
+        return method(*arguments, training=training)
+    return method(*arguments)
 
 
 def _spread(total: int, most: int) -> np.ndarray:
@@ -190,7 +202,9 @@ def _spread(total: int, most: int) -> np.ndarray:
 def beam_search(
     step: Step, state: Any, rows: tf.Tensor, beam: tf.Tensor | int, longest: tf.Tensor | int
 ) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each row's reply, padded and without END, and its log-probability. A beam of one is greedy decoding.
+    """Return each row's reply, padded and without END, and its log-probability.
+
+    A beam of one is greedy decoding.
 
     `step(tokens [n, 1], state)` gives the next logits [n, vocabulary] and the next state. The final beam
     is ranked by mean log-probability per token, because the total would always favour the shortest reply.

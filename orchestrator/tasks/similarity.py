@@ -15,10 +15,6 @@ class Similarity(TwoTowers):
     main_metric = "spearman"
     applies_weights = True
 
-    def __init__(self, shared: bool = True, ignore_methods: list[str] | None = None) -> None:
-        self.ignore_methods = ignore_methods or self.ignore_methods
-        self.shared = shared
-
     def build(self, setup: TaskSetup) -> None:
         target = setup.fields.get(TARGET)
         if target is None or target.kind != "number" or target.shape:
@@ -38,7 +34,8 @@ class Similarity(TwoTowers):
         }
 
     def scores(self, means: Tensors, rows: Tensors) -> Tensors:
-        predicted, true = rows["predicted"], rows["true"]
+        predicted = rows["predicted"]
+        true = rows["true"]
         return means | {"spearman": spearman(predicted, true), "rmse": rmse(predicted, true)}
 
     def predict(self, batch: Tensors) -> Tensors:

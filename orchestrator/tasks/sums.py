@@ -15,7 +15,7 @@ TOTAL_PREFIX = "batch_total/"
 
 
 class Sum(NamedTuple):
-    """Its mean is `total / weight`."""
+    """A total and its weight, whose mean is `total / weight`."""
 
     total: tf.Tensor
     weight: tf.Tensor
@@ -38,12 +38,13 @@ def row_count(batch: Tensors) -> tf.Tensor:
 
 
 def split_measures(measures: Measures, batch: Tensors) -> tuple[dict[str, Sum], Tensors]:
-    """A task's results as float32 sums, and its per-row tensors apart."""
+    """Split a task's results into float32 sums and per-row tensors."""
     if not isinstance(measures, dict) or "loss" not in measures:
         raise UserError(
             'A task\'s measure and train_step must return a dict with a "loss", as in {"loss": loss}.'
         )
-    sums, per_row = {}, {}
+    sums = {}
+    per_row = {}
     for name, value in measures.items():
         if isinstance(value, Sum):
             sums[name] = type(value)(tf.cast(value.total, tf.float32), tf.cast(value.weight, tf.float32))

@@ -5,24 +5,30 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
-from orchestrator.data.fields import TARGET, Field, Rows
+from orchestrator.data.fields import Field, Rows
 from orchestrator.models.table_ensemble import TableEnsemble
 from orchestrator.tasks.base import Task
 
-_MOST_ROWS, _MOST_CELLS = 20_000, 20_000_000
+_MOST_ROWS = 20_000
+_MOST_CELLS = 20_000_000
 
 
 def one_hot_spans(fields: Mapping[str, Field]) -> list[tuple[int, int]] | None:
-    """Where each category starts and stops in the `features` of `model_inputs`. None if there are none."""
-    spans, start = [], 0
-    for field in (field for name, field in fields.items() if name != TARGET):
+    """Return where each category starts and stops in the `features` of `model_inputs`, or None without
+    features.
+    """
+    spans = []
+    start = 0
+    for field in fields.values():
         if field.kind == "numbers":
             start += field.shape[0] or 0
         elif field.kind == "categories":
             for size in field.sizes:
                 spans.append((start, start + size))
                 start += size
-    return spans if start else None
+    if not start:
+        return None
+    return spans
 
 
 def adapt_models(task: Task, train: Rows) -> None:

@@ -23,7 +23,10 @@ _MARKED = (
 
 
 class Tagging(OneModel):
-    """The model gives logits for each subword. Only those at a word's first subword are trained and used."""
+    """A task of tags.
+
+    The model gives logits for each subword. Only those at a word's first subword are trained and used.
+    """
 
     target_kind = "tags"
     main_metric = "f1"
@@ -42,7 +45,8 @@ class Tagging(OneModel):
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:
         logits = self._logits(batch, training)
-        is_word, true = batch[TARGET] > 0, tf.maximum(batch[TARGET] - 1, 0)
+        is_word = batch[TARGET] > 0
+        true = tf.maximum(batch[TARGET] - 1, 0)
         losses = self.weighted(tf.nn.sparse_softmax_cross_entropy_with_logits(true, logits), batch)
         predicted = tf.argmax(logits, axis=2, output_type=tf.int32)
         is_right = widened(predicted) == widened(true)
@@ -64,11 +68,12 @@ class Tagging(OneModel):
         return {"tags": (tags + 1) * tf.gather(self._word_starts, self.inputs(batch))}
 
     def _logits(self, batch: Tensors, training: bool) -> tf.Tensor:
-        return logits_of(self.model(self.inputs(batch), training=training), self._is_distribution)
+        return logits_of(self._model_output(batch, training), self._is_distribution)
 
 
 class Entities:
-    """Reads spans from tags as conlleval does: an I- tag that continues nothing starts an entity.
+    """The spans in a sentence's tags, read as conlleval does: an I- tag that continues nothing starts an
+    entity.
 
     Tags may be in IOB, BIOES or BILOU, with the mark before or after the type. Beside an O, a tag without a
     mark counts as I-. Where there is neither an O nor a B-, as with parts of speech, each word is an entity.
@@ -85,13 +90,17 @@ class Entities:
         self._ends = np.array([mark in "ESLU" for mark, _ in parts])
 
     def counts(self, predicted: tf.Tensor, true: tf.Tensor, first: tf.Tensor) -> list[tf.Tensor]:
-        """How many entities are right, predicted and true. The words of all sentences come in one row."""
-        (found, found_span), (wanted, wanted_span) = self._spans(predicted, first), self._spans(true, first)
+        """Count the entities that are right, predicted and true.
+
+        The words of all sentences come in one row.
+        """
+        found, found_span = self._spans(predicted, first)
+        wanted, wanted_span = self._spans(true, first)
         right = found & wanted & tf.reduce_all(found_span == wanted_span, axis=0)
         return [tf.reduce_sum(tf.cast(marks, tf.float32)) for marks in (right, found, wanted)]
 
     def _spans(self, tags: tf.Tensor, first: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Where an entity ends, and for each word the type and the start of the span that it is in."""
+        """Return where an entity ends, and for each word the type and the start of the span that it is in."""
         types = tf.gather(self._types, tags)
         follows_end = tf.roll(tf.gather(self._ends, tags), 1, 0)
         starts = first | tf.gather(self._begins, tags) | follows_end | (types != tf.roll(types, 1, 0))
@@ -103,5 +112,7 @@ class Entities:
 def _mark_and_type(tag: str) -> tuple[str, str]:
     if tag in _OUTSIDE:
         return "O", ""
-    match = next(filter(None, (pattern.fullmatch(tag) for pattern in _MARKED)), None)
-    return (match["mark"].upper(), match["type"] or "") if match else ("I", tag)
+    for pattern in _MARKED:
+        if match := pattern.fullmatch(tag):
+            return match["mark"].upper(), match["type"] or ""
+    return "I", tag

@@ -22,7 +22,7 @@ _OF_DECISIONS = (
 
 
 def make_threshold(choice: float | str, setup: TaskSetup) -> Any:
-    """The number itself, or for "auto" a variable, so that each checkpoint keeps the one for its weights.
+    """Return the number, or for "auto" a variable, so that each checkpoint keeps the one for its weights.
 
     Raises:
         UserError: It is "auto", and there are no validation rows.
@@ -38,7 +38,7 @@ def make_threshold(choice: float | str, setup: TaskSetup) -> Any:
 
 
 def best_threshold(probabilities: np.ndarray, true: np.ndarray) -> float:
-    """The threshold with the best F1 over all entries, which for several labels is the micro F1."""
+    """Return the threshold with the best F1 over all entries, which for several labels is the micro F1."""
     from sklearn.metrics import precision_recall_curve
 
     if not true.any() or not np.isfinite(probabilities).all():
@@ -60,16 +60,15 @@ def follows_threshold(metric: Callable) -> bool:
     return is_of_decisions and not has_own and not settings.get("top_k")
 
 
-def decision_counts(predicted: tf.Tensor, true: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """From truth values: how many rows are both predicted and true, how many predicted, and how many true."""
-    hits, chosen, wanted = (
+def decision_counts(predicted: tf.Tensor, true: tf.Tensor) -> list[tf.Tensor]:
+    """Count the rows that are both predicted and true, those that are predicted, and those that are true."""
+    return [
         tf.reduce_sum(tf.cast(marks, tf.float32), axis=0) for marks in (predicted & true, predicted, true)
-    )
-    return hits, chosen, wanted
+    ]
 
 
 def f1_scores(hits: tf.Tensor, predicted: tf.Tensor, true: tf.Tensor) -> dict[str, tf.Tensor]:
-    """`precision`, `recall` and `f1` from such counts. Each is 0 where it would divide by 0."""
+    """Return `precision`, `recall` and `f1` from such counts. Each is 0 where it would divide by 0."""
     return {
         "precision": tf.math.divide_no_nan(hits, predicted),
         "recall": tf.math.divide_no_nan(hits, true),

@@ -13,6 +13,7 @@ from orchestrator.models.pretrained.model import Pretrained
 from orchestrator.models.saveable import SaveableModel
 from orchestrator.tasks.base import Task, TaskSetup
 from orchestrator.tasks.inputs import text_fields, trimmed
+from orchestrator.tasks.ranks import EmbeddedPairs
 from orchestrator.tasks.sums import Tensors
 
 
@@ -30,11 +31,14 @@ class Calibration(SaveableModel):
 
 
 class TwoTowers(Task):
-    """The config's model is the encoder: it takes ids [rows, length] and gives vectors [rows, width]."""
+    """A task whose model is the encoder: it takes ids [rows, length] and gives vectors [rows, width]."""
 
     higher_is_better = True
     suits_xla = False
-    shared: bool
+
+    def __init__(self, shared: bool = True, ignore_methods: list[str] | None = None) -> None:
+        self.ignore_methods = ignore_methods or self.ignore_methods
+        self.shared = shared
 
     def build_towers(self, setup: TaskSetup, calibration: Calibration | None = None) -> None:
         self.sides = text_fields(setup.fields, 2, f"The {type(self).__name__.lower()} task")
@@ -64,20 +68,22 @@ class TwoTowers(Task):
         return list(map(_unit, vectors))
 
     def embed_side(self, batch: Tensors, side: int, training: bool) -> tf.Tensor:
-        """The unit vectors of the first texts, or of the second."""
+        """Return the unit vectors of the first texts, or of the second."""
         return _unit(self._vectors(batch, side, training))
 
     def score(self, first: tf.Tensor, second: tf.Tensor) -> tf.Tensor:
         return self.models["calibration"](cosines(first, second))
 
     def towers(self) -> list[tuple[str, keras.Model]]:
-        """Each text's field, with its encoder."""
+        """Return each text's field, with its encoder."""
         return list(zip(self.sides, (self.model, self.models.get("second", self.model)), strict=True))
 
     def _vectors(self, batch: Tensors, side: int, training: bool) -> tf.Tensor:
         name, tower = self.towers()[side]
-        is_encoded = batch[name].dtype.is_floating  # once for all epochs, by a frozen encoder
-        return tower(batch[name] if is_encoded else trimmed(batch[name]), training=training)
+        texts = batch[name]
+        if not texts.dtype.is_floating:  # floats come from a frozen encoder, once for all epochs
+            texts = trimmed(texts)
+        return tower(texts, training=training)
 
 
 def _unit(vectors: tf.Tensor) -> tf.Tensor:
@@ -93,35 +99,33 @@ def embedding_outputs(first: tf.Tensor, second: tf.Tensor) -> Tensors:
 
 
 def spearman(predicted: tf.Tensor, true: tf.Tensor) -> tf.Tensor:
-    """Equal values share their mean rank. It is 0 where either side is constant."""
+    """Return the rank correlation.
+
+    Equal values share their mean rank, and it is 0 where either side is constant.
+    """
 
     def centred_ranks(values: tf.Tensor) -> tf.Tensor:
         ordered = tf.sort(values)
-        bounds = [tf.cast(tf.searchsorted(ordered, values, side), tf.float64) for side in ("left", "right")]
-        ranks = bounds[0] + bounds[1]
+        left = tf.cast(tf.searchsorted(ordered, values, "left"), tf.float64)
+        right = tf.cast(tf.searchsorted(ordered, values, "right"), tf.float64)
+        ranks = left + right
         return tf.math.l2_normalize(ranks - tf.reduce_mean(ranks))
 
     return tf.reduce_sum(centred_ranks(predicted) * centred_ranks(true))
 
 
 def text_keys(tokens: tf.Tensor) -> tf.Tensor:
-    """A hash of each text, which padding does not change."""
+    """Return a hash of each text, which padding does not change."""
     factors = tf.gather(key_factors(), tf.range(tf.shape(tokens)[1]) % len(key_factors()))
     return tf.reduce_sum(tf.cast(tokens, tf.int64) * factors, axis=1)
 
 
-def contrastive_losses(
-    first: tf.Tensor,
-    second: tf.Tensor,
-    first_keys: tf.Tensor,
-    second_keys: tf.Tensor,
-    rows: tf.Tensor,
-    temperature: float,
-) -> tf.Tensor:
-    """For each of the matching `rows`, the loss of picking its second text from all of `second`.
+def contrastive_losses(pairs: EmbeddedPairs, rows: tf.Tensor, temperature: float) -> tf.Tensor:
+    """Return, for each of the matching `rows`, the loss of picking its second text from all second texts.
 
     Second texts that the batch shows to match the same first text are not used as negatives.
     """
+    first, second, first_keys, second_keys = pairs
     queries = tf.gather(first, rows)
     same_first = tf.gather(first_keys, rows)[:, None] == tf.gather(first_keys, rows)[None, :]
     same_second = tf.gather(second_keys, rows)[:, None] == second_keys[None, :]
