@@ -4,9 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from orchestrator.data.columns.labels import ClassTarget
 from orchestrator.data.columns.preprocessor import Preprocessor
-from orchestrator.data.columns.target import PREDICTION, Columns, Target, class_columns
+from orchestrator.data.columns.target import PREDICTION, Columns, class_columns
 from orchestrator.data.fields import PAD, TARGET
 
 EMBEDDING = "embedding"
@@ -33,7 +32,7 @@ def in_user_terms(outputs: Columns, preprocessor: Preprocessor, embeddings: bool
     target = preprocessor.target_column
     if PREDICTION in rest:
         main = {PREDICTION: rest.pop(PREDICTION)}
-    elif isinstance(target, Target) and (own := target.predictions(rest)):
+    elif target and (own := target.predictions(rest)):
         main = own
     elif "probabilities" in rest and rest["probabilities"].ndim == 2:
         main = class_columns(
@@ -101,12 +100,6 @@ def _decoded(cell: object) -> object:
 
 def with_typed_labels(columns: Columns, preprocessor: Preprocessor) -> Columns:
     """Make `prediction` integers, where it holds labels and all classes are whole numbers."""
-    target = preprocessor.target_column
-    if isinstance(target, Target):
-        return target.typed(columns)
-    labels = columns[PREDICTION]
-    numbers = target.numbers if isinstance(target, ClassTarget) else None
-    are_labels = labels.dtype == object and labels.ndim == 1 and "probability" in columns
-    if not numbers or not are_labels or not numbers.keys() >= set(labels):
-        return columns
-    return columns | {PREDICTION: np.array([numbers[label] for label in labels], np.int64)}
+    if target := preprocessor.target_column:
+        return target.as_served(columns)
+    return columns

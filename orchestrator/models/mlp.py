@@ -42,6 +42,8 @@ class Features(keras.Layer):
 class Chain(keras.Model):
     """Layers in turn. Unlike `keras.Sequential`, it takes a dict of inputs and text of any length."""
 
+    is_plain = True  # it scales no input, and ends in a linear layer
+
     def __init__(self, layers: list[keras.Layer], name: str) -> None:
         super().__init__(name=name)
         self.links = layers

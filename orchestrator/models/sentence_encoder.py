@@ -11,6 +11,8 @@ from orchestrator.config.checks import require_at_least
 class SentenceEncoder(keras.Model):
     """Wide random vectors are nearly orthogonal, so untrained it already measures shared subwords."""
 
+    is_plain = True  # it scales no input, and ends in a linear layer
+
     def __init__(self, vocabulary_size: int, width: int = 256, dropout: float = 0.0) -> None:
         require_at_least("model.width", width, 1)
         super().__init__(name="sentence_encoder")

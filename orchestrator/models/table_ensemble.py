@@ -73,6 +73,8 @@ class TableEnsemble(SaveableModel):
         UserError: A size is under 1, or the data has neither numbers nor categories.
     """
 
+    is_plain = True  # it scales no input, and ends in a linear layer
+
     def __init__(
         self,
         outputs: int,

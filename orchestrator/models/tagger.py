@@ -13,6 +13,8 @@ _DILATIONS = (1, 1, 2, 4, 8)
 class Tagger(keras.Model):
     """Gives logits for each subword. Padding is kept at 0, so a sentence's batch does not change its tags."""
 
+    is_plain = True  # it scales no input, and ends in a linear layer
+
     def __init__(
         self, outputs: int, vocabulary_size: int, width: int = 128, depth: int = 4, dropout: float = 0.2
     ) -> None:

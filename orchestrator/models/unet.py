@@ -13,6 +13,8 @@ from orchestrator.models.mlp import Chain
 class UNet(keras.Model):
     """Two convolutions for each entry of `filters` on the way down, and again on the way up."""
 
+    is_plain = True  # it scales no input, and ends in a linear layer
+
     def __init__(
         self, outputs: int, input_shapes: Any, filters: Sequence[int] = (16, 32, 64), dropout: float = 0.0
     ) -> None:

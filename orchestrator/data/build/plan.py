@@ -14,7 +14,6 @@ from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.registry import TARGET_TYPES
 from orchestrator.data.columns.target import Kinds, Target
 from orchestrator.data.columns.weight import WeightColumn
-from orchestrator.data.read.sources.source import user_function
 from orchestrator.data.read.tables import names
 from orchestrator.data.read.tables.arrays import IMAGE, LABEL
 from orchestrator.data.read.tables.pieces import CountedPiece
@@ -245,7 +244,7 @@ def _usual_target(job: BuildJob, present: list[str]) -> list[str]:
         return [LABEL]
     if origin.target is not None and origin.target in present:
         return [origin.target]
-    from_arrays = user_function(job.settings) or origin.file.endswith(".npz")
+    from_arrays = job.settings.source_function or origin.file.endswith(".npz")
     if from_arrays and job.settings.target_kind != "none":
         return [name for name in ("target", LABEL, "labels", "y") if name in present][:1]
     return []

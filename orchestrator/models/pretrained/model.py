@@ -55,6 +55,8 @@ class Pretrained(keras.Model):
     The head's output is multiplied by `head_rate`, which under Adam makes it learn that much faster.
     """
 
+    is_plain = True  # it scales no input, and ends in a linear layer
+
     def __init__(
         self,
         preset: Preset,
