@@ -1,1 +1,1 @@
-"""The private names of other libraries that we depend on, in one file for each library."""
+"""Every private name of another library that we depend on, and every patch of one."""

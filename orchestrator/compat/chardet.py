@@ -33,4 +33,6 @@ def guess_with_old_chardet(sample: bytes, candidates: Sequence[str] | None = Non
     except LookupError:
         return None
     name = _SUPERSETS.get(name, name)
-    return name if candidates is None or name in candidates else None
+    if candidates is None or name in candidates:
+        return name
+    return None

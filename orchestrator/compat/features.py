@@ -1,4 +1,4 @@
-"""The private names of Keras and TensorFlow that each feature needs, and what happens without them.
+"""The private names of Keras, TensorFlow and Python that each feature needs, and what happens without them.
 
 Code asks its feature before it imports or uses such a name: `is_usable()` where there is another way, and
 `require()` where there is none. `tests/compat/` fails for a name that is used and not listed here.
@@ -14,7 +14,9 @@ _VALUE_CONTAINER = "tensorflow.python.distribute.distribute_utils:value_containe
 
 def _of(owner: str, attributes: str) -> tuple[str, ...]:
     """Return the full names of the attributes of a module or a class. Spaces separate them."""
-    separator = "." if ":" in owner else ":"
+    separator = ":"
+    if separator in owner:
+        separator = "."
     return tuple(owner + separator + attribute for attribute in attributes.split())
 
 
@@ -45,6 +47,40 @@ DETERMINISM_SWITCH = Feature(
     "device.deterministic stays on for the rest of this process",
     _of("tensorflow.python.framework.config", "is_op_determinism_enabled disable_op_determinism"),
 )
+GRAPPLER_OPTIONS = Feature(
+    "Grappler's options are read through their public getter, which fixes the visible GPUs",
+    _of(_CONTEXT, "context Context._optimizer_experimental_options"),
+)
+KEYS_ON_DEVICE = Feature(
+    "each dropout on a GPU copies its seed to the host",
+    ("tensorflow.python.ops.random_ops_util:_get_key_counter",),
+)
+NESTED_XLA_TRACES = Feature(
+    "a tf.function inside a step is not traced again for XLA, which may then refuse it",
+    _of(
+        "tensorflow.python.ops.control_flow_ops",
+        "get_enclosing_xla_context XLAControlFlowContext.RequiresUniqueFunctionRetracing",
+    ),
+)
+
+# Without these, less is known of a run's GPUs, or less is under control.
+
+DETERMINISM_STATE = Feature(
+    "a run on a GPU is not taken to be deterministic",
+    ("tensorflow.python.framework.config:is_op_determinism_enabled",),
+)
+DEVICE_LISTING = Feature(
+    "a script's GPUs are told by its CUDA_VISIBLE_DEVICES at the time when TensorFlow starts",
+    _of(_CONTEXT, "context Context._initialize_physical_devices Context._physical_devices"),
+)
+RUNTIME_START = Feature(
+    "a script's GPUs are checked only when it calls fit, and device.gpus cannot cap their memory",
+    _of(_CONTEXT, "context Context.ensure_initialized Context._initialized Context._virtual_device_map"),
+)
+CHILD_ENVIRONMENTS = Feature(
+    "a CUDA_VISIBLE_DEVICES that a script passes to a child process is not kept within the run's GPUs",
+    ("subprocess:_fork_exec", "_posixsubprocess:fork_exec"),
+)
 
 # The other way may round differently.
 
@@ -72,6 +108,10 @@ QUICK_CONVOLUTIONS = Feature(
     "convolutions take TensorFlow's own, slower gradients",
     _of("tensorflow.python.ops.gen_nn_ops", "bias_add_grad conv2d_backprop_filter"),
 )
+GRADIENT_OVERRIDES = Feature(
+    "sums and means on a GPU take TensorFlow's own, slower gradients",
+    ("tensorflow.python.framework.ops:_gradient_registry",),
+)
 ORDERED_SUMS = Feature(
     "sums are TensorFlow's own, and operations run one at a time",
     ("tensorflow.python.ops.gen_math_ops:add_n",),
@@ -86,7 +126,7 @@ KERNEL_LIBRARY = Feature(
 RANDOM_OPERATIONS = Feature(
     "tf.random is left as it is, and its state is in no checkpoint",
     (
-        f"{_CONTEXT}:global_seed",
+        *_of(_CONTEXT, "context global_seed Context._seed"),
         *_of("tensorflow.python.framework.random_seed", "get_seed DEFAULT_GRAPH_SEED _truncate_seed"),
         *_of(
             "tensorflow.python.ops.gen_random_ops",
@@ -210,6 +250,7 @@ _DECIDE_BITS = {
     "quick recurrence": QUICK_RECURRENCE,
     "cuDNN under masks": MASKS_ON_A_GPU,
     "quick convolutions": QUICK_CONVOLUTIONS,
+    "quick reductions": GRADIENT_OVERRIDES,
     "ordered sums": ORDERED_SUMS,
     "known kernels": KERNEL_LIBRARY,
     "stateless tf.random": RANDOM_OPERATIONS,

@@ -1,4 +1,4 @@
-"""Make Python take some symbolic links for what they lead to, so that `os.walk` and `tarfile` follow them."""
+"""Patches of the `os` functions that follow symbolic links, for a folder whose links stand in for files."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -6,43 +6,61 @@ from typing import Any, Self
 
 import wrapt
 
+from orchestrator.compat.patches import Patches
 
-def hide_links(folder: str, is_hidden: Callable[[str], bool]) -> None:
-    """Hide the links below `folder` for whose path `is_hidden` is true, for the rest of this process.
+
+def intercept_paths(patches: Patches, realpath: Callable, chdir: Callable) -> None:
+    """Send `os.path.realpath` and `os.chdir` to these. Each gets the original, and then its arguments."""
+    _intercept(patches, os.path, "realpath", realpath)
+    _intercept(patches, os, "chdir", chdir)
+
+
+def _intercept(patches: Patches, module: Any, name: str, interceptor: Callable) -> None:
+    """Intercept through a proxy, which `os.supports_dir_fd` and its kin take for the original."""
+
+    def call(original: Callable, _instance: None, arguments: tuple, named: dict) -> Any:
+        return interceptor(original, *arguments, **named)
+
+    patches.replace(module, name, wrapt.FunctionWrapper(getattr(module, name), call))
+
+
+def hide_links(patches: Patches, folder: str, is_hidden: Callable[[str], bool]) -> None:
+    """Make `os.walk` and `tarfile` follow the links below `folder` for whose path `is_hidden` is true.
 
     Calls with a descriptor still see them. `shutil.rmtree` makes those, and so removes only the links.
     """
 
-    def below_folder(path: Any) -> str | None:
-        if not isinstance(path, str | bytes | os.PathLike):
-            return None
-        absolute = os.path.abspath(os.fsdecode(path))
-        return absolute if absolute.startswith(folder + os.sep) else None
+    def is_below_folder(path: Any) -> bool:
+        return isinstance(path, str | bytes | os.PathLike) and _absolute(path).startswith(folder + os.sep)
 
-    def hides(arguments: tuple, named: dict) -> bool:
-        path = below_folder(arguments[0]) if arguments and named.get("dir_fd") is None else None
-        return path is not None and is_hidden(path)
+    def hides(path: Any, options: dict) -> bool:
+        return options.get("dir_fd") is None and is_below_folder(path) and is_hidden(_absolute(path))
 
-    def lstat(original: Any, _instance: None, arguments: tuple, named: dict) -> os.stat_result:
-        if hides(arguments, named):
-            return os.stat(arguments[0])
-        return original(*arguments, **named)
+    def lstat(original: Callable, path: Any, **options: Any) -> os.stat_result:
+        if hides(path, options):
+            return os.stat(path)
+        return original(path, **options)
 
-    def stat(original: Any, _instance: None, arguments: tuple, named: dict) -> os.stat_result:
-        if not named.get("follow_symlinks", True) and hides(arguments, named):
-            return original(arguments[0])
-        return original(*arguments, **named)
+    def stat(original: Callable, path: Any, **options: Any) -> os.stat_result:
+        if not options.get("follow_symlinks", True) and hides(path, options):
+            return original(path)
+        return original(path, **options)
 
-    def scandir(original: Any, _instance: None, arguments: tuple, named: dict) -> Any:
-        entries = original(*arguments, **named)
-        path = arguments[0] if arguments else named.get("path")
-        if below_folder("." if path is None else path) is None:
-            return entries
-        return _Listing(entries, is_hidden)
+    def scandir(original: Callable, path: Any = None) -> Any:
+        entries = original(path)
+        if path is None:
+            path = "."
+        if is_below_folder(path):
+            return _Listing(entries, is_hidden)
+        return entries
 
-    wrapt.wrap_function_wrapper(os, "lstat", lstat)
-    wrapt.wrap_function_wrapper(os, "stat", stat)
-    wrapt.wrap_function_wrapper(os, "scandir", scandir)
+    _intercept(patches, os, "lstat", lstat)
+    _intercept(patches, os, "stat", stat)
+    _intercept(patches, os, "scandir", scandir)
+
+
+def _absolute(path: Any) -> str:
+    return os.path.abspath(os.fsdecode(path))
 
 
 class _Listing(Iterator[Any]):
@@ -79,7 +97,7 @@ class _Link(wrapt.ObjectProxy):
         return self.path
 
     def is_symlink(self) -> bool:
-        return not self._self_is_hidden(os.path.abspath(os.fsdecode(self.path)))
+        return not self._self_is_hidden(_absolute(self.path))
 
     def is_dir(self, *, follow_symlinks: bool = True) -> bool:
         return self.__wrapped__.is_dir(follow_symlinks=follow_symlinks or not self.is_symlink())

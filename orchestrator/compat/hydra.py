@@ -41,7 +41,7 @@ class ConfigFile:
 
 
 def new_app(packaged: Path, user_folders: Iterable[Path]) -> Hydra:
-    """Hydra over these folders, the user's first. The global instance is left to whoever else uses Hydra."""
+    """Return a Hydra over these folders, the user's first. The global instance is left to others."""
     setup_globals()
     search_path = create_config_search_path(str(packaged))
     for folder in user_folders:
@@ -50,26 +50,23 @@ def new_app(packaged: Path, user_folders: Iterable[Path]) -> Hydra:
 
 
 def group_choices(app: Hydra, overrides: list[str]) -> dict[str, Any]:
-    """The option that this config takes from each group."""
-    loader: Any = app.config_loader
-    return dict(loader.compute_defaults_list("config", overrides, RunMode.RUN).overrides.known_choices)
+    """Return the option that this config takes from each group."""
+    return dict(_defaults_list(app, overrides).overrides.known_choices)
 
 
 def user_files(app: Hydra, overrides: list[str]) -> Iterator[tuple[str, Any]]:
-    """The package and the content of each file of the user's that goes into this config."""
-    loader: Any = app.config_loader
-    for used in loader.compute_defaults_list("config", overrides, RunMode.RUN).defaults:
-        found = loader.repository.load_config(used.config_path)
+    """Yield the package and the content of each file of the user's that goes into this config."""
+    for used in _defaults_list(app, overrides).defaults:
+        found = _load(app, used.config_path)
         if found.provider == "user":
             yield used.package, found.config
 
 
 def composed_files(app: Hydra, overrides: list[str]) -> list[ConfigFile]:
-    """The files that go into this config. A later one wins."""
-    loader: Any = app.config_loader
+    """Return the files that go into this config. A later one wins."""
     files = []
-    for used in loader.compute_defaults_list("config", overrides, RunMode.RUN).defaults:
-        found = loader.repository.load_config(used.config_path)
+    for used in _defaults_list(app, overrides).defaults:
+        found = _load(app, used.config_path)
         if found and found.provider in ("user", "main"):
             values = file_values(app, used.config_path)
             files.append(ConfigFile(used.config_path, used.package, values, found.provider == "user"))
@@ -77,10 +74,17 @@ def composed_files(app: Hydra, overrides: list[str]) -> list[ConfigFile]:
 
 
 def file_values(app: Hydra, path: str) -> dict[Any, Any]:
-    """The values in one file, unresolved and without those that its defaults list brings in."""
-    loader: Any = app.config_loader
-    values = OmegaConf.to_container(loader.repository.load_config(path).config)
+    """Return the values in one file, unresolved and without those that its defaults list brings in."""
+    values = OmegaConf.to_container(_load(app, path).config)
     return values if isinstance(values, dict) else {}
+
+
+def _defaults_list(app: Any, overrides: list[str]) -> Any:
+    return app.config_loader.compute_defaults_list("config", overrides, RunMode.RUN)
+
+
+def _load(app: Any, path: str) -> Any:
+    return app.config_loader.repository.load_config(path)
 
 
 def leave_out_keys(app: Hydra, keys: Mapping[str, Collection[str]]) -> None:
@@ -115,7 +119,7 @@ def _without_keys(values: dict[Any, Any], keys: Collection[str], prefix: str) ->
 
 
 def overrides_parser(wrappers: Mapping[str, Callable[..., Any]]) -> OverridesParser:
-    """Hydra's parser, with some functions wrapped. A wrapper gets Hydra's function before its arguments."""
+    """Return Hydra's parser with some functions wrapped. A wrapper gets Hydra's function first."""
     parser = OverridesParser.create()
     functions = parser.functions.functions
     for name, wrapper in wrappers.items():

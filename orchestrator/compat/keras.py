@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from orchestrator.compat import features
+from orchestrator.compat.patches import permanent
 
 _this_thread = threading.local()
 
@@ -27,14 +28,14 @@ def expect_summed_gradients(optimizer: keras.Optimizer) -> None:
 
 
 def expects_summed_gradients(optimizer: keras.Optimizer) -> bool:
-    """Whether `expect_summed_gradients` was called on `optimizer`."""
+    """Return whether `expect_summed_gradients` was called on `optimizer`."""
     return "_all_reduce_sum_gradients" in vars(optimizer)
 
 
 def _accumulate_or_update(
     optimizer: keras.Optimizer, gradients: Sequence[tf.Tensor], variables: Sequence[keras.Variable]
 ) -> None:
-    """Keras's `gradient_accumulation_steps`, with the branch taken once for all replicas.
+    """Apply Keras's `gradient_accumulation_steps`, with the branch taken once for all replicas.
 
     Keras branches inside each replica, where TensorFlow forbids the update of a mirrored variable.
     """
@@ -46,9 +47,7 @@ def _accumulate_or_update(
 
     def update(gradients: Sequence[tf.Tensor]) -> None:
         means = [(gradient + total) / steps for gradient, total in zip(gradients, totals, strict=True)]
-        clipped = optimizer._clip_gradients(means)
-        optimizer._apply_weight_decay(variables)
-        optimizer._backend_update_step(clipped, variables, optimizer.learning_rate)
+        _update(optimizer, means, variables)
         optimizer._backend_reset_gradient_accumulators()
 
     def branch(strategy: Any, gradients: Sequence[Any]) -> None:
@@ -64,11 +63,15 @@ def _accumulate_or_update(
 def _update_with_averages(
     optimizer: keras.Optimizer, gradients: Sequence[tf.Tensor], variables: Sequence[keras.Variable]
 ) -> None:
-    """Keras's update without accumulation. In Keras 3.13, `ema_overwrite_frequency` fails on replicas."""
+    """Update without accumulation. In Keras 3.13, `ema_overwrite_frequency` fails on replicas."""
+    _update(optimizer, gradients, variables)
+    _update_averages(optimizer)
+
+
+def _update(optimizer: keras.Optimizer, gradients: Sequence, variables: Sequence) -> None:
     clipped = optimizer._clip_gradients(gradients)
     optimizer._apply_weight_decay(variables)
     optimizer._backend_update_step(clipped, variables, optimizer.learning_rate)
-    _update_averages(optimizer)
 
 
 def _update_averages(optimizer: keras.Optimizer) -> None:
@@ -85,7 +88,7 @@ def _update_averages(optimizer: keras.Optimizer) -> None:
 
 @contextlib.contextmanager
 def undivided_losses() -> Iterator[None]:
-    """In this thread, a `keras.Loss` gives its rows' mean. Keras would divide that by the replica count."""
+    """Have a `keras.Loss` give its rows' mean on this thread, undivided by the number of replicas."""
     _make_loss_division_optional()
     _this_thread.is_undivided = True
     try:
@@ -99,15 +102,17 @@ def _make_loss_division_optional() -> None:
     features.REPLICAS.require()
     from keras.src.losses import loss as loss_module
 
+    def divide(original: Callable, loss: tf.Tensor) -> tf.Tensor:
+        if getattr(_this_thread, "is_undivided", False):
+            return loss
+        return original(loss)
+
     # Replaced once and switched by thread, because each replica is traced on a thread of its own.
-    divide = loss_module.scale_loss_for_distribution
-    loss_module.scale_loss_for_distribution = lambda loss: (
-        loss if getattr(_this_thread, "is_undivided", False) else divide(loss)
-    )
+    permanent.intercept(loss_module, "scale_loss_for_distribution", divide)
 
 
 def layers_of(*models: keras.Layer) -> list[keras.Layer]:
-    """The models, and every layer in them at any depth."""
+    """Return the models, and every layer in them at any depth."""
     if features.LAYER_LISTS.is_usable():
         return [layer for model in models for layer in model._flatten_layers()]
     return [layer for model in models for layer in _walk_layers(model)]
@@ -142,15 +147,17 @@ def _layers_in(value: Any) -> Iterator[keras.Layer]:
 
 
 def rate_variable(optimizer: keras.Optimizer) -> keras.Variable | None:
-    """The variable that holds the learning rate. None when the optimizer has a Keras schedule instead."""
+    """Return the variable that holds the learning rate, or None if the optimizer has a schedule."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
-    # The public property calls a schedule, which may be a function of the user's.
-    rate = inner._learning_rate if features.RATE_VARIABLE.is_usable() else inner.learning_rate
+    if features.RATE_VARIABLE.is_usable():
+        rate = inner._learning_rate
+    else:
+        rate = inner.learning_rate  # which calls a schedule, perhaps a function of the user's
     return rate if isinstance(rate, keras.Variable) else None
 
 
 def adam_moments(optimizer: keras.Optimizer, variable: Any) -> tuple[tf.Variable, tf.Variable] | None:
-    """Adam's first and second moments of `variable`. None if this Keras keeps them elsewhere."""
+    """Return Adam's first and second moments of `variable`, or None if this Keras keeps them elsewhere."""
     if not features.FUSED_ADAM.is_usable() or not hasattr(optimizer, "_momentums"):
         return None
     index = optimizer._get_variable_index(variable)
@@ -158,7 +165,7 @@ def adam_moments(optimizer: keras.Optimizer, variable: Any) -> tuple[tf.Variable
 
 
 def own_variables(layer: keras.Layer) -> list[keras.Variable]:
-    """A layer's variables without those of its sublayers, in the order that Keras saves them."""
+    """Return a layer's variables without those of its sublayers, in the order that Keras saves them."""
     if features.LAYER_LISTS.is_usable():
         return layer._trainable_variables + layer._non_trainable_variables
     of_sublayers = {id(weight) for sublayer in _sublayers(layer) for weight in sublayer.weights}
@@ -166,8 +173,10 @@ def own_variables(layer: keras.Layer) -> list[keras.Variable]:
 
 
 def backend_variable(variable: keras.Variable) -> tf.Variable:
-    """The TensorFlow variable inside. The public `value` is a cast copy under mixed precision."""
-    return variable._value if features.INNER_VARIABLES.is_usable() else variable.value
+    """Return the TensorFlow variable inside. The public `value` is a cast copy under mixed precision."""
+    if features.INNER_VARIABLES.is_usable():
+        return variable._value
+    return variable.value
 
 
 # What Keras's own callbacks make for themselves when they need it, such as open files.
@@ -184,7 +193,7 @@ CALLBACK_RESOURCES = {
 
 
 def global_seed_generator(create: bool = False) -> Any:
-    """The generator behind `keras.random` without a seed. None if it is not made yet, or out of reach."""
+    """Return the generator of unseeded `keras.random`, or None if it is not made yet or out of reach."""
     if not features.GLOBAL_GENERATORS.is_usable():
         return None
     from keras.src.backend.common import global_state

@@ -17,12 +17,14 @@ def snake_case(name: str) -> str:
 
 
 def attached_logits(output: tf.Tensor) -> tf.Tensor | None:
-    """The input of the Keras softmax or sigmoid that gave `output`. None if none did."""
-    return getattr(output, "_keras_logits", None) if features.ATTACHED_LOGITS.is_usable() else None
+    """Return the input of the Keras softmax or sigmoid that gave `output`, or None if none did."""
+    if not features.ATTACHED_LOGITS.is_usable():
+        return None
+    return getattr(output, "_keras_logits", None)
 
 
 def compile_arguments(model: keras.Layer) -> dict[str, Any]:
-    """The objects that Keras's `compile` was given, by argument. Empty if it was not called."""
+    """Return the objects that Keras's `compile` was given, by argument, if it was called."""
     if not getattr(model, "compiled", False):
         return {}
     features.COMPILED_MODELS.require()
@@ -30,6 +32,6 @@ def compile_arguments(model: keras.Layer) -> dict[str, Any]:
 
 
 def forget_compiled_metrics(model: keras.Model) -> None:
-    """A second `compile` without metrics would keep those of the first."""
+    """Drop the metrics of the first `compile`, which a second one without metrics would keep."""
     features.COMPILED_MODELS.require()
     model._compile_metrics = None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import keras
 
 from orchestrator.compat import features
+from orchestrator.compat.patches import permanent
 
 _CONVERTERS = {
     "BertBackbone": "transformers.convert_bert",
@@ -20,19 +21,19 @@ _CONVERTERS = {
 
 @functools.cache
 def import_keras_hub() -> ModuleType:
-    """keras-hub 0.32 looks for two functions where Keras had them before 3.16."""
+    """Import keras-hub, whose release 0.32 looks for two functions where Keras had them before 3.16."""
     features.PRETRAINED_ENCODERS.require()
     from keras.src import backend
     from keras.src.backend.common import masking
 
     for name in ("get_keras_mask", "set_keras_mask"):
         if not hasattr(backend, name):
-            setattr(backend, name, getattr(masking, name))
+            permanent.replace(backend, name, getattr(masking, name))
     return importlib.import_module("keras_hub")
 
 
 def converter_of(backbone: str) -> ModuleType:
-    """It has `convert_backbone_config(config)` and `convert_weights(backbone, loader, config)`."""
+    """Return the module that has a backbone's `convert_backbone_config` and `convert_weights`."""
     import_keras_hub()
     return importlib.import_module(f"keras_hub.src.utils.{_CONVERTERS[backbone]}")
 

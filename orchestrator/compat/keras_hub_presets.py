@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def kaggle_handles() -> dict[str, str]:
-    """Each built-in preset's name, with its handle on Kaggle Models."""
+    """Return each built-in preset's name, with its handle on Kaggle Models."""
     spec = importlib.util.find_spec("keras_hub")
     assert spec and spec.origin
     handles = {}
@@ -19,5 +19,7 @@ def kaggle_handles() -> dict[str, str]:
 
 
 def _items(node: ast.AST) -> dict[str, ast.expr]:
-    pairs = zip(node.keys, node.values, strict=True) if isinstance(node, ast.Dict) else ()
+    if not isinstance(node, ast.Dict):
+        return {}
+    pairs = zip(node.keys, node.values, strict=True)
     return {str(key.value): value for key, value in pairs if isinstance(key, ast.Constant)}

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from orchestrator.compat.patches import Patches
 from orchestrator.lazy import lazy_exports
 
 _LIBRARIES = ("scipy", "matplotlib", "sklearn")
@@ -28,7 +29,8 @@ _WRAPPERS = "keras.src.wrappers"
 @contextmanager
 def extras_deferred() -> Iterator[None]:
     """Import Keras within this."""
-    real_import, refused = builtins.__import__, set()
+    real_import = builtins.__import__
+    refused = set()
 
     def selective_import(name: str, globals: Any = None, *more: Any, **named: Any) -> Any:
         if name.startswith(_LIBRARIES) and globals:
@@ -38,11 +40,9 @@ def extras_deferred() -> Iterator[None]:
                 raise ImportError(name)
         return real_import(name, globals, *more, **named)
 
-    builtins.__import__ = selective_import
-    try:
+    with Patches() as patches:
+        patches.replace(builtins, "__import__", selective_import)
         yield
-    finally:
-        builtins.__import__ = real_import
     for importer in refused & _OPTIONAL_IMPORTS.keys():
         vars(sys.modules[importer]).update(
             {name: _LazyModule(module) for name, module in _OPTIONAL_IMPORTS[importer].items()}

@@ -8,6 +8,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from orchestrator.compat.patches import permanent
+
 # How long a server may stay silent during a file's transfer. It answers only once it has stored the file.
 TRANSFER_TIMEOUT_S = 900
 # The tracking addresses that have no scheme and yet are no folder.
@@ -27,7 +29,7 @@ _OUTAGE_STATUS = re.compile(r"(?:error code|too many) (?:408|429|50[0234])\b")
 
 
 def import_mlflow() -> Any:
-    """The `mlflow` module, quiet and with our time limits, unless the environment sets others."""
+    """Import `mlflow`, quiet and with our time limits, unless the environment sets others."""
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
     import mlflow
@@ -38,7 +40,7 @@ def import_mlflow() -> Any:
 
 
 def local_path(uri: str) -> Path | None:
-    """The path that MLflow takes an address for, or None if it takes it for a remote place.
+    """Return the path that MLflow takes an address for, or None for a remote place.
 
     Raises MlflowException for a `file:` address on another host.
     """
@@ -46,11 +48,13 @@ def local_path(uri: str) -> Path | None:
     from mlflow.utils.file_utils import local_file_uri_to_path
     from mlflow.utils.uri import is_local_uri
 
-    return Path(local_file_uri_to_path(uri)) if is_local_uri(uri) else None
+    if not is_local_uri(uri):
+        return None
+    return Path(local_file_uri_to_path(uri))
 
 
 def is_outage(error: BaseException | None) -> bool:
-    """Whether a call failed because the server is down, silent or overloaded, so that it may work later."""
+    """Return whether a call failed because the server is down, silent or overloaded."""
     import requests
 
     while error is not None and not isinstance(error, requests.exceptions.SSLError):
@@ -66,7 +70,7 @@ def is_outage(error: BaseException | None) -> bool:
 
 
 def artifact_repository(uri: str, tracking_uri: str) -> Any:
-    """MLflow's object for the artifacts at `uri`. Its client has no call that deletes one."""
+    """Return MLflow's object for the artifacts at `uri`. Its client has no call that deletes one."""
     import_mlflow()
     from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 
@@ -76,18 +80,16 @@ def artifact_repository(uri: str, tracking_uri: str) -> Any:
 
 @functools.cache
 def _lengthen_transfers() -> None:
-    """MLflow has one time limit for all requests, and one that suits a metric is too short for a file."""
+    """Give files more time. MLflow has one limit for all requests, and ours suits a metric."""
     from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
     from mlflow.store.artifact import http_artifact_repo
 
-    request = http_artifact_repo.http_request
-
-    def patient_request(host: Any, endpoint: str, method: str, *arguments: Any, **options: Any) -> Any:
+    def request(original: Any, host: Any, endpoint: str, method: str, *more: Any, **options: Any) -> Any:
         if method == "PUT" or (method == "GET" and options.get("stream")):
             options.setdefault("timeout", max(TRANSFER_TIMEOUT_S, MLFLOW_HTTP_REQUEST_TIMEOUT.get()))
-        return request(host, endpoint, method, *arguments, **options)
+        return original(host, endpoint, method, *more, **options)
 
-    http_artifact_repo.http_request = patient_request
+    permanent.intercept(http_artifact_repo, "http_request", request)
 
 
 def create_tables(uri: str, artifact_location: str) -> None:
@@ -114,11 +116,12 @@ def create_tables(uri: str, artifact_location: str) -> None:
 
 @functools.cache
 def schema_revisions() -> tuple[set[str], set[str]]:
-    """The installed MLflow's schema revisions, and those that a later one replaces, without importing it."""
+    """Return MLflow's schema revisions, and those that a later one replaces, without importing it."""
     spec = importlib.util.find_spec("mlflow")
-    files = Path(spec.origin).parent.glob("store/db_migrations/versions/*.py") if spec and spec.origin else ()
+    if not (spec and spec.origin):
+        return set(), set()
+    files = Path(spec.origin).parent.glob("store/db_migrations/versions/*.py")
     source = "\n".join(file.read_text("utf-8") for file in files)
-    known, superseded = (
-        set(re.findall(rf'\n{name}\b.*"(\w+)"', source)) for name in ("revision", "down_revision")
-    )
-    return known, superseded
+    known = re.findall(r'\nrevision\b.*"(\w+)"', source)
+    superseded = re.findall(r'\ndown_revision\b.*"(\w+)"', source)
+    return set(known), set(superseded)

@@ -3,9 +3,10 @@
 import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import wrapt
+from orchestrator.compat.patches import Patches
 
 # An audit event whose arguments are a path, None, and flags, like those of Python's own `open`.
 NATIVE_OPEN = "orchestrator.native_open"
@@ -44,44 +45,45 @@ _OPENERS = {
 }
 
 
-@functools.cache
-def report_native_opens() -> None:
-    """Raise `NATIVE_OPEN` for the rest of this process. No library is imported for it."""
-    wrapt.register_post_import_hook(_report_h5py, "h5py")
+def report_native_opens(patches: Patches) -> None:
+    """Raise `NATIVE_OPEN` before each such file is opened. No library is imported for it."""
+    before_h5py_opens(patches, _report_h5py)
     for module, openers in _OPENERS.items():
         for opener in openers:
-            wrapt.register_post_import_hook(functools.partial(_report_calls, opener), module)
+            patches.intercept_on_import(module, opener.function, functools.partial(_report_call, opener))
+            if "." not in opener.function:
+                patches.on_import(module, functools.partial(_make_picklable, opener.function))
 
 
-def _report(path: Any, flags: int, suffix: str = "") -> None:
+def before_h5py_opens(patches: Patches, notice: Callable[[Any, str], None]) -> None:
+    """Call `notice` with the path and the mode of each HDF5 file that is about to be opened."""
+
+    def open_file(
+        original: Callable, file: Any, name: Any, mode: str = "r", *more: Any, **named: Any
+    ) -> None:
+        if isinstance(name, str | os.PathLike):
+            notice(name, mode)
+        original(file, name, mode, *more, **named)
+
+    patches.intercept_on_import("h5py", "File.__init__", open_file)
+
+
+def _report_h5py(path: Any, mode: str) -> None:
+    flags = os.O_WRONLY
+    if mode == "r":
+        flags = os.O_RDONLY
+    sys.audit(NATIVE_OPEN, os.fsdecode(path), None, flags)
+
+
+def _report_call(opener: _Opener, original: Callable, /, *arguments: Any, **named: Any) -> Any:
+    path = named.get(opener.parameter)
+    if len(arguments) > opener.position:
+        path = arguments[opener.position]
     if isinstance(path, str | os.PathLike):
-        sys.audit(NATIVE_OPEN, os.fsdecode(path) + suffix, None, flags)
+        sys.audit(NATIVE_OPEN, os.fsdecode(path) + opener.suffix, None, opener.flags)
+    return original(*arguments, **named)
 
 
-def _report_calls(opener: _Opener, module: Any) -> None:
-    *owners, name = opener.function.split(".")
-    owner = functools.reduce(getattr, owners, module)
-    plain = getattr(owner, name)
-
-    @functools.wraps(plain)
-    def report_and_call(*arguments: Any, **named: Any) -> Any:
-        is_positional = len(arguments) > opener.position
-        path = arguments[opener.position] if is_positional else named.get(opener.parameter)
-        _report(path, opener.flags, opener.suffix)
-        return plain(*arguments, **named)
-
-    # Pickle finds a function by these names, and AutoGraph leaves alone what is named as TensorFlow's.
-    if not owners:
-        report_and_call.__module__ = module.__name__
-    setattr(owner, name, report_and_call)
-
-
-def _report_h5py(h5py: Any) -> None:
-    plain_open = h5py.File.__init__
-
-    @functools.wraps(plain_open)
-    def open_file(self: Any, name: Any, mode: str = "r", *arguments: Any, **named: Any) -> None:
-        _report(name, os.O_RDONLY if mode == "r" else os.O_WRONLY)
-        plain_open(self, name, mode, *arguments, **named)
-
-    h5py.File.__init__ = open_file
+def _make_picklable(function: str, module: Any) -> None:
+    """Name the module that has the replacement, since the one that defined the function has the original."""
+    getattr(module, function).__module__ = module.__name__

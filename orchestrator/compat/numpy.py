@@ -1,26 +1,24 @@
-"""NumPy's private names. `tests/compat/` fails if their meaning changes."""
+"""Patches of how NumPy seeds a generator that is given no seed."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.random import bit_generator
+
+from orchestrator.compat.patches import Patches
 
 
-def replace_entropy(random_bits: Callable[[int], int]) -> None:
+def replace_entropy(patches: Patches, random_bits: Callable[[int], int]) -> None:
     """Seed from `random_bits(count)` each generator that is made without a seed."""
-    bit_generator.randbits = random_bits  # type: ignore[attr-defined]
+    patches.replace(np.random.bit_generator, "randbits", random_bits)
 
 
-def rewind_when_reseeded(is_wanted: Callable[[], bool]) -> None:
+def rewind_when_reseeded(patches: Patches, is_wanted: Callable[[], bool]) -> None:
     """Make `np.random.seed()` forget how much was drawn before. NumPy keeps its position in the new state."""
-    plain_seed = np.random.seed
 
-    @functools.wraps(plain_seed)
-    def seed(seed: Any = None) -> None:
+    def reseed(original: Callable, seed: Any = None) -> None:
         if seed is None and is_wanted():
-            plain_seed(0)
-        plain_seed(seed)
+            original(0)
+        original(seed)
 
-    np.random.seed = seed
+    patches.intercept(np.random, "seed", reseed)

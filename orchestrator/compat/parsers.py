@@ -1,16 +1,14 @@
 """Patches of argparse, optparse, click, typer and absl, which show each parse to an observer."""
 
 import argparse
-import contextlib
 import contextvars
-import dataclasses
 import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-import wrapt
+from orchestrator.compat.patches import Patches
 
 _PLAIN_TYPES = (str, int, float, bool)
 _TYPES_BY_NAME: dict[str | None, type] = {
@@ -103,37 +101,20 @@ class Reading:
 
 
 Observer = Callable[[Parse], Reading]
-_observers: list[Observer] = []
 _is_in_argparse = contextvars.ContextVar("is_in_argparse", default=False)
 
 
-def observe_parsers(observer: Observer) -> None:
-    """Show every parse to the observer, for the rest of this process."""
-    _install()
-    _observers.append(observer)
-
-
-@contextlib.contextmanager
-def observing_parsers(observer: Observer) -> Iterator[None]:
-    observe_parsers(observer)
-    try:
-        yield
-    finally:
-        _observers.remove(observer)
-
-
-@functools.cache
-def _install() -> None:
-    for method in ("parse_known_args", "parse_known_intermixed_args"):
-        wrapt.wrap_function_wrapper(argparse.ArgumentParser, method, _parse_with_argparse)
-    for module, method, wrapper in (
+def observe_parsers(patches: Patches, observer: Observer) -> None:
+    """Show every parse to the observer. No library is imported for it."""
+    for module, method, interceptor in (
+        ("argparse", "ArgumentParser.parse_known_args", _parse_with_argparse),
+        ("argparse", "ArgumentParser.parse_known_intermixed_args", _parse_with_argparse),
         ("optparse", "OptionParser.parse_args", _parse_with_optparse),
         ("click.core", "Command.make_context", _parse_with_click),
         ("typer._click.core", "Command.make_context", _parse_with_click),  # typer's own copy of click
         ("absl.flags", "FlagValues.__call__", _parse_with_absl),
     ):
-        patch = functools.partial(wrapt.wrap_function_wrapper, name=method, wrapper=wrapper)
-        wrapt.register_post_import_hook(patch, module)
+        patches.intercept_on_import(module, method, functools.partial(interceptor, observer))
 
 
 def _words_or_argv(words: Any) -> list[str]:
@@ -142,22 +123,21 @@ def _words_or_argv(words: Any) -> list[str]:
     return list(words)
 
 
-def _parse_with_argparse(parse: Any, parser: Any, arguments: tuple, named: dict) -> Any:
-    def observed(args: Any = None, namespace: Any = None, **more: Any) -> Any:
-        reading = _observers[-1](Parse(_words_or_argv(args), lambda: _describe_argparse(parser)))
-        token = _is_in_argparse.set(True)
-        try:
-            # An unknown flag is kept from it, as it could pass for the abbreviation of another.
-            parsed, rest = parse(reading.known_words, namespace, **more)
-        finally:
-            _is_in_argparse.reset(token)
-        rest = [*rest, *reading.unknown_words]
-        reading.finish(getattr(parsed, "__dict__", {}), rest)
-        return parsed, rest
-
-    if not _observers or _is_in_argparse.get():
-        return parse(*arguments, **named)
-    return observed(*arguments, **named)
+def _parse_with_argparse(
+    observe: Observer, parse: Callable, parser: Any, args: Any = None, namespace: Any = None, **more: Any
+) -> Any:
+    if _is_in_argparse.get():
+        return parse(parser, args, namespace, **more)
+    reading = observe(Parse(_words_or_argv(args), lambda: _describe_argparse(parser)))
+    token = _is_in_argparse.set(True)
+    try:
+        # An unknown flag is kept from it, as it could pass for the abbreviation of another.
+        parsed, rest = parse(parser, reading.known_words, namespace, **more)
+    finally:
+        _is_in_argparse.reset(token)
+    rest = [*rest, *reading.unknown_words]
+    reading.finish(getattr(parsed, "__dict__", {}), rest)
+    return parsed, rest
 
 
 def _describe_argparse(parser: argparse.ArgumentParser) -> FlagParser:
@@ -178,26 +158,27 @@ def _describe_argparse(parser: argparse.ArgumentParser) -> FlagParser:
 def _argparse_flags(action: argparse.Action) -> list[Flag]:
     flag = Flag(tuple(action.option_strings), action.dest, default=action.default)
     if isinstance(action, argparse._StoreConstAction):
-        return [dataclasses.replace(flag, kind="switch", const=action.const)]
+        return [replace(flag, kind="switch", const=action.const)]
     if isinstance(action, argparse._CountAction):
-        return [dataclasses.replace(flag, kind="count")]
+        return [replace(flag, kind="count")]
     if action.nargs == 0:
         is_custom = not isinstance(action, argparse.BooleanOptionalAction)
-        return switch_pair(dataclasses.replace(flag, is_custom=is_custom))
+        return switch_pair(replace(flag, is_custom=is_custom))
     is_custom = type(action) not in (argparse._StoreAction, argparse._AppendAction, argparse._ExtendAction)
     value_type: Any = action.type or str
     if is_custom or value_type not in _PLAIN_TYPES:
         value_type = None
-    flag = dataclasses.replace(
+    flag = replace(
         flag,
         value_type=value_type,
         is_custom=is_custom,
         takes_several=action.nargs not in (None, "?", 1),
         repeats=isinstance(action, argparse._AppendAction) and not isinstance(action, argparse._ExtendAction),
-        false_word="" if action.type is bool else "False",
     )
+    if action.type is bool:
+        flag = replace(flag, false_word="")
     if action.nargs == "?" and not is_custom:
-        return [flag, dataclasses.replace(flag, kind="switch", const=action.const)]
+        return [flag, replace(flag, kind="switch", const=action.const)]
     return [flag]
 
 
@@ -212,22 +193,19 @@ def switch_pair(flag: Flag) -> list[Flag]:
 def switches(flag: Flag, on: Sequence[str], off: Sequence[str]) -> list[Flag]:
     """Return the switches that store true and false, less one that has no spelling."""
     return [
-        dataclasses.replace(flag, spellings=tuple(spellings), kind="switch", const=const)
+        replace(flag, spellings=tuple(spellings), kind="switch", const=const)
         for spellings, const in ((on, True), (off, False))
         if spellings
     ]
 
 
-def _parse_with_optparse(parse: Any, parser: Any, arguments: tuple, named: dict) -> Any:
-    def observed(args: Any = None, values: Any = None) -> Any:
-        reading = _observers[-1](Parse(_words_or_argv(args), lambda: _describe_optparse(parser)))
-        parsed, rest = parse(reading.words, values)
-        reading.finish(vars(parsed), rest)
-        return parsed, rest
-
-    if not _observers:
-        return parse(*arguments, **named)
-    return observed(*arguments, **named)
+def _parse_with_optparse(
+    observe: Observer, parse: Callable, parser: Any, args: Any = None, values: Any = None
+) -> Any:
+    reading = observe(Parse(_words_or_argv(args), lambda: _describe_optparse(parser)))
+    parsed, rest = parse(parser, reading.words, values)
+    reading.finish(vars(parsed), rest)
+    return parsed, rest
 
 
 def _describe_optparse(parser: Any) -> FlagParser:
@@ -240,14 +218,14 @@ def _optparse_flag(option: Any) -> Flag:
     flag = Flag(spellings, option.dest or "", default=option.default)
     constants = {"store_true": True, "store_false": False, "store_const": option.const}
     if option.action in constants:
-        return dataclasses.replace(flag, kind="switch", const=constants[option.action])
+        return replace(flag, kind="switch", const=constants[option.action])
     if option.action == "count":
-        return dataclasses.replace(flag, kind="count")
+        return replace(flag, kind="count")
     if not option.takes_value():
-        return dataclasses.replace(flag, kind="switch", const=True, is_custom=True)
+        return replace(flag, kind="switch", const=True, is_custom=True)
     if option.action not in ("store", "append"):
-        return dataclasses.replace(flag, takes_several=option.nargs > 1, is_custom=True)
-    return dataclasses.replace(
+        return replace(flag, takes_several=option.nargs > 1, is_custom=True)
+    return replace(
         flag,
         value_type=_TYPES_BY_NAME.get(option.type),
         takes_several=option.nargs > 1,
@@ -255,16 +233,15 @@ def _optparse_flag(option: Any) -> Flag:
     )
 
 
-def _parse_with_click(make_context: Any, command: Any, arguments: tuple, named: dict) -> Any:
-    def observed(info_name: Any, args: Any, parent: Any = None, **extra: Any) -> Any:
-        reading = _observers[-1](Parse(list(args), lambda: _describe_click(command, extra)))
-        context = make_context(info_name, list(reading.words), parent, **extra)
-        reading.finish(context.params, context.args)
-        return context
-
-    if not _observers or named.get("resilient_parsing"):  # as for a shell's completion
-        return make_context(*arguments, **named)
-    return observed(*arguments, **named)
+def _parse_with_click(
+    observe: Observer, parse: Callable, command: Any, info_name: Any, args: Any, *more: Any, **extra: Any
+) -> Any:
+    if extra.get("resilient_parsing"):  # as for a shell's completion
+        return parse(command, info_name, args, *more, **extra)
+    reading = observe(Parse(list(args), lambda: _describe_click(command, extra)))
+    context = parse(command, info_name, list(reading.words), *more, **extra)
+    reading.finish(context.params, context.args)
+    return context
 
 
 def _describe_click(command: Any, settings: Mapping[str, Any]) -> FlagParser:
@@ -283,30 +260,27 @@ def _click_flags(option: Any) -> list[Flag]:
     is_custom = option.callback is not None or not option.expose_value
     flag = Flag(tuple(option.opts), option.name, is_custom=is_custom)
     if option.count:
-        return [dataclasses.replace(flag, kind="count")]
+        return [replace(flag, kind="count")]
     if option.secondary_opts:
         return switches(flag, option.opts, option.secondary_opts)
     if option.is_flag:
         const = getattr(option, "flag_activation_value", getattr(option, "flag_value", True))
-        return [dataclasses.replace(flag, kind="switch", const=const)]
+        return [replace(flag, kind="switch", const=const)]
     if not is_custom:
         click_type = getattr(option, "type", None)  # typer's newer options have none
-        flag = dataclasses.replace(flag, value_type=_TYPES_BY_NAME.get(getattr(click_type, "name", None)))
-    return [dataclasses.replace(flag, takes_several=option.nargs != 1, repeats=option.multiple)]
+        flag = replace(flag, value_type=_TYPES_BY_NAME.get(getattr(click_type, "name", None)))
+    return [replace(flag, takes_several=option.nargs != 1, repeats=option.multiple)]
 
 
-def _parse_with_absl(parse: Any, registry: Any, arguments: tuple, named: dict) -> Any:
-    def observed(argv: Any, known_only: bool = False) -> Any:
-        if isinstance(argv, str | bytes) or not argv:
-            return parse(argv, known_only)  # which refuses it
-        reading = _observers[-1](Parse(list(argv[1:]), lambda: _describe_absl(registry), is_shared=True))
-        rest = parse([argv[0], *reading.words], known_only)
-        reading.finish(registry.flag_values_dict(), rest[1:])
-        return rest
-
-    if not _observers:
-        return parse(*arguments, **named)
-    return observed(*arguments, **named)
+def _parse_with_absl(
+    observe: Observer, parse: Callable, registry: Any, argv: Any, known_only: bool = False
+) -> Any:
+    if isinstance(argv, str | bytes) or not argv:
+        return parse(registry, argv, known_only)  # which refuses it
+    reading = observe(Parse(list(argv[1:]), lambda: _describe_absl(registry), is_shared=True))
+    rest = parse(registry, [argv[0], *reading.words], known_only)
+    reading.finish(registry.flag_values_dict(), rest[1:])
+    return rest
 
 
 def _describe_absl(registry: Any) -> FlagParser:
@@ -318,7 +292,9 @@ def _absl_flag(name: str, flag: Any) -> Flag:
     kind = flag.flag_type()
     separator = None
     if kind.endswith("separated list of strings"):
-        separator = " " if kind.startswith("whitespace") else ","
+        separator = ","
+        if kind.startswith("whitespace"):
+            separator = " "
     return Flag(
         (f"--{name}",),
         flag.name,

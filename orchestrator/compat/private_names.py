@@ -4,6 +4,7 @@ import functools
 import importlib
 import inspect
 import pkgutil
+import platform
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +31,8 @@ class Feature:
         for name in self.names:
             if not is_present(name):
                 library = importlib.import_module(name.partition(":")[0].partition(".")[0])
-                return f"{library.__name__} {library.__version__} has no {name.replace(':', '.')}"
+                version = getattr(library, "__version__", f"of Python {platform.python_version()}")
+                return f"{library.__name__} {version} has no {name.replace(':', '.')}"
         return None
 
     def is_usable(self) -> bool:

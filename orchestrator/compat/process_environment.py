@@ -8,6 +8,9 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from orchestrator.compat import features
+from orchestrator.compat.patches import Patches
+
 # Values by name. None stands for a variable that is not set.
 Variables = Mapping[str, str | None]
 
@@ -33,20 +36,16 @@ def variables_translated(names: Sequence[str], translate: Callable[[Variables], 
     That holds for this process, and for the environment that is passed to a child.
     """
     translation = _Translation(names, translate)
-    with contextlib.ExitStack() as stack:
-
-        def replace(module: Any, name: str, wrap: Callable[[Callable], Callable]) -> None:
-            if original := getattr(module, name, None):
-                stack.callback(setattr, module, name, original)
-                setattr(module, name, wrap(original))
-
+    with Patches() as patches:
         # `os.environ` writes through these two.
-        replace(os, "putenv", translation.wrap_writer)
-        replace(os, "unsetenv", translation.wrap_writer)
+        patches.intercept(os, "putenv", translation.write)
+        patches.intercept(os, "unsetenv", translation.write)
         for launcher in _LAUNCHERS:
-            replace(os, launcher, translation.wrap_launcher)
-        replace(subprocess, "_fork_exec", translation.wrap_fork_exec)
-        replace(sys.modules.get("_posixsubprocess"), "fork_exec", translation.wrap_fork_exec)
+            if hasattr(os, launcher):
+                patches.intercept(os, launcher, translation.launch)
+        if os.name == "posix" and features.CHILD_ENVIRONMENTS.is_usable():
+            patches.intercept(subprocess, "_fork_exec", translation.fork_exec)
+            patches.intercept_on_import("_posixsubprocess", "fork_exec", translation.fork_exec)
         yield
 
 
@@ -57,39 +56,35 @@ class _Translation:
         self._putenv = os.putenv
         self._unsetenv = os.unsetenv
 
-    def wrap_writer(self, original: Callable) -> Callable:
-        def write(name: Any, *value: Any) -> None:
-            if os.fsdecode(name) not in self._written:
-                original(name, *value)
-                return
-            self._written[os.fsdecode(name)] = os.fsdecode(value[0]) if value else None
-            for each, real in self._translate(self._written).items():
-                if real is None:
-                    self._unsetenv(each)
-                else:
-                    self._putenv(each, real)
+    def write(self, _original: Callable, name: Any, value: Any = None) -> None:
+        key = os.fsdecode(name)
+        if key not in self._written:
+            self._write_really(name, value)
+            return
+        self._written[key] = None
+        if value is not None:
+            self._written[key] = os.fsdecode(value)
+        for each, real in self._translate(self._written).items():
+            self._write_really(each, real)
 
-        return write
+    def launch(self, original: Callable, path: Any, argv: Any, env: Any, **options: Any) -> Any:
+        if env is not None:
+            env = self._for_child(env)
+        return original(path, argv, env, **options)
 
-    def wrap_launcher(self, original: Callable) -> Callable:
-        def launch(path: Any, argv: Any, env: Any, **options: Any) -> Any:
-            if env is not None:
-                env = self._for_child(env)
-            return original(path, argv, env, **options)
-
-        return launch
-
-    def wrap_fork_exec(self, original: Callable) -> Callable:
-        def fork_exec(*arguments: Any) -> Any:
-            lines = arguments[_ENVIRONMENT_PLACE]
-            if lines is None:
-                return original(*arguments)
+    def fork_exec(self, original: Callable, *arguments: Any) -> Any:
+        changed = list(arguments)
+        lines = arguments[_ENVIRONMENT_PLACE]
+        if lines is not None:
             real = self._for_child(dict(line.split(b"=", 1) for line in lines))
-            changed = list(arguments)
             changed[_ENVIRONMENT_PLACE] = [os.fsencode(f"{name}={value}") for name, value in real.items()]
-            return original(*changed)
+        return original(*changed)
 
-        return fork_exec
+    def _write_really(self, name: Any, value: Any) -> None:
+        if value is None:
+            self._unsetenv(name)
+        else:
+            self._putenv(name, value)
 
     def _for_child(self, environment: Mapping[Any, Any]) -> dict[str, str]:
         given = {os.fsdecode(name): os.fsdecode(value) for name, value in environment.items()}

@@ -4,11 +4,12 @@ import functools
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
-from unittest import mock
 
 import psutil
+
+from orchestrator.compat.patches import Patches
 
 # Ray sets this for a job's entry point, and unpacks the job's `working_dir` in a folder of this name.
 JOB_CONFIG_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -29,37 +30,38 @@ def bare_node(ray: Any, agent_port: int, address: str | None = None) -> Iterator
     that renames one of these fails here, and does not start unconfined.
     """
     internals = ray._private
-    start_process = internals.services.start_ray_process
 
-    def start_without_agents(command: list[str], kind: str, **options: Any) -> Any:
-        later_flags_win = _without_agents(agent_port) if kind == "raylet" else []
-        return start_process([*command, *later_flags_win], kind, **options)
+    def start_process(original: Callable, command: list[str], kind: str, **options: Any) -> Any:
+        if kind == "raylet":
+            command = [*command, *_without_agents(agent_port)]  # later flags win
+        return original(command, kind, **options)
 
-    with ExitStack() as stack:
-
-        def patch(*arguments: Any, **options: Any) -> None:
-            stack.enter_context(mock.patch.object(*arguments, **options))
-
-        patch(internals.services, "start_ray_process", start_without_agents)
-        patch(internals.ray_constants, "ENABLE_RAY_CLUSTER", False)
+    with Patches() as patches:
+        patches.intercept(internals.services, "start_ray_process", start_process)
+        patches.wrap(internals.ray_constants, "ENABLE_RAY_CLUSTER", lambda _: False)
         if address:  # Ray would take the one that leads to the internet
-            patch(internals.services, "get_node_ip_address", lambda *_: address)
-            patch(ray.util, "get_node_ip_address", lambda *_: address)
+            _skip(patches, internals.services, "get_node_ip_address", address)
+            _skip(patches, ray.util, "get_node_ip_address", address)
         if sys.platform == "linux":
             # A signal to this process's group must leave Ray up while the trials save. Only Linux still ends
             # Ray's processes with this one when they are outside the group.
             in_own_group = functools.partial(internals.services.ConsolePopen, process_group=0)
-            patch(internals.services, "ConsolePopen", in_own_group)
+            patches.replace(internals.services, "ConsolePopen", in_own_group)
         # This slow check only chooses which agent to start, and none is started.
-        patch(internals.utils, "get_dashboard_dependency_error")
+        _skip(patches, internals.utils, "get_dashboard_dependency_error", ImportError())
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):
-            patch(internals.node.Node, service)
-        patch(internals.node.Node, "_webui_url", "", create=True)
+            _skip(patches, internals.node.Node, service)
+        patches.replace(internals.node.Node, "_webui_url", "")
         yield
 
 
+def _skip(patches: Patches, owner: Any, function: str, result: Any = None) -> None:
+    """Make a function do nothing but return `result`."""
+    patches.intercept(owner, function, lambda *_, **__: result)
+
+
 def _without_agents(port: int) -> list[str]:
-    """Raylet flags that swap its agents, for metrics and runtime environments, for processes that only wait.
+    """Return the flags that swap the raylet's two agents for processes that only wait.
 
     The agents would take half of the start-up time and never be called. The raylet waits for each agent to
     report its port, unless it is given one.
@@ -75,7 +77,7 @@ def _without_agents(port: int) -> list[str]:
 
 @contextmanager
 def worker_node(ray: Any, **parameters: Any) -> Iterator[Callable[[], bool]]:
-    """The node that `ray start --address` makes, on free ports. Yields a test of whether it is alive."""
+    """Start a node as `ray start --address` does, on free ports, and yield a test of whether it lives."""
     settings = ray._private.parameter.RayParams(**parameters)
     node = ray._private.node.Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=True)
     try:
@@ -84,15 +86,19 @@ def worker_node(ray: Any, **parameters: Any) -> Iterator[Callable[[], bool]]:
         _killer_of(node)()
 
 
-def unannounced_deaths(ray: Any) -> AbstractContextManager[Any]:
-    """Ray would print a page for each lost worker or node, on standard output."""
-    return mock.patch.object(ray._private.worker, "print_to_stdstream", lambda *_, **__: None)
+@contextmanager
+def unannounced_deaths(ray: Any) -> Iterator[None]:
+    """Keep Ray from printing a page on standard output for each lost worker or node."""
+    with Patches() as patches:
+        _skip(patches, ray._private.worker, "print_to_stdstream")
+        yield
 
 
 def shut_down_at_once(ray: Any) -> None:
-    """Ray would give each of its processes a second to leave. None has anything to save."""
+    """Shut Ray down without giving each of its processes a second to leave. None has anything to save."""
     if node := ray._private.worker._global_node:
-        with mock.patch.object(node, "kill_all_processes", _killer_of(node)):
+        with Patches() as patches:
+            patches.replace(node, "kill_all_processes", _killer_of(node))
             ray.shutdown()
 
 

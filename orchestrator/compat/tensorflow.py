@@ -8,17 +8,17 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
-from unittest import mock
 
 import tensorflow as tf
 
 from orchestrator.compat import features
+from orchestrator.compat.patches import Patches, permanent
 
 _PROBE_TIMEOUT_S = 2
 
 
 def mirrored_variable_of(variable: Any) -> Any:
-    """The mirrored variable that a replica's copy belongs to. Any other variable comes back as it is."""
+    """Return the mirrored variable that a replica's copy belongs to, and any other variable as it is."""
     if not features.MIRRORED_VARIABLES.is_usable():
         return variable
     from tensorflow.python.distribute.distribute_utils import value_container
@@ -35,7 +35,7 @@ def call_with_captures(function: Any, arguments: Any, captures: Sequence[tf.Tens
 
 
 def runtime_has_started() -> bool:
-    """Whether the devices and the thread counts are fixed."""
+    """Return whether the devices and the thread counts are fixed."""
     if not features.RUNTIME_STATE.is_usable():
         return _are_threads_fixed()
     from tensorflow.python.eager import context
@@ -54,7 +54,7 @@ def _are_threads_fixed() -> bool:
 
 
 def uses_onednn() -> bool | None:
-    """Whether the CPU kernels are oneDNN's. None if TensorFlow has chosen them, and does not tell."""
+    """Return whether the CPU kernels are oneDNN's, or None if TensorFlow has chosen and does not tell."""
     if not features.KERNEL_LIBRARY.is_usable():
         return {"1": True, "0": False}.get(os.environ.get("TF_ENABLE_ONEDNN_OPTS", ""))
     from tensorflow.python.util import _pywrap_util_port
@@ -64,7 +64,7 @@ def uses_onednn() -> bool | None:
 
 @contextlib.contextmanager
 def deterministic_ops() -> Iterator[None]:
-    """Op determinism within a block. TensorFlow's public switch only turns it on."""
+    """Turn op determinism on within a block. TensorFlow's public switch only turns it on."""
     if not features.DETERMINISM_SWITCH.is_usable():
         tf.config.experimental.enable_op_determinism()
         yield
@@ -90,7 +90,7 @@ def register_function(function_def: Any) -> None:
 
 
 def python_callback(node: Any) -> Any:
-    """The Python function that a `tf.py_function` node calls. None if TensorFlow keeps it elsewhere."""
+    """Return the function that a `tf.py_function` node calls, or None if TensorFlow keeps it elsewhere."""
     if not features.PIPELINES.is_usable():
         return None
     from tensorflow.python.ops import script_ops
@@ -100,7 +100,7 @@ def python_callback(node: Any) -> Any:
 
 
 def autograph_origins(file: str, line: int) -> Iterator[tuple[str, int]]:
-    """The files and lines that AutoGraph made a generated line from. Empty if it keeps them elsewhere."""
+    """Yield the files and lines that AutoGraph made a generated line from, if they can be found."""
     if not features.AUTOGRAPH_LINES.is_usable():
         return
     from tensorflow.python.autograph.impl import api
@@ -114,7 +114,7 @@ def autograph_origins(file: str, line: int) -> Iterator[tuple[str, int]]:
 
 
 def global_seed() -> int | None:
-    """What `tf.random.set_seed` was last given. None if it was not called, or TensorFlow does not tell."""
+    """Return what `tf.random.set_seed` was last given, or None if that is nothing or unknown."""
     if not features.RANDOM_OPERATIONS.is_usable():
         return None
     from tensorflow.python.eager import context
@@ -123,37 +123,32 @@ def global_seed() -> int | None:
 
 
 def eager_seed_generator() -> random.Random | None:
-    """What seeds each eager random operation, once there is a global seed."""
+    """Return what seeds each eager random operation, once there is a global seed."""
     if not features.GLOBAL_GENERATORS.is_usable():
         return None
     from tensorflow.python.eager import context
 
-    return getattr(context.context(), "_rng", None) if context.global_seed() is not None else None
+    if context.global_seed() is None:
+        return None
+    return getattr(context.context(), "_rng", None)
 
 
 @contextlib.contextmanager
 def random_ops_replaced(seeds_for: Callable, operations: Mapping[str, Callable]) -> Iterator[None]:
     """Replace the source of an operation's seeds, and these operations. Each gets the original first."""
-    if not features.RANDOM_OPERATIONS.is_usable():
-        yield
-        return
-    from tensorflow.python.framework import random_seed
-    from tensorflow.python.ops import gen_random_ops
+    with Patches() as patches:
+        if features.RANDOM_OPERATIONS.is_usable():
+            from tensorflow.python.framework import random_seed
+            from tensorflow.python.ops import gen_random_ops
 
-    replaced = [
-        (random_seed, "get_seed", seeds_for),
-        *((gen_random_ops, *pair) for pair in operations.items()),
-    ]
-    with contextlib.ExitStack() as stack:
-        for module, name, substitute in replaced:
-            stack.enter_context(
-                mock.patch.object(module, name, functools.partial(substitute, getattr(module, name)))
-            )
+            patches.intercept(random_seed, "get_seed", seeds_for)
+            for name, operation in operations.items():
+                patches.intercept(gen_random_ops, name, operation)
         yield
 
 
 def dataset_stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
-    """The dataset, and all those that it is made from. Callers ask `features.PIPELINES` first."""
+    """Return the dataset, and all those that it is made from. Callers ask `features.PIPELINES` first."""
     stages = [dataset]
     for stage in stages:
         stages += stage._inputs()
@@ -161,12 +156,12 @@ def dataset_stages(dataset: tf.data.Dataset) -> list[tf.data.Dataset]:
 
 
 def dataset_functions(stage: tf.data.Dataset) -> list[Any]:
-    """The traced functions of this stage alone, such as that of a `map`."""
+    """Return the traced functions of this stage alone, such as that of a `map`."""
     return [wrapper.function for wrapper in stage._functions()]
 
 
 def untracked_variable(value: int, name: str) -> tf.Variable:
-    """An int64 variable, made during a trace. A dataset's functions would refuse a `tf.Variable`."""
+    """Make an int64 variable during a trace. A dataset's functions would refuse a `tf.Variable`."""
     from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
     with tf.init_scope():
@@ -175,9 +170,9 @@ def untracked_variable(value: int, name: str) -> tf.Variable:
 
 @functools.cache
 def allow_nested_functions() -> None:
-    """A `tf.function` inside a `tf.py_function` would wait for ever once all inter-op threads are in one.
+    """Run a `tf.function` eagerly when it is called on an inter-op thread, inside a `tf.py_function`.
 
-    On those threads it now runs eagerly.
+    It would wait for ever once all of those threads are in one.
     """
     count = tf.config.threading.get_inter_op_parallelism_threads()
     all_busy = threading.Barrier(count, timeout=_PROBE_TIMEOUT_S)
@@ -189,44 +184,41 @@ def allow_nested_functions() -> None:
         return threading.get_ident()
 
     probe = tf.function(lambda: tf.py_function(occupied_thread, [], tf.int64), autograph=False)
-    traced_probe, traced_call = probe.get_concrete_function(), type(probe).__call__
+    traced_probe = probe.get_concrete_function()
     with ThreadPoolExecutor(count) as callers:
         found = list(callers.map(lambda _: (int(traced_probe()), threading.get_ident()), range(count)))
     pool_threads = {thread for thread, caller in found if thread != caller}
 
-    def call(function: Any, *arguments: Any, **named: Any) -> Any:
+    def call(original: Callable, function: Any, /, *arguments: Any, **named: Any) -> Any:
         if threading.get_ident() in pool_threads and tf.executing_eagerly():
             return function.python_function(*arguments, **named)
-        return traced_call(function, *arguments, **named)
+        return original(function, *arguments, **named)
 
     if pool_threads:
-        type(probe).__call__ = call
+        permanent.intercept(type(probe), "__call__", call)
 
 
 @contextlib.contextmanager
 def functions_inlined() -> Iterator[None]:
-    """A user's `tf.function` would be called as it was traced before, and show nothing of its inside."""
-    kind, thread = type(tf.function(print)), threading.get_ident()
-    call_traced = kind.__call__
+    """Run the body of each `tf.function` on this thread. An earlier trace would show nothing of it."""
+    thread = threading.get_ident()
 
-    def call(function: Any, *arguments: Any, **named: Any) -> Any:
-        if threading.get_ident() != thread:
-            return call_traced(function, *arguments, **named)
-        try:
-            return function.python_function(*arguments, **named)
-        except (tf.errors.OperatorNotAllowedInGraphError, TypeError):  # it needs AutoGraph
-            return call_traced(function, *arguments, **named)
+    def call(original: Callable, function: Any, /, *arguments: Any, **named: Any) -> Any:
+        if threading.get_ident() == thread:
+            # After one of these errors, it needs AutoGraph.
+            with contextlib.suppress(tf.errors.OperatorNotAllowedInGraphError, TypeError):
+                return function.python_function(*arguments, **named)
+        return original(function, *arguments, **named)
 
-    with mock.patch.object(kind, "__call__", call):
+    with Patches() as patches:
+        patches.intercept(type(tf.function(print)), "__call__", call)
         yield
 
 
-def gradient_operations_replaced(
-    bias: Callable[..., tf.Tensor], kernel: Callable[..., tf.Tensor]
-) -> contextlib.AbstractContextManager[Any]:
-    """Gradients that are taken inside call these for `BiasAddGrad` and `Conv2DBackpropFilter`."""
-    if not features.QUICK_CONVOLUTIONS.is_usable():
-        return contextlib.nullcontext()
-    from tensorflow.python.ops import gen_nn_ops
+def replace_gradient_operations(patches: Patches, bias: Callable, kernel: Callable) -> None:
+    """Have gradients call these for `BiasAddGrad` and `Conv2DBackpropFilter`."""
+    if features.QUICK_CONVOLUTIONS.is_usable():
+        from tensorflow.python.ops import gen_nn_ops
 
-    return mock.patch.multiple(gen_nn_ops, bias_add_grad=bias, conv2d_backprop_filter=kernel)
+        patches.replace(gen_nn_ops, "bias_add_grad", bias)
+        patches.replace(gen_nn_ops, "conv2d_backprop_filter", kernel)

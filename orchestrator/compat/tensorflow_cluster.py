@@ -1,6 +1,5 @@
 """The private names of TensorFlow that several workers need. `tests/engine/workers/` fails if they change."""
 
-import contextlib
 from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
@@ -43,15 +42,16 @@ def abort_collectives() -> None:
 
 
 def variable_dtype(handle: tf.Tensor) -> tf.DType | None:
-    """None for a tensor that is not a variable's handle, such as a look-up table's."""
+    """Return the type of a handle's variable, or None for another tensor, such as a table's handle."""
     features.DIVIDED_STEPS.require()
     described = getattr(handle, "_handle_data", None)
-    is_variable = handle.dtype == tf.resource and described is not None and len(described.shape_and_type) == 1
-    return tf.as_dtype(described.shape_and_type[0].dtype) if is_variable else None  # type: ignore[union-attr]
+    if handle.dtype != tf.resource or described is None or len(described.shape_and_type) != 1:
+        return None
+    return tf.as_dtype(described.shape_and_type[0].dtype)
 
 
 def written_handles(function: Any) -> list[tf.Tensor]:
-    """Of the variables that a concrete function assigns, in the order that it captured them."""
+    """Return the handles of the variables that a concrete function assigns, in the order of capture."""
     features.DIVIDED_STEPS.require()
     from tensorflow.python.framework import auto_control_deps_utils
 
@@ -72,6 +72,8 @@ def raise_graph_error(code: int, message: str, function: Any = None) -> NoReturn
     from tensorflow.python.eager.polymorphic_function.atomic_function import InterpolateRuntimeError
     from tensorflow.python.framework.errors_impl import exception_type_from_error_code
 
-    with InterpolateRuntimeError(function._inference_function) if function else contextlib.nullcontext():
-        raise exception_type_from_error_code(code)(None, None, message) from None
-    raise AssertionError
+    error = exception_type_from_error_code(code)(None, None, message)
+    if function:
+        with InterpolateRuntimeError(function._inference_function):
+            raise error from None
+    raise error from None

@@ -6,81 +6,85 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager import context
+
+from orchestrator.compat import features
+from orchestrator.compat.patches import Patches
 
 
 def is_deterministic() -> bool:
-    """Whether op determinism is on, whoever turned it on."""
-    from tensorflow.python.framework.config import is_op_determinism_enabled
+    """Return whether op determinism is known to be on, whoever turned it on."""
+    if not features.DETERMINISM_STATE.is_usable():
+        return False
+    from tensorflow.python.framework import config
 
-    return bool(is_op_determinism_enabled())
+    return config.is_op_determinism_enabled()
 
 
 def grappler_options() -> dict[str, Any]:
     """Return the options that have been set, without fixing the GPUs as TensorFlow's own getter does."""
-    options = getattr(context.context(), "_optimizer_experimental_options", None)
-    if options is None:
-        return tf.config.optimizer.get_experimental_options()
-    return dict(options)
+    if features.GRAPPLER_OPTIONS.is_usable():
+        return _runtime()._optimizer_experimental_options
+    return tf.config.optimizer.get_experimental_options()
 
 
-def before_listing_devices(call: Callable[[], None]) -> None:
+def before_listing_devices(patches: Patches, call: Callable[[], None]) -> None:
     """Call once, as TensorFlow looks for GPUs, or now if it has. The driver reads its variables only then."""
-    runtime = context.context()
-    list_devices = getattr(runtime, "_initialize_physical_devices", None)
-    if list_devices is None or getattr(runtime, "_physical_devices", None) is not None:
+    if not features.DEVICE_LISTING.is_usable():
+        return
+    if _runtime()._physical_devices is not None:
         call()
         return
+    once = patches.enter_context(Patches())
 
-    def announce_and_list(*arguments: Any, **named: Any) -> None:
-        if vars(runtime).pop("_initialize_physical_devices", None):
-            call()
-        list_devices(*arguments, **named)
+    def list_devices(original: Callable, *arguments: Any, **named: Any) -> None:
+        once.close()
+        call()
+        original(*arguments, **named)
 
-    runtime._initialize_physical_devices = announce_and_list
+    once.intercept(_runtime(), "_initialize_physical_devices", list_devices)
 
 
-def around_start(surround: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+def around_start(patches: Patches, surround: Callable[[], contextlib.AbstractContextManager]) -> None:
     """Have the runtime start within `surround()`, which may still configure its devices."""
-    runtime = context.context()
-    if runtime._initialized:
+    if not features.RUNTIME_START.is_usable() or _runtime()._initialized:
         return
-    start = runtime.ensure_initialized
+    once = patches.enter_context(Patches())
     lock = threading.RLock()
 
-    def surrounded_start() -> None:
+    def start(original: Callable) -> None:
         with lock:
-            if runtime._initialized:
-                return
-            with surround():
-                start()
-                vars(runtime).pop("ensure_initialized", None)
+            if not _runtime()._initialized:
+                with surround():
+                    original()
+                    once.close()
 
-    runtime.ensure_initialized = surrounded_start
+    once.intercept(_runtime(), "ensure_initialized", start)
 
 
-def start_before_sessions() -> None:
+def start_before_sessions(patches: Patches) -> None:
     """Start the runtime before any TensorFlow 1 session, which then shares its allocators and their caps."""
-    base = tf.compat.v1.Session.__base__
-    create = base.__init__
+    features.RUNTIME_START.require()
 
-    def start_and_create(*arguments: Any, **named: Any) -> None:
-        context.context().ensure_initialized()
-        create(*arguments, **named)
+    def create(original: Callable, *arguments: Any, **named: Any) -> None:
+        _runtime().ensure_initialized()
+        original(*arguments, **named)
 
-    base.__init__ = start_and_create
+    patches.intercept(tf.compat.v1.Session.__base__, "__init__", create)
 
 
 @contextlib.contextmanager
 def logical_devices_forgotten() -> Iterator[None]:
-    """Afterwards TensorFlow forgets the logical devices that were configured within the block.
+    """Make TensorFlow forget, after the block, the logical devices that were configured within it.
 
     It would refuse `set_memory_growth` for their GPU, even where that changes nothing.
     """
-    configured = getattr(context.context(), "_virtual_device_map", {})
-    before = dict(configured)
-    try:
+    features.RUNTIME_START.require()
+    with Patches() as patches:
+        patches.wrap(_runtime(), "_virtual_device_map", dict)
         yield
-    finally:
-        configured.clear()
-        configured.update(before)
+
+
+def _runtime() -> Any:
+    from tensorflow.python.eager import context
+
+    return context.context()

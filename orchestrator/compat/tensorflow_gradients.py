@@ -1,37 +1,26 @@
 """Replace the gradients of TensorFlow's own operations. Its public override does not reach a tape."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorflow.python.framework import ops
+import wrapt
+
+from orchestrator.compat import features
+from orchestrator.compat.patches import Patches
 
 
-@contextlib.contextmanager
-def gradients_replaced(gradients: Mapping[str, Callable]) -> Iterator[None]:
-    """Apply to the gradients that are taken inside. A TensorFlow without this private name keeps its own.
-
-    Args:
-        gradients: By the operation's type. Each is called with TensorFlow's function, then its arguments.
-    """
-    registry: Any = getattr(ops, "_gradient_registry", None)
-    if registry is None:
-        yield
+def intercept_gradients(patches: Patches, gradients: Mapping[str, Callable]) -> None:
+    """Call these, by the operation's type, with TensorFlow's gradient function and then its arguments."""
+    if not features.GRADIENT_OVERRIDES.is_usable():
         return
+    from tensorflow.python.framework import ops
 
-    class Overlay:
-        def lookup(self, name: str) -> Callable:
-            original: Callable = registry.lookup(name)
+    class Overlay(wrapt.ObjectProxy):
+        def lookup(self, name: str) -> Any:
+            original = self.__wrapped__.lookup(name)
             if name in gradients:
                 return functools.partial(gradients[name], original)
             return original
 
-        def __getattr__(self, name: str) -> object:
-            return getattr(registry, name)
-
-    ops._gradient_registry = Overlay()
-    try:
-        yield
-    finally:
-        ops._gradient_registry = registry
+    patches.wrap(ops, "_gradient_registry", Overlay)

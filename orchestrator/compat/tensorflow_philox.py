@@ -1,33 +1,28 @@
 """Derive the keys of stateless random operations on the device."""
 
-import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import random_ops_util
+
+from orchestrator.compat import features
+from orchestrator.compat.patches import Patches
 
 
-@contextlib.contextmanager
-def keys_derived_on_device() -> Iterator[None]:
-    """Apply to the stateless random operations that are traced inside. They draw the same numbers.
+def derive_keys_on_device(patches: Patches) -> None:
+    """Spare stateless random operations their copies to the host. They draw the same numbers.
 
     By default a host kernel turns a seed into Philox's key and counter. Keras keeps its seeds on the GPU, so
     each dropout makes three copies. When it is asked for Philox by name, TensorFlow does the same arithmetic
-    with ordinary operations. A TensorFlow without this private name keeps its default.
+    with ordinary operations.
     """
-    derive = getattr(random_ops_util, "_get_key_counter", None)
-    if derive is None:
-        yield
-        return
+    if features.KEYS_ON_DEVICE.is_usable():
+        from tensorflow.python.ops import random_ops_util
 
-    def derive_for_philox(seed: tf.Tensor, alg: Any) -> Any:
-        if alg == tf.random.Algorithm.AUTO_SELECT.value:
-            alg = tf.random.Algorithm.PHILOX.value
-        return derive(seed, alg)
+        patches.intercept(random_ops_util, "_get_key_counter", _derive_for_philox)
 
-    random_ops_util._get_key_counter = derive_for_philox
-    try:
-        yield
-    finally:
-        random_ops_util._get_key_counter = derive
+
+def _derive_for_philox(original: Callable, seed: tf.Tensor, alg: Any) -> Any:
+    if alg == tf.random.Algorithm.AUTO_SELECT.value:
+        alg = tf.random.Algorithm.PHILOX.value
+    return original(seed, alg)

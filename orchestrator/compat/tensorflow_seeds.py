@@ -3,20 +3,23 @@
 Callers ask `features.RANDOM_OPERATIONS` before they import this.
 """
 
-import functools
 from collections.abc import Callable
 
+import tensorflow as tf
+from tensorflow.python.eager import context
 from tensorflow.python.framework import random_seed
 
-SeedPair = tuple[int, int]
-_plain_seeds = random_seed.get_seed
+from orchestrator.compat.patches import Patches
 
 
-def seeds_without_a_global_seed(operation_seed: int) -> SeedPair:
+def seeds_without_a_global_seed(operation_seed: int) -> tuple[int, int]:
     """Return the seeds of a seeded operation in a program that never calls `tf.random.set_seed`."""
     return random_seed.DEFAULT_GRAPH_SEED, random_seed._truncate_seed(operation_seed)
 
 
-def replace_operation_seeds(seeds_for: Callable[[Callable, int | None], SeedPair]) -> None:
-    """Seed operations by `seeds_for(original, operation_seed)`, for the rest of this process."""
-    random_seed.get_seed = functools.partial(seeds_for, _plain_seeds)
+def seed_operations(patches: Patches, global_seed: int, seeds_for: Callable) -> None:
+    """Set the global seed, and seed each operation by `seeds_for(original, operation_seed)`."""
+    # Undoing it by `set_seed` would clear the kernels' caches, under a step that may still be running.
+    patches.replace(context.context(), "_seed", global_seed)
+    tf.random.set_seed(global_seed)
+    patches.intercept(random_seed, "get_seed", seeds_for)

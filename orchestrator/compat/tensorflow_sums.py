@@ -11,40 +11,34 @@ from typing import Any
 import tensorflow as tf
 
 from orchestrator.compat import features
+from orchestrator.compat.patches import Patches
 from orchestrator.compat.tensorflow_devices import grappler_options
 
 _MERGES_SUMS = "arithmetic_optimization"
-_users_options: dict[str, bool] = {}
+_patches: Patches | None = None  # while the sums are ordered
 
 
 def order_sums(is_ordered: bool) -> None:
-    """Applies to `tf.add_n` and to gradients, in the whole process."""
-    if not features.ORDERED_SUMS.is_usable():
+    """Turn the fixed order on or off for `tf.add_n` and for gradients, in the whole process."""
+    global _patches
+    if _patches and not is_ordered:
+        _patches.close()
+        _patches = None
+    if not (features.ORDERED_SUMS.is_usable() and is_ordered):
         return
     from tensorflow.python.ops import gen_math_ops
 
-    stock_add_n = _stock_add_n()
-    was_ordered = gen_math_ops.add_n is _add_in_pairs
+    set_options = tf.config.optimizer.set_experimental_options
     merges = grappler_options().get(_MERGES_SUMS, True)
-    gen_math_ops.add_n = _add_in_pairs if is_ordered else stock_add_n
-    if is_ordered and not was_ordered:
-        _users_options[_MERGES_SUMS] = merges
-    if is_ordered and merges:  # Grappler would make one AddN of the pairs again
-        tf.config.optimizer.set_experimental_options({_MERGES_SUMS: False})
-    elif was_ordered and not is_ordered:
-        tf.config.optimizer.set_experimental_options(_users_options)
+    if not _patches:
+        _patches = Patches()
+        _patches.intercept(gen_math_ops, "add_n", _add_in_pairs)
+        _patches.callback(set_options, {_MERGES_SUMS: merges})
+    if merges:  # Grappler would make one AddN of the pairs again
+        set_options({_MERGES_SUMS: False})
 
 
-@functools.cache
-def _stock_add_n() -> Callable:
-    """Return TensorFlow's own function. The first call comes before it is replaced."""
-    from tensorflow.python.ops import gen_math_ops
-
-    return gen_math_ops.add_n
-
-
-def _add_in_pairs(inputs: Sequence[Any], name: str | None = None) -> Any:
-    add_n = _stock_add_n()
+def _add_in_pairs(add_n: Callable, inputs: Sequence[Any], name: str | None = None) -> Any:
     if len(inputs) <= 2 or tf.executing_eagerly():
         return add_n(inputs, name)
     return functools.reduce(lambda total, term: add_n([total, term], name), inputs)

@@ -1,8 +1,6 @@
 """TensorFlow's private names for tracing under XLA."""
 
-import contextlib
-
-import tensorflow as tf
+from orchestrator.compat import features
 
 
 def retrace_nested_functions() -> None:
@@ -10,7 +8,10 @@ def retrace_nested_functions() -> None:
 
     TensorFlow would reuse a trace that it made outside XLA, together with its gradient.
     """
-    # There is no such context where the function is not compiled after all.
-    with contextlib.suppress(AttributeError):
-        context = tf.__internal__.get_enclosing_xla_context()
+    if not features.NESTED_XLA_TRACES.is_usable():
+        return
+    from tensorflow.python.ops import control_flow_ops
+
+    # The context ends with this trace. There is none where the function is not compiled after all.
+    if context := control_flow_ops.get_enclosing_xla_context():
         context.RequiresUniqueFunctionRetracing = lambda: True

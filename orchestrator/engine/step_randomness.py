@@ -4,7 +4,6 @@ Each operation gets a counter, and each call of the step first sets its counters
 are then a function of the seed, and a checkpoint has nothing to hold.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,23 +12,22 @@ from typing import Any
 import tensorflow as tf
 
 from orchestrator.analysis.graph import stateful_random_ops
-from orchestrator.compat.tensorflow import global_seed, random_ops_replaced, untracked_variable
+from orchestrator.compat.tensorflow import global_seed, untracked_variable
 from orchestrator.engine.hashing import hashed
 from orchestrator.engine.random_ops import (
     COUNTER_NAME,
     MORE_STATELESS,
     STATELESS,
-    is_replaceable,
-    options_of,
-    seeds_of,
+    SeedPair,
+    drawing_from_counters,
 )
 from orchestrator.errors import UserError
 from orchestrator.tasks.model_graph import traced
 
 _NAME = f"step_{COUNTER_NAME}"
-_OPERATIONS = STATELESS | MORE_STATELESS
 # Philox's keys. They leave out the run's seed, since a user's `tf.function` may serve several runs.
-_UNSEEDED, _SEEDED = 1, 2
+_UNSEEDED = 1
+_SEEDED = 2
 _START_BITS = 62
 # Keeps the counters' starts apart from what the user's own stateless operations draw from the step's seed.
 _SALT = 0x5EED
@@ -66,43 +64,43 @@ def traced_from_seed(function: Callable, *specs: Any, takes_seed: bool = True) -
         return concrete
 
     def from_seed(*arguments: Any) -> Any:
-        _set_counters(counters, arguments[1] if takes_seed else tf.zeros([2], tf.int32))
+        if takes_seed:
+            _set_counters(counters, arguments[1])
+        else:
+            _set_counters(counters, tf.zeros([2], tf.int32))
         return concrete(*arguments)
 
     return traced(from_seed, *specs)
 
 
 def is_set_from_seed(variable: tf.Variable) -> bool:
-    """Whether a variable is one of these counters, whose value between two steps means nothing."""
+    """Return whether a variable is one of these counters, whose value between two steps means nothing."""
     return _NAME in variable.name
 
 
 def _traced_with_counters(function: Callable, *specs: Any) -> Any:
     numbers = itertools.count()
 
-    def seeds_for(original: Callable, op_seed: int | None) -> tuple[int, int]:
-        if tf.executing_eagerly():
-            return original(op_seed)
-        if op_seed is None:
-            return _UNSEEDED, 0
-        return _SEEDED, hashed(int(op_seed))
-
-    def operation(name: str, original: Callable, /, *arguments: Any, **named: Any) -> tf.Tensor:
-        if not is_replaceable():
-            return original(*arguments, **named)
+    def new_counter(seeds: SeedPair) -> tf.Variable:
         # Only the initializer of a variable that is made during the trace draws from this first value.
         variable = untracked_variable(hashed(global_seed(), next(numbers), bits=_START_BITS), _NAME)
-        seeds = seeds_of(named)
         _counters[id(variable.handle)] = _Counter(variable, is_seeded=seeds[0] == _SEEDED)
-        return _OPERATIONS[name](variable, seeds, *arguments, **options_of(named))
+        return variable
 
-    with random_ops_replaced(seeds_for, {name: functools.partial(operation, name) for name in _OPERATIONS}):
+    with drawing_from_counters(STATELESS | MORE_STATELESS, _seeds_for, new_counter):
         return traced(function, *specs)
+
+
+def _seeds_for(_original: Callable, operation_seed: int | None) -> SeedPair:
+    if operation_seed is None:
+        return _UNSEEDED, 0
+    return _SEEDED, hashed(int(operation_seed))
 
 
 def _set_counters(counters: list[_Counter], seed: tf.Tensor) -> None:
     own_seed = tf.random.experimental.stateless_fold_in(seed, _SALT)
     starts = tf.random.stateless_uniform([1 + len(counters)], own_seed, 0, 1 << _START_BITS, tf.int64)
     for place, counter in enumerate(counters, start=1):
-        # As in TensorFlow, two operations with the same seed draw the same numbers.
-        counter.variable.assign(starts[0] if counter.is_seeded else starts[place])
+        if counter.is_seeded:
+            place = 0  # as in TensorFlow, two operations with the same seed draw the same numbers
+        counter.variable.assign(starts[place])

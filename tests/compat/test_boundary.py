@@ -1,4 +1,4 @@
-"""Other libraries' private names stay in `orchestrator/compat/`, where features declare them."""
+"""Other libraries' private names, which features declare, and all patches stay in `orchestrator/compat/`."""
 
 import ast
 import re
@@ -20,6 +20,12 @@ KERAS_OR_TENSORFLOW = re.compile(r"keras\.src|tensorflow\.(python|core)")
 # The first lists the names. The second only compares them with the modules that are imported.
 NEED_NO_DECLARATION = {"features.py", "keras_import.py"}
 OF_KERAS_HUB = re.compile("_self_attention|_feedforward|_dropout_layer")  # held to one minor release
+# Python means programs to set these.
+SETTINGS = {"sys.argv", "sys.stdin", "sys.stdout", "sys.stderr", "sys.excepthook", "tempfile.tempdir"}
+PATCHING_CALL = re.compile(
+    r".*\.(intercept|intercept_on_import)|.*([pP]atches(\(\))?|permanent)\.(replace|wrap)"
+    r"|(wrapt\.)?(wrap_function_wrapper|wrap_object|patch_function_wrapper|apply_patch)"
+)
 
 
 def private_names(source):
@@ -119,3 +125,70 @@ def test_no_private_name_of_another_library_is_used_outside_compat():
 )
 def test_each_way_to_reach_a_private_name_is_found(source):
     assert list(private_names(source))
+
+
+def imports(nodes):
+    """Yield each name that an import binds, with the dotted name that it imports."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from ((alias.asname or alias.name.partition(".")[0], alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ((alias.asname or alias.name, f"{node.module}.{alias.name}") for alias in node.names)
+
+
+def imports_mock(source):
+    nodes = ast.walk(ast.parse(source))
+    return any(origin.partition(".")[0] in ("unittest", "mock") for _, origin in imports(nodes))
+
+
+def patches_in(source):
+    """Yield the attributes of other libraries that `source` sets, and its calls that make patches."""
+    nodes = list(ast.walk(ast.parse(source)))
+    # These two are also passed in, by code that must not import them.
+    libraries = {"tf", "keras"}
+    libraries |= {name for name, origin in imports(nodes) if not origin.startswith("orchestrator")}
+    for node in nodes:
+        target = ""
+        match node:
+            case ast.Attribute(ctx=ast.Store() | ast.Del()):
+                target = ast.unparse(node)
+            case ast.Call(func=ast.Name(id="setattr" | "delattr"), args=[owner, *_]):
+                target = ast.unparse(owner)
+            case ast.Call() if PATCHING_CALL.fullmatch(ast.unparse(node.func)):
+                yield ast.unparse(node.func)
+        # `terminal.py` sets the standard streams by their names.
+        if target.partition(".")[0] in libraries and target not in {*SETTINGS, "sys"}:
+            yield target
+
+
+def test_the_source_does_not_use_mock():
+    files = [file for file in PACKAGE.rglob("*.py") if imports_mock(file.read_bytes())]
+    assert [str(file.relative_to(PACKAGE)) for file in files] == []
+
+
+@pytest.mark.parametrize("source", ["from unittest import mock", "import unittest.mock as m", "import mock"])
+def test_each_way_to_import_mock_is_found(source):
+    assert imports_mock(source)
+
+
+def test_no_other_library_is_patched_outside_compat():
+    files = (file for file in PACKAGE.rglob("*.py") if file.parent != PACKAGE / "compat")
+    found = [
+        f"{file.relative_to(PACKAGE)}: {name}" for file in files for name in patches_in(file.read_bytes())
+    ]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "keras.Model.fit = fit",
+        "import os\nos.stat, other = stat, 0",
+        "from threading import Thread\nsetattr(Thread, 'start', start)",
+        "wrapt.wrap_function_wrapper(os, 'chdir', chdir)",
+        "patches.replace(kind, 'call', call)",
+        "stack.intercept(kind, 'call', call)",
+    ],
+)
+def test_each_way_to_patch_is_found(source):
+    assert list(patches_in(source))

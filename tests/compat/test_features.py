@@ -12,6 +12,7 @@ import orchestrator
 from orchestrator.compat import features, keras_fit, keras_graph, tensorflow_cluster
 from orchestrator.compat import keras as keras_compat
 from orchestrator.compat import tensorflow as tf_compat
+from orchestrator.compat.patches import Patches
 from orchestrator.compat.private_names import is_present
 from orchestrator.compat.tensorflow_sums import order_sums
 from orchestrator.compat.tf_data import last_batch_size
@@ -100,7 +101,8 @@ class Uses:
 
     def use_patches(self):
         order_sums(False)
-        with fast_layers(), tf_compat.gradient_operations_replaced(print, print):
+        with fast_layers(), Patches() as patches:
+            tf_compat.replace_gradient_operations(patches, print, print)
             keras_graph.attached_logits(tf.zeros(1))
         with tf_compat.random_ops_replaced(lambda original, seed: original(seed), {}):
             tf_compat.global_seed()
@@ -108,7 +110,7 @@ class Uses:
 
     def use_generators(self):
         restore_generators(self.generators)
-        return generator_states()["python"]
+        return generator_states()["python"][1].tolist()
 
     def use_loop(self):
         loop = compiled_loop(self.step, 3, False)

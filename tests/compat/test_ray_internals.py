@@ -1,7 +1,6 @@
 """The private parts of Ray that we use, without starting it. A failure here means that Ray changed them."""
 
 import inspect
-from unittest import mock
 
 import ray
 
@@ -14,7 +13,7 @@ def test_ray_starts_its_head_through_the_services_that_we_leave_out():
     with compat.bare_node(ray, agent_port=1):
         for service in ("start_api_server", "start_monitor", "start_log_monitor"):
             assert f"self.{service}(" in starting
-            assert isinstance(getattr(node, service), mock.Mock)
+            assert getattr(node, service)(None) is None  # Ray's own would need a node
 
 
 def test_only_the_raylet_gets_the_flags_that_replace_its_agents(monkeypatch):

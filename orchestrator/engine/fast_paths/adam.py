@@ -12,16 +12,17 @@ from orchestrator.runtime.devices.runtime import state
 
 
 def fuse_adam(optimizer: keras.Optimizer, asks_for_xla: bool = False) -> None:
-    """Give Adam and AdamW TensorFlow's single kernel for the same formula. Keras's dozen operations for each
-    variable each pass over its memory, and on a CPU they can cost more than the gradients.
+    """Give Adam and AdamW TensorFlow's single kernel for the same formula.
 
+    Keras's dozen operations each pass over a variable's memory, which on a CPU can cost more than gradients.
     Where XLA is asked for, a large embedding is updated whole, since XLA cannot compile the other way.
     """
     if type(optimizer).update_step is not keras.optimizers.Adam.update_step or optimizer.amsgrad:
         return
-    keras_update, may_skip_rows = optimizer.update_step, state.skips_rows and not asks_for_xla
+    keras_update = optimizer.update_step
+    may_skip_rows = state.skips_rows and not asks_for_xla
 
-    def update_all(gradient: Any, variable: Any, moments: Any, learning_rate: Any) -> None:
+    def update_all(variable: Any, moments: Any, learning_rate: Any, gradient: Any) -> None:
         if isinstance(gradient, tf.IndexedSlices):
             keras_update(gradient, variable, learning_rate)
             return
@@ -44,15 +45,13 @@ def fuse_adam(optimizer: keras.Optimizer, asks_for_xla: bool = False) -> None:
         if not moments or tf.as_dtype(variable.dtype) != tf.float32:
             keras_update(gradient, variable, learning_rate)
             return
-        variable = variable.value if isinstance(variable, keras.Variable) else variable
-        update = functools.partial(
-            update_all, variable=variable, moments=moments, learning_rate=learning_rate
-        )
-        if (
-            may_skip_rows
-            and embedding_rows.suits(optimizer, variable)
-            and (by_row := embedding_rows.RowGradients.of(gradient))
-        ):
+        if isinstance(variable, keras.Variable):
+            variable = variable.value
+        update = functools.partial(update_all, variable, moments, learning_rate)
+        by_row = None
+        if may_skip_rows and embedding_rows.suits(optimizer, variable):
+            by_row = embedding_rows.RowGradients.of(gradient)
+        if by_row:
             embedding_rows.update_used_rows(optimizer, by_row, (variable, *moments), learning_rate, update)
         else:
             update(gradient)

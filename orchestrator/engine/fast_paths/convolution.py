@@ -1,41 +1,41 @@
 """A convolution's gradients by other operations, where oneDNN's kernel for them is slow."""
 
-import contextlib
 import itertools
 from typing import Any
 
 import tensorflow as tf
 
-from orchestrator.compat.tensorflow import gradient_operations_replaced, uses_onednn
+from orchestrator.compat.patches import Patches
+from orchestrator.compat.tensorflow import replace_gradient_operations, uses_onednn
 from orchestrator.runtime.devices.ordered_sums import has_ordered_sums
 from orchestrator.runtime.devices.runtime import has_only_avx2
 
 _SIZE = 3  # of the kernel
 _MARGINS = {b"SAME": 1, b"VALID": 0}
 # Measured: with fewer channels, or more, or with AVX-512, the products are no quicker.
-_CHANNELS, _LEAST_FILTERS = (32, 48, 64), 32
+_CHANNELS = (32, 48, 64)
+_LEAST_FILTERS = 32
 _MOST_WORK = 1.2  # the products also run over the padding
 
 
-def quick_gradients() -> contextlib.AbstractContextManager[Any]:
-    """For what is traced inside. They add in another order, so a run without ordered sums goes without."""
+def use_quick_gradients(patches: Patches) -> None:
+    """Use these gradients in a run with ordered sums. They add in another order than TensorFlow's."""
     if has_ordered_sums() and uses_onednn():
-        return gradient_operations_replaced(bias_gradient, kernel_gradient)
-    return contextlib.nullcontext()
+        replace_gradient_operations(patches, bias_gradient, kernel_gradient)
 
 
 def bias_gradient(out_backprop: tf.Tensor, data_format: bytes | None = None, **options: Any) -> tf.Tensor:
-    """Of a flat tensor, which TensorFlow does not fuse into the kernel's gradient."""
+    """Take the gradient from a flat tensor, which TensorFlow does not fuse into the kernel's gradient."""
     shape = out_backprop.shape
     if _is_traced_float32(out_backprop) and data_format == b"NHWC" and shape.rank == 4 and shape[-1]:
-        out_backprop = tf.reshape(out_backprop, [-1, shape[-1]])
+        out_backprop = _flat(out_backprop)
     return tf.raw_ops.BiasAddGrad(out_backprop=out_backprop, data_format=data_format, **options)
 
 
 def kernel_gradient(
     input: tf.Tensor, filter_sizes: Any, out_backprop: tf.Tensor, **options: Any
 ) -> tf.Tensor:
-    """One matrix product for each place in the kernel.
+    """Compute the kernel's gradient by one matrix product for each place in the kernel.
 
     With the pixels of all images in one column, a pixel's neighbour is a fixed number of rows away. Each
     product then reads a slice, and no patches are copied.
@@ -47,7 +47,8 @@ def kernel_gradient(
         return stock
     # One line of zeros serves as the border of the image before it too.
     margin = _MARGINS[stock.op.get_attr("padding")]
-    width, spare = input.shape[2] + margin, _SIZE - 1 - margin
+    width = input.shape[2] + margin
+    spare = _SIZE - 1 - margin
     pixels = _flat(tf.pad(input, [[0, 0], [margin, 0], [margin, 0], [0, 0]]))
     pixels = tf.pad(pixels, [[0, (_SIZE - 1) * (width + 1)], [0, 0]])
     gradients = _flat(tf.pad(out_backprop, [[0, 0], [0, spare], [0, spare], [0, 0]]))
@@ -69,7 +70,8 @@ def _suits_products(stock: tf.Tensor) -> bool:
         and {*setting("strides"), *setting("dilations")} == {1}
     ):
         return False
-    (height, width, channels), margin = images, _MARGINS[setting("padding")]
+    height, width, channels = images
+    margin = _MARGINS[setting("padding")]
     return (
         stock.shape[:3] == (_SIZE, _SIZE, channels)  # fewer channels there would mean groups
         and channels in _CHANNELS

@@ -4,7 +4,7 @@ The moments of the other rows are zero, so Adam leaves them as they are. Which r
 the second moment at each step: a list of our own could go stale when the user loads or sets variables.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,7 +22,7 @@ _SAMPLED_ROWS = 1024
 
 @dataclass(frozen=True)
 class RowGradients:
-    """One for each use of a row."""
+    """A table's gradient, as one row of values for each lookup."""
 
     rows: tf.Tensor
     values: tf.Tensor
@@ -31,7 +31,7 @@ class RowGradients:
 
     @classmethod
     def of(cls, gradient: Any) -> Self | None:
-        """None unless the gradient comes straight from lookups, with no clipping or penalty in between."""
+        """Return None unless the gradient comes straight from lookups, with no clipping or penalty."""
         if tf.executing_eagerly():
             return None
         if isinstance(gradient, tf.IndexedSlices):
@@ -40,11 +40,12 @@ class RowGradients:
             gradient = gradient.op.inputs[gradient.value_index]
         if gradient.op.type == "UnsortedSegmentSum":
             values, rows, _ = gradient.op.inputs
-            return cls(rows, values, is_summed=True) if rows.shape.rank == 1 else None
+            if rows.shape.rank == 1:
+                return cls(rows, values, is_summed=True)
         return None
 
     def by_row(self, more_rows: Any = ()) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        """The distinct rows, `more_rows` too, each with its gradient and what Adam takes as the square."""
+        """Return the distinct rows, `more_rows` too, with their gradients and what Adam takes as squares."""
         wanted = [tf.cast(self.rows, tf.int64), tf.convert_to_tensor(more_rows, tf.int64)]
         rows, places = tf.unique(tf.concat(wanted, axis=0))
 
@@ -52,11 +53,13 @@ class RowGradients:
             return tf.math.unsorted_segment_sum(values, places[: tf.size(self.rows)], tf.size(rows))
 
         gradient = summed(self.values)
-        return rows, gradient, tf.square(gradient) if self.is_summed else summed(tf.square(self.values))
+        if self.is_summed:
+            return rows, gradient, tf.square(gradient)
+        return rows, gradient, summed(tf.square(self.values))
 
 
 def skips_rows(step: Any) -> bool:
-    """Whether a traced step has this fast path, which XLA cannot compile."""
+    """Return whether a traced step has this fast path, which XLA cannot compile."""
     return any(node.op == "DisableCopyOnRead" for node in all_nodes(step.graph.as_graph_def()))
 
 
@@ -74,11 +77,11 @@ def suits(optimizer: keras.Optimizer, table: tf.Variable) -> bool:
 def update_used_rows(
     optimizer: keras.Optimizer,
     gradients: RowGradients,
-    variables: tuple[tf.Variable, tf.Variable, tf.Variable],
+    variables: Sequence[tf.Variable],
     learning_rate: Any,
     update_all: Callable[[tf.Tensor], None],
 ) -> None:
-    """`variables` are the table and its two moments. Once many rows are in use, `update_all` takes over."""
+    """Update `variables`, the table and its moments. Once many rows are in use, `update_all` takes over."""
     table, _, second = variables
 
     def update_whole_table() -> None:
@@ -105,12 +108,14 @@ def _is_used(second_moments: tf.Tensor) -> tf.Tensor:
 def _update(
     optimizer: keras.Optimizer,
     gradients: RowGradients,
-    variables: tuple[tf.Variable, tf.Variable, tf.Variable],
+    variables: Sequence[tf.Variable],
     rate: tf.Tensor,
 ) -> None:
-    rows, gradient, squares = gradients.by_row(tf.where(_is_used(tf.convert_to_tensor(variables[2])))[:, 0])
+    is_used = _is_used(tf.convert_to_tensor(variables[2]))
+    rows, gradient, squares = gradients.by_row(tf.where(is_used)[:, 0])
     weights, first, second = (_rows_of(variable, rows) for variable in variables)
-    beta_1, beta_2 = float(optimizer.beta_1), float(optimizer.beta_2)
+    beta_1 = float(optimizer.beta_1)
+    beta_2 = float(optimizer.beta_2)
     step = tf.cast(optimizer.iterations + 1, tf.float32)
     rate *= tf.sqrt(1 - tf.pow(beta_2, step)) / (1 - tf.pow(beta_1, step))
     first += (gradient - first) * (1 - beta_1)

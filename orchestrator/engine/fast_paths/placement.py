@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from orchestrator.compat.tensorflow_gradients import gradients_replaced
-from orchestrator.compat.tensorflow_philox import keys_derived_on_device
+from orchestrator.compat.patches import Patches
+from orchestrator.compat.tensorflow_gradients import intercept_gradients
+from orchestrator.compat.tensorflow_philox import derive_keys_on_device
 from orchestrator.engine.fast_paths.reductions import mean_gradient, sum_gradient
 
 _HOST = "/device:CPU:0"
@@ -22,11 +23,9 @@ _SHAPE_OPERATIONS = ("Shape", "ShapeN", "Size", "Rank")
 @contextlib.contextmanager
 def without_round_trips() -> Iterator[None]:
     """Apply to the operations that are created inside. Enter it within the function that is being traced."""
-    with (
-        tf.compat.v1.get_default_graph().device(_IntegerPlacer()),
-        keys_derived_on_device(),
-        gradients_replaced({"Sum": sum_gradient, "Mean": mean_gradient}),
-    ):
+    with tf.compat.v1.get_default_graph().device(_IntegerPlacer()), Patches() as patches:
+        derive_keys_on_device(patches)
+        intercept_gradients(patches, {"Sum": sum_gradient, "Mean": mean_gradient})
         yield
 
 

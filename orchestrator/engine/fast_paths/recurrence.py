@@ -12,12 +12,10 @@ import tensorflow as tf
 
 from orchestrator.engine.fast_paths.scan import States, scan
 
-# The new states, from the cell, the input's product, the output's product and the old states.
-Gates = Callable[[Any, tf.Tensor, tf.Tensor, States], States]
-
 
 def _gru(cell: Any, projected: tf.Tensor, recurrent: tf.Tensor, states: States) -> States:
-    from_input, from_state = tf.split(projected, 3, axis=1), tf.split(recurrent, 3, axis=1)
+    from_input = tf.split(projected, 3, axis=1)
+    from_state = tf.split(recurrent, 3, axis=1)
     update_gate = cell.recurrent_activation(from_input[0] + from_state[0])
     reset_gate = cell.recurrent_activation(from_input[1] + from_state[1])
     candidate = cell.activation(from_input[2] + reset_gate * from_state[2])
@@ -31,7 +29,8 @@ def _lstm(cell: Any, projected: tf.Tensor, recurrent: tf.Tensor, states: States)
     return [gate(output_gate) * cell.activation(carry), carry]
 
 
-_GATES: dict[type, Gates] = {keras.layers.GRUCell: _gru, keras.layers.LSTMCell: _lstm}
+# Each gives the new states, from the cell, the input's product, the output's product and the old states.
+_GATES = {keras.layers.GRUCell: _gru, keras.layers.LSTMCell: _lstm}
 
 
 def is_supported(layer: Any) -> bool:
@@ -49,22 +48,33 @@ def is_supported(layer: Any) -> bool:
     )
 
 
-def inner_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool) -> Any:
-    """Stands in for `keras.layers.RNN.inner_loop`."""
-    cell, sequences = layer.cell, tf.cast(sequences, tf.float32)
+def inner_loop(
+    keras_loop: Callable, layer: Any, sequences: Any, initial_state: Any, mask: Any, training: bool = False
+) -> Any:
+    """Stand in for `keras.layers.RNN.inner_loop`."""
+    if not is_supported(layer):
+        return keras_loop(layer, sequences, initial_state, mask, training)
+    cell = layer.cell
+    sequences = tf.cast(sequences, tf.float32)
     if training and 0 < cell.dropout < 1:
         sequences = sequences * cell.get_dropout_mask(sequences[:, 0])[:, None]
 
     def by_position(values: tf.Tensor) -> tf.Tensor:
         swapped = tf.transpose(values, [1, 0, 2])
-        return tf.reverse(swapped, [0]) if layer.go_backwards else swapped
+        if layer.go_backwards:
+            return tf.reverse(swapped, [0])
+        return swapped
 
     present = None
     if mask is not None:
         present = by_position(tf.reshape(tf.cast(mask, tf.bool), [*tf.unstack(tf.shape(sequences)[:2]), 1]))
-    kernel, recurrent_kernel = tf.convert_to_tensor(cell.kernel), tf.convert_to_tensor(cell.recurrent_kernel)
-    bias = tf.convert_to_tensor(cell.bias)
-    input_bias, recurrent_bias = tf.unstack(bias) if bias.shape.rank == 2 else (bias, tf.zeros_like(bias))
+    kernel = tf.convert_to_tensor(cell.kernel)
+    recurrent_kernel = tf.convert_to_tensor(cell.recurrent_kernel)
+    input_bias = tf.convert_to_tensor(cell.bias)
+    if input_bias.shape.rank == 2:
+        input_bias, recurrent_bias = tf.unstack(input_bias)
+    else:
+        recurrent_bias = tf.zeros_like(input_bias)
     projected = tf.nn.bias_add(tf.tensordot(by_position(sequences), kernel, 1), input_bias)
 
     def advance(position: tf.Tensor, projected: tf.Tensor, recurrent: tf.Tensor, states: States) -> States:
@@ -76,8 +86,10 @@ def inner_loop(layer: Any, sequences: Any, initial_state: Any, mask: Any, traini
     first = tf.nest.flatten(initial_state)
     outputs, states = scan(advance, projected, recurrent_kernel, recurrent_bias, first)
     if present is not None:
-        # Otherwise a masked position repeats the output before it, which at the start is zero.
-        shown = present if layer.zero_output_for_mask else tf.cumsum(tf.cast(present, tf.int32)) > 0
+        shown = present
+        if not layer.zero_output_for_mask:
+            # A masked position repeats the output before it, which at the start is zero.
+            shown = tf.cumsum(tf.cast(present, tf.int32)) > 0
         outputs = tf.where(shown, outputs, 0.0)
     outputs = tf.ensure_shape(tf.transpose(outputs, [1, 0, 2]), [*sequences.shape[:2], cell.units])
     return outputs[:, -1], outputs, states

@@ -12,7 +12,7 @@ Advance = Callable[[tf.Tensor, tf.Tensor, tf.Tensor, States], States]
 def scan(
     advance: Advance, inputs: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, first: States
 ) -> tuple[tf.Tensor, States]:
-    """The outputs by position, and the last states. `advance` must use nothing else that is trained."""
+    """Return the outputs by position, and the last states. `advance` must use no other weights."""
     differentiable = tf.custom_gradient(lambda *tensors: _with_gradient(advance, *tensors))
     outputs, *last = differentiable(inputs, kernel, bias, *first)
     return outputs, last
@@ -53,7 +53,7 @@ def _with_gradient(
 
 
 def _walk(step: Callable, positions: tf.Tensor, states: States, count: int) -> tuple[States, list[tf.Tensor]]:
-    """`step(position, states)` gives new states and `count` tensors, each of which is stacked by position."""
+    """Loop over `step(position, states)`, which gives new states and `count` tensors to stack by position."""
     length = tf.size(positions)
 
     def body(index: tf.Tensor, states: States, arrays: list[tf.TensorArray]) -> tuple:

@@ -11,14 +11,15 @@ from pathlib import Path
 from types import CodeType
 from typing import Any, NoReturn
 
-from orchestrator.compat.parsers import Parse, Reading, observing_parsers
+from orchestrator.compat.parsers import Parse, Reading, observe_parsers
+from orchestrator.compat.patches import Patches
 from orchestrator.compat.script_loading import calling_in_children
 from orchestrator.config.script import Script
 from orchestrator.errors import UserError
 from orchestrator.redaction import redact
 from orchestrator.workloads.script.child_arguments import observe_in_child, read_in_child
 from orchestrator.workloads.script.command_line import CommandLine, Request
-from orchestrator.workloads.script.constants import keeping_constants
+from orchestrator.workloads.script.constants import keep_constants
 from orchestrator.workloads.script.session import ScriptRun
 
 
@@ -70,7 +71,7 @@ class ScriptArguments:
         self._record({name: value for name, value in values.items() if name not in missing})
 
     def require_parsed(self) -> None:
-        """Raises `UserError` if the script has ended without parsing a value."""
+        """Raise `UserError` if the script has ended without parsing a value."""
         for request in self._missing():
             raise UserError(self._never_parsed(request))
 
@@ -122,21 +123,19 @@ def passing_settings(script: ScriptRun, source: Script, code: CodeType) -> Itera
     Raises:
         UserError: A value of `script.args` or `script.set` would not take effect.
     """
-    with contextlib.ExitStack() as stack:
-        # Only a child that is first to parse a value creates this file.
-        receipts = Path(
-            tempfile.gettempdir(), f"orchestrator-arguments-{script.run.recorder.id}-{os.getpid()}"
-        )
-        stack.callback(receipts.unlink, missing_ok=True)
-        arguments = ScriptArguments(script, source, receipts)
-        script.before_results = arguments.before_results
-        stack.callback(arguments.record)
-        stack.enter_context(observing_parsers(arguments.read))
+    # Only a child that is first to parse a value creates this file.
+    receipts = Path(tempfile.gettempdir(), f"orchestrator-arguments-{script.run.recorder.id}-{os.getpid()}")
+    arguments = ScriptArguments(script, source, receipts)
+    script.before_results = arguments.before_results
+    with Patches() as patches:
+        patches.callback(receipts.unlink, missing_ok=True)
+        patches.callback(arguments.record)
+        observe_parsers(patches, arguments.read)
         if requests := arguments.line.requests:
             in_child = functools.partial(observe_in_child, arguments.line.script, requests, receipts)
-            stack.enter_context(calling_in_children(in_child))
+            patches.enter_context(calling_in_children(in_child))
         if script.run.config.script.set:
-            stack.enter_context(keeping_constants(code, arguments.refuse))
+            keep_constants(patches, code, arguments.refuse)
         with contextlib.suppress(_Refused):
             yield arguments
         if arguments.refusal:  # also if it was raised in a thread, or caught by a bare `except`

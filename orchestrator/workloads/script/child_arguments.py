@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from orchestrator.compat.parsers import Parse, Reading, observe_parsers
+from orchestrator.compat.patches import permanent
 from orchestrator.workloads.script.command_line import CommandLine, Request
 
 
 def observe_in_child(script: str, requests: Sequence[Request], receipts: Path) -> None:
-    observe_parsers(functools.partial(read_in_child, CommandLine(script, requests, ()), receipts))
+    observe_parsers(permanent, functools.partial(read_in_child, CommandLine(script, requests, ()), receipts))
 
 
 def read_in_child(line: CommandLine, receipts: Path, parse: Parse) -> Reading:

@@ -38,13 +38,15 @@ class Request:
 class CommandLine:
     """Observes a script's parsers.
 
+    Args:
+        own_names: Tells the script's flags from those of libraries, in a parser that they share.
+
     Attributes:
         received: What the script got for each request that it has parsed.
         parsed: All that it has parsed from its command line, with the defaults.
     """
 
     def __init__(self, script: str, requests: Sequence[Request], own_names: Sequence[str]) -> None:
-        """`own_names` tells the script's flags from those of libraries, in a parser that they share."""
         self.script = script
         self.requests = requests
         self.received: dict[str, Any] = {}
@@ -53,9 +55,11 @@ class CommandLine:
         self._left_over: list[str] | None = None
 
     def read(self, parse: Parse) -> Reading:
-        """Raises `UserError`, now or from the reading's `finish`, if a request cannot take effect."""
+        """Return the words to parse. This or their `finish` raises `UserError` if a request has no effect."""
         given = parse.words
-        parser = parse.describe() if self.requests else FlagParser([])
+        parser = FlagParser([])
+        if self.requests:
+            parser = parse.describe()
         is_whole = given == sys.argv[1:]
         is_from_argv = all(word in sys.argv for word in given)
         typed, carried = self._take_out_requests(given, is_from_argv)

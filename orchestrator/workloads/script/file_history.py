@@ -30,13 +30,15 @@ class Content:
 
     @classmethod
     def of(cls, file: Path, is_output: bool = False) -> Self:
-        """An output is read only if it is small, since a large one may be written at every epoch."""
+        """Describe a file. A large output is not read, since it may be written at every epoch."""
         status = file.stat()
-        checksum = None if is_output and status.st_size > _PIECE_BYTES else _checksum(file)
+        checksum = None
+        if not is_output or status.st_size <= _PIECE_BYTES:
+            checksum = _checksum(file)
         return cls(status.st_size, status.st_mtime_ns, checksum)
 
     def is_in(self, file: Path) -> bool:
-        """Whether the file still holds this. A copy of it with another time does."""
+        """Return whether the file still holds this. A copy of it with another time does."""
         status = file.stat()
         if status.st_size != self.size:
             return False
@@ -63,7 +65,7 @@ class FileFacts:
         self.content = content
 
     def has_changed(self, file: Path) -> bool:
-        """Whether someone else has changed the file. One that is gone may yet be made again."""
+        """Return whether someone else has changed the file. One that is gone may yet be made again."""
         if self.is_log or self.content is None or not file.is_file():
             return False
         return not self.content.is_in(file)
@@ -71,10 +73,13 @@ class FileFacts:
 
 def read_history(journal: Path) -> dict[str, FileFacts]:
     history: dict[str, FileFacts] = {}
-    entries = read_entries(journal, 0)[0] if journal.exists() else []
-    for entry in entries:
+    if not journal.exists():
+        return history
+    for entry in read_entries(journal, 0)[0]:
         if "path" in entry:
-            content = entry["content"] and Content(*entry["content"])
+            content = None
+            if entry["content"]:
+                content = Content(*entry["content"])
             history.setdefault(entry["path"], FileFacts()).add(entry["event"], content)
     return history
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 import sys
 import threading
@@ -14,6 +13,7 @@ from typing import Any
 import psutil
 
 from orchestrator.compat.native_files import NATIVE_OPEN, report_native_opens
+from orchestrator.compat.patches import Patches
 from orchestrator.data.read.sources.watch import is_a_librarys_own_business, may_be_data
 from orchestrator.mounts import machine_folder
 from orchestrator.store.tracking.journal import Journal
@@ -27,9 +27,10 @@ from orchestrator.workloads.script.file_history import (
     read_history,
 )
 
-_EVENTS = frozenset({"open", NATIVE_OPEN, "os.rename", "os.remove", "sqlite3.connect"})
+_EVENTS = ("open", NATIVE_OPEN, "os.rename", "os.remove", "sqlite3.connect")
 _OUR_THREADS = ("orchestrator-mirror", "orchestrator-saver")
-_watches: list["FileWatch"] = []
+# Where libraries keep their fonts, caches and settings, besides the hidden folders at home.
+_FOLDERS_OF_LIBRARIES = ("/usr/lib/", "/usr/share/", os.path.join(sys.prefix, "share", ""))
 
 
 class FileWatch:
@@ -56,7 +57,7 @@ class FileWatch:
         self._has_history = self._journal_path.exists()
         self._history = read_history(self._journal_path)
         self._inputs = [path for path, facts in self._history.items() if not facts.is_written]
-        self._journal: Journal | None = None
+        self._journal: Journal | None = None  # while the script is watched
         self._process = os.getpid()
         self._started_ns = time.time_ns()
         self._lock = threading.RLock()
@@ -68,20 +69,22 @@ class FileWatch:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        _listen()
-        with contextlib.closing(Journal(self._journal_path)) as self._journal:
-            _watches.append(self)
+        with contextlib.closing(Journal(self._journal_path)) as self._journal, Patches() as patches:
+            report_native_opens(patches)
+            patches.listen(_EVENTS, self._on_event)
             try:
                 yield
             finally:
                 self.note_finished_writes()
                 with self._lock:
-                    _watches.remove(self)
+                    self._journal = None
 
     def difference_at_start(self) -> str | None:
         """Say which of the files that earlier starts have read are changed, if any."""
         changed = changed_inputs(self._history, self._folder)
-        return f"{listed(changed, 3)} changed" if changed else None
+        if changed:
+            return f"{listed(changed, 3)} changed"
+        return None
 
     def difference_before_fit(self) -> str | None:
         """Say how the files so far differ from those that led to a stored call of `fit`, if they do."""
@@ -89,7 +92,9 @@ class FileWatch:
         self._inputs = []
         if gone:
             return f"{listed(gone, 3)} disappeared"
-        return f"the script reads another {listed(self._surprises, 3)}" if self._surprises else None
+        if self._surprises:
+            return f"the script reads another {listed(self._surprises, 3)}"
+        return None
 
     def written(self) -> list[Path]:
         """Return the files that any start of the run has written, from its first call of `fit` on."""
@@ -111,16 +116,17 @@ class FileWatch:
                     self._record(path, "closed", Content.of(file, is_output=True))
                     self._being_written.remove(path)
 
-    def on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if os.getpid() != self._process or threading.current_thread().name.startswith(_OUR_THREADS):
+    def _on_event(self, event: str, arguments: tuple) -> None:
+        if os.getpid() != self._process or is_a_librarys_own_business():
+            return
+        if threading.current_thread().name.startswith(_OUR_THREADS):
             return
         with self._lock:
-            if self._is_busy or self not in _watches:
-                return
-            with self._busy():
-                self._handle(event, arguments)
+            if self._journal and not self._is_busy:
+                with self._busy():
+                    self._handle(event, arguments)
 
-    def _handle(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _handle(self, event: str, arguments: tuple) -> None:
         path = self._name_of(arguments[0])
         if event in ("os.rename", "os.remove"):
             if path in self._history:
@@ -139,7 +145,7 @@ class FileWatch:
             self._note_read(path)
 
     def _note_database(self, path: str) -> None:
-        """A database is an input until the script writes to it. From then on it is a log."""
+        """Take a database for an input until the script writes to it, and for a log from then on."""
         if self._history.get(path, FileFacts()).is_log:
             return
         if (self._folder / path).is_file():
@@ -158,7 +164,10 @@ class FileWatch:
         self._opened.add(path)
         if path not in self._being_written:
             self._being_written.add(path)
-            self._record(path, "saved" if self.is_training else "wrote")
+            if self.is_training:
+                self._record(path, "saved")
+            else:
+                self._record(path, "wrote")
 
     def _note_read(self, path: str) -> None:
         file = self._folder / path
@@ -194,8 +203,12 @@ class FileWatch:
             self.has_read_own_checkpoint |= facts.is_saved
 
     def _record(self, path: str, event: Event, content: Content | None = None) -> None:
-        assert self._journal
-        self._journal.append(path=path, event=event, content=content and dataclasses.astuple(content))
+        if not self._journal:
+            return
+        fields = None
+        if content:
+            fields = dataclasses.astuple(content)
+        self._journal.append(path=path, event=event, content=fields)
         self._history.setdefault(path, FileFacts()).add(event, content)
 
     def _name_of(self, opened: Any) -> str | None:
@@ -215,11 +228,13 @@ class FileWatch:
             return None
         if file.is_relative_to(self._folder):
             return str(file.relative_to(self._folder))
-        return None if path.startswith(_folders_of_libraries()) else path
+        if path.startswith((*_FOLDERS_OF_LIBRARIES, os.path.expanduser("~/."))):
+            return None
+        return path
 
     @contextlib.contextmanager
     def _busy(self) -> Iterator[None]:
-        """Within this, our own reading goes unseen, and its errors do not reach the script."""
+        """Let our own reading go unseen, and keep its errors from the script."""
         with self._lock, contextlib.suppress(OSError, ValueError, psutil.Error):
             was_busy = self._is_busy
             self._is_busy = True
@@ -227,20 +242,3 @@ class FileWatch:
                 yield
             finally:
                 self._is_busy = was_busy
-
-
-@functools.cache
-def _folders_of_libraries() -> tuple[str, ...]:
-    """Return where libraries keep their fonts, caches and settings, such as `~/.cache`."""
-    return "/usr/lib/", "/usr/share/", os.path.join(sys.prefix, "share", ""), os.path.expanduser("~/.")
-
-
-@functools.cache
-def _listen() -> None:
-    report_native_opens()
-    sys.addaudithook(_on_event)  # for good: Python cannot remove one
-
-
-def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _EVENTS and _watches and not is_a_librarys_own_business():
-        _watches[-1].on_event(event, arguments)

@@ -5,7 +5,6 @@ A pool's tasks have streams of their own, because timing decides which worker ge
 """
 
 import functools
-import os
 import random
 import sys
 import threading
@@ -19,6 +18,7 @@ import numpy as np
 
 from orchestrator.compat import concurrency
 from orchestrator.compat.numpy import replace_entropy, rewind_when_reseeded
+from orchestrator.compat.patches import Patches, permanent
 from orchestrator.engine.hashing import hashed
 
 
@@ -35,7 +35,7 @@ class RandomStream:
     draws: int = 0
     children: dict[str, int] = field(default_factory=dict)
 
-    def draw(self, bits: int = 31) -> int:
+    def draw(self, bits: int) -> int:
         self.draws += 1
         return hashed(self.seed, self.draws, bits=bits)
 
@@ -59,28 +59,33 @@ def current_stream() -> RandomStream:
     return _this_thread.task_stream or _thread_streams.get(threading.current_thread(), _process_stream)
 
 
-def use_stream(stream: RandomStream) -> None:
+def has_running_threads() -> bool:
+    """Return whether a thread that the script has started is still running."""
+    return any(thread in _thread_streams for thread in threading.enumerate())
+
+
+def install_streams(patches: Patches, stream: RandomStream) -> None:
     """Make this the stream of the process, from which those of its threads and children derive."""
+    _use_stream(stream)
+    # For `np.random.default_rng()`, `RandomState()` and `np.random.seed()`.
+    replace_entropy(patches, draw_bits)
+    rewind_when_reseeded(patches, lambda: _this_thread.task_stream is not None)
+    concurrency.before_each_thread(patches, _give_thread_a_stream)
+    concurrency.wrap_each_task(patches, _new_task_wrapper)
+    concurrency.call_in_each_spawned_child(patches, _setup_of_spawned_child)
+    concurrency.around_each_fork(patches, _before_fork, _start_forked_child)
+
+
+def draw_bits(bits: int = 31) -> int:
+    """Return random bits in place of the system's entropy."""
+    return current_stream().draw(bits)
+
+
+def _use_stream(stream: RandomStream) -> None:
     global _process_stream
     _process_stream = stream
     _this_thread.task_stream = None
     _thread_streams.clear()
-    replace_entropy(_draw)  # for `np.random.default_rng()`, `RandomState()` and `np.random.seed()`
-    _install_hooks()
-
-
-def _draw(bits: int) -> int:
-    return current_stream().draw(bits)
-
-
-@functools.cache
-def _install_hooks() -> None:
-    concurrency.before_each_thread(_give_thread_a_stream)
-    concurrency.wrap_each_task(_new_task_wrapper)
-    concurrency.call_in_each_spawned_child(_setup_of_spawned_child)
-    rewind_when_reseeded(lambda: _this_thread.task_stream is not None)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_before_fork, after_in_child=_start_forked_child)
 
 
 def _origin(kind: str) -> str:
@@ -132,9 +137,9 @@ def _before_fork() -> None:
 
 
 def _start_forked_child() -> None:
-    """Python seeds `random` anew in a forked child, and leaves NumPy's global generator as it was."""
+    """Seed `random` anew, as Python does in a forked child. NumPy's global generator stays as it was."""
     if stream := _this_thread.fork_stream:
-        use_stream(stream)
+        _use_stream(stream)
         random.seed(stream.draw(128))
 
 
@@ -143,6 +148,6 @@ def _setup_of_spawned_child() -> Callable[[], None]:
 
 
 def _start_spawned_child(stream: RandomStream) -> None:
-    use_stream(stream)
+    install_streams(permanent, stream)
     random.seed(stream.draw(128))
     np.random.seed(stream.draw(32))

@@ -8,9 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.compat.patches import Patches
 from orchestrator.config.seed import is_fresh
 from orchestrator.engine.hashing import hashed
-from orchestrator.workloads.script.random_streams import RandomStream, current_stream, use_stream
+from orchestrator.workloads.script.random_streams import (
+    RandomStream,
+    current_stream,
+    draw_bits,
+    install_streams,
+)
 
 
 class Seeds:
@@ -23,22 +29,15 @@ class Seeds:
         self._stream = RandomStream(seed)
         self._traced_operations: collections.Counter[str] = collections.Counter()
 
-    def apply(self) -> None:
+    def apply(self, patches: Patches) -> None:
         random.seed(self.seed)
         np.random.seed(self.seed)
-        use_stream(self._stream)
+        install_streams(patches, self._stream)
 
-    def apply_to_tensorflow(self) -> None:
-        import tensorflow as tf
+    def apply_to_tensorflow(self, patches: Patches) -> None:
+        from orchestrator.compat.tensorflow_seeds import seed_operations
 
-        from orchestrator.compat.tensorflow_seeds import replace_operation_seeds
-
-        tf.random.set_seed(self.for_tensorflow)
-        replace_operation_seeds(self._operation_seeds)
-
-    def draw(self, bits: int = 31) -> int:
-        """Return random bits in place of the system's entropy."""
-        return current_stream().draw(bits)
+        seed_operations(patches, self.for_tensorflow, self._operation_seeds)
 
     @property
     def scripts_own(self) -> int | None:
@@ -46,7 +45,9 @@ class Seeds:
         from orchestrator.compat.tensorflow import global_seed
 
         seed = global_seed()
-        return None if seed == self.for_tensorflow else seed
+        if seed == self.for_tensorflow:
+            return None
+        return seed
 
     def for_fit(self, call_number: int, steps_trained: int) -> tuple[int, int]:
         """Return the seeds from which a call of `fit` shuffles arrays.
@@ -69,7 +70,7 @@ class Seeds:
         if operation_seed is not None:
             return seeds_without_a_global_seed(operation_seed)
         if current_stream() is not self._stream:
-            return original(self.draw())  # forked children would all continue one sequence
+            return original(draw_bits())  # forked children would all continue one sequence
         if tf.executing_eagerly():
             return original(None)
         # TensorFlow numbers the operations of each function from 0, so all would draw the same numbers.
@@ -93,8 +94,9 @@ class Seeds:
 
 @contextlib.contextmanager
 def undisturbed() -> Iterator[None]:
-    """For our own work in the middle of a script, which must draw the numbers that it does under Python."""
-    python, numpy = random.getstate(), np.random.get_state(legacy=False)
+    """Hide our own work in the middle of a script, which must draw the numbers that it does under Python."""
+    python = random.getstate()
+    numpy = np.random.get_state(legacy=False)
     try:
         yield
     finally:

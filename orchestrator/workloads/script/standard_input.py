@@ -1,5 +1,6 @@
 """Give a script that is started anew the standard input that its abandoned start has already read."""
 
+import contextlib
 import io
 import os
 import stat
@@ -7,6 +8,8 @@ import struct
 import sys
 import tempfile
 from typing import IO, Any
+
+from orchestrator.compat.patches import permanent
 
 _HANDED_OVER = "ORCHESTRATOR_INPUT_DESCRIPTOR"
 
@@ -25,14 +28,16 @@ class StandardInput:
 
     def keep(self) -> None:
         """Call this before a start that may be abandoned."""
-        sys.addaudithook(self._on_event)
+        permanent.listen(["open"], self._note_open)
         if self._copy is None and _is_pipe(0):
             self._copy = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
             _read_through(self._copy)
 
     def hand_over(self) -> dict[str, str] | None:
         """Prepare for the next process, and return its variables. Return None if some input is lost."""
-        kept_bytes = self._copy.seek(0, os.SEEK_END) if self._copy else 0
+        kept_bytes = 0
+        if self._copy:
+            kept_bytes = self._copy.seek(0, os.SEEK_END)
         # A child process or native code has read it, past our copy.
         is_drained = kept_bytes + _waiting_bytes() < self._waiting_bytes
         if self._has_opened_a_pipe or is_drained or (kept_bytes and os.name != "posix"):
@@ -45,10 +50,12 @@ class StandardInput:
         os.set_inheritable(self._copy.fileno(), True)
         return {_HANDED_OVER: str(self._copy.fileno())}
 
-    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _note_open(self, _event: str, arguments: tuple) -> None:
         """Note `open(0)`, `/dev/stdin`, a named pipe, and a shell's `<(command)`."""
-        if event == "open" and (arguments[0] == 0 or not isinstance(arguments[0], int)):
-            self._has_opened_a_pipe |= not arguments[2] & os.O_WRONLY and _is_pipe(arguments[0])
+        file, _, flags = arguments
+        is_other_descriptor = isinstance(file, int) and file != 0
+        if not (is_other_descriptor or flags & os.O_WRONLY) and _is_pipe(file):
+            self._has_opened_a_pipe = True
 
 
 class _CopiedPipe(io.RawIOBase):
@@ -89,10 +96,10 @@ def _is_pipe(file: Any) -> bool:
 
 
 def _position() -> int | None:
-    try:
-        return os.lseek(0, 0, os.SEEK_CUR) if stat.S_ISREG(os.fstat(0).st_mode) else None
-    except OSError:
-        return None
+    with contextlib.suppress(OSError):
+        if stat.S_ISREG(os.fstat(0).st_mode):
+            return os.lseek(0, 0, os.SEEK_CUR)
+    return None
 
 
 def _waiting_bytes() -> int:

@@ -39,7 +39,9 @@ class Access(enum.Enum):
     def of_open(cls, flags: int) -> "Access | None":
         """Return what opening a file with these flags does to it, or None if that only reads."""
         if flags & O_PATH:  # `cp` and `mv` open a folder in this way, to write in it
-            return cls.ENTER if flags & os.O_DIRECTORY else None
+            if flags & os.O_DIRECTORY:
+                return cls.ENTER
+            return None
         if flags & os.O_CREAT and flags & os.O_EXCL:
             return cls.CREATE
         if flags & os.O_TRUNC:
@@ -74,7 +76,7 @@ class FolderView:
 
     @property
     def scratch(self) -> Path:
-        """Holds what is of no use once the trial's process has ended."""
+        """The folder for what is of no use once the trial's process has ended."""
         return self.root.with_suffix(".scratch")
 
     def inside(self, path: Path) -> Path:
@@ -150,7 +152,7 @@ class FolderView:
         return Path(place)
 
     def is_original(self, place: Path) -> bool:
-        """Whether a path without links is one of those in the working folder that no trial may change."""
+        """Return whether a path without links is in the working folder, and one that no trial may change."""
         if not _is_within(place, self.original) or _is_within(place, self.root.parent):
             return False
         return not self.is_shared(place) and "__pycache__" not in place.parts
@@ -159,7 +161,7 @@ class FolderView:
         return any(_is_within(place, shared) for shared in self.shared)
 
     def is_stand_in(self, path: str) -> bool:
-        """Whether a path is a link that only the view has. One that the user or the script made is not."""
+        """Return whether a path is a link that only the view has, and not the user's or the script's."""
         target = _link_target(path)
         if target is None or not target.is_absolute() or target.name != os.path.basename(path):
             return False
@@ -180,7 +182,7 @@ class FolderView:
         return [os.fsdecode(name) for name in dict.fromkeys(names)]
 
     def is_written(self, place: Path) -> bool:
-        """Whether a place in the view is a file of the trial's own, and more than an untouched copy."""
+        """Return whether a place in the view is the trial's own file, and more than an untouched copy."""
         if _link_target(place) is not None or not place.is_file():
             return False
         own = place.stat()
@@ -211,7 +213,9 @@ class FolderView:
         return "elsewhere" / place.relative_to(self.root)
 
     def _refusals(self, is_fatal: bool) -> Path:
-        return self.scratch / ("refused" if is_fatal else "opened-read-only")
+        if is_fatal:
+            return self.scratch / "refused"
+        return self.scratch / "opened-read-only"
 
     def _would_harm(self, place: Path, access: Access) -> bool:
         if access is Access.MOVE and _is_within(self.original, place):
@@ -238,7 +242,7 @@ class FolderView:
         return link.is_dir() or not link.exists()  # a pipe or a device is used as it is
 
     def _replace_link(self, link: Path, keeps_content: bool) -> None:
-        """The replacement is made first, since other threads may be reading through the link."""
+        """Make a link's replacement and then swap it in, since other threads may be reading through it."""
         with self._locked(), self._unfinished() as new:
             if _link_target(link) is None:
                 return

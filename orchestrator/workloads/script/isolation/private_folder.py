@@ -4,7 +4,6 @@ import contextlib
 import hashlib
 import os
 import re
-import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterable
@@ -12,10 +11,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-import wrapt
 from filelock import FileLock, Timeout
 
-from orchestrator.compat.hidden_links import hide_links
+from orchestrator.compat.hidden_links import hide_links, intercept_paths
+from orchestrator.compat.model_patches import before_each_save
+from orchestrator.compat.native_files import before_h5py_opens
+from orchestrator.compat.patches import permanent
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.terminal import listed
 from orchestrator.workloads.script.isolation import write_guard
@@ -54,6 +55,10 @@ def view_of_working_folder(root: Path, store_paths: Iterable[Path]) -> FolderVie
     return FolderView(root.resolve(), original, tuple(path for path in shared if original in path.parents))
 
 
+class _ThisThread(threading.local):
+    is_busy = False  # preparing an access, whose own audit events are none of the script's
+
+
 class PrivateFolder:
     """A process's use of a view. The trials of a sweep have their views side by side in one folder."""
 
@@ -61,7 +66,7 @@ class PrivateFolder:
         self._view = view
         self._is_watched = False
         self._locks: dict[str, FileLock] = {}
-        self._thread = threading.local()
+        self._thread = _ThisThread()
 
     def enter(self, ask_parent: Callable[[Any], Any], script_text: str) -> None:
         """Make the view this process's working folder, for good. The view must have been created.
@@ -83,14 +88,17 @@ class PrivateFolder:
         if not self._is_watched:
             if not write_guard.forbid_writes(view):
                 write_guard.copy_originals(view, script_text)
-            wrapt.register_post_import_hook(self._watch_h5py, "h5py")
+            before_h5py_opens(permanent, self._before_h5py)
         os.chdir(view.working_folder)
         os.environ["PWD"] = str(view.working_folder)
-        sys.addaudithook(self._audit)
-        hide_links(str(view.root), view.is_stand_in)
-        wrapt.wrap_function_wrapper(os.path, "realpath", self._resolve_inside)
-        wrapt.wrap_function_wrapper(os, "chdir", self._change_folder_inside)
-        wrapt.register_post_import_hook(self._watch_keras, "keras")
+        permanent.listen(["open"], self._before_open)
+        permanent.listen(["sqlite3.connect"], self._before_connect)
+        permanent.listen(["shutil.rmtree"], self._before_rmtree)
+        if not self._is_watched:
+            permanent.listen(_EVENTS, self._before_change)
+        hide_links(permanent, str(view.root), view.is_stand_in)
+        intercept_paths(permanent, self._resolve_inside, self._change_folder_inside)
+        before_each_save(permanent, self._claim)
 
     def raise_if_refused(self, has_failed: bool) -> None:
         """Fail a script that could not write a file, even if it went on as though it had."""
@@ -127,36 +135,39 @@ class PrivateFolder:
         finally:
             self._thread.is_busy = False
 
-    def _audit(self, event: str, arguments: tuple) -> None:
-        if event == "open":
-            self._before_open(arguments[0], arguments[2] or 0)
-        elif event == "sqlite3.connect":
-            self._before_connect(os.fsdecode(arguments[0]))
-        elif event == "shutil.rmtree" and not getattr(self._thread, "is_busy", False):
-            # It works by descriptors, which would lead through a link to the original folder.
+    def _before_change(self, event: str, arguments: tuple) -> None:
+        if self._thread.is_busy:
+            return
+        for access, path, folder in _EVENTS[event]:
+            has_descriptor = folder is not None and arguments[folder] not in (None, -1)
+            if not has_descriptor and not isinstance(arguments[path], int):
+                self._prepare(Path(os.fsdecode(arguments[path])), access)
+
+    def _before_rmtree(self, _event: str, arguments: tuple) -> None:
+        """Make the folder private. `rmtree` uses descriptors, which would lead through a link."""
+        if not self._thread.is_busy:
             with contextlib.suppress(OSError):
                 os.unlink(os.path.join(os.fsdecode(arguments[0]), ".orchestrator-absent"))
-        elif event in _EVENTS and self._prepares_writes:
-            for access, path, folder in _EVENTS[event]:
-                has_descriptor = folder is not None and arguments[folder] not in (None, -1)
-                if not has_descriptor and not isinstance(arguments[path], int):
-                    self._prepare(Path(os.fsdecode(arguments[path])), access)
 
-    @property
-    def _prepares_writes(self) -> bool:
-        return not self._is_watched and not getattr(self._thread, "is_busy", False)
+    def _before_h5py(self, path: Any, mode: str) -> None:
+        if mode == "w":
+            self._prepare(Path(path), Access.OVERWRITE)
+        elif mode != "r":
+            self._prepare(Path(path), Access.EDIT)
 
-    def _before_open(self, name: Any, flags: int) -> None:
-        if isinstance(name, int) or getattr(self._thread, "is_busy", False):
+    def _before_open(self, _event: str, arguments: tuple) -> None:
+        name, _, flags = arguments
+        if isinstance(name, int) or self._thread.is_busy:
             return
         text = os.fsdecode(name)
-        access = Access.of_open(flags)
+        access = Access.of_open(flags or 0)
         if access is None:
             self._view.refuse_outdated(text)
         elif not self._is_watched:
             self._prepare(Path(text), access)
 
-    def _before_connect(self, database: str) -> None:
+    def _before_connect(self, _event: str, arguments: tuple) -> None:
+        database = os.fsdecode(arguments[0])
         if database.startswith("file:"):
             address = urlsplit(database)
             if re.search(r"\b(mode=(ro|memory)|immutable=1)\b", address.query):
@@ -171,7 +182,7 @@ class PrivateFolder:
                 path.touch()
 
     def _copy_database(self, path: Path, largest: int) -> None:
-        """SQLite follows links by itself, so its writes come too late to be made private."""
+        """Copy a database in advance. SQLite follows links by itself, so its writes come too late."""
         if not path.is_file() or not os.access(path, os.R_OK | os.W_OK) or path.stat().st_size > largest:
             return
         for suffix in ("-wal", "-journal", ""):
@@ -186,46 +197,28 @@ class PrivateFolder:
             else:
                 self._prepare(part, Access.EDIT)
 
-    def _resolve_inside(self, realpath: Any, _instance: None, arguments: tuple, named: dict) -> Any:
-        """`Path.resolve` would otherwise follow one of the user's links out of the view."""
-        real = realpath(*arguments, **named)
+    def _resolve_inside(self, realpath: Callable, filename: Any, **options: Any) -> Any:
+        """Keep `Path.resolve` from following one of the user's links out of the view."""
+        real = realpath(filename, **options)
         root = self._view.root
-        if not arguments or isinstance(real, bytes) or Path(real).is_relative_to(root):
+        if isinstance(real, bytes) or Path(real).is_relative_to(root):
             return real
         place = self._view.inside(Path(real))
-        is_in_view = Path(os.path.abspath(arguments[0])).is_relative_to(root)
+        is_in_view = Path(os.path.abspath(filename)).is_relative_to(root)
         if is_in_view and place.exists() == os.path.exists(real):
             return str(place)
         return real
 
-    def _change_folder_inside(self, chdir: Any, _instance: None, arguments: tuple, named: dict) -> None:
-        """A script that changes to the working folder by its absolute path stays in the view."""
-        if arguments and not isinstance(arguments[0], int) and os.path.isabs(arguments[0]):
-            folder = Path(os.path.realpath(os.fsdecode(arguments[0])))
+    def _change_folder_inside(self, chdir: Callable, path: Any) -> None:
+        """Keep in the view a script that changes to the working folder by its absolute path."""
+        if not isinstance(path, int) and os.path.isabs(path):
+            folder = Path(os.path.realpath(os.fsdecode(path)))
             if self._view.is_original(folder):
-                arguments = (self._view.inside(folder),)
-        chdir(*arguments, **named)
-
-    def _watch_h5py(self, h5py: Any) -> None:
-        def opening(original: Any, _file: Any, arguments: tuple, named: dict) -> Any:
-            name = arguments[0] if arguments else named.get("name")
-            mode = arguments[1] if len(arguments) > 1 else named.get("mode", "r")
-            if isinstance(name, str | os.PathLike) and mode != "r":
-                self._prepare(Path(name), Access.OVERWRITE if mode == "w" else Access.EDIT)
-            return original(*arguments, **named)
-
-        wrapt.wrap_function_wrapper(h5py.File, "__init__", opening)
-
-    def _watch_keras(self, keras: Any) -> None:
-        def saving(original: Any, _model: Any, arguments: tuple, named: dict) -> Any:
-            self._claim(str((*arguments, named.get("filepath"))[0]))
-            return original(*arguments, **named)
-
-        for method in ("save", "save_weights"):
-            wrapt.wrap_function_wrapper(keras.Model, method, saving)
+                path = self._view.inside(folder)
+        chdir(path)
 
     def _claim(self, path: str) -> None:
-        """A file outside the view belongs to one trial at a time, or each might read back another's model."""
+        """Give a file outside the view to one trial at a time, or each might read back another's model."""
         view = self._view
         if path in self._locks:
             return

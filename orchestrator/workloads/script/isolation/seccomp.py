@@ -134,7 +134,7 @@ def is_possible() -> bool:
 
 
 def can_read_memory(process: int) -> bool:
-    """Whether this process may read the paths of another. Most systems allow that to its ancestors."""
+    """Return whether this process may read the paths of another. Most systems allow that to ancestors."""
     try:
         os.close(os.open(f"/proc/{process}/mem", os.O_RDONLY))
     except OSError:

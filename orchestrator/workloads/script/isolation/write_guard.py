@@ -43,7 +43,9 @@ def have_parent_watch(
     Args:
         pauses_reads: Whether to look at the files that are opened only to be read too.
     """
-    address = ask(WatchRequest(view, os.getpid())) if seccomp.is_possible() else None
+    if not seccomp.is_possible():
+        return False
+    address = ask(WatchRequest(view, os.getpid()))
     if address is None:
         return False
     with socket.socket(socket.AF_UNIX) as connection:
@@ -59,7 +61,9 @@ def have_parent_watch(
 def answer(question: Any, otherwise: Callable[[Any], Any] | None = None) -> Any:
     """Answer a question of a trial's process. All but a `WatchRequest` are passed to `otherwise`."""
     if not isinstance(question, WatchRequest):
-        return otherwise(question) if otherwise else None
+        if otherwise:
+            return otherwise(question)
+        return None
     if not seccomp.can_read_memory(question.process):
         return None
     address = f"\0orchestrator-{uuid.uuid4().hex}"
