@@ -162,6 +162,7 @@ FIT_IN_ENGINE = Feature(
     "fit runs in Keras's own loop",
     (
         *_of("keras:Model", "_get_metrics_result_or_logs _should_eval _initial_epoch _distribute_strategy"),
+        "keras:Model._maybe_symbolic_build",
         *_of("keras.callbacks", "Callback._model CallbackList._on_train_batch_end"),
         *_of(_ADAPTERS, "get_data_adapter GeneratorDataAdapter TFDatasetAdapter"),
         *_of(_ADAPTERS, "ArrayDataAdapter._inputs PyDatasetAdapter.enqueuer"),

@@ -10,21 +10,31 @@ import keras
 import tensorflow as tf
 
 from orchestrator.compat import features
-from orchestrator.compat.patches import permanent
+from orchestrator.compat.patches import Patches, permanent
 
 _this_thread = threading.local()
+
+
+def replace_optimizer_methods(optimizer: keras.Optimizer, **methods: Callable) -> Patches:
+    """Give one optimizer these methods, until the returned patches are closed or else for its life."""
+    patches = Patches()
+    for name, method in methods.items():
+        patches.replace(optimizer, name, method)
+    return patches
 
 
 def expect_summed_gradients(optimizer: keras.Optimizer) -> None:
     """Make `optimizer` apply the gradients that each replica gives it as they are, without summing them."""
     features.REPLICAS.require()
-    optimizer._all_reduce_sum_gradients = list
+    replace_optimizer_methods(optimizer, _all_reduce_sum_gradients=list)
     if optimizer.gradient_accumulation_steps:
-        features.ACCUMULATION_ON_REPLICAS.require()
-        optimizer._backend_apply_gradients = functools.partial(_accumulate_or_update, optimizer)
+        apply = _accumulate_or_update
     elif optimizer.use_ema and optimizer.ema_overwrite_frequency:
-        features.ACCUMULATION_ON_REPLICAS.require()
-        optimizer._backend_apply_gradients = functools.partial(_update_with_averages, optimizer)
+        apply = _update_with_averages
+    else:
+        return
+    features.ACCUMULATION_ON_REPLICAS.require()
+    replace_optimizer_methods(optimizer, _backend_apply_gradients=functools.partial(apply, optimizer))
 
 
 def expects_summed_gradients(optimizer: keras.Optimizer) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from orchestrator.compat.keras import adam_moments
+from orchestrator.compat.keras import adam_moments, replace_optimizer_methods
 from orchestrator.engine.fast_paths import embedding_rows
 from orchestrator.runtime.devices.runtime import state
 
@@ -56,4 +56,4 @@ def fuse_adam(optimizer: keras.Optimizer, asks_for_xla: bool = False) -> None:
         else:
             update(gradient)
 
-    optimizer.update_step = update_step
+    replace_optimizer_methods(optimizer, update_step=update_step)
