@@ -56,6 +56,7 @@ class ScriptRun:
             and may hold a duration, so later calls do not compare them as settings.
         has_retrained: Whether this start has trained a call again that an earlier start had trained.
         has_read_again: Whether data was read past its first batches, and then turned out to differ.
+        stopped_by: Why the run ends before its script has trained all: None, "pruning" or "time".
     """
 
     def __init__(
@@ -73,7 +74,8 @@ class ScriptRun:
         self.changing_values: set[str] = set()
         self.has_retrained = False
         self.has_read_again = False
-        self.is_in_fit = self.is_pruned = self.has_noted_continuation = self.has_recorded_numerics = False
+        self.stopped_by: str | None = None
+        self.is_in_fit = self.has_noted_continuation = self.has_recorded_numerics = False
         self._prune, self._process = prune, os.getpid()
         self._main_metric: str | None = None
         self._best: tuple[float, int] | None = None
@@ -82,6 +84,10 @@ class ScriptRun:
         self._restored_seconds: dict[str, float] = {}
         self._said: set[str] = set()
         self._inexact = ""
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.stopped_by == "pruning"
 
     @functools.cached_property
     def files(self) -> FileWatch:
@@ -228,7 +234,7 @@ class ScriptRun:
             and is_ranked
             and self._prune(PruningReport(step, 0, dict(scores), main, higher_is_better=False))
         ):
-            self.is_pruned = True
+            self.stopped_by = "pruning"
             raise Pruned
 
 
