@@ -23,6 +23,7 @@ _KEYS_OF_A_SCRIPT = (
     *("script", "checkpoint", "search", "tracking", "ray"),
     *("device.kind", "device.gpus", "device.threads", "device.select", "device.deterministic"),
     *("device.workers", "trainer.postmortem_seconds"),
+    *("trainer.monitor", "trainer.direction", "trainer.max_minutes", "trainer.profile_steps"),
 )
 FIT_CALL = "orchestrator.fit"  # the `script.path` of a run that is one call from Python
 
