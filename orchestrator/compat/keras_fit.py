@@ -33,7 +33,7 @@ def pythonify_logs(logs: Any) -> dict[str, Any]:
 
 
 def data_adapter(x: Any, y: Any, sample_weight: Any, **arguments: Any) -> Any:
-    """Checks the data as `fit` does, with its errors and warnings. `fit` itself takes the result as `x`."""
+    """Check the data as `fit` does, with its errors and warnings. `fit` itself takes the result as `x`."""
     from keras.src.trainers import data_adapters
 
     return data_adapters.get_data_adapter(x, y, sample_weight, **arguments)
@@ -66,7 +66,7 @@ def _late_generator_adapter() -> type:
 
 
 def arrays_of(adapter: Any) -> Any:
-    """The nest `(x, y, sample_weight)` with class weights applied, or None for other kinds of data."""
+    """Return the nest `(x, y, sample_weight)` with class weights applied, or None for other kinds of data."""
     from keras.src.trainers import data_adapters
 
     return adapter._inputs if isinstance(adapter, data_adapters.ArrayDataAdapter) else None
@@ -85,7 +85,7 @@ def is_made_in_python(adapter: Any) -> bool:
 
 
 def as_fit_converts(array: Any) -> Any:
-    """A DataFrame, a Series or a tensor, with the type and the shape that `fit` gives it."""
+    """Give a DataFrame, a Series or a tensor the type and the shape that `fit` gives it."""
     from keras.src.trainers.data_adapters import array_slicing
 
     return array_slicing.convert_to_sliceable(array, target_backend="tensorflow")
@@ -103,8 +103,9 @@ def drop_workers(adapter: Any) -> None:
 
 @contextlib.contextmanager
 def without_workers(adapter: Any) -> Iterator[None]:
-    """Only between epochs."""
-    enqueuer, adapter.enqueuer = getattr(adapter, "enqueuer", None), None
+    """Read in this thread within the block, which must lie between epochs."""
+    enqueuer = getattr(adapter, "enqueuer", None)
+    adapter.enqueuer = None
     try:
         yield
     finally:
@@ -152,7 +153,7 @@ class EpochReader:
 
 
 def epoch_logs(model: keras.Model, last_logs: Any) -> dict[str, Any]:
-    """The metrics' results, or the last step's logs if those are not the metrics."""
+    """Return the metrics' results, or the last step's logs if those are not the metrics."""
     return dict(model._get_metrics_result_or_logs(last_logs))
 
 
@@ -169,8 +170,14 @@ def forget_restored_epoch(model: keras.Model) -> None:
     model._initial_epoch = None
 
 
-def has_strategy(model: keras.Model) -> bool:
-    return getattr(model, "_distribute_strategy", None) is not None
+def strategy_of(model: keras.Model) -> Any:
+    """Return the distribution strategy that the model was made in, or None."""
+    return getattr(model, "_distribute_strategy", None)
+
+
+def build_under_strategy(model: keras.Model, batch: Any) -> None:
+    """Create the variables of the model, its metrics and its optimizer, as `fit` does before it traces."""
+    model._maybe_symbolic_build(data_batch=batch)
 
 
 def is_made_by_keras(function: Any) -> bool:
@@ -190,16 +197,18 @@ def traces_once_for_all_shapes() -> bool:
 
 
 def end_batch(callbacks: keras.callbacks.CallbackList, batch: int, logs: Any) -> None:
-    """At once. Keras may call these hooks on another thread, which a checkpoint could not wait for."""
+    """Call the hooks at once. Keras may call them on another thread, which a checkpoint could not wait for."""
     callbacks._on_train_batch_end(batch, logs)
 
 
 def split_off_validation(arrays: Any, fraction: float) -> tuple[Any, Any]:
-    """As `fit` does, but NumPy's arrays are sliced without being cast to float32 first."""
+    """Split as `fit` does, but slice NumPy's arrays without casting them to float32 first."""
     from keras.src.trainers.data_adapters import array_slicing
 
     leaves = [leaf for leaf in keras.tree.flatten(arrays) if leaf is not None]
-    rows = len(leaves[0]) if all(isinstance(leaf, np.ndarray) for leaf in leaves) else 0
+    rows = 0
+    if all(isinstance(leaf, np.ndarray) for leaf in leaves):
+        rows = len(leaves[0])
     cut = int(rows * (1.0 - fraction))
     if not 0 < cut < rows:
         return array_slicing.train_validation_split(arrays, fraction)

@@ -21,12 +21,12 @@ from orchestrator.engine.callbacks.hooks import Hook
 from orchestrator.engine.cudnn import masks_as_on_a_cpu
 from orchestrator.engine.fast_paths.adam import fuse_adam
 from orchestrator.engine.sharding.optimizers import for_replicas
+from orchestrator.engine.steps.own_methods import use_model_methods
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.models.pretrained.model import EncoderSetup
 from orchestrator.tasks.base import Task, TaskSetup, overrides
 from orchestrator.tasks.gradients import trainable_variables
 from orchestrator.tasks.inputs import input_shapes
-from orchestrator.tasks.model_methods import use_model_methods
 from orchestrator.tasks.sums import Tensors
 from orchestrator.tasks.table_inputs import adapt_models, one_hot_spans
 from orchestrator.terminal import warn
@@ -53,7 +53,7 @@ def build_task(
     strategy: Any,
     loads_preset: bool = True,
 ) -> Task:
-    """Without `loads_preset` a pretrained encoder needs no files, and a checkpoint must give its weights."""
+    """Return the built task. Without `loads_preset`, a checkpoint must give a pretrained encoder's weights."""
     fields = preprocessor.fields
     # Imported before seeding: a module that draws random numbers does so only on its first import.
     task_type, model_type, optimizer_type = (
@@ -108,14 +108,14 @@ def build_task(
         task.settle_scaling(setup)
         adapt_models(task, splits["train"])
         _freeze(task, config.trainer.freeze)
-        use_model_methods(task, strategy.num_replicas_in_sync, config.trainer.accumulate or 1)
+        use_model_methods(task, config.trainer.accumulate or 1)
         if not has_own_step and (variables := trainable_variables(task.models.values())):
             next(iter(task.optimizers.values())).build(variables)
     return task
 
 
 def _make_task(task_type: Any, section: Mapping[str, Any]) -> Task:
-    """The keys that every task has are set as attributes, unless the constructor names them."""
+    """Construct the task. The keys that every task has become attributes, unless it takes them itself."""
     named = inspect.signature(task_type).parameters
     common = {key: section[key] for key in COMMON_TASK_KEYS if key in section and key not in named}
     task = _call("task", task_type, {key: value for key, value in section.items() if key not in common})
@@ -135,22 +135,26 @@ def _make_task(task_type: Any, section: Mapping[str, Any]) -> Task:
 
 
 def build_hooks(config: Config) -> list[Hook]:
-    """A hook is a function, or a class whose instances are called."""
+    """Return the config's hooks. Each is a function, or an instance of a class that can be called."""
     hooks = []
     for entry in config.hooks:
         section = entry if isinstance(entry, dict) else {TARGET: entry}
         found = import_object(section[TARGET])
-        arguments = {name: value for name, value in section.items() if name != TARGET}
         is_class = inspect.isclass(found)
-        if issubclass(found if is_class else type(found), keras.callbacks.Callback):
+        if isinstance(found, keras.callbacks.Callback) or (
+            is_class and issubclass(found, keras.callbacks.Callback)
+        ):
             raise UserError(
                 f"hooks: {section[TARGET]} is a Keras callback, and a hook is a function of one Evaluation.\n"
                 "trainer.patience stops early, schedule=plateau lowers the rate, and checkpoints are always "
                 "on. To keep the callback, pass it to fit in a script: python -m orchestrator run SCRIPT.py"
             )
-        if not (callable(found) and (not is_class or "__call__" in dir(found))):
+        if not callable(found) or (is_class and "__call__" not in dir(found)):
             raise UserError(f"hooks: {section[TARGET]} must be a function, or a class with __call__.")
-        hooks.append(_call("hooks", found, section) if is_class else functools.partial(found, **arguments))
+        if is_class:
+            hooks.append(_call("hooks", found, section))
+        else:
+            hooks.append(functools.partial(found, **_arguments_in(section)))
     return hooks
 
 
@@ -158,38 +162,48 @@ def _call(
     section: str, target: Any, values: Mapping[str, Any], inferred: Mapping[str, Any] | None = None
 ) -> Any:
     """Call `target` with the config's arguments, and with the inferred ones that it names."""
-    signature = inspect.signature(target.__init__ if inspect.isclass(target) else target)
+    function = target
+    if inspect.isclass(target):
+        function = functools.partial(target.__init__, None)
+    signature = inspect.signature(function)
     named = signature.parameters
     arguments = {name: value for name, value in (inferred or {}).items() if name in named}
-    arguments |= {
-        name: value
-        for name, value in values.items()
-        if name != TARGET and (value is not None or (name in named and name not in arguments))
-    }
+    for name, value in _arguments_in(values).items():
+        if value is not None or (name in named and name not in arguments):
+            arguments[name] = value
     try:
-        signature.bind(*[None] * inspect.isclass(target), **arguments)
+        signature.bind(**arguments)
     except TypeError as error:
-        given = f" These are given to it if it names them: {', '.join(inferred)}." if inferred else ""
+        given = ""
+        if inferred:
+            given = f" These are given to it if it names them: {', '.join(inferred)}."
         raise UserError(
             f"Cannot build {values[TARGET]}: {error}.\nSet its arguments as {section}.NAME=VALUE.{given}"
         ) from None
     return target(**arguments)
 
 
+def _arguments_in(section: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in section.items() if name != TARGET}
+
+
 def _with_objects(section: Mapping[str, Any]) -> dict[str, Any]:
-    """Arguments that have a `_target_` of their own are built first, as Hydra does."""
+    """Build the arguments that have a `_target_` of their own, as Hydra does."""
+    return {name: _built(value) for name, value in section.items()}
 
-    def built(value: Any) -> Any:
-        if isinstance(value, dict):
-            values = _with_objects(value)
-            return _call("model", import_object(value[TARGET]), values) if TARGET in value else values
-        return [built(item) for item in value] if isinstance(value, list) else value
 
-    return {name: built(value) for name, value in section.items()}
+def _built(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_built(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if TARGET in value:
+        return _call("model", import_object(value[TARGET]), _with_objects(value))
+    return _with_objects(value)
 
 
 def _applies_weights(task_type: type) -> bool:
-    """A class with a loss of its own does not inherit the promise to weigh it."""
+    """Return whether the task applies sample weights. A subclass that overrides the loss must say so again."""
     deciding = {"applies_weights", "measure", "train_step"}
     owner = next(each for each in task_type.__mro__ if deciding & vars(each).keys())
     return bool(vars(owner).get("applies_weights"))
@@ -213,9 +227,11 @@ def _check(task: Task, config: Config, has_own_step: bool) -> None:
 
 
 def _freeze(task: Task, patterns: Sequence[str]) -> None:
-    """A layer goes by its Keras name, and by the attribute that holds it."""
+    """Freeze the layers that match, by their Keras names or by the attributes that hold them."""
+    if not patterns:
+        return
     named = list(task.models.items())
-    for layer in layers_of(*task.models.values()) if patterns else ():
+    for layer in layers_of(*task.models.values()):
         public = ((name, value) for name, value in vars(layer).items() if name[0] != "_")
         named += [(layer.name, layer), *(pair for pair in public if isinstance(pair[1], keras.Layer))]
     for pattern in patterns:

@@ -14,7 +14,8 @@ from orchestrator.engine.step_randomness import traced_from_seed
 from orchestrator.tasks.base import Task
 from orchestrator.tasks.sums import TOTAL_PREFIX, Tensors, split_measures, with_model_losses
 
-_MOST_ROWS, _MOST_VALUES = 1024, 1 << 19
+_MOST_ROWS = 1024
+_MOST_VALUES = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,12 @@ class Scored:
 
 @dataclass(frozen=True)
 class Scorer:
-    """`measure(batch, seed)` gives `{"sums": {name: [total, weight]}, "rows": {name: per-row tensor}}`, and
-    `finish(means, rows)` gives the scores. Both are concrete functions, with no state between calls."""
+    """Two concrete functions, with no state between calls.
+
+    Attributes:
+        measure: From a batch and a seed to `{"sums": {name: [total, weight]}, "rows": {name: tensor}}`.
+        finish: From a split's means and per-row tensors to its scores.
+    """
 
     measure: Callable
     finish: Callable
@@ -40,7 +45,7 @@ class Scorer:
         return self.scored(*self.gathered(self._results(batches)))
 
     def results(self, rows: Rows, batch_size: int) -> Iterator[dict[str, Tensors]]:
-        """What `measure` gives for each batch of a split, in order."""
+        """Yield what `measure` gives for each batch of a split, in order."""
         return self._results(in_order(rows, batch_size))
 
     def _results(self, batches: Iterable[Batch]) -> Iterator[dict[str, Tensors]]:
@@ -49,7 +54,7 @@ class Scorer:
             yield self.measure(as_tensors(batch), tf.constant(np.array([0, index], np.int32)))
 
     def gathered(self, results: Iterable[Mapping]) -> tuple[dict[str, np.float32], dict[str, np.ndarray]]:
-        """The means and the per-row arrays of all the batches."""
+        """Return the means and the per-row arrays of all the batches."""
         sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
         parts = defaultdict(list)
         totals: dict[str, np.ndarray] = {}
@@ -91,11 +96,12 @@ def trace_scorer(task: Task, signature: dict[str, tf.TensorSpec]) -> Scorer:
 
 
 def batch_signature(example: Batch, fields: Mapping[str, Field]) -> dict[str, tf.TensorSpec]:
-    """Batches like the example, with any number of rows and any length of text."""
+    """Return the specs of batches like the example, with any number of rows and any length of text."""
 
     def shape(name: str) -> list[int | None]:
-        ragged = name in fields and fields[name].ragged
-        return [None, *([None, *example[name].shape[2:]] if ragged else example[name].shape[1:])]
+        if name in fields and fields[name].ragged:
+            return [None, None, *example[name].shape[2:]]
+        return [None, *example[name].shape[1:]]
 
     return {name: tf.TensorSpec(shape(name), values.dtype) for name, values in example.items()}
 
@@ -105,7 +111,7 @@ def as_tensors(arrays: Mapping[str, np.ndarray | np.generic]) -> Tensors:
 
 
 def evaluation_batch_size(fields: Mapping[str, Field], batch_size: int, micro_batches: int = 1) -> int:
-    """With no gradients to keep, several training batches fit in the memory of one.
+    """Return the rows to score at once: with no gradients to keep, several batches fit in the memory of one.
 
     Small rows of a fixed size come in more, or the calls would cost more than their work.
     """

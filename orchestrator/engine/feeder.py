@@ -14,7 +14,7 @@ _LONGEST_HEAD_START_S = 0.002
 
 class BatchSource(Protocol):
     def take(self, step: int, most: int) -> Block:
-        """The batches of up to `most` steps from `step` on. They all have one shape."""
+        """Return the batches of up to `most` steps from `step` on. They all have one shape."""
 
 
 class Feeder:
@@ -23,7 +23,9 @@ class Feeder:
     def __init__(
         self, batches: BatchSource, stepper: Stepper, steps_for_call: Callable[[int, int], int]
     ) -> None:
-        self._batches, self._stepper, self._steps_for_call = batches, stepper, steps_for_call
+        self._batches = batches
+        self._stepper = stepper
+        self._steps_for_call = steps_for_call
         self._thread = ThreadPoolExecutor(1, "orchestrator-input")
         self._ahead: Future[DeviceBlock] | None = None
         self._taken_at = time.monotonic()
@@ -35,16 +37,19 @@ class Feeder:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     def take(self, progress: Progress) -> DeviceBlock:
-        """The block that starts at the present step. Blocks must be taken in order."""
-        step, total = progress.step, progress.total_steps
-        steps = self._ahead.result() if self._ahead else self._load(step, self._steps_for_call(step, total))
-        before, self._taken_at = self._taken_at, time.monotonic()
-        step, self._ahead = step + steps.block.count, None
+        """Return the block that starts at the present step. Blocks must be taken in order."""
+        total = progress.total_steps
+        if self._ahead:
+            steps = self._ahead.result()
+        else:
+            steps = self._load(progress.step, self._steps_for_call(progress.step, total))
+        self._ahead = None
+        now = time.monotonic()
+        head_start_s = min(_LONGEST_HEAD_START_S, (now - self._taken_at) / 10)
+        self._taken_at = now
+        step = progress.step + steps.block.count
         if step < total and not steps.block.is_barrier:
-            head_start_s = min(_LONGEST_HEAD_START_S, (self._taken_at - before) / 10)
-            self._ahead = self._thread.submit(
-                self._load, step, self._steps_for_call(step, total), head_start_s
-            )
+            self._ahead = self._thread.submit(self._load, step, self._steps_for_call(step, total), head_start_s)
         return steps
 
     def _load(self, step: int, count: int, head_start_s: float = 0.0) -> DeviceBlock:

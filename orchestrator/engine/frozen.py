@@ -1,4 +1,4 @@
-"""Finds the weights that a run leaves as they are, so that its checkpoints can share one copy of them."""
+"""Find the weights that a run leaves as they are, so that its checkpoints can share one copy of them."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,8 @@ import tensorflow as tf
 from orchestrator.store.checkpoints.file import Frozen, Place
 
 # Below these, a file of their own costs more than it saves.
-_LEAST_VALUES, _LEAST_BYTES = 1024, 256 << 10
+_LEAST_VALUES = 1024
+_LEAST_BYTES = 256 << 10
 
 
 class FrozenWeights:
@@ -29,7 +30,7 @@ class FrozenWeights:
         self._last: Frozen | None = None
 
     def read(self) -> Frozen | None:
-        """The same object for as long as none has changed. None if they are too few."""
+        """Return the same object for as long as none has changed, or None if they are too few."""
         if sum(4 * math.prod(variable.shape) for variable in self._variables.values()) < _LEAST_BYTES:
             return None
         now = {place: view_of(variable) for place, variable in self._variables.items()}
@@ -44,13 +45,13 @@ class FrozenWeights:
         return self.read()
 
     def is_as_read(self, variable: Any, array: np.ndarray) -> bool:
-        """Whether `array` is the variable's own memory, so that assigning it would only copy it."""
+        """Return whether `array` is the variable's own memory, so that assigning it would only copy it."""
         is_ours = self._last and any(array is each for each in self._last.arrays.values())
         return bool(is_ours and np.may_share_memory(view_of(variable), array))
 
 
 def view_of(variable: Any) -> np.ndarray:
-    """Without a copy on a CPU. TensorFlow does not write into memory that a tensor still refers to."""
+    """Read without a copy on a CPU. TensorFlow does not write into memory that a tensor still refers to."""
     return np.asarray(memoryview(tf.convert_to_tensor(variable)))
 
 

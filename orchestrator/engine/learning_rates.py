@@ -1,6 +1,7 @@
 """Each step's learning rates. They are computed on the host, so a schedule needs no state in the graph."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import keras
 import numpy as np
@@ -24,23 +25,30 @@ class LearningRates:
         self._base_rates = self.current()
 
     def at(self, progress: Progress, first_step: int, count: int) -> np.ndarray:
-        """A row for each of `count` steps, with a column for each of `variables`."""
+        """Return a row for each of `count` steps, with a column for each of `variables`."""
         return np.outer(self._factors(progress, first_step, count), self._bases(progress))
 
+    def assign(self, rates: Any) -> None:
+        """Set the variables to one such row. This is traced."""
+        for index, variable in enumerate(self.variables):
+            variable.assign(rates[index])
+
     def current(self) -> list[float]:
-        """What the variables hold."""
+        """Return what the variables hold."""
         return [float(rate.numpy()) for rate in self.variables]
 
     def adopt_changes(self, before: list[float], progress: Progress) -> None:
         """Go on from the rates that the user's code has assigned. The schedule scales them from here on."""
+        now = self.current()
+        if now == before:
+            return
         (factor,) = self._factors(progress, progress.step, 1)
-        if (now := self.current()) != before:
-            rates = zip(self._bases(progress), before, now, strict=True)
-            progress.base_rates = [base if new == old else new / (factor or 1) for base, old, new in rates]
-            progress.callback_states[CONFIGURED_RATES] = self._base_rates
+        rates = zip(self._bases(progress), before, now, strict=True)
+        progress.base_rates = [base if new == old else new / (factor or 1) for base, old, new in rates]
+        progress.callback_states[CONFIGURED_RATES] = self._base_rates
 
     def last(self, progress: Progress) -> np.ndarray:
-        """The rates of the step that has just run."""
+        """Return the rates of the step that has just run."""
         return self.at(progress, progress.step - 1, 1)[0]
 
     def lower_on_plateau(self, progress: Progress) -> None:
@@ -54,15 +62,15 @@ class LearningRates:
             progress.plateau_wait = 0
 
     def _bases(self, progress: Progress) -> list[float]:
-        """A rate that the user's code has assigned follows later changes of the config's, in proportion."""
+        """Return the rates that the schedule scales."""
         if not progress.base_rates:
             return self._base_rates
         configured = progress.callback_states.get(CONFIGURED_RATES, self._base_rates)
-        rates = zip(progress.base_rates, configured, self._base_rates, strict=True)
-        return [rate if now == then else rate * now / then if then else now for rate, then, now in rates]
+        return list(map(_rescaled, progress.base_rates, configured, self._base_rates))
 
     def _factors(self, progress: Progress, first_step: int, count: int) -> np.ndarray:
-        schedule, steps = self._schedule, np.arange(first_step, first_step + count, dtype=np.float64)
+        schedule = self._schedule
+        steps = np.arange(first_step, first_step + count, dtype=np.float64)
         warmup = schedule.warmup(progress.total_steps)
         factors = np.minimum(1.0, (steps + 1) / max(warmup, 1)) * progress.plateau_scale
         if schedule.kind == "cosine":
@@ -70,3 +78,12 @@ class LearningRates:
             done = np.clip((steps - warmup) / falling_steps, 0, 1)
             factors *= schedule.floor + (1 - schedule.floor) * (1 + np.cos(np.pi * done)) / 2
         return factors
+
+
+def _rescaled(assigned: float, configured_then: float, configured_now: float) -> float:
+    """Let a rate that the user's code has assigned follow a later change of the config's, in proportion."""
+    if configured_now == configured_then:
+        return assigned
+    if not configured_then:
+        return configured_now
+    return assigned * configured_now / configured_then

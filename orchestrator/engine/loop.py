@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from orchestrator.engine.cadence import Cadence
-from orchestrator.engine.callbacks.base import Callback
+from orchestrator.engine.callbacks.base import Callback, Evaluator, StatefulCallback
 from orchestrator.engine.feeder import BatchSource, Feeder
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.state import Saver
@@ -31,6 +31,9 @@ class Loop:
                 whole, that is an earlier checkpoint.
             Diverged: When the loss or the weights stop being finite.
         """
+        for callback in self.callbacks:
+            if isinstance(callback, StatefulCallback):
+                self.saver.add(callback.state_name, callback, progress)
         with contextlib.ExitStack() as stack:
             for callback in self.callbacks:
                 stack.enter_context(callback.running(progress))
@@ -43,24 +46,28 @@ class Loop:
                     self.cadence.raise_if_stopping(progress)
                 self._advance(feeder, progress)
                 # Before the actions, so that they score and save this step as the last.
-                if not progress.finished and self.cadence.is_out_of_time():
+                if self._ends_for_time(progress):
                     progress.stopped_by = "time"
                 self._run_due_actions(progress)
 
+    def _ends_for_time(self, progress: Progress) -> bool:
+        if progress.finished or not self.cadence.is_out_of_time():
+            return False
+        return all(callback.allows_ending() for callback in self.callbacks)
+
     def _advance(self, feeder: Feeder, progress: Progress) -> None:
         ledger = self.cadence.ledger
+        stop = self.cadence.stop
         for callback in self.callbacks:
             callback.before_steps(progress)
-            self.cadence.stop.raise_if_hung()
+            stop.raise_if_hung()
         if progress.finished:  # a callback has found that no batch is left
             self.saver.checkpoints.save(self._snapshot(progress))
             return
         with self._saving_if_stopped(progress), ledger.phase("input"):
-            with self.cadence.stop.saving_if_stuck(
-                lambda: self._save_now(self._unchecked_snapshot(progress))
-            ):
+            with stop.saving_if_stuck(lambda: self._save_now(self._unchecked_snapshot(progress))):
                 steps = feeder.take(progress)
-            self.cadence.stop.raise_if_hung()
+            stop.raise_if_hung()
         if not self.stepper.is_compiled(steps):
             self._compile(steps, progress)
         with ledger.phase("compute"):
@@ -68,14 +75,16 @@ class Loop:
         self.cadence.adapt(steps.block.count)
         for callback in self.callbacks:
             callback.after_steps(progress, steps.block)
-            self.cadence.stop.raise_if_hung()
+            stop.raise_if_hung()
 
     def _compile(self, steps: DeviceBlock, progress: Progress) -> None:
         with self.cadence.ledger.phase("compile"):
             with self._saving_if_stopped(progress):
                 compile_loop = self.stepper.trace(steps)
             # XLA locks the variables while it compiles, and a stop must not have to wait for them.
-            snapshot = self._snapshot(progress) if steps.uses_xla and progress.step else None
+            snapshot = None
+            if steps.form.uses_xla and progress.step:
+                snapshot = self._snapshot(progress)
             with self._saving_if_stopped(progress, snapshot):
                 self.cadence.stop.wait_for(compile_loop)
 
@@ -85,27 +94,33 @@ class Loop:
         self._call_due_callbacks(progress)
         progress.reviewed_step = progress.step
         # Saved after scoring and logging, so that a resumed run keeps its best score, patience and curve.
-        checkpoints, is_best = self.saver.checkpoints, progress.best_step == progress.step
+        checkpoints = self.saver.checkpoints
         checkpoints.raise_if_failed()
-        is_due = self.cadence.save_due(
-            progress, is_best or checkpoints.has_unwritten_best, checkpoints.write_s
-        )
-        if is_due or is_best:
-            with self.cadence.ledger.phase("saving"):
-                # A large model's best is written at once, or two copies could be in memory together.
-                keep = checkpoints.save if is_due or self.saver.state.is_large else checkpoints.hold_best
-                keep(self._snapshot(progress))
+        is_best = progress.best_step == progress.step
+        has_new_best = is_best or checkpoints.has_unwritten_best
+        is_due = self.cadence.save_due(progress, has_new_best, checkpoints.write_s)
+        if not (is_due or is_best):
+            return
+        with self.cadence.ledger.phase("saving"):
+            # A large model's best is written at once, or two copies could be in memory together.
+            if is_due or self.saver.state.is_large:
+                checkpoints.save(self._snapshot(progress))
+            else:
+                checkpoints.hold_best(self._snapshot(progress))
 
     def _call_due_callbacks(self, progress: Progress) -> None:
+        evaluates = any(isinstance(each, Evaluator) and each.is_due(progress) for each in self.callbacks)
+
+        def is_due(callback: Callback) -> bool:
+            return (evaluates and callback.follows_evaluation) or callback.is_due(progress)
+
         logs: dict[str, float] = {}
         stop = self.cadence.stop
         before = None
-        if any(callback.needs_snapshot and callback.is_due(progress) for callback in self.callbacks):
+        if any(callback.needs_snapshot and is_due(callback) for callback in self.callbacks):
             with self.cadence.ledger.phase("saving"):
                 before = self._unchecked_snapshot(progress)
-        for callback in self.callbacks:
-            if not callback.is_due(progress):
-                continue
+        for callback in filter(is_due, self.callbacks):
             try:
                 with stop.saving_if_stuck(lambda: self._save_now(before)):
                     callback.on_due(progress, logs)
@@ -123,7 +138,7 @@ class Loop:
         self.saver.checkpoints.wait()
 
     def _unchecked_snapshot(self, progress: Progress) -> Checkpoint:
-        """Weights that are not finite are still shown to the callbacks, and reported by the next save."""
+        """Take any weights. Those that are not finite are shown to the callbacks, and fail the next save."""
         saver = replace(self.saver, requires_finite=False)
         return replace(self, saver=saver)._snapshot(progress)
 

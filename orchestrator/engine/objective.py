@@ -30,7 +30,7 @@ class Objective:
         return self.direction == "max"
 
     def gain(self, score: float) -> float:
-        """The score, signed so that more is better."""
+        """Return the score, signed so that more is better."""
         return score if self.higher_is_better else -score
 
     def best(self, scores: Iterable[float]) -> float:
@@ -38,7 +38,7 @@ class Objective:
 
 
 def directed(metric: str, direction: str | None, main: Objective, key: str) -> Objective:
-    """The metric with `direction`, or else with the direction that `main` or its own name gives it.
+    """Return the metric with `direction`, or else with the one that `main` or its own name gives it.
 
     Raises:
         UserError: If neither tells. It asks for the config key `key`.

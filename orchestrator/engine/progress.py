@@ -6,6 +6,8 @@ from typing import Any
 
 from orchestrator.errors import RunFailed
 
+UNKNOWN_STEPS = 1 << 62  # the length of a training until its end is seen
+
 
 @dataclass
 class Progress:
@@ -37,20 +39,24 @@ class Progress:
         return {name: total / weight for name, (total, weight) in self.sums.items() if weight}
 
     def extend_to(self, total_steps: int) -> None:
-        self.total_steps, self.stopped_by, self.evaluations_since_best = total_steps, None, 0
+        self.total_steps = total_steps
+        self.stopped_by = None
+        self.evaluations_since_best = 0
 
     def take_scores(self, scores: dict[str, float], main_metric: str, higher_is_better: bool) -> bool:
-        """Returns whether they are the best so far. The lower loss breaks a tie."""
+        """Return whether they are the best so far. The lower loss breaks a tie."""
+        sign = 1 if higher_is_better else -1
 
         def rank(of: dict[str, float]) -> tuple[float, float]:
-            return of[main_metric] * (1 if higher_is_better else -1), -of.get("loss", 0.0)
+            return sign * of[main_metric], -of.get("loss", 0.0)
 
         self.scores = scores
         is_best = math.isfinite(scores[main_metric]) and (
             self.best_step is None or rank(scores) > rank(self.best_scores)
         )
         if is_best:
-            self.best_step, self.best_scores = self.step, scores
+            self.best_step = self.step
+            self.best_scores = scores
             self.evaluations_since_best = self.plateau_wait = 0
         else:
             self.evaluations_since_best += 1
@@ -61,4 +67,5 @@ class Progress:
 class Diverged(RunFailed):
     def __init__(self, step: int, what: str) -> None:
         super().__init__(f"The {what} stopped being finite at step {step}.")
-        self.step, self.what = step, what
+        self.step = step
+        self.what = what

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import keras
 import numpy as np
@@ -16,11 +16,12 @@ import tensorflow as tf
 
 from orchestrator.compat.keras import layers_of
 from orchestrator.compat.tensorflow import mirrored_variable_of
+from orchestrator.compat.tensorflow_cluster import written_handles
 from orchestrator.engine.frozen import FrozenWeights, view_of
 from orchestrator.engine.progress import Diverged, Progress
 from orchestrator.engine.step_randomness import is_set_from_seed
 from orchestrator.errors import UserError
-from orchestrator.store.checkpoints.file import KINDS, Checkpoint, each_array
+from orchestrator.store.checkpoints.file import KINDS, Checkpoint, Frozen, Place, each_array
 from orchestrator.store.checkpoints.folder import Checkpoints
 from orchestrator.tasks.base import Task
 
@@ -30,6 +31,8 @@ LARGE_BYTES = 128 << 20
 
 
 class TrainingState:
+    """The variables of some models and optimizers, of the traced `step`, and in the attributes of `holder`."""
+
     def __init__(
         self,
         models: Mapping[str, keras.Model],
@@ -37,24 +40,36 @@ class TrainingState:
         step: Any = None,
         holder: object = None,
     ) -> None:
-        """The variables of these, of the traced `step`, and among the attributes of `holder`."""
+        self._models = list(models.values())
+        self.optimizers = list(optimizers.values())
         # `variables` rather than `weights`: dropout's seed state is only in the former.
         self.variables: dict[str, list[Any]] = {
             **{f"model/{name}": list(model.variables) for name, model in models.items()},
             **{f"optimizer/{name}": list(optimizer.variables) for name, optimizer in optimizers.items()},
         }
-        owned = {id(_plain(variable)) for variables in self.variables.values() for variable in variables}
-        loose = {
-            id(variable): variable for variable in (*_held_by(holder), *(_captured_by(step) if step else ()))
-        }
+        owned = {id(_plain(variable)) for variable in self.all_variables()}
+        loose = {id(variable): variable for variable in (*_held_by(holder), *_captured_by(step))}
         self.variables["other"] = [variable for key, variable in loose.items() if key not in owned]
-        self._models, self.optimizers = list(models.values()), list(optimizers.values())
         self._frozen = FrozenWeights(self.variables)
 
     @classmethod
     def of_task(cls, task: Task, step: Any) -> Self:
-        """`step` is the traced step: tracing may create variables, and shows which ones it uses."""
+        """Return a task's state once `step` is traced, which may create variables and shows those it uses."""
         return cls(task.models, task.optimizers, step, task)
+
+    def keep_copies_apart(self, step: Any) -> None:
+        """Also keep each replica's own copy of what it changes by itself, such as totals and moving averages.
+
+        The copies come last, so they are restored after the mirrored variable has set them all alike.
+        """
+        written = set(map(id, written_handles(step)))
+        plain_optimizers = (each for each in self.optimizers if not each.gradient_accumulation_steps)
+        in_sync = {id(variable) for optimizer in plain_optimizers for variable in optimizer.variables}
+        for variable in list(self.all_variables()):
+            copies = getattr(_plain(variable), "values", ())
+            is_written = any(id(copy.handle) in written for copy in copies)
+            if is_written and not variable.trainable and id(variable) not in in_sync:
+                self.variables["other"] += copies
 
     def all_variables(self) -> Iterator[Any]:
         return itertools.chain.from_iterable(self.variables.values())
@@ -67,9 +82,10 @@ class TrainingState:
         return sum(4 * math.prod(each.shape) for each in (*trained, *moments)) >= LARGE_BYTES
 
     def snapshot(self, progress: Progress, read: Callable[[Any], np.ndarray] | None = None) -> Checkpoint:
-        """`read` gives a variable's values in place of its present ones."""
-        frozen, read = self._frozen.read(), read or _read
-        shared = frozen.arrays if frozen else {}
+        """Copy all values. `read` gives a variable's values in place of its present ones."""
+        frozen = self._frozen.read()
+        shared = _arrays_of(frozen)
+        read = read or _read
         arrays = {
             owner: [shared[owner, at] if (owner, at) in shared else read(each) for at, each in enumerate(own)]
             for owner, own in self.variables.items()
@@ -80,7 +96,7 @@ class TrainingState:
     def restore(
         self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS, with_seeds: bool = True
     ) -> None:
-        """All of these kinds, or nothing. Without seeds, a model may have gained or lost its dropout."""
+        """Load all of these kinds, or nothing. Without seeds, a model may have gained or lost its dropout."""
         self.refuse_mismatches(checkpoint, kinds, with_seeds)
         for owner in self.variables:
             if owner.partition("/")[0] in kinds:
@@ -89,7 +105,7 @@ class TrainingState:
                     self.assign(variable, array)
 
     def restore_from(self, path: Path, kinds: Collection[str]) -> None:
-        """From one of this run's own files, an array at a time. A misfit may leave some of them loaded."""
+        """Load one of this run's own files, an array at a time. A misfit may leave some of them loaded."""
         waiting = {
             (owner, at): variable
             for owner, own in self.variables.items()
@@ -105,12 +121,9 @@ class TrainingState:
             raise misfit
 
     def frozen_values(self) -> dict[int, np.ndarray]:
-        """By the id of each variable whose memory a snapshot shares instead of copying it."""
-        frozen = self._frozen.read()
-        return {
-            id(self.variables[owner][at]): array
-            for (owner, at), array in (frozen.arrays if frozen else {}).items()
-        }
+        """Return the memory that a snapshot shares instead of copying it, by the id of its variable."""
+        shared = _arrays_of(self._frozen.read())
+        return {id(self.variables[owner][at]): array for (owner, at), array in shared.items()}
 
     def assign(self, variable: Any, array: np.ndarray) -> None:
         if not self._frozen.is_as_read(variable, array):
@@ -119,18 +132,17 @@ class TrainingState:
     def refuse_mismatches(
         self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS, with_seeds: bool = True
     ) -> None:
-        if mismatches := self.mismatches(checkpoint, kinds, with_seeds):
-            more = (
-                [f"and {len(mismatches) - _SHOWN_MISMATCHES} more"]
-                if len(mismatches) > _SHOWN_MISMATCHES
-                else []
-            )
-            listed = "".join(f"\n  {line}" for line in mismatches[:_SHOWN_MISMATCHES] + more)
-            raise UserError(
-                f"The checkpoint of step {checkpoint.step} does not fit the model, so nothing was loaded:"
-                f"{listed}\n"
-                "Undo the change to the model, or start a run from the weights that fit with init_from=RUN."
-            )
+        mismatches = self.mismatches(checkpoint, kinds, with_seeds)
+        if not mismatches:
+            return
+        if len(mismatches) > _SHOWN_MISMATCHES:
+            mismatches[_SHOWN_MISMATCHES:] = [f"and {len(mismatches) - _SHOWN_MISMATCHES} more"]
+        listed = "".join(f"\n  {line}" for line in mismatches)
+        raise UserError(
+            f"The checkpoint of step {checkpoint.step} does not fit the model, so nothing was loaded:"
+            f"{listed}\n"
+            "Undo the change to the model, or start a run from the weights that fit with init_from=RUN."
+        )
 
     def mismatches(
         self, checkpoint: Checkpoint, kinds: Collection[str], with_seeds: bool = True
@@ -142,7 +154,7 @@ class TrainingState:
         return found
 
     def counterparts(self, owner: str, checkpoint: Checkpoint, with_seeds: bool) -> tuple[list[Any], Stored]:
-        """One object's variables here, and its named arrays in the checkpoint."""
+        """Return one object's variables here, and its named arrays in the checkpoint."""
         stored = zip(checkpoint.names.get(owner, []), checkpoint.arrays.get(owner, []), strict=True)
         own = self.variables.get(owner, [])
         return (
@@ -152,7 +164,7 @@ class TrainingState:
 
     @contextlib.contextmanager
     def random_state_kept(self) -> Iterator[None]:
-        """For evaluation, where a model that samples would move its seeds by however far it got."""
+        """Put the seeds back after an evaluation, which would move them by however far it got."""
         seeds = (variable for variable in self.all_variables() if _is_seed(name_of(variable)))
         before = [(variable, _read(variable)) for variable in (*seeds, *self.variables["other"])]
         try:
@@ -162,7 +174,7 @@ class TrainingState:
                 variable.assign(array)
 
     def renew_constants(self) -> bool:
-        """Keras's Normalization works on copies of its variables. Returns whether there is such a layer."""
+        """Update the copies of its variables that Keras's Normalization uses. Return whether there is one."""
         layers = layers_of(*self._models)
         normalisers = [layer for layer in layers if isinstance(layer, keras.layers.Normalization)]
         for layer in normalisers:
@@ -170,35 +182,59 @@ class TrainingState:
         return bool(normalisers)
 
     def is_finite(self, checkpoint: Checkpoint) -> bool:
-        """Trained weights must be finite. Other variables may hold infinities on purpose, but never NaN."""
-        unchanged = checkpoint.frozen.arrays if checkpoint.frozen else {}
+        """Return whether the trained weights are finite, and no other variable of a model is NaN."""
+        unchanged = _arrays_of(checkpoint.frozen)
         return all(
-            np.isfinite(array).all() if variable.trainable else not np.isnan(array).any()
+            _is_sound(variable, checkpoint.arrays[owner][at])
             for owner, variables in self.variables.items()
             if owner.startswith("model/")
-            for at, (variable, array) in enumerate(zip(variables, checkpoint.arrays[owner], strict=True))
-            if array.dtype.kind == "f" and (owner, at) not in unchanged
+            for at, variable in enumerate(variables)
+            if (owner, at) not in unchanged
         )
 
     def weights_sha256(self) -> str:
         digest = hashlib.sha256()
         for model in self._models:
             for weight in model.weights:
-                is_plain = weight.dtype == "float32"  # a large table is hashed where it lies
-                digest.update(view_of(weight).data if is_plain else _read(weight).tobytes())
+                if weight.dtype == "float32":
+                    digest.update(view_of(weight).data)  # a large table is hashed where it lies
+                else:
+                    digest.update(_read(weight).tobytes())
         return digest.hexdigest()
+
+
+class Stateful(Protocol):
+    """Something beside the variables that a checkpoint holds, under a name in its `callback_states`."""
+
+    def state(self) -> Any:
+        """Return JSON values and NumPy arrays, or None if there is nothing to keep."""
+
+    def restore(self, state: Any) -> None:
+        """Go back to what `state` once returned."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Saver:
-    """What the loop saves, and where."""
+    """Takes and restores checkpoints of the variables, the progress and the named `parts`. It needs no loop."""
 
     state: TrainingState
     checkpoints: Checkpoints
     requires_finite: bool = True
+    parts: dict[str, Stateful] = dataclasses.field(default_factory=dict)
+
+    def add(self, name: str, part: Stateful, progress: Progress) -> None:
+        """Keep a part that is made once `progress` has been restored, and give it its state from there."""
+        if name not in self.parts:
+            self.parts[name] = part
+            self._restore_part(name, progress)
+        elif self.parts[name] is not part:
+            raise ValueError(f"Two parts of a checkpoint are named {name}.")
 
     def snapshot(self, progress: Progress) -> Checkpoint:
-        """Raises `Diverged` rather than let weights that are not finite replace a good checkpoint."""
+        """Copy all state. Raise `Diverged` rather than let weights that are not finite be saved."""
+        for name, part in self.parts.items():
+            if (state := part.state()) is not None:
+                progress.callback_states[name] = state
         if self.state.is_large:
             self.checkpoints.wait()  # until the last copy is let go
         checkpoint = self.state.snapshot(progress)
@@ -206,13 +242,44 @@ class Saver:
             raise Diverged(progress.step, "weights")
         return checkpoint
 
-    def restore(self) -> Progress | None:
-        """Put back the newest whole checkpoint, and return its progress. None if there is none."""
-        if (checkpoint := self.checkpoints.newest()) is None:
+    def save(self, progress: Progress) -> None:
+        """Take a snapshot, which a thread then writes."""
+        self.checkpoints.save(self.snapshot(progress))
+
+    def restore(self, replay: Callable[[Checkpoint], None] | None = None) -> Progress | None:
+        """Put back the newest whole checkpoint, and return its progress, or None if there is none.
+
+        Args:
+            replay: Reads the data up to the checkpoint. It comes first, since reading may change variables.
+        """
+        checkpoint = self.checkpoints.newest()
+        if checkpoint is None:
             return None
+        if replay:
+            self.state.refuse_mismatches(checkpoint)
+            replay(checkpoint)
         self.state.restore(checkpoint)
+        progress = Progress(**checkpoint.progress)
+        for name in self.parts:
+            self._restore_part(name, progress)
         self.checkpoints.adopt(checkpoint)
-        return Progress(**checkpoint.progress)
+        return progress
+
+    def _restore_part(self, name: str, progress: Progress) -> None:
+        if name in progress.callback_states:
+            self.parts[name].restore(progress.callback_states[name])
+
+
+def _arrays_of(frozen: Frozen | None) -> Mapping[Place, np.ndarray]:
+    return frozen.arrays if frozen else {}
+
+
+def _is_sound(variable: Any, array: np.ndarray) -> bool:
+    if array.dtype.kind != "f":
+        return True
+    if variable.trainable:
+        return bool(np.isfinite(array).all())
+    return not np.isnan(array).any()  # it may hold infinities on purpose
 
 
 def _mismatches(variables: list[Any], stored: Stored) -> Iterator[str]:
@@ -238,8 +305,10 @@ def _read(variable: Any) -> np.ndarray:
 
 
 def _plain(variable: Any) -> Any:
-    """The TensorFlow variable behind a Keras one, or the mirrored one that a replica's copy belongs to."""
-    return mirrored_variable_of(variable.value if isinstance(variable, keras.Variable) else variable)
+    """Return the TensorFlow variable behind a Keras one, or the mirrored one that a copy belongs to."""
+    if isinstance(variable, keras.Variable):
+        variable = variable.value
+    return mirrored_variable_of(variable)
 
 
 def _held_by(holder: object) -> Iterator[Any]:
@@ -250,12 +319,14 @@ def _held_by(holder: object) -> Iterator[Any]:
             yield _plain(value.state)
 
 
-def _captured_by(step: Any) -> Iterator[Any]:
-    """In the order of capture, which unlike that of `step.variables` is the same in every process."""
+def _captured_by(step: Any) -> list[Any]:
+    """List them in the order of capture, which unlike that of `step.variables` is the same in any process."""
+    if step is None:
+        return []
     by_handle = {
         id(copy.handle): _plain(copy)
         for variable in step.variables
         if not is_set_from_seed(variable)
         for copy in getattr(variable, "values", [variable])
     }
-    return (by_handle[id(handle)] for handle in step.captured_inputs if id(handle) in by_handle)
+    return [by_handle[id(handle)] for handle in step.captured_inputs if id(handle) in by_handle]

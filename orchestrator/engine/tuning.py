@@ -26,20 +26,10 @@ from orchestrator.runtime.devices.memory import failed_allocation, is_out_of_mem
 from orchestrator.terminal import note, warn
 
 FORMAT = 1
-# What one XLA compilation must have to gain from, in seconds of training as `rough_step_seconds` counts them.
-XLA_REPAYS_AFTER_S = 3.0
-
-
-def rough_step_seconds(weights: int, batch_size: int) -> float:
-    """On a small CPU: a fixed cost, the optimizer's passes over memory, and the matrix products.
-
-    A count rather than a timing, so that what is decided from it is the same on every try.
-    """
-    return 150e-6 + weights * 1e-9 + weights * batch_size * 1e-10
 
 
 def choice_file(folder: Path, step: Any, state: TrainingState, *circumstances: object) -> Path:
-    """Where the choice of XLA is kept for this traced step, under circumstances such as the device."""
+    """Return where the choice of XLA is kept for this step, under circumstances such as the device."""
     operations = step.graph.get_operations()
     counts = Counter(f"{op.type}{[str(output.shape) for output in op.outputs]}" for op in operations)
     shapes = [tuple(variable.shape) for variable in state.all_variables()]
@@ -48,36 +38,31 @@ def choice_file(folder: Path, step: Any, state: TrainingState, *circumstances: o
 
 
 class Tuner:
-    """`most_micro_batches` is how finely a batch may be divided when the device's memory runs out.
-
-    `put_back` restores the variables after a rehearsal.
-    """
+    """Rehearses plans on the first of `batches`. `put_back` restores the variables after each rehearsal."""
 
     def __init__(
-        self,
-        stepper: Stepper,
-        put_back: Callable[[], None],
-        batches: BatchSource,
-        cadence: Cadence,
-        most_micro_batches: int,
+        self, stepper: Stepper, put_back: Callable[[], None], batches: BatchSource, cadence: Cadence
     ) -> None:
-        self._stepper, self._put_back, self._batches, self._cadence = stepper, put_back, batches, cadence
-        self._most_micro_batches = most_micro_batches
+        self._stepper = stepper
+        self._put_back = put_back
+        self._batches = batches
+        self._cadence = cadence
 
     def working_plan(self, plan: StepPlan) -> StepPlan:
-        """`plan`, without XLA if that refuses the step, and with more micro-batches if memory runs out."""
+        """Return `plan`, without XLA if that refuses the step, and with the micro-batches that fit."""
+        most_micro_batches = self._stepper.step.most_micro_batches
         try:
             if not (plan.xla and self._xla_works(plan, warn)):
                 plan = replace(plan, xla=False)
                 self._rehearse(plan, 1)
             return plan
         except tf.errors.ResourceExhaustedError as error:
-            if plan.micro_batches >= self._most_micro_batches:
+            if plan.micro_batches >= most_micro_batches:
                 raise RunFailed(
                     f"The device has too little memory for one step: {failed_allocation(error)}\n"
                     "Lower the batch size, or use a smaller model or mixed precision (trainer.precision)."
                 ) from None
-        count = min(2 * plan.micro_batches, self._most_micro_batches)
+        count = min(2 * plan.micro_batches, most_micro_batches)
         warn(f"out of device memory; each batch runs as {count} micro-batches (trainer.accumulate={count}).")
         return self.working_plan(replace(plan, micro_batches=count))
 
@@ -105,20 +90,21 @@ class Tuner:
             raise
         except tf.errors.OpError as error:
             lines = [line for line in error.message.splitlines() if line.strip()]
-            cause = next(
-                (line for line in lines if "unsupported" in line.lower() or "XLA" in line), lines[-1]
-            )
+            telling = (line for line in lines if "unsupported" in line.lower() or "XLA" in line)
+            cause = next(telling, lines[-1])
             say(f"XLA cannot compile this step, so the run goes without it: {cause.strip()[:200]}")
             return False
         return True
 
     def _rehearse(self, plan: StepPlan, most: int) -> float:
-        """Returns the seconds that a step took."""
-        stepper, clock = self._stepper.with_plan(plan), self._cadence.ledger.clock
+        """Return the seconds that a step took."""
+        stepper = self._stepper.with_plan(plan)
+        clock = self._cadence.ledger.clock
         steps = stepper.load(self._batches.take(0, min(most, stepper.capacity)))
         if not stepper.is_compiled(steps):
             self._cadence.stop.wait_for(stepper.trace(steps))
-        progress, started = Progress(), clock()
+        progress = Progress()
+        started = clock()
         try:
             with contextlib.suppress(Diverged):  # the run itself reports that, at its own step
                 stepper.run(steps, progress)

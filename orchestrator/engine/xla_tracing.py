@@ -11,18 +11,19 @@ from orchestrator.analysis.graph import all_nodes
 from orchestrator.compat.tensorflow_xla import retrace_nested_functions
 from orchestrator.tasks.model_graph import traced
 
+NOT_ACROSS_REPLICAS = "it cannot compile a step across replicas"
 # Outside XLA, the gradient of a branch has the first, and that of a loop the second.
 _CONTROL_FLOW_GRADIENTS = {"OptionalFromValue", "EmptyTensorList"}
 _SLICE_AND_GRADIENT = {"Slice", "Pad"}
 
 
 def needs_xla_trace(step: Any) -> bool:
-    """Whether a step that was traced outside XLA has to be traced again before XLA compiles it."""
+    """Return whether a step that was traced outside XLA has to be traced again before XLA compiles it."""
     return differentiates_control_flow(step) or _operations(step) >= _SLICE_AND_GRADIENT
 
 
 def differentiates_control_flow(step: Any) -> bool:
-    """Whether a step that was traced outside XLA has the gradient of a branch or a loop."""
+    """Return whether a step that was traced outside XLA has the gradient of a branch or a loop."""
     return bool(_operations(step) & _CONTROL_FLOW_GRADIENTS)
 
 

@@ -1,30 +1,39 @@
 """A run's progress: a bar on a terminal, and plain lines elsewhere."""
 
 import contextlib
+import math
+import operator
 import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from orchestrator.data.batches import Block
-from orchestrator.engine.callbacks.base import Logs, Periodic
+from orchestrator.engine.callbacks.base import Callback, Logs
 from orchestrator.engine.progress import Progress
 from orchestrator.terminal import duration, is_interactive, note, score_text
 
-_BAR_EVERY_S, _LINE_EVERY_S, _SCORES_EVERY_S = 0.25, 15.0, 1.0
+_BAR_EVERY_S = 0.25
+_LINE_EVERY_S = 15.0
+_SCORES_EVERY_S = 1.0
 # The first calls are short, and their overhead would dominate an estimate.
-_ESTIMATE_AFTER_S, _ESTIMATE_AFTER_CALLS, _THROUGHPUT_AFTER_STEPS = 0.5, 20, 100
+_ESTIMATE_AFTER_S = 0.5
+_ESTIMATE_AFTER_CALLS = 20
+_THROUGHPUT_AFTER_STEPS = 100
 
 
 def scores_text(scores: dict[str, float]) -> str:
     return "  ".join(f"{name} {score_text(value)}" for name, value in scores.items())
 
 
-class Display(Periodic):
-    """`every` is the steps between evaluations, and `main_metric` the logged name of their score."""
+class Display(Callback):
+    """Shows the position, the pace, and the score that is logged as `main_metric`."""
 
-    def __init__(self, every: int, steps_per_epoch: int, main_metric: str) -> None:
-        self.every, self._steps_per_epoch, self._main_metric = every, steps_per_epoch, main_metric
+    follows_evaluation = True
+
+    def __init__(self, steps_per_epoch: int, main_metric: str) -> None:
+        self._steps_per_epoch = steps_per_epoch
+        self._main_metric = main_metric
         self._live: Any = None
         self._shown_at = time.monotonic()
         self._scores_at = 0.0
@@ -46,12 +55,12 @@ class Display(Periodic):
         now = time.monotonic()
         self._recent.append((now, progress.step, progress.examples))
         self._loss = f"loss {score_text(progress.means.get('loss', 0))}"
-        if now - self._shown_at < (_BAR_EVERY_S if self._live else _LINE_EVERY_S):
-            return
-        self._shown_at = now
-        if self._live:
+        unshown_s = now - self._shown_at
+        if self._live and unshown_s >= _BAR_EVERY_S:
+            self._shown_at = now
             self._live.update(self._bar(progress), refresh=True)
-        else:
+        elif unshown_s >= _LINE_EVERY_S:
+            self._shown_at = now
             note(f"{self._position(progress)}  {self._pace(progress)}")
 
     def on_due(self, progress: Progress, logs: Logs) -> None:
@@ -77,18 +86,19 @@ class Display(Periodic):
         return row
 
     def _position(self, progress: Progress) -> str:
-        epoch, epochs = (-(-step // self._steps_per_epoch) for step in (progress.step, progress.total_steps))
+        epoch = math.ceil(progress.step / self._steps_per_epoch)
+        epochs = math.ceil(progress.total_steps / self._steps_per_epoch)
         step = f"step {progress.step}/{progress.total_steps}"
         if epochs == 1:
             return step
-        return f"epoch {epoch}/{epochs}" if self._live else f"epoch {epoch}/{epochs}  {step}"
+        if self._live:
+            return f"epoch {epoch}/{epochs}"
+        return f"epoch {epoch}/{epochs}  {step}"
 
     def _pace(self, progress: Progress) -> str:
         text = self._loss
         if len(self._recent) > 1:
-            seconds, steps, examples = (
-                last - first for first, last in zip(self._recent[0], self._recent[-1], strict=True)
-            )
+            seconds, steps, examples = map(operator.sub, self._recent[-1], self._recent[0])
             is_settled = seconds >= _ESTIMATE_AFTER_S or len(self._recent) >= _ESTIMATE_AFTER_CALLS
             if is_settled or steps >= _THROUGHPUT_AFTER_STEPS:
                 text += f"  {examples / max(seconds, 1e-6):,.0f} examples/s"

@@ -8,7 +8,7 @@ from typing import Any
 
 from orchestrator.compat import features
 from orchestrator.compat.keras import layers_of, rate_variable
-from orchestrator.engine.callbacks.base import Logs, Periodic, Record
+from orchestrator.engine.callbacks.base import Callback, Logs, Record
 from orchestrator.engine.callbacks.hook_memory import HookMemory
 from orchestrator.engine.digests import digest_of
 from orchestrator.engine.learning_rates import LearningRates
@@ -26,7 +26,7 @@ _GENERATORS = "hook_generators"  # the states of the global random generators th
 
 
 @dataclass
-class Hooks(Periodic):
+class Hooks(Callback):
     hooks: Sequence[Hook]
     task: Task
     steps_per_epoch: int
@@ -36,6 +36,7 @@ class Hooks(Periodic):
     variables: Sequence[Any]  # those that a checkpoint holds
     _memory: HookMemory = field(init=False)
     _named_losses: set[str] = field(init=False, default_factory=set)
+    follows_evaluation = True
     needs_snapshot = True
 
     @contextlib.contextmanager
@@ -80,7 +81,8 @@ class Hooks(Periodic):
     @contextlib.contextmanager
     def _changes_applied(self, event: Evaluation, progress: Progress) -> Iterator[None]:
         """Apply what a hook does to the models and optimizers, or refuse what the traced step cannot see."""
-        rates, settings = self.rates.current(), self._traced_settings()
+        rates = self.rates.current()
+        settings = self._traced_settings()
         yield
         now = self._traced_settings()
         if changed := [name for name in settings if now.get(name) != settings[name]]:
@@ -93,7 +95,7 @@ class Hooks(Periodic):
         event.stops |= any(getattr(model, "stop_training", False) for model in self.task.models.values())
 
     def _traced_settings(self) -> dict[str, object]:
-        """The Python values that became constants of the step."""
+        """Return the Python values that became constants of the step."""
         layers = layers_of(*self.task.models.values())
         settings: dict[str, object] = {
             f"{layer.path or layer.name}.trainable": layer.trainable for layer in layers

@@ -18,7 +18,8 @@ class SlowdownWatch(Callback):
     """Warns of what makes training slow, and keeps `diagnosis.json` in `folder`."""
 
     def __init__(self, watch: RunWatch, folder: Path) -> None:
-        self._watch, self._folder = watch, folder
+        self._watch = watch
+        self._folder = folder
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
@@ -30,8 +31,9 @@ class SlowdownWatch(Callback):
             with contextlib.suppress(OSError):
                 self._watch.save(self._folder)
             raise
-        for finding in self._watch.save(self._folder) if progress.step > first_step else []:
-            warn(finding.message)
+        if progress.step > first_step:
+            for finding in self._watch.save(self._folder):
+                warn(finding.message)
 
     def after_steps(self, progress: Progress, block: Block) -> None:
         for finding in self._watch.early_findings(self._folder):
@@ -42,7 +44,8 @@ class Profiler(Callback):
     """Writes a trace of `steps` to `folder`."""
 
     def __init__(self, steps: range, folder: Path) -> None:
-        self._steps, self._folder = steps, folder
+        self._steps = steps
+        self._folder = folder
         self._tracing: contextlib.ExitStack | None = None
 
     def steps_until_due(self, step: int) -> int | None:
@@ -64,7 +67,8 @@ class Profiler(Callback):
             self._tracing.enter_context(tf.profiler.experimental.Profile(str(unfinished)))
 
     def _close(self) -> None:
-        tracing, self._tracing = self._tracing, None
+        tracing = self._tracing
+        self._tracing = None
         if tracing:
             tracing.close()
             note(f"Wrote a profiler trace. To see it: pip install xprof, then xprof --logdir {self._folder}")

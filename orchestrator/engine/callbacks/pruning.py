@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from orchestrator.engine.callbacks.base import Logs, Periodic
+from orchestrator.engine.callbacks.base import Callback, Logs
+from orchestrator.engine.objective import Objective
 from orchestrator.engine.progress import Progress
 
 
@@ -22,14 +23,13 @@ Pruner = Callable[[PruningReport], bool]  # true ends the run
 
 
 @dataclass
-class Pruning(Periodic):
+class Pruning(Callback):
     prune: Pruner
-    main_metric: str
-    higher_is_better: bool
+    objective: Objective
+    follows_evaluation = True
 
     def on_due(self, progress: Progress, logs: Logs) -> None:
-        report = PruningReport(
-            progress.step, progress.total_steps, dict(logs), self.main_metric, self.higher_is_better
-        )
+        main = self.objective
+        report = PruningReport(progress.step, progress.total_steps, dict(logs), main.metric, main.higher_is_better)
         if self.prune(report) and not progress.finished:
             progress.stopped_by = "pruning"

@@ -13,13 +13,13 @@ _instances = itertools.count(1)
 
 
 def kept_apart(function: Callable, *specs: Any) -> Any:
-    """A concrete function that Grappler does not merge with its caller, so its bits never depend on that."""
+    """Trace a function that Grappler does not merge with its caller, so its bits never depend on that."""
     apart = tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
     return apart.get_concrete_function(*specs)
 
 
 def ordered_sum(own: Iterable[tf.Tensor], workers: int) -> tf.Tensor:
-    """`((first + second) + third) + ...` over every worker's vectors, however they are spread.
+    """Return `((first + second) + third) + ...` over every worker's vectors, however they are spread.
 
     Each worker receives one slice of all the vectors, adds those up, and passes its slice of the sum around.
     With a vector each, that sends as many bytes as a ring all-reduce.
@@ -40,7 +40,7 @@ def ordered_sum(own: Iterable[tf.Tensor], workers: int) -> tf.Tensor:
 
 
 def quickest_sum(own: Iterable[tf.Tensor], workers: int) -> tf.Tensor:
-    """An all-reduce of one vector from each worker. Its order of adding depends on their number."""
+    """All-reduce one vector from each worker. The order of adding depends on their number."""
     (vector,) = own
     return tf.raw_ops.CollectiveReduceV2(input=vector, merge_op="Add", final_op="Id", **_collective(workers))
 

@@ -18,7 +18,7 @@ Result = TypeVar("Result")
 
 
 class ForwardState:
-    """Of a concrete function. Its methods are traced.
+    """Holds those variables of a concrete function. Its methods are traced.
 
     Raises:
         UserError: The function has random state that is in no variable.
@@ -48,7 +48,7 @@ class ForwardState:
                 )
 
     def isolated(self, seed: tf.Tensor, call: Callable[[], Result]) -> tuple[Result, list[tf.Tensor]]:
-        """The result of `call`, with random numbers from `seed`, and what it added to each of `merged`.
+        """Return the result of `call` under the random `seed`, and what it added to each of `merged`.
 
         All variables are left as they were.
         """
@@ -57,10 +57,10 @@ class ForwardState:
         for variable, state in zip(self._random, before, strict=False):
             variable.assign(_reseeded(state, seed))
         # A total starts from 0, or a small addition would be lost in rounding.
-        starts = [
-            variable.assign(tf.zeros_like(value)).read_value() if _is_total(variable) else value
-            for variable, value in zip(self.merged, before[len(self._random) :], strict=True)
-        ]
+        starts = before[len(self._random) :]
+        for place, variable in enumerate(self.merged):
+            if variable.aggregation == tf.VariableAggregation.SUM:
+                starts[place] = variable.assign(tf.zeros_like(starts[place])).read_value()
         result = call()
         changes = [variable.read_value() - start for variable, start in zip(self.merged, starts, strict=True)]
         for variable, value in zip(variables, before, strict=True):
@@ -68,7 +68,7 @@ class ForwardState:
         return result, changes
 
     def weights(self, start: tf.Tensor, rows: tf.Tensor, batch_rows: tf.Tensor) -> list[tf.Tensor]:
-        """How much each change counts, by its variable's `aggregation`, for `rows` rows from `start` on."""
+        """Return how much each change counts, by its `aggregation`, for `rows` rows from `start` on."""
         by_aggregation = {
             tf.VariableAggregation.SUM: rows > 0,
             tf.VariableAggregation.ONLY_FIRST_REPLICA: (rows > 0) & tf.equal(start, 0),
@@ -78,21 +78,16 @@ class ForwardState:
     def add(self, changes: Sequence[tf.Tensor]) -> None:
         """Apply the weighted sums of all shards' changes."""
         for variable, change in zip(self.merged, changes, strict=True):
-            variable.assign_add(
-                tf.cast(tf.round(change) if variable.dtype.is_integer else change, variable.dtype)
-            )
+            exact = tf.round(change) if variable.dtype.is_integer else change
+            variable.assign_add(tf.cast(exact, variable.dtype))
 
 
 def _is_random(variable: tf.Variable) -> bool:
     return variable.dtype.is_integer and any(name in variable.name for name in _RANDOM_STATES)
 
 
-def _is_total(variable: tf.Variable) -> bool:
-    return bool(variable.aggregation == tf.VariableAggregation.SUM)
-
-
 def _reseeded(state: tf.Tensor, seed: tf.Tensor) -> tf.Tensor:
-    """The generator's own state keeps two layers' numbers apart."""
+    """Return a new state. The generator's own goes into it, which keeps two layers' numbers apart."""
     key = tf.stack([tf.bitcast(seed, tf.int64), tf.reduce_sum(tf.cast(state, tf.int64))])
     return tf.cast(
         tf.random.stateless_uniform(state.shape, key, 0, state.dtype.max // 2, tf.int64), state.dtype

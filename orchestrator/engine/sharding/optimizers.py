@@ -37,7 +37,9 @@ def for_replicas(optimizer: keras.Optimizer) -> keras.Optimizer:
 
 
 def _summed(gradients: Sequence[Any]) -> list[Any]:
-    """A variable that has no gradient keeps its None."""
+    """Sum over the replicas. A variable that has no gradient keeps its None."""
     present = [gradient for gradient in gradients if gradient is not None]
-    sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present) if present else [])
+    if not present:
+        return list(gradients)
+    sums = iter(tf.distribute.get_replica_context().all_reduce("SUM", present))
     return [None if gradient is None else next(sums) for gradient in gradients]

@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from orchestrator.analysis.graph import PYTHON_OPS, all_nodes
+from orchestrator.compat.patches import Patches
 from orchestrator.engine.step_randomness import traced_from_seed
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
@@ -113,7 +113,7 @@ class _Steps:
         return cls(traced_from_seed(on_one_device, *specs), traced_from_seed(on_replicas, *specs), replicas)
 
     def are_exact(self) -> bool:
-        """Whether the two should agree but for rounding in single precision."""
+        """Return whether the two should agree but for rounding in single precision."""
         for node in all_nodes(self.on_one_device.graph.as_graph_def()):
             if any(part in node.op for part in _RANDOM_OPS):
                 return False
@@ -142,24 +142,12 @@ def _gradients_withheld(task: Task) -> Iterator[dict[str, list[tf.Tensor]]]:
 
         return apply
 
-    with contextlib.ExitStack() as stack:
+    with Patches() as patches:
         for name, optimizer in task.optimizers.items():
+            patches.replace(optimizer, "apply", collector(name))
             # A scaled loss may overflow in its first steps, and would leave nothing to compare.
-            stack.enter_context(_methods_set(optimizer, apply=collector(name), scale_loss=lambda loss: loss))
+            patches.replace(optimizer, "scale_loss", lambda loss: loss)
         yield received
-
-
-@contextlib.contextmanager
-def _methods_set(optimizer: keras.Optimizer, **methods: Callable) -> Iterator[None]:
-    attributes = vars(optimizer)
-    before = {name: attributes[name] for name in methods if name in attributes}
-    attributes.update(methods)
-    try:
-        yield
-    finally:
-        for name in methods:
-            del attributes[name]
-        attributes.update(before)
 
 
 def _joined(received: Mapping[str, Sequence[tf.Tensor]]) -> Tensors:
@@ -186,7 +174,7 @@ def _require_same_gradients(task: Task, steps: _Steps, rows: Tensors, put_back: 
 
 
 def _shares(steps: _Steps, rows: Tensors) -> list[str]:
-    """The results that agree with those of one device once they are multiplied by the number of replicas."""
+    """Return the results that agree with one device's once they are multiplied by the number of replicas."""
     seeds = [tf.constant([0, number]) for number in range(_DRAWS_IN_A_ROUND)]
     wanted = [steps.on_one_device(rows, seed)["means"] for seed in seeds]
     found = [steps.on_replicas(rows, seed)["means"] for seed in seeds]
@@ -262,7 +250,7 @@ class _Samples:
 
 
 def _surely_above(first: list[float], second: list[float], factor: float) -> bool:
-    """Whether the mean of `first` exceeds `factor` times that of `second` by more than chance explains."""
+    """Return whether the mean of `first` exceeds `factor` times that of `second` by more than chance."""
     variance = np.var(first, ddof=1) + factor**2 * np.var(second, ddof=1)
     standard_error = math.sqrt(variance / len(first))
     return bool(np.mean(first) - factor * np.mean(second) > _STANDARD_ERRORS * standard_error)

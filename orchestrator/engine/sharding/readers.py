@@ -31,9 +31,11 @@ class DrawnBatches:
     batches: Batches
 
     def take(self, step: int, most: int) -> DrawnBlock:
-        rows, ragged = self.batches.rows, self.batches.ragged
-        # A transform may give each step's text another length.
-        draw = self.batches.draw(step, 1 if self.batches.transform and ragged else most)
+        rows = self.batches.rows
+        ragged = self.batches.ragged
+        if self.batches.transform and ragged:
+            most = 1  # the transform may give each step's text another length
+        draw = self.batches.draw(step, most)
         tokens = sum(int(rows.lengths(name, draw.rows.ravel()).sum()) for name in ragged)
         return DrawnBlock(step, len(draw.rows), {"rows": draw.rows}, widths=draw.widths, token_count=tokens)
 
@@ -48,13 +50,14 @@ class ShardReader:
     seed: int = 0
 
     def read(self, request: Draw, rank: int, workers: int) -> Batch:
-        """The arrays of this worker's shard `j` are named `j/NAME`."""
+        """Return this worker's share, in which the arrays of its shard `j` are named `j/NAME`."""
         count, size = request.rows.shape
         arrays: Batch = {}
         places = []
         each = self.shards // workers
         for local, number in enumerate(range(rank * each, (rank + 1) * each)):
-            start, end = (size * edge // self.shards for edge in (number, number + 1))
+            start = size * number // self.shards
+            end = size * (number + 1) // self.shards
             # A short batch leaves some shards empty. They get a row all the same, which counts for nothing.
             draw = Draw(request.step, request.rows[:, start : max(end, start + 1)], request.widths)
             block = read_block(self.rows, draw, self.transform, self.seed, number)
@@ -85,6 +88,6 @@ class TurnReader:
 
 
 def shard_of(share: dict, local: int) -> dict:
-    """One shard's entries of a share, under their own names."""
+    """Return one shard's entries of a share, under their own names."""
     prefix = f"{local}/"
     return {name.removeprefix(prefix): value for name, value in share.items() if name.startswith(prefix)}

@@ -1,65 +1,49 @@
 """One optimizer step from the gradients of a batch's shards, the same on every worker."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.sharding.collectives import kept_apart
 from orchestrator.engine.sharding.forward_state import ForwardState
 from orchestrator.engine.sharding.readers import PLACES, shard_of
-from orchestrator.tasks.gradients import Gradients, seed_for_slice
+from orchestrator.engine.steps.base import StepParts, stacked_sums
+from orchestrator.tasks.gradients import seed_for_slice
 from orchestrator.tasks.model_graph import traced
-from orchestrator.tasks.sums import Sum, Tensors
+from orchestrator.tasks.sums import Tensors
 
 _SEED = tf.TensorSpec([2], tf.int32)
-
-
-@dataclass(frozen=True)
-class StepParts:
-    """A step in two halves.
-
-    `differentiate(batch, seed, micro_batches)` gives the sums, and the gradients of their mean loss. With no
-    `optimizer`, the step only updates metrics. `trace` makes a concrete function of a batch and a seed.
-    """
-
-    differentiate: Callable[[Tensors, tf.Tensor, int], tuple[dict[str, Sum], Gradients]]
-    optimizer: keras.Optimizer | None
-    signature: Mapping[str, tf.TensorSpec]
-    trace: Callable[..., Any] = traced
-
-
-@dataclass(frozen=True)
-class ShardedStep:
-    step: Any  # a concrete function, as `compiled_loop` takes it
-    sum_names: list[str]
-    vector_bytes: int  # what one shard adds to the sum
 
 
 def trace_sharded_step(
     parts: StepParts,
     micro_batches: int,
-    rate_variables: Sequence[keras.Variable],
+    learning_rates: LearningRates,
     own_shards: int,
     add_up: Callable[[Iterable[tf.Tensor]], tf.Tensor],
-) -> ShardedStep:
-    """Each shard's gradients, sums and changes of state are one vector, and `add_up` totals all shards'."""
-    names: list[str] = []
+    sum_names: list[str],
+) -> Any:
+    """Return the step as the tally `Sums` takes it, and put the names of its sums into `sum_names`.
+
+    Each shard's gradients, sums and changes of state are one vector, and `add_up` totals all shards'.
+    """
     trained: list[keras.Variable] = []
 
     def differentiate(batch: Tensors, seed: tf.Tensor) -> tuple[tf.Tensor, list[tf.Tensor]]:
         sums, gradients = parts.differentiate(batch, seed, micro_batches)
-        names[:] = ["loss", *sorted(sums.keys() - {"loss"})]
         trained[:] = [variable for _, variable in gradients]
-        return tf.stack([tf.stack(sums[name]) for name in names]), [gradient for gradient, _ in gradients]
+        return stacked_sums(sums, sum_names), [gradient for gradient, _ in gradients]
 
     forward = parts.trace(differentiate, dict(parts.signature), _SEED)
     state = ForwardState(forward)
-    shapes = [(len(names), 2), *(tuple(variable.shape) for variable in (*trained, *state.merged))]
-    is_double = any(tf.as_dtype(variable.dtype) == tf.float64 for variable in (*trained, *state.merged))
-    dtype = tf.float64 if is_double else tf.float32
+    shapes = [(len(sum_names), 2), *(tuple(variable.shape) for variable in (*trained, *state.merged))]
+    dtype = tf.float32
+    if any(tf.as_dtype(variable.dtype) == tf.float64 for variable in (*trained, *state.merged)):
+        dtype = tf.float64
+    sizes = [tf.TensorShape(shape).num_elements() for shape in shapes]
 
     def to_vector(batch: Tensors, seed: tf.Tensor, place: tf.Tensor) -> tf.Tensor:
         number, start, rows, batch_rows = tf.unstack(place)
@@ -74,11 +58,10 @@ def trace_sharded_step(
         return tf.concat([tf.reshape(values, [-1]) for values in (tf.cast(sums, dtype), *weighted)], 0)
 
     def update(vector: tf.Tensor, rates: tf.Tensor) -> tf.Tensor:
-        pieces = tf.split(vector, [tf.TensorShape(shape).num_elements() for shape in shapes])
+        pieces = tf.split(vector, sizes)
         sums, *totals = map(tf.reshape, pieces, shapes)
         state.add(totals[len(trained) :])
-        for index, rate in enumerate(rate_variables):
-            rate.assign(rates[index])
+        learning_rates.assign(rates)
         if parts.optimizer and trained:
             weight = tf.maximum(sums[0, 1], 1e-12)
             pairs = zip(totals, trained, strict=False)
@@ -87,8 +70,8 @@ def trace_sharded_step(
             )
         return tf.cast(sums, tf.float32)
 
-    vector_spec = tf.TensorSpec([sum(tf.TensorShape(shape).num_elements() for shape in shapes)], dtype)
-    rates_spec = tf.TensorSpec([len(rate_variables)], tf.float32)
+    vector_spec = tf.TensorSpec([sum(sizes)], dtype)
+    rates_spec = tf.TensorSpec([len(learning_rates.variables)], tf.float32)
     shard = kept_apart(to_vector, dict(parts.signature), _SEED, tf.TensorSpec([4], tf.int32))
     apply = kept_apart(update, vector_spec, rates_spec)
 
@@ -102,5 +85,4 @@ def trace_sharded_step(
     share_spec = {PLACES: tf.TensorSpec([own_shards, 4], tf.int32)} | {
         f"{local}/{name}": spec for local in range(own_shards) for name, spec in parts.signature.items()
     }
-    vector_bytes = vector_spec.shape[0] * dtype.size
-    return ShardedStep(traced(step, share_spec, _SEED, rates_spec), names, vector_bytes)
+    return traced(step, share_spec, _SEED, rates_spec)

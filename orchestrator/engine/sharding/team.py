@@ -13,7 +13,7 @@ class Reader(Protocol):
     """Gives each worker its share of some rows. It is pickled for the other workers."""
 
     def read(self, request: Any, rank: int, workers: int) -> Batch | None:
-        """None if this worker has nothing to do."""
+        """Return the share, or None if this worker has nothing to do."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Team(Protocol):
         """Give the others this process's values of the variables that a concrete function uses."""
 
     def call(self, function: Any, shares: Shares, *arguments: np.ndarray) -> list[Any]:
-        """Run `function(share, *arguments)` on each worker that has a share. Their results, by rank."""
+        """Run `function(share, *arguments)` on each worker that has a share, and list the results."""
 
     def forget(self) -> None:
         """Let the others drop the readers, functions and variables that they hold."""

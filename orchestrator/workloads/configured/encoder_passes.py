@@ -1,8 +1,8 @@
-"""What an encoder does to the data before the first step: it mines hard negatives, or if it is frozen it
-encodes every row once."""
+"""What an encoder does before the first step: it mines hard negatives, or if frozen encodes each row once."""
 
 import functools
 import hashlib
+import inspect
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -27,31 +27,64 @@ from orchestrator.inference.model_files import HARD_NEGATIVES
 from orchestrator.models.pretrained.model import Pretrained
 from orchestrator.runs.numerics import Numerics
 from orchestrator.runs.open_run import OpenRun
+from orchestrator.tasks.arrays import ArrayRegression
 from orchestrator.tasks.base import Task
+from orchestrator.tasks.classification import Classification
+from orchestrator.tasks.labels import MultiLabel
 from orchestrator.tasks.model_graph import traced
+from orchestrator.tasks.pairs import Pairs
+from orchestrator.tasks.regression import Regression
 from orchestrator.tasks.retrieval import Retrieval
+from orchestrator.tasks.several import SeveralOutputs
+from orchestrator.tasks.similarity import Similarity
+from orchestrator.tasks.tags import Tagging
 from orchestrator.tasks.towers import TwoTowers
 from orchestrator.terminal import note
 
+# These give their inputs to the model and to nothing else, so vectors can stand in for them.
+_TAKE_VECTORS = (
+    *(Classification, Regression, MultiLabel, ArrayRegression, SeveralOutputs, Tagging),
+    *(Pairs, Similarity, Retrieval),
+)
+_METHODS_WITHOUT_INPUTS = ("__init__", "scores", "calibrate", "after_evaluation")
+
+
+def encoder_passes(
+    run: OpenRun, task: Task, dataset: Dataset, splits: Mapping[str, Rows]
+) -> "EncoderPasses | None":
+    """Return the passes that the run needs, if any."""
+    data = run.config.data
+    if data.hard_negatives and not isinstance(task, Retrieval):
+        raise UserError(
+            "data.hard_negatives is for pairs that have no labels.\n"
+            "Use +experiment=pairs model=pretrained without data.target, or task=retrieval."
+        )
+    frozen = _frozen_encoders(task)
+    if frozen and isinstance(task, Retrieval):
+        raise UserError("Retrieval trains only the encoder, and trainer.freeze names all of it.")
+    # Rows that are read as needed have no store, and may differ from one reading to the next.
+    if data.hard_negatives or (frozen and not data.batch_transform and dataset.folder.is_dir()):
+        return EncoderPasses(run, task, dataset, splits, frozen)
+    return None
+
 
 class EncoderPasses:
-    """The passes need the weights that the run starts from, and the step is traced before those are in
-    place. So `blank_splits` have the shapes of what `splits` will give."""
+    """Mines negatives, or else runs the `frozen` encoders. `blank_splits` have the shapes of `splits`."""
 
-    def __init__(self, run: OpenRun, task: Task, dataset: Dataset, splits: Mapping[str, Rows]) -> None:
-        self._run, self._task, self._dataset, self._raw = run, task, dataset, dict(splits)
+    def __init__(
+        self,
+        run: OpenRun,
+        task: Task,
+        dataset: Dataset,
+        splits: Mapping[str, Rows],
+        frozen: Mapping[str, Pretrained],
+    ) -> None:
+        self._run = run
+        self._task = task
+        self._dataset = dataset
+        self._raw = dict(splits)
+        self._frozen = frozen
         self._negatives = run.config.data.hard_negatives
-        if self._negatives and not isinstance(task, Retrieval):
-            raise UserError(
-                "data.hard_negatives is for pairs that have no labels.\n"
-                "Use +experiment=pairs model=pretrained without data.target, or task=retrieval."
-            )
-        self._frozen = _frozen_encoders(task)
-        if self._frozen and isinstance(task, Retrieval):
-            raise UserError("Retrieval trains only the encoder, and trainer.freeze names all of it.")
-        # Rows that are read as needed have no store, and may differ from one reading to the next.
-        if run.config.data.batch_transform or not dataset.folder.is_dir():
-            self._frozen = {}
 
     @property
     def encodes_rows(self) -> bool:
@@ -73,8 +106,6 @@ class EncoderPasses:
         if self._negatives:
             second = list(input_fields(self._task.fields))[1]
             return self._raw | {"train": WithHardNegatives(self._raw["train"], second, mined())}
-        if not self._frozen:
-            return self._raw
         return {
             split: EncodedRows(
                 rows, {name: vectors(rows, name, split) for name in self._frozen}, self._token_offsets(rows)
@@ -83,8 +114,10 @@ class EncoderPasses:
         }
 
     def _mined(self) -> np.ndarray:
-        """Kept with the run, as a resumed run no longer has the encoder that it started with."""
-        task, train, file = self._task, self._raw["train"], self._run.recorder.files / HARD_NEGATIVES
+        """Return the negatives, which the run keeps, as it will not have the encoder that it started with."""
+        task = self._task
+        train = self._raw["train"]
+        file = self._run.recorder.files / HARD_NEGATIVES
         assert isinstance(task, Retrieval)
         if not file.exists():
             encoders = [
@@ -106,27 +139,35 @@ class EncoderPasses:
         return table
 
     def _vectors(self, rows: Rows, name: str, split: str) -> np.ndarray:
-        """Kept in the data's store, where later runs with these weights find them."""
-        model, offsets = self._frozen[name], self._token_offsets(rows)
+        """Return the encoded rows. They are kept in the data's store, for later runs with these weights."""
+        offsets = self._token_offsets(rows)
         file = self._dataset.folder / f"encoded-{digest_of([self._circumstances, name, split])[:24]}"
-        shape = (len(rows) if offsets is None else int(offsets[-1]), model.encoder.width)
-        if not (file.exists() and file.stat().st_size == 4 * shape[0] * shape[1]):
+        count = len(rows) if offsets is None else int(offsets[-1])
+        width = self._frozen[name].encoder.width
+        size = 4 * count * width
+        if not (file.exists() and file.stat().st_size == size):
             note(f"The encoder is frozen, so the {len(rows):,} {split} rows are encoded once.")
-            require_room(file.parent, 4 * shape[0] * shape[1], "The frozen encoder's output")
+            require_room(file.parent, size, "The frozen encoder's output")
             with explaining_failures(file.parent), whole_file(file) as unfinished:
                 self._write_vectors(unfinished, rows, name, offsets)
-        return map_array(file, "float32", shape[1:])
+        return map_array(file, "float32", (width,))
 
     def _write_vectors(self, path: Path, rows: Rows, name: str, offsets: np.ndarray | None) -> None:
-        task, model, size = self._task, self._frozen[name], self._run.config.trainer.batch_size
-        is_tower = isinstance(task, TwoTowers)
-        encode = self._batched(lambda batch: model.encode(batch[name] if is_tower else task.inputs(batch)))
+        def encoded(batch: Any) -> tf.Tensor:
+            if isinstance(self._task, TwoTowers):
+                return self._frozen[name].encode(batch[name])
+            return self._frozen[name].encode(self._task.inputs(batch))
+
+        encode = self._batched(encoded)
+        size = self._run.config.trainer.batch_size
         with path.open("wb") as file, ProgressBar("Encoding", len(rows)) as progress:
             for start in range(0, len(rows), size):
                 batch = rows.take(np.arange(start, min(start + size, len(rows))))
                 vectors = encode(batch)
-                file.write((vectors if offsets is None else vectors[batch[name] != 0]).tobytes())
                 progress.advance(len(vectors))
+                if offsets is not None:
+                    vectors = vectors[batch[name] != 0]
+                file.write(vectors.tobytes())
             file.flush()
             os.fsync(file.fileno())
 
@@ -142,28 +183,43 @@ class EncoderPasses:
 
     def _token_offsets(self, rows: Rows) -> np.ndarray | None:
         name, model = next(iter(self._frozen.items()))
-        return None if model.pooling else offsets_of(rows.lengths(name, np.arange(len(rows))))
+        if model.pooling:
+            return None
+        return offsets_of(rows.lengths(name, np.arange(len(rows))))
 
     @functools.cached_property
     def _circumstances(self) -> list[Any]:
         """All that decides the bits of the vectors, besides the store."""
-        digest, config = hashlib.sha256(), self._run.config
+        config = self._run.config
+        digest = hashlib.sha256()
         for model in self._frozen.values():
             for weight in model.encoder.weights:
                 digest.update(np.ascontiguousarray(tf.convert_to_tensor(weight)).data)
-        trainer, machine = config.trainer, Numerics.of(self._run.device, StepPlan(), log_every=0)
+        trainer = config.trainer
+        machine = Numerics.of(self._run.device, StepPlan(), log_every=0)
         poolings = [model.pooling for model in self._frozen.values()]
         computing = [trainer.batch_size, trainer.precision, trainer.fast_paths, tf.__version__]
         return [digest.hexdigest(), poolings, config.data.negatives, computing, repr(machine)]
 
 
 def _frozen_encoders(task: Task) -> dict[str, Pretrained]:
-    """By the field that their output replaces. A task of the user's may need the raw inputs."""
-    if not type(task).__module__.startswith("orchestrator.tasks."):
+    """Return the encoders by the field that their output replaces, if all are frozen and the task allows."""
+    if not _takes_vectors(type(task)):
         return {}
-    first = next(iter(input_fields(task.fields)), "")
-    models = dict(task.towers()) if isinstance(task, TwoTowers) else {first: task.model}
-    frozen = {
-        name: model for name, model in models.items() if isinstance(model, Pretrained) and model.is_frozen
-    }
-    return frozen if len(frozen) == len(models) else {}
+    models = {next(iter(input_fields(task.fields)), ""): task.model}
+    if isinstance(task, TwoTowers):
+        models = dict(task.towers())
+    if all(isinstance(model, Pretrained) and model.is_frozen for model in models.values()):
+        return models
+    return {}
+
+
+def _takes_vectors(task_type: type) -> bool:
+    """Return whether the task is one of those, or a subclass with no method that may need the raw inputs."""
+    for each in task_type.__mro__:
+        if each in _TAKE_VECTORS:
+            return True
+        methods = (name for name, value in vars(each).items() if inspect.isfunction(value))
+        if any(name not in _METHODS_WITHOUT_INPUTS for name in methods):
+            return False
+    return False

@@ -19,7 +19,8 @@ def write_held_out(files: Path, dataset: Dataset) -> None:
     """Predict with the model that the run has just stored in `files`, if it has one."""
     if not is_model_folder(files / FOLDER) or "validation" not in dataset.splits:
         return
-    table, rows = held_out_rows(dataset.folder), dataset.splits["validation"]
+    table = held_out_rows(dataset.folder)
+    rows = dataset.splits["validation"]
     if len(table) != len(rows):
         warn("there are no out-of-fold predictions: rows that were set aside share a line with others.")
         return

@@ -1,23 +1,16 @@
-"""The metric that a run follows, and the callbacks that score it."""
+"""The metric that a config's run follows."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from orchestrator.config.training import TrainerSettings
-from orchestrator.data.batches import Batches
-from orchestrator.engine.callbacks.hooks import Hook, Hooks
-from orchestrator.engine.callbacks.validation import Monitor, Validation, best_score, not_logged
-from orchestrator.engine.learning_rates import LearningRates
+from orchestrator.engine.callbacks.monitor import not_logged
 from orchestrator.engine.objective import Objective, directed
-from orchestrator.engine.progress import Progress
 from orchestrator.errors import UserError, did_you_mean
-from orchestrator.runs.open_run import OpenRun
-from orchestrator.store.tracking import tags
 from orchestrator.tasks.base import Task
 
 
 def run_objective(trainer: TrainerSettings, task: Task, scores: Sequence[str], has_hooks: bool) -> Objective:
-    """The metric that `trainer.monitor` names, or else the task's own.
+    """Return the metric that `trainer.monitor` names, or else the task's own.
 
     Args:
         scores: The names that validation logs, such as val/loss. Empty for a run without validation.
@@ -41,32 +34,3 @@ def run_objective(trainer: TrainerSettings, task: Task, scores: Sequence[str], h
             )
         raise not_logged(metric, [*scores, "train/loss"])
     return directed(metric, trainer.direction, main, "trainer.direction")
-
-
-def evaluation_callbacks(
-    run: OpenRun,
-    task: Task,
-    batches: Batches,
-    rates: LearningRates,
-    validate: Callable[[], dict[str, float]] | None,
-    scores: list[str],
-    hooks: list[Hook],
-    objective: Objective,
-    every: int,
-    variables: list[Any],
-) -> list[Any]:
-    """The callbacks that give scores, with the monitor right after the one that gives its metric."""
-    record, ledger, trainer = run.recorder, run.cadence.ledger, run.config.trainer
-    calls = hooks and Hooks(every, hooks, task, batches.steps_per_epoch, record, ledger, rates, variables)
-    monitor = (validate or trainer.monitor) and Monitor(every, objective, trainer.patience, rates, record)
-    rest = [monitor, calls] if objective.metric in scores else [calls, monitor]
-    return [validate and Validation(every, validate, record, ledger), *rest]
-
-
-def score_tags(objective: Objective, progress: Progress) -> dict[str, Any]:
-    return {
-        tags.MAIN_METRIC: objective.metric,
-        tags.DIRECTION: "maximize" if objective.higher_is_better else "minimize",
-        tags.BEST_STEP: progress.best_step,
-        tags.BEST_SCORE: best_score(progress, objective),
-    }

@@ -25,9 +25,9 @@ from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.tasks.base import Task
 from orchestrator.terminal import note, warn
 from orchestrator.workloads.configured.data import weights_source
+from orchestrator.workloads.training import ENDING_TAGS, continue_if_given_time
 
 _CALIBRATION = "model/calibration"  # from a cosine to a logit in one task, and to a score in another
-_ENDING_TAGS = (tags.WEIGHTS_SHA256, tags.STOPPED_EARLY, tags.PRUNED, tags.STEPS)
 
 
 def starting_point(run: OpenRun, task: Task, saver: Saver, total_steps: int) -> Progress:
@@ -38,13 +38,11 @@ def starting_point(run: OpenRun, task: Task, saver: Saver, total_steps: int) -> 
         if total_steps != progress.total_steps:
             _change_length(run.recorder, progress, total_steps)
             run.recorder.set_tags(legs)
-        elif progress.stopped_by == "time" and not run.cadence.is_out_of_time():
-            progress.stopped_by = None
-            run.recorder.set_tags(dict.fromkeys(_ENDING_TAGS) | legs)
+        continue_if_given_time(run, progress, legs)
         return progress
     progress = _first_state(run, task, saver.state, total_steps)
     if progress.step:  # from here on a fork needs none of its parent's files
-        saver.checkpoints.save(saver.snapshot(progress))
+        saver.save(progress)
     return progress
 
 
@@ -53,22 +51,26 @@ def _change_length(recorder: Recorder, progress: Progress, total_steps: int) -> 
         raise UserError(
             f"Run {recorder.name} is already at step {progress.step}, past the new end at step {total_steps}."
         )
+    change = "Extending" if total_steps > progress.total_steps else "Shortening"
     note(
-        f"{'Extending' if total_steps > progress.total_steps else 'Shortening'} {recorder.name} from "
-        f"{progress.total_steps} to {total_steps} steps: the schedule is fitted to that, patience starts "
-        "again, and the test split is scored at the new end."
+        f"{change} {recorder.name} from {progress.total_steps} to {total_steps} steps: the schedule is "
+        "fitted to that, patience starts again, and the test split is scored at the new end."
     )
     progress.extend_to(total_steps)
-    recorder.set_tags(dict.fromkeys(_ENDING_TAGS))
+    recorder.set_tags(dict.fromkeys(ENDING_TAGS))
 
 
 def _first_state(run: OpenRun, task: Task, state: TrainingState, total_steps: int) -> Progress:
-    store, config, run_tags = run.store, run.config, run.tags
-    if tags.FORKED_FROM in run_tags:
-        parent = store.get_run(run_tags[tags.FORKED_FROM])
-        return _forked(store, parent, run_tags[tags.FORKED_AT], config, state, total_steps)
-    source_id = run_tags.get(tags.INITIALISED_FROM)
-    source = store.get_run(source_id) if source_id else weights_source(config, store)
+    store = run.store
+    config = run.config
+    if tags.FORKED_FROM in run.tags:
+        parent = store.get_run(run.tags[tags.FORKED_FROM])
+        return _forked(store, parent, run.tags[tags.FORKED_AT], config, state, total_steps)
+    source: RunInfo | Path | None
+    if source_id := run.tags.get(tags.INITIALISED_FROM):
+        source = store.get_run(source_id)
+    else:
+        source = weights_source(config, store)
     if isinstance(source, Path):
         _report(str(source), load_keras_file(task.model, source))
     elif source:
@@ -96,27 +98,26 @@ def _forked(
     else:
         note("The optimizer or the layers that it trains have changed, so it starts with no state.")
     inherited = Progress(**checkpoint.progress)
+    progress = Progress(checkpoint.step, total_steps, reviewed_step=checkpoint.step)
+    if config.schedule == before.schedule:
+        progress.plateau_scale = inherited.plateau_scale
     kept_states = [CONFIGURED_RATES]
     if config.hooks == before.hooks:
         kept_states.append(HOOK_OBJECTS)
-    return Progress(
-        step=checkpoint.step,
-        reviewed_step=checkpoint.step,
-        total_steps=total_steps,
-        plateau_scale=inherited.plateau_scale if config.schedule == before.schedule else 1.0,
-        base_rates=inherited.base_rates
-        if (config.hooks, config.optimizer) == (before.hooks, before.optimizer)
-        else [],
-        hook_states=inherited.hook_states if config.hooks == before.hooks else [],
-        callback_states={key: kept for key, kept in inherited.callback_states.items() if key in kept_states},
-    )
+        progress.hook_states = inherited.hook_states
+        if config.optimizer == before.optimizer:
+            progress.base_rates = inherited.base_rates
+    states = inherited.callback_states
+    progress.callback_states = {key: states[key] for key in states if key in kept_states}
+    return progress
 
 
 def _load_weights(store: Store, source: RunInfo, config: Config, state: TrainingState) -> None:
-    """By position where a model has as many weights as before, and else by name."""
+    """Load by position where a model has as many weights as before, and else by name."""
     checkpoint = load_choice(functools.partial(fetch, store, source), "best", kinds=("model",))
     before = stored_config.read_config(fetch_required(store, source, CONFIG))
-    mismatches, loaded = [], 0
+    mismatches = []
+    loaded = 0
     for owner in state.variables:
         if not owner.startswith("model/"):
             continue
@@ -129,7 +130,8 @@ def _load_weights(store: Store, source: RunInfo, config: Config, state: Training
         if len(wanted) == len(stored):
             places = list(range(len(wanted)))
         for variable, place in zip(wanted, places, strict=True):
-            name, shape = name_of(variable), tuple(variable.shape)
+            name = name_of(variable)
+            shape = tuple(variable.shape)
             if place is None:
                 mismatches.append(f"{name} is not in {source.name}")
             elif (array := stored[place][1]).shape != shape:

@@ -15,16 +15,15 @@ def diverged_at(script: ScriptRun) -> int | None:
     if script.trained is None:
         ranked = script.run.config.search.metric
         score = script.run.recorder.metrics.get(ranked or "", 0.0)
-        return None if math.isfinite(score) else script.step
+        if math.isfinite(score):
+            return None
+        return script.step
     import keras
 
     limit = _LARGEST_WEIGHT if script.lost_at else math.inf
     for weight in script.trained.model.trainable_weights:
         values = keras.ops.convert_to_numpy(weight)
-        if (
-            values.size
-            and values.dtype.kind == "f"
-            and not np.abs([values.min(), values.max()]).max() < limit
-        ):
+        has_floats = values.size and values.dtype.kind == "f"
+        if has_floats and not np.abs([values.min(), values.max()]).max() < limit:
             return script.lost_at or script.step
     return None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from orchestrator.engine.callbacks.pruning import Pruner, PruningReport
+from orchestrator.engine.callbacks.pruning import Pruner
 from orchestrator.engine.progress import Progress
 from orchestrator.errors import UserError
 from orchestrator.runs.open_run import OpenRun
@@ -18,6 +18,7 @@ from orchestrator.terminal import note
 from orchestrator.workloads.script.device import ScriptDevice
 from orchestrator.workloads.script.failed_writes import FailedWrites
 from orchestrator.workloads.script.file_watch import FileWatch
+from orchestrator.workloads.script.scores import ScriptScores
 from orchestrator.workloads.script.seeds import Seeds
 
 _active: list["ScriptRun"] = []
@@ -62,9 +63,13 @@ class ScriptRun:
     def __init__(
         self, run: OpenRun, prune: Pruner | None = None, must_continue: bool = False, is_seeded: bool = True
     ) -> None:
-        self.run, self.seeds = run, Seeds(run.config.seed)
-        self.must_continue, self.is_seeded = must_continue, is_seeded
+        self.run = run
+        self.seeds = Seeds(run.config.seed)
+        self.must_continue = must_continue
+        self.is_seeded = is_seeded
         self.fits = self.step = self.examples = 0
+        with run.checking() if run.config.trainer.monitor else contextlib.nullcontext():
+            self.scores = ScriptScores(run, prune)
         self.failed_writes = FailedWrites(run)
         self.device = ScriptDevice(run.device, run.config.device, self._record_device)
         self.before_results: Callable[[], None] = lambda: None  # called by each `fit` and `log`
@@ -76,9 +81,8 @@ class ScriptRun:
         self.has_read_again = False
         self.stopped_by: str | None = None
         self.is_in_fit = self.has_noted_continuation = self.has_recorded_numerics = False
-        self._prune, self._process = prune, os.getpid()
-        self._main_metric: str | None = None
-        self._best: tuple[float, int] | None = None
+        self._is_ranked = prune is not None
+        self._process = os.getpid()
         self._logged_at: dict[str, int] = {}
         self._points: dict[str, dict[int, float]] = {}  # of its own curves, in a continued run
         self._restored_seconds: dict[str, float] = {}
@@ -91,7 +95,7 @@ class ScriptRun:
 
     @functools.cached_property
     def files(self) -> FileWatch:
-        """Made at its first use, when a trial has entered the working folder that its paths start from."""
+        """The watch is made at its first use, when a trial has entered the folder that its paths start from."""
         return FileWatch(self.run.recorder.files, self.run.store.home)
 
     @contextlib.contextmanager
@@ -109,22 +113,18 @@ class ScriptRun:
         if self.run.cadence.stop.forget_interrupt():
             self.not_exact("the script caught a Ctrl-C and went on")
         if self.trained and self.trained.model is not model:
-            self._best = None  # the run's score is that of its last model
+            self.scores.forget_best()  # the run's score is that of its last model
             self.lost_at = None
             self.trained_since = self.step
-            if self._prune and not self.run.config.search.metric:
+            if self._is_ranked and not self.run.config.search.metric:
                 self.say_once(
                     "warning: this script trains several models, and the sweep ranks by the last.\n"
                     "To rank by their mean, call orchestrator.log(mean_loss=...) and set search.metric."
                 )
         self.trained = Trained(model)
 
-    def log_epoch(self, logs: Mapping[str, float]) -> None:
-        """Keras's values of an epoch that has just ended."""
-        scores = {
-            f"val/{name[4:]}" if name.startswith("val_") else f"train/{name}": value
-            for name, value in logs.items()
-        }
+    def log_epoch(self, scores: Mapping[str, float]) -> None:
+        """Record the numbers of an epoch that has just ended."""
         self.run.recorder.log_metrics(self.step, scores)
         if math.isfinite(scores.get("train/loss", 0)):
             self.lost_at = None
@@ -133,26 +133,19 @@ class ScriptRun:
             self.say_once(
                 f"warning: the loss is not finite in call {self.fits} of fit. It goes on, as in Keras."
             )
-        losses = sorted(
-            (name for name in scores if name.endswith("loss")), key=lambda name: (name[0] != "v", len(name))
-        )
-        if losses and (self._main_metric is None or (losses[0][0], self._main_metric[0]) == ("v", "t")):
-            self._main_metric, self._best = losses[0], None
-        score = scores.get(self._main_metric or "", math.nan)
-        if math.isfinite(score) and (self._best is None or score < self._best[0]):
-            self._best = score, self.step
-            self.run.recorder.set_tags(self.score_tags())
-        self._report(self.step, scores)
+        self._judge(self.step, scores, is_epoch=True)
+        if doubt := self.scores.doubt(scores):
+            self.say_once(doubt)
 
     def log(self, values: Mapping[str, float]) -> None:
-        """At the optimizer's step, or one past a name's last point, since MLflow keeps one value a step."""
+        """Record at the optimizer's step, or past a name's last point, as MLflow keeps one value a step."""
         self.before_results()
         step = max(self.step, *(self._logged_at.get(name, -1) + 1 for name in values))
         self._logged_at |= dict.fromkeys(values, step)
         self.run.recorder.log_metrics(step, values)
         for name, value in values.items():
             self._log_correction(name, value, step)
-        self._report(step, values)
+        self._judge(step, values, is_epoch=False)
 
     def _log_correction(self, name: str, value: float, step: int) -> None:
         """Add the value to the end of its curve if an earlier start has logged another one at `step`.
@@ -185,13 +178,28 @@ class ScriptRun:
         self.not_exact(what)
 
     def score_tags(self) -> dict[str, Any]:
-        score, step = self._best or (None, None)
-        main = {tags.MAIN_METRIC: self._main_metric or "train/loss", tags.DIRECTION: "minimize"}
-        return main | {tags.BEST_SCORE: score, tags.BEST_STEP: step}
+        """Return the tags of the score that the script has ended with.
+
+        Raises:
+            UserError: It has run to its end without logging `trainer.monitor`.
+        """
+        if not self.stopped_by:
+            self.scores.require_logged()
+        return self.scores.tags()
+
+    def note_time_is_up(self) -> None:
+        self.stopped_by = "time"
+        self.say_once(f"The time is up, so call {self.fits} of fit ends at step {self.step}.")
+
+    def cannot_resume_exactly(self, cause: str, is_resumed: bool = False) -> None:
+        if is_resumed:
+            self.not_exact(cause)
+        else:
+            self.say_once(f"warning: {cause}, so a resume would not be exact.")
 
     def not_exact(self, why: str) -> None:
         if self.say_once(f"warning: {self.run.recorder.name} goes on, but is no longer bit-exact: {why}."):
-            self._inexact = f"{self._inexact}; {why}" if self._inexact else f"from step {self.step}: {why}"
+            self._inexact += f"; {why}" if self._inexact else f"from step {self.step}: {why}"
             self.run.recorder.set_tags({tags.NOT_BIT_EXACT: self._inexact})
 
     def say_once(self, message: str) -> bool:
@@ -202,21 +210,18 @@ class ScriptRun:
         return is_new
 
     def state(self) -> dict[str, Any]:
-        return {
-            "main_metric": self._main_metric,
-            "best": self._best,
-            "logged_at": self._logged_at,
-            "lost_at": self.lost_at,
-        }
+        return self.scores.state() | {"logged_at": self._logged_at, "lost_at": self.lost_at}
 
     def restore(self, state: Mapping[str, Any], progress: Progress) -> None:
-        self._main_metric, self._logged_at = state["main_metric"], dict(state["logged_at"])
-        self._best, self.step = state["best"] and tuple(state["best"]), progress.step
+        self.scores.restore(state, progress.best_scores)
+        self.step = progress.step
         self.lost_at = state.get("lost_at")
+        self._logged_at = dict(state["logged_at"])
         # Each checkpoint has the time of all calls up to it.
-        earlier, self._restored_seconds = self._restored_seconds, progress.seconds
+        counted = self._restored_seconds
+        self._restored_seconds = progress.seconds
         self.run.cadence.ledger.add(
-            {phase: spent - earlier.get(phase, 0) for phase, spent in progress.seconds.items()}
+            {phase: spent - counted.get(phase, 0) for phase, spent in progress.seconds.items()}
         )
 
     def _record_device(self, device: Device) -> None:
@@ -224,23 +229,18 @@ class ScriptRun:
             self.run.recorder.set_tags({tags.DEVICE: device.description})
         self.run = replace(self.run, device=device)
 
-    def _report(self, step: int, scores: Mapping[str, float]) -> None:
-        """Only the score that the sweep ranks by, which not every epoch or log has."""
-        main = self._main_metric or "train/loss"
-        wanted = self.run.config.search.metric or self._main_metric
-        is_ranked = bool({wanted, f"val/{wanted}"} & scores.keys())
-        if (
-            self._prune
-            and is_ranked
-            and self._prune(PruningReport(step, 0, dict(scores), main, higher_is_better=False))
-        ):
+    def _judge(self, step: int, scores: Mapping[str, float], is_epoch: bool) -> None:
+        self.scores.take(step, scores, is_epoch)
+        if self.scores.progress.stopped_by:
             self.stopped_by = "pruning"
             raise Pruned
 
 
 def current_run() -> ScriptRun | None:
-    """None in a process that the script has forked, which must not write the run."""
-    return _active[-1] if _active and _active[-1]._process == os.getpid() else None
+    """Return the script's run, or None in a process that the script has forked, which must not write it."""
+    if _active and _active[-1]._process == os.getpid():
+        return _active[-1]
+    return None
 
 
 def log(**values: float) -> None:

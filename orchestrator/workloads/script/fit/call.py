@@ -41,7 +41,7 @@ class FitCall:
                 object.__setattr__(self, name, int(getattr(self, name)))
 
     def obstacle(self, model: keras.Model) -> str | None:
-        """Why only Keras's own `fit` can run this call, as far as that shows before its data is opened."""
+        """Say why only Keras's own `fit` can run this call, as far as that shows before the data is opened."""
         own = [name for name in _REPLACED_METHODS if _is_overridden(model, name)]
         own += [name for name in _REPLACED_FUNCTIONS if _is_own_function(getattr(model, name, None))]
         own = [name for name in own if self.validates or "train" in name]
@@ -49,12 +49,16 @@ class FitCall:
             type(each).__name__ for each in self.callback_list if replaces_train_function(each, model)
         ]
         missing = keras_fit.missing_internals(self.callback_list)
+        strategy = keras_fit.strategy_of(model)
         causes = {
             f"Keras runs on {keras.backend.backend()}": keras.backend.backend() != "tensorflow",
             str(missing): missing,
             "the model runs eagerly": model.run_eagerly or tf.config.functions_run_eagerly(),
-            "the model has a distribution strategy": keras_fit.has_strategy(model)
-            or tf.distribute.has_strategy(),
+            "the model has another distribution strategy than MirroredStrategy": strategy
+            and not isinstance(strategy, tf.distribute.MirroredStrategy),
+            "it is called in the scope of another strategy than the model's": tf.distribute.has_strategy()
+            and tf.distribute.get_strategy() is not strategy,
+            "the model has both a distribution strategy and jit_compile": strategy and model.jit_compile,
             f"the model has its own {' and '.join(own)}": own,
             f"{' and '.join(recompiling)} compiles the model again": recompiling,
             "its callbacks are a CallbackList": isinstance(self.callbacks, keras.callbacks.CallbackList),
@@ -71,10 +75,10 @@ class FitCall:
     def callback_list(self) -> list[Any]:
         if isinstance(self.callbacks, keras.callbacks.CallbackList):
             return list(self.callbacks.callbacks)
-        return keras.tree.flatten(self.callbacks) if self.callbacks else []
+        return keras.tree.flatten(self.callbacks or [])
 
     def training_and_validation(self) -> tuple[tuple, tuple | None]:
-        """Each as `(x, y, sample_weight)`. Unlike Keras's own split, this one copies no array."""
+        """Return each as `(x, y, sample_weight)`. Unlike Keras's own split, this one copies no array."""
         arrays = self.x, self.y, self.sample_weight
         if self.validation_data is not None:
             return arrays, keras.utils.unpack_x_y_sample_weight(self.validation_data)

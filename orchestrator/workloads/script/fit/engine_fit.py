@@ -2,70 +2,74 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 from typing import Any
 
 import keras
-import numpy as np
 
 from orchestrator.analysis.graph import all_nodes, stateful_random_ops
 from orchestrator.compat import keras_fit
-from orchestrator.engine.callbacks.meter import Meter
-from orchestrator.engine.loop import Loop
-from orchestrator.engine.progress import Progress
+from orchestrator.engine.learning_rates import LearningRates
+from orchestrator.engine.progress import UNKNOWN_STEPS, Progress
 from orchestrator.engine.state import Saver, TrainingState
+from orchestrator.engine.stepper import Stepper
+from orchestrator.engine.steps.keras_step import KerasStep, learning_rates
 from orchestrator.errors import UserError
 from orchestrator.store.checkpoints.folder import FITS
 from orchestrator.terminal import note
 from orchestrator.workloads.script.fit.call import FitCall
 from orchestrator.workloads.script.fit.callback_reach import reachable_arrays
 from orchestrator.workloads.script.fit.checkpoints import FitCheckpoints
-from orchestrator.workloads.script.fit.divided import DividedSteppers, require_dividable
+from orchestrator.workloads.script.fit.divided import divided_stepper, require_additive_metrics, require_dividable
 from orchestrator.workloads.script.fit.epoch_log import EpochLog
-from orchestrator.workloads.script.fit.epochs import Epochs, Evaluator, begin_epoch
+from orchestrator.workloads.script.fit.epochs import STATE, Epochs, begin_epoch
 from orchestrator.workloads.script.fit.keras_callbacks import KerasCallbacks
 from orchestrator.workloads.script.fit.postmortem import FitCourse
 from orchestrator.workloads.script.fit.record import FitRecord
-from orchestrator.workloads.script.fit.runtime import check_runtime, choose_plan
+from orchestrator.workloads.script.fit.runtime import check_runtime, tune
 from orchestrator.workloads.script.fit.scored_rows import tag_scored_rows
 from orchestrator.workloads.script.fit.sources import FitSource
-from orchestrator.workloads.script.fit.stepper import ModelStepper, Steppers, learning_rates, optimizers_of
+from orchestrator.workloads.script.fit.steppers import Steppers
 from orchestrator.workloads.script.fit.stream import Stream
+from orchestrator.workloads.script.fit.validation import FitValidation
 from orchestrator.workloads.script.session import ScriptRun, Trained
-
-_UNKNOWN_STEPS = 1 << 62  # until the last epoch has ended
+from orchestrator.workloads.training import Training, continue_if_given_time
 
 
 class EngineFit:
-    """One call of `fit` in the engine. `run` must follow at once, since it closes what is opened here."""
+    """One call of `fit` in the engine. `run` must follow at once, since it closes what is opened here.
 
-    def __init__(
-        self,
-        script: ScriptRun,
-        model: keras.Model,
-        call: FitCall,
-        source: FitSource,
-        validation_source: FitSource | None,
-    ) -> None:
+    Args:
+        sources: That of the training data, and then that of the validation data if there is any.
+    """
+
+    def __init__(self, script: ScriptRun, model: keras.Model, call: FitCall, sources: list[FitSource]) -> None:
         self._script = script
         self._model = model
         self._call = call
-        self._validation_source = validation_source
+        self._validation_source = next(iter(sources[1:]), None)
         self._folder = script.run.recorder.files / FITS / str(script.fits)
         self._earlier = FitRecord.read(self._folder)
         if self._earlier and (difference := script.files.difference_before_fit()):
             script.differs(difference)
-        _shield_from_callbacks([source, validation_source], call, model)
+        _shield_from_callbacks(sources, call, model)
         self._first_start: FitRecord | None = None
         self._is_in_batch = False
+        self._shard_seed, _ = shuffle_seeds(script)
         with contextlib.ExitStack() as stack:
             self._checkpoints = FitCheckpoints(script, self._folder)
             stack.callback(self._checkpoints.close)
-            self._steppers = _steppers(script, model, [source, validation_source])
+            self._steppers = Steppers.of(model, script.seeds, script.fits, script.run.config.trainer.fast_paths)
+            if team := script.run.team:
+                require_dividable(model, sources)
+                team.forget()  # the last call's model and data
             self._train_function = model.train_function
-            self._stream = self._open_stream(source, call.steps_per_epoch, restarts=False)
+            self._stream = self._open_stream(sources[0], call.steps_per_epoch, restarts=False)
             stack.callback(self._stream.close)
-            self._stream.restart()
+            if batch := self._stream.restart():
+                keras_fit.build_under_strategy(model, sources[0].pack(batch))
+            self._epoch_log = EpochLog(script)
             self._callbacks = self._make_callbacks()
             self._settings = self._callbacks.settings().digests
             stack.enter_context(self._callbacks.noting_saves())
@@ -92,14 +96,14 @@ class EngineFit:
         callbacks = KerasCallbacks(
             self._model,
             call.callback_list,
-            EpochLog(self._script),
+            self._epoch_log,
             [call.x, call.validation_data],
             self._script.files.written,
             verbose=call.verbose,
             epochs=call.epochs,
             steps=self._stream.steps_per_epoch,
         )
-        _point_out_batch_hooks(self._script, callbacks)
+        _warn_of_batch_hooks(self._script, callbacks)
         return callbacks
 
     def _begin(self) -> bool:
@@ -108,11 +112,14 @@ class EngineFit:
         is_resumed = self._checkpoints.had_any
         model.stop_training = False
         # On resume, the begin hooks run again so that the same step is traced. Their output has been shown.
-        with contextlib.redirect_stdout(io.StringIO()) if is_resumed else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if is_resumed:
+                stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
             self._callbacks.all.on_train_begin()
             # A script that continues from its own checkpoint goes back to where this call first started.
             has_own_checkpoint = self._script.files.has_read_own_checkpoint or self._callbacks.has_backup
-            self._first_start = self._earlier if has_own_checkpoint and is_resumed else None
+            if has_own_checkpoint and is_resumed:
+                self._first_start = self._earlier
             self._call = _with_initial_epoch(model, self._call, self._first_start)
             if self._call.initial_epoch >= self._call.epochs:
                 return False
@@ -120,7 +127,7 @@ class EngineFit:
             if self._stream.next_item is None:
                 raise UserError("The data that was given to fit has no batches.")
             self._begin_batch()
-        first_batch = self._stream.source.packer()(self._stream.peek())
+        first_batch = self._stream.source.pack(self._stream.peek())
         self._script.trained = Trained(model, keras.utils.unpack_x_y_sample_weight(first_batch)[0])
         return True
 
@@ -131,7 +138,7 @@ class EngineFit:
             self._callbacks.all.on_train_batch_begin(0)
             self._is_in_batch = True
 
-    def _compile(self) -> tuple[ModelStepper, TrainingState]:
+    def _compile(self) -> tuple[Stepper[KerasStep], TrainingState]:
         """Trace the step, compare the call with that of an earlier start, and decide on XLA."""
         script = self._script
         stream = self._stream
@@ -139,17 +146,20 @@ class EngineFit:
         with script.run.cadence.ledger.phase("compile"):
             check_runtime(script)
             stepper = self._steppers.for_training(stream)
-            stepper.take_batches(stream.most_steps)
+            stepper.limit_blocks(stream.most_steps)
             step = stepper.traced_step()
-            state = TrainingState({"model": self._model}, optimizers_of(self._model), step)
+            if script.run.team:
+                require_additive_metrics(self._model, stream)
+            state = stepper.step.variables(step)
             rates = _starting_rates(state, self._first_start)
             record = FitRecord.of(self._call, stream, self._validation_source, state, step, rates, settings)
             if self._earlier:
                 self._compare(record, self._earlier)
-            stepper.plan = choose_plan(script, self._model, self._call, stepper, state, stream, self._earlier)
-            stepper.has_run = True
+            tune(script, self._model, self._call, stepper, state, stream, self._earlier)
             dataclasses.replace(record, xla=stepper.plan.xla).write(self._folder)
-        _point_out_random_ops(script, step, is_resumed=self._earlier is not None)
+        if names := stateful_random_ops(step):
+            cause = f"the step uses {', '.join(names)}, whose state no checkpoint can hold"
+            script.cannot_resume_exactly(cause, is_resumed=self._earlier is not None)
         tag_scored_rows(script.run.recorder, self._call)
         return stepper, state
 
@@ -160,55 +170,57 @@ class EngineFit:
         record.compare(earlier, script, expects_other_weights=has_own_file and is_resumed)
         script.has_retrained |= not is_resumed
 
-    def _make_evaluator(self) -> Evaluator | None:
-        source = self._validation_source
-        if source is None:
+    def _divided_if_needed(self, whole: Stepper, stream: Stream) -> Stepper:
+        if team := self._script.run.team:
+            return divided_stepper(whole, stream, team, self._shard_seed)
+        return whole
+
+    def _make_validation(self) -> FitValidation | None:
+        if self._validation_source is None:
             return None
         run = self._script.run
-        stream = self._open_stream(source, self._call.validation_steps, restarts=True)
+        stream = self._open_stream(self._validation_source, self._call.validation_steps, restarts=True)
         self._stack.callback(stream.close)
-        return Evaluator(
-            self._model,
-            stream,
-            self._callbacks,
-            self._steppers.for_validation,
-            self._call.validation_freq,
-            run.cadence.ledger,
-            run.recorder,
-        )
 
-    def _train(self, stepper: ModelStepper, state: TrainingState) -> dict[str, Any] | None:
+        def get_stepper() -> Stepper:
+            return self._divided_if_needed(self._steppers.for_validation(stream), stream)
+
+        # An undivided stepper is looked up at each pass, since a callback may make a new `test_function`.
+        getter = functools.cache(get_stepper) if run.team else get_stepper
+        return FitValidation(run, self._model, stream, self._callbacks, getter)
+
+    def _train(self, whole: Stepper[KerasStep], state: TrainingState) -> dict[str, Any] | None:
         """Run the loop from the newest checkpoint or from the start, and return the last epoch's logs."""
         script = self._script
-        run = script.run
         stream = self._stream
-        evaluator = self._make_evaluator()
-        notes = run.recorder.files.parent / FITS / str(script.fits)
+        stepper = self._divided_if_needed(whole, stream)
+        validation = self._make_validation()
+        notes = script.run.recorder.files.parent / FITS / str(script.fits)
         self._stack.enter_context(self._callbacks.watching(notes))
         epochs = Epochs(
             script,
             self._model,
+            self._call,
             self._callbacks,
+            self._epoch_log,
             stream,
             stepper,
-            self._steppers.counters,
-            evaluator,
+            whole.step,
+            validation,
             self._call.initial_epoch,
-            self._call.epochs - 1,
-            step_calls_python=_calls_python(stepper.traced_step()),
+            step_calls_python=_calls_python(whole.traced_step()),
             train_function=self._train_function,
             is_in_batch=self._is_in_batch,
         )
         epochs.limit_reading()
-        saver = Saver(state, self._checkpoints, requires_finite=False)
+        saver = Saver(state, self._checkpoints, requires_finite=False, parts={STATE: epochs})
         course = FitCourse(script, self._model, stream, stepper, saver, self._callbacks)
         progress = _starting_point(script, epochs, saver, self._checkpoints.is_always_kept)
-
-        no_rates = np.zeros(0)  # `EpochLog` logs the rate
-        meter = Meter(None, run.recorder, run.cadence.ledger, run.device.sample, lambda _: no_rates)
         # The course is first, since a callback such as TerminateOnNaN may raise on seeing the loss.
-        Loop(stepper, stream, run.cadence, saver, [course, epochs, meter]).run(progress)
+        Training(script.run, stepper, stream, saver, [course, epochs], LearningRates([])).train(progress)
         script.examples = progress.examples
+        if progress.stopped_by == "time":
+            script.note_time_is_up()
         return epochs.logs
 
     def _end(self, logs: Any) -> keras.callbacks.History:
@@ -223,10 +235,10 @@ def shuffle_seeds(script: ScriptRun) -> tuple[int, int]:
     return script.seeds.for_fit(script.fits, script.step - script.trained_since)
 
 
-def _shield_from_callbacks(sources: list[FitSource | None], call: FitCall, model: keras.Model) -> None:
+def _shield_from_callbacks(sources: list[FitSource], call: FitCall, model: keras.Model) -> None:
     """Copy the arrays that a callback could write to. `fit` trains on a copy of all of them."""
     arrays = [array for callback in call.callback_list for array in reachable_arrays(callback, model)]
-    for source in filter(None, sources):
+    for source in sources:
         source.copy_shared(arrays)
 
 
@@ -249,32 +261,18 @@ def _calls_python(step: Any) -> bool:
     return any("PyFunc" in node.op for node in all_nodes(step.graph.as_graph_def()))
 
 
-def _steppers(
-    script: ScriptRun, model: keras.Model, sources: list[FitSource | None]
-) -> Steppers | DividedSteppers:
-    run = script.run
-    whole = Steppers.of(model, script.seeds, script.fits, run.config.trainer.fast_paths)
-    if not run.team:
-        return whole
-    require_dividable(model, sources)
-    run.team.forget()  # the last call's model and data
-    return DividedSteppers(whole, model, run.team, shuffle_seeds(script)[0])
-
-
 def _starting_point(script: ScriptRun, epochs: Epochs, saver: Saver, is_kept: bool) -> Progress:
-    checkpoint = saver.checkpoints.newest()
-    if checkpoint:
-        progress = Progress(**checkpoint.progress)
-        saver.state.refuse_mismatches(checkpoint)
-        with script.run.cadence.ledger.phase("startup"):
-            epochs.restore(progress, lambda: saver.state.restore(checkpoint))
-        saver.checkpoints.adopt(checkpoint)
+    with script.run.cadence.ledger.phase("startup"):
+        progress = saver.restore(functools.partial(epochs.replay, saver.state))
+    if progress:
+        script.restore(progress.callback_states[STATE]["script"], progress)
+        continue_if_given_time(script.run, progress, {})
     else:
-        progress = Progress(script.step, _UNKNOWN_STEPS, reviewed_step=script.step, examples=script.examples)
+        progress = Progress(script.step, UNKNOWN_STEPS, reviewed_step=script.step, examples=script.examples)
         # The script may load what its callback has saved, and a resume must then find the real start.
         if is_kept and epochs.callbacks.saves_the_model:
             epochs.before_saving(progress)
-            saver.checkpoints.save(saver.snapshot(progress))
+            saver.save(progress)
     if progress.finished:
         note(f"Restored call {script.fits} of fit, which had finished.")
     elif not script.has_noted_continuation:
@@ -285,18 +283,10 @@ def _starting_point(script: ScriptRun, epochs: Epochs, saver: Saver, is_kept: bo
     return progress
 
 
-def _point_out_batch_hooks(script: ScriptRun, callbacks: KerasCallbacks) -> None:
+def _warn_of_batch_hooks(script: ScriptRun, callbacks: KerasCallbacks) -> None:
     names = callbacks.with_train_batch_hooks
     if names and callbacks.all.model.steps_per_execution == 1:
         script.say_once(
             f"{' and '.join(names)} gets every batch, so each step returns to Python. "
             "That costs up to a millisecond a step, which matters only for a small model."
-        )
-
-
-def _point_out_random_ops(script: ScriptRun, step: Any, is_resumed: bool) -> None:
-    if names := stateful_random_ops(step):
-        cause = f"the step uses {', '.join(names)}, whose state no checkpoint can hold"
-        script.not_exact(cause) if is_resumed else script.say_once(
-            f"warning: {cause}, so a resume would not be exact."
         )

@@ -1,4 +1,4 @@
-"""Track a call of `fit` that only Keras's own loop can run."""
+"""Calls of `fit` that are left to Keras's own loop."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,11 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.engine.postmortem.inquiry import Fault
+from orchestrator.engine.progress import Progress
 from orchestrator.workloads.script.fit.call import FitCall
 from orchestrator.workloads.script.fit.divided import undividable
 from orchestrator.workloads.script.fit.epoch_log import EpochLog
 from orchestrator.workloads.script.fit.postmortem import report_unexamined
 from orchestrator.workloads.script.session import ScriptRun
+from orchestrator.workloads.training import profiler_of
 
 KerasFit = Callable[..., keras.callbacks.History]
 
@@ -20,6 +22,7 @@ KerasFit = Callable[..., keras.callbacks.History]
 def fit_in_keras(
     script: ScriptRun, keras_fit_method: KerasFit, model: keras.Model, call: FitCall, obstacle: str
 ) -> keras.callbacks.History:
+    """Track a call that the engine cannot take."""
     if script.run.team:
         raise undividable(obstacle)
     script.device.check(tf)
@@ -30,33 +33,65 @@ def fit_in_keras(
     if script.run.earlier:
         script.has_retrained = True
         script.not_exact("a call that runs in Keras's own loop is trained again, and may end differently")
-    tracking = _KerasLoopLog(script)
-    if isinstance(call.callbacks, keras.callbacks.CallbackList):
-        tracking.set_model(model)
-        call.callbacks.callbacks.append(tracking)
-        try:
-            return keras_fit_method(model, **vars(call))
-        finally:
-            call.callbacks.callbacks.remove(tracking)
-    return keras_fit_method(model, **vars(call) | {"callbacks": [*call.callback_list, tracking]})
+    tracking = _KerasLoopLog(script, call.epochs - 1)
+    with tracking.profiler.running(Progress()):
+        return _fit_with(tracking, keras_fit_method, model, call)
+
+
+def fit_after_time(
+    script: ScriptRun, keras_fit_method: KerasFit, model: keras.Model, call: FitCall
+) -> keras.callbacks.History:
+    """Take one step, so that the rest of the script finds a built model and a `History` with its usual keys.
+
+    Nothing of it is recorded, and a resume with more time therefore makes the call as if for the first time.
+    """
+    script.say_once("warning: the time is up, so each later call of fit ends after one step, and is not recorded.")
+    return _fit_with(_StopAtOnce(), keras_fit_method, model, call)
+
+
+def _fit_with(
+    callback: keras.callbacks.Callback, keras_fit_method: KerasFit, model: keras.Model, call: FitCall
+) -> keras.callbacks.History:
+    if not isinstance(call.callbacks, keras.callbacks.CallbackList):
+        return keras_fit_method(model, **vars(call) | {"callbacks": [*call.callback_list, callback]})
+    callback.set_model(model)
+    call.callbacks.callbacks.append(callback)
+    try:
+        return keras_fit_method(model, **vars(call))
+    finally:
+        call.callbacks.callbacks.remove(callback)
+
+
+class _StopAtOnce(keras.callbacks.Callback):
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.model.stop_training = True
 
 
 class _KerasLoopLog(EpochLog):
     async_safe = True  # or Keras would wait for each step's results
 
+    def __init__(self, script: ScriptRun, last_epoch: int) -> None:
+        super().__init__(script)
+        self.profiler = profiler_of(script.run)
+        self._last_epoch = last_epoch
+
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._first_step = self._script.step
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.profiler.before_steps(Progress(self._first_step + batch))
         self._script.step = self._first_step + batch + self.model.steps_per_execution
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self._script.device.note_allocations(tf)
+        script = self._script
+        run = script.run
+        script.device.note_allocations(tf)
         loss = np.asarray(logs.get("loss", 0))
         if loss.dtype.kind == "f" and not np.isfinite(loss).all():
-            fault = Fault("loss", self._first_step + 1, self._script.step)
-            report_unexamined(self._script.run, fault, "a fit in Keras's own loop cannot be replayed")
+            fault = Fault("loss", self._first_step + 1, script.step)
+            report_unexamined(run, fault, "a fit in Keras's own loop cannot be replayed")
         super().on_epoch_end(epoch, logs)
-        self._script.run.recorder.log_metrics(
-            self._script.step, {"time/total_s": self._script.run.cadence.ledger.metrics()["time/total_s"]}
-        )
+        run.recorder.log_metrics(script.step, {"time/total_s": run.cadence.ledger.metrics()["time/total_s"]})
+        if epoch < self._last_epoch and not self.model.stop_training and run.cadence.is_out_of_time():
+            self.model.stop_training = True
+            script.note_time_is_up()

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.compat import keras_fit
+from orchestrator.engine.compiled_loop import tensors_in, with_tensors
 from orchestrator.engine.digests import array_digest, digest_of
 from orchestrator.engine.python_state.changes import PythonState
 from orchestrator.terminal import note
@@ -30,9 +31,20 @@ class FitSource:
     structure: Any  # the nest of one batch, with a spec for each part
     is_cheap = False  # whether an item costs nothing until it is stacked
     draws_from_globals = False  # whether reading may use Python's or NumPy's global generators
+    is_distributed = False  # whether replicas share each batch
+    known_size: int | None = None  # the batch size, where TensorFlow would tell it as it distributes the data
 
     def find_structure(self) -> None:
         """Set `structure`, where that takes a look at the data."""
+
+    def distribute(self, replicas: int) -> None:
+        """Give the batches that `fit` would divide among a strategy's replicas. This may be `Unsupported`."""
+        self.is_distributed = True
+
+    def declared_shapes(self, batch: Sequence[np.ndarray]) -> tuple:
+        """Return the shapes of such a batch as `fit`'s dataset declares them, with None where they may vary."""
+        parts = zip(tensors_in(self.structure), batch, strict=True)
+        return tuple(tuple(spec.shape.with_rank(part.ndim)) for spec, part in parts)
 
     def copy_shared(self, arrays: Sequence[np.ndarray]) -> None:
         """Copy the data that shares memory with these arrays. `fit` does not see later writes to it."""
@@ -45,11 +57,13 @@ class FitSource:
         return []
 
     def shape_of(self, item: Any) -> object:
-        """Equal for items that can be stacked."""
+        """Return what is equal for items that can be stacked."""
         return [array.shape for array in item]
 
     def stack(self, items: Sequence[Any]) -> list[np.ndarray]:
-        return [part[0][None] if len(part) == 1 else np.stack(part) for part in zip(*items, strict=True)]
+        if len(items) == 1:
+            return [part[None] for part in items[0]]
+        return [np.stack(parts) for parts in zip(*items, strict=True)]
 
     def digest(self, item: Any, earlier: int) -> int:
         for array in item:
@@ -57,39 +71,34 @@ class FitSource:
         return earlier
 
     def fingerprint(self, first_item: Any) -> int:
-        """Tells other data, as far as that can be done before training."""
+        """Return a digest that tells other data, as far as that can be done before training."""
         return digest_of([self.adapter.num_batches, self.digest(first_item or [], 0)])
 
-    def packer(self) -> Callable[[Sequence[Any]], Any]:
-        """From flat parts to a batch as the model's step takes it. This keeps no data alive."""
-        structure = self.structure
-
-        def pack(parts: Sequence[Any]) -> Any:
-            remaining, specs = iter(parts), tf.nest.flatten(structure, expand_composites=True)
-            flat = [None if spec is None else next(remaining) for spec in specs]
-            return tf.nest.pack_sequence_as(structure, flat, expand_composites=True)
-
-        return pack
+    def pack(self, parts: Sequence[Any]) -> Any:
+        """Return flat parts as the batch that the model's step takes."""
+        return with_tensors(self.structure, parts)
 
     def state(self) -> dict[str, Any] | None:
-        """What a resume needs to start the next pass without reading earlier ones, if it can."""
+        """Return what a resume needs to start the next pass without reading earlier ones, if it can."""
         return None
 
     def restore(self, state: dict[str, Any]) -> None:
         raise NotImplementedError
 
     def skimming(self) -> contextlib.AbstractContextManager[Any]:
-        """Within this, only the first item of each pass is read."""
+        """Return a context in which only the first item of each pass is read."""
         return contextlib.nullcontext()
 
     def close(self, is_read_to_its_end: bool) -> None:
-        """Called when `fit` ends."""
+        """Let go of the data when `fit` ends."""
 
 
 def open_source(adapter: Any, shuffle: Any, shuffle_seed: Sequence[int]) -> FitSource:
-    """Raises `Unsupported` for other kinds of data."""
+    """Return the source for Keras's adapter. Raises `Unsupported` for other kinds of data."""
     if (arrays := keras_fit.arrays_of(adapter)) is not None:
-        return ArraySource(adapter, arrays, shuffle_seed if shuffle and shuffle != "batch" else None)
+        if shuffle and shuffle != "batch":
+            return ArraySource(adapter, arrays, shuffle_seed)
+        return ArraySource(adapter, arrays, None)
     if (dataset := keras_fit.dataset_of(adapter)) is not None:
         return DatasetSource(adapter, dataset)
     if keras_fit.is_made_in_python(adapter):
@@ -110,13 +119,26 @@ class ArraySource(FitSource):
     is_cheap = True
 
     def __init__(self, adapter: Any, arrays: Any, shuffle_seed: Sequence[int] | None) -> None:
-        self.adapter, self._shuffle_seed, self._passes = adapter, shuffle_seed, itertools.count()
+        self.adapter = adapter
+        self._shuffle_seed = shuffle_seed
+        self._passes = itertools.count()
         self._last_order: tuple[int, np.ndarray | None] = -1, None  # with the number of its pass
         arrays = keras.tree.map_structure(_as_numpy, keras.tree.lists_to_tuples(arrays))
-        self._arrays = [array for array in tf.nest.flatten(arrays) if array is not None]
-        self.structure = tf.nest.map_structure(
-            lambda array: None if array is None else tf.TensorSpec(None), arrays
-        )
+        self._arrays = tensors_in(arrays)
+        self.structure = with_tensors(arrays, itertools.repeat(tf.TensorSpec(None)))
+
+    def distribute(self, replicas: int) -> None:
+        super().distribute(replicas)
+        self.known_size = self._even_size()
+
+    def declared_shapes(self, batch: Sequence[np.ndarray]) -> tuple:
+        return tuple((self._even_size(), *part.shape[1:]) for part in batch)
+
+    def _even_size(self) -> int | None:
+        """Return the batch size, unless the last batch is short."""
+        if len(self._arrays[0]) % self.adapter.batch_size:
+            return None
+        return self.adapter.batch_size
 
     def copy_shared(self, arrays: Sequence[np.ndarray]) -> None:
         for place, own in enumerate(self._arrays):
@@ -127,12 +149,14 @@ class ArraySource(FitSource):
         yield from self._items(next(self._passes), 0)
 
     def items_at(self, number: int, most: int) -> list[Any]:
-        """Up to `most` items of one shape, from batch `number` of all the passes on."""
+        """Return up to `most` items of one shape, from batch `number` of all the passes on."""
         items = list(itertools.islice(self._items(*divmod(number, self.adapter.num_batches)), most))
         return [item for item in items if self.shape_of(item) == self.shape_of(items[0])]
 
     def _items(self, pass_number: int, first: int) -> Iterator[Any]:
-        rows, size, (number, order) = len(self._arrays[0]), self.adapter.batch_size, self._last_order
+        rows = len(self._arrays[0])
+        size = self.adapter.batch_size
+        number, order = self._last_order
         if self._shuffle_seed is not None and number != pass_number:
             order = np.random.RandomState([*self._shuffle_seed, pass_number]).permutation(rows)
             self._last_order = pass_number, order
@@ -143,14 +167,20 @@ class ArraySource(FitSource):
         return item[2] - item[1]
 
     def stack(self, items: Sequence[Any]) -> list[np.ndarray]:
-        order, span = items[0][0], slice(items[0][1], items[-1][2])
-        gathered = (np.asarray(array[span if order is None else order[span]]) for array in self._arrays)
+        order, start, _ = items[0]
+        rows = slice(start, items[-1][2])
+        if order is not None:
+            rows = order[rows]
+        gathered = (np.asarray(array[rows]) for array in self._arrays)
         return [_with_floatx(array).reshape(len(items), -1, *array.shape[1:]) for array in gathered]
 
     def row_numbers(self, items: Sequence[Any]) -> list[np.ndarray]:
-        """In place of `stack`, for workers that read their own rows."""
-        order, rows = items[0][0], np.arange(items[0][1], items[-1][2])
-        return [(rows if order is None else order[rows]).reshape(len(items), -1)]
+        """Stand in for `stack`, where workers read their own rows."""
+        order, start, _ = items[0]
+        rows = np.arange(start, items[-1][2])
+        if order is not None:
+            rows = order[rows]
+        return [rows.reshape(len(items), -1)]
 
     def whole_arrays(self) -> list[np.ndarray]:
         return [_with_floatx(np.asarray(array)) for array in self._arrays]
@@ -163,8 +193,10 @@ class ArraySource(FitSource):
 
 
 def _with_floatx(array: np.ndarray) -> np.ndarray:
-    """`fit` casts all floats to it."""
-    return array.astype(keras.config.floatx() if array.dtype.kind == "f" else array.dtype, copy=False)
+    """Cast floats as `fit` does."""
+    if array.dtype.kind == "f":
+        return array.astype(keras.config.floatx(), copy=False)
+    return array
 
 
 def _as_numpy(array: Any) -> Any:
@@ -182,11 +214,10 @@ class DatasetSource(FitSource):
     def __init__(self, adapter: Any, dataset: Any) -> None:
         if not isinstance(dataset, tf.data.Dataset):
             raise Unsupported("its dataset is distributed")
-        self.adapter, self._dataset, self._pipeline = adapter, dataset, pipelines.Pipeline.of(dataset)
-        is_absent = lambda spec: isinstance(spec, type(tf.type_spec_from_value(None)))  # noqa: E731
-        self.structure = tf.nest.map_structure(
-            lambda spec: None if is_absent(spec) else spec, dataset.element_spec
-        )
+        self.adapter = adapter
+        self._dataset = dataset
+        self._pipeline = pipelines.Pipeline.of(dataset)
+        self.structure = _without(dataset.element_spec, type(tf.type_spec_from_value(None)))
         kinds = tf.TensorSpec | tf.RaggedTensorSpec | tf.SparseTensorSpec | None
         if not all(isinstance(spec, kinds) for spec in tf.nest.flatten(self.structure)):
             raise Unsupported("its dataset's elements are not tensors")
@@ -194,12 +225,25 @@ class DatasetSource(FitSource):
         self._pipeline.settle()
         self._first_random_state = self._pipeline.random_state()
 
+    def distribute(self, replicas: int) -> None:
+        super().distribute(replicas)
+        if not _is_dense(self.structure):
+            raise Unsupported("its replicas would share sparse or ragged batches")
+        if replicas == 1:
+            return
+        declared = {spec.shape[0] for spec in tensors_in(self.structure)}
+        if None not in declared:
+            if len(declared) == 1:
+                (self.known_size,) = declared
+            return
+        size = int(tf.raw_ops.ComputeBatchSize(input_dataset=tf.data.experimental.to_variant(self._dataset)))
+        if size > 0:
+            self.known_size = size
+            self._dataset = self._dataset.rebatch(size)  # a short batch is filled from the one after it
+
     def open(self) -> Iterator[Any]:
         # The iterator is made now and not at the first item: making one moves the dataset's shuffles on.
-        return (
-            [np.asarray(part) for part in tf.nest.flatten(batch, expand_composites=True) if part is not None]
-            for batch in pipelines.iterate(self._dataset)
-        )
+        return (list(map(np.asarray, tensors_in(batch))) for batch in pipelines.iterate(self._dataset))
 
     def makers(self) -> list[Any]:
         return self._pipeline.makers
@@ -225,31 +269,32 @@ class PythonSource(FitSource):
     draws_from_globals = True
 
     def __init__(self, adapter: Any, is_late: bool = False) -> None:
-        self.adapter, self._dataset = adapter, getattr(adapter, "py_dataset", None)
+        self.adapter = adapter
+        self._dataset = getattr(adapter, "py_dataset", None)
         self.structure = None
         self._is_late = is_late
         if not is_late:
             self.find_structure()
-        self._state = None if self._dataset is None else PythonState({"dataset": self._dataset})
+        self._state = None
+        if self._dataset is not None:
+            self._state = PythonState({"dataset": self._dataset})
 
     def find_structure(self) -> None:
         if self.structure is not None:
             return
         adapter = self.adapter
         specs = adapter.get_tf_dataset().element_spec  # as `fit` finds them, from the first two batches
-        self.structure = tf.nest.map_structure(
-            lambda spec: None if isinstance(spec, tf.OptionalSpec) else spec, specs
-        )
-        self._specs = [spec for spec in tf.nest.flatten(self.structure) if spec is not None]
-        self._is_dense = all(isinstance(spec, tf.TensorSpec) for spec in self._specs)
-        if not (self._is_dense or self._is_late):
+        self.structure = _without(specs, tf.OptionalSpec)
+        if not (_is_dense(self.structure) or self._is_late):
             raise Unsupported("its batches are sparse or ragged (a tf.data.Dataset of them is supported)")
         if keras_fit.has_workers(adapter) and self._is_random():
             note(f"{type(self._dataset).__name__} is random, so one worker reads it, for an exact resume.")
             keras_fit.drop_workers(adapter)
 
     def open(self) -> Iterator[Any]:
-        return self._dense_batches() if self._is_dense else self._composite_batches()
+        if _is_dense(self.structure):
+            return self._dense_batches()
+        return self._composite_batches()
 
     def _composite_batches(self) -> Iterator[Any]:
         """Let Keras convert sparse or ragged batches, since it is too late to leave the call to it."""
@@ -258,20 +303,19 @@ class PythonSource(FitSource):
             yield [np.asarray(part) for part in tf.nest.flatten(parts, expand_composites=True)]
 
     def _dense_batches(self) -> Iterator[Any]:
+        types = [spec.dtype.as_numpy_dtype for spec in tensors_in(self.structure)]  # text is `object`
         for batch in self.adapter.get_numpy_iterator():
             parts = [part for part in tf.nest.flatten(batch) if part is not None]
             # Copied, because the code may fill the same arrays again for its next batch.
-            yield [
-                np.array(part, object if spec.dtype == tf.string else spec.dtype.as_numpy_dtype)
-                for part, spec in zip(parts, self._specs, strict=True)
-            ]
+            yield [np.array(part, dtype) for part, dtype in zip(parts, types, strict=True)]
 
     def makers(self) -> list[Any]:
         return [self.adapter]
 
     def state(self) -> dict[str, Any] | None:
-        changes = self._state.changes() if self._state else None
-        return None if changes is None or changes["lost"] else changes
+        if self._state and not (changes := self._state.changes())["lost"]:
+            return changes
+        return None
 
     def restore(self, state: dict[str, Any]) -> None:
         assert self._state
@@ -289,3 +333,12 @@ class PythonSource(FitSource):
 
         with undisturbed():
             return first_batch() != first_batch()
+
+
+def _without(specs: Any, absent: type) -> Any:
+    """Return the nest with None for each spec of the type that stands for a missing part."""
+    return tf.nest.map_structure(lambda spec: None if isinstance(spec, absent) else spec, specs)
+
+
+def _is_dense(structure: Any) -> bool:
+    return all(isinstance(spec, tf.TensorSpec | None) for spec in tf.nest.flatten(structure))

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +12,7 @@ from typing import Any
 from orchestrator.compat.keras_fit import EpochReader
 from orchestrator.data.batches import Block
 from orchestrator.engine.digests import digest_of
+from orchestrator.engine.steps.keras_step import named_by_place
 from orchestrator.workloads.script.fit.read_ahead import ReadAhead
 from orchestrator.workloads.script.fit.sources import ArraySource, FitSource
 from orchestrator.workloads.script.seeds import Seeds
@@ -65,7 +67,9 @@ class Stream:
         self.steps_per_execution = steps_per_execution
         self.has_hooks = False
         self.read_ahead = ReadAhead.FAR
-        self._stack = source.row_numbers if is_divided and isinstance(source, ArraySource) else source.stack
+        self._stack = source.stack
+        if is_divided and isinstance(source, ArraySource):
+            self._stack = source.row_numbers
         self._seeds = seeds
         self._restarts = restarts
         self._reader = EpochReader(source.adapter, steps, steps_per_execution, self._open_pass)
@@ -97,23 +101,42 @@ class Stream:
         """The most batches that a block may have, or None for any number."""
         if self.read_ahead is not ReadAhead.FAR:
             return 1
-        return self.steps_per_execution if self.has_hooks else None
+        if self.has_hooks:
+            return self.steps_per_execution
+        return None
 
     @property
     def next_item(self) -> Any:
-        """None at the end of the epoch. Raises what reading it raised."""
+        """The next item, or None at the end of the epoch. This raises what reading it raised."""
         item = self._await_next()
         if isinstance(item, Exception):
             raise item
         return item
 
     def is_over_at(self, block: Block) -> bool:
-        """Whether `block` is the last of its epoch. After this, a block's reading ahead is done."""
+        """Return whether `block` is the last of its epoch. After this, a block's reading ahead is done."""
         return block.is_barrier and self._await_next() is None
 
-    def restart(self) -> None:
-        """`fit` does this once before it trains, which calls a PyDataset's `on_epoch_end`."""
+    def execution_end(self, batches: int) -> int:
+        """Round up to whole executions, as `fit` does for its hooks even where the last is short."""
+        return math.ceil(batches / self.steps_per_execution) * self.steps_per_execution
+
+    def restart(self) -> list[Any] | None:
+        """Start anew, as `fit` does before it trains or validates. That calls a PyDataset's `on_epoch_end`.
+
+        Under a strategy, `fit` first reads a batch to build the model with, and so moves the data's shuffles
+        on. That batch is returned.
+        """
+        batch = None
+        if self.source.is_distributed:
+            if isinstance(self.source, ArraySource):
+                items = self.source.items_at(0, 1)
+            else:
+                items = list(itertools.islice(self._reader.epoch(), 1))
+            if items:
+                batch = [array[0] for array in self.source.stack(items)]
         self._reader.restart()
+        return batch
 
     def begin_epoch(self) -> None:
         if self._has_begun:
@@ -124,12 +147,12 @@ class Stream:
             self._note_start()
         self.source.find_structure()  # after the start is noted, since it may draw random numbers
         if self._restarts:
-            self._reader.restart()
+            self.restart()
         self._items = self._reader.epoch()
         self._next = self._read()
 
     def peek(self) -> list[Any]:
-        """The arrays of the next batch."""
+        """Return the arrays of the next batch."""
         return [array[0] for array in self.source.stack([self.next_item])]
 
     def take(self, step: int, most: int) -> EpochBlock:
@@ -143,14 +166,16 @@ class Stream:
             shape = self.source.shape_of(items[0])
             while len(items) < most and self._has_next() and self.source.shape_of(self._next) == shape:
                 items.append(self._take_item())
-            arrays = {f"{place:04}": array for place, array in enumerate(self._stack(items))}
+            arrays = named_by_place(self._stack(items))
             is_barrier = bool(self.most_steps) or not self._has_next()
             return EpochBlock(step, len(items), arrays, is_barrier, self._position)
 
     def state(self, position: Position | None = None) -> dict[str, Any]:
-        """For a resume at `position`, which may lie before what has been read ahead."""
+        """Return the state for a resume at `position`, which may lie before what has been read ahead."""
         position = position or self._position
-        positions = [*self._ended, position] if self._has_begun else []
+        positions = []
+        if self._has_begun:
+            positions = [*self._ended, position]
         return {
             "lengths": [each.batches for each in positions],
             "digest": position.digest,
@@ -170,8 +195,12 @@ class Stream:
         is_same = True
         for epoch, (length, digest) in enumerate(zip(lengths, digests, strict=False)):
             skims = state["source"] is not None and 0 < epoch < len(lengths) - 1
-            self._skimmed_length = length if skims else None
-            with self.source.skimming() if skims else contextlib.nullcontext():
+            self._skimmed_length = None
+            reading: contextlib.AbstractContextManager = contextlib.nullcontext()
+            if skims:
+                self._skimmed_length = length
+                reading = self.source.skimming()
+            with reading:
                 if epoch or not self._has_begun:
                     self._restore_start(state, epoch)
                     self.begin_epoch()
@@ -195,7 +224,8 @@ class Stream:
 
     def _note_start(self) -> None:
         epoch = len(self._ended)
-        self._source_state = self.source.state() if self._has_whole_passes else None
+        if self._has_whole_passes:
+            self._source_state = self.source.state()
         if epoch == 0:
             self._first_source_state = self._source_state
         if not self.source.draws_from_globals:

@@ -1,0 +1,1 @@
+"""The kinds of step that the stepper runs. `base.py` has what they share."""
