@@ -6,7 +6,7 @@ from orchestrator.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from orchestrator.inference.loader import load
-    from orchestrator.jobs.scripts.api import fit
+    from orchestrator.jobs.fit import fit
     from orchestrator.jobs.sweeps.sweep import sweep
     from orchestrator.jobs.train import train
     from orchestrator.tasks.base import Evaluation, Task, TaskSetup
@@ -22,10 +22,10 @@ __getattr__ = lazy_exports(
         "Sum": ".tasks.sums",
         "Task": ".tasks.base",
         "TaskSetup": ".tasks.base",
-        "fit": ".scripts.api",
-        "log": ".scripts.session",
-        "sweep": ".sweeps.sweep",
+        "fit": ".jobs.fit",
+        "log": ".workloads.script.session",
+        "sweep": ".jobs.sweeps.sweep",
         "load": ".inference.loader",
-        "train": ".run.train",
+        "train": ".jobs.train",
     },
 )

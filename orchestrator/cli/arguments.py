@@ -17,7 +17,8 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, command: str, description: str, has_store: bool = True) -> None:
         super().__init__(f"orchestrator {command}", description=description, allow_abbrev=False)
-        self.epilog = _STORE_HELP if has_store else None
+        if has_store:
+            self.epilog = _STORE_HELP
         self._has_store = has_store
         add_trust_option(self)
 
@@ -41,8 +42,9 @@ class Parser(argparse.ArgumentParser):
         stores = [text for text in arguments if self._has_store and text.startswith(_STORE_KEY)]
         options = self.parse_intermixed_args([text for text in arguments if text not in stores])
         trust.consent.trusts_code = options.trust_code
-        uri = stores[-1].removeprefix(_STORE_KEY) if stores else "null"
-        options.tracking_uri = None if uri == "null" else uri  # as in a config
+        options.tracking_uri = None
+        if stores and stores[-1] != f"{_STORE_KEY}null":  # as in a config
+            options.tracking_uri = stores[-1].removeprefix(_STORE_KEY)
         return options
 
     def error(self, message: str) -> NoReturn:
@@ -59,9 +61,11 @@ def print_json(value: Any) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Put None in place of NaN and infinity, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

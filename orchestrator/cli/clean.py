@@ -34,10 +34,14 @@ def run(arguments: list[str]) -> None:
 
     if options.json:
         print_json({"items": [_entry(item) for item in items], "spare_bytes": spare, "freed_bytes": freed})
-    elif is_confirmed:
-        print(f"Freed {byte_size(freed)}." + (" The rest turned out to be needed." if freed < spare else ""))
+    elif not spare:
+        print("There is nothing to free.")
+    elif not is_confirmed:
+        print("Nothing was removed. --yes frees it without asking.")
+    elif freed < spare:
+        print(f"Freed {byte_size(freed)}. The rest turned out to be needed.")
     else:
-        print("Nothing was removed. --yes frees it without asking." if spare else "There is nothing to free.")
+        print(f"Freed {byte_size(freed)}.")
 
 
 def _entry(item: Item) -> dict[str, object]:

@@ -14,6 +14,7 @@ from orchestrator.cli.arguments import Parser, print_json
 from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.runtime.signals.stop import Stop
 from orchestrator.terminal import duration
+from orchestrator.workloads.features import FOLDS, Feature, refusal
 
 SHORTEST_TO_JUDGE_S = 2.0
 
@@ -37,14 +38,15 @@ def run(arguments: list[str]) -> None:
 
 
 def _diagnose_run(reference: str, tracking_uri: str | None, as_json: bool) -> None:
-    from orchestrator.inference.fold_runs import refuse_folds
+    from orchestrator.inference.fold_runs import has_folds
     from orchestrator.store.tracking.artifacts import fetch
     from orchestrator.store.tracking.lookup import find_trained_run
     from orchestrator.store.tracking.session import open_store
 
     store = open_store(tracking_uri, create=False)
     found = find_trained_run(store, reference)
-    refuse_folds(found, "diagnosis")
+    if has_folds(found):
+        raise refusal(FOLDS, Feature.DIAGNOSE, found.name)
     diagnosis = Diagnosis([], {})
     with suppress(FileNotFoundError):
         diagnosis = read_diagnosis(fetch(store, found, FILE_NAME))
@@ -95,7 +97,7 @@ def _output_for_us_alone() -> Iterator[TextIO]:
 
 
 def _still_usable(output: TextIO) -> TextIO:
-    """A script that changes its output's encoding detaches the stream, and puts another in its place."""
+    """Return the stream, or the one that a script has put in its place to change the encoding."""
     sys.stdout.flush()
     try:
         output.flush()
@@ -114,5 +116,7 @@ def _print_report(diagnosis: Diagnosis, subject: str) -> None:
     for finding in diagnosis.findings:
         print(f"\n{finding.message}")
     if not diagnosis.findings:
-        too_short = total - seconds["startup"] - seconds["compile"] < SHORTEST_TO_JUDGE_S
-        print("\nNo findings, but training was too short to tell much." if too_short else "\nNo findings.")
+        if total - seconds["startup"] - seconds["compile"] < SHORTEST_TO_JUDGE_S:
+            print("\nNo findings, but training was too short to tell much.")
+        else:
+            print("\nNo findings.")

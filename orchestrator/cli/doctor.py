@@ -36,5 +36,7 @@ def run(arguments: list[str]) -> None:
 
 def _lines(check: Check) -> str:
     heading = f"{'ok' if check.status == 'ok' else 'PROBLEM':<9}{check.topic:<12}"
-    text = check.message + (f"\nFix: {check.fix}" if check.fix else "")
+    text = check.message
+    if check.fix:
+        text += f"\nFix: {check.fix}"
     return heading + textwrap.indent(text, " " * len(heading)).lstrip()

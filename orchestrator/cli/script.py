@@ -4,14 +4,12 @@ import contextlib
 import os
 import subprocess
 import sys
-from collections.abc import Sequence
 from typing import NoReturn
 
 from orchestrator.cli.arguments import Parser
 from orchestrator.config.compose import compose
 from orchestrator.config.overrides import script_overrides
 from orchestrator.errors import UserError
-from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.terminal import note
 
 _HASH_SEED = "PYTHONHASHSEED"
@@ -39,16 +37,19 @@ def run(arguments: list[str]) -> None:
         return
     fix_hash_seed()
     config = compose(options.overrides)
-    from orchestrator.cli.closing import print_closing_lines
-    from orchestrator.jobs.scripts.command import run_script
+    from orchestrator.cli.closing import report
+    from orchestrator.jobs.run import run as run_job
+    from orchestrator.jobs.spec import JobSpec
+    from orchestrator.jobs.supervision import Controls
     from orchestrator.workloads.script.session import NotTheSameRun
     from orchestrator.workloads.script.standard_input import StandardInput
 
     standard_input = StandardInput()
-    folder = os.getcwd()
+    controls = Controls(before_continuing=standard_input.keep)
     environment = dict(os.environ)
     try:
-        result = run_script(config, options.overrides, standard_input.keep)
+        with contextlib.chdir(os.getcwd()):  # the script may leave it
+            result = run_job(JobSpec(config, overrides=options.overrides), controls)
     except NotTheSameRun as difference:
         handed_over = standard_input.hand_over()
         if handed_over is None:
@@ -58,25 +59,12 @@ def run(arguments: list[str]) -> None:
             ) from None
         note(f"Starting anew: {difference}.")
         note(f"To continue the old run anyway: {difference.resume_command}")
-        os.chdir(folder)
         _start_again(environment | handed_over)
-    os.chdir(folder)
-    with contextlib.redirect_stdout(sys.stderr):  # standard output is the script's
-        print_closing_lines(result, config.tracking.uri)
-
-
-def resume(store: Store, earlier: RunInfo, overrides: Sequence[str]) -> None:
-    fix_hash_seed()
-    from orchestrator.cli.closing import print_closing_lines
-    from orchestrator.jobs.scripts.command import resume_script
-
-    result = resume_script(store, earlier, overrides)
-    with contextlib.redirect_stdout(sys.stderr):
-        print_closing_lines(result, store.uri)
+    report(result, config, config.tracking.uri)
 
 
 def fix_hash_seed() -> None:
-    """The order of a set of words depends on it, and Python reads it only when it starts."""
+    """Start again with a fixed seed, which Python reads only as it starts. A set's order depends on it."""
     if _HASH_SEED not in os.environ:
         _start_again({**os.environ, _HASH_SEED: "0"})
 

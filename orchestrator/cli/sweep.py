@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from orchestrator.config.search_path import ConfigDir
 from orchestrator.errors import RunFailed
 from orchestrator.jobs.sweeps.board import tally, trial_table
+from orchestrator.jobs.sweeps.record import FOLDER
 from orchestrator.jobs.sweeps.session import SweepResult
 from orchestrator.jobs.sweeps.sweep import resume_sweep, start_sweep
 from orchestrator.jobs.sweeps.trials import ranked
@@ -13,7 +14,9 @@ from orchestrator.reports.summary import Summary
 from orchestrator.reports.tables import output_width
 from orchestrator.runs.provenance import command_for
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.artifacts import fetch_required
 from orchestrator.store.tracking.store import RunInfo, Store
+from orchestrator.store.tracking.trust import require_trust_to_sweep
 from orchestrator.terminal import count
 
 SHOWN_TRIALS = 30
@@ -24,6 +27,8 @@ def run(overrides: Sequence[str], config_dir: ConfigDir = None) -> None:
 
 
 def resume(store: Store, sweep: RunInfo, overrides: Sequence[str], config_dir: ConfigDir = None) -> None:
+    if store.is_remote:
+        require_trust_to_sweep(store, sweep, fetch_required(store, sweep, FOLDER))
     _report(resume_sweep(store, sweep, overrides, config_dir))
 
 
@@ -48,7 +53,7 @@ def _report(sweep: SweepResult) -> None:
 
 
 def _print_ranking(sweep: SweepResult) -> None:
-    """The best trials, and the failed ones, which rank last."""
+    """Print the best trials, and the failed ones, which rank last."""
     objective = None if sweep.unranked else sweep.objective  # without one, they stay in their own order
     order = ranked((trial for trial in sweep.trials if trial.ended), objective)
     failed = [trial for trial in order[SHOWN_TRIALS:] if trial.state == "failed"]

@@ -79,7 +79,9 @@ def list_runs(arguments: list[str]) -> None:
         found = select(list(found), conditions, options.sort)
         if options.sort and (remark := sort_remark(found, options.sort)):
             note("\n".join(fold(remark, terminal_width())))
-    found = iter(list(found)[::-1] if options.reverse else found)
+    if options.reverse:
+        found = list(found)[::-1]
+    found = iter(found)
     shown = list(itertools.islice(found, options.limit))
 
     if options.json:
@@ -100,7 +102,8 @@ def _entry(summary: Summary) -> dict[str, object]:
 
 
 def _row(summary: Summary) -> dict[str, object]:
-    facts, logged = summary.facts(), {**summary.params, **summary.run.metrics}
+    facts = summary.facts()
+    logged = {**summary.params, **summary.run.metrics}
     # `name` is the run's; the setting of that name is the experiment.
     return facts | {key: value for key, value in logged.items() if key not in facts}
 
@@ -142,7 +145,7 @@ def _write_page(store: Store, comparison: Comparison, file: Path) -> None:
 
 
 def _is_a_page(file: Path) -> bool:
-    """An empty file counts, as one that was just made for the page does."""
+    """Return whether the file is HTML, or is empty as one that was just made for the page is."""
     opening = b"<!doctype html"
     with file.open("rb") as stream:
         return stream.read(len(opening)).lower() in (opening, b"")

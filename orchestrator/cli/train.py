@@ -40,23 +40,24 @@ def run(arguments: list[str]) -> None:
 
         sweep.run(options.overrides, options.config_dir)
     else:
-        config = compose(options.overrides, options.config_dir)
-        if config.script.path:
-            raise UserError(f"To run a script: python -m orchestrator run {config.script.path}")
-        if _states_a_sweep(options):
-            note("Training one run. Add -m to run the sweep that this config describes.")
-        from orchestrator.cli.closing import point_to_table_model, print_closing_lines
-        from orchestrator.jobs.folds import trains_all_folds
-        from orchestrator.jobs.train import train_config
+        _train(options)
 
-        where = ["--config-dir", options.config_dir] if options.config_dir else []
-        if trains_all_folds(config):
-            from orchestrator.cli import folds
 
-            folds.run(config, [*where, *options.overrides])
-            return
-        print_closing_lines(train_config(config, [*where, *options.overrides]), config.tracking.uri)
-        point_to_table_model(config)
+def _train(options: argparse.Namespace) -> None:
+    config = compose(options.overrides, options.config_dir)
+    if config.script.path:
+        raise UserError(f"To run a script: python -m orchestrator run {config.script.path}")
+    if _states_a_sweep(options):
+        note("Training one run. Add -m to run the sweep that this config describes.")
+    from orchestrator.cli.closing import point_to_table_model, report
+    from orchestrator.jobs.spec import JobSpec
+    from orchestrator.jobs.train import start
+
+    words = options.overrides
+    if options.config_dir:
+        words = ["--config-dir", options.config_dir, *words]
+    report(start(JobSpec(config, overrides=words)), config, config.tracking.uri)
+    point_to_table_model(config)
 
 
 def usage() -> str:

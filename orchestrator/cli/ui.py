@@ -48,6 +48,6 @@ def run(arguments: list[str]) -> None:
 
 
 def _has_a_desktop() -> bool:
-    """Without one, Python would start a text browser in this terminal."""
+    """Return whether there is a desktop. Without one, Python would start a text browser in this terminal."""
     signs = ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
     return sys.platform != "linux" or any(map(os.environ.get, signs))

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from orchestrator.config.checks import require
-from orchestrator.config.schema import Config
+from orchestrator.config.schema import Config, flatten
 from orchestrator.config.targets import TARGET, check_targets
 from orchestrator.errors import UserError
 
@@ -19,9 +19,10 @@ _DROPOUT = re.compile(r"model\.\w*dropout\w*")
 
 
 def require_changeable(config: Config, key: str, values: Iterable[object]) -> None:
-    """Raises `UserError` unless a run of this config can go from one of these values to another."""
-    is_from_keras = str(config.optimizer.get(TARGET)).startswith("keras.")
-    names = _OF_ANY_OPTIMIZER + _OF_KERAS_OPTIMIZERS * is_from_keras
+    """Raise `UserError` unless a run of this config can go from one of these values to another."""
+    names = list(_OF_ANY_OPTIMIZER)
+    if str(config.optimizer.get(TARGET)).startswith("keras."):
+        names += _OF_KERAS_OPTIMIZERS
     keys = [f"optimizer.{name}" for name in names]
     if key not in keys and not _DROPOUT.fullmatch(key):
         raise UserError(
@@ -34,49 +35,60 @@ def require_changeable(config: Config, key: str, values: Iterable[object]) -> No
             require(value != 0, key, value, "above 0 where it changes, since 0 leaves out variables")
 
 
-def periods(config: Config) -> list[tuple[int | None, Config]]:
-    """Each config that a run trains under, after the step at which it ends. The last has no such step."""
-    found: list[tuple[int | None, Config]] = []
-    for entry in config.trainer.history or ():
-        changed = {"model": dict(config.model), "optimizer": dict(config.optimizer)}
-        for key, value in _values(entry).items():
-            section, name = key.split(".")
-            changed[section][name] = float(value)
-        found.append((entry[UNTIL], dataclasses.replace(config, **changed)))  # type: ignore[arg-type]
-    return [*found, (None, config)]
+def earlier_values(config: Config) -> list[tuple[int, dict[str, float]]]:
+    """Return each entry of `trainer.history` as its last step and its values by dotted key."""
+    return [
+        (entry[UNTIL], {key: float(value) for key, value in _values(entry).items()})
+        for entry in config.trainer.history or ()
+    ]
+
+
+def with_values(config: Config, values: Mapping[str, Any]) -> Config:
+    """Return the config with other values for some keys of the form `section.name`."""
+    by_section: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        section, name = key.split(".")
+        by_section.setdefault(section, {})[name] = value
+    sections: dict[str, Any] = {}
+    for section, changes in by_section.items():
+        settings = getattr(config, section)
+        if isinstance(settings, dict):
+            sections[section] = settings | changes
+        else:
+            sections[section] = dataclasses.replace(settings, **changes)
+    return dataclasses.replace(config, **sections)
 
 
 def check_history(config: Config) -> None:
-    if not (history := config.trainer.history):
+    history = config.trainer.history
+    if not history:
         return
-    steps = [entry.get(UNTIL) if isinstance(entry, dict) else None for entry in history]
-    is_rising = all(type(step) is int and step > 0 for step in steps) and steps == sorted(set(steps))  # type: ignore[type-var]
     example = "a list such as [{until:100,optimizer.learning_rate:0.01}], with rising steps"
-    require(is_rising, KEY, history, example)
+    previous = 0
+    for entry in history:
+        has_step = isinstance(entry, dict) and type(entry.get(UNTIL)) is int
+        require(has_step and entry[UNTIL] > previous, KEY, history, example)
+        previous = entry[UNTIL]
     require(config.device.workers == 1, "device.workers", config.device.workers, f"1 with {KEY}")
+    own = flatten({"model": config.model, "optimizer": config.optimizer})
     for entry in history:
         for key, value in _values(entry).items():
-            section, _, name = key.partition(".")
-            own = (config.model if section == "model" else config.optimizer).get(name)
-            require_changeable(config, key, [value] if own is None else [value, own])
-            if own is None:
+            require_changeable(config, key, [value])
+            if own.get(key) is None:
                 raise UserError(f"{KEY} has {key}, which has no value after it.\nAdd {key}=VALUE.")
-    for _, earlier in periods(config)[:-1]:
-        check_targets(
-            earlier,
-            forced=[
-                f"{section}.{name}" for section in ("model", "optimizer") for name in getattr(config, section)
-            ],
-        )
+            require_changeable(config, key, [own[key]])
+    forced = [f"{section}.{name}" for section in ("model", "optimizer") for name in getattr(config, section)]
+    for _, values in earlier_values(config):
+        check_targets(with_values(config, values), forced=forced)
 
 
 def history_override(entries: Iterable[tuple[int, Mapping[str, str]]]) -> str:
-    """The override for these values, as they are typed, each held until its step."""
-    texts = (
-        ",".join(f"{key}:{value}" for key, value in {UNTIL: step, **values}.items())
-        for step, values in entries
-    )
-    return f"{KEY}=[{','.join(f'{{{text}}}' for text in texts)}]"
+    """Return the override for these values, as they are typed, each held until its step."""
+    texts = []
+    for step, values in entries:
+        pairs = ",".join(f"{key}:{value}" for key, value in {UNTIL: step, **values}.items())
+        texts.append(f"{{{pairs}}}")
+    return f"{KEY}=[{','.join(texts)}]"
 
 
 def _values(entry: Mapping[Any, Any]) -> dict[str, Any]:

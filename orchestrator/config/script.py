@@ -52,30 +52,33 @@ class Script:
     """
 
     def __init__(self, settings: ScriptSettings) -> None:
-        self._settings, self.path = settings, Path(settings.path or "")
-        self.file = root / self.path.name if (root := snapshot_root()) else self.path
+        self._settings = settings
+        self.path = Path(settings.path or "")
+        self.file = self.path
+        if root := snapshot_root():
+            self.file = root / self.path.name
         if not self.file.is_file():
             raise UserError(f"There is no script at {self.path}.\nGive the path of a Python file.")
 
     def check(self) -> None:
-        """Raises `UserError` for a name under `script.args` or `script.set` that the script lacks."""
+        """Raise `UserError` for a name under `script.args` or `script.set` that the script lacks."""
         self.command_line()
         self.syntax_tree()
 
     def modules(self) -> dict[str, Path]:
-        """The script, and the user's modules that it imports."""
+        """Return the script, and the user's modules that it imports."""
         with code_root(self.file.resolve().parent):
             return {self.path.name: self.file.resolve(), **user_modules(imported_names(self.file, []))}
 
     def command_line(self) -> list[str]:
-        """`sys.argv`, until a parser shows where the values of `script.args` belong."""
+        """Return `sys.argv`, until a parser shows where the values of `script.args` belong."""
         typed = shlex.split(self._settings.arguments)
         added = [word for name in self.arguments() for word in self.words(name)]
         end = typed.index("--") if "--" in typed else len(typed)
         return [os.fspath(self.path), *typed[:end], *added, *typed[end:]]
 
     def syntax_tree(self) -> ast.Module:
-        """With the values of `script.set` in place."""
+        """Parse the script, with the values of `script.set` in place."""
         tree = ast.parse(self.file.read_bytes(), os.fspath(self.file))
         assignments = _assignments(tree)
         for name, value in self._settings.set.items():
@@ -97,7 +100,7 @@ class Script:
         return tree
 
     def constants(self) -> dict[str, Any]:
-        """The top-level names that are given one plain value, and all of `script.set`."""
+        """Return the top-level names that are given one plain value, and all of `script.set`."""
         tree = self.syntax_tree()
         values = {name: _literal(node) for name, node in _assignments(tree).items() if name[0] != "_"}
         plain = {
@@ -108,7 +111,7 @@ class Script:
         return plain | {name: value for name, value in self._settings.set.items() if name not in plain}
 
     def arguments(self) -> dict[str, Any]:
-        """The values of `script.args`. A flag such as `--model.units` keeps its dotted name."""
+        """Return the values of `script.args`. A flag such as `--model.units` keeps its dotted name."""
         arguments = {}
         pending = list(self._settings.args.items())
         for name, value in pending:
@@ -119,7 +122,7 @@ class Script:
         return arguments
 
     def words(self, name: str) -> list[str]:
-        """The words for one of the `arguments`, as far as the source tells."""
+        """Return the words for one of the `arguments`, as far as the source tells."""
         value = self.arguments()[name]
         flags = self.flags.flags
         if not flags_named(name, flags):
@@ -162,7 +165,7 @@ class Script:
 
 
 def _argument_as_meant(value: Any, typed: str, flags: list[Flag]) -> Any:
-    """A flag that is known to take a number gets one, so that `1e-3` and `0.001` are the same run."""
+    """Give a number to a flag that is known to take one, so that `1e-3` and `0.001` are the same run."""
     takers = [flag for flag in flags if flag.kind == "value"]
     if flags and not takers:
         return value
@@ -209,7 +212,7 @@ def _with_texts(items: list[Any], typed: str) -> list[tuple[Any, str]]:
 
 
 def _number(value: Any) -> Any:
-    """Hydra reads `007` as text."""
+    """Read a number such as `007`, which Hydra leaves as text."""
     if isinstance(value, str):
         for kind in (int, float):
             with contextlib.suppress(ValueError):
@@ -236,7 +239,7 @@ def _is_text(node: ast.expr | None) -> bool:
 
 
 def _is_marked_text(tree: ast.Module, name: str) -> bool:
-    """Whether an annotation such as `str | None` says that the constant is text."""
+    """Return whether an annotation such as `str | None` says that the constant is text."""
     for node in tree.body:
         if isinstance(node, ast.AnnAssign) and ast.unparse(node.target) == name:
             words = set(re.findall(r"\w+", ast.unparse(node.annotation)))
@@ -246,14 +249,15 @@ def _is_marked_text(tree: ast.Module, name: str) -> bool:
 
 class _Replacement(ast.NodeTransformer):
     def __init__(self, old: ast.AST, new: ast.AST) -> None:
-        self._old, self._new = old, new
+        self._old = old
+        self._new = new
 
     def visit(self, node: ast.AST) -> Any:
         return self._new if node is self._old else self.generic_visit(node)
 
 
 def _assignments(tree: ast.Module) -> dict[str, ast.expr]:
-    """The values of `NAME = ...` at the top level, and under `if __name__ == "__main__":`."""
+    """Return the values of `NAME = ...` at the top level, and under `if __name__ == "__main__":`."""
     found: dict[str, ast.expr] = {}
     statements = list(tree.body)
     for statement in statements:
@@ -269,8 +273,9 @@ def _assignments(tree: ast.Module) -> dict[str, ast.expr]:
 
 
 def _lines_that_bind(tree: ast.Module, name: str) -> list[int]:
-    """In the module's own scope."""
-    lines, nodes = [], list[ast.AST](tree.body)
+    """Return the lines that assign to the name in the module's own scope."""
+    lines = []
+    nodes: list[ast.AST] = list(tree.body)
     for node in nodes:
         if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store):
             lines.append(node.lineno)
@@ -280,18 +285,18 @@ def _lines_that_bind(tree: ast.Module, name: str) -> list[int]:
 
 
 def _literal(node: ast.expr) -> list[Any]:
-    """The value in a list, which is empty for an expression that is not a literal."""
+    """Return the value in a list, which is empty for an expression that is not a literal."""
     try:
         value = ast.literal_eval(node)
     except (ValueError, TypeError):
         return []
-    return (
-        [value] if isinstance(value, bool | int | float | str | None) else [ast.unparse(node)] * bool(value)
-    )
+    if isinstance(value, bool | int | float | str | None):
+        return [value]
+    return [ast.unparse(node)] if value else []
 
 
 def _read_brackets(name: str, old: ast.expr, value: Any) -> Any:
-    """Hydra cannot read Python's `(3, 4)` or `{"a": 1}`, so they arrive as text."""
+    """Read Python's `(3, 4)` or `{"a": 1}`, which Hydra leaves as text."""
     is_container = isinstance(old, ast.Tuple | ast.List | ast.Dict | ast.Set)
     if not (is_container and isinstance(value, str) and value.startswith(("(", "[", "{"))):
         return value
@@ -302,7 +307,7 @@ def _read_brackets(name: str, old: ast.expr, value: Any) -> Any:
 
 
 def _like(old: ast.expr, value: Any) -> Any:
-    """An override has no tuples, and cannot tell 1 from 1.0 or from "1". The value that it replaces can."""
+    """Give a value the type of the one that it replaces. An override has no tuples, and 1 may mean 1.0."""
     if isinstance(value, list):
         olds = _old_items(old, len(value))
         pairs = zip(value, olds, strict=True)

@@ -4,9 +4,9 @@ import contextlib
 import copy
 import statistics
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Self
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from orchestrator.engine.progress import Progress
 from orchestrator.errors import Stopped
@@ -17,12 +17,16 @@ from orchestrator.runtime.signals.stop import Stop
 _CALL_SECONDS = 0.25
 # New best weights are written this soon, so that an unfinished run can be used. Large ones wait longer, so
 # that writing them takes no more than this share of the time.
-_BEST_WRITTEN_WITHIN_S, _BEST_WRITING_SHARE = 3.0, 0.005
+_BEST_WRITTEN_WITHIN_S = 3.0
+_BEST_WRITING_SHARE = 0.005
 # XLA's time as a share of the other's. It must win by a margin, which pays for compiling it.
 _XLA_WINS = 0.95
 # A close race gets more rounds, so that noise seldom decides a run's bits.
-_CLOSE_FROM, _CLOSE_TO = 0.7, 1.3
-_TIMED_S, _LEAST_ROUNDS, _MOST_ROUNDS = 0.04, 3, 9
+_CLOSE_FROM = 0.7
+_CLOSE_TO = 1.3
+_TIMED_S = 0.04
+_LEAST_ROUNDS = 3
+_MOST_ROUNDS = 9
 # No round starts after this long. A large model's round takes seconds, with putting its variables back.
 _RACE_S = 4.0
 
@@ -41,11 +45,21 @@ class TimeBudget:
 
 
 @dataclass(frozen=True)
-class Halt:
-    """A step at which the loop pauses. With `prunes`, a run that has paused there before ends instead."""
+class Segment:
+    """A stretch of a run's steps under one set of values. A run's schedule is a sequence of them.
 
-    step: int
-    prunes: bool = False
+    Attributes:
+        until: Its last step. None leaves the end to the run.
+        values: The settings, by dotted key, that differ from the run's config during it.
+        pauses: Whether the loop saves and raises `Paused` at that step.
+        stopped_by: Why the run is to end early there. "time" and "pruning" are brought about, and
+            other causes follow from the config.
+    """
+
+    until: int | None = None
+    values: Mapping[str, Any] = field(default_factory=dict)
+    pauses: bool = False
+    stopped_by: str | None = None
 
 
 class Paused(Stopped):
@@ -75,41 +89,56 @@ class Cadence:
         ledger: TimeLedger | None = None,
         budget: TimeBudget | None = None,
     ) -> None:
-        self.stop, self.ledger = stop or Stop(), ledger or TimeLedger()
-        self._save_every, self._save_every_s = save_every, save_every_s
+        self.stop = stop or Stop()
+        self.ledger = ledger or TimeLedger()
+        self._save_every = save_every
+        self._save_every_s = save_every_s
         self._budget = budget or TimeBudget()
         self._steps_a_call = 1.0
-        self._saved_at = self._stepping_s = 0.0
-        self._halt: Halt | None = None
+        self._saved_at = 0.0
+        self._stepping_s = 0.0
+        self._segment = Segment()
+        self._progress = Progress()
 
-    def with_halt(self, halt: Halt | None, ledger: TimeLedger) -> Self:
-        """A cadence like this one, on the clock `ledger`."""
+    def for_segment(self, segment: Segment, ledger: TimeLedger) -> Self:
+        """Return a cadence like this one, which ends as the segment does and runs on the clock `ledger`."""
         other = copy.copy(self)
-        other._halt, other.ledger = halt, ledger
+        other._segment = segment
+        other.ledger = ledger
         return other
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
-        """Around the loop, where a signal waits for the next save."""
-        self._saved_at, self._stepping_s = self.ledger.clock(), self._seconds_stepping()
-        if self._halt and self._halt.prunes and self._is_at_halt(progress):
+        """Enclose the loop, in which a signal waits for the next save."""
+        self._saved_at = self.ledger.clock()
+        self._stepping_s = self._seconds_stepping()
+        self._progress = progress
+        # A run that is restored at the very end of its segment must not pass it.
+        if self._segment.stopped_by == "time" and self.is_out_of_time():
+            progress.stopped_by = "time"
+        if self._segment.stopped_by == "pruning" and self._is_at_pause(progress):
             progress.stopped_by = "pruning"
         with self.stop.deferred():
             yield
 
     def raise_if_stopping(self, progress: Progress) -> None:
-        """Between calls. The loop saves, and lets the `Stopped` through."""
+        """Raise `Stopped` for a signal or a pause. The loop calls this between calls, and then saves."""
         self.stop.raise_if_requested()
-        if self._is_at_halt(progress):
+        if self._is_at_pause(progress):
             raise Paused(progress.step)
 
     def is_out_of_time(self) -> bool:
+        if self._segment.stopped_by == "time":
+            return self._progress.step >= (self._segment.until or 0)
         return self._budget.is_spent(self.ledger)
 
     def steps_until_due(self, step: int) -> int | None:
-        to_save = self._save_every and self._save_every - step % self._save_every
-        to_halt = max(self._halt.step - step, 0) if self._halt else None  # input is read past the halt
-        return min(filter(None, (to_save, to_halt)), default=None)
+        ahead = []
+        if self._save_every:
+            ahead.append(self._save_every - step % self._save_every)
+        if self._segment.until and self._segment.until > step:  # input is read past the segment's end
+            ahead.append(self._segment.until - step)
+        return min(ahead, default=None)
 
     def steps_for_call(self, until_due: int, most: int) -> int:
         calls = -(-until_due // max(1, int(min(self._steps_a_call, most))))
@@ -117,12 +146,13 @@ class Cadence:
 
     def adapt(self, steps: int) -> None:
         """Learn the pace from a call that has just run this many steps."""
-        before, self._stepping_s = self._stepping_s, self._seconds_stepping()
+        before = self._stepping_s
+        self._stepping_s = self._seconds_stepping()
         fitting = _CALL_SECONDS * steps / max(self._stepping_s - before, 1e-6)
         self._steps_a_call = min(fitting, 8 * max(1, self._steps_a_call))
 
     def save_due(self, progress: Progress, has_new_best: bool, write_s: float) -> bool:
-        """Whether to save now, given the seconds that the last save took. A yes restarts the interval."""
+        """Return whether to save now, given the last save's seconds. A yes restarts the interval."""
         unsaved_s = self.ledger.clock() - self._saved_at
         is_due = (
             progress.finished
@@ -137,7 +167,8 @@ class Cadence:
     def prefers_xla(self, step_seconds: Callable[[bool, int], float]) -> bool:
         """Race both ways. `step_seconds(xla, count)` rehearses up to `count` steps, and gives one's time."""
         count = max(1, int(_TIMED_S / step_seconds(False, 1)))
-        shares, deadline = list[float](), self.ledger.clock() + _RACE_S
+        shares: list[float] = []
+        deadline = self.ledger.clock() + _RACE_S
         while not shares or (len(shares) < _MOST_ROUNDS and self.ledger.clock() < deadline):
             without = step_seconds(False, count)
             shares.append(step_seconds(True, count) / without)
@@ -146,8 +177,10 @@ class Cadence:
                 break
         return share < _XLA_WINS
 
-    def _is_at_halt(self, progress: Progress) -> bool:
-        return bool(self._halt and progress.reviewed_step >= self._halt.step and not progress.finished)
+    def _is_at_pause(self, progress: Progress) -> bool:
+        if not self._segment.pauses or progress.finished:
+            return False
+        return progress.reviewed_step >= (self._segment.until or 0)
 
     def _seconds_stepping(self) -> float:
         seconds = self.ledger.seconds()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from orchestrator.errors import RunFailed
-from orchestrator.runs.legs import earlier_legs
+from orchestrator.runs.legs import earlier_segments
 from orchestrator.runs.open_run import stored_numerics
 from orchestrator.store import migrations
 from orchestrator.store.tracking import tags
@@ -40,7 +40,7 @@ class Verdict:
 
     @classmethod
     def of(cls, store: Store, original: RunInfo, rerun_id: str) -> Self:
-        """Raises `RunFailed` unless MLflow has the whole rerun."""
+        """Compare the two runs. This raises `RunFailed` unless MLflow has the whole rerun."""
         rerun = store.get_run(rerun_id)
         if not rerun.has_ended:
             raise RunFailed(
@@ -48,7 +48,8 @@ class Verdict:
                 "Run the same command again once MLflow is back."
             )
         # Only the original's names: a later release may log more.
-        before, now = (_points(store, run, learned_names(original)) for run in (original, rerun))
+        before = _points(store, original, learned_names(original))
+        now = _points(store, rerun, learned_names(original))
         places = sorted(before.keys() | now.keys())
         differing = (FirstDifference(*place, before.get(place), now.get(place)) for place in places)
         difference = next((each for each in differing if not _is_same(each.original, each.rerun)), None)
@@ -58,7 +59,7 @@ class Verdict:
 
     @property
     def has_same_end(self) -> bool:
-        """The same last weights, or a divergence at the same step."""
+        """Whether both have the same last weights, or a divergence at the same step."""
         ends = tags.WEIGHTS_SHA256, tags.DIVERGED
         return all(self.original.tags.get(name) == self.rerun.tags.get(name) for name in ends)
 
@@ -67,15 +68,16 @@ class Verdict:
         return self.has_same_end and self.difference is None
 
     def record(self, store: Store) -> None:
-        """From here on, the same command starts another rerun."""
+        """Tag the rerun with the outcome. From here on, the same command starts another rerun."""
         outcome = "bit-identical" if self.is_identical else "differs"
-        where = f" from step {self.difference.step}" if self.difference else ""
+        if self.difference:
+            outcome += f" from step {self.difference.step}"
         with store.errors():
-            store.client.set_tag(self.rerun.id, tags.RERUN_OUTCOME, outcome + where, synchronous=True)
+            store.client.set_tag(self.rerun.id, tags.RERUN_OUTCOME, outcome, synchronous=True)
 
 
 def learned_names(run: RunInfo) -> list[str]:
-    """The metrics that do not measure the machine."""
+    """Return the metrics that do not measure the machine."""
     return [name for name in run.metrics if not name.startswith(_OF_THE_MACHINE)]
 
 
@@ -96,17 +98,18 @@ def _is_same(first: float | None, second: float | None) -> bool:
 
 
 def _changes(store: Store, original: RunInfo, rerun: RunInfo) -> Iterator[str]:
-    then, now = original.tags, rerun.tags
     for tag, what in _HASHES.items():
-        old, new = then.get(tag, ""), now.get(tag, "")
+        old = original.tags.get(tag, "")
+        new = rerun.tags.get(tag, "")
         if old != new:
             yield f"the {what} has changed: its hash was {old[:12]} and is {new[:12]}"
-    before, after = _circumstances(store, original), _circumstances(store, rerun)
+    before = _circumstances(store, original)
+    after = _circumstances(store, rerun)
     for name in before:
         if name in after and before[name] != after[name]:
             yield f"{name} was {before[name]} and is {after[name]}"
     # Here a script's run says which call of `fit` had other data or another model.
-    if noted := re.sub(r"^from step \d+: ", "", now.get(tags.NOT_BIT_EXACT, "")):
+    if noted := re.sub(r"^from step \d+: ", "", rerun.tags.get(tags.NOT_BIT_EXACT, "")):
         yield from (part for part in noted.split("; ") if not part.startswith("libraries "))
     yield from _history(original)
     yield from _changed_weights(store, original)
@@ -124,7 +127,7 @@ def _circumstances(store: Store, run: RunInfo) -> dict[str, object]:
 
 
 def _history(run: RunInfo) -> Iterator[str]:
-    """What happened to the original on its way, which its record cannot repeat."""
+    """Yield what happened to the original on its way, which its record cannot repeat."""
     for correction in migrations.corrections(run.tags):
         yield f"{run.name} cannot be repeated exactly, as {correction}"
     if int(run.tags.get(tags.CODE_CHANGED, 0)):
@@ -133,16 +136,16 @@ def _history(run: RunInfo) -> Iterator[str]:
         yield f"{run.name} was not bit-exact {run.tags[tags.NOT_BIT_EXACT]}"
     if f"{tags.CHANGED_PREFIX}trainer.log_every" in run.tags:
         yield f"{run.name} began with another trainer.log_every"
-    for leg in earlier_legs(run.tags):
-        if leg.is_interrupted:
+    for segment in earlier_segments(run.tags):
+        if segment.pauses:
             yield (
-                f"{run.name} was given another length at step {leg.last_step}, and keeps any later points "
+                f"{run.name} was given another length at step {segment.until}, and keeps any later points "
                 "that it had logged before a kill"
             )
 
 
 def _changed_weights(store: Store, run: RunInfo) -> Iterator[str]:
-    """Those that `init_from` names."""
+    """Yield a change in the weights that `init_from` names."""
     file = os.path.expanduser(run.params.get("init_from", ""))
     if tags.INITIALISED_FROM in run.tags:
         source = store.get_run(run.tags[tags.INITIALISED_FROM])

@@ -45,8 +45,7 @@ def with_secrets(
     for place, text in list(_texts(values)):
         if place[0] not in _NEED_NO_SECRETS and place != _ARGUMENTS and _is_incomplete(text):
             _put(values, place, _secret_at(run, place, text, from_files))
-    if run.script:
-        _require_variables_of_defaults(run, config)
+    _require_variables_of_defaults(run, config)
     if code := snapshot_root():
         require_secrets(code, given=config.script.set)
     for place, text in list(_texts(stored)):
@@ -77,7 +76,7 @@ def _is_the_same_but_for_secrets(place: Place, stored: str, now: Any) -> bool:
 def _arguments_with_secrets(
     run: RunInfo, line: str, args: dict[str, Any], earlier_args: dict[str, Any]
 ) -> str:
-    """A secret that is given as `script.args.NAME` moves from `args` to its place in the line."""
+    """Return the line with its secrets. One that is given as `script.args.NAME` moves there from `args`."""
 
     def restored(name: str, text: str) -> str:
         if not _is_incomplete(text):
@@ -140,7 +139,7 @@ def _missing(run: RunInfo, what: str, override: str, text: str, names: list[str]
 
 
 def _require_variables_of_defaults(run: RunInfo, config: Config) -> None:
-    """A script takes these from the environment itself, and would go on without a word if one were unset."""
+    """Require the variables that a script's defaults read, since it would go on silently without one."""
     given = {*config.script.args, *(each.name for each in split_arguments(config.script.arguments))}
     given = {detection.normal_name(name) for name in given}
     for key, text in run.params.items():
@@ -154,8 +153,6 @@ def _require_variables_of_defaults(run: RunInfo, config: Config) -> None:
 
 def _composed_again(store: Store, run: RunInfo, config_dir: ConfigDir) -> dict[str, Any]:
     """Return what the run's first command gives with the working folder's config files, if it still works."""
-    if run.script:
-        return {}
     with contextlib.suppress(UserError):
         while origin := run.tags.get(tags.RERUN_OF) or run.tags.get(tags.FORKED_FROM):
             run = store.get_run(origin)

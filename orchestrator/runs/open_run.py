@@ -5,18 +5,17 @@ import json
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 from orchestrator.config.identity import differences, modules_of
 from orchestrator.config.schema import Config, flatten, from_dict, params_of
-from orchestrator.config.script import FIT_CALL, is_passed_to_script
-from orchestrator.config.targets import COMMON_TASK_KEYS
+from orchestrator.config.script import is_passed_to_script
 from orchestrator.engine.cadence import Cadence, TimeBudget
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.sharding.team import Team
-from orchestrator.errors import Stopped, UserError
+from orchestrator.errors import UserError
+from orchestrator.files import link_or_copy
 from orchestrator.inference.model_files import CONFIG, GRAPH
 from orchestrator.runs import numerics, provenance, stored_config
 from orchestrator.runs.arithmetic import workers_with_numerics
@@ -35,7 +34,7 @@ from orchestrator.store.tracking.recorder import Recorder
 from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.terminal import note, warn
 
-# A sweep's earlier worker may still be saving when its trial starts again.
+WAITING = "SCHEDULED"  # MLflow's status for a run that has paused
 _TRIAL_WAIT_S = 30
 _MOST_RESUMES_KEPT = 500  # a tag holds 8000 characters
 _RENEWED_TAGS = (tags.LENGTH, tags.CODE_HASH)
@@ -67,39 +66,56 @@ def stored_numerics(store: Store, run: RunInfo) -> Numerics | None:
         return None
 
 
-def keep_kernels(store: Store, run: RunInfo) -> Numerics | None:
-    """Choose those that a stored run recorded, before its data code can import TensorFlow."""
-    if recorded := stored_numerics(store, run):
-        choose_kernels(recorded.kernels)
-    return recorded
-
-
 @dataclass(frozen=True)
 class OpenRun:
+    """A run that this process writes.
+
+    Attributes:
+        earlier: The run as it was before this command, if it is being continued.
+        recorded: What it has been computed with so far.
+        next_commands: Gives the commands that its description offers.
+        changes: The reasons why it cannot go on with the same bits.
+        whole_config: The config to record, where `config` is only that of a segment.
+        is_first_piece: False once this command has trained an earlier piece of it.
+    """
+
     store: Store
     config: Config
     recorder: Recorder
     device: Device
     cadence: Cadence
     tags: Mapping[str, Any]
-    earlier: RunInfo | None  # the run as it was before this command, if it is being continued
-    recorded: Numerics | None  # what it has been computed with so far
+    earlier: RunInfo | None
+    recorded: Numerics | None
     is_trial: bool
-    get_team: Callable[[], Team | None] = lambda: None
-    changes: Sequence[str] = ()  # why it cannot go on with the same bits
+    get_team: Callable[[], Team | None]
+    changes: Sequence[str]
+    next_commands: Callable[["OpenRun"], Sequence[Sequence[str]]]
+    whole_config: Config | None = None
+    is_first_piece: bool = True
 
     @property
     def team(self) -> Team | None:
-        """Where batches are divided among workers or shards. It needs TensorFlow imported."""
+        """The workers or shards that batches are divided among. This needs TensorFlow imported."""
         return self.get_team()
 
     @property
     def has_new_code(self) -> bool:
         return bool(self.earlier and self.earlier.tags[tags.CODE_HASH] != self.tags[tags.CODE_HASH])
 
+    @property
+    def is_resumed(self) -> bool:
+        """Whether it goes on after an interruption or its end, and not from a pause in its schedule."""
+        if not (self.earlier and self.is_first_piece):
+            return False
+        return not (self.is_trial and self.earlier.status == WAITING)
+
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
-        """A refusal within this leaves no new run behind, and leaves a continued run as it was."""
+        """Record the config. A refusal within this leaves no new run, and a continued one as it was."""
+        if not self.is_first_piece:
+            yield
+            return
         if not (self.recorder.files / CONFIG).exists():
             self._record_config()
         try:
@@ -120,34 +136,46 @@ class OpenRun:
         """If this command continues an earlier run, say so, and record at which step."""
         recorder = self.recorder
         tell_parent("step", step)
-        if self.earlier:
-            why = "" if step else ", as it has no checkpoint"
-            note(f"Continuing {recorder.name} from step {step}{where}{why}.")
-            resumed_at = json.loads(self.earlier.tags.get(tags.RESUMED_AT, "[]"))
-            recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], step])})
-            if step and self.changes:
-                reason = "; ".join(self.changes)
-                warn(f"{recorder.name} goes on, but is no longer bit-exact: {reason}.")
-                recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {reason}"})
-            # From here on its config and its graph need no migration.
-            recorder.set_tags({tags.FORMAT: migrations.RUN_VERSION})
+        if not (self.earlier and self.is_resumed):
+            return
+        if not step:
+            where += ", as it has no checkpoint"
+        note(f"Continuing {recorder.name} from step {step}{where}.")
+        resumed_at = json.loads(self.earlier.tags.get(tags.RESUMED_AT, "[]"))
+        recorder.set_tags({tags.RESUMED_AT: json.dumps([*resumed_at[-_MOST_RESUMES_KEPT:], step])})
+        if step and self.changes:
+            reason = "; ".join(self.changes)
+            warn(f"{recorder.name} goes on, but is no longer bit-exact: {reason}.")
+            recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {reason}"})
+        # From here on its config and its graph need no migration.
+        recorder.set_tags({tags.FORMAT: migrations.RUN_VERSION})
         if self.has_new_code:
             warn(f"your code has changed since {recorder.name} was saved; it goes on with the new code.")
             recorder.set_tags({tags.CODE_CHANGED: step})
 
+    def inherit(self, source: RunInfo, name: str) -> None:
+        """Take a file from another run, unless this one has it."""
+        if not (self.recorder.files / name).exists():
+            link_or_copy(fetch(self.store, source, name), self.recorder.files / name)
+
+    def describe(self) -> None:
+        text = provenance.description(self.store, self.config.notes, self.next_commands(self))
+        self.recorder.set_tags({tags.DESCRIPTION: text})
+
     def finish(self, progress: Progress, ending: Mapping[str, Any]) -> RunResult:
         """Record the last times and the tags `ending`, which give the run's score and its weights' hash."""
-        recorder, is_pruned = self.recorder, progress.stopped_by == "pruning"
-        ending = {**ending, tags.STEPS: progress.step, tags.STOPPED_EARLY: progress.stopped_by}
+        recorder = self.recorder
         recorder.log_metrics(progress.step, self.cadence.ledger.metrics() | self.device.sample())
-        if self.config.script.path:  # only now is it known whether there is a model to use
-            recorder.set_tags({tags.DESCRIPTION: provenance.description(self.config, recorder, self.store)})
-        recorder.set_tags(ending | {tags.PRUNED: "true" if is_pruned else None})
-        metrics = {**(self.earlier.metrics if self.earlier else {}), **recorder.metrics}
+        ending = {**ending, **stop_tags(progress.step, progress.stopped_by)}
+        recorder.set_tags(ending)
+        metrics = recorder.metrics
+        if self.earlier:
+            metrics = {**self.earlier.metrics, **metrics}
         return RunResult.from_record(recorder.id, recorder.name, metrics, ending)
 
     def _record_config(self) -> None:
-        recorder, config = self.recorder, self.config
+        recorder = self.recorder
+        config = self.whole_config or self.config
         values = flatten(stored_config.stored_values(config))
         file = recorder.files / CONFIG
         if file.exists():
@@ -164,19 +192,21 @@ class OpenRun:
             params = params_of(config, values)
             recorder.log_params({key: value for key, value in params.items() if not is_passed_to_script(key)})
         if "notes" in changed:
-            recorder.set_tags({tags.DESCRIPTION: provenance.description(config, recorder, self.store)})
+            self.describe()
         provenance.store_code(config, recorder.files)
         if changed:
             stored_config.write_config(recorder.files, config)
 
 
-def _with_stored_task_keys(config: Config, earlier: RunInfo, files: Path) -> Config:
-    """Add the keys that a migration has given the run, and which its first command therefore lacks."""
-    if not (files / CONFIG).exists():
-        return config
-    stored = migrations.run_config(stored_config.read_config(files / CONFIG), earlier.tags)["task"]
-    kept = {key: stored[key] for key in COMMON_TASK_KEYS if key in stored and config.task.get(key) is None}
-    return replace(config, task=config.task | kept)
+def stop_tags(steps: int, stopped_by: str | None) -> dict[str, Any]:
+    pruned = "true" if stopped_by == "pruning" else None
+    return {tags.STEPS: steps, tags.STOPPED_EARLY: stopped_by, tags.PRUNED: pruned}
+
+
+def reopen(store: Store, earlier: RunInfo, is_trial: bool) -> Recorder:
+    if is_trial:  # its earlier worker may still be saving
+        return Recorder.reopen(store, earlier, _TRIAL_WAIT_S, is_known_dead=True)
+    return Recorder.reopen(store, earlier)
 
 
 @contextlib.contextmanager
@@ -185,30 +215,29 @@ def open_run(
     store: Store,
     config: Config,
     run_tags: Mapping[str, Any],
+    trial_name: str | None,
+    recorded: Numerics | None,
+    next_commands: Callable[[OpenRun], Sequence[Sequence[str]]],
     earlier: RunInfo | None,
-    trial_name: str | None = None,
-    inherited: Numerics | None = None,
 ) -> Iterator[OpenRun]:
     """Reopen `earlier`, or create a run with `run_tags` once it is known that there is a device for it.
 
     The run ends with the block: FINISHED, KILLED by a signal, or FAILED by an error.
-    A rerun has the `inherited` numerics until it has recorded its own.
+    It has the `recorded` numerics of another run until it has its own.
     """
     is_trial = trial_name is not None
+    changes = []
     with contextlib.ExitStack() as stack:
-        recorded = inherited
-        changes = []
         if earlier:
             (earlier,) = with_current_code_hash([earlier], modules_of(config))
             run_tags = {**earlier.tags, **{key: run_tags[key] for key in _RENEWED_TAGS}}
-            recorder = stack.enter_context(
-                Recorder.reopen(store, earlier, _TRIAL_WAIT_S * is_trial, is_trial)
-            )
+            recorder = stack.enter_context(reopen(store, earlier, is_trial))
             if earlier.status in ("FINISHED", "KILLED") and not is_trial:
                 recorder.status_on_error = earlier.status  # until `checking` has passed
-            config = _with_stored_task_keys(config, earlier, recorder.files)
             changes = migrations.corrections(earlier.tags)
-            if recorded := Numerics.read(recorder.files) or inherited:
+            changes += numerics.why_unknown(recorder.files, earlier.tags)
+            recorded = Numerics.read(recorder.files) or recorded
+            if recorded:
                 choose_kernels(recorded.kernels)
         device, team = stack.enter_context(workers_with_numerics(config, recorded))
         if not earlier:
@@ -216,16 +245,20 @@ def open_run(
             recorder = stack.enter_context(Recorder.create(store, config.name, name, run_tags))
         tell_parent("run_id", recorder.id)
         recorder.set_tags({tags.DEVICE: device.description})
-        saving, budget = config.checkpoint, TimeBudget(config.trainer.max_minutes, command.time_up)
+        saving = config.checkpoint
+        budget = TimeBudget(config.trainer.max_minutes, command.time_up)
         cadence = Cadence(saving.every_steps, saving.every_seconds, command.stop, command.ledger, budget)
-        try:
-            yield OpenRun(
-                store, config, recorder, device, cadence, run_tags, earlier, recorded, is_trial, team, changes
-            )
-        except Stopped as stop:
-            can_repeat = config.resume == "auto" and tags.FORKED_FROM not in run_tags  # `last` has changed
-            advice = provenance.how_to_continue(store, recorder.id[:12], can_repeat)
-            if config.script.path == FIT_CALL:
-                advice = "To continue, make the same call again."
-            stop.message = f"Stopped {recorder.name}.\n{advice}"
-            raise
+        yield OpenRun(
+            store,
+            config,
+            recorder,
+            device,
+            cadence,
+            run_tags,
+            earlier,
+            recorded,
+            is_trial,
+            team,
+            changes,
+            next_commands,
+        )

@@ -6,44 +6,43 @@ import json
 import platform
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.identity import Identity, modules_of
+from orchestrator.config.identity import LENGTH_KEYS, Identity, modules_of
+from orchestrator.config.overrides import key_of
 from orchestrator.config.schema import Config
 from orchestrator.credentials.stored_files import stored_modules
 from orchestrator.files import whole_folder
 from orchestrator.inference.model_files import CODE
 from orchestrator.redaction import override_without_secrets, redact
-from orchestrator.runs.next_commands import next_commands
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.logged_model import FOLDER as MODEL
-from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.store import Store
+from orchestrator.store.tracking.store import RunInfo, Store
 
 
 def identity_tags(identity: Identity) -> dict[str, str]:
-    return {
+    found = {
         tags.SETTINGS_HASH: identity.settings,
         tags.LENGTH: identity.length,
         tags.DATA_FINGERPRINT: identity.data,
         tags.CODE_HASH: identity.code,
-    } | ({tags.PRESET_HASH: identity.preset} if identity.preset else {})
+    }
+    if identity.preset:
+        found[tags.PRESET_HASH] = identity.preset
+    return found
 
 
 def origin_tags(overrides: Sequence[str]) -> dict[str, Any]:
-    versions = {f"{tags.VERSION_PREFIX}{name}": version for name, version in library_versions().items()}
-    commit = _git("rev-parse", "HEAD")
-    changes = _git("status", "--porcelain", "--untracked-files=no") if commit else None
+    found = {f"{tags.VERSION_PREFIX}{name}": version for name, version in library_versions().items()}
     shown = [override_without_secrets(text) for text in overrides]
-    return {
-        tags.OVERRIDES: json.dumps(shown, ensure_ascii=False),
-        tags.LEGS: "[]",  # unlike a run that may have been extended with no record of it
-        tags.GIT_COMMIT: commit,
-        tags.GIT_DIRTY: json.dumps(bool(changes)) if commit else None,
-        **versions,
-    }
+    found[tags.OVERRIDES] = json.dumps(shown, ensure_ascii=False)
+    found[tags.LEGS] = "[]"  # unlike a run that may have been extended with no record of it
+    if commit := _git("rev-parse", "HEAD"):
+        changes = _git("status", "--porcelain", "--untracked-files=no")
+        found[tags.GIT_COMMIT] = commit
+        found[tags.GIT_DIRTY] = json.dumps(bool(changes))
+    return found
 
 
 @functools.cache
@@ -58,15 +57,29 @@ def library_versions() -> dict[str, str]:
 
 
 def command_for(store: Store, *words: str) -> str:
-    """A command line about a run of this store, ready to paste."""
-    where = [] if store.is_default else [f"tracking.uri={store.shown_uri}"]
-    quoted = (word if word.replace("-", "").isalnum() else shlex.quote(word) for word in (*words, *where))
+    """Return a command line about a run of this store, ready to paste."""
+    if not store.is_default:
+        words = (*words, f"tracking.uri={store.shown_uri}")
+    quoted = (word if word.replace("-", "").isalnum() else shlex.quote(word) for word in words)
     return f"python -m orchestrator {' '.join(quoted)}"
 
 
 def how_to_continue(store: Store, reference: str, can_repeat: bool) -> str:
-    again = ", run the same command again, or" if can_repeat else ""
-    return f"To continue{again}: {command_for(store, 'resume', reference)}"
+    resume = command_for(store, "resume", reference)
+    if can_repeat:
+        return f"To continue, run the same command again, or: {resume}"
+    return f"To continue: {resume}"
+
+
+def fork_command(store: Store, run: RunInfo, config: Config, arguments: Sequence[str]) -> str:
+    """Return the command that forks `run`. One that has trained to its end gets as many steps again."""
+    words = ["fork", run.id[:12], *arguments]
+    is_at_its_end = run.status == "FINISHED" and tags.STOPPED_EARLY not in run.tags
+    if is_at_its_end and not any(key_of(text) in LENGTH_KEYS for text in arguments):
+        for key in LENGTH_KEYS:
+            if limit := getattr(config.trainer, key.removeprefix("trainer.")):
+                words.append(f"{key}={2 * limit}")
+    return command_for(store, *words)
 
 
 def after_divergence(store: Store, run_id: str, config: Config) -> str:
@@ -75,16 +88,17 @@ def after_divergence(store: Store, run_id: str, config: Config) -> str:
     return f"To go on from its last good checkpoint with a lower rate: {fork}"
 
 
-def description(config: Config, recorder: Recorder, store: Store) -> str:
-    """Markdown for the MLflow UI. Indented lines are code there, so the notes stay plain text."""
-
-    def verbatim(text: str) -> str:
-        return "".join(f"    {line}\n" for line in text.splitlines())
-
-    commands = next_commands(config, recorder.id[:12], has_model=(recorder.files / MODEL).exists())
-    notes = f"Notes:\n\n{verbatim(redact(config.notes)[:4000])}\n" if config.notes else ""
+def description(store: Store, notes: str | None, commands: Iterable[Sequence[str]]) -> str:
+    """Return Markdown for the MLflow UI. Indented lines are code there, so the notes stay plain text."""
     lines = "\n".join(command_for(store, *words) for words in commands)
-    return f"{notes}To continue or use this run:\n\n{verbatim(lines)}"
+    text = f"To continue or use this run:\n\n{_verbatim(lines)}"
+    if notes:
+        return f"Notes:\n\n{_verbatim(redact(notes)[:4000])}\n{text}"
+    return text
+
+
+def _verbatim(text: str) -> str:
+    return "".join(f"    {line}\n" for line in text.splitlines())
 
 
 def store_code(config: Config, files: Path) -> None:

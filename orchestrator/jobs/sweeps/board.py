@@ -25,7 +25,9 @@ class Board:
         self, space: Space, trials: Sequence[TrialRecord], planned: int, noun: str = "trial"
     ) -> None:
         self._noun = noun
-        self._space, self._trials, self._planned = space, trials, planned
+        self._space = space
+        self._trials = trials
+        self._planned = planned
         self._live: Live | None = None
         self._drawn_at = 0.0
         self._warnings: set[str] = set()
@@ -59,11 +61,12 @@ class Board:
         self._drawn_at = time.monotonic()
 
     def say(self, trial: TrialRecord, message: str) -> None:
-        settings = f" ({self._space.name(trial.choices)})" if self._noun == "trial" else ""
-        note(f"{self._noun.capitalize()} {trial.number}{settings} {message}")
+        if self._noun == "trial":
+            message = f"({self._space.name(trial.choices)}) {message}"
+        note(f"{self._noun.capitalize()} {trial.number} {message}")
 
     def relay(self, trial: TrialRecord, line: str) -> None:
-        """A line that a trial printed. A warning that every trial gives is shown once."""
+        """Show a line that a trial printed. A warning that every trial gives is shown once."""
         if line in self._warnings:
             return
         if line.startswith("warning: ") and len(self._warnings) < MOST_REMEMBERED_LINES:
@@ -75,8 +78,10 @@ class Board:
         if trial.state == "failed":
             self.say(trial, f"failed ({done}):\n{trial.error}")
         elif self._live is None and objective:
-            score = "" if trial.score is None else f": {objective.metric} {wording.score(trial.score)}"
-            self.say(trial, f"{trial.state} at step {trial.steps}{score} ({done})")
+            message = f"{trial.state} at step {trial.steps}"
+            if trial.score is not None:
+                message += f": {objective.metric} {wording.score(trial.score)}"
+            self.say(trial, f"{message} ({done})")
 
 
 def tally(trials: Sequence[TrialRecord]) -> str:

@@ -19,7 +19,7 @@ def why_unranked(plan: SweepPlan, data: SharedData, metric: str | None) -> str |
         metric: What ranks the trials. None until a trial has said what its task measures.
     """
     metric = metric or plan.shared.search.metric or plan.shared.trainer.monitor
-    if plan.shared.script.path or (metric or "").startswith(_OF_THE_MACHINE):
+    if plan.workload.reads_own_data or (metric or "").startswith(_OF_THE_MACHINE):
         return None
     configs = plan.checked
     settings = [set(scoring_settings(flatten(as_dict(config)), metric)) for config in configs]

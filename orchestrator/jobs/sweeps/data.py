@@ -4,15 +4,16 @@ from collections.abc import Iterable, Sequence
 
 from orchestrator.config.schema import Config
 from orchestrator.jobs.folds import prepare_folds, trains_all_folds
-from orchestrator.jobs.scripts.command import UNSEEN_DATA
 from orchestrator.jobs.sweeps.plan import SweepPlan
 from orchestrator.redaction import without_secrets
 from orchestrator.runs.earlier_runs import runs_with_hash
-from orchestrator.runs.matching import can_continue
+from orchestrator.runs.result import can_continue
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.lookup import is_in_experiment, runs_tagged
 from orchestrator.store.tracking.store import RunInfo, Store
+from orchestrator.workloads.base import UNSEEN_DATA
 from orchestrator.workloads.configured.data import prepare_for, require_children_read_alike
+from orchestrator.workloads.registry import workload_of
 
 _PRESET_MARK = "preset:"
 
@@ -42,7 +43,7 @@ class SharedData:
 
     def prepare(self, config: Config) -> str:
         """Return the fingerprint of the data, and of the pretrained model if there is one."""
-        if config.script.path:
+        if workload_of(config).reads_own_data:
             return UNSEEN_DATA
         settings = _data_settings(config)
         if settings not in self._fingerprints:
@@ -71,7 +72,7 @@ class SharedData:
         return f"{dataset.fingerprint},{_PRESET_MARK}{preset.digest}"
 
     def _began_without(self, sweep: RunInfo, config: Config, digest: str) -> bool:
-        """Whether an earlier release left the model out of the sweep's identity, and no trial differs."""
+        """Return whether an earlier release left the model out of its identity, and no trial differs."""
         if _PRESET_MARK in sweep.tags.get(tags.DATA_FINGERPRINT, ""):
             return False
         named = {f"model.{key}": str(config.model.get(key)) for key in ("preset", "revision")}

@@ -1,133 +1,139 @@
-"""A cross-validation from start to end. Its folds are placed, watched and retried as a grid's trials are."""
+"""A cross-validation as a group. Its folds are placed, watched and retried as a grid's trials are."""
 
-import contextlib
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+import functools
 
-from orchestrator.config.identity import modules_of
+from orchestrator.config.identity import identify
 from orchestrator.config.placement import SearchSettings
-from orchestrator.config.schema import Config
-from orchestrator.config.search_path import ConfigDir
-from orchestrator.config.user_code import code_root
+from orchestrator.engine.callbacks.pruning import Pruner, PruningReport
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.inference.model_files import CODE
-from orchestrator.jobs import folds
-from orchestrator.jobs.resume import resumed_config, stored_code_if_absent
-from orchestrator.jobs.sweeps.board import Board
-from orchestrator.jobs.sweeps.driver import SweepDriver
-from orchestrator.jobs.sweeps.job import TrialRequest
-from orchestrator.jobs.sweeps.machines import Capacity, open_capacity
-from orchestrator.jobs.sweeps.parent import mark_failed
-from orchestrator.jobs.sweeps.pool import PoolJob
+from orchestrator.jobs import folds, matching
+from orchestrator.jobs.spec import JobSpec, using_code
+from orchestrator.jobs.supervision import Controls
+from orchestrator.jobs.sweeps.executor import ThisProcess
+from orchestrator.jobs.sweeps.group import Executor, Group
 from orchestrator.jobs.sweeps.record import SweepRecord
-from orchestrator.jobs.sweeps.search import Grid
 from orchestrator.jobs.sweeps.space import SearchAxis, Space
 from orchestrator.jobs.sweeps.trials import TrialRecord
-from orchestrator.jobs.train import point_out_search_keys
 from orchestrator.runs.result import RunResult
-from orchestrator.runtime.signals.stop import Stop
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store, store_at
+from orchestrator.store.tracking.session import open_store, settle_runs
 from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.terminal import note
 
 FOLDER = "folds"  # among the parent's files, in the format of a sweep's record
 
 
-@dataclass(frozen=True)
-class FoldPlan:
-    shared: Config
+class Folds(Group[RunResult]):
+    """The folds of a job.
 
-    @property
-    def checked(self) -> list[Config]:
-        return folds.fold_configs(self.shared)
+    Args:
+        prune: Is told the mean of the first folds each time that another has finished.
+        is_apart: Whether other processes train the folds, which then share one copy of the user's code.
+    """
 
-    @property
-    def size(self) -> int:
-        return self.shared.data.folds or 0
+    noun = "fold"
 
-    def modules(self) -> dict[str, Path]:
-        return modules_of(self.shared)
+    def __init__(
+        self, spec: JobSpec, store: Store, parent: Recorder, prune: Pruner | None, is_apart: bool
+    ) -> None:
+        self._spec = spec
+        self._configs = folds.fold_configs(spec.config)
+        self._prune = prune
+        self._reported = 0
+        self._code = parent.files / CODE if is_apart else None
+        space = Space((), {"data.fold": SearchAxis(values=tuple(map(str, range(len(self._configs)))))})
+        settings = SearchSettings(retries=spec.config.search.retries)
+        super().__init__(store, parent, SweepRecord(parent.files / FOLDER), settings, space)
+        for trial in self.trials:
+            if trial.state == "failed":  # there is no result without it
+                trial.try_again()
+
+    def run(self, executor: Executor) -> RunResult:
+        at_once = min(executor.slots, self.planned)
+        note(f"Training {self.parent.name}: {self.planned} folds, {at_once} at a time.")
+        self._report_means()
+        with using_code(self._code):
+            executor.train(self)
+        return self.reduce()
+
+    def spec_of(self, trial: TrialRecord) -> JobSpec:
+        return JobSpec(
+            self._configs[trial.number],
+            parent=self.parent.id,
+            number=trial.number,
+            name=f"{self.parent.name[:200]}-fold-{trial.number}",
+            overrides=[*self._spec.overrides, f"data.fold={trial.number}"],
+            code=self._code,
+        )
+
+    def on_end(self, trial: TrialRecord) -> None:
+        if trial.state == "failed":
+            self.is_ending = True
+        else:
+            self._report_means()
+
+    def reduce(self) -> RunResult:
+        for trial in self.trials:
+            if trial.state == "failed":
+                raise self.failure(trial, f"Fold {trial.number} of {self.parent.name} failed. {trial.error}")
+        count = self._reported if self.is_ending else self.planned
+        return folds.finish_parent(self.store, self.parent, self._first(count), is_pruned=self.is_ending)
+
+    def _report_means(self) -> None:
+        """Report each number of folds once and in order, so that trials are compared at the same number."""
+        while self._prune and not self.is_ending and self._has_finished(self._reported):
+            self._reported += 1
+            mean = folds.mean_of(self.store, self.parent, self._first(self._reported))
+            report = PruningReport(mean.steps, 0, mean.metrics, mean.main_metric, mean.higher_is_better)
+            self.is_ending = self._prune(report) and self._reported < self.planned
+
+    def _has_finished(self, fold: int) -> bool:
+        return fold < len(self.trials) and self.trials[fold].state == "finished"
+
+    def _first(self, count: int) -> list[RunInfo]:
+        settle_runs(self.store)  # folds that ended during an outage
+        finished = folds.finished_folds(self.store, self.parent.id)
+        first = [fold for fold in finished if int(fold.tags[tags.TRIAL]) < count]
+        if len(first) < count:
+            raise RunFailed(
+                f"Only {len(first)} of the {self.planned} folds of {self.parent.name} have finished.\n"
+                "Resume it, or name one of its folds."
+            )
+        return first
 
 
-def start_folds(config: Config, overrides: Sequence[str]) -> RunResult:
-    """Train the folds of a config, or continue them.
+def run_folds(spec: JobSpec, executor: Executor, prune: Pruner | None = None) -> RunResult:
+    """Train the folds of a job, or continue them.
 
     Raises:
         UserError: For a bad config, bad input or a missing device.
         RunFailed: If a fold could not finish.
     """
-    point_out_search_keys(config, used=("parallel", "retries"))
-    with Stop() as stop, open_capacity(FoldPlan(config), store_at(config.tracking.uri)) as capacity:
-        store = open_store(config.tracking.uri)
-        with folds.open_matching_parent(store, config, overrides) as parent:
-            return _train(store, config, overrides, parent, capacity, stop)
+    store = open_store(spec.tracking_uri)
+    if result := matching.ended_trial(store, spec):
+        return result
+    source = store.get_run(spec.source) if spec.source else None
+    continued = [source] if source else matching.continuable_runs(store, spec)
+    identity = identify(spec.config, folds.prepare_folds(spec.config, store, continued))
+    if source and identity.data != source.tags[tags.DATA_FINGERPRINT]:
+        raise UserError(
+            f"The data has changed since {source.name} started.\n"
+            "Put it back, pass its new place as data.path, or train the folds anew."
+        )
+    run_tags = matching.first_tags(store, spec, identity, source)
+    opening = functools.partial(folds.open_parent, store, spec, run_tags)
+    with (
+        matching.open_job(store, spec, run_tags, opening) as parent,
+        matching.explaining_stops(store, spec, parent, run_tags),
+    ):
+        return Folds(spec, store, parent, prune, not isinstance(executor, ThisProcess)).run(executor)
 
 
-def resume_folds(
-    store: Store, run: RunInfo, overrides: Sequence[str], config_dir: ConfigDir = None
-) -> RunResult:
-    """Continue the folds of `run`, with the config and the code that it started with."""
-    with stored_code_if_absent(store, run):
-        config, changed = resumed_config(store, run, overrides, config_dir)
-        if changed:
-            raise UserError(f"The folds of {run.name} cannot change their length.\nTrain them anew with it.")
-        if run.has_ended:
-            note(f"The folds of {run.name} have finished.")
-            return RunResult.from_record(run.id, run.name, run.metrics, run.tags)
-        with Stop() as stop, open_capacity(FoldPlan(config), store) as capacity:
-            if folds.prepare_folds(config, store, [run]) != run.tags[tags.DATA_FINGERPRINT]:
-                raise UserError(
-                    f"The data has changed since {run.name} started.\n"
-                    "Put it back, pass its new place as data.path, or train the folds anew."
-                )
-            with folds.open_parent(store, config, {}, run) as parent:
-                typed = [*json.loads(run.tags[tags.OVERRIDES]), *overrides]
-                return _train(store, config, typed, parent, capacity, stop)
-
-
-def _train(
-    store: Store, config: Config, overrides: Sequence[str], parent: Recorder, capacity: Capacity, stop: Stop
-) -> RunResult:
-    configs, record = folds.fold_configs(config), SweepRecord(parent.files / FOLDER)
-    space = Space((), {"data.fold": SearchAxis(values=tuple(map(str, range(len(configs)))))})
-    trials = record.trials()
-    for trial in trials:
-        if trial.state == "failed":  # there is no result without it
-            trial.state, trial.error = "waiting", None
-
-    def job_for(trial: TrialRecord) -> PoolJob:
-        fold, name = trial.number, folds.fold_name(parent, trial.number)
-        typed = [*overrides, f"data.fold={fold}"]
-        request = TrialRequest(configs[fold], parent.id, fold, name, typed, parent.files / CODE)
-        return capacity.place(request, store, trial.threads)
-
-    def on_end(trial: TrialRecord) -> None:
-        if trial.state == "failed":
-            capacity.pool.wind_down()
-            with contextlib.suppress(UserError):  # the server is down, and the next command marks the fold
-                mark_failed(store, parent, trial)
-
-    note(f"Training {parent.name}: {len(configs)} folds, {min(capacity.slots, len(configs))} at a time.")
-    driver = SweepDriver(
-        settings=SearchSettings(retries=config.search.retries),
-        trials=trials,
-        planned=len(configs),
-        objective=record.objective(),
-        search=Grid(space, trials),
-        pool=capacity.pool,
-        record=record,
-        board=Board(space, trials, len(configs), noun="fold"),
-        job_for=job_for,
-        on_end=on_end,
-    )
-    with contextlib.closing(driver.pool), code_root(parent.files / CODE):
-        driver.run(stop)
-    for trial in trials:
-        if trial.state == "failed":
-            failure = UserError if trial.number in driver.refused else RunFailed
-            raise failure(f"Fold {trial.number} of {parent.name} failed. {trial.error}")
-    return folds.finish_parent(store, parent)
+def run_folds_here(spec: JobSpec, controls: Controls | None = None) -> RunResult:
+    controls = controls or Controls()
+    # Other searches judge a trial only at its end.
+    prune = controls.prune if spec.config.search.kind == "asha" else None
+    with using_code(spec.code):
+        return run_folds(spec, ThisProcess(controls.stop), prune)

@@ -13,14 +13,17 @@ from orchestrator.config import overrides as syntax
 from orchestrator.config.compose import compose, override_stored
 from orchestrator.config.identity import differences, essential_values, modules_of
 from orchestrator.config.schema import Config, as_dict, flatten, schema_keys
-from orchestrator.config.script import FIT_CALL, Script
+from orchestrator.config.script import Script, is_passed_to_script
 from orchestrator.config.search_path import PACKAGED_CONF, ConfigDir, groups
 from orchestrator.config.seed import is_fresh
 from orchestrator.errors import UserError
-from orchestrator.jobs.sweeps.kinds import KINDS
+from orchestrator.jobs.sweeps.rounds import check_population, pinned_overrides
 from orchestrator.jobs.sweeps.search import configs_to_check, planned_trials
 from orchestrator.jobs.sweeps.space import Choices, Space, as_received, read_space
 from orchestrator.redaction import HIDDEN, hashed_form, value_without_secrets, without_secrets
+from orchestrator.workloads.base import Workload
+from orchestrator.workloads.features import POPULATION, Feature, refusal
+from orchestrator.workloads.registry import workload_of
 
 # The search settings that may change while a sweep goes on.
 _ADJUSTABLE = (
@@ -41,7 +44,8 @@ class TrialConfigs:
     """Hydra takes a quarter of a second a config, so plain values are set on one that it has composed."""
 
     def __init__(self, space: Space, config_dir: ConfigDir) -> None:
-        self.space, self.config_dir = space, config_dir
+        self.space = space
+        self.config_dir = config_dir
         self._made: dict[tuple[str, ...], Config] = {}
         self._composed: dict[tuple[tuple[str, str], ...], Config] = {}
         self._groups = groups(config_dir)
@@ -89,14 +93,16 @@ class TrialConfigs:
         return override_stored(as_dict(self._composed[shape]), changes, self.config_dir)
 
     def _is_plain(self, key: str, value: str) -> bool:
-        """Whether the value changes nothing in the config but itself."""
+        """Return whether the value changes nothing in the config but itself."""
         is_group = key in self._groups or "/" in key or "@" in key
         return not (self._interpolates or is_group or key.endswith("_target_") or value.startswith("{"))
 
 
 def user_conf_folders(config_dir: ConfigDir) -> list[Path]:
-    """The folder that wins comes last."""
-    folders = [Path("conf"), *([Path(config_dir).expanduser()] if config_dir else [])]
+    """Return the user's folders of configs. The one that wins comes last."""
+    folders = [Path("conf")]
+    if config_dir:
+        folders.append(Path(config_dir).expanduser())
     return [folder for folder in folders if folder.is_dir() and folder.resolve() != PACKAGED_CONF.resolve()]
 
 
@@ -111,15 +117,17 @@ class SweepPlan:
     @classmethod
     def of(cls, space: Space, config_dir: ConfigDir) -> "SweepPlan":
         configs = TrialConfigs(space, config_dir)
-        if configs.first.script.path not in (None, FIT_CALL):
+        workload_of(configs.first).support.require(Feature.SWEEP)
+        if any(map(is_passed_to_script, space.axes)):
             space = as_received(space, Script(configs.first.script))
             configs = TrialConfigs(space, config_dir)
         settings = configs.first.search
         size = planned_trials(settings, space)
         checked = [configs.of(choices) for choices in configs_to_check(settings, space, configs.data_keys)]
-        KINDS[settings.kind].check(space, checked, size)
-        if pinned := KINDS[settings.kind].pinned_overrides(configs.first):
-            return cls.of(Space(_latest(*space.fixed, *pinned), space.axes), config_dir)
+        if settings.kind == "pbt":
+            check_population(space, checked, size)
+            if pinned := pinned_overrides(configs.first):
+                return cls.of(Space(_latest(*space.fixed, *pinned), space.axes), config_dir)
         relative = {config.init_from for config in checked} & _RELATIVE
         if len(relative) > 1:
             raise UserError("A sweep cannot start from both last and best.\nGive the runs' names or ids.")
@@ -133,7 +141,7 @@ class SweepPlan:
         return _starting_from(self.source_id, self.configs.of(choices))
 
     def overrides_alone(self, choices: Choices) -> list[str]:
-        """The overrides that give one trial's config outside the sweep."""
+        """Return the overrides that give one trial's config outside the sweep."""
         alone = {syntax.key_of(text): text for text in self.space.overrides(choices)}
         if self.configs.of(choices).init_from in _RELATIVE:
             alone["init_from"] = f"init_from={self.source_id}"
@@ -145,20 +153,24 @@ class SweepPlan:
 
     @property
     def shared(self) -> Config:
-        """For the settings that are the same in all trials."""
+        """A config with the settings that are the same in all trials."""
         return self.configs.first
+
+    @property
+    def workload(self) -> type[Workload]:
+        return workload_of(self.shared)
 
     def modules(self) -> dict[str, Path]:
         return dict(sorted(pair for config in self._samples() for pair in modules_of(config).items()))
 
     def identity(self, hide: Callable[[Any], Any] = hashed_form) -> str:
-        """A hash of all that makes two commands the same sweep, but for the data and the user's code."""
+        """Hash all that makes two commands the same sweep, but for the data and the user's code."""
         axes = {key: [axis.values, axis.bounds, axis.log] for key, axis in self._in_order().axes.items()}
         described = [axes, [_chosen_values(config, hide) for config in self._samples()]]
         return hashlib.sha256(json.dumps(without_secrets(described), sort_keys=True).encode()).hexdigest()
 
     def with_secrets(self, choices: Choices) -> Choices:
-        """A stored trial's choices, with the credentials that were left out of its record.
+        """Return a stored trial's choices, with the credentials that were left out of its record.
 
         Raises UserError if several swept values differ only in their credentials.
         """
@@ -175,7 +187,7 @@ class SweepPlan:
         return restored
 
     def completed(self, choices: Choices) -> Choices:
-        """An earlier trial's choices, with what it had for the keys that were not yet swept."""
+        """Return an earlier trial's choices, with what it had for the keys that were not yet swept."""
         fixed = {syntax.key_of(text): text.partition("=")[2] for text in self.space.fixed}
         for key in [key for key in self.space.axes if key not in choices]:
             had = self.configs.of(choices)
@@ -189,7 +201,7 @@ class SweepPlan:
         return choices
 
     def _samples(self) -> list[Config]:
-        """Enough configs to show what each swept value brings in, whatever order they were written in."""
+        """Return enough configs to show what each swept value brings in, whatever their written order."""
         return [self.configs.of(choices) for choices in self._in_order().each_value()]
 
     def _in_order(self) -> Space:
@@ -203,7 +215,7 @@ class SweepPlan:
 def widened(
     old: Space, overrides: Sequence[str], config_dir: ConfigDir, source_id: str | None = None
 ) -> SweepPlan:
-    """A stored sweep with more values, more trials or another placement."""
+    """Plan a stored sweep with more values, more trials or another placement."""
     new = read_space(overrides, config_dir, swept=old.axes)
     joined = {key: old.axes[key].joined(axis) if key in old.axes else axis for key, axis in new.axes.items()}
     fixed = _latest(*old.fixed, *new.fixed)
@@ -217,15 +229,12 @@ def widened(
             f"The secret in {hidden[0]} was not stored with the sweep.\nPass {hidden[0]}=... again."
         )
     if new.fixed:
-        before, after = (
-            TrialConfigs(Space(texts, old.axes), config_dir).first for texts in (old.fixed, fixed)
-        )
+        before = TrialConfigs(old, config_dir).first
+        after = TrialConfigs(Space(fixed, old.axes), config_dir).first
         _refuse_another_sweep(before, after)
     plan = SweepPlan.of(Space(fixed, {**old.axes, **joined}), config_dir)
-    if KINDS[plan.shared.search.kind].has_rounds and new.axes:
-        raise UserError(
-            "A population cannot take new values once it has started.\nStart a new sweep with -m."
-        )
+    if plan.shared.search.kind == "pbt" and new.axes:
+        raise refusal(POPULATION, Feature.NEW_VALUES)
     if plan.relative_source and (source_id is None or _adds_a_relative_source(new)):
         raise UserError(
             f"init_from={plan.relative_source} cannot be added to a sweep that has started.\n"
@@ -244,8 +253,9 @@ def _adds_a_relative_source(new: Space) -> bool:
 
 
 def _starting_from(source_id: str | None, config: Config) -> Config:
-    is_settled = source_id and config.init_from in _RELATIVE
-    return dataclasses.replace(config, init_from=source_id) if is_settled else config
+    if source_id and config.init_from in _RELATIVE:
+        return dataclasses.replace(config, init_from=source_id)
+    return config
 
 
 def _refuse_another_sweep(old: Config, new: Config) -> None:
@@ -259,15 +269,16 @@ def _refuse_another_sweep(old: Config, new: Config) -> None:
 
 def _defining_values(config: Config, hide: Callable[[Any], Any] = hashed_form) -> dict[str, Any]:
     search = flatten(dataclasses.asdict(config.search), "search.")
-    adjustable = set(_ADJUSTABLE) - ({"search.trials"} if KINDS[config.search.kind].has_rounds else set())
-    fixed = {key: value for key, value in search.items() if key not in adjustable}
+    fixed = {key: value for key, value in search.items() if key not in _ADJUSTABLE}
+    if config.search.kind == "pbt":  # a population keeps its size
+        fixed["search.trials"] = config.search.trials
     return essential_values(config, hide) | fixed
 
 
 def _chosen_values(config: Config, hide: Callable[[Any], Any]) -> dict[str, Any]:
-    """Without defaults, so that a key added by a later release does not rename unfinished sweeps."""
+    """Leave out the defaults, so that a key added by a later release does not rename unfinished sweeps."""
     defaults = {name: key.default for name, key in schema_keys().items()}
-    if config.script.path and is_fresh(config.seed):
+    if workload_of(config).draws_seed and is_fresh(config.seed):
         defaults["seed"] = config.seed  # the sweep drew it, and the command that continues it has none
     values = _defining_values(config, hide)
     return {key: value for key, value in values.items() if value != defaults.get(key)}

@@ -56,9 +56,13 @@ class Pool:
         warm_up: Callable[[str | None], None],
         reserve_cpus: bool,
     ) -> None:
-        self.stopping = self.time_up = False
+        self.stopping = False
+        self.time_up = False
         self.keeps_idle_workers = False  # for jobs that come in rounds
-        self._ray, self._find_nodes, self._warm_up, self._reserve_cpus = ray, nodes, warm_up, reserve_cpus
+        self._ray = ray
+        self._find_nodes = nodes
+        self._warm_up = warm_up
+        self._reserve_cpus = reserve_cpus
         self._actor_class = ray.remote(Worker)
         self._slots: list[_Slot] = []
         self._waiting: dict[Demand, deque[PoolJob]] = defaultdict(deque)
@@ -82,8 +86,10 @@ class Pool:
         return busy + sum(self._share(demand) * len(jobs) for demand, jobs in self._waiting.items()) < 1
 
     def submit(self, job: PoolJob, first: bool = False) -> None:
-        jobs = self._waiting[job.demand]
-        jobs.insert(0 if first else len(jobs), job)
+        if first:
+            self._waiting[job.demand].appendleft(job)
+        else:
+            self._waiting[job.demand].append(job)
 
     def wind_down(self) -> None:
         """Drop the jobs that wait, and ask those that run to finish with what they have."""
@@ -136,7 +142,10 @@ class Pool:
                     self._add_worker(demand)
 
     def _collect(self, slot: _Slot) -> Iterator[tuple[PoolJob, Died | WorkerEvent]]:
-        job, call, slot.call, slot.answer = slot.job, slot.call, None, None
+        job = slot.job
+        call = slot.call
+        slot.call = None
+        slot.answer = None
         try:
             events = self._ray.get(call)
         except self._ray.exceptions.RayError as error:
@@ -187,7 +196,8 @@ class Pool:
     def _watch_nodes(self) -> None:
         now = time.monotonic()
         if now - self._nodes_at > 2:
-            self._nodes, self._nodes_at = self._find_nodes(), now
+            self._nodes = self._find_nodes()
+            self._nodes_at = now
         if self.running or not self.waiting:
             self._active_at = now
         elif now - self._active_at > PATIENCE_SECONDS:
@@ -205,4 +215,6 @@ def _reason(error: Exception) -> str:
     text = str(error).casefold()
     if "low on memory" in text or type(error).__name__ == "OutOfMemoryError":
         return "the machine ran out of memory"
-    return "its node was lost" if "node has died" in text or "node was" in text else "its worker died"
+    if "node has died" in text or "node was" in text:
+        return "its node was lost"
+    return "its worker died"

@@ -17,7 +17,10 @@ from orchestrator.store import migrations
 
 FORMAT = 1
 FOLDER = "sweep"  # among the parent run's files
-PLAN, OBJECTIVE, CODE, CONF = "plan.json", "objective.json", "code", "conf"
+PLAN = "plan.json"
+OBJECTIVE = "objective.json"
+CODE = "code"
+CONF = "conf"
 _OF_ONE_COMMAND = ("search.retry_failed", "tracking.uri")
 
 

@@ -3,6 +3,7 @@
 Each is a function of the settings and of recorded scores, so a continued sweep decides as it did before.
 """
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from orchestrator.errors import UserError
 from orchestrator.jobs.sweeps.space import Choices, SearchAxis, Space
 from orchestrator.jobs.sweeps.trials import Objective, TrialRecord
 from orchestrator.terminal import count
+from orchestrator.workloads.features import FOLDS, POPULATION, Feature, refusal
+from orchestrator.workloads.registry import workload_of
 
 DEFAULT_ROUNDS = 10
 _MOST_DRAWS = 16
@@ -31,27 +34,34 @@ class Replacement:
 
 
 def pinned_overrides(config: Config) -> list[str]:
-    """Left alone, the threads follow from how many members run at once, and XLA from a timing."""
-    return ["device.threads=1"] * (not config.device.threads) + ["trainer.jit=false"] * (
-        config.trainer.jit == "auto"
-    )
+    """Fix the threads, which would follow from how many members run at once, and XLA, from a timing."""
+    overrides = []
+    if not config.device.threads:
+        overrides.append("device.threads=1")
+    if config.trainer.jit == "auto":
+        overrides.append("trainer.jit=false")
+    return overrides
 
 
 def check_population(space: Space, configs: Sequence[Config], size: int) -> None:
     """Refuse what a population cannot train. `configs` hold each listed value and each interval's ends."""
     first = configs[0]
-    timed = "would make the outcome depend on timing.\nLimit the work with trainer.epochs and search.trials."
-    for is_refused, what in (
-        (first.script.path, "cannot change a script's values while it runs.\nUse search=asha."),
-        (first.data.folds, "cannot rank the mean of data.folds after a round.\nUse search=tpe or random."),
-        (first.device.workers > 1, "trains each member in one process.\nLeave out device.workers."),
-        (first.trainer.history, "writes trainer.history itself.\nLeave that out."),
-        (first.trainer.max_minutes, f"with trainer.max_minutes {timed}"),
-        (first.search.max_minutes, f"with search.max_minutes {timed}"),
-        (not space.axes, "has nothing to vary.\nAdd 'optimizer.learning_rate=tag(log,interval(1e-4,1e-1))'."),
-    ):
-        if is_refused:
-            raise UserError(f"search=pbt {what}")
+    workload_of(first).support.require(Feature.POPULATION)
+    if first.data.folds:
+        raise refusal(FOLDS, Feature.POPULATION)
+    asked = {
+        Feature.WORKERS: first.device.workers > 1,
+        Feature.HISTORY: first.trainer.history,
+        Feature.RUN_TIME: first.trainer.max_minutes,
+        Feature.SWEEP_TIME: first.search.max_minutes,
+    }
+    for feature, is_asked in asked.items():
+        if is_asked:
+            raise refusal(POPULATION, feature)
+    if not space.axes:
+        raise UserError(
+            "search=pbt has nothing to vary.\nAdd 'optimizer.learning_rate=tag(log,interval(1e-4,1e-1))'."
+        )
     for key, axis in space.axes.items():
         # No draw and no factor reaches the very end of an interval that starts at 0.
         listed = [flatten(as_dict(config)).get(key) for config in configs] if axis.values else []
@@ -68,8 +78,8 @@ def check_population(space: Space, configs: Sequence[Config], size: int) -> None
 
 
 def round_ends(rounds: int | None, total_steps: int, eval_every: int) -> list[int]:
-    """The last step of each round. All are evaluations, as evenly apart as those allow."""
-    evaluations = -(-total_steps // eval_every)
+    """Return the last step of each round. All are evaluations, as evenly apart as those allow."""
+    evaluations = math.ceil(total_steps / eval_every)
     if evaluations < (rounds or 2):
         closer = max(1, total_steps // (rounds or DEFAULT_ROUNDS))
         raise UserError(
@@ -88,7 +98,7 @@ def replaced_each_round(settings: SearchSettings, size: int) -> int:
 
 
 def standing(members: Sequence[TrialRecord], step: int, objective: Objective) -> list[TrialRecord]:
-    """Those that paused at `step` with a score, the best there first. A tie goes to the older."""
+    """Return those that paused at `step` with a score, the best first. A tie goes to the older."""
     ranking = [one for one in members if one.paused_at >= step and step in dict(one.evaluations)]
     return sorted(ranking, key=lambda one: (-objective.gain(dict(one.evaluations)[step]), one.number))
 
@@ -101,7 +111,7 @@ def replacements(
     step: int,
     diverged: Sequence[Choices] = (),
 ) -> list[Replacement]:
-    """For the worst of `ranking`, the `standing` at `step`, and for all members that are not in it."""
+    """Replace the worst of `ranking`, the `standing` at `step`, and all members that are not in it."""
     share = replaced_each_round(settings, len(members))
     kept = ranking[: len(members) - share]
     leaving = sorted((one for one in members if one not in kept), key=lambda one: one.number)
@@ -124,15 +134,20 @@ def replacements(
 
 
 def perturbed(key: str, axis: SearchAxis, text: str, factor: float, upward: bool) -> str:
-    """The next listed value, or this one times or over `factor`. At an end it turns back."""
+    """Return the next listed value, or this one times or over `factor`. At an end it turns back."""
+    moved = _moved(key, axis, text, factor, upward)
+    if float(moved) == float(text):
+        return _moved(key, axis, text, factor, not upward)
+    return moved
 
-    def moved(up: bool) -> str:
-        if not axis.bounds:
-            values = sorted(axis.values, key=float)
-            return values[min(max(values.index(text) + (1 if up else -1), 0), len(values) - 1)]
-        scale = factor if up else 1 / factor
-        value = 1 - (1 - float(text)) / scale if key in _DECAYS else float(text) * scale
-        low, high = axis.bounds
-        return str(min(max(float(f"{value:.6g}"), low), high)) if value > 0 else text
 
-    return moved(upward) if float(moved(upward)) != float(text) else moved(not upward)
+def _moved(key: str, axis: SearchAxis, text: str, factor: float, upward: bool) -> str:
+    if not axis.bounds:
+        values = sorted(axis.values, key=float, reverse=not upward)
+        return values[min(values.index(text) + 1, len(values) - 1)]
+    if not upward:
+        factor = 1 / factor
+    value = float(text) * factor
+    if key in _DECAYS:
+        value = 1 - (1 - float(text)) / factor
+    return axis.text_within(value) if value > 0 else text

@@ -11,6 +11,7 @@ from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch
 from orchestrator.store.tracking.lookup import runs_tagged
 from orchestrator.store.tracking.store import RunInfo, Store
+from orchestrator.workloads.registry import workload_of
 from orchestrator.workloads.script import file_history
 
 
@@ -18,7 +19,7 @@ def with_shared_seed(plan: SweepPlan, record: SweepRecord) -> SweepPlan:
     """Return the plan with the seed that its sweep has or now draws, unless the command gives one."""
     space = plan.space
     is_given = plan.shared.seed or "seed" in space.axes or typed_seed(space.fixed) is not None
-    if is_given or not plan.shared.script.path:
+    if is_given or not plan.workload.draws_seed:
         return plan
     has_started = (record.folder / PLAN).exists()
     seed = typed_seed(record.space().fixed) if has_started else str(fresh_seed())
@@ -29,7 +30,9 @@ def with_shared_seed(plan: SweepPlan, record: SweepRecord) -> SweepPlan:
 
 def changed_inputs(store: Store, sweep: RunInfo) -> list[str]:
     """Return the user's files that a trial of this sweep has read, and that have changed since."""
-    for trial in runs_tagged(store, {tags.PARENT: sweep.id}) if sweep.script else []:
+    if not workload_of(sweep).reads_own_data:
+        return []
+    for trial in runs_tagged(store, {tags.PARENT: sweep.id}):
         with contextlib.suppress(FileNotFoundError):
             history = file_history.read_history(fetch(store, trial, file_history.FILE))
             # What a trial has written lies in its own folder.

@@ -1,36 +1,24 @@
 """Which config comes next, and which trial stops early."""
 
 import itertools
+import math
 from collections.abc import Collection, Sequence
-from typing import Protocol
 
 from orchestrator.config.placement import SearchSettings
 from orchestrator.errors import UserError
-from orchestrator.jobs.sweeps.kinds import KINDS
 from orchestrator.jobs.sweeps.space import MOST_VALUES, Choices, Space
-from orchestrator.jobs.sweeps.trials import Objective, TrialRecord
+from orchestrator.jobs.sweeps.trials import Objective, Search, TrialRecord
 from orchestrator.reports.summary import is_known_only_at_the_end
 
 # Up to this size every config is checked before the start, and not only every value.
 LARGEST_CHECKED_GRID = 200
+_DEFAULT_TRIALS = 20
+_DEFAULT_MEMBERS = 8
+# By default, these searches try every config of a grid up to this size.
+_TRIES_ALL_UP_TO = {"grid": math.inf, "asha": 1000}
 
 
-class Search(Protocol):
-    # Whether to propose only once a slot is free, so that the latest results inform the proposal.
-    learns: bool
-
-    def propose(self, number: int) -> Choices | None:
-        """A config that no trial has had, or None when there is none left."""
-
-    def should_prune(self, trial: TrialRecord, objective: Objective) -> bool:
-        """Asked once after each new entry in the trial's evaluations."""
-
-    def note_end(self, trial: TrialRecord, objective: Objective | None) -> None: ...
-
-
-class Grid:
-    learns = False
-
+class Grid(Search):
     def __init__(self, space: Space, history: Sequence[TrialRecord]) -> None:
         tried = {frozenset(trial.choices.items()) for trial in history}
         self._untried = (choices for choices in space.corners() if frozenset(choices.items()) not in tried)
@@ -38,31 +26,29 @@ class Grid:
     def propose(self, number: int) -> Choices | None:
         return next(self._untried, None)
 
-    def should_prune(self, trial: TrialRecord, objective: Objective) -> bool:
-        return False
-
-    def note_end(self, trial: TrialRecord, objective: Objective | None) -> None:
-        pass
-
 
 def open_search(
-    settings: SearchSettings, space: Space, history: Sequence[TrialRecord], objective: Objective | None
+    settings: SearchSettings,
+    space: Space,
+    history: Sequence[TrialRecord],
+    objective: Objective | None,
+    has_folds: bool = False,
 ) -> Search:
     if settings.kind == "grid":
         return Grid(space, history)
     from orchestrator.jobs.sweeps.study import Study  # imported here, so that a grid does not wait for Optuna
 
-    return Study(settings, space, history, objective)
+    return Study(settings, space, history, objective, has_folds)
 
 
 def planned_trials(settings: SearchSettings, space: Space, history: Sequence[TrialRecord] = ()) -> int:
-    """How many trials the sweep will have in the end, or a population at its start."""
+    """Return how many trials the sweep will have in the end, or a population at its start."""
     if settings.compares_evaluations and is_known_only_at_the_end(settings.metric):
         raise UserError(
             f"search={settings.kind} prunes at evaluations, which do not give {settings.metric}.\n"
             "Use a val/ metric."
         )
-    kind = KINDS[settings.kind]
+    default = _DEFAULT_MEMBERS if settings.kind == "pbt" else _DEFAULT_TRIALS
     if space.size is None:
         if settings.kind == "grid":
             key = next(key for key, axis in space.axes.items() if axis.bounds)
@@ -70,7 +56,7 @@ def planned_trials(settings: SearchSettings, space: Space, history: Sequence[Tri
                 f"A grid cannot try every value in the interval of {key}.\n"
                 "Add search=random, tpe or asha, or list the values, as in a,b,c or range(start,stop,step)."
             )
-        return max(settings.trials or kind.default_trials, len(history))
+        return max(settings.trials or default, len(history))
     if settings.kind == "grid" and space.size > MOST_VALUES:
         raise UserError(
             f"The grid has {space.size:,} configs.\nSample it with search=random search.trials=N."
@@ -78,12 +64,13 @@ def planned_trials(settings: SearchSettings, space: Space, history: Sequence[Tri
     listed = {key: set(axis.values) for key, axis in space.axes.items()}
     outside = sum(any(trial.choices.get(key) not in listed[key] for key in listed) for trial in history)
     whole = space.size + outside
-    default = whole if whole <= kind.tries_all_up_to else kind.default_trials
+    if whole <= _TRIES_ALL_UP_TO.get(settings.kind, 0):
+        default = whole
     return max(min(settings.trials or default, whole), len(history))
 
 
 def configs_to_check(settings: SearchSettings, space: Space, data_keys: Collection[str]) -> list[Choices]:
-    """All of a small grid. Of a sampled space or a large grid, each value once.
+    """Return all of a small grid, and each value once of a sampled space or a large grid.
 
     A large grid adds every combination of `data_keys`, since its data is all prepared and identified first.
     """

@@ -48,8 +48,14 @@ class SearchAxis:
     log: bool = False
     integer: bool = False
 
+    def text_within(self, number: float) -> str:
+        """Return the number with six digits, moved into the interval."""
+        assert self.bounds
+        low, high = self.bounds
+        return str(min(max(float(f"{number:.6g}"), low), high))
+
     def joined(self, newer: "SearchAxis") -> "SearchAxis":
-        """Lists add up. An interval replaces what was there, and is replaced."""
+        """Join two lists. An interval replaces what was there, and is replaced."""
         if self.bounds or newer.bounds:
             return newer
         values = tuple(dict.fromkeys(self.values + newer.values))
@@ -69,12 +75,12 @@ class Space:
         return math.prod(len(axis.values) for axis in self.axes.values())
 
     def corners(self) -> Iterator[Choices]:
-        """Every config of a grid, in Hydra's order. An interval counts as its two ends."""
+        """Yield every config of a grid, in Hydra's order. An interval counts as its two ends."""
         ends = [axis.values or tuple(map(str, axis.bounds or ())) for axis in self.axes.values()]
         return (dict(zip(self.axes, values, strict=True)) for values in itertools.product(*ends))
 
     def each_value(self) -> Iterator[Choices]:
-        """Few configs that between them hold every listed value and the ends of every interval."""
+        """Yield few configs that between them hold every listed value and the ends of every interval."""
         first = next(self.corners())
         yield first
         for key, axis in self.axes.items():
@@ -101,13 +107,14 @@ class Space:
 
 
 def space_of_command(overrides: Sequence[str], config_dir: ConfigDir) -> Space:
-    """The command line's sweep, on top of its experiment file's."""
+    """Return the command line's sweep, on top of its experiment file's."""
     return read_space([*sweeper_params(overrides, config_dir), *overrides], config_dir)
 
 
 def read_space(overrides: Sequence[str], config_dir: ConfigDir, swept: Collection[str] = ()) -> Space:
-    """A single value of a key that is already `swept` is one more to try."""
-    fixed, axes = [], {}
+    """Sort overrides into fixed and swept. One value of a key that is already `swept` is one more to try."""
+    fixed = []
+    axes = {}
     for key, text in {syntax.key_of(text): text for text in overrides}.items():
         override = syntax.parse(text)
         if not override.is_sweep_override() and key not in swept:
@@ -124,13 +131,12 @@ def _axis(key: str, override: Any, config_dir: ConfigDir) -> SearchAxis:
     if not override.is_sweep_override():
         return SearchAxis(values=tuple(_as_typed(key, override, [override.get_value_element_as_str()])))
     sweep = override.value()
+    typed = override.input_line.lstrip("+")
     tags: set[str] = getattr(sweep, "tags", set())
     if override.is_interval_sweep() and tags <= {"log"}:
         return _interval(key, sweep, log=bool(tags))
     if tags:
-        raise UserError(
-            f"{override.input_line.lstrip('+')}: the only tag is log, and it goes on an interval."
-        )
+        raise UserError(f"{typed}: the only tag is log, and it goes on an interval.")
     if hasattr(sweep, "include"):
         if key not in groups(config_dir):
             raise UserError(f"{key} is not a config group, so glob() has nothing to match.\nList the values.")
@@ -141,16 +147,17 @@ def _axis(key: str, override: Any, config_dir: ConfigDir) -> SearchAxis:
             random.shuffle(values)
     else:
         values = _as_typed(key, override, list(override.sweep_string_iterator()))
-    if not 0 < len(values) <= MOST_VALUES:
-        count = f"over {MOST_VALUES:,} values.\nUse interval(low,high)." if values else "no value to try."
-        raise UserError(f"{override.input_line.lstrip('+')} gives {count}")
+    if not values:
+        raise UserError(f"{typed} gives no value to try.")
+    if len(values) > MOST_VALUES:
+        raise UserError(f"{typed} gives over {MOST_VALUES:,} values.\nUse interval(low,high).")
     return SearchAxis(
         values=tuple(dict.fromkeys(values)), ordered=override.is_range_sweep() and not sweep.shuffle
     )
 
 
 def _as_typed(key: str, override: Any, values: list[str]) -> list[str]:
-    """A script may take `1.10` as text, so its values keep their spelling until `as_received` knows."""
+    """Keep the spelling of a script's values until `as_received` knows whether it takes `1.10` as text."""
     if not is_passed_to_script(key):
         return values
     typed = override.get_value_string()
@@ -190,10 +197,12 @@ def _received_text(key: str, text: str, script: Script) -> str:
 
 
 def _interval(key: str, sweep: Any, log: bool) -> SearchAxis:
-    low, high = sweep.start, sweep.end
+    low = sweep.start
+    high = sweep.end
     integer = isinstance(low, int) or (key in schema_keys() and schema_keys()[key].options == (int,))
     if integer and math.isfinite(high - low):
-        low, high = math.ceil(low), math.floor(high)
+        low = math.ceil(low)
+        high = math.floor(high)
     if not (math.isfinite(high - low) and low < high) or (log and low <= 0):
         raise UserError(
             f"{key}: an interval needs a low end under its high end, and above 0 with tag(log, ...)."

@@ -14,13 +14,16 @@ from optuna.trial import TrialState
 
 from orchestrator.config.placement import SearchSettings
 from orchestrator.jobs.sweeps.space import Choices, SearchAxis, Space
-from orchestrator.jobs.sweeps.trials import Objective, TrialRecord
+from orchestrator.jobs.sweeps.trials import Objective, Search, TrialRecord
 
 # A sampler may repeat a config. Ask it again, then draw at random, then take the grid's next.
-MODEL_TRIES, ALL_TRIES = 3, 30
+MODEL_TRIES = 3
+ALL_TRIES = 30
 
 
-class Study:
+class Study(Search):
+    """With `has_folds`, a trial's evaluations are the means of its first fold, its first two, and so on."""
+
     learns = True
 
     def __init__(
@@ -29,9 +32,12 @@ class Study:
         space: Space,
         history: Sequence[TrialRecord],
         objective: Objective | None,
+        has_folds: bool,
     ) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._settings, self._space = settings, space
+        self._settings = settings
+        self._space = space
+        self._reports_means = has_folds and settings.kind == "asha"
         self._distributions = {key: _distribution(axis) for key, axis in space.axes.items()}
         self._study = optuna.create_study(direction="maximize", pruner=_pruner(settings))
         self._open: dict[int, optuna.Trial] = {}
@@ -53,6 +59,11 @@ class Study:
             self._register(number, untried, self._ask_for(untried))
         return untried
 
+    def score_of(self, evaluations: Sequence[tuple[int, float]], objective: Objective) -> float:
+        if self._reports_means:
+            return evaluations[-1][1]
+        return super().score_of(evaluations, objective)
+
     def should_prune(self, trial: TrialRecord, objective: Objective) -> bool:
         return self._report(trial, len(trial.evaluations), objective)
 
@@ -67,9 +78,9 @@ class Study:
             self._study.tell(asked, float("-inf"))
 
     def _report(self, trial: TrialRecord, count: int, objective: Objective) -> bool:
-        """Trials are compared by their best score after the same number of evaluations."""
+        """Compare the trial with the others at the same number of evaluations."""
         asked = self._open[trial.number]
-        asked.report(max(objective.gain(score) for _, score in trial.evaluations[:count]), count)
+        asked.report(objective.gain(self.score_of(trial.evaluations[:count], objective)), count)
         return bool(asked.should_prune())
 
     def _replay(self, trial: TrialRecord, objective: Objective | None) -> None:
@@ -81,7 +92,7 @@ class Study:
             self.note_end(trial, objective)
 
     def _ask_for(self, choices: Choices) -> optuna.Trial:
-        """Values that the space no longer holds are left out."""
+        """Open a trial with these choices, but for values that the space no longer holds."""
         values = {key: _as_parameter(self._space.axes[key], text) for key, text in choices.items()}
         known = {key: value for key, value in values.items() if value is not None}
         self._study.enqueue_trial(known)
@@ -114,13 +125,14 @@ def _distribution(axis: SearchAxis) -> BaseDistribution:
         if axis.integer:
             return IntDistribution(int(low), int(high), log=axis.log)
         return FloatDistribution(low, high, log=axis.log)
-    return IntDistribution(0, len(axis.values) - 1) if axis.ordered else CategoricalDistribution(axis.values)
+    if axis.ordered:
+        return IntDistribution(0, len(axis.values) - 1)
+    return CategoricalDistribution(axis.values)
 
 
 def _as_text(axis: SearchAxis, parameter: Any) -> str:
     if axis.bounds and not axis.integer:
-        low, high = axis.bounds
-        return str(min(max(float(f"{parameter:.6g}"), low), high))
+        return axis.text_within(parameter)
     return axis.values[parameter] if axis.ordered else str(parameter)
 
 

@@ -3,15 +3,15 @@
 import shlex
 from collections.abc import Sequence
 
-from orchestrator.config.overrides import script_overrides
+from orchestrator.config.overrides import key_of, script_overrides
 from orchestrator.config.search_path import ConfigDir
 from orchestrator.config.user_code import code_root
+from orchestrator.credentials.stored_files import require_secrets
 from orchestrator.errors import UserError
 from orchestrator.jobs.sweeps import parent as parents
 from orchestrator.jobs.sweeps.comparable import require_one_validation_share, require_usable_scores
 from orchestrator.jobs.sweeps.data import SharedData
-from orchestrator.jobs.sweeps.kinds import KINDS
-from orchestrator.jobs.sweeps.machines import open_capacity
+from orchestrator.jobs.sweeps.driver import on_ray
 from orchestrator.jobs.sweeps.plan import SweepPlan, widened
 from orchestrator.jobs.sweeps.population import Population
 from orchestrator.jobs.sweeps.record import CODE, FOLDER, SweepRecord
@@ -19,7 +19,6 @@ from orchestrator.jobs.sweeps.script_sweep import with_shared_seed
 from orchestrator.jobs.sweeps.session import Sweep, SweepResult
 from orchestrator.jobs.sweeps.space import space_of_command
 from orchestrator.runtime.clock import TimeLedger
-from orchestrator.runtime.signals.stop import Stop
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch_required
 from orchestrator.store.tracking.recorder import Recorder
@@ -49,28 +48,31 @@ def sweep(overrides: Sequence[str] | str) -> SweepResult:
 def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> SweepResult:
     ledger = TimeLedger()
     plan = SweepPlan.of(space_of_command(overrides, config_dir), config_dir)
-    with Stop() as stop, open_capacity(plan, store_at(plan.shared.tracking.uri)) as capacity:
-        data = SharedData.for_plan(
-            open_store(plan.shared.tracking.uri, create=not plan.relative_source), plan
-        )
+    uri = plan.shared.tracking.uri
+    with on_ray(plan, store_at(uri)) as executor:
+        data = SharedData.for_plan(open_store(uri, create=not plan.relative_source), plan)
         plan = parents.settle_source(data, plan)
         fingerprints = data.prepare_all(plan.checked)
         require_one_validation_share(plan, data)
         require_usable_scores(plan, data)
-        parent = parents.open_parent(data.store, plan, fingerprints, overrides)
-        RunFolder(data.store, parent.id).mark_unreported()
-        plan = with_shared_seed(plan, SweepRecord(parent.files / FOLDER))
-        return _sweep_type(plan)(plan, parent, data, capacity, fingerprints, ledger).run(stop)
+        with parents.open_sweep(data.store, plan, fingerprints, overrides) as parent:
+            RunFolder(data.store, parent.id).mark_unreported()
+            plan = with_shared_seed(plan, SweepRecord(parent.files / FOLDER))
+            return _sweep_type(plan)(plan, parent, data, fingerprints, ledger).run(executor)
 
 
 def resume_sweep(
     store: Store, run: RunInfo, overrides: Sequence[str], config_dir: ConfigDir = None
 ) -> SweepResult:
-    ledger, stored = TimeLedger(), SweepRecord(fetch_required(store, run, FOLDER))
+    ledger = TimeLedger()
+    stored = SweepRecord(fetch_required(store, run, FOLDER))
+    space = stored.space()
+    # Stop before any trial fails for want of a secret.
+    keys = [*map(key_of, (*space.fixed, *overrides)), *space.axes]
+    require_secrets(stored.folder / CODE, given=[key.removeprefix("script.set.") for key in keys])
     with code_root(stored.folder / CODE):
-        source_id = run.tags.get(tags.INITIALISED_FROM)
-        plan = widened(stored.space(), overrides, stored.config_dir or config_dir, source_id)
-        with Stop() as stop, open_capacity(plan, store) as capacity:
+        plan = widened(space, overrides, stored.config_dir or config_dir, run.tags.get(tags.INITIALISED_FROM))
+        with on_ray(plan, store) as executor:
             data = SharedData(store, [run])
             fingerprints = data.prepare_all(plan.checked)
             if not set(stored.fingerprints()) <= set(fingerprints):
@@ -78,13 +80,12 @@ def resume_sweep(
                     f"The data or the pretrained model has changed since the sweep {run.name} started.\n"
                     "Put it back, pass its new place as data.path, or start a new sweep with -m."
                 )
-            if plan.space.axes != stored.space().axes:
+            if plan.space.axes != space.axes:
                 objective = stored.objective()
                 require_usable_scores(plan, data, objective.metric if objective else None)
-            return _sweep_type(plan)(
-                plan, Recorder.reopen(store, run), data, capacity, fingerprints, ledger
-            ).run(stop)
+            with Recorder.reopen(store, run) as parent:
+                return _sweep_type(plan)(plan, parent, data, fingerprints, ledger).run(executor)
 
 
 def _sweep_type(plan: SweepPlan) -> type[Sweep]:
-    return Population if KINDS[plan.shared.search.kind].has_rounds else Sweep
+    return Population if plan.shared.search.kind == "pbt" else Sweep

@@ -1,8 +1,8 @@
-"""What a sweep knows of each trial, and how it ranks them."""
+"""What a sweep knows of each trial, how it ranks them, and what it asks of a search."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from orchestrator.config.placement import SearchSettings
 from orchestrator.engine.objective import Objective as Objective
@@ -35,10 +35,39 @@ class TrialRecord:
     def ended(self) -> bool:
         return self.state not in ("waiting", "running")
 
+    def has_reported(self, step: int) -> bool:
+        return bool(self.evaluations) and step <= self.evaluations[-1][0]
+
+    def try_again(self) -> None:
+        self.state = "waiting"
+        self.error = None
+
+
+class Search(Protocol):
+    """The methods with a body suit a search that prunes none."""
+
+    # Whether to propose only once a slot is free, so that the latest results inform the proposal.
+    learns: bool = False
+
+    def propose(self, number: int) -> Choices | None:
+        """Return a config that no trial has had, or None when there is none left."""
+
+    def score_of(self, evaluations: Sequence[tuple[int, float]], objective: Objective) -> float:
+        return objective.best(score for _, score in evaluations)
+
+    def should_prune(self, trial: TrialRecord, objective: Objective) -> bool:
+        """Decide on a trial, once after each new entry in its evaluations."""
+        return False
+
+    def note_end(self, trial: TrialRecord, objective: Objective | None) -> None:
+        return
+
 
 def choose_objective(settings: SearchSettings, main: Objective, logged: Collection[str]) -> Objective:
-    """Of the metrics that a trial has logged, the one that the settings name, or else the trial's own."""
-    name = settings.metric or (main.metric if main.metric in logged else "train/loss")
+    """Return the logged metric that the settings name, or else the trial's own."""
+    name = settings.metric or main.metric
+    if not settings.metric and name not in logged:
+        name = "train/loss"
     metric = next((known for known in (name, f"val/{name}") if known in logged), None)
     if metric is None and not settings.metric:
         return main  # a script that logs nothing: its trials are run, and not ranked
@@ -48,7 +77,7 @@ def choose_objective(settings: SearchSettings, main: Objective, logged: Collecti
 
 
 def ranked(trials: Iterable[TrialRecord], objective: Objective | None) -> list[TrialRecord]:
-    """Best first. Trials that ran to their end come before pruned ones, and failed ones come last."""
+    """Sort the best first. Finished trials come before pruned ones, and failed ones come last."""
     return sorted(trials, key=lambda trial: _place(trial, objective))
 
 

@@ -132,6 +132,6 @@ class _CapturedOutput:
 
 
 def _private_memory() -> int:
-    """Memory-mapped data is left out: it is shared, and the system takes it back."""
+    """Return this process's memory without mapped data, which is shared and which the system takes back."""
     memory = psutil.Process().memory_info()
     return int(memory.rss - getattr(memory, "shared", 0))

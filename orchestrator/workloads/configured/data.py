@@ -5,20 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.identity import essential_values, identify
+from orchestrator.config.identity import essential_values
 from orchestrator.config.schema import Config, from_dict
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset, measure_drift
 from orchestrator.data.prepare import prepare
 from orchestrator.data.read.tables.pieces import ReadOptions
 from orchestrator.errors import UserError
-from orchestrator.inference.fold_runs import has_folds, refuse_folds
+from orchestrator.inference.fold_runs import has_folds
 from orchestrator.inference.model_files import CONFIG, PREPROCESSOR
 from orchestrator.redaction import redact
-from orchestrator.runs.earlier_runs import runs_with_settings
-from orchestrator.runs.matching import can_continue
 from orchestrator.runs.stored_config import read_config
-from orchestrator.runtime.subprocesses.process import current_parent
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch_required
 from orchestrator.store.tracking.lookup import find_trained_run, runs_tagged
@@ -30,6 +27,7 @@ from orchestrator.workloads.configured.reading import (
     require_same_reading,
     with_recorded_fingerprint,
 )
+from orchestrator.workloads.features import FOLDS, Feature, refusal
 
 _KERAS_FILES = (".keras", ".h5")
 
@@ -47,17 +45,19 @@ def prepare_for(
         stored: The preprocessor's folder in a run that is being continued or forked.
         continued: The runs that this command may continue. The data takes their fingerprint for it.
     """
-    source = None if stored else weights_source(config, store)
-    folder = fetch_required(store, source, PREPROCESSOR) if isinstance(source, RunInfo) else stored
-    given = Preprocessor.load(folder) if folder else None
-    preset = preset_for(config, given)
-    if given and not stored:
+    given = None
+    source = None
+    if stored:
+        given = Preprocessor.load(stored)
+    elif isinstance(weights := weights_source(config, store), RunInfo):
+        source = weights
         # Only the weights' inputs are kept. The files are read as any new run reads them.
-        given = replace(given, reading=ReadOptions())
+        given = replace(Preprocessor.load(fetch_required(store, source, PREPROCESSOR)), reading=ReadOptions())
+    preset = preset_for(config, given)
     cluster = _preparing_cluster(config)
     dataset = prepare(config.data, ray_address=cluster, preprocessor=given, preset=preset, describe=describe)
-    if folder:
-        _report_scaling(config, store, dataset, source if isinstance(source, RunInfo) else None)
+    if given:
+        _report_scaling(config, store, dataset, source)
     elif config.data.refit_scaling:
         warn("data.refit_scaling has no effect here: only init_from=RUN and fork keep a run's scaling.")
     return with_recorded_fingerprint(dataset, continued)
@@ -84,24 +84,8 @@ def _data_values(config: Config) -> dict[str, Any]:
     return {key: value for key, value in redact(essential_values(config)).items() if key.startswith("data.")}
 
 
-def continuable_runs(store: Store, config: Config, fork_origin: str | None = None) -> list[RunInfo]:
-    """Return the unfinished runs that the command of this config may continue, whatever their data."""
-    parent = current_parent()
-    if parent and parent.run_id:  # `restarted_run` would use the id up before the run is opened
-        return [store.get_run(parent.run_id)]
-    if config.resume == "never":
-        return []
-    alike = runs_with_settings(store, config, fork_origin)
-    length = identify(config, "").length
-    return [
-        run
-        for run in alike
-        if run.tags[tags.LENGTH] == length and tags.PARENT not in run.tags and can_continue(store, run)
-    ]
-
-
 def prepare_anew(config: Config, describe: bool = True) -> Dataset:
-    """The config's data, whatever run its weights start from."""
+    """Prepare the config's data, whatever run its weights start from."""
     return prepare(
         config.data, ray_address=_preparing_cluster(config), preset=preset_for(config), describe=describe
     )
@@ -141,7 +125,8 @@ def weights_source(config: Config, store: Store) -> RunInfo | Path | None:
         return None
     if not config.init_from.endswith(_KERAS_FILES):
         run = find_trained_run(store, config.init_from)
-        refuse_folds(run, "weights")
+        if has_folds(run):
+            raise refusal(FOLDS, Feature.INIT_FROM, run.name)
         return run
     file = Path(config.init_from).expanduser()
     if not file.is_file():
@@ -150,5 +135,5 @@ def weights_source(config: Config, store: Store) -> RunInfo | Path | None:
 
 
 def _preparing_cluster(config: Config) -> str | None:
-    """A chief prepares on its own machine, so that a run's workers need no shared storage."""
+    """Return no address for a chief, which prepares alone so that its workers need no shared storage."""
     return config.ray.address if config.device.workers == 1 else None

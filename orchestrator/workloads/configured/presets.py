@@ -19,17 +19,19 @@ _TOWERS = tuple(f"orchestrator.tasks.{module}." for module in ("pairs", "similar
 
 
 def preset_for(config: Config, earlier: Preprocessor | None = None) -> Preset | None:
-    """None for another model. A run that goes on from `earlier` keeps that one's revision and files.
+    """Return the config's encoder, if it has one. After `earlier`, it keeps that one's revision and files.
 
     Raises:
         UserError: The preset cannot be read, or the weights of the earlier run are another encoder's.
     """
-    model, kept = config.model, earlier.preset if earlier else None
+    model = config.model
+    kept = earlier.preset if earlier else None
     if model.get(TARGET) != _MODEL:
         if kept:
             raise UserError(f"That run's weights need model=pretrained model.preset={kept.name}")
         return None
-    name, revision = model.get("preset"), model.get("revision")
+    name = model.get("preset")
+    revision = model.get("revision")
     if not name:
         raise UserError(
             "model=pretrained needs model.preset: hf://OWNER/NAME, a folder, or a keras-hub preset's name."
@@ -45,7 +47,8 @@ def preset_for(config: Config, earlier: Preprocessor | None = None) -> Preset | 
             raise UserError(f"That run started from {kept.name}, so its weights do not suit {name}.")
     elif revision and revision != kept.revision and _is_commit(revision):
         raise UserError(f"That run started from the revision {kept.revision} of {name}, not {revision}.")
-    preset, rate = kept or preset, config.optimizer["learning_rate"]
+    preset = kept or preset
+    rate = config.optimizer["learning_rate"]
     if preset.backbone == "ViTBackbone" and rate > _MOST_RATE_OF_A_VIT and not config.trainer.freeze:
         warn(
             f"optimizer.learning_rate={rate:g} suits a ResNet, and may undo what a ViT has learned. Try 5e-5."

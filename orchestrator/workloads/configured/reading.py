@@ -45,7 +45,7 @@ def has_other_reader(run: RunInfo) -> bool:
 
 
 def has_other_rows(run: RunInfo, dataset: Dataset) -> bool:
-    """Whether the run has recorded other rows. With the same reader, a library or the user's code did it."""
+    """Return whether the run has recorded other rows, which a library or the user's code may cause."""
     return _reading_of(run).get("rows", dataset.rows_digest) != dataset.rows_digest
 
 

@@ -1,1 +1,0 @@
-"""The jobs that run a user's script."""
