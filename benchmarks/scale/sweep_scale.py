@@ -16,15 +16,18 @@ from pathlib import Path
 
 from benchmarks.processes import ORCHESTRATOR, run_command, scratch_folder
 from benchmarks.stores import SMALL_SWEEP, multiply_a_trial
+from orchestrator.config.schema import Config
 from orchestrator.engine.callbacks.pruning import PruningReport
+from orchestrator.jobs.matching import ended_trial
+from orchestrator.jobs.spec import JobSpec
 from orchestrator.jobs.sweeps.data import SharedData
-from orchestrator.jobs.sweeps.parent import open_parent
+from orchestrator.jobs.sweeps.driver import RayExecutor
+from orchestrator.jobs.sweeps.parent import open_sweep
 from orchestrator.jobs.sweeps.plan import SweepPlan
 from orchestrator.jobs.sweeps.pool import PoolJob, Started
 from orchestrator.jobs.sweeps.session import Sweep
 from orchestrator.jobs.sweeps.space import read_space
 from orchestrator.jobs.sweeps.worker import Asked, Ended
-from orchestrator.jobs.train import Trial, ended_trial
 from orchestrator.runs.result import RunResult
 from orchestrator.runtime.clock import TimeLedger
 from orchestrator.runtime.placement.trials import Demand
@@ -98,18 +101,18 @@ def sweep_seconds(kind: str, trials: int) -> float:
     plan = SweepPlan.of(read_space(["+experiment=digits", *overrides, f"search.trials={trials}"], None), None)
     data = SharedData(open_store())
     fingerprints = data.prepare_all(plan.checked)
-    parent = open_parent(data.store, plan, fingerprints, overrides)
-    sweep = Sweep(plan, parent, data, InstantWorkers(), fingerprints, TimeLedger())
-    sweep.search()  # imports Optuna
-    started = time.process_time()
-    done = len(sweep.run(Stop()).trials)
+    with open_sweep(data.store, plan, fingerprints, overrides) as parent:
+        sweep = Sweep(plan, parent, data, fingerprints, TimeLedger())
+        assert sweep.search  # imports Optuna
+        started = time.process_time()
+        done = len(sweep.run(RayExecutor(InstantWorkers(), Stop())).trials)
     return (time.process_time() - started) / done
 
 
 def matching_seconds() -> float:
     """Return the CPU time to find that a command has no run to continue, and that a trial has none either."""
     store = open_store()
-    trial = Trial(find_run(store, "last").id, "new", "")
+    trial = JobSpec(Config(), parent=find_run(store, "last").id, number=-1)
     started = time.process_time()
     for _ in range(20):
         assert not runs_tagged(store, {SETTINGS_HASH: "new"}) and not ended_trial(store, trial)

@@ -93,7 +93,7 @@ def open_parent(
 
 
 def trained_folds(store: Store, parent: RunInfo) -> list[RunInfo]:
-    """Return a parent's folds in order. Of one that a sweep has pruned, they are those that it had by then."""
+    """Return a parent's folds in order, or those that it had when a sweep pruned it."""
     if tags.PRUNED in parent.tags:
         return finished_folds(store, parent.id)
     return folds_of(store, parent)

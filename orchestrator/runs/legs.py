@@ -1,6 +1,6 @@
 """The tag that records where a run was given another length, or more time, so that a rerun can repeat it.
 
-The learning rate is fitted to the length, and every end is scored, so an extended run differs from a long one.
+The learning rate is fitted to the length, and every end is scored, so an extended run is not a long one.
 The tag lists each earlier segment as its last step, the length that it trained towards, and why it stopped.
 """
 

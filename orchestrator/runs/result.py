@@ -49,7 +49,7 @@ class RunResult:
 
 
 def can_continue(store: Store, run: RunInfo) -> bool:
-    """Return whether the run is ours and unfinished. So is one whose command died before giving its result."""
+    """Return whether the run is ours, and unfinished or cut off before its command gave the result."""
     is_cut_off = tags.DIVERGED not in run.tags and RunFolder(store, run.id).is_unreported
     return (is_cut_off or not run.has_ended) and store.is_ours(run.tags)
 

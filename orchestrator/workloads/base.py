@@ -13,7 +13,7 @@ from orchestrator.runs.open_run import OpenRun
 from orchestrator.runs.result import RunResult
 from orchestrator.store.tracking.logged_model import FOLDER as MODEL
 from orchestrator.store.tracking.store import RunInfo, Store
-from orchestrator.workloads.features import Feature, Support
+from orchestrator.workloads.features import Support
 
 UNSEEN_DATA = "script"  # the fingerprint of data that the user's program reads itself
 
@@ -84,8 +84,8 @@ class Workload(Protocol):
     def next_commands(self, run: OpenRun) -> list[tuple[str, ...]]:
         """Return the words of the commands that the run's description offers."""
         reference = run.recorder.id[:12]
-        supported = [each for each in (Feature.RESUME, Feature.RERUN) if each in self.support.features]
-        commands: list[tuple[str, ...]] = [(name, reference) for name in supported or ["compare"]]
+        names = [name for name in ("resume", "rerun") if name in self.support.features]
+        commands: list[tuple[str, ...]] = [(name, reference) for name in names or ["compare"]]
         if (run.recorder.files / MODEL).exists():
             commands += model_commands(reference)
         return commands

@@ -8,13 +8,19 @@ import psutil
 import pytest
 
 import orchestrator
+from orchestrator.config.compose import compose
 from orchestrator.data.columns.target import label_lists
-from orchestrator.errors import UserError
+from orchestrator.errors import Stopped, UserError
 from orchestrator.inference.ensemble import majority
 from orchestrator.inference.fold_runs import OUT_OF_FOLD, folds_of
+from orchestrator.jobs.folds import finished_folds
+from orchestrator.jobs.spec import JobSpec
+from orchestrator.jobs.supervision import Controls
+from orchestrator.jobs.sweeps.folds import run_folds_here
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch
 from orchestrator.store.tracking.lookup import find_run
+from orchestrator.store.tracking.recorder import Recorder
 from orchestrator.store.tracking.session import open_store
 from tests.jobs.sweeps.processes import HELD, held_worker, start, trials_of_last_sweep
 from tests.runs import curve, run_info
@@ -117,10 +123,52 @@ def test_folds_vote_on_pixels_and_words_and_the_earliest_breaks_a_tie():
     assert majority(tags).tolist() == [["X", "X"], ["Y"]]
 
 
-def test_asha_over_folds_is_refused(cli):
-    done = cli("-m", *CLASSES, "seed=0,1", "search=asha")
-    assert done.returncode == 2
-    assert "data.folds" in done.stderr
+@pytest.mark.slow
+def test_a_folded_trial_reports_its_mean_after_each_fold_and_again_when_it_goes_on(cli):
+    overrides = [*PRICES, "data.folds=3", "search=asha", "trainer.epochs=1"]
+    reports = []
+
+    def stop_once_then_prune_at_two(report):
+        reports.append(report)
+        if len(reports) == 1:
+            raise Stopped
+        return len(reports) == 3
+
+    with Recorder.create(open_store(), "regression", None, {}) as sweep:
+        spec = JobSpec(compose(overrides), parent=sweep.id, name="trial", overrides=overrides)
+        with pytest.raises(Stopped):
+            run_folds_here(spec, Controls(prune=stop_once_then_prune_at_two))
+        result = run_folds_here(spec, Controls(prune=stop_once_then_prune_at_two))
+
+    scores = [float(run.tags[tags.BEST_SCORE]) for run in finished_folds(open_store(), result.id)]
+    assert len(scores) == 2
+    means = [report.scores[report.main_metric] for report in reports]
+    assert means == pytest.approx([scores[0], scores[0], np.mean(scores)])
+    assert reports[0].step == reports[1].step < reports[2].step == result.steps
+    assert (result.stopped_by, result.metrics[result.main_metric]) == ("pruning", means[-1])
+    assert run_folds_here(spec).id == result.id
+    assert cli("rerun", result.id).stdout.count("is bit-identical to trial-fold-") == 2
+
+
+@pytest.mark.slow
+def test_asha_prunes_a_folded_trial_and_ranks_the_others_by_their_whole_mean(cli):
+    rates = "optimizer.learning_rate=3e-2,1e-7,1e-8"
+    done = cli(
+        "-m", *PRICES, rates, "search=asha", "search.reduction=2", "search.parallel=1", "search.seed=1"
+    )
+    assert done.returncode == 0, done.stderr
+    sweep, trials = trials_of_last_sweep()
+    pruned = [trial for trial in trials if tags.PRUNED in trial.tags]
+    assert pruned
+    assert all(len(finished_folds(open_store(), trial.id)) == 1 for trial in pruned)
+    best = run_info(sweep.tags[tags.BEST_TRIAL])
+    assert best.params["optimizer.learning_rate"] == "0.03"
+    mean = np.mean([float(run.tags[tags.BEST_SCORE]) for run in folds(best.id)])
+    assert float(sweep.tags[tags.BEST_SCORE]) == pytest.approx(mean)
+    assert find_run(open_store(), "best").id == best.id
+    compared = cli("compare", "last")
+    assert compared.returncode == 0
+    assert "warning" not in compared.stderr, compared.stdout + compared.stderr
 
 
 @pytest.mark.slow

@@ -7,10 +7,11 @@ import pytest
 
 import orchestrator
 from orchestrator.config.compose import compose
-from orchestrator.engine.cadence import Cadence, Halt
-from orchestrator.jobs.train import Trial, open_trial, prepare_like, train_open_run, train_trial
+from orchestrator.engine.cadence import Cadence, Segment
+from orchestrator.jobs.run import run as run_job
+from orchestrator.jobs.spec import JobSpec
+from orchestrator.jobs.supervision import Controls
 from orchestrator.runs import provenance
-from orchestrator.runs.open_run import started_command
 from orchestrator.runs.result import RunResult
 from orchestrator.store.checkpoints.folder import Checkpoints
 from orchestrator.store.tracking.lookup import find_run
@@ -24,8 +25,7 @@ TABLE = ["+experiment=regression", "data.path=rows.csv", "data.target=price", "t
 
 
 def named(reference):
-    run = find_run(open_store(), reference)
-    return RunResult.from_record(run.id, run.name, run.metrics, run.tags)
+    return RunResult.of(find_run(open_store(), reference))
 
 
 def assert_repeats(cli, original):
@@ -124,7 +124,8 @@ def test_every_leg_is_repeated_even_by_a_rerun_that_is_stopped(project, cli, sto
 @pytest.mark.slow
 def test_a_pruned_trial_is_repeated_to_the_step_where_it_was_pruned(project, cli):
     parent = orchestrator.train([*OWN, "trainer.epochs=1"])
-    trial = train_trial(compose(OWN), OWN, Trial(parent.id, "0", "trial"), lambda report: True)
+    spec = JobSpec(compose(OWN), parent=parent.id, name="trial", overrides=OWN)
+    trial = run_job(spec, Controls(prune=lambda report: True))
     assert (trial.steps, trial.stopped_by) == (8, "pruning")
     assert_repeats(cli, trial)
 
@@ -132,12 +133,9 @@ def test_a_pruned_trial_is_repeated_to_the_step_where_it_was_pruned(project, cli
 @pytest.mark.slow
 def test_a_replaced_member_of_a_population_is_repeated_to_its_last_pause(workdir, cli):
     overrides = [*SMALL, "trainer.log_every=3", "search=pbt"]
-    config, store = compose(overrides), open_store()
-    dataset = prepare_like(None, config, store)
-    with Recorder.create(store, "digits", None, {}) as parent, started_command() as command:
-        trial = Trial(parent.id, "0", "member")
-        with open_trial(command, store, config, overrides, trial, dataset.fingerprint) as run:
-            member = train_open_run(run, dataset, halt=Halt(8, prunes=True))
+    replaced = (Segment(8, pauses=True, stopped_by="pruning"),)
+    with Recorder.create(open_store(), "digits", None, {}) as parent:
+        member = run_job(JobSpec(compose(overrides), parent=parent.id, name="member", schedule=replaced))
     assert (member.steps, member.stopped_by) == (8, "pruning")
     assert "is bit-identical to member" in cli("rerun", member.id).stdout
 

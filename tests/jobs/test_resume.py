@@ -6,7 +6,7 @@ import pytest
 import orchestrator
 from orchestrator.engine.evaluation import Scorer
 from orchestrator.errors import Stopped, UserError
-from orchestrator.runs.matching import can_continue
+from orchestrator.runs.result import can_continue
 from orchestrator.store import migrations
 from orchestrator.store.tracking.lookup import find_run
 from orchestrator.store.tracking.recorder import Recorder

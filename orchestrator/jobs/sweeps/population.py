@@ -102,7 +102,7 @@ class Population(Sweep):
         shutil.rmtree(self._copies, ignore_errors=True)
 
     def spec_of(self, trial: TrialRecord) -> JobSpec:
-        """Return a member's round. Its config has its ancestors' values, and so gives its bits from step 0."""
+        """Return a member's round. Its config has its ancestors' values, so that it can be replayed."""
         segment = Segment(self._round_end, pauses=True)
         if trial.pruned_at:
             segment = Segment(trial.pruned_at, pauses=True, stopped_by="pruning")

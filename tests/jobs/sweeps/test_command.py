@@ -14,7 +14,7 @@ from orchestrator.data.prepare import prepare
 from orchestrator.engine.callbacks.pruning import PruningReport
 from orchestrator.errors import RunFailed, Stopped
 from orchestrator.inference.model_files import PREPROCESSOR
-from orchestrator.jobs.sweeps import job, machines
+from orchestrator.jobs.sweeps import job
 from orchestrator.jobs.sweeps.record import FOLDER, SweepRecord
 from orchestrator.runs.result import RunResult
 from orchestrator.runtime.cluster.session import connect
@@ -189,8 +189,8 @@ def test_all_trials_use_one_snapshot_of_the_users_code(cli):
     ],
 )
 def test_a_bad_sweep_is_refused_before_anything_is_written(cli, workdir, monkeypatch, overrides, words):
-    monkeypatch.setattr(machines.discovery, "all_cards", list)
-    monkeypatch.setattr(machines.discovery, "visible_gpus", list)
+    monkeypatch.setattr("orchestrator.runtime.devices.discovery.all_cards", list)
+    monkeypatch.setattr("orchestrator.runtime.devices.discovery.visible_gpus", list)
     refused = cli(*SWEEP, *overrides)
     assert refused.returncode == 2
     assert words in refused.stderr
