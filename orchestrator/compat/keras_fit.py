@@ -197,7 +197,7 @@ def traces_once_for_all_shapes() -> bool:
 
 
 def end_batch(callbacks: keras.callbacks.CallbackList, batch: int, logs: Any) -> None:
-    """Call the hooks at once. Keras may call them on another thread, which a checkpoint could not wait for."""
+    """Call the hooks at once. Keras may do so on another thread, which a checkpoint could not wait for."""
     callbacks._on_train_batch_end(batch, logs)
 
 

@@ -53,7 +53,7 @@ def build_task(
     strategy: Any,
     loads_preset: bool = True,
 ) -> Task:
-    """Return the built task. Without `loads_preset`, a checkpoint must give a pretrained encoder's weights."""
+    """Return the built task. Without `loads_preset`, a checkpoint must give an encoder's weights."""
     fields = preprocessor.fields
     # Imported before seeding: a module that draws random numbers does so only on its first import.
     task_type, model_type, optimizer_type = (
@@ -203,7 +203,7 @@ def _built(value: Any) -> Any:
 
 
 def _applies_weights(task_type: type) -> bool:
-    """Return whether the task applies sample weights. A subclass that overrides the loss must say so again."""
+    """Return whether the task applies sample weights. A subclass with its own loss must say so again."""
     deciding = {"applies_weights", "measure", "train_step"}
     owner = next(each for each in task_type.__mro__ if deciding & vars(each).keys())
     return bool(vars(owner).get("applies_weights"))

@@ -49,7 +49,9 @@ class Feeder:
         self._taken_at = now
         step = progress.step + steps.block.count
         if step < total and not steps.block.is_barrier:
-            self._ahead = self._thread.submit(self._load, step, self._steps_for_call(step, total), head_start_s)
+            self._ahead = self._thread.submit(
+                self._load, step, self._steps_for_call(step, total), head_start_s
+            )
         return steps
 
     def _load(self, step: int, count: int, head_start_s: float = 0.0) -> DeviceBlock:

@@ -31,7 +31,7 @@ LARGE_BYTES = 128 << 20
 
 
 class TrainingState:
-    """The variables of some models and optimizers, of the traced `step`, and in the attributes of `holder`."""
+    """The variables of some models and optimizers, of the traced `step`, and among those of `holder`."""
 
     def __init__(
         self,
@@ -215,7 +215,7 @@ class Stateful(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class Saver:
-    """Takes and restores checkpoints of the variables, the progress and the named `parts`. It needs no loop."""
+    """Saves and restores the variables, the progress and the named `parts`. It needs no loop."""
 
     state: TrainingState
     checkpoints: Checkpoints

@@ -44,9 +44,8 @@ class Training:
     def train(self, progress: Progress) -> None:
         """Run the loop until `progress` has finished."""
         shared = filter(None, [make(self) for make in CALLBACKS])
-        Loop(self.stepper, self.batches, self.run.cadence, self.saver, [*self.own_callbacks, *shared]).run(
-            progress
-        )
+        callbacks = [*self.own_callbacks, *shared]
+        Loop(self.stepper, self.batches, self.run.cadence, self.saver, callbacks).run(progress)
 
 
 def _slowdown_watch(training: Training) -> Callback | None:
@@ -60,7 +59,9 @@ def _slowdown_watch(training: Training) -> Callback | None:
 def _meter(training: Training) -> Callback:
     run = training.run
     ledger = run.cadence.ledger
-    return Meter(training.log_every, run.recorder, ledger, run.device.sample, training.rates, training.token_fields)
+    return Meter(
+        training.log_every, run.recorder, ledger, run.device.sample, training.rates, training.token_fields
+    )
 
 
 def profiler_of(run: OpenRun) -> Profiler:

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from orchestrator.engine.compiled_loop import compiled_loop
+from orchestrator.engine.compiled_loop import Sums, SumsOnGpu, compiled_loop
 
 CAPACITY = 6
 BATCH = {"x": tf.TensorSpec([None], tf.float32)}
 
 
-def run_loop(values, uses_xla, gpu_batch):
+def run_loop(values, uses_xla, tally):
     """Return the steps done, and the sums of the loss and of all else that a step is given."""
     calls = tf.Variable(0.0)
 
@@ -20,7 +20,7 @@ def run_loop(values, uses_xla, gpu_batch):
 
     specs = BATCH, tf.TensorSpec([2], tf.int32), tf.TensorSpec([1])
     traced = tf.function(step, autograph=False).get_concrete_function(*specs)
-    done, sums = compiled_loop(traced, CAPACITY, uses_xla, gpu_batch)(
+    done, sums = compiled_loop(traced, CAPACITY, uses_xla, tally)(
         {"x": tf.constant(values, tf.float32)[:, None]},
         tf.constant([-3, 10, len(values)]),
         tf.range(CAPACITY, dtype=tf.float32)[:, None],
@@ -31,17 +31,17 @@ def run_loop(values, uses_xla, gpu_batch):
 
 @pytest.mark.parametrize("uses_xla", [False, True])
 def test_each_step_gets_its_own_batch_seed_and_rates(uses_xla):
-    done, sums = run_loop([1, 2, 3, 4], uses_xla, BATCH)
+    done, sums = run_loop([1, 2, 3, 4], uses_xla, SumsOnGpu)
 
     assert done == 4
-    np.testing.assert_array_equal(sums, run_loop([1, 2, 3, 4], False, None)[1])
+    np.testing.assert_array_equal(sums, run_loop([1, 2, 3, 4], False, Sums)[1])
 
 
 @pytest.mark.parametrize(
     ("values", "step"), [([np.nan, 1, 1], 1), ([1, np.inf, -np.inf], 2), ([1, np.nan], 2)]
 )
 def test_the_steps_done_end_with_the_first_loss_that_is_not_finite(values, step):
-    done, sums = run_loop(values, False, BATCH)
+    done, sums = run_loop(values, False, SumsOnGpu)
 
     assert done == step
     assert not np.isfinite(sums[0, 0])

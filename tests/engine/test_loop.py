@@ -21,8 +21,9 @@ from orchestrator.engine.evaluation import batch_signature
 from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.loop import Loop
 from orchestrator.engine.progress import Progress
-from orchestrator.engine.state import Saver, TrainingState
-from orchestrator.engine.stepper import TaskStepper
+from orchestrator.engine.state import Saver
+from orchestrator.engine.stepper import Stepper
+from orchestrator.engine.steps.task_step import TaskStep
 from orchestrator.runtime.devices.session import use_device
 from orchestrator.store.checkpoints.folder import Checkpoints
 from orchestrator.tasks.base import Task
@@ -46,8 +47,9 @@ def train(folder, *callbacks):
     task = Squares()
     layers = [keras.Input([3]), keras.layers.Dense(8), keras.layers.Dropout(0.3), keras.layers.Dense(1)]
     task.models, task.optimizers = {"model": keras.Sequential(layers)}, {"adam": keras.optimizers.Adam()}
-    stepper = TaskStepper(task, batch_signature(arrays, {}), LearningRates(task.optimizers.values()), 8, 50)
-    saver = Saver(TrainingState.of_task(task, stepper.trace_step()), Checkpoints(folder, keep=2))
+    step = TaskStep(task, batch_signature(arrays, {}), LearningRates(task.optimizers.values()), 8, 50)
+    stepper = Stepper(step)
+    saver = Saver(step.variables(stepper.traced_step()), Checkpoints(folder, keep=2))
     progress = saver.restore() or Progress(total_steps=25)
     first_step, batches = progress.step, Batches(ArrayRows(arrays), {}, size=8, seed=0)
     Loop(stepper, batches, Cadence(save_every=6), saver, [KeepsLosses(4), *callbacks]).run(progress)

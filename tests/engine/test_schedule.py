@@ -5,7 +5,7 @@ from orchestrator.config.training import ScheduleSettings
 from orchestrator.engine.callbacks.meter import default_log_interval
 from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.progress import Progress
-from orchestrator.engine.tuning import rough_step_seconds
+from orchestrator.engine.steps.base import rough_step_seconds
 
 
 @pytest.mark.parametrize("warm_up", [{"warmup_steps": 4}, {"warmup_fraction": 0.04}])

@@ -17,7 +17,8 @@ from orchestrator.engine.evaluation import as_tensors, batch_signature
 from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.state import TrainingState
-from orchestrator.engine.stepper import StepPlan, TaskStepper
+from orchestrator.engine.stepper import Stepper, StepPlan
+from orchestrator.engine.steps.task_step import TaskStep
 from orchestrator.engine.tuning import Tuner, choice_file
 from orchestrator.errors import RunFailed
 from orchestrator.runtime.clock import TimeLedger
@@ -34,13 +35,10 @@ def assembled(*overrides):
     example = dataset.splits["train"].take(np.arange(2))
     with fresh_keras(config):
         task = build_task(config, dataset.preprocessor, dataset.splits, as_tensors(example), strategy)
-        yield (
-            task,
-            TaskStepper(
-                task, batch_signature(example, fields), LearningRates(task.optimizers.values()), 32, 8
-            ),
-            Batches(dataset.splits["train"], fields, 32, 0),
+        step = TaskStep(
+            task, batch_signature(example, fields), LearningRates(task.optimizers.values()), 32, 8
         )
+        yield task, Stepper(step), Batches(dataset.splits["train"], fields, 32, 0)
 
 
 def trained(*overrides, most=8, micro_batches=1, xla=False):
@@ -109,11 +107,11 @@ def test_micro_batches_add_up_to_the_whole_batch(workdir):
 
 def test_tuning_touches_no_variable_and_repeats_its_choice(workdir, monkeypatch):
     with assembled("model.dropout=0.3", "model.batch_norm=true") as (task, stepper, batches):
-        step = stepper.trace_step()
+        step = stepper.traced_step()
         state = TrainingState.of_task(task, step)
         before = [variable.numpy().tobytes() for variable in state.all_variables()]
         tuner = Tuner(
-            stepper, functools.partial(state.restore, state.snapshot(Progress())), batches, Cadence(), 32
+            stepper, functools.partial(state.restore, state.snapshot(Progress())), batches, Cadence()
         )
         here, elsewhere = (choice_file(workdir, step, state, device) for device in ("this", "another"))
         chosen = tuner.quickest_plan(StepPlan(), here).xla
@@ -144,7 +142,7 @@ def test_one_disturbed_round_does_not_decide_the_race_for_xla():
 
 
 def test_running_out_of_memory_at_the_first_step_falls_back_to_micro_batches(workdir, monkeypatch, capsys):
-    run = TaskStepper.run
+    run = Stepper.run
 
     errors = {
         1: tf.errors.InternalError(
@@ -160,9 +158,13 @@ def test_running_out_of_memory_at_the_first_step_falls_back_to_micro_batches(wor
             raise errors[self.plan.micro_batches]
         return run(self, *arguments)
 
-    monkeypatch.setattr(TaskStepper, "run", on_a_small_device)
+    monkeypatch.setattr(Stepper, "run", on_a_small_device)
     with assembled() as (_, stepper, batches):
-        tuner = functools.partial(Tuner, stepper, lambda: None, batches, Cadence())
+
+        def tuner(most_micro_batches):
+            stepper.step.most_micro_batches = most_micro_batches
+            return Tuner(stepper, lambda: None, batches, Cadence())
+
         with pytest.raises(RunFailed, match=r"Dst tensor is not initialized.\nLower the batch size"):
             tuner(1).working_plan(StepPlan())
         assert tuner(32).working_plan(StepPlan()).micro_batches == 8

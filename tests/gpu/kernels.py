@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.framework import kernels
 
 from orchestrator.analysis.graph import all_nodes
-from orchestrator.engine.stepper import TaskStepper
+from orchestrator.engine.steps.task_step import TaskStep
 
 
 @dataclass
@@ -22,16 +22,16 @@ class Placement:
 def watching_steps():
     """Yield a `Placement` that takes in each step that a run without a script traces."""
     placement = Placement()
-    trace_step = TaskStepper.trace_step
+    trace = TaskStep.trace
 
-    def trace_and_examine(stepper):
-        step = trace_step(stepper)
+    def trace_and_examine(*arguments):
+        step = trace(*arguments)
         placement.variable_devices |= {each.device.rpartition("device:")[2] for each in step.variables}
         placement.host_operations |= on_the_host(step)
         return step
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(TaskStepper, "trace_step", trace_and_examine)
+        patch.setattr(TaskStep, "trace", trace_and_examine)
         yield placement
 
 

@@ -4,26 +4,27 @@ import pytest
 import tensorflow as tf
 
 import orchestrator
+from orchestrator.engine.steps.own_methods import use_model_methods
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import overrides
 from orchestrator.tasks.classification import Classification
-from orchestrator.tasks.model_methods import use_model_methods
 from orchestrator.tasks.regression import Regression
 from orchestrator.tasks.sums import split_measures, with_model_losses
-from tests.runs import SMALL, assert_resumes_exactly
+from tests.runs import SMALL, assert_resumes_exactly, run_ids, run_info
 from tests.tasks import own_models
 from tests.tasks.own_models import OwnCompile, OwnLoss, OwnPrediction, OwnStep, OwnTest, compiled
 from tests.tasks.small_tasks import ROWS, X, build, scores
+from tests.workloads.script import launch
 
 LABELS, SEED = np.arange(ROWS) % 3, tf.zeros([2], tf.int32)
 NUMBERS = np.linspace(5, 9, ROWS)
 
 
-def prepared(task, model, y=LABELS, replicas=1, micro_batches=1, ignore=(), **options):
+def prepared(task, model, y=LABELS, micro_batches=1, ignore=(), **options):
     task.ignore_methods = ignore
     batch = build(task, model, y, **options)
     task.optimizers = {"optimizer": keras.optimizers.SGD(0.5)}
-    use_model_methods(task, replicas, micro_batches)
+    use_model_methods(task, micro_batches)
     return task, batch
 
 
@@ -67,8 +68,7 @@ class OwnMeasure(Classification):
     ("task", "model", "options", "cause", "ignore"),
     [
         (OwnMeasure, OwnStep, {}, "is not known", ["train_step"]),
-        (Classification, OwnStep, {"replicas": 2}, "replicas", ["train_step"]),
-        (Classification, OwnLoss, {"micro_batches": 2}, "accumulate", ["compute_loss"]),
+        (Classification, OwnStep, {"micro_batches": 2}, "accumulate", ["train_step"]),
         (Classification, OwnCompile, {}, "arguments of its own", ["train_step", "compile"]),
         (Classification, OwnPrediction, {}, "without calling", ["predict_step"]),
         (Classification, lambda n: compiled(n, rate=0.1), {}, "config's optimizer", ["compile"]),
@@ -120,3 +120,34 @@ def test_the_command_calls_an_own_step_and_names_the_key_when_it_cannot(cli):
     assert "train/doubled" not in plain.metrics
     done = cli("resume", plain.id, "trainer.epochs=3")
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_an_own_loss_is_divided_into_micro_batches_and_shards(workdir):
+    command = [*SMALL, f"model._target_={own_models.__name__}.OwnLoss", "optimizer=sgd"]
+    command.append("trainer.fast_paths=false")  # shards need a process that runs one operation at a time
+    whole = orchestrator.train(command).metrics
+
+    for division in ("trainer.accumulate=3", "trainer.shards=2"):
+        done = launch.command(workdir, *command, division)
+        assert done.returncode == 0, done.stderr
+        divided = run_info(run_ids()[0]).metrics
+        for name in ("train/loss", "train/size", "val/loss"):
+            assert divided[name] == pytest.approx(whole[name], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_an_own_step_trains_on_replicas_as_on_one_device(workdir):
+    command = [*SMALL, f"model._target_={own_models.__name__}.OwnStep", "optimizer=sgd"]
+    whole = orchestrator.train(command).metrics
+
+    done = launch.command(workdir, *command, "device.cpu_replicas=2")
+
+    assert done.returncode == 0, done.stderr
+    mirrored = run_info(run_ids()[0])
+    assert "2 replicas" in mirrored.tags["device"]
+    for name in ("train/loss", "train/doubled", "val/loss"):
+        assert mirrored.metrics[name] == pytest.approx(whole[name], rel=1e-4)
+    assert orchestrator.load("last", "last").evaluate()["val/loss"] == pytest.approx(
+        whole["val/loss"], rel=1e-4
+    )

@@ -62,7 +62,7 @@ class Callback:
         """Act after each call, which has trained on `block`."""
 
     def on_due(self, progress: Progress, logs: Logs) -> None:
-        """Act on a step that is due. `logs` has the scores that earlier callbacks gave, and may be added to."""
+        """Act on a step that is due. `logs` has the scores of earlier callbacks, and may be added to."""
 
     def before_saving(self, progress: Progress) -> None:
         """Act before each checkpoint is taken."""

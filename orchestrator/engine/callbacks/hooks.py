@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.compat import features
 from orchestrator.compat.keras import layers_of, rate_variable
 from orchestrator.engine.callbacks.base import Callback, Logs, Record
-from orchestrator.engine.callbacks.hook_memory import HookMemory
+from orchestrator.engine.callbacks.hook_memory import HookMemory, tag_if_restarted
 from orchestrator.engine.digests import digest_of
 from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.progress import Progress
@@ -77,6 +77,7 @@ class Hooks(Callback):
         if lost:
             warn(f"a checkpoint cannot hold {listed(lost, 3)}, so a resume would not be exact.")
             self._named_losses.update(lost)
+        tag_if_restarted(progress, self.record)
 
     @contextlib.contextmanager
     def _changes_applied(self, event: Evaluation, progress: Progress) -> Iterator[None]:

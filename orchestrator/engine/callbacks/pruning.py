@@ -30,6 +30,8 @@ class Pruning(Callback):
 
     def on_due(self, progress: Progress, logs: Logs) -> None:
         main = self.objective
-        report = PruningReport(progress.step, progress.total_steps, dict(logs), main.metric, main.higher_is_better)
+        report = PruningReport(
+            progress.step, progress.total_steps, dict(logs), main.metric, main.higher_is_better
+        )
         if self.prune(report) and not progress.finished:
             progress.stopped_by = "pruning"

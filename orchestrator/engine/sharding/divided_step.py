@@ -58,7 +58,9 @@ class DividedStep(SummedStep):
         add_up = functools.partial(ordered_sum if team.adds_in_order else quickest_sum, workers=team.size)
         own_shards = self._reader.shards // team.size
         with self._parts.fast_paths():
-            return trace_sharded_step(self._parts, signature, self._rates, own_shards, add_up, self._sum_names)
+            return trace_sharded_step(
+                self._parts, signature, self._rates, own_shards, add_up, self._sum_names
+            )
 
     def load(self, block: Block) -> Shares:
         (rows,) = block.arrays.values()

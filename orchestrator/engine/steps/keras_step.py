@@ -132,7 +132,9 @@ class KerasStep(Step):
 
     def gradients(self) -> StepParts:
         model = self._model
-        specs = [tf.TensorSpec([None, *part.shape[1:]], tensor_type(part)) for part in self._layout.first_batch]
+        specs = [
+            tf.TensorSpec([None, *part.shape[1:]], tensor_type(part)) for part in self._layout.first_batch
+        ]
 
         def differentiate(batch: Tensors, _seed: object, _parts: int) -> tuple[dict[str, Sum], Gradients]:
             data = with_tensors(self._layout.structure, [batch[name] for name in sorted(batch)])
@@ -145,7 +147,9 @@ class KerasStep(Step):
 
         optimizer = model.optimizer if self._trains else None
         signature = named_by_place(specs)
-        return StepParts(differentiate, optimizer, signature, traced, self._fast_paths, model.get_metrics_result)
+        return StepParts(
+            differentiate, optimizer, signature, traced, self._fast_paths, model.get_metrics_result
+        )
 
     def load(self, block: Block) -> list[tf.Tensor]:
         return [tf.convert_to_tensor(values) for values in block.arrays.values()]

@@ -1,12 +1,16 @@
 """Build the engine's objects from a config and its data, and put them where the run has got to."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from orchestrator.config.user_code import import_object
 from orchestrator.data.batches import Batches
 from orchestrator.data.dataset import Dataset
+from orchestrator.data.fields import Rows
 from orchestrator.data.negatives import with_negatives
 from orchestrator.engine.build import build_hooks, build_task
+from orchestrator.engine.callbacks.hooks import Hook
 from orchestrator.engine.callbacks.meter import default_log_interval
 from orchestrator.engine.evaluation import Scorer, as_tensors, batch_signature, trace_scorer
 from orchestrator.engine.learning_rates import LearningRates
@@ -22,7 +26,7 @@ from orchestrator.engine.steps.base import block_capacity, rough_step_seconds
 from orchestrator.engine.steps.task_step import TaskStep
 from orchestrator.runs.open_run import OpenRun
 from orchestrator.store.checkpoints.folder import Checkpoints
-from orchestrator.tasks.base import count_weights, overrides
+from orchestrator.tasks.base import Task, count_weights, overrides
 from orchestrator.terminal import note
 from orchestrator.workloads.configured.encoder_passes import encoder_passes
 from orchestrator.workloads.configured.monitor import run_objective
@@ -41,6 +45,12 @@ class Assembly:
         stored_scorer: For such batches. `scorer` is for `splits`, which an encoder may have passed over.
         score_names: What validation logs, such as val/loss. Empty for a run without validation.
     """
+
+    task: Task
+    hooks: list[Hook]
+    splits: Mapping[str, Rows]
+    total_steps: int
+    stepper: Stepper[TaskStep]
 
     def __init__(self, run: OpenRun, dataset: Dataset, checkpoints: Checkpoints) -> None:
         self._run = run
@@ -146,7 +156,9 @@ class Assembly:
             return
         step = self.stepper.step
         put_back = ValuesAside(self.saver.state, self._run.store.home).put_back
-        step.shares = compare_with_one_device(self.task, strategy, step.specs, as_tensors(self._batch), put_back)
+        step.shares = compare_with_one_device(
+            self.task, strategy, step.specs, as_tensors(self._batch), put_back
+        )
         if step.shares:
             self.stepper.retrace()
 

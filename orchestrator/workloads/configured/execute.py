@@ -56,12 +56,14 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
         saver = parts.saver
         run.note_continuation(progress.step, f" of {parts.total_steps}")
         if not (recorder.files / GRAPH).exists():
-            export_graph(parts.task, parts.stored_scorer, parts.signature, saver.state, recorder.files / GRAPH)
+            export_graph(
+                parts.task, parts.stored_scorer, parts.signature, saver.state, recorder.files / GRAPH
+            )
 
         with ledger.phase("compile"):
             plan = parts.stepper.plan = _plan(run, parts)
         numerics = Numerics.of(run.device, plan, parts.log_every, run.team)
-        numerics.record(recorder, run.recorded, progress.step, run.changes)
+        numerics.record(recorder, run.recorded, progress.step, run.changes, run.is_resumed)
         _announce(run, parts, dataset)
 
         scorer = None
@@ -105,9 +107,9 @@ def _plan(run: OpenRun, parts: Assembly) -> StepPlan:
             f"{UNORDERED_SUMS}, so this run cannot be repeated or resumed bit for bit.\n"
             "In a new process and with trainer.fast_paths=false it can."
         )
-    if not (run.is_trial or run.earlier or run.team):
-        if hint := bfloat16_hint(step, steps_left, "trainer.precision=mixed_bfloat16"):
-            note(hint)
+    gives_hints = not (run.is_trial or run.earlier or run.team)
+    if gives_hints and (hint := bfloat16_hint(step, steps_left, "trainer.precision=mixed_bfloat16")):
+        note(hint)
     machine = Numerics.of(run.device, StepPlan(), log_every=0)
     return choose_plan(
         run,

@@ -41,7 +41,9 @@ class ScriptScores:
         self._run = run
         self._prune = prune
         self._monitor = trainer.monitor
-        self._wanted = directed(trainer.monitor or _LOSS.metric, trainer.direction, _LOSS, "trainer.direction")
+        self._wanted = directed(
+            trainer.monitor or _LOSS.metric, trainer.direction, _LOSS, "trainer.direction"
+        )
 
     @property
     def objective(self) -> Objective:
@@ -59,7 +61,7 @@ class ScriptScores:
             Pruning(self._prune, self.objective).on_due(self.progress, dict(scores))
 
     def forget_best(self) -> None:
-        self.progress = Progress(total_steps=UNKNOWN_STEPS)
+        self.progress = Progress(self.progress.step, UNKNOWN_STEPS)
 
     def doubt(self, epoch_scores: Mapping[str, float]) -> str | None:
         """Return a warning if the monitored name is of a kind that this epoch has, and is not among them."""

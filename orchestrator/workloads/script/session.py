@@ -95,7 +95,7 @@ class ScriptRun:
 
     @functools.cached_property
     def files(self) -> FileWatch:
-        """The watch is made at its first use, when a trial has entered the folder that its paths start from."""
+        """The watch is made at its first use, once a trial has entered its working folder."""
         return FileWatch(self.run.recorder.files, self.run.store.home)
 
     @contextlib.contextmanager

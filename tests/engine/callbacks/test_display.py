@@ -7,7 +7,7 @@ from orchestrator.engine.progress import Progress
 def test_the_pace_counts_neither_the_first_calls_nor_the_first_evaluation(monkeypatch, capsys):
     clock = SimpleNamespace(now=100.0)
     monkeypatch.setattr(display, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    shown = display.Display(100, 100, "val/loss")
+    shown = display.Display(100, "val/loss")
 
     def train_to(step, seconds):
         clock.now += seconds

@@ -88,7 +88,7 @@ def outcome(*overrides):
 
 def main(file):
     results = {name: outcome(*overrides) for name, overrides in CASES.items()}
-    with mock.patch("orchestrator.workloads.configured.stepping.compare_with_one_device", return_value=[]):
+    with mock.patch("orchestrator.workloads.configured.assembly.compare_with_one_device", return_value=[]):
         results["unchecked"] = outcome(*NOISY)
     os.environ["STOP_ONCE"] = "1"
     hook = f"hooks=[{__name__}.stop_once]"

@@ -12,7 +12,7 @@ import orchestrator
 from orchestrator.engine.callbacks.profiler import SlowdownWatch
 from orchestrator.engine.loop import Loop
 from orchestrator.engine.progress import Diverged
-from orchestrator.engine.stepper import TaskStepper
+from orchestrator.engine.stepper import Stepper
 from tests.gpu.copies import peers
 from tests.gpu.copies.counting import BATCH_SIZE, Counts, count_engine
 from tests.tiny_encoders import text_encoder
@@ -90,7 +90,7 @@ def count_ours(name: str, uses_xla: bool) -> dict[str, Counts]:
     """Count the steps of a real run's loop, with its input thread and its callbacks."""
     overrides, _ = TASKS[name]
     run_loop = Loop.run
-    run_block = TaskStepper.run
+    run_block = Stepper.run
     counts = {}
 
     def run_whatever_the_loss(stepper, steps, progress):
@@ -114,7 +114,7 @@ def count_ours(name: str, uses_xla: bool) -> dict[str, Counts]:
 
     with (
         mock.patch.object(Loop, "run", count_and_end),
-        mock.patch.object(TaskStepper, "run", run_whatever_the_loss),
+        mock.patch.object(Stepper, "run", run_whatever_the_loss),
     ):
         try:
             orchestrator.train(f"{overrides} {COMMON} trainer.jit={uses_xla}".split())

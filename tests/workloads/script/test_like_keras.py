@@ -95,8 +95,8 @@ def test_a_multi_optimizer_trains(workdir):
 
 
 @pytest.mark.slow
-def test_a_fit_under_a_strategy_is_tracked(workdir):
-    with tf.distribute.MirroredStrategy().scope():
+def test_a_fit_under_a_strategy_that_the_engine_does_not_take_is_tracked(workdir):
+    with tf.distribute.OneDeviceStrategy("CPU:0").scope():
         model = linear(keras.optimizers.SGD(0.25))
     history = our_fit(model, X, Y, epochs=2, **QUIET)
     assert curve(history.run.id, "train/learning_rate") == [(2, 0.25), (4, 0.25)]

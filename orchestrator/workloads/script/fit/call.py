@@ -41,7 +41,7 @@ class FitCall:
                 object.__setattr__(self, name, int(getattr(self, name)))
 
     def obstacle(self, model: keras.Model) -> str | None:
-        """Say why only Keras's own `fit` can run this call, as far as that shows before the data is opened."""
+        """Say why only Keras's own `fit` can run this call, if that shows before the data is opened."""
         own = [name for name in _REPLACED_METHODS if _is_overridden(model, name)]
         own += [name for name in _REPLACED_FUNCTIONS if _is_own_function(getattr(model, name, None))]
         own = [name for name in own if self.validates or "train" in name]

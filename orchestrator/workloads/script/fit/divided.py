@@ -41,7 +41,9 @@ def require_dividable(model: keras.Model, sources: Sequence[FitSource]) -> None:
             raise undividable(f"the model has its own {method}")
     for loss in keras.tree.flatten(compile_arguments(model).get("loss")):
         if isinstance(loss, keras.Loss) and loss.reduction not in _MEANS_OVER_ROWS:
-            raise undividable(f"the loss {loss.name} has reduction={loss.reduction}, and is no mean over rows")
+            raise undividable(
+                f"the loss {loss.name} has reduction={loss.reduction}, and is no mean over rows"
+            )
 
 
 def require_additive_metrics(model: keras.Model, stream: Stream) -> None:
@@ -65,4 +67,6 @@ def require_additive_metrics(model: keras.Model, stream: Stream) -> None:
 def divided_stepper(whole: Stepper, stream: Stream, team: Team, seed: int) -> Stepper[DividedStep]:
     assert isinstance(stream.source, ArraySource)
     reader = ShardReader(ArrayRows(named_by_place(stream.source.whole_arrays())), team.shards, seed=seed)
-    return Stepper(DividedStep(whole.step.gradients(), reader, team, LearningRates([]), whole.step.most_steps))
+    return Stepper(
+        DividedStep(whole.step.gradients(), reader, team, LearningRates([]), whole.step.most_steps)
+    )

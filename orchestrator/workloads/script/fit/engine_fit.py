@@ -21,7 +21,11 @@ from orchestrator.terminal import note
 from orchestrator.workloads.script.fit.call import FitCall
 from orchestrator.workloads.script.fit.callback_reach import reachable_arrays
 from orchestrator.workloads.script.fit.checkpoints import FitCheckpoints
-from orchestrator.workloads.script.fit.divided import divided_stepper, require_additive_metrics, require_dividable
+from orchestrator.workloads.script.fit.divided import (
+    divided_stepper,
+    require_additive_metrics,
+    require_dividable,
+)
 from orchestrator.workloads.script.fit.epoch_log import EpochLog
 from orchestrator.workloads.script.fit.epochs import STATE, Epochs, begin_epoch
 from orchestrator.workloads.script.fit.keras_callbacks import KerasCallbacks
@@ -44,7 +48,9 @@ class EngineFit:
         sources: That of the training data, and then that of the validation data if there is any.
     """
 
-    def __init__(self, script: ScriptRun, model: keras.Model, call: FitCall, sources: list[FitSource]) -> None:
+    def __init__(
+        self, script: ScriptRun, model: keras.Model, call: FitCall, sources: list[FitSource]
+    ) -> None:
         self._script = script
         self._model = model
         self._call = call
@@ -60,7 +66,9 @@ class EngineFit:
         with contextlib.ExitStack() as stack:
             self._checkpoints = FitCheckpoints(script, self._folder)
             stack.callback(self._checkpoints.close)
-            self._steppers = Steppers.of(model, script.seeds, script.fits, script.run.config.trainer.fast_paths)
+            self._steppers = Steppers.of(
+                model, script.seeds, script.fits, script.run.config.trainer.fast_paths
+            )
             if team := script.run.team:
                 require_dividable(model, sources)
                 team.forget()  # the last call's model and data

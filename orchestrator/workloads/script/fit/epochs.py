@@ -141,7 +141,11 @@ class Epochs(Evaluator):
         if not self.stream.restore(state["stream"]):
             self._report_other_batches(self.stream, "training")
         self._random_after_reading = self.script.seeds.state()
-        if self.validation and state["validation"] and not self.validation.stream.restore(state["validation"]):
+        if (
+            self.validation
+            and state["validation"]
+            and not self.validation.stream.restore(state["validation"])
+        ):
             self._report_other_batches(self.validation.stream, "validation")
 
     def restore(self, state: dict[str, Any]) -> None:

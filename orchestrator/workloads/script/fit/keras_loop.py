@@ -45,7 +45,9 @@ def fit_after_time(
 
     Nothing of it is recorded, and a resume with more time therefore makes the call as if for the first time.
     """
-    script.say_once("warning: the time is up, so each later call of fit ends after one step, and is not recorded.")
+    script.say_once(
+        "warning: the time is up, so later calls of fit end after one step, and are not recorded."
+    )
     return _fit_with(_StopAtOnce(), keras_fit_method, model, call)
 
 

@@ -32,7 +32,7 @@ class FitSource:
     is_cheap = False  # whether an item costs nothing until it is stacked
     draws_from_globals = False  # whether reading may use Python's or NumPy's global generators
     is_distributed = False  # whether replicas share each batch
-    known_size: int | None = None  # the batch size, where TensorFlow would tell it as it distributes the data
+    known_size: int | None = None  # of a batch, if TensorFlow can tell it as it distributes the data
 
     def find_structure(self) -> None:
         """Set `structure`, where that takes a look at the data."""
@@ -42,7 +42,7 @@ class FitSource:
         self.is_distributed = True
 
     def declared_shapes(self, batch: Sequence[np.ndarray]) -> tuple:
-        """Return the shapes of such a batch as `fit`'s dataset declares them, with None where they may vary."""
+        """Return the shapes that `fit`'s dataset declares for such a batch, with None where they vary."""
         parts = zip(tensors_in(self.structure), batch, strict=True)
         return tuple(tuple(spec.shape.with_rank(part.ndim)) for spec, part in parts)
 
