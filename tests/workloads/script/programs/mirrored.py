@@ -27,12 +27,12 @@ with strategy.scope():
     model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy", metrics=["accuracy"])
 
 options = {"epochs": 2, "verbose": 0, "shuffle": False}
-histories = [model.fit(x, y, batch_size=7, validation_data=(x[:14], y[:14]), **options)]
+histories = [model.fit(x, y, batch_size=8, validation_data=(x[:16], y[:16]), **options)]
 if "datasets" in sys.argv:
     rows = tf.data.Dataset.from_tensor_slices((x, y))
     with strategy.scope():
-        shuffled = rows.shuffle(45, seed=1).batch(7)
+        shuffled = rows.shuffle(45, seed=1).batch(8)
         histories.append(model.fit(shuffled, validation_data=shuffled, validation_steps=2, **options))
-    histories.append(model.fit(rows.batch(7).repeat(), steps_per_epoch=5, **options))
+    histories.append(model.fit(rows.batch(8).repeat(), steps_per_epoch=5, **options))
 
 report(1, model, histories=histories)
