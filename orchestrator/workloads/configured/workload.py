@@ -76,6 +76,7 @@ class ConfiguredWorkload(Workload):
         self._result = execute(run, self._dataset, prune)
 
     def store_model(self) -> RunResult:
+        # `execute` has stored it, as it needs the Keras session in which the model was built.
         return self._result
 
     @staticmethod

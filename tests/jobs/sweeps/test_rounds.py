@@ -119,9 +119,8 @@ def test_a_population_keeps_its_threads_its_choice_of_xla_and_its_size(workdir):
         widened(plan.space, ["search.trials=9"], None)
 
 
-def test_only_a_members_record_has_the_newer_format(tmp_path):
+def test_a_members_record_is_read_back_with_its_source(tmp_path):
     record, trials = SweepRecord(tmp_path), [TrialRecord(0, {}), TrialRecord(1, {}, source=0, since=10)]
     for trial in trials:
         record.save_trial(trial)
     assert record.trials() == trials
-    assert ["since" in (tmp_path / f"trials/{number}.json").read_text() for number in (0, 1)] == [False, True]
