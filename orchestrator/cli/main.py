@@ -100,7 +100,7 @@ def _print_traceback(_type: object, error: BaseException, _frames: object) -> No
 
 
 def _split_command(arguments: list[str]) -> tuple[str, list[str]]:
-    first = arguments[0] if arguments else ""
+    first = next(iter(arguments), "")
     if first in COMMANDS:
         return first, arguments[1:]
     if first in _NOT_COMMANDS:

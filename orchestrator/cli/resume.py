@@ -45,8 +45,10 @@ def resume(arguments: list[str]) -> int:
         return 0
     _require_trust(store, found)
     spec, has_work_left = resume_spec(store, found, options.overrides, options.config_dir)
-    with contextlib.chdir(os.getcwd()):  # a script may leave it
-        result = start(spec) if has_work_left else RunResult.of(found)
+    result = RunResult.of(found)
+    if has_work_left:
+        with contextlib.chdir(os.getcwd()):  # a script may leave it
+            result = start(spec)
     report(result, spec.config, store.uri)
     return 0
 

@@ -43,9 +43,9 @@ class TableParser(Parser):
         options = super().read(arguments)
         if options.json and options.csv:
             self.error("choose one of --json and --csv")
-        if options.limit is None:
-            options.limit = 0 if options.json or options.csv else TERMINAL_ROWS
-        if options.limit < 0:
+        if options.limit is None and not (options.json or options.csv):
+            options.limit = TERMINAL_ROWS
+        if options.limit and options.limit < 0:
             self.error("--limit takes 0 or more")
         options.limit = options.limit or None
         return options
@@ -92,8 +92,10 @@ def list_runs(arguments: list[str]) -> None:
         print(runs_text(shown, output_width()))
         if next(found, None):
             print("... and more. --limit 0 shows all.")
+    elif conditions:
+        note("No run matches.")
     else:
-        note("No run matches." if conditions else str(no_runs(store)))
+        note(str(no_runs(store)))
 
 
 def _entry(summary: Summary) -> dict[str, object]:

@@ -178,8 +178,9 @@ def _argument_as_meant(value: Any, typed: str, flags: list[Flag]) -> Any:
         return value
     types = {flag.value_type for flag in takers}
     if isinstance(value, bool):
-        is_text = types == {str} and not any(isinstance(flag.default, bool) for flag in takers)
-        return typed if is_text else value
+        if types == {str} and not any(isinstance(flag.default, bool) for flag in takers):
+            return typed
+        return value
     if types & {int, float} and str not in types:
         return _number(value)
     return value if str(value) == typed else typed
@@ -253,7 +254,9 @@ class _Replacement(ast.NodeTransformer):
         self._new = new
 
     def visit(self, node: ast.AST) -> Any:
-        return self._new if node is self._old else self.generic_visit(node)
+        if node is self._old:
+            return self._new
+        return self.generic_visit(node)
 
 
 def _assignments(tree: ast.Module) -> dict[str, ast.expr]:
@@ -315,14 +318,19 @@ def _like(old: ast.expr, value: Any) -> Any:
             _like(old_item, item) if old_item and _is_text(old_item) else item for item, old_item in pairs
         ]
         return tuple(items) if isinstance(old, ast.Tuple) else items
-    kind: Any = type(old.value) if isinstance(old, ast.Constant) else None
+    kind: Any = None
+    if isinstance(old, ast.Constant):
+        kind = type(old.value)
     if (kind, type(value)) in ((float, int), (str, int), (str, float)) or (
         kind is int and isinstance(value, float) and value.is_integer()
     ):
         return kind(value)
-    return None if value == "None" and kind is not str else value
+    if value == "None" and kind is not str:
+        return None
+    return value
 
 
 def _expression(value: Any) -> ast.expr:
-    is_container = isinstance(value, list | tuple | dict | set)
-    return ast.parse(repr(value), mode="eval").body if is_container else ast.Constant(value)
+    if isinstance(value, list | tuple | dict | set):
+        return ast.parse(repr(value), mode="eval").body
+    return ast.Constant(value)

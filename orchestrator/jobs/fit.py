@@ -7,8 +7,7 @@ from orchestrator.config.compose import compose
 from orchestrator.config.script import FIT_CALL
 from orchestrator.errors import UserError
 from orchestrator.jobs.run import run
-from orchestrator.jobs.spec import JobSpec
-from orchestrator.jobs.train import as_words
+from orchestrator.jobs.spec import JobSpec, as_words
 from orchestrator.runs.result import mark_reported
 from orchestrator.terminal import note
 from orchestrator.workloads.script.session import NotTheSameRun, current_run

@@ -10,7 +10,13 @@ from orchestrator.config.seed import typed_seed
 from orchestrator.errors import RunFailed, Stopped
 from orchestrator.jobs.spec import JobSpec, Origin
 from orchestrator.runs.earlier_runs import runs_with_settings, with_current_code_hash
-from orchestrator.runs.provenance import command_for, how_to_continue, identity_tags, origin_tags
+from orchestrator.runs.provenance import (
+    HASHED_PARTS,
+    command_for,
+    how_to_continue,
+    identity_tags,
+    origin_tags,
+)
 from orchestrator.runs.result import RunResult, can_continue
 from orchestrator.runtime.subprocesses.process import current_parent, restarted_run
 from orchestrator.store.tracking import tags
@@ -27,7 +33,6 @@ Opened = TypeVar("Opened")
 Opening = Callable[[RunInfo | None], contextlib.AbstractContextManager[Opened]]
 
 _REPEATED_TAGS = (tags.FORKED_FROM, tags.FORKED_AT, tags.INITIALISED_FROM)
-_PARTS = {tags.DATA_FINGERPRINT: "data", tags.CODE_HASH: "code", tags.PRESET_HASH: "pretrained model"}
 
 
 @contextlib.contextmanager
@@ -109,6 +114,12 @@ def ended_trial(store: Store, spec: JobSpec) -> RunResult | None:
     return RunResult.of(earlier)
 
 
+def source_of(store: Store, spec: JobSpec) -> RunInfo | None:
+    if not spec.source:
+        return None
+    return store.get_run(spec.source)
+
+
 def started_trial(store: Store, spec: JobSpec) -> RunInfo | None:
     if not spec.parent:
         return None
@@ -116,11 +127,9 @@ def started_trial(store: Store, spec: JobSpec) -> RunInfo | None:
 
 
 def continuable_runs(store: Store, spec: JobSpec) -> list[RunInfo]:
-    """Return the job's group, or else the unfinished runs that it may continue, whatever their data."""
-    if spec.parent:
-        return [store.get_run(spec.parent)]
+    """Return the job's group or source, or else the unfinished runs that it may continue with any data."""
     if not _is_matched_by_settings(spec):
-        return []
+        return [store.get_run(spec.parent or spec.source or "")]
     supervisor = current_parent()
     if supervisor and supervisor.run_id:  # `restarted_run` would use the id up before the run is opened
         return [store.get_run(supervisor.run_id)]
@@ -148,8 +157,8 @@ def _is_matched_by_settings(spec: JobSpec) -> bool:
 def _earlier_run(store: Store, spec: JobSpec, wanted: Mapping[str, Any]) -> RunInfo | None:
     if spec.parent:
         return started_trial(store, spec)
-    if spec.source and spec.origin is Origin.RESUME:
-        return store.get_run(spec.source)
+    if spec.origin is Origin.RESUME:
+        return source_of(store, spec)
     if run_id := restarted_run():
         run = store.get_run(run_id)
         if run.tags[tags.DATA_FINGERPRINT] != wanted[tags.DATA_FINGERPRINT]:
@@ -178,7 +187,7 @@ def _unfinished_run(store: Store, spec: JobSpec, wanted: Mapping[str, Any]) -> R
         for run in runs_with_settings(store, spec.config, spec.fork_point)
         if not run.tags.keys() & {tags.PARENT, tags.RERUN_OF} and is_seeded_alike(run, spec.overrides)
     ]
-    compared = wanted.keys() & {tags.LENGTH, *_PARTS}
+    compared = wanted.keys() & {tags.LENGTH, *HASHED_PARTS}
     same = [run for run in alike if all(run.tags.get(name) == wanted[name] for name in compared)]
     same = [run for run in same if can_continue(store, run)]
     for run in same:
@@ -198,7 +207,9 @@ def _unfinished_run(store: Store, spec: JobSpec, wanted: Mapping[str, Any]) -> R
 def _remark(store: Store, run: RunInfo, wanted: Mapping[str, Any]) -> str | None:
     if tags.DIVERGED in run.tags or "train/learning_rate" not in run.metrics:
         return None
-    changed = " and the ".join(part for tag, part in _PARTS.items() if run.tags.get(tag) != wanted.get(tag))
+    changed = " and the ".join(
+        part for tag, part in HASHED_PARTS.items() if run.tags.get(tag) != wanted.get(tag)
+    )
     # A name that the user chose may be about to go to the new run too.
     reference = run.name if run.params.get("run_name") == "None" else run.id[:12]
     resume = command_for(store, "resume", reference)

@@ -40,7 +40,9 @@ Changes = dict[str, tuple[Any, Any]]
 
 
 def support_of(run: RunInfo) -> Support:
-    return _OF_FOLDS if has_folds(run) else workload_of(run).support
+    if has_folds(run):
+        return _OF_FOLDS
+    return workload_of(run).support
 
 
 def resume_spec(
@@ -114,7 +116,9 @@ def code_that_is_absent(store: Store, run: RunInfo) -> Path | None:
         folder = fetch(store, run, CODE)
     except FileNotFoundError:
         return None
-    return None if workload_of(run).has_code_here(run, folder) else folder
+    if workload_of(run).has_code_here(run, folder):
+        return None
+    return folder
 
 
 def _code_to_use(store: Store, run: RunInfo) -> Path | None:

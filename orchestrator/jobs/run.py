@@ -15,7 +15,7 @@ from orchestrator.jobs.inheritance import take_over
 from orchestrator.jobs.pieces import train_in_pieces
 from orchestrator.jobs.spec import JobSpec, Origin, using_code
 from orchestrator.jobs.supervision import Controls, controls_of_parent, is_private, must_supervise, supervise
-from orchestrator.runs.open_run import OpenRun, open_run, started_command, stored_numerics
+from orchestrator.runs.open_run import OpenRun, open_run, started_cadence, stored_numerics
 from orchestrator.runs.provenance import fork_command
 from orchestrator.runs.result import RunResult
 from orchestrator.runs.stored_config import read_config
@@ -48,12 +48,11 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
     if must_supervise(spec, workload):
         return supervise(functools.partial(_run_handed_over, *spec.to_json()), spec, workload, controls)
 
-    with using_code(spec.code), started_command(controls.stop, controls.time_up) as command:
-        # A new store can be created while the data is prepared.
-        store = (open_store if workload.reads_own_data else open_store_for_training)(spec.tracking_uri)
+    with using_code(spec.code), started_cadence(spec.config, controls.stop, controls.time_up) as cadence:
+        store = _open_store(spec, workload)
         if result := matching.ended_trial(store, spec):
             return result
-        source = store.get_run(spec.source) if spec.source else None
+        source = matching.source_of(store, spec)
         recorded = None
         if source and spec.origin in (Origin.RESUME, Origin.RERUN):
             recorded = stored_numerics(store, source)
@@ -66,7 +65,7 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
 
         # Lock and open.
         opening = functools.partial(
-            open_run, command, store, spec.config, run_tags, spec.name, recorded, workload.next_commands
+            open_run, cadence, store, spec.config, run_tags, spec.name, recorded, workload.next_commands
         )
         opened = None
         try:
@@ -91,6 +90,12 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
 def _run_handed_over(text: str, withheld: Mapping[str, Any]) -> RunResult:
     spec = JobSpec.from_json(text, withheld)
     return run(spec, controls_of_parent(spec))
+
+
+def _open_store(spec: JobSpec, workload: Workload) -> Store:
+    if workload.reads_own_data:
+        return open_store(spec.tracking_uri)
+    return open_store_for_training(spec.tracking_uri)  # a new one is created while the data is prepared
 
 
 def _prepare(workload: Workload, spec: JobSpec, store: Store, source: RunInfo | None) -> Identity:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import json
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,6 +116,12 @@ class JobSpec:
             if content[name]:
                 content[name] = Path(content[name])
         return cls(**content)
+
+
+def as_words(overrides: Sequence[str] | str) -> list[str]:
+    if isinstance(overrides, str):
+        return shlex.split(overrides)
+    return list(overrides)
 
 
 def using_code(folder: Path | None) -> contextlib.AbstractContextManager[None]:

@@ -1,7 +1,6 @@
 """Train a config: continue its unfinished run if there is one, and else start a new one."""
 
 import dataclasses
-import shlex
 from collections.abc import Sequence
 
 from orchestrator.config.compose import compose
@@ -10,7 +9,7 @@ from orchestrator.config.placement import SearchSettings
 from orchestrator.config.schema import Config
 from orchestrator.jobs.folds import trains_all_folds
 from orchestrator.jobs.run import run
-from orchestrator.jobs.spec import JobSpec
+from orchestrator.jobs.spec import JobSpec, as_words
 from orchestrator.runs.result import RunResult, mark_reported
 from orchestrator.terminal import warn
 
@@ -45,12 +44,6 @@ def start(spec: JobSpec) -> RunResult:
 
         return run_folds_on_ray(spec)
     return run(spec)
-
-
-def as_words(overrides: Sequence[str] | str) -> list[str]:
-    if isinstance(overrides, str):
-        return shlex.split(overrides)
-    return list(overrides)
 
 
 def _warn_of_search_keys(config: Config, used: Sequence[str] = ()) -> None:

@@ -11,12 +11,12 @@ from typing import Self
 from orchestrator.errors import RunFailed
 from orchestrator.runs.legs import earlier_segments
 from orchestrator.runs.open_run import stored_numerics
+from orchestrator.runs.provenance import HASHED_PARTS
 from orchestrator.store import migrations
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.store import RunInfo, Store
 
 _OF_THE_MACHINE = ("time/", "throughput/", "system/")
-_HASHES = {tags.DATA_FINGERPRINT: "data", tags.CODE_HASH: "code", tags.PRESET_HASH: "pretrained model"}
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _is_same(first: float | None, second: float | None) -> bool:
 
 
 def _changes(store: Store, original: RunInfo, rerun: RunInfo) -> Iterator[str]:
-    for tag, what in _HASHES.items():
+    for tag, what in HASHED_PARTS.items():
         old = original.tags.get(tag, "")
         new = rerun.tags.get(tag, "")
         if old != new:

@@ -40,23 +40,17 @@ _MOST_RESUMES_KEPT = 500  # a tag holds 8000 characters
 _RENEWED_TAGS = (tags.LENGTH, tags.CODE_HASH)
 
 
-@dataclass(frozen=True)
-class Command:
-    """The signals and the clock of a command. They start before its data is prepared."""
-
-    stop: Stop
-    ledger: TimeLedger
-    time_up: threading.Event | None = None  # set when its sweep's time is spent
-
-
 @contextlib.contextmanager
-def started_command(
-    stop_event: threading.Event | None = None, time_up: threading.Event | None = None
-) -> Iterator[Command]:
+def started_cadence(
+    config: Config, stop_event: threading.Event | None, time_up: threading.Event | None
+) -> Iterator[Cadence]:
+    """Catch the signals and start the clock of a job, before its data is prepared."""
     choose_kernels()  # now, because the user's data code may import TensorFlow
     ledger = TimeLedger()
+    saving = config.checkpoint
+    budget = TimeBudget(config.trainer.max_minutes, time_up)
     with Stop(stop_event) as stop, ledger.phase("startup"):
-        yield Command(stop, ledger, time_up)
+        yield Cadence(saving.every_steps, saving.every_seconds, stop, ledger, budget)
 
 
 def stored_numerics(store: Store, run: RunInfo) -> Numerics | None:
@@ -211,7 +205,7 @@ def reopen(store: Store, earlier: RunInfo, is_trial: bool) -> Recorder:
 
 @contextlib.contextmanager
 def open_run(
-    command: Command,
+    cadence: Cadence,
     store: Store,
     config: Config,
     run_tags: Mapping[str, Any],
@@ -245,9 +239,6 @@ def open_run(
             recorder = stack.enter_context(Recorder.create(store, config.name, name, run_tags))
         tell_parent("run_id", recorder.id)
         recorder.set_tags({tags.DEVICE: device.description})
-        saving = config.checkpoint
-        budget = TimeBudget(config.trainer.max_minutes, command.time_up)
-        cadence = Cadence(saving.every_steps, saving.every_seconds, command.stop, command.ledger, budget)
         yield OpenRun(
             store,
             config,

@@ -20,6 +20,8 @@ from orchestrator.redaction import override_without_secrets, redact
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.store import RunInfo, Store
 
+HASHED_PARTS = {tags.DATA_FINGERPRINT: "data", tags.CODE_HASH: "code", tags.PRESET_HASH: "pretrained model"}
+
 
 def identity_tags(identity: Identity) -> dict[str, str]:
     found = {

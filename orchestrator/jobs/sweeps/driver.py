@@ -35,10 +35,10 @@ class RayExecutor:
         self._kernels: dict[int, str] = {}
         self._heard_at: dict[int, float] = {}
 
-    def train(self, group: Group, only: Sequence[TrialRecord] | None = None) -> None:
+    def train(self, group: Group, due: Sequence[TrialRecord]) -> None:
         self._group = group
         self._pool.keeps_idle_workers = group.has_rounds
-        for trial in group.trials if only is None else only:
+        for trial in due:
             if not trial.ended:
                 self._submit(trial)
         with self._stop.deferred(), group.board.shown():

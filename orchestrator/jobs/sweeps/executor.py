@@ -18,9 +18,9 @@ class ThisProcess:
     stop: threading.Event | None = None
     slots: int = 1
 
-    def train(self, group: Group, only: Sequence[TrialRecord] | None = None) -> None:
-        due = iter([trial for trial in (group.trials if only is None else only) if not trial.ended])
-        while not group.is_ending and (trial := next(due, None) or group.propose()):
+    def train(self, group: Group, due: Sequence[TrialRecord]) -> None:
+        waiting = iter([trial for trial in due if not trial.ended])
+        while not group.is_ending and (trial := next(waiting, None) or group.propose()):
             spec = group.spec_of(trial)
             note(f"Training {spec.name}.")
             group.on_result(trial, run(spec, Controls(self.stop)))

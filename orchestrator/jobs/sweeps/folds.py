@@ -55,7 +55,7 @@ class Folds(Group[RunResult]):
         note(f"Training {self.parent.name}: {self.planned} folds, {at_once} at a time.")
         self._report_means()
         with using_code(self._code):
-            executor.train(self)
+            executor.train(self, self.trials)
         return self.reduce()
 
     def spec_of(self, trial: TrialRecord) -> JobSpec:
@@ -114,8 +114,8 @@ def run_folds(spec: JobSpec, executor: Executor, prune: Pruner | None = None) ->
     store = open_store(spec.tracking_uri)
     if result := matching.ended_trial(store, spec):
         return result
-    source = store.get_run(spec.source) if spec.source else None
-    continued = [source] if source else matching.continuable_runs(store, spec)
+    source = matching.source_of(store, spec)
+    continued = matching.continuable_runs(store, spec)
     identity = identify(spec.config, folds.prepare_folds(spec.config, store, continued))
     if source and identity.data != source.tags[tags.DATA_FINGERPRINT]:
         raise UserError(

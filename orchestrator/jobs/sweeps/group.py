@@ -32,8 +32,8 @@ class Executor(Protocol):
 
     slots: int  # how many train at once
 
-    def train(self, group: "Group", only: Sequence[TrialRecord] | None = None) -> None:
-        """Train the group's trials until each has ended or paused. Of those it has, start `only` these."""
+    def train(self, group: "Group", due: Sequence[TrialRecord]) -> None:
+        """Train the trials that are `due` and those that the group proposes, until each ends or pauses."""
 
 
 class Group(abc.ABC, Generic[Result]):

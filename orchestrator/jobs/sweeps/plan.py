@@ -19,7 +19,7 @@ from orchestrator.config.seed import is_fresh
 from orchestrator.errors import UserError
 from orchestrator.jobs.sweeps.rounds import check_population, pinned_overrides
 from orchestrator.jobs.sweeps.search import configs_to_check, planned_trials
-from orchestrator.jobs.sweeps.space import Choices, Space, as_received, read_space
+from orchestrator.jobs.sweeps.space import Choices, SearchAxis, Space, as_received, read_space
 from orchestrator.redaction import HIDDEN, hashed_form, value_without_secrets, without_secrets
 from orchestrator.workloads.base import Workload
 from orchestrator.workloads.features import POPULATION, Feature, refusal
@@ -176,14 +176,15 @@ class SweepPlan:
         """
         restored = dict(choices)
         for key, stored in choices.items():
-            values = self.space.axes[key].values if key in self.space.axes else ()
+            values = self.space.axes.get(key, SearchAxis()).values
             found = [value for value in values if value_without_secrets(key, value) == stored]
             if len(found) > 1 and stored not in values:
                 raise UserError(
                     f"The values of {key} differ only in credentials, which the sweep did not store.\n"
                     "Sweep over references such as '${oc.env:MY_TOKEN}', or start anew with resume=never."
                 )
-            restored[key] = found[0] if len(found) == 1 else stored
+            if len(found) == 1:
+                restored[key] = found[0]
         return restored
 
     def completed(self, choices: Choices) -> Choices:
@@ -248,7 +249,7 @@ def _latest(*overrides: str) -> tuple[str, ...]:
 
 
 def _adds_a_relative_source(new: Space) -> bool:
-    values = new.axes["init_from"].values if "init_from" in new.axes else ()
+    values = new.axes.get("init_from", SearchAxis()).values
     return any(value.strip("'\"") in _RELATIVE for value in values)
 
 

@@ -67,7 +67,9 @@ class SweepRecord:
 
     def objective(self) -> Objective | None:
         file = self.folder / OBJECTIVE
-        return Objective(**read_versioned(file, FORMAT)) if file.exists() else None
+        if not file.exists():
+            return None
+        return Objective(**read_versioned(file, FORMAT))
 
     def save_trial(self, trial: TrialRecord) -> None:
         choices = {key: value_without_secrets(key, value) for key, value in trial.choices.items()}

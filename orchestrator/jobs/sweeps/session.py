@@ -98,7 +98,7 @@ class Sweep(Group[SweepResult]):
         return f"{count(self.planned, 'trial')} by {self.settings.kind} search"
 
     def train(self, executor: Executor) -> None:
-        executor.train(self)
+        executor.train(self, self.trials)
 
     def how_to_continue(self) -> str:
         return how_to_continue(self.store, self.parent.name, self.plan.shared.resume == "auto")

@@ -145,4 +145,6 @@ def _as_parameter(axis: SearchAxis, text: str) -> Any:
         number = int(text) if axis.integer else float(text)
     except ValueError:
         return None
-    return number if axis.bounds[0] <= number <= axis.bounds[1] else None
+    if not axis.bounds[0] <= number <= axis.bounds[1]:
+        return None
+    return number

@@ -1,6 +1,5 @@
 """Start a sweep, or continue a stored one."""
 
-import shlex
 from collections.abc import Sequence
 
 from orchestrator.config.overrides import key_of, script_overrides
@@ -8,6 +7,7 @@ from orchestrator.config.search_path import ConfigDir
 from orchestrator.config.user_code import code_root
 from orchestrator.credentials.stored_files import require_secrets
 from orchestrator.errors import UserError
+from orchestrator.jobs.spec import as_words
 from orchestrator.jobs.sweeps import parent as parents
 from orchestrator.jobs.sweeps.comparable import require_one_validation_share, require_usable_scores
 from orchestrator.jobs.sweeps.data import SharedData
@@ -41,8 +41,7 @@ def sweep(overrides: Sequence[str] | str) -> SweepResult:
     Raises:
         UserError: For a bad config, bad input or a missing device.
     """
-    words = shlex.split(overrides) if isinstance(overrides, str) else overrides
-    return start_sweep(script_overrides(words)).reported()
+    return start_sweep(script_overrides(as_words(overrides))).reported()
 
 
 def start_sweep(overrides: Sequence[str], config_dir: ConfigDir = None) -> SweepResult:

@@ -126,7 +126,7 @@ class _CapturedOutput:
         self._file.seek(self._read)
         whole, newline, _ = self._file.read(size - self._read).rpartition(b"\n")
         self._read += len(whole + newline)
-        lines = whole.decode(errors="replace").split("\n") if newline else []
+        lines = (whole + newline).decode(errors="replace").split("\n")[:-1]
         # Of a progress bar, only the last state counts.
         return [Printed(line.rstrip("\r").rpartition("\r")[2]) for line in lines if not _RAYS_OWN.match(line)]
 

@@ -136,4 +136,6 @@ def weights_source(config: Config, store: Store) -> RunInfo | Path | None:
 
 def _preparing_cluster(config: Config) -> str | None:
     """Return no address for a chief, which prepares alone so that its workers need no shared storage."""
-    return config.ray.address if config.device.workers == 1 else None
+    if config.device.workers > 1:
+        return None
+    return config.ray.address

@@ -33,5 +33,5 @@ def test_a_large_grids_trials_are_made_as_they_are_needed(tmp_path):
         place=lambda number, *_: PoolJob(number, Demand(1, 1, 0, None), print),
     )
     with pytest.raises(Stopped):
-        RayExecutor(capacity, Stop(stop)).train(group)
+        RayExecutor(capacity, Stop(stop)).train(group, [])
     assert [trial.choices["seed"] for trial in record.trials()] == list(map(str, range(MOST_WAITING)))
