@@ -33,7 +33,7 @@ SLOW_IMPORTS = (
     "orchestrator.cli.train",
     "orchestrator.cli.closing",
     "orchestrator.cli.script",
-    "orchestrator.jobs.scripts.command",
+    "orchestrator.jobs.run",
     "orchestrator.workloads.script.fit.dispatch",
     "orchestrator.workloads.script.final_model",
     "orchestrator.workloads.configured.execute",

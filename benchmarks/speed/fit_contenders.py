@@ -20,7 +20,7 @@ from orchestrator.config.compose import compose
 from orchestrator.config.user_code import import_object
 from orchestrator.data.fields import END, START, TARGET
 from orchestrator.data.prepare import prepare
-from orchestrator.runtime.devices import runtime
+from orchestrator.runtime.devices import cpu
 from orchestrator.runtime.devices.quiet import import_tensorflow
 from orchestrator.store.tracking.lookup import find_run
 from orchestrator.store.tracking.session import open_store
@@ -40,7 +40,7 @@ class Fit:
     ) -> None:
         if onednn is not None:
             os.environ["TF_ENABLE_ONEDNN_OPTS"] = str(int(onednn))
-        with mock.patch.object(runtime, "_is_linux_with_avx2", return_value=False):  # so we choose nothing
+        with mock.patch.object(cpu, "vector_units", return_value=[]):  # so we choose nothing
             import_tensorflow()
         import keras
 

@@ -27,8 +27,6 @@ from orchestrator.credentials.literals import (
     yaml_literals,
 )
 from orchestrator.credentials.lookups import FORMAT, RESOLVER, Lookup, digest_of, is_likely_a_secret
-from orchestrator.credentials.lookups import require_secrets as require_secrets
-from orchestrator.credentials.lookups import resolve_in_yaml as resolve_in_yaml
 from orchestrator.credentials.lookups import secret as secret
 
 _SHORTEST_PRIVATE_TEXT = 6

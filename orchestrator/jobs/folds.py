@@ -81,7 +81,8 @@ def open_parent(
         parent = reopen(store, earlier, is_trial=spec.parent is not None)
         note(f"Continuing the folds of {parent.name}.")
     else:
-        parent = Recorder.create(store, config.name, spec.name or config.run_name, run_tags)
+        first_tags = {**run_tags, tags.FOLDS: config.data.folds}
+        parent = Recorder.create(store, config.name, spec.name or config.run_name, first_tags)
     with parent:
         if not (parent.files / CONFIG).exists():
             parent.log_params(params_of(config, flatten(stored_config.stored_values(config))))

@@ -15,7 +15,7 @@ from orchestrator.config.user_code import snapshot_root
 from orchestrator.credentials import detection
 from orchestrator.credentials.arguments import map_values, names_of, split_arguments
 from orchestrator.credentials.detection import VARIABLE_REFERENCE
-from orchestrator.credentials.stored_files import require_secrets
+from orchestrator.credentials.lookups import require_secrets
 from orchestrator.errors import UserError
 from orchestrator.redaction import holds_hidden
 from orchestrator.store.tracking import tags

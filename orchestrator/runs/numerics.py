@@ -73,22 +73,27 @@ class Numerics:
         return cls(**migrations.NUMERICS.read(files / FILE))
 
     def record(
-        self, recorder: Recorder, earlier: "Numerics | None", step: int, noted: Sequence[str] = ()
+        self,
+        recorder: Recorder,
+        earlier: "Numerics | None",
+        step: int,
+        noted: Sequence[str] = (),
+        is_resumed: bool = True,
     ) -> None:
         """Store these for a run that goes on from `step`, and warn if they give other bits than `earlier`."""
-        if step and earlier and (causes := "; ".join(self.why_inexact(earlier))):
+        if step and earlier and (causes := "; ".join(self.why_inexact(earlier, is_resumed))):
             warn(f"{recorder.name} goes on, but is no longer bit-exact: {causes}.")
             recorder.set_tags({tags.NOT_BIT_EXACT: f"from step {step}: {'; '.join([*noted, causes])}"})
         self.store(recorder, earlier)
 
-    def why_inexact(self, earlier: "Numerics") -> list[str]:
+    def why_inexact(self, earlier: "Numerics", is_resumed: bool = True) -> list[str]:
         """Return the reasons why a run that began with `earlier` may end with other bits under these."""
         causes = []
         for name, now in dataclasses.asdict(self).items():
             then = getattr(earlier, name)
             if now != then and name not in ("log_every", "deterministic"):
                 causes.append(f"{name} was {then} and is {now}")
-        if not (self.deterministic and earlier.deterministic):
+        if is_resumed and not (self.deterministic and earlier.deterministic):
             causes.append("a GPU repeats its bits only with device.deterministic=true from the first step on")
         return causes
 

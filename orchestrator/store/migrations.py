@@ -129,6 +129,8 @@ def _checkpoint_3_to_4(header: Content) -> Content:
             "has_gauss": has_gauss,
             "gauss": gauss,
         }
+    if header["progress"].get("hook_states") and "hook_objects" not in states:
+        states["hooks_restarted_at"] = header["step"]
     if fit := states.get("fit"):
         _complete_fit_state(fit)
     return {"frozen": None, **header}

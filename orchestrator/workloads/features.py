@@ -49,10 +49,6 @@ REFUSALS = {
         "RUN is the run of a script, which sets its own length.",
         "Run it again with script.args.NAME=VALUE or script.set.NAME=VALUE.",
     ),
-    (SCRIPT, Feature.MORE_TIME): (
-        "RUN ran out of time, and its script then went on to its end with the model that it had.",
-        "Run the script again with a higher trainer.max_minutes.",
-    ),
     (SCRIPT, Feature.FORK): (
         "RUN is the run of a script, which has no config to change.",
         "Run the script again.",

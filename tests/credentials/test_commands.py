@@ -201,14 +201,14 @@ def test_a_keras_file_holds_no_secret_from_a_constructor(workdir, cli, monkeypat
 def test_a_default_from_the_environment_must_be_there_again(workdir, cli, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "0")
     monkeypatch.setenv("VENDOR_KEY", "MADEup301")
-    monkeypatch.setattr("orchestrator.jobs.scripts.command.execute_script", record_a_default)
+    monkeypatch.setattr("orchestrator.workloads.script.workload.execute_script", record_a_default)
     (workdir / "train.py").write_text("pass")
     assert cli("run", "train.py").returncode == 130
     monkeypatch.delenv("VENDOR_KEY")
     assert "set the environment variable VENDOR_KEY" in cli("resume", "last").stderr
 
 
-def record_a_default(script):
+def record_a_default(script, _patches):
     with script.run.checking():
         script.run.recorder.log_params({"script.args.vendor": "MADEup301"})
     raise KeyboardInterrupt

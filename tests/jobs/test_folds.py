@@ -76,7 +76,6 @@ def test_the_parent_has_means_spreads_and_out_of_fold_predictions_and_averages_i
     assert model.evaluate()["val/loss"] == pytest.approx(logged["val/loss"])
     assert len(cli("predict", "last", "rows.csv").stdout.splitlines()) == 81
     for command in (
-        ["export", "last", "out"],
         ["fork", "last"],
         ["diagnose", "last"],
         [*CLASSES, f"init_from={result.name}"],

@@ -20,14 +20,19 @@ def _project(workdir):
     unpack(ARCHIVE)
 
 
-def assert_ends_as(twin, run):
+def assert_ends_as(twin, run, said=""):
     """The bits can be the same only on a machine like the one that wrote the archive."""
     assert run.info.status == "FINISHED"
     assert run.data.tags["resumed_at_steps"] in ("[8]", "[10]")
     expected = curves(twin)
     expected.pop("val/drawn", None)  # that release's checkpoints lack the generators that hooks draw from
     assert not list(differences(expected, curves(run)))
-    if changes := run.data.tags.get("not_bit_exact"):
+    changes = run.data.tags.get("not_bit_exact")
+    if "val/drawn" in curves(twin):
+        assert changes.endswith("lacks the random generators that the hooks draw from")
+        if not OF_THE_MACHINE.search(said):
+            assert run.data.tags["weights_sha256"] == twin.data.tags["weights_sha256"]
+    elif changes:
         assert all(map(OF_THE_MACHINE.match, changes.partition(": ")[2].split("; ")))
     else:
         assert run.data.tags["weights_sha256"] == twin.data.tags["weights_sha256"]
@@ -41,7 +46,7 @@ def test_a_config_run_is_continued(workdir, has_cache):
         shutil.rmtree(".orchestrator/cache")
         done = launch.command(workdir, "resume", "table")
     assert done.returncode == 0, done.stderr
-    assert_ends_as(run_named("table-whole"), run_named("table"))
+    assert_ends_as(run_named("table-whole"), run_named("table"), done.stderr)
 
 
 def test_a_script_is_continued(workdir):

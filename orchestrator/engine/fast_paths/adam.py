@@ -20,7 +20,7 @@ def fuse_adam(optimizer: keras.Optimizer, asks_for_xla: bool = False) -> None:
     if type(optimizer).update_step is not keras.optimizers.Adam.update_step or optimizer.amsgrad:
         return
     keras_update = optimizer.update_step
-    may_skip_rows = state.skips_rows and not asks_for_xla
+    may_skip_rows = state.arithmetic.skips_rows and not asks_for_xla
 
     def update_all(variable: Any, moments: Any, learning_rate: Any, gradient: Any) -> None:
         if isinstance(gradient, tf.IndexedSlices):

@@ -15,7 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.analysis.graph import PYTHON_OPS, all_nodes
-from orchestrator.compat.patches import Patches
+from orchestrator.compat.keras import replace_optimizer_methods
 from orchestrator.engine.step_randomness import traced_from_seed
 from orchestrator.errors import UserError
 from orchestrator.tasks.base import Task
@@ -142,11 +142,13 @@ def _gradients_withheld(task: Task) -> Iterator[dict[str, list[tf.Tensor]]]:
 
         return apply
 
-    with Patches() as patches:
+    with contextlib.ExitStack() as stack:
         for name, optimizer in task.optimizers.items():
-            patches.replace(optimizer, "apply", collector(name))
             # A scaled loss may overflow in its first steps, and would leave nothing to compare.
-            patches.replace(optimizer, "scale_loss", lambda loss: loss)
+            patches = replace_optimizer_methods(
+                optimizer, apply=collector(name), scale_loss=lambda loss: loss
+            )
+            stack.enter_context(patches)
         yield received
 
 

@@ -14,8 +14,7 @@ import tensorflow as tf
 
 from orchestrator.analysis.graph import all_nodes
 from orchestrator.compat import keras_fit
-from orchestrator.compat.keras import layers_of
-from orchestrator.compat.patches import Patches
+from orchestrator.compat.keras import layers_of, replace_optimizer_methods
 from orchestrator.data.batches import Block
 from orchestrator.engine.compiled_loop import LastLogs, tensors_in, with_tensors
 from orchestrator.engine.digests import graph_digest
@@ -243,8 +242,7 @@ def learning_rates(optimizers: Iterable[keras.Optimizer]) -> list[float]:
 def update_withheld(model: keras.Model) -> Iterator[Gradients]:
     """Collect the gradients that Keras's own `train_step` gives its optimizer, and apply none."""
     gradients: Gradients = []
-    with Patches() as patches:
-        patches.replace(model.optimizer, "apply_gradients", gradients.extend)
+    with replace_optimizer_methods(model.optimizer, apply_gradients=gradients.extend):
         yield gradients
 
 

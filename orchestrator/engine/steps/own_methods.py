@@ -11,8 +11,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from orchestrator.compat.keras import replace_optimizer_methods
 from orchestrator.compat.keras_graph import compile_arguments, forget_compiled_metrics
-from orchestrator.compat.patches import Patches
 from orchestrator.engine.steps.keras_step import update_withheld
 from orchestrator.tasks.base import Supervised, Task
 from orchestrator.tasks.model_methods import refusal, usable_methods
@@ -96,8 +96,7 @@ class _ModelSteps:
             losses.append(loss)
             return tf.stop_gradient(loss)
 
-        with update_withheld(self._model), Patches() as patches:
-            patches.replace(self._model.optimizer, "scale_loss", keep)
+        with update_withheld(self._model), replace_optimizer_methods(self._model.optimizer, scale_loss=keep):
             logs = self._train(batch)
         return logs | {"loss": _whole_loss(losses[0], batch)}
 

@@ -15,6 +15,7 @@ from orchestrator.config.placement import DeviceSettings
 from orchestrator.config.schema import Config
 from orchestrator.errors import UserError
 from orchestrator.files import workspace
+from orchestrator.jobs.spec import JobSpec
 from orchestrator.jobs.sweeps import job
 from orchestrator.jobs.sweeps.pool import Pool, PoolJob
 from orchestrator.jobs.sweeps.shipping import trial_with_its_code
@@ -29,6 +30,7 @@ from orchestrator.runtime.subprocesses.process import require_posix
 from orchestrator.store.tracking.drive import DriveStore
 from orchestrator.store.tracking.store import Store
 from orchestrator.terminal import note
+from orchestrator.workloads.registry import workload_of
 
 
 class PlannedRuns(Protocol):
@@ -60,13 +62,13 @@ class Capacity:
         variables |= ray_job.worker_variables()
         # A worker starts in its node's copy of a Ray Job's folder.
         folder = ray_job.within_package(Path.cwd()) or Path.cwd()
-        trains_here = not plan.shared.script.path
+        trains_here = not workload_of(plan.shared).owns_process
         warm_up = functools.partial(job.warm_up, folder, variables, trains_here, state.owns_onednn_switch)
         # Locally, trials reserve no CPUs from Ray, so that tasks that prepare data can still be scheduled.
         self.pool = Pool(machines.ray, machines.nodes, warm_up, reserve_cpus=not machines.local)
         self.slots = max(self.demand(config.device).slots(machines.nodes()) for config in plan.checked)
 
-    def place(self, request: job.TrialRequest, store: Store, earlier_threads: int | None) -> PoolJob:
+    def place(self, request: JobSpec, store: Store, earlier_threads: int | None) -> PoolJob:
         """Return the request as a job, with its share of the cores and the store's whole address."""
         config = request.config
         demand = self.demand(config.device, earlier_threads)
@@ -82,7 +84,7 @@ class Capacity:
             ),
             overrides=[*request.overrides, f"device.threads={threads}"],
         )
-        if ray_job.within_package(request.code):
+        if request.code and ray_job.within_package(request.code):
             return PoolJob(request.number, demand, trial_with_its_code(placed))
         return PoolJob(request.number, demand, functools.partial(job.run_trial, placed))
 
@@ -100,7 +102,7 @@ class Capacity:
 
 @contextlib.contextmanager
 def open_capacity(plan: PlannedRuns, store: Store) -> Iterator[Capacity]:
-    if plan.shared.script.path:
+    if workload_of(plan.shared).owns_process:
         require_posix("A sweep over a script")
     if is_cluster(plan.shared.ray.address):
         opening = _checked_cluster(plan, store)

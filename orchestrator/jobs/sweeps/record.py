@@ -8,7 +8,8 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from orchestrator.config.overrides import key_of
-from orchestrator.credentials.stored_files import RESOLVER, resolve_in_yaml, stored_modules, stored_yaml
+from orchestrator.credentials.lookups import RESOLVER, resolve_in_yaml
+from orchestrator.credentials.stored_files import stored_modules, stored_yaml
 from orchestrator.files import read_versioned, write_atomically, write_versioned
 from orchestrator.jobs.sweeps.space import SearchAxis, Space
 from orchestrator.jobs.sweeps.trials import Objective, TrialRecord

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from orchestrator.config.overrides import key_of, script_overrides
 from orchestrator.config.search_path import ConfigDir
 from orchestrator.config.user_code import code_root
-from orchestrator.credentials.stored_files import require_secrets
+from orchestrator.credentials.lookups import require_secrets
 from orchestrator.errors import UserError
 from orchestrator.jobs.spec import as_words
 from orchestrator.jobs.sweeps import parent as parents

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from orchestrator.compat.patches import Patches
 from orchestrator.compat.process_environment import real_variables
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.errors import UserError
@@ -38,14 +39,14 @@ class ScriptDevice:
         self._described = planned.description
         self._is_capped = False
 
-    def follow(self, tf: Any) -> None:
+    def follow(self, patches: Patches, tf: Any) -> None:
         """Watch TensorFlow start. Call this once the script has imported it."""
         from orchestrator.compat import tensorflow_devices
 
-        tensorflow_devices.before_listing_devices(self._read_masks)
-        tensorflow_devices.around_start(lambda: self._starting(tf))
+        tensorflow_devices.before_listing_devices(patches, self._read_masks)
+        tensorflow_devices.around_start(patches, lambda: self._starting(tf))
         if self._share < 1:
-            tensorflow_devices.start_before_sessions()
+            tensorflow_devices.start_before_sessions(patches)
 
     def check(self, tf: Any) -> None:
         """Start TensorFlow if the script has not, and record the devices that it has.

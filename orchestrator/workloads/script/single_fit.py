@@ -1,7 +1,6 @@
 """One call of `fit` on a live model as a workload."""
 
 import dataclasses
-import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,7 @@ from orchestrator.runtime.devices.quiet import import_tensorflow
 from orchestrator.terminal import note
 from orchestrator.workloads.base import UNSEEN_DATA, Workload, WorkloadSetup
 from orchestrator.workloads.features import SINGLE_FIT, Support
-from orchestrator.workloads.script.patches import replace_fit
+from orchestrator.workloads.script.patches import fit_in_engine
 from orchestrator.workloads.script.seeds import hashed
 from orchestrator.workloads.script.session import ScriptRun
 from orchestrator.workloads.script.workload import finish, set_aside_if_different
@@ -44,7 +43,6 @@ class SingleFit(Workload):
 
     def prepare(self, setup: WorkloadSetup) -> Identity:
         import_tensorflow()
-        replace_fit(sys.modules["keras"])
         # This is enough to keep a notebook's models apart. The data and the step are compared later.
         layers = [type(layer).__name__ for layer in self.model.layers]
         outline = (type(self.model).__name__, layers, self.named.get("epochs"))
@@ -54,7 +52,7 @@ class SingleFit(Workload):
         self._script = ScriptRun(run, prune, is_seeded=False)
         with run.checking():
             note(f"Training {run.recorder.name}.")
-        with self._script.active(), set_aside_if_different(run):
+        with fit_in_engine(), self._script.active(), set_aside_if_different(run):
             self.history = self.model.fit(*self.arguments, **self.named)
 
     def store_model(self) -> RunResult:

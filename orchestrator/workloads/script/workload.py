@@ -22,9 +22,9 @@ from orchestrator.store.tracking.artifacts import Artifacts
 from orchestrator.terminal import note, warn
 from orchestrator.workloads.base import UNSEEN_DATA, Workload, WorkloadSetup
 from orchestrator.workloads.features import SCRIPT, Feature, Support
-from orchestrator.workloads.script import patches
 from orchestrator.workloads.script.arguments import passing_settings
 from orchestrator.workloads.script.divergence import diverged_at
+from orchestrator.workloads.script.patches import script_patches
 from orchestrator.workloads.script.session import NotTheSameRun, Pruned, ScriptRun
 
 _OTHER_DATA = "script, with other data or another model"
@@ -42,7 +42,9 @@ class ScriptFailed(RunFailed):
 class ScriptWorkload(Workload):
     """A script reads its own data, which is therefore compared at each call of `fit`."""
 
-    support = Support(SCRIPT, frozenset({Feature.RESUME, Feature.RERUN, Feature.WORKERS, Feature.SWEEP}))
+    support = Support(
+        SCRIPT, frozenset({Feature.RESUME, Feature.MORE_TIME, Feature.RERUN, Feature.WORKERS, Feature.SWEEP})
+    )
     owns_process = True
 
     @staticmethod
@@ -71,19 +73,25 @@ class ScriptWorkload(Workload):
             ScriptFailed: The script ended with another status than 0.
         """
         self._script = ScriptRun(run, prune, must_continue=self._setup.source is not None)
-        if not self._setup.is_private:
-            execute_script(self._script)
-            return
-        from orchestrator.workloads.script.private_view import in_private_view
-
-        with in_private_view(run, failure=ScriptFailed):
-            execute_script(self._script)
+        with contextlib.ExitStack() as patches:
+            with self._working_folder(run):
+                execute_script(self._script, patches)
+            self._patches = patches.pop_all()
 
     def store_model(self) -> RunResult:
-        return finish(self._script)
+        with self._patches:  # the model is traced under the script's seed
+            return finish(self._script)
+
+    def _working_folder(self, run: OpenRun) -> contextlib.AbstractContextManager[None]:
+        if not self._setup.is_private:
+            return contextlib.nullcontext()
+        from orchestrator.workloads.script.private_view import in_private_view
+
+        return in_private_view(run, failure=ScriptFailed)
 
 
-def execute_script(script: ScriptRun) -> None:
+def execute_script(script: ScriptRun, patches: contextlib.ExitStack) -> None:
+    """Execute the script with its libraries patched. They stay so until `patches` is closed."""
     run = script.run
     with run.checking():
         source = Script(run.config.script)
@@ -103,8 +111,7 @@ def execute_script(script: ScriptRun) -> None:
         phase = run.cadence.ledger.current
         return phase if script.is_in_fit and phase != "startup" else None
 
-    patches.install(script)
-    script.seeds.apply()
+    patches.enter_context(script_patches(script))
     with (
         script.active(),
         set_aside_if_different(run),

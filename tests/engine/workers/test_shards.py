@@ -16,10 +16,11 @@ from orchestrator.engine.evaluation import as_tensors, batch_signature
 from orchestrator.engine.fast_paths.layers import fast_layers
 from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.progress import Progress
+from orchestrator.engine.sharding.divided_step import DividedStep
 from orchestrator.engine.sharding.readers import DrawnBatches, ShardReader, TurnReader
-from orchestrator.engine.sharding.sharded_step import StepParts
-from orchestrator.engine.sharding.stepper import ShardedStepper
 from orchestrator.engine.sharding.team import Alone
+from orchestrator.engine.stepper import Stepper
+from orchestrator.engine.steps.base import StepParts
 from orchestrator.engine.workers.portable import PortableFunction, pickled
 from orchestrator.errors import UserError
 from orchestrator.runtime.placement.trials import Node, demand_of
@@ -39,9 +40,9 @@ def stepped(model, measure, optimizer, steps, shards=4, batch_size=10):
     def differentiate(batch, seed, micro_batches):
         return mean_gradients(measure, [model], optimizer, batch, seed, micro_batches)
 
-    parts = StepParts(differentiate, optimizer, batch_signature(ROWS, {}))
+    parts = StepParts(differentiate, optimizer, batch_signature(ROWS, {}), fast_paths=fast_layers)
     reader = ShardReader(ArrayRows(ROWS), shards)
-    stepper = ShardedStepper(parts, reader, Alone(shards), LearningRates([optimizer]), 5, fast_layers)
+    stepper = Stepper(DividedStep(parts, reader, Alone(shards), LearningRates([optimizer]), 5))
     progress = Progress(total_steps=steps)
     while not progress.finished:
         stepper.run(stepper.load(batches.take(progress.step, 1)), progress)

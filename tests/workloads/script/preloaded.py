@@ -12,7 +12,7 @@ for name in (
     *("tensorflow", "keras", "sklearn.datasets", "sklearn.model_selection", "pandas"),
     *(
         "mlflow.store.tracking.sqlalchemy_store",
-        "orchestrator.jobs.scripts.command",
+        "orchestrator.jobs.run",
         "orchestrator.workloads.script.fit.dispatch",
     ),
     "orchestrator.workloads.script.final_model",

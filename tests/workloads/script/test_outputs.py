@@ -72,7 +72,7 @@ print(*sorted(os.listdir(folder)))
 @pytest.mark.slow
 def test_many_short_calls_keep_few_checkpoints_and_still_resume_exactly(workdir):
     (workdir / "train.py").write_text(f"""{MODEL}
-from orchestrator.workloads.script import fit_checkpoints
+from orchestrator.workloads.script.fit import checkpoints as fit_checkpoints
 fit_checkpoints._SHORTEST_KEPT_S = 30  # on a busy machine too
 for _ in range(20):
     model.fit(x, y, batch_size=16, verbose=0)

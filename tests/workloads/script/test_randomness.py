@@ -3,31 +3,28 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from numpy.random import bit_generator
-from tensorflow.python.framework import random_seed
 
 from orchestrator.analysis.graph import stateful_random_ops
+from orchestrator.compat.patches import Patches
 from orchestrator.workloads.script.pipelines import make_repeatable
 from orchestrator.workloads.script.random_ops import RandomCounters
 from orchestrator.workloads.script.seeds import Seeds
 
 
 @pytest.fixture
-def start(monkeypatch):
+def start():
     """Seeds as a script's run does, and undoes that after the test."""
-    plain = {name: getattr(tf.data.Dataset, name) for name in ("map", "__iter__")}
-    monkeypatch.setattr(bit_generator, "randbits", bit_generator.randbits)
-    monkeypatch.setattr(random_seed, "get_seed", random_seed.get_seed)
+    patches = Patches()
 
     def started(seed):
-        for name, method in plain.items():
-            monkeypatch.setattr(tf.data.Dataset, name, method)
+        patches.close()
         seeds = Seeds(seed)
-        seeds.apply()
-        seeds.apply_to_tensorflow()
-        make_repeatable(seeds)
+        seeds.apply(patches)
+        seeds.apply_to_tensorflow(patches)
+        make_repeatable(patches, seeds)
 
-    return started
+    with patches:
+        yield started
 
 
 def test_numpys_unseeded_generators_differ_from_each_other_and_repeat_with_the_seed(start):

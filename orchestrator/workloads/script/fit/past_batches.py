@@ -137,7 +137,7 @@ class PastBatches:
 
     def _array_names(self, keys: list[str]) -> dict[str, str]:
         """Return the arrays' names as the script would write them, such as `x['age']`."""
-        nests = keras.utils.unpack_x_y_sample_weight(self._source.packer()(keys))
+        nests = keras.utils.unpack_x_y_sample_weight(self._source.pack(keys))
         return {
             key: name + "".join(f"[{part!r}]" for part in path)
             for name, nest in zip(_ARGUMENTS, nests, strict=True)

@@ -20,13 +20,14 @@ from orchestrator.engine.postmortem.probe import StepProbe
 from orchestrator.engine.postmortem.replay_source import Advice, NamedRow, ReplaySource, run_block
 from orchestrator.engine.progress import Progress
 from orchestrator.engine.state import Saver
+from orchestrator.engine.stepper import Stepper
+from orchestrator.engine.steps.keras_step import single_optimizers
 from orchestrator.runs.open_run import OpenRun
 from orchestrator.store.checkpoints.file import KINDS, Checkpoint
 from orchestrator.terminal import warn
 from orchestrator.workloads.script.fit.epochs import STATE
 from orchestrator.workloads.script.fit.keras_callbacks import KerasCallbacks
 from orchestrator.workloads.script.fit.past_batches import PastBatches
-from orchestrator.workloads.script.fit.stepper import ModelStepper, single_optimizers
 from orchestrator.workloads.script.fit.stream import EpochBlock, Stream
 from orchestrator.workloads.script.session import ScriptRun
 
@@ -46,13 +47,13 @@ class FitCourse(ReplaySource):
         script: ScriptRun,
         model: keras.Model,
         stream: Stream,
-        stepper: ModelStepper,
+        stepper: Stepper,
         saver: Saver,
         callbacks: KerasCallbacks,
     ) -> None:
         self._is_watching = _wants_a_finding(script.run)
         start_step = None
-        if self._is_watching and not script.run.team:
+        if self._is_watching and not stepper.step.is_divided:
             start_step = script.step
         super().__init__(saver, stepper, start_step)
         self._script = script
@@ -63,9 +64,10 @@ class FitCourse(ReplaySource):
         self._finite_at = script.step
         rates = map(rate_variable, single_optimizers(self.state.optimizers))
         self._rates = [backend_variable(rate) for rate in rates if rate is not None]
+        if stepper.step.is_divided:
+            self._rates = []  # nothing is replayed, and a mirrored rate has no one handle
         # Without any, a rate can change only between epochs. TerminateOnNaN only looks.
         self._has_batch_hooks = bool(set(callbacks.with_train_batch_hooks) - {"TerminateOnNaN"})
-        self._first_batch = stream.peek()
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
@@ -116,15 +118,11 @@ class FitCourse(ReplaySource):
 
     def probed_step(self, probe: StepProbe) -> Callable[[Batch, int], Mapping[str, Any]]:
         model = self._model
-        fast_paths = self._script.run.config.trainer.fast_paths
 
         def watched(batch: Any) -> Any:
             return probe.watch(lambda: _losses(model.train_step(batch)), batch)
 
-        trainer = self._trainer
-        stepper = ModelStepper(
-            model, watched, trainer.name, self._source, self._first_batch, trainer.counters, fast_paths
-        )
+        stepper = Stepper(self._trainer.step.with_method(watched))
 
         def run(rows: Batch, step: int) -> Any:
             block = Block(step, 1, {name: values[None] for name, values in rows.items()})
@@ -132,7 +130,7 @@ class FitCourse(ReplaySource):
 
         return run
 
-    def _logs_after(self, stepper: ModelStepper, block: Block) -> Any:
+    def _logs_after(self, stepper: Stepper, block: Block) -> Any:
         self._model.reset_metrics()
         run_block(stepper, block, Progress(block.step))
         return stepper.logs
@@ -143,19 +141,22 @@ class FitCourse(ReplaySource):
         return self._past.name_rows(step, cells, goes_on)
 
     def _progress_at(self, step: int) -> Progress:
-        counters = {STATE: {"counters": self._trainer.counters.state()}}
+        counters = {STATE: {"counters": self._trainer.step.counters.state()}}
         return Progress(step, callback_states=counters)
 
     def restore(self, checkpoint: Checkpoint, kinds: Collection[str] = KINDS) -> None:
         super().restore(checkpoint, kinds)
-        self._trainer.counters.restore(checkpoint.progress["callback_states"][STATE]["counters"])
+        self._trainer.step.counters.restore(checkpoint.progress["callback_states"][STATE]["counters"])
 
     def _examine(self, fault: Fault) -> None:
         run = self._script.run
         self._is_watching = False
         self._checkpoints.wait()
-        if run.team:
-            report_unexamined(run, fault, "a fit that is divided among workers or shards cannot be replayed")
+        if self._trainer.step.is_divided:
+            why = "a fit that is divided among workers or shards cannot be replayed"
+            if not run.team:
+                why = "a fit under a distribution strategy cannot be replayed"
+            report_unexamined(run, fault, why)
         elif not self.has_room:
             report_unexamined(run, fault, NO_ROOM)
         else:
