@@ -74,7 +74,7 @@ def shared_data():
 def _stores_from_a_template(tmp_path_factory):
     """MLflow takes seconds to create its tables. New processes, which this does not reach, still do that."""
     from orchestrator.compat import mlflow as compat
-    from orchestrator.store.tracking.session import store_at
+    from orchestrator.store.tracking.connection import store_at
 
     create_tables = compat.create_tables
     template = tmp_path_factory.mktemp("template") / "mlflow.db"
@@ -96,7 +96,7 @@ def pytest_collectreport():
     """
     if "tensorflow" in sys.modules and not has_started():
         from orchestrator.config.placement import DeviceSettings
-        from orchestrator.runtime.devices.session import use_device
+        from orchestrator.runtime.devices.device import use_device
 
         with use_device(DeviceSettings()):
             pass

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import orchestrator
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 
 # The real command, which signals itself once it has trained past a step and a checkpoint is on disk.
 _SIGNALS_ITSELF = """

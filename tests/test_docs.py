@@ -18,7 +18,7 @@ from orchestrator.config.compose import compose
 from orchestrator.config.overrides import key_of
 from orchestrator.config.schema import OPEN_SECTIONS, schema_keys
 from orchestrator.config.search_path import groups
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from tests.docs_samples import write_layouts, write_samples
 from tests.workloads.script import launch
 

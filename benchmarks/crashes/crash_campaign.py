@@ -55,7 +55,7 @@ class Campaign:
         self.folder = root  # of the run in hand
         (root / "inputs").mkdir()
         write_inputs(root / "inputs")
-        create = "from orchestrator.store.tracking.session import open_store; open_store()"
+        create = "from orchestrator.store.tracking.connection import open_store; open_store()"
         subprocess.run([sys.executable, "-c", create], cwd=root / "inputs", check=True)
 
     def run(self, name: str, most_kills: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from benchmarks.crashes import slurm_site
 from benchmarks.crashes.slurm_site import output, wait_until
 from benchmarks.processes import ORCHESTRATOR, ROOT, run_command
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.store import Query
 
 BATCH_SCRIPT = ROOT / "examples/train.sbatch"

@@ -20,8 +20,8 @@ import psutil
 
 from benchmarks.processes import ORCHESTRATOR, scratch_folder
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run, runs_tagged
-from orchestrator.store.tracking.session import open_store
 
 TRIALS = 200
 MIDDLE = 130

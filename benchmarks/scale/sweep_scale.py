@@ -32,8 +32,8 @@ from orchestrator.runs.result import RunResult
 from orchestrator.runtime.clock import TimeLedger
 from orchestrator.runtime.placement.trials import Demand
 from orchestrator.runtime.signals.stop import Stop
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run, runs_tagged
-from orchestrator.store.tracking.session import open_store
 from orchestrator.store.tracking.tags import SETTINGS_HASH
 
 KINDS = ("grid", "random", "asha", "tpe")

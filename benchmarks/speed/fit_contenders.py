@@ -22,8 +22,8 @@ from orchestrator.data.fields import END, START, TARGET
 from orchestrator.data.prepare import prepare
 from orchestrator.runtime.devices import cpu
 from orchestrator.runtime.devices.quiet import import_tensorflow
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
-from orchestrator.store.tracking.session import open_store
 
 PADDED_LENGTH = 22
 

@@ -10,7 +10,7 @@ import sys
 import hydra
 from hydra.core.config_store import ConfigStore
 
-from orchestrator.runtime.cluster.session import connect
+from orchestrator.runtime.cluster.connection import connect
 from orchestrator.runtime.devices.budget import usable_cores
 
 ConfigStore.instance().store(

@@ -11,13 +11,13 @@ import psutil
 
 from orchestrator.errors import UserError
 from orchestrator.runtime.cluster import ray_job, slurm
+from orchestrator.runtime.cluster.connection import connect, is_cluster
 from orchestrator.runtime.cluster.remote import live_nodes, on_every_node
-from orchestrator.runtime.cluster.session import connect, is_cluster
 from orchestrator.runtime.devices import amd, capability, discovery, nvidia
 from orchestrator.runtime.devices.advice import cuda_version, why_no_gpu, why_start_failed
 from orchestrator.runtime.devices.budget import usable_cores, usable_memory
 from orchestrator.runtime.devices.probe import Probe, probe_tensorflow
-from orchestrator.store.tracking.session import store_at
+from orchestrator.store.tracking.connection import store_at
 from orchestrator.store.tracking.sqlite import SqliteStore
 from orchestrator.store.tracking.store import describe
 from orchestrator.terminal import byte_size, duration

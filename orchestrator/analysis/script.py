@@ -23,7 +23,7 @@ from orchestrator.errors import Stopped, is_disk_full
 from orchestrator.runtime.clock import PHASES
 from orchestrator.runtime.devices import discovery
 from orchestrator.runtime.devices.advice import raise_if_start_failed
-from orchestrator.runtime.stacks import from_users_code, is_users_file
+from orchestrator.runtime.stacks import format_user_traceback, is_users_file
 
 # More often than in a run: here the samples are all there is to count traces and split the time by.
 SAMPLE_EVERY_S = 0.02
@@ -140,7 +140,7 @@ def _run(script: Path, code: CodeType | None) -> int:
         if is_disk_full(error):  # no fault of the script's, so a sweep stops and can continue
             raise
         raise_if_start_failed(error)
-        print(from_users_code(error), file=sys.stderr)
+        print(format_user_traceback(error), file=sys.stderr)
         return 1
     return 0
 

@@ -17,7 +17,7 @@ FIRST_LOOK_AFTER_S = 10.0
 HEALTHY_TRACES = 24
 
 
-class RunWatch:
+class RunDiagnoser:
     """A context manager around the loop. Enter it on the thread that opens the ledger's phases.
 
     Args:

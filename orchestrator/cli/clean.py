@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from orchestrator.cli.arguments import Parser, print_json
 from orchestrator.reports.disk import Item, free, survey
 from orchestrator.reports.tables import TableColumn, output_width, text_table
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.terminal import byte_size, note
 
 _CACHE_KEY = "data.cache_dir="

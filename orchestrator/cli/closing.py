@@ -11,7 +11,7 @@ from orchestrator.reports import wording
 from orchestrator.runs.provenance import command_for
 from orchestrator.runs.result import RunResult, mark_reported
 from orchestrator.store.tracking.artifacts import fetch
-from orchestrator.store.tracking.session import store_at
+from orchestrator.store.tracking.connection import store_at
 from orchestrator.store.tracking.store import Store
 from orchestrator.terminal import note, score_text
 from orchestrator.workloads.registry import workload_of

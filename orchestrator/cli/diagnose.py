@@ -40,8 +40,8 @@ def run(arguments: list[str]) -> None:
 def _diagnose_run(reference: str, tracking_uri: str | None, as_json: bool) -> None:
     from orchestrator.inference.fold_runs import has_folds
     from orchestrator.store.tracking.artifacts import fetch
+    from orchestrator.store.tracking.connection import open_store
     from orchestrator.store.tracking.lookup import find_trained_run
-    from orchestrator.store.tracking.session import open_store
 
     store = open_store(tracking_uri, create=False)
     found = find_trained_run(store, reference)

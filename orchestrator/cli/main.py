@@ -94,9 +94,9 @@ def dispatch(arguments: list[str]) -> int:
 
 
 def _print_traceback(_type: object, error: BaseException, _frames: object) -> None:
-    from orchestrator.runtime.stacks import from_users_code
+    from orchestrator.runtime.stacks import format_user_traceback
 
-    note(from_users_code(error))
+    note(format_user_traceback(error))
 
 
 def _split_command(arguments: list[str]) -> tuple[str, list[str]]:

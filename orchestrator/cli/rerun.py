@@ -16,8 +16,8 @@ from orchestrator.jobs.verdict import Verdict
 from orchestrator.runs.open_run import stored_numerics
 from orchestrator.runs.provenance import command_for
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store, restore_artifacts
 from orchestrator.store.tracking.lookup import find_trained_run
-from orchestrator.store.tracking.session import open_store, restore_artifacts
 from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.store.tracking.trust import require_trust_to_train
 from orchestrator.terminal import count, note

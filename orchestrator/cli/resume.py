@@ -12,9 +12,9 @@ from orchestrator.jobs.resume import code_that_is_absent, fork_spec, resume_spec
 from orchestrator.jobs.train import start
 from orchestrator.runs.result import RunResult
 from orchestrator.store.tracking import trust
+from orchestrator.store.tracking.connection import open_store, restore_artifacts
 from orchestrator.store.tracking.labels import relabel
 from orchestrator.store.tracking.lookup import find_run, find_trained_run
-from orchestrator.store.tracking.session import open_store, restore_artifacts
 from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.workloads.features import Feature
 from orchestrator.workloads.registry import workload_of

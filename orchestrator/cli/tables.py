@@ -17,8 +17,8 @@ from orchestrator.reports.selection import Condition, select, sort_remark
 from orchestrator.reports.summary import Summary
 from orchestrator.reports.tables import csv_table, fold, output_width
 from orchestrator.reports.text import comparison_text, runs_text
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run, no_runs
-from orchestrator.store.tracking.session import open_store
 from orchestrator.store.tracking.store import Query, Store
 from orchestrator.terminal import note, terminal_width
 

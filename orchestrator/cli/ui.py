@@ -8,9 +8,9 @@ from orchestrator.cli.arguments import Parser
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.reports.ui import USUAL_PORT, page_address, running_server
 from orchestrator.runtime.signals.stop import Stop
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.drive import DriveStore
 from orchestrator.store.tracking.lookup import find_run, no_runs
-from orchestrator.store.tracking.session import open_store
 from orchestrator.store.tracking.store import Query
 from orchestrator.terminal import is_interactive, note
 

@@ -15,7 +15,7 @@ from orchestrator.data.build import indexed
 from orchestrator.data.build.job import Workers
 from orchestrator.data.build.labels import require_two_classes
 from orchestrator.data.build.linked_images import images_changed, refuse_if_all_are_gone
-from orchestrator.data.build.passes import Order, build
+from orchestrator.data.build.passes import BuildRequest, build
 from orchestrator.data.cache import cache
 from orchestrator.data.cache.cache import explaining_failures, holding
 from orchestrator.data.columns.preprocessor import Preprocessor
@@ -97,7 +97,7 @@ def prepare(
 
 def _order(
     source: Source, given: Preprocessor | None, preset: Preset | None, cache_dir: Path, started: float
-) -> Order:
+) -> BuildRequest:
     settings = source.settings
     functions = filter(None, [settings.source_function, settings.transform])
     tokenizer = settings.tokenizer_file()
@@ -120,10 +120,10 @@ def _order(
         "given": given and given.digest,
     }
     folder = cache_dir / digest_of(recipe)[: cache.KEY_LENGTH]
-    return Order(source, given, recipe | {"label": source.label}, folder, started, preset)
+    return BuildRequest(source, given, recipe | {"label": source.label}, folder, started, preset)
 
 
-def _stored(order: Order) -> Dataset | None:
+def _stored(order: BuildRequest) -> Dataset | None:
     dataset = open_store(order.folder, cached=True)
     if dataset and not images_changed(order.folder):
         return dataset
@@ -144,7 +144,7 @@ def _user_code_hash(name: str) -> str:
     return ""
 
 
-def _build(order: Order, pool: Workers, stale: str | None) -> Dataset:
+def _build(order: BuildRequest, pool: Workers, stale: str | None) -> Dataset:
     settings = order.source.settings
     cache_dir = order.folder.parent
     call = None
@@ -175,7 +175,7 @@ def _build(order: Order, pool: Workers, stale: str | None) -> Dataset:
     return dataset
 
 
-def _read_as_needed(order: Order, function: str, sources: dict[str, Any]) -> Dataset:
+def _read_as_needed(order: BuildRequest, function: str, sources: dict[str, Any]) -> Dataset:
     """Return data without a store. Kinds, statistics and the fingerprint come from a sample of the rows."""
     settings = order.source.settings
     selections = indexed.select(sources, settings)

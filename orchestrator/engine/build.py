@@ -105,7 +105,7 @@ def build_task(
                 for_replicas(optimizer)
         if overrides(task, "measure") and not all(model.built for model in task.models.values()):
             task.measure(example, tf.zeros([2], tf.int32), False)
-        task.settle_scaling(setup)
+        task.choose_scaling(setup)
         adapt_models(task, splits["train"])
         _freeze(task, config.trainer.freeze)
         use_model_methods(task, config.trainer.accumulate or 1)

@@ -22,8 +22,8 @@ from orchestrator.inference.model_files import (
 )
 from orchestrator.runtime.devices.quiet import import_tensorflow
 from orchestrator.store.tracking import trust
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import NoSuchRun, find_trained_run
-from orchestrator.store.tracking.session import open_store
 from orchestrator.store.tracking.store import RunInfo, Store
 
 if TYPE_CHECKING:

@@ -22,7 +22,7 @@ from orchestrator.runs.stored_config import read_config
 from orchestrator.runtime.devices.runtime import choose_kernels
 from orchestrator.store import migrations
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.session import open_store, open_store_for_training
+from orchestrator.store.tracking.connection import open_store, open_store_for_training
 from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.workloads.base import Workload, WorkloadSetup
 from orchestrator.workloads.registry import workload_of

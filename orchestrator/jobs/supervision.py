@@ -15,10 +15,10 @@ from orchestrator.runtime.signals.stop import Stop
 from orchestrator.runtime.subprocesses.process import (
     Attempts,
     Crashed,
-    Oversight,
+    SubprocessOptions,
     current_parent,
     require_posix,
-    run_apart,
+    run_in_subprocess,
 )
 from orchestrator.runtime.subprocesses.supervisor import needs_supervisor, supervised
 from orchestrator.workloads.base import Workload
@@ -94,7 +94,7 @@ def _run_once(
 ) -> RunResult:
     with Stop(controls.stop) as stop, stop.deferred():
         try:
-            return run_apart(job, Oversight(lambda: stop.requested, **options), Attempts())
+            return run_in_subprocess(job, SubprocessOptions(lambda: stop.requested, **options), Attempts())
         except Stopped as saved:
             # The script's process got another signal than this one did.
             raise Stopped(saved.message, stop.signal_number or saved.exit_status - 128) from None

@@ -128,7 +128,7 @@ def _if_at_rest(store: Store, run: RunInfo) -> Iterator[bool]:
     """Yield whether the run has ended and is wholly delivered, and keep it from being resumed meanwhile."""
     folder = RunFolder(store, run.id)
     with folder.if_free() as is_free:
-        yield is_free and run.has_ended and not folder.is_unsettled
+        yield is_free and run.has_ended and not folder.is_pending
 
 
 def _spare_checkpoints(folder: RunFolder, fork_points: set[int]) -> list[Path]:
@@ -164,7 +164,7 @@ def _remove_spare_checkpoints(store: Store, run: RunInfo, fork_points: set[int])
         if not spare or not _are_whole(_checkpoints(folder) - set(spare), run):
             return False
         if store.is_ours(now.tags):
-            folder.mark_unsettled()
+            folder.mark_pending()
         index = read_versioned(folder.files / INDEX, INDEX_FORMAT)
         kept = [entry for entry in index["kept"] if folder.files / file_name(entry["step"]) not in spare]
         # Delete the files first: on a full disk, that makes the room to rewrite the index.
@@ -180,7 +180,7 @@ def _remove_checkpoints_of_fits(store: Store, run: RunInfo) -> bool:
         if not at_rest:
             return False
         if store.is_ours(run.tags):
-            folder.mark_unsettled()
+            folder.mark_pending()
         for checkpoints in _checkpoints_of_fits(folder):
             shutil.rmtree(checkpoints, ignore_errors=True)
     return True

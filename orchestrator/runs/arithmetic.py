@@ -10,9 +10,9 @@ from orchestrator.config.schema import Config
 from orchestrator.engine.workers.startup import Workers, use_workers
 from orchestrator.errors import UserError
 from orchestrator.runs.numerics import Numerics
+from orchestrator.runtime.devices.device import NEW_PROCESS
 from orchestrator.runtime.devices.ordered_sums import has_ordered_sums, sums_in_force
 from orchestrator.runtime.devices.process_state import state
-from orchestrator.runtime.devices.session import NEW_PROCESS
 from orchestrator.terminal import warn
 
 UNORDERED_SUMS = "the step has a graph from elsewhere that adds in no fixed order (AddN)"

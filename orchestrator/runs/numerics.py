@@ -11,9 +11,9 @@ from orchestrator.compat import features
 from orchestrator.engine.sharding.team import Team
 from orchestrator.files import write_versioned
 from orchestrator.runs.provenance import library_versions
+from orchestrator.runtime.devices.device import Device
 from orchestrator.runtime.devices.process_state import state
 from orchestrator.runtime.devices.runtime import hardware, kernels_in_use
-from orchestrator.runtime.devices.session import Device
 from orchestrator.store import migrations
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.recorder import Recorder

@@ -23,8 +23,8 @@ from orchestrator.runs.earlier_runs import with_current_code_hash
 from orchestrator.runs.numerics import Numerics
 from orchestrator.runs.result import RunResult
 from orchestrator.runtime.clock import TimeLedger
+from orchestrator.runtime.devices.device import Device
 from orchestrator.runtime.devices.runtime import choose_kernels
-from orchestrator.runtime.devices.session import Device
 from orchestrator.runtime.signals.stop import Stop
 from orchestrator.runtime.subprocesses.process import tell_parent
 from orchestrator.store import migrations

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import store_at
 from orchestrator.store.tracking.run_folder import RunFolder
-from orchestrator.store.tracking.session import store_at
 from orchestrator.store.tracking.store import RunInfo, Store
 
 

@@ -154,7 +154,7 @@ def frames_outside(stack: Stack, role: Role) -> Stack:
     return stack[len(stack) - stack[::-1].index(role) :]
 
 
-def from_users_code(error: BaseException) -> str:
+def format_user_traceback(error: BaseException) -> str:
     """Format the traceback from the user's first frame on. An error that has none keeps all its frames."""
     frames = error.__traceback__
     while frames and not is_users_file(frames.tb_frame.f_code.co_filename):

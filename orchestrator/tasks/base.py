@@ -147,7 +147,7 @@ class Task:
             return losses
         return losses * tf.reshape(tf.cast(weights, losses.dtype), [-1] + [1] * (losses.shape.rank - 1))
 
-    def settle_scaling(self, setup: TaskSetup) -> None:
+    def choose_scaling(self, setup: TaskSetup) -> None:
         """Choose how `inputs` scales, from what the built models do. A second call does nothing.
 
         Raises:

@@ -86,7 +86,7 @@ class Classification(Supervised):
                 f"End it in {self.classes} units; an argument named outputs receives that number."
             )
         self._is_one_unit = is_one_unit
-        self.settle_scaling(setup)
+        self.choose_scaling(setup)
         self.is_distribution = len(shape) == 2 and sums_to_one(output)
         ending = ending_of(self.model, self.inputs(setup.example))
         self._outputs = ClassOutputs(

@@ -39,7 +39,7 @@ class OneModel(Task):
         self.models = {"model": setup.make_model(outputs=self.target.outputs, **inferred)}
         self.optimizers = {"optimizer": setup.make_optimizer()}
         output = self._model_output(setup.example)
-        self.settle_scaling(setup)
+        self.choose_scaling(setup)
         return output
 
     def require_shape(self, output: Any, shape: tuple[int, ...], what: str, fix: str = "") -> None:

@@ -55,7 +55,7 @@ class Regression(Supervised):
                 f"The model must give {count(self.width, 'number')} for each row.\n"
                 "An argument named outputs receives that count."
             )
-        self.settle_scaling(setup)
+        self.choose_scaling(setup)
         self._units = Units(setup.preprocessor.target_mean, setup.preprocessor.target_scale)
         ending = ending_of(self.model, self.inputs(setup.example))
         targets = TargetValues(setup.splits, self._units, self.width)

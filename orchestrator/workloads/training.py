@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.analysis.watch import RunWatch
+from orchestrator.analysis.watch import RunDiagnoser
 from orchestrator.engine.callbacks.base import Callback
 from orchestrator.engine.callbacks.meter import Meter
 from orchestrator.engine.callbacks.profiler import Profiler, SlowdownWatch
@@ -52,7 +52,7 @@ def _slowdown_watch(training: Training) -> Callback | None:
     if training.watched_step is None:
         return None
     run = training.run
-    watch = RunWatch(run.cadence.ledger, training.watched_step, run.device.idle_gpus)
+    watch = RunDiagnoser(run.cadence.ledger, training.watched_step, run.device.idle_gpus)
     return SlowdownWatch(watch, run.recorder.files)
 
 

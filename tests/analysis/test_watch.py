@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from orchestrator.analysis import findings, watch
 from orchestrator.analysis.findings import read_diagnosis
-from orchestrator.analysis.watch import RunWatch
+from orchestrator.analysis.watch import RunDiagnoser
 from orchestrator.runtime.clock import TimeLedger
 
 STEP = tf.function(lambda x: x @ x)
@@ -54,7 +54,7 @@ def train(ledger, gather, step=STEP, size=8):
 
 def watched(loop, *arguments, **options):
     ledger = TimeLedger()
-    with RunWatch(ledger) as run_watch:
+    with RunDiagnoser(ledger) as run_watch:
         loop(ledger, *arguments, **options)
     return run_watch
 
@@ -94,7 +94,7 @@ def test_a_py_function_in_the_step_is_named_even_when_it_is_cheap():
         return np.negative(x)
 
     step = tf.function(lambda x: tf.numpy_function(negate, [x], tf.float32))
-    run_watch = RunWatch(TimeLedger(), step.get_concrete_function(tf.ones(1)))
+    run_watch = RunDiagnoser(TimeLedger(), step.get_concrete_function(tf.ones(1)))
 
     assert [(finding.kind, finding.function) for finding in run_watch.findings()] == [
         ("py_function", "negate")
@@ -112,7 +112,7 @@ def test_compiling_is_waste_only_beyond_a_trace_for_each_length_bucket(traces, k
 
 
 def test_an_unused_gpu_is_a_finding():
-    run_watch = RunWatch(TimeLedger(), idle_gpus=["RTX 4090"])
+    run_watch = RunDiagnoser(TimeLedger(), idle_gpus=["RTX 4090"])
 
     (finding,) = run_watch.findings()
     assert finding.kind == "idle_gpu"

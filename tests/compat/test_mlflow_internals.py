@@ -7,7 +7,7 @@ import pytest
 import requests
 
 from orchestrator.compat import mlflow as compat
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from tests.server import free_port
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import orchestrator
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from tests.workloads.script import launch
 
 TRAINS = """

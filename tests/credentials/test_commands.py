@@ -16,7 +16,7 @@ from orchestrator.redaction import without_secrets
 from orchestrator.runs.earlier_runs import earlier_code_hash
 from orchestrator.runtime.stacks import Line
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from tests.runs import SMALL, run_ids, run_info
 from tests.workloads.script.launch import command
 

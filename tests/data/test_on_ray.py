@@ -11,7 +11,7 @@ import pytest
 from orchestrator.data.build import job, passes
 from orchestrator.data.columns.text import train_tokenizer
 from orchestrator.data.read.formats import data_file
-from orchestrator.runtime.cluster.session import connect
+from orchestrator.runtime.cluster.connection import connect
 from tests.data.preparing import csv_text, prepared, refusal, store_bytes, write
 from tests.runtime.cluster.nodes import two_nodes
 

@@ -24,7 +24,7 @@ from orchestrator.engine.progress import Progress
 from orchestrator.engine.state import Saver
 from orchestrator.engine.stepper import Stepper
 from orchestrator.engine.steps.task_step import TaskStep
-from orchestrator.runtime.devices.session import use_device
+from orchestrator.runtime.devices.device import use_device
 from orchestrator.store.checkpoints.folder import Checkpoints
 from orchestrator.tasks.base import Task
 

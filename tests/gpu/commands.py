@@ -15,8 +15,8 @@ from pathlib import Path
 from orchestrator.errors import UserError
 from orchestrator.runtime.devices.quiet import import_tensorflow
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
-from orchestrator.store.tracking.session import open_store
 from orchestrator.store.tracking.store import RunInfo
 from tests.runs import curve
 

@@ -2,7 +2,7 @@
 
 import json
 
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from tests.runs import run_ids, run_info
 from tests.workloads.script.launch import PROGRAMS
 

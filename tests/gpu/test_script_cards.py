@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from tests.runs import run_ids, run_info
 
 IMPORTS = """

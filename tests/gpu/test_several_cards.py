@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
-from orchestrator.store.tracking.session import open_store
 from tests.gpu.commands import Killed, in_forks, in_one_process, losses_of
 from tests.runs import SMALL, curves
 from tests.samples import write_samples

@@ -15,7 +15,7 @@ import pandas as pd
 import pytest
 
 import orchestrator
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.store import import_mlflow
 from tests.runs import curves
 from tests.samples import OVERRIDES

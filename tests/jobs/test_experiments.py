@@ -3,7 +3,7 @@
 import pytest
 
 import orchestrator
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from tests.runs import SMALL, run_info
 
 

@@ -19,9 +19,9 @@ from orchestrator.jobs.supervision import Controls
 from orchestrator.jobs.sweeps.folds import run_folds_here
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 from tests.jobs.sweeps.processes import HELD, held_worker, start, trials_of_last_sweep
 from tests.runs import curve, run_info
 

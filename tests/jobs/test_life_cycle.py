@@ -17,9 +17,9 @@ from orchestrator.jobs.run import run
 from orchestrator.jobs.spec import JobSpec
 from orchestrator.jobs.supervision import Controls
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 from orchestrator.workloads import registry
 from orchestrator.workloads.base import UNSEEN_DATA, Workload
 from orchestrator.workloads.features import Feature, Support

@@ -9,8 +9,8 @@ import orchestrator
 from orchestrator.compat.tensorflow import deterministic_ops
 from orchestrator.engine.stepper import StepPlan
 from orchestrator.runs.numerics import FILE, Numerics, why_unknown
+from orchestrator.runtime.devices.device import Device
 from orchestrator.runtime.devices.gpu import Gpu
-from orchestrator.runtime.devices.session import Device
 from tests.runs import SMALL, run_info
 
 ON_A_CARD = Device("GPU 0", 1, None, [Gpu("CUDA", 0, "RTX 4090", "GPU-a", "GPU-a")])

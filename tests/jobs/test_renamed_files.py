@@ -10,7 +10,7 @@ import orchestrator
 from orchestrator.config.data import DataSettings
 from orchestrator.data.prepare import prepare
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from tests.runs import run_info
 
 _OVERRIDES = ["+experiment=table", "data.path=data", "data.target=label", "trainer.epochs=2"]

@@ -14,9 +14,9 @@ from orchestrator.jobs.supervision import Controls
 from orchestrator.runs import provenance
 from orchestrator.runs.result import RunResult
 from orchestrator.store.checkpoints.folder import Checkpoints
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 from tests.runs import SMALL, assert_same_run, run_ids
 from tests.samples import write_csv
 

@@ -8,9 +8,9 @@ from orchestrator.engine.evaluation import Scorer
 from orchestrator.errors import Stopped, UserError
 from orchestrator.runs.result import can_continue
 from orchestrator.store import migrations
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 from tests.runs import (
     SMALL,
     assert_resumes_exactly,

@@ -12,11 +12,11 @@ from orchestrator.engine.cadence import Segment
 from orchestrator.engine.stepper import StepPlan
 from orchestrator.jobs.pieces import divide
 from orchestrator.runs.numerics import Numerics
+from orchestrator.runtime.devices.device import Device
 from orchestrator.runtime.devices.gpu import Gpu
-from orchestrator.runtime.devices.session import Device
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 from tests.runs import SMALL, run_info
 
 RATE = "optimizer.learning_rate"

@@ -12,8 +12,8 @@ import orchestrator
 from orchestrator.engine.stepper import TaskStepper
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.store.tracking import mirror, recorder, tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 from tests.runs import SMALL, assert_same_run, curves, interrupted, run_ids, run_info
 from tests.server import free_port
 

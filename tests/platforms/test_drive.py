@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.store import Query
 from tests.runs import curves
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 
 
 @pytest.fixture(scope="session")

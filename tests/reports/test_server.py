@@ -2,7 +2,7 @@ import pytest
 
 from orchestrator.reports.page import comparison_page
 from orchestrator.reports.ui import running_server
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.store import Query
 
 

@@ -41,7 +41,7 @@ def build(task, model, y, images=False):
     task.fields = preprocessor.fields
     setup = TaskSetup(preprocessor, {"train": ArrayRows(arrays)}, batch, lambda **_: model, lambda: None)
     task.build(setup)
-    task.settle_scaling(setup)
+    task.choose_scaling(setup)
     return batch
 
 

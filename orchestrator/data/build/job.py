@@ -82,7 +82,7 @@ class Workers(ExitStack):
 
     def _connect(self) -> None:
         if self._ray is None and (self._count > 1 or self._address):
-            from orchestrator.runtime.cluster.session import connect
+            from orchestrator.runtime.cluster.connection import connect
 
             modules = user_modules(self._user_code)
             # Other nodes of a Slurm job may not see the data: it is often copied to this one's disk.

@@ -44,7 +44,7 @@ _MOST_LEFT_OUT = 100
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildRequest:
     """What to build, and where."""
 
     source: Source
@@ -55,7 +55,9 @@ class Order:
     preset: Preset | None = None
 
 
-def build(order: Order, workers: Workers, own: Parts | None = None, call: SourceCall | None = None) -> None:
+def build(
+    order: BuildRequest, workers: Workers, own: Parts | None = None, call: SourceCall | None = None
+) -> None:
     """Build the store.
 
     `own` are the rows of the user's function, and come from `call` unless they are only a sample.
@@ -71,7 +73,7 @@ def build(order: Order, workers: Workers, own: Parts | None = None, call: Source
         raise
 
 
-def _run_passes(job: BuildJob, order: Order, own: Parts | None, call: SourceCall | None) -> None:
+def _run_passes(job: BuildJob, order: BuildRequest, own: Parts | None, call: SourceCall | None) -> None:
     source = order.source
     given = order.given
     settings = job.settings
@@ -136,7 +138,7 @@ def _run_passes(job: BuildJob, order: Order, own: Parts | None, call: SourceCall
     _finish(job, order, plan.ignored, fingerprints, validation)
 
 
-def _given_vocabulary(order: Order) -> AnyTokenizer | None:
+def _given_vocabulary(order: BuildRequest) -> AnyTokenizer | None:
     if order.given and order.given.tokenizer:
         return order.given.tokenizer
     if not order.preset and (model_file := order.source.settings.tokenizer_file()):
@@ -157,7 +159,7 @@ def _split(job: BuildJob, plan: ColumnPlan, given: Preprocessor | None, is_sampl
     return target
 
 
-def _with_side_files(fingerprint: str, order: Order, own_code: OwnCode) -> str:
+def _with_side_files(fingerprint: str, order: BuildRequest, own_code: OwnCode) -> str:
     """Add what the preparation step reads. Its output is not hashed, so only that tells data apart."""
     if step := order.source.settings.transform:
         files = own_code.files[step]
@@ -208,7 +210,7 @@ def _read_options(settings: DataSettings, given: Preprocessor | None) -> ReadOpt
 
 
 def _finish(
-    job: BuildJob, order: Order, ignored: dict[str, str], fingerprints: list[str], validation: str
+    job: BuildJob, order: BuildRequest, ignored: dict[str, str], fingerprints: list[str], validation: str
 ) -> None:
     """Write the manifest.
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from orchestrator.analysis.watch import RunWatch
+from orchestrator.analysis.watch import RunDiagnoser
 from orchestrator.data.batches import Block
 from orchestrator.engine.callbacks.base import Callback
 from orchestrator.engine.progress import Progress
@@ -17,7 +17,7 @@ from orchestrator.terminal import note, warn
 class SlowdownWatch(Callback):
     """Warns of what makes training slow, and keeps `diagnosis.json` in `folder`."""
 
-    def __init__(self, watch: RunWatch, folder: Path) -> None:
+    def __init__(self, watch: RunDiagnoser, folder: Path) -> None:
         self._watch = watch
         self._folder = folder
 

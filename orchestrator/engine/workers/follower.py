@@ -20,11 +20,11 @@ from orchestrator.config.user_code import code_root, import_object
 from orchestrator.engine.workers.network import free_port, join_workers
 from orchestrator.errors import OrchestratorError
 from orchestrator.runtime.devices import runtime
+from orchestrator.runtime.devices.device import use_device
 from orchestrator.runtime.devices.discovery import NO_GPU_MASK
 from orchestrator.runtime.devices.process_state import state
 from orchestrator.runtime.devices.quiet import import_tensorflow
-from orchestrator.runtime.devices.session import use_device
-from orchestrator.runtime.stacks import from_users_code
+from orchestrator.runtime.stacks import format_user_traceback
 
 if TYPE_CHECKING:
     from orchestrator.engine.workers.portable import PortableFunction
@@ -72,7 +72,7 @@ def _reporting_failure(method: Callable) -> Callable:
         except OrchestratorError as error:
             return Failure(str(error), kind=type(error))
         except Exception as error:
-            return Failure(from_users_code(error))
+            return Failure(format_user_traceback(error))
 
     return attempt
 

@@ -9,7 +9,7 @@ import psutil
 
 from orchestrator.compat.psutil import own_tcp_connections
 from orchestrator.errors import RunFailed
-from orchestrator.runtime.cluster.session import reserved_port
+from orchestrator.runtime.cluster.connection import reserved_port
 from orchestrator.runtime.devices.loading import hidden_messages
 
 LOOPBACK = "127.0.0.1"

@@ -21,9 +21,9 @@ from orchestrator.engine.workers.watch import Watch
 from orchestrator.runtime.cluster.slurm import warn_idle_nodes
 from orchestrator.runtime.devices import runtime
 from orchestrator.runtime.devices.budget import usable_cores
+from orchestrator.runtime.devices.device import Device, reserve_device, use_device
 from orchestrator.runtime.devices.loading import hidden_messages
 from orchestrator.runtime.devices.process_state import state
-from orchestrator.runtime.devices.session import Device, reserve_device, use_device
 from orchestrator.runtime.placement.workers import PlacementGroup, place_workers, threads_for_shards
 from orchestrator.runtime.subprocesses.process import current_parent
 from orchestrator.terminal import count, note

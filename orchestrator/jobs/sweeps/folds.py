@@ -17,8 +17,8 @@ from orchestrator.jobs.sweeps.space import SearchAxis, Space
 from orchestrator.jobs.sweeps.trials import TrialRecord
 from orchestrator.runs.result import RunResult
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import deliver_pending_runs, open_store
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store, settle_runs
 from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.terminal import note
 
@@ -93,7 +93,7 @@ class Folds(Group[RunResult]):
         return fold < len(self.trials) and self.trials[fold].state == "finished"
 
     def _first(self, count: int) -> list[RunInfo]:
-        settle_runs(self.store)  # folds that ended during an outage
+        deliver_pending_runs(self.store)  # folds that ended during an outage
         finished = folds.finished_folds(self.store, self.parent.id)
         first = [fold for fold in finished if int(fold.tags[tags.TRIAL]) < count]
         if len(first) < count:

@@ -16,9 +16,9 @@ from orchestrator.jobs.sweeps.kernels import OtherKernels, other_kernels
 from orchestrator.jobs.sweeps.worker import DriverLink
 from orchestrator.runs.result import RunResult
 from orchestrator.runtime.devices import runtime
+from orchestrator.runtime.devices.device import accept_assignment
 from orchestrator.runtime.devices.discovery import NO_GPU_MASK
 from orchestrator.runtime.devices.quiet import import_tensorflow
-from orchestrator.runtime.devices.session import accept_assignment
 from orchestrator.store.tracking.store import ServerUnavailable
 from orchestrator.terminal import warn
 from orchestrator.workloads.registry import workload_of

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from orchestrator.jobs.spec import JobSpec
 from orchestrator.runs.numerics import Numerics
 from orchestrator.runs.open_run import stored_numerics
+from orchestrator.runtime.devices.device import use_device
 from orchestrator.runtime.devices.process_state import state
 from orchestrator.runtime.devices.runtime import kernels_in_use
-from orchestrator.runtime.devices.session import use_device
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import runs_tagged
-from orchestrator.store.tracking.session import open_store
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,8 @@ from orchestrator.jobs.sweeps import job
 from orchestrator.jobs.sweeps.pool import Pool, PoolJob
 from orchestrator.jobs.sweeps.shipping import trial_with_its_code
 from orchestrator.runtime.cluster import ray_job
+from orchestrator.runtime.cluster.connection import is_cluster
 from orchestrator.runtime.cluster.remote import on_every_node, require_shared_locks, require_shared_storage
-from orchestrator.runtime.cluster.session import is_cluster
 from orchestrator.runtime.devices.process_state import state
 from orchestrator.runtime.placement.machines import Machines, describe, joined_cluster
 from orchestrator.runtime.placement.trials import Demand, demand_of, this_machine

@@ -16,10 +16,10 @@ from orchestrator.reports.page import comparison_page
 from orchestrator.runs.provenance import command_for, origin_tags
 from orchestrator.runs.result import can_continue
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import deliver_pending_runs
 from orchestrator.store.tracking.labels import current_notes, follow_labels
 from orchestrator.store.tracking.lookup import find_trained_run
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import settle_runs
 from orchestrator.store.tracking.store import RunInfo, Store, describe
 from orchestrator.terminal import listed, note, warn
 
@@ -121,7 +121,7 @@ def describe_parent(store: Store, parent: Recorder, plan: SweepPlan) -> None:
 def store_page(store: Store, parent: Recorder) -> None:
     parent.flush()
     try:
-        settle_runs(store)  # trials that ended during an outage
+        deliver_pending_runs(store)  # trials that ended during an outage
         write_atomically(parent.files / PAGE, comparison_page(store, [parent.id]))
     except Exception as error:  # the trials are done, and `compare --html` can write the page later
         warn(f"could not write the sweep's {PAGE}: {describe(error)}")

@@ -10,7 +10,7 @@ from orchestrator.jobs.spec import JobSpec, using_code
 from orchestrator.jobs.sweeps.driver import on_ray
 from orchestrator.jobs.sweeps.folds import run_folds
 from orchestrator.runs.result import RunResult
-from orchestrator.store.tracking.session import store_at
+from orchestrator.store.tracking.connection import store_at
 
 
 @dataclass(frozen=True)

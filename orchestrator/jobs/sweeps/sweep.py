@@ -21,9 +21,9 @@ from orchestrator.jobs.sweeps.space import space_of_command
 from orchestrator.runtime.clock import TimeLedger
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch_required
+from orchestrator.store.tracking.connection import open_store, store_at
 from orchestrator.store.tracking.recorder import Recorder
 from orchestrator.store.tracking.run_folder import RunFolder
-from orchestrator.store.tracking.session import open_store, store_at
 from orchestrator.store.tracking.store import RunInfo, Store
 
 

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from orchestrator.errors import OrchestratorError, UserError, is_disk_full
-from orchestrator.runtime.stacks import from_users_code
+from orchestrator.runtime.stacks import format_user_traceback
 
 # The longest that a request to stop waits before the worker sees it.
 POLL_SECONDS = 0.5
@@ -105,7 +105,7 @@ class Worker:
             outcome = {"error": str(error), "refused": isinstance(error, UserError)}
         except BaseException as error:
             disk_full = is_disk_full(error)
-            outcome = {"error": from_users_code(error), "disk_full": disk_full}
+            outcome = {"error": format_user_traceback(error), "disk_full": disk_full}
         gc.collect()  # frees the job's tensors before the next job allocates its own
         self._link.events.put(Ended(**outcome, memory=_private_memory()))
 

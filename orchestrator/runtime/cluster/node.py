@@ -8,7 +8,7 @@ import threading
 from orchestrator.compat.ray import bare_node, worker_node
 from orchestrator.runtime.cluster import slurm
 from orchestrator.runtime.cluster.allocation import address_towards, own_resources
-from orchestrator.runtime.cluster.session import OBJECT_STORE_BYTES, reserved_port, temp_folder
+from orchestrator.runtime.cluster.connection import OBJECT_STORE_BYTES, reserved_port, temp_folder
 
 
 def serve(head: str) -> None:

@@ -9,9 +9,9 @@ from typing import Any, Self
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.config.schema import Config
 from orchestrator.errors import UserError
+from orchestrator.runtime.cluster.connection import connect
 from orchestrator.runtime.cluster.environment import environment
 from orchestrator.runtime.cluster.remote import live_nodes
-from orchestrator.runtime.cluster.session import connect
 from orchestrator.runtime.devices import discovery
 from orchestrator.runtime.devices.budget import usable_memory
 from orchestrator.runtime.devices.gpu import Gpu

@@ -10,8 +10,8 @@ from orchestrator.config.identity import modules_of
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.config.schema import Config
 from orchestrator.errors import UserError
+from orchestrator.runtime.cluster.connection import is_cluster
 from orchestrator.runtime.cluster.remote import live_nodes
-from orchestrator.runtime.cluster.session import is_cluster
 from orchestrator.runtime.devices import claims, discovery
 from orchestrator.runtime.devices.budget import usable_cores
 from orchestrator.runtime.devices.gpu import Gpu

@@ -20,7 +20,7 @@ from orchestrator.config.user_code import code_root, snapshot_root
 from orchestrator.errors import OrchestratorError, RunFailed, Stopped, UserError, disk_full_error
 from orchestrator.runtime.devices.process_state import state
 from orchestrator.runtime.file_errors import explain_forbidden
-from orchestrator.runtime.stacks import from_users_code
+from orchestrator.runtime.stacks import format_user_traceback
 from orchestrator.terminal import outlive_readers, use_utf8
 
 _TICK_S = 0.2
@@ -31,7 +31,7 @@ _parents: list["Parent"] = []
 
 
 @dataclass(frozen=True)
-class Oversight:
+class SubprocessOptions:
     """What the function may need of the process that started it.
 
     Args:
@@ -101,7 +101,7 @@ class Parent:
 
 
 def current_parent() -> Parent | None:
-    """Return None unless `run_apart` started this process."""
+    """Return None unless `run_in_subprocess` started this process."""
     return next(iter(_parents), None)
 
 
@@ -121,14 +121,14 @@ def restarted_run() -> str | None:
 
 
 def require_posix(what: str) -> None:
-    """Refuse work that needs `run_apart`, on a system that cannot ask a process to save and end."""
+    """Refuse work that needs `run_in_subprocess`, on a system that cannot ask a process to save and end."""
     if not hasattr(signal, "SIGUSR1"):
         raise UserError(
             f"{what} needs Linux or macOS.\nOn Windows, use WSL2, or `run` the script on its own."
         )
 
 
-def run_apart(function: Callable[[], Any], options: Oversight, attempts: Attempts) -> Any:
+def run_in_subprocess(function: Callable[[], Any], options: SubprocessOptions, attempts: Attempts) -> Any:
     """Return what `function()` returns in a new process, or raise what it raises. `attempts` is updated.
 
     Raises:
@@ -162,7 +162,7 @@ def run_apart(function: Callable[[], Any], options: Oversight, attempts: Attempt
 
 
 def _follow(
-    connection: Connection, child: "_Child", options: Oversight, attempts: Attempts
+    connection: Connection, child: "_Child", options: SubprocessOptions, attempts: Attempts
 ) -> tuple[str, Any]:
     is_stopping = is_time_up = False
     while True:
@@ -231,7 +231,7 @@ class _Child:
 
 
 def serve(descriptor: int) -> None:
-    """Run the function that `run_apart` sends, and send back its outcome."""
+    """Run the function that `run_in_subprocess` sends, and send back its outcome."""
     connection = Connection(descriptor)
     os.set_inheritable(descriptor, False)
     gc.set_threshold(50_000)
@@ -260,7 +260,7 @@ def _portable(error: BaseException) -> BaseException:
     if known := disk_full_error(error) or explain_forbidden(error):
         return known
     if isinstance(error, Exception) and not isinstance(error, OrchestratorError):
-        return RunFailed(from_users_code(error))
+        return RunFailed(format_user_traceback(error))
     if not isinstance(error, RunFailed):
         return error
     plain = RunFailed(str(error))  # its subclasses take other arguments

@@ -8,7 +8,13 @@ from typing import Any
 from orchestrator.config.schema import Config
 from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.runtime.signals.stop import Stop
-from orchestrator.runtime.subprocesses.process import Attempts, Crashed, Oversight, current_parent, run_apart
+from orchestrator.runtime.subprocesses.process import (
+    Attempts,
+    Crashed,
+    SubprocessOptions,
+    current_parent,
+    run_in_subprocess,
+)
 from orchestrator.terminal import warn
 
 MOST_STARTS_AT_ONE_STEP = 8
@@ -27,7 +33,7 @@ def supervised(train: Callable[[], Any], stop_event: threading.Event | None = No
     Args:
         train: It is pickled. Called again, it must continue the run that `restarted_run()` names.
         stop_event: Acts like a signal.
-        options: The other arguments of `Oversight`.
+        options: The other arguments of `SubprocessOptions`.
     """
     attempts = Attempts()
     starts = 0
@@ -35,7 +41,9 @@ def supervised(train: Callable[[], Any], stop_event: threading.Event | None = No
         while True:
             step = attempts.step
             try:
-                return run_apart(train, Oversight(lambda: stop.requested, **options), attempts)
+                return run_in_subprocess(
+                    train, SubprocessOptions(lambda: stop.requested, **options), attempts
+                )
             except Stopped as saved:
                 # The chief got another signal than this process did.
                 raise Stopped(saved.message, stop.signal_number or saved.exit_status - 128) from None

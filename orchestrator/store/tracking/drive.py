@@ -103,7 +103,7 @@ class DriveStore(SqliteStore):
         recovery.record_creation(folder, creation)
         return run.id
 
-    def on_settled(self, run_id: str) -> None:
+    def on_delivered(self, run_id: str) -> None:
         folder = RunFolder(self, run_id)
         if folder.journal.exists():
             recovery.record_files(folder)

@@ -46,7 +46,7 @@ class Recorder:
             self._journal = Journal(folder.journal)
             self._journal.append(status="RUNNING")
             self.set_tags({tags.HOST: socket.gethostname(), tags.ERROR: None})
-            folder.mark_unsettled()
+            folder.mark_pending()
         except BaseException:
             folder.release()
             raise
@@ -110,7 +110,7 @@ class Recorder:
             with contextlib.suppress(OSError):
                 self.set_tags({tags.ERROR: describe(error)})
         self.end(self.status_on_error if error else "FINISHED")
-        if self.delete_at_end and not self._folder.is_unsettled:
+        if self.delete_at_end and not self._folder.is_pending:
             with self._store.errors():
                 self._store.client.delete_run(self.id)
             shutil.rmtree(self._folder.path, ignore_errors=True)
@@ -150,7 +150,7 @@ class Recorder:
                     raise
                 return  # the disk is full; the next command marks the run
             if reachable and self._mirror.flush(wait_s):
-                self._folder.mark_settled()
+                self._folder.mark_delivered()
             elif not self._mirror.lost:
                 warn(f"MLflow lacks part of run {self.name}. The next command in this folder delivers it.")
         finally:

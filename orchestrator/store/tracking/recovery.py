@@ -71,7 +71,7 @@ def mark_unfinished(folder: RunFolder) -> None:
 def deliver_again(folder: RunFolder, offset: int) -> None:
     """Have the next delivery send the journal from `offset` on, and all the files."""
     write_versioned(folder.delivered, delivery.FORMAT, {"offset": offset, "files": {}})
-    folder.mark_unsettled()
+    folder.mark_pending()
 
 
 def _append(folder: RunFolder, **entry: object) -> None:

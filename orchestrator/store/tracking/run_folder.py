@@ -64,15 +64,15 @@ class RunFolder:
             yield free
 
     @property
-    def is_unsettled(self) -> bool:
+    def is_pending(self) -> bool:
         return self._marker.exists()
 
-    def mark_unsettled(self) -> None:
+    def mark_pending(self) -> None:
         self._marker.parent.mkdir(parents=True, exist_ok=True)
         self._marker.touch()
 
-    def mark_settled(self) -> None:
-        self._store.on_settled(self.run_id)
+    def mark_delivered(self) -> None:
+        self._store.on_delivered(self.run_id)
         self._marker.unlink(missing_ok=True)
 
     @property

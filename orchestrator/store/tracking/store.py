@@ -143,7 +143,7 @@ class Store(Protocol):
         """Mend what a lost machine has left half written. Only a store on a drive needs that."""
         return
 
-    def on_settled(self, run_id: str) -> None:
+    def on_delivered(self, run_id: str) -> None:
         """Note that MLflow has all of a run's records. The caller holds the run's lock."""
         return
 

@@ -36,7 +36,7 @@ from orchestrator.tasks.base import count_weights
 from orchestrator.terminal import note, warn
 from orchestrator.workloads.configured.assembly import Assembly
 from orchestrator.workloads.configured.held_out import write_held_out
-from orchestrator.workloads.configured.postmortem import TaskCourse, divergence_explained
+from orchestrator.workloads.configured.postmortem import TaskReplaySource, divergence_explained
 from orchestrator.workloads.configured.presets import preset_tags
 from orchestrator.workloads.configured.reading import reading_tags
 from orchestrator.workloads.configured.scoring import SplitScorer
@@ -71,7 +71,7 @@ def execute(run: OpenRun, dataset: Dataset, prune: Pruner | None = None) -> RunR
             scorer = SplitScorer(run, parts.task, parts.scorer, saver.state, plan.micro_batches)
             saver.add("evaluation_batch_size", scorer, progress)
         # Divided steps are replayed whole, in this process.
-        course = TaskCourse(saver, parts.stepper, run.config, parts.task, parts.batches, dataset)
+        course = TaskReplaySource(saver, parts.stepper, run.config, parts.task, parts.batches, dataset)
         training = Training(
             run,
             parts.divided or parts.stepper,

@@ -39,7 +39,7 @@ from orchestrator.tasks.base import Task
 from orchestrator.tasks.sums import Tensors, split_measures
 
 
-class TaskCourse(ReplaySource):
+class TaskReplaySource(ReplaySource):
     advice = Advice(
         "Lower optimizer.learning_rate, or set optimizer.global_clipnorm=1.", "trainer.precision="
     )
@@ -129,7 +129,7 @@ class TaskCourse(ReplaySource):
 
 
 @contextlib.contextmanager
-def divergence_explained(run: OpenRun, source: TaskCourse) -> Iterator[None]:
+def divergence_explained(run: OpenRun, source: TaskReplaySource) -> Iterator[None]:
     """Turn `Diverged` into the run's failure, with its cause and what to do."""
     try:
         yield

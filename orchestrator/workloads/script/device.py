@@ -11,11 +11,11 @@ from orchestrator.config.placement import DeviceSettings
 from orchestrator.errors import UserError
 from orchestrator.runtime.devices import discovery, runtime
 from orchestrator.runtime.devices.advice import why_no_gpu
+from orchestrator.runtime.devices.device import NEW_PROCESS, Device, describe
 from orchestrator.runtime.devices.gpu import Gpu
 from orchestrator.runtime.devices.in_use import logical_cards, physical_cards
 from orchestrator.runtime.devices.memory import cap_memory, card_share
 from orchestrator.runtime.devices.process_state import state
-from orchestrator.runtime.devices.session import NEW_PROCESS, Device, describe
 from orchestrator.terminal import note, warn
 
 

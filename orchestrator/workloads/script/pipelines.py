@@ -16,7 +16,7 @@ from orchestrator.compat.tensorflow import dataset_functions, dataset_stages, py
 from orchestrator.compat.tf_data import intercept_datasets
 from orchestrator.runtime.devices.budget import usable_cores
 from orchestrator.terminal import note
-from orchestrator.workloads.script.random_ops import COUNTER_NAME, RandomCounters
+from orchestrator.workloads.script.random_counters import COUNTER_NAME, RandomCounters
 from orchestrator.workloads.script.random_streams import draw_bits
 from orchestrator.workloads.script.seeds import Seeds
 

@@ -12,7 +12,7 @@ from orchestrator.engine.callbacks.pruning import Pruner
 from orchestrator.engine.progress import Progress
 from orchestrator.errors import UserError
 from orchestrator.runs.open_run import OpenRun
-from orchestrator.runtime.devices.session import Device
+from orchestrator.runtime.devices.device import Device
 from orchestrator.store.tracking import tags
 from orchestrator.terminal import note
 from orchestrator.workloads.script.device import ScriptDevice

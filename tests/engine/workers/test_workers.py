@@ -5,8 +5,8 @@ import psutil
 import pytest
 
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run, runs_tagged
-from orchestrator.store.tracking.session import open_store
 from tests.runs import curves
 from tests.runtime.cluster.nodes import two_nodes
 

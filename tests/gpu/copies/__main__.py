@@ -14,7 +14,7 @@ from pathlib import Path
 
 from orchestrator.cli.script import fix_hash_seed
 from orchestrator.config.compose import compose
-from orchestrator.runtime.devices.session import use_device
+from orchestrator.runtime.devices.device import use_device
 
 UNDER_XLA = ["table+xla", "dense+xla"]
 COLUMNS = {"ours": "Ours", "within_block": "Within a block", "fit": "`fit`"}

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run, runs_tagged
-from orchestrator.store.tracking.session import open_store
 
 # While a file named for its learning rate exists, a trial waits after its second epoch, and says where.
 HOOK = """

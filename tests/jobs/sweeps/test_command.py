@@ -17,12 +17,12 @@ from orchestrator.inference.model_files import PREPROCESSOR
 from orchestrator.jobs.sweeps import job
 from orchestrator.jobs.sweeps.record import FOLDER, SweepRecord
 from orchestrator.runs.result import RunResult
-from orchestrator.runtime.cluster.session import connect
+from orchestrator.runtime.cluster.connection import connect
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 
 SWEEP = ["-m", "+experiment=digits", "device=cpu", "trainer.epochs=3", "search.parallel=1"]
 

@@ -13,7 +13,7 @@ from orchestrator.jobs.sweeps.comparable import (
 from orchestrator.jobs.sweeps.data import SharedData
 from orchestrator.jobs.sweeps.plan import SweepPlan
 from orchestrator.jobs.sweeps.space import read_space
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 
 TABLE = ["+experiment=table", "data.path=boats.csv", "data.inputs=[length]", "data.target=kind"]
 OTHER_ROWS = "the trials are scored on different rows"

@@ -10,8 +10,8 @@ from orchestrator.errors import RunFailed
 from orchestrator.jobs.sweeps import pool as pools
 from orchestrator.jobs.sweeps.pool import Died, Pool, PoolJob
 from orchestrator.jobs.sweeps.worker import Asked, Ended, Printed
+from orchestrator.runtime.cluster.connection import connect
 from orchestrator.runtime.cluster.environment import environment
-from orchestrator.runtime.cluster.session import connect
 from orchestrator.runtime.placement.trials import Demand, Node
 
 NODES = [Node(2, 2, 10**11)]

@@ -14,8 +14,8 @@ from orchestrator.engine.evaluation import Scorer
 from orchestrator.errors import Stopped, UserError
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
-from orchestrator.store.tracking.session import open_store
 from tests.jobs.sweeps.processes import TINY, held_worker, start, trials_of_last_sweep
 from tests.runs import SMALL, assert_resumes_exactly, assert_same_run, curve, curves
 

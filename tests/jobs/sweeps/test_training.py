@@ -12,8 +12,8 @@ from orchestrator.runtime.devices.budget import usable_cores
 from orchestrator.runtime.devices.runtime import kernels_in_use
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
-from orchestrator.store.tracking.session import open_store
 from tests.jobs.sweeps.processes import HELD, TINY, held_worker, start, trials_of_last_sweep
 from tests.runs import curves
 

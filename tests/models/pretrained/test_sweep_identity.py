@@ -3,7 +3,7 @@
 from orchestrator.config.compose import compose
 from orchestrator.jobs.sweeps.data import SharedData
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from tests.tiny_encoders import text_encoder
 
 

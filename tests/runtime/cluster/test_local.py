@@ -8,11 +8,11 @@ import sys
 import psutil
 import pytest
 
-from orchestrator.runtime.cluster.session import connect
+from orchestrator.runtime.cluster.connection import connect
 
 ONE_TASK = """
 import sys
-from orchestrator.runtime.cluster.session import connect
+from orchestrator.runtime.cluster.connection import connect
 with connect(cores=1) as ray:
     print(ray.get(ray.remote(lambda: 7).remote()), flush=True)
     sys.stdin.read()

@@ -12,7 +12,7 @@ import pytest
 import orchestrator
 from orchestrator.compat.ray import JOB_CONFIG_VARIABLE
 from orchestrator.store.tracking import tags
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.store import Query
 
 NAMESPACES = ["unshare", "-rnpf", "--mount-proc", "--kill-child"]

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from orchestrator.errors import UserError
-from orchestrator.runtime.cluster.session import connect
+from orchestrator.runtime.cluster.connection import connect
 from orchestrator.store.tracking import tags
 from tests.jobs.sweeps.processes import HELD, held_worker, start, trials_of_last_sweep
 from tests.runtime.cluster.nodes import two_nodes
@@ -16,7 +16,7 @@ from tests.runtime.cluster.nodes import two_nodes
 JOINS = """
 import os, pathlib, sys
 from orchestrator.runtime.cluster.remote import on_every_node, require_shared_storage
-from orchestrator.runtime.cluster.session import connect
+from orchestrator.runtime.cluster.connection import connect
 with connect(cores=1):  # leaves nothing in the way of joining a cluster
     pass
 with connect(sys.argv[1], modules={"holding.py": pathlib.Path("holding.py")}) as ray:

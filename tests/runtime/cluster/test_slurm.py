@@ -13,8 +13,8 @@ import pytest
 
 from orchestrator.errors import UserError
 from orchestrator.runtime.cluster import slurm
+from orchestrator.runtime.cluster.connection import connect, is_cluster
 from orchestrator.runtime.cluster.remote import on_every_node, require_shared_locks
-from orchestrator.runtime.cluster.session import connect, is_cluster
 from orchestrator.runtime.devices import budget
 
 BATCH_SCRIPT = Path(__file__).parents[3] / "examples/train.sbatch"

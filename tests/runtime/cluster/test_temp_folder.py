@@ -3,11 +3,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-import orchestrator.runtime.cluster.session as cluster
+import orchestrator.runtime.cluster.connection as cluster
 
 HOLDS_A_FOLDER = """
 import sys, tempfile
-import orchestrator.runtime.cluster.session as cluster
+import orchestrator.runtime.cluster.connection as cluster
 tempfile.tempdir, cluster.LONGEST_ROOT = sys.argv[1], 1000
 with cluster.temp_folder() as folder:
     print(folder, flush=True)

@@ -9,8 +9,8 @@ import pytest
 from orchestrator.compat.process_environment import real_variables
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.runtime.devices import discovery
+from orchestrator.runtime.devices.device import reserve_device
 from orchestrator.runtime.devices.in_use import physical_cards
-from orchestrator.runtime.devices.session import reserve_device
 
 MASK = "CUDA_VISIBLE_DEVICES"
 ORDER = "CUDA_DEVICE_ORDER"

@@ -60,7 +60,7 @@ _REPORTS_XLAS_KERNELS = """
 import os, sys
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.runtime.devices import runtime
-from orchestrator.runtime.devices.session import use_device
+from orchestrator.runtime.devices.device import use_device
 runtime.choose_kernels(sys.argv[1])
 with use_device(DeviceSettings("cpu")):
     import tensorflow as tf

@@ -10,8 +10,8 @@ from orchestrator.runs.arithmetic import has_sums_that_vary, workers_with_numeri
 from orchestrator.runs.numerics import Numerics
 from orchestrator.runtime.devices import runtime
 from orchestrator.runtime.devices.ordered_sums import apply_sums, sums_in_force
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
-from orchestrator.store.tracking.session import open_store
 
 # In float32 their sum is 0, 1 or 2, by the order.
 TERMS = [np.full(4, value, np.float32) for value in (1, 1e8, -1e8, 1)]

@@ -16,10 +16,10 @@ import pytest
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.errors import UserError
 from orchestrator.runtime.devices import runtime
+from orchestrator.runtime.devices.device import use_device
 from orchestrator.runtime.devices.gpu import Gpu
 from orchestrator.runtime.devices.loading import hidden_messages
 from orchestrator.runtime.devices.memory import memory_cap
-from orchestrator.runtime.devices.session import use_device
 
 CARD = Gpu("CUDA", 0, "RTX 4090", "GPU-0", "GPU-0", total_bytes=24 * 10**9, capability=(8, 9))
 
@@ -118,7 +118,7 @@ def test_hidden_messages_are_shown_only_after_a_failure(capfd, monkeypatch):
 def test_real_tensorflow_starts_silently_with_its_settings_and_loads_keras_extras_on_use():
     script = """
 from orchestrator.config.placement import DeviceSettings
-from orchestrator.runtime.devices.session import use_device
+from orchestrator.runtime.devices.device import use_device
 with use_device(DeviceSettings("cpu", threads=1, cpu_replicas=2, deterministic=True)) as device:
     import tensorflow as tf
     from tensorflow.python.framework.config import is_op_determinism_enabled

@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.errors import UserError
 from orchestrator.store.tracking.artifacts import Artifacts
-from orchestrator.store.tracking.session import open_store, store_at
+from orchestrator.store.tracking.connection import open_store, store_at
 
 REMOTE = ["arn:aws:sagemaker:nowhere:0:mlflow-tracking-server/x", "dbfs:/a", "databricks", "databricks-uc"]
 

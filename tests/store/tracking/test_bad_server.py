@@ -13,8 +13,8 @@ import pytest
 from orchestrator.files import write_atomically
 from orchestrator.store.tracking import mirror
 from orchestrator.store.tracking.artifacts import Artifacts, fetch
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 from orchestrator.store.tracking.store import Query
 from tests.jobs.sweeps.processes import HELD, held_worker, start, trials_of_last_sweep
 

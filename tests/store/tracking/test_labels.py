@@ -2,9 +2,9 @@ import pytest
 
 from orchestrator.config.schema import Config
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.labels import follow_labels
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 
 KINDS = {
     "run": ({}, {}),

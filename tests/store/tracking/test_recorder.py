@@ -9,10 +9,10 @@ from orchestrator.errors import UserError
 from orchestrator.files import write_atomically
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import fetch
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run, find_trained_run
 from orchestrator.store.tracking.recorder import Recorder
 from orchestrator.store.tracking.run_folder import RunFolder
-from orchestrator.store.tracking.session import open_store
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_a_send_that_arrived_but_seemed_to_fail_is_not_repeated(store, monkeypat
 def test_the_next_command_marks_a_dead_run_and_delivers_its_journal(store):
     script = """
 import os
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.recorder import Recorder
 recorder = Recorder.create(open_store(), "x", "doomed", {})
 recorder.flush()

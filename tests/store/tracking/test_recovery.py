@@ -16,9 +16,9 @@ from orchestrator import mounts
 from orchestrator.errors import UserError
 from orchestrator.files import write_atomically, write_versioned
 from orchestrator.store.tracking import presence
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.recorder import Recorder
 from orchestrator.store.tracking.run_folder import RunBusy, RunFolder
-from orchestrator.store.tracking.session import open_store
 from orchestrator.store.tracking.store import Query
 from tests.runs import curve
 
@@ -165,7 +165,7 @@ def test_writers_take_turns_at_the_database(move):
 
 def test_a_store_that_another_machine_trains_in_is_refused(move):
     store = open_store()
-    RunFolder(store, finished_run(store)).mark_unsettled()
+    RunFolder(store, finished_run(store)).mark_pending()
     is_over = threading.Event()
 
     def beat():

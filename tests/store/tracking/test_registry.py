@@ -10,8 +10,8 @@ import pytest
 import orchestrator
 from orchestrator.files import whole_folder
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store, restore_artifacts
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store, restore_artifacts
 from tests.release.project import run_named, unpack
 
 STORES = ["local", pytest.param("server", marks=pytest.mark.slow)]

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from orchestrator.analysis.doctor import check_store
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 
 DATABASE = Path("mlflow.db")
 OLDER_REVISION = "bf29a5ff90ea"

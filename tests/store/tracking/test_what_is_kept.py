@@ -15,8 +15,8 @@ from orchestrator.jobs.sweeps.space import space_of_command
 from orchestrator.jobs.sweeps.trials import TrialRecord
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.artifacts import Artifacts, stamps
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 from tests.runs import SMALL
 
 TOKEN = "tok-0f3a9c1d"

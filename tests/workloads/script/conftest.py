@@ -1,6 +1,6 @@
 import pytest
 
-from orchestrator.store.tracking.session import open_store
+from orchestrator.store.tracking.connection import open_store
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from orchestrator.config.compose import compose
 from orchestrator.config.overrides import script_overrides
 from orchestrator.config.script import Script
 from orchestrator.errors import UserError
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
-from orchestrator.store.tracking.session import open_store
 from orchestrator.workloads.script.arguments import passing_settings
 from tests.workloads.script.launch import command
 

@@ -6,8 +6,8 @@ import sqlite3
 import pytest
 
 from orchestrator.errors import disk_full_error
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.run_folder import RunFolder
-from orchestrator.store.tracking.session import open_store
 from orchestrator.store.tracking.store import Query, describe
 from tests.workloads.script.launch import command
 

@@ -9,8 +9,8 @@ import pytest
 import orchestrator
 from orchestrator.config.seed import is_fresh
 from orchestrator.jobs.sweeps.script_sweep import changed_inputs
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
-from orchestrator.store.tracking.session import open_store
 from orchestrator.workloads.script.fit import checkpoints as fit_checkpoints
 from tests.runs import run_ids, run_info
 from tests.workloads.script.launch import command

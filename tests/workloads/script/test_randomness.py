@@ -7,7 +7,7 @@ import tensorflow as tf
 from orchestrator.analysis.graph import stateful_random_ops
 from orchestrator.compat.patches import Patches
 from orchestrator.workloads.script.pipelines import make_repeatable
-from orchestrator.workloads.script.random_ops import RandomCounters
+from orchestrator.workloads.script.random_counters import RandomCounters
 from orchestrator.workloads.script.seeds import Seeds
 
 

@@ -6,8 +6,8 @@ import signal
 import numpy as np
 import pytest
 
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run
-from orchestrator.store.tracking.session import open_store
 from tests.runs import curve, run_ids, run_info
 from tests.workloads.script.launch import command
 

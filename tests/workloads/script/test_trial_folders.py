@@ -6,8 +6,8 @@ import pytest
 
 from orchestrator.files import views_folder
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.recorder import Recorder
-from orchestrator.store.tracking.session import open_store
 
 # A trial saves its model's name in the first epoch, and reads it back after the last.
 TRAIN = """

@@ -29,7 +29,7 @@ from orchestrator.workloads.script.fit.divided import (
 from orchestrator.workloads.script.fit.epoch_log import EpochLog
 from orchestrator.workloads.script.fit.epochs import STATE, Epochs, begin_epoch
 from orchestrator.workloads.script.fit.keras_callbacks import KerasCallbacks
-from orchestrator.workloads.script.fit.postmortem import FitCourse
+from orchestrator.workloads.script.fit.postmortem import FitReplaySource
 from orchestrator.workloads.script.fit.record import FitRecord
 from orchestrator.workloads.script.fit.runtime import check_runtime, tune
 from orchestrator.workloads.script.fit.scored_rows import tag_scored_rows
@@ -222,7 +222,7 @@ class EngineFit:
         )
         epochs.limit_reading()
         saver = Saver(state, self._checkpoints, requires_finite=False, parts={STATE: epochs})
-        course = FitCourse(script, self._model, stream, stepper, saver, self._callbacks)
+        course = FitReplaySource(script, self._model, stream, stepper, saver, self._callbacks)
         progress = _starting_point(script, epochs, saver, self._checkpoints.is_always_kept)
         # The course is first, since a callback such as TerminateOnNaN may raise on seeing the loss.
         Training(script.run, stepper, stream, saver, [course, epochs], LearningRates([])).train(progress)

@@ -32,7 +32,7 @@ from orchestrator.workloads.script.fit.stream import EpochBlock, Stream
 from orchestrator.workloads.script.session import ScriptRun
 
 
-class FitCourse(ReplaySource):
+class FitReplaySource(ReplaySource):
     """Looks at the loss after each call and at the weights before each save, until a run's first fault.
 
     Make it where the call of `fit` begins, before a checkpoint is restored.
@@ -181,7 +181,7 @@ class FitCourse(ReplaySource):
 def report_unexamined(run: OpenRun, fault: Fault, why: str) -> None:
     """Record a fault that cannot be looked into, unless the run has a finding or wants none."""
     if _wants_a_finding(run):
-        warn(conclude(Clues(fault, obstacle=why), FitCourse.advice, run.recorder.files).message)
+        warn(conclude(Clues(fault, obstacle=why), FitReplaySource.advice, run.recorder.files).message)
 
 
 def _wants_a_finding(run: OpenRun) -> bool:

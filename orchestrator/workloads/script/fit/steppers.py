@@ -8,7 +8,7 @@ from orchestrator.compat import keras_fit
 from orchestrator.engine.stepper import Stepper, StepPlan
 from orchestrator.engine.steps.keras_step import BatchLayout, KerasStep
 from orchestrator.workloads.script.fit.stream import Stream
-from orchestrator.workloads.script.random_ops import RandomCounters
+from orchestrator.workloads.script.random_counters import RandomCounters
 from orchestrator.workloads.script.seeds import Seeds
 
 

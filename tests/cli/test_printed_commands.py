@@ -11,8 +11,8 @@ import pytest
 
 import orchestrator
 from orchestrator.store.tracking import tags
+from orchestrator.store.tracking.connection import open_store
 from orchestrator.store.tracking.lookup import find_run, find_trained_run
-from orchestrator.store.tracking.session import open_store
 from tests.workloads.script import launch
 
 pytestmark = pytest.mark.slow

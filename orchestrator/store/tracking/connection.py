@@ -36,7 +36,7 @@ def open_store(uri: str | None = None, create: bool = True) -> Store:
     store.check()
     if create or store.exists:
         store.prepare()
-        settle_runs(store)
+        deliver_pending_runs(store)
     return store
 
 
@@ -48,7 +48,7 @@ def open_store_for_training(uri: str | None) -> Store:
     return store
 
 
-def settle_runs(store: Store) -> None:
+def deliver_pending_runs(store: Store) -> None:
     """For each run that no process is writing, deliver its unsent records. Mark it KILLED if it died."""
     for marker in sorted(store.pending_folder.glob("*")):
         try:
@@ -69,8 +69,8 @@ def restore_artifacts(store: Store, run: RunInfo) -> None:
         missing = delivery.mirrored_files().keys() - Artifacts(store, run.artifact_uri).names()
     if missing:
         note(f"Putting back {count(len(missing), 'file')} of {run.name} that MLflow lacks.")
-        folder.mark_unsettled()
-        settle_runs(store)
+        folder.mark_pending()
+        deliver_pending_runs(store)
         with folder.if_free() as is_free, store.errors():
             if is_free and run.status == "FINISHED":
                 delivery.send_model()
@@ -78,7 +78,7 @@ def restore_artifacts(store: Store, run: RunInfo) -> None:
 
 def _deliver(store: Store, folder: RunFolder) -> None:
     with folder.if_free() as free:
-        if not free or not folder.is_unsettled:
+        if not free or not folder.is_pending:
             return
         try:
             delivery = Delivery(store, folder)
@@ -90,4 +90,4 @@ def _deliver(store: Store, folder: RunFolder) -> None:
                 note(f"Run {name} was cut off. It is marked KILLED until it is continued.")
         except RunLost:
             pass  # deleted in MLflow, or taken over elsewhere: no longer ours to write
-        folder.mark_settled()
+        folder.mark_delivered()
