@@ -1,7 +1,7 @@
 """Learns statistics, categories and the vocabulary, from the training rows alone."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.data.build.job import TEST, TRAIN, BuildJob, marked_chunks, with_rows
+from orchestrator.data.build.job import TEST, TRAIN, BuildJob, marked_chunks, summed, with_rows
 from orchestrator.data.cache.arrays import mixed, offsets_of
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.numeric import Standardised
@@ -35,7 +35,7 @@ def fit_columns(
             measured[index] = column
     totals = {}
     if measured:
-        totals = _summed(job.run_on_rows("Measuring", _measure, job.roles == TRAIN, measured))
+        totals = summed(job.run_on_rows("Measuring", _measure, job.roles == TRAIN, measured))
     fitted = list(columns)
     for index, column in measured.items():
         new: Any = column.fitted(totals[index])
@@ -54,9 +54,7 @@ def fit_columns(
 
 def with_labels(job: BuildJob, target: Target) -> Target:
     """Give the target the labels of all splits, so that no score leaves out a label that training lacks."""
-    total = Counter[Any]()
-    for counts in job.run_on_rows("Finding the labels", _count_labels, job.roles <= TEST, target):
-        total.update(counts)
+    total = Counter(summed(job.run_on_rows("Finding the labels", _count_labels, job.roles <= TEST, target)))
     labelled = target.with_labels(total)
     job.warnings.extend(labelled.label_warnings(total))
     if target.classes and labelled.classes != target.classes:
@@ -66,30 +64,16 @@ def with_labels(job: BuildJob, target: Target) -> Target:
     return labelled
 
 
-def _count_labels(piece: CountedPiece, used: np.ndarray, target: Target) -> Counter[Any]:
-    counts = Counter[Any]()
-    for chunk in marked_chunks(piece, used, target.sources):
-        counts.update(target.count_labels(chunk))
-    return counts
+def _count_labels(piece: CountedPiece, used: np.ndarray, target: Target) -> dict[Any, int]:
+    return summed(map(target.count_labels, marked_chunks(piece, used, target.sources)))
 
 
 def _measure(piece: CountedPiece, training: np.ndarray, columns: dict[int, Column]) -> dict[int, Any]:
     names = [name for column in columns.values() for name in column.sources]
-    return _summed(
+    return summed(
         {index: column.measure(column.cells(chunk)) for index, column in columns.items()}
         for chunk in marked_chunks(piece, training, names)
     )
-
-
-def _summed(parts: Iterable[dict[int, Any]]) -> dict[int, Any]:
-    totals: dict[int, Any] = {}
-    for part in parts:
-        for index, value in part.items():
-            if index in totals:
-                totals[index] += value
-            else:
-                totals[index] = value
-    return totals
 
 
 def _train_vocabulary(job: BuildJob, columns: Sequence[Column]) -> Tokenizer:

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from orchestrator.data.build.job import TRAIN, BuildJob, marked_chunks
 from orchestrator.data.cache.arrays import mixed
+from orchestrator.data.columns.class_target import ClassTarget
 from orchestrator.data.columns.target import Target
 from orchestrator.data.dataset import SET_ASIDE_FILE
 from orchestrator.data.read.tables.pieces import CountedPiece
@@ -33,10 +34,9 @@ def rows_of_fold(
     rows = np.flatnonzero(job.roles == TRAIN)
     if classes is None:
         strata = np.zeros(len(rows), np.uint8)
-        _require_rows_for_each_fold(job, rows, strata, None)
     else:
         strata = classes[rows]
-        _require_rows_for_each_fold(job, rows, strata, target)
+    _require_rows_for_each_fold(job, rows, strata, target)
 
     if groups is None:
         dealt = deal_rows(mixed(np.arange(len(rows), dtype=np.uint64), settings.split_seed), strata, folds)
@@ -96,10 +96,9 @@ def held_out_rows(folder: Path) -> pa.Table:
 
 
 def _write_held_out(job: BuildJob, targets: list[str], held: np.ndarray) -> None:
-    parts = job.run_on_rows("Noting the fold's rows", _places, held, targets)
-    table = pa.concat_tables(list(parts))
+    table = pa.concat_tables(job.run_on_rows("Noting the fold's rows", _places, held, targets))
     table = table.add_column(0, "row", pa.array(np.flatnonzero(held)))
-    table = table.add_column(2, "fold", pa.array(np.full(len(table), job.settings.fold or 0)))
+    table = table.add_column(2, "fold", pa.repeat(job.settings.fold or 0, len(table)))
     pq.write_table(table, job.folder / _HELD_OUT_FILE)
 
 
@@ -136,7 +135,7 @@ def _as_text(cells: pa.Array) -> pa.Array:
 def _require_rows_for_each_fold(
     job: BuildJob, rows: np.ndarray, strata: np.ndarray, target: Target | None
 ) -> None:
-    """Refuse a stratum with too few rows. The strata are the classes of `target`, if there is one."""
+    """Refuse a stratum with too few rows. For a `ClassTarget`, the strata are its classes."""
     folds = job.settings.folds or 0
     sizes = np.bincount(strata)
     too_small = (sizes > 0) & (sizes < folds)
@@ -147,7 +146,7 @@ def _require_rows_for_each_fold(
         f"has {count(sizes[rare], 'row')} to train on, fewer than data.folds={folds}.\n"
         "Lower data.folds, or add rows."
     )
-    if target is None:
+    if not isinstance(target, ClassTarget):
         raise UserError(f"The data {fault}")
     first_row = rows[(strata == rare).argmax()]
     [(piece, wanted)] = job.marked_pieces(np.arange(len(job.roles)) == first_row)

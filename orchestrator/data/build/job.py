@@ -250,6 +250,18 @@ class BuildJob:
         self.set_aside += len(rows)
 
 
+def summed(parts: Iterable[dict[Any, Any]]) -> dict[Any, Any]:
+    """Add up the values under each key, in the order of the parts."""
+    totals: dict[Any, Any] = {}
+    for part in parts:
+        for key, value in part.items():
+            if key in totals:
+                totals[key] += value
+            else:
+                totals[key] = value
+    return totals
+
+
 def with_rows(chunks: Iterable[Chunk], values: np.ndarray) -> Iterator[tuple[Chunk, np.ndarray]]:
     """Pair each chunk with its stretch of `values`. Reading stops where they end."""
     start = 0

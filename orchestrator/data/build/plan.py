@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from orchestrator.data.build.job import BuildJob
+from orchestrator.data.build.job import BuildJob, summed
 from orchestrator.data.build.labels import drop_unlabelled_test
 from orchestrator.data.columns.base import Column
 from orchestrator.data.columns.evidence import Evidence, gather
@@ -50,12 +50,8 @@ def column_names(job: BuildJob) -> list[str]:
 
 
 def survey(job: BuildJob, columns: Sequence[str]) -> dict[str, Evidence]:
-    total = {name: Evidence() for name in columns}
     calls = [(piece, columns) for piece in job.pieces if columns]
-    for part in job.run("Finding the columns' kinds", _survey, calls):
-        for name in columns:
-            total[name] += part[name]
-    return total
+    return summed(job.run("Finding the columns' kinds", _survey, calls))
 
 
 def plan_columns(job: BuildJob, given: Preprocessor | None) -> ColumnPlan:

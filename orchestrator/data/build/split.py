@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -250,12 +250,12 @@ def _draw(keys: np.ndarray, strata: np.ndarray, wanted: int, spare_one: bool) ->
     return drawn
 
 
-def _members(strata: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield each stratum's rows. For a few strata, masks cost less than a sort."""
+def _members(strata: np.ndarray) -> Iterable[np.ndarray]:
+    """Return each stratum's rows. For a few strata, masks cost less than a sort."""
     sizes = np.bincount(strata)
     if len(sizes) <= 8:
         return (strata == stratum for stratum in np.flatnonzero(sizes))
-    return iter(np.split(np.argsort(strata, kind="stable"), np.cumsum(sizes[sizes > 0])[:-1]))
+    return np.split(np.argsort(strata, kind="stable"), np.cumsum(sizes[sizes > 0])[:-1])
 
 
 def _one_class_per_group(keys: np.ndarray, classes: np.ndarray) -> np.ndarray:

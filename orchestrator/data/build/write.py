@@ -82,7 +82,7 @@ def _bytes_per_row(piece: CountedPiece, preprocessor: Preprocessor) -> float:
     fields = preprocessor.fields
     arrays = {}
     if any(field.ragged for field in fields.values()):
-        chunk = next(iter(piece.chunks()))
+        chunk = next(piece.chunks())
         first_rows = chunk.where(np.arange(len(chunk)) < _ESTIMATE_ROWS)
         arrays = preprocessor.encode_chunk(first_rows, with_target=True).arrays
     for name, field in fields.items():

@@ -11,16 +11,12 @@ from orchestrator.data.columns.base import Column, Encoded
 from orchestrator.data.columns.kinds import Planner, commonest
 from orchestrator.data.columns.lists import ArrayColumn
 from orchestrator.data.columns.target import Kinds, Target
-from orchestrator.data.fields import Field
 from orchestrator.data.read.tables.arrays import reasons
 from orchestrator.errors import UserError
 
 
 @dataclass(frozen=True)
-class ArrayTarget(Target):
-    shape: Sequence[int] = ()
-    dtype: str = "float32"
-
+class ArrayTarget(Target, ArrayColumn):
     kind = "array target"
     needs_survey = may_be_input = takes_kinds = True
 
@@ -47,14 +43,11 @@ class ArrayTarget(Target):
     def is_like(self, earlier: Target) -> bool:
         return super().is_like(earlier) and earlier.field().shape == self.field().shape
 
-    def field(self) -> Field:
-        return Field("array", tuple(self.shape), self.dtype)
-
     def encode(self, cells: pa.Array) -> Encoded:
-        encoded = ArrayColumn(self.name, self.shape, self.dtype).encode(cells)
+        encoded = super().encode(cells)
         not_finite = ~np.isfinite(encoded.fixed).all(axis=tuple(range(1, encoded.fixed.ndim)))
         rejected = reasons(not_finite, f"the target {self.name} has a value that is missing or not finite")
         return Encoded(encoded.values, rejected | encoded.rejected)
 
     def describe(self) -> str:
-        return f"array of {self.dtype} {list(self.shape)}"
+        return f"array of {super().describe()}"

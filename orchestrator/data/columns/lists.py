@@ -124,8 +124,8 @@ class TokensColumn(Column):
 
 @dataclass(frozen=True)
 class ArrayColumn(Column):
-    shape: Sequence[int]
-    dtype: str
+    shape: Sequence[int] = ()
+    dtype: str = "float32"
 
     kind = "array"
 
@@ -146,7 +146,7 @@ class ArrayColumn(Column):
         elif not self.shape:
             readings = read_numbers(cells)
             given = readings.values("point")
-            unreadable = readings.present & np.isnan(given)
+            unreadable = readings.unreadable
             if pa.types.is_integer(cells.type) and not cells.null_count:
                 given = cells.to_numpy()  # floats would round large integers
             given = given[:, None]
@@ -162,7 +162,7 @@ class ArrayColumn(Column):
         not_finite = np.asarray(~np.isfinite(values).all(axis=1))
         odd = {"hold NaN or infinity, which a model cannot learn from": not_finite}
         doubtful = reasons(unreadable, f"{self.name} is no number")
-        reason = f"{self.name} is not an array of {self.describe()}"
+        reason = f"{self.name} is not an array of {self.dtype} {list(self.shape)}"
         return Encoded(values.reshape(len(cells), *self.shape), reasons(~fits, reason), odd, doubtful)
 
     def describe(self) -> str:

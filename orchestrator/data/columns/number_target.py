@@ -57,7 +57,7 @@ class NumberTarget(Target, Standardised):
         readings = read_numbers(cells)
         values = readings.values(self.decimal)
         rejected = reasons(~readings.present, f"the target {self.name} is missing")
-        for row in np.flatnonzero(readings.present & np.isnan(values)).tolist():
+        for row in np.flatnonzero(readings.unreadable).tolist():
             rejected[row] = f"the target {self.name} is {shown(cells[row])}, which is no number"
         return Encoded(values[:, None], rejected)
 

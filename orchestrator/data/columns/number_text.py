@@ -36,6 +36,10 @@ class NumberReadings:
     def only_comma(self) -> np.ndarray:
         return np.isnan(self.point) & ~np.isnan(self.comma)
 
+    @property
+    def unreadable(self) -> np.ndarray:
+        return self.present & np.isnan(self.point) & np.isnan(self.comma)
+
     def values(self, decimal: str) -> np.ndarray:
         """Choose a reading.
 

@@ -119,7 +119,7 @@ class NumberColumn(Parsed):
         readings = read_numbers(cells)
         values = readings.values(self.decimal)
         remark = f"is no number, and counts as missing; 'data.kinds=[{self.name}:category]' keeps it"
-        unreadable = readings.present & np.isnan(values)
+        unreadable = readings.unreadable
         return Encoded(values[:, None], odd={remark: unreadable}, doubtful=self.doubtful(cells, unreadable))
 
 

@@ -43,12 +43,11 @@ def with_malformed_rows(pieces: Iterable[Records]) -> Iterator[tuple[pa.Table, n
         if not len(chunk):
             continue
         last = piece
-        gaps: list[Any] = []
         if waiting and pa.types.is_integer(chunk.positions.type):
             positions = chunk.positions.to_numpy()
-            gaps = [np.searchsorted(positions, each) for each in waiting if each <= positions[-1]]
+            gaps: list[Any] = [np.searchsorted(positions, each) for each in waiting if each <= positions[-1]]
             waiting = [each for each in waiting if each > positions[-1]]
-        elif waiting:
+        else:
             gaps = [0] * len(waiting)
             waiting = []
         yield _with_gaps(piece, gaps)

@@ -49,9 +49,6 @@ class WordsColumn(TextColumn):
         subwords, rejected, _ = _subwords(self, cells)
         return Encoded(subwords, rejected)
 
-    def describe(self) -> str:
-        return f"words, {self.tokenizer.size:,} subwords"
-
 
 @dataclass(frozen=True)
 class TagsTarget(LabelledTarget):

@@ -228,4 +228,4 @@ class TextColumn(Column):
         return Encoded(self.tokenizer.framed(ids.cut(room)), rejected, {cut_remark(self.max_tokens): cut})
 
     def describe(self) -> str:
-        return f"text, {self.tokenizer.size:,} subwords"
+        return f"{self.kind}, {self.tokenizer.size:,} subwords"

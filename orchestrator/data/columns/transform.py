@@ -46,8 +46,7 @@ class Transform:
         rejected: dict[int, str] = {}
         for name, own in names.find(list(self.numbers), chunk.table.column_names).items():
             cells = chunk.column(own)
-            readings = read_numbers(cells)
-            rows = np.flatnonzero(readings.present & np.isnan(readings.values(self.numbers[name][1])))
+            rows = np.flatnonzero(read_numbers(cells).unreadable)
             rejected |= {row: f"{name} is {shown(cells[row])}, which is no number" for row in rows.tolist()}
         return rejected
 
