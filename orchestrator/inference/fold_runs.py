@@ -28,10 +28,3 @@ def folds_of(store: Store, parent: RunInfo) -> list[RunInfo]:
             "Resume it, or name one of its folds."
         )
     return [folds[number] for number in range(parent.folds)]
-
-
-def refuse_folds(run: RunInfo, lacks: str) -> None:
-    if has_folds(run):
-        raise UserError(
-            f"{run.name} has folds, and no {lacks} of its own.\nName one, such as {run.name}-fold-0."
-        )

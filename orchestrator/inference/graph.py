@@ -103,7 +103,7 @@ class Graph:
     @functools.cached_property
     def predict(self) -> StoredFunction:
         """Return the function that takes a batch with no target, and a value for each of `options`."""
-        return self._function("predict")
+        return self.function("predict")
 
     @property
     def output_names(self) -> tuple[str, ...]:
@@ -120,9 +120,9 @@ class Graph:
         outputs = self.predict(typed_inputs(batch, self.input_types), options)
         return {name: values.numpy() for name, values in outputs.items()}
 
-    def rewritten_predict(self, *rewrites: Callable[[tf.compat.v1.GraphDef], None]) -> StoredFunction:
-        """Return `predict` over the same variables, after `rewrites` have changed a copy of its graph."""
-        return self._function("predict", *rewrites)
+    def function(self, name: str, *rewrites: Callable) -> StoredFunction:
+        """Build a stored function over the variables, after `rewrites` have changed a copy of its graph."""
+        return StoredFunction(self._parsed(name, *rewrites), self._wirings[name], self._variable)
 
     def predict_given_weights(self, least_size: int, *rewrites: Callable) -> tuple[StoredFunction, Batch]:
         """Return a rewritten `predict` whose third argument is the large matrices, and those by name."""
@@ -156,10 +156,7 @@ class Graph:
 
     @functools.cached_property
     def scorer(self) -> Scorer:
-        return Scorer(self._function("measure"), self._function("finish"))
-
-    def _function(self, name: str, *rewrites: Callable) -> StoredFunction:
-        return StoredFunction(self._parsed(name, *rewrites), self._wirings[name], self._variable)
+        return Scorer(self.function("measure"), self.function("finish"))
 
     def _parsed(self, name: str, *rewrites: Callable) -> tf.compat.v1.GraphDef:
         if name not in self._wirings:

@@ -21,6 +21,7 @@ from orchestrator.inference.model_files import GRAPH, PREPROCESSOR, ModelFiles
 from orchestrator.inference.outputs import as_text, in_user_terms
 from orchestrator.inference.runtime import cause_of, row_count
 from orchestrator.redaction import with_environment
+from orchestrator.tasks.inputs import evenly_spread
 
 TOLERANCE = 1e-4
 _SAMPLE_ROWS = 64
@@ -95,8 +96,8 @@ class ReferenceModel(Member):
     def sample(self) -> Iterator[Batch]:
         """Yield one row alone, then rows from all over a split, with its shortest and longest texts."""
         rows = self.data.splits.get("validation") or self.data.splits["train"]
-        chosen = [_spread(len(rows), _SAMPLE_ROWS)]
-        measured = _spread(len(rows), _MEASURED_ROWS)
+        chosen = [evenly_spread(len(rows), _SAMPLE_ROWS)]
+        measured = evenly_spread(len(rows), _MEASURED_ROWS)
         for name, column in input_fields(self.preprocessor.fields).items():
             if column.ragged:
                 lengths = rows.lengths(name, measured)
@@ -163,10 +164,6 @@ def _difference(expected: np.ndarray, found: np.ndarray) -> float:
     expected = np.where(is_finite, expected, 0).astype(np.float64)
     gaps = np.abs(expected - np.where(is_finite, found, 0)) / np.abs(expected).max(axis=0, initial=1)
     return float(np.nan_to_num(gaps, nan=np.inf, posinf=np.inf).max(initial=0))
-
-
-def _spread(total: int, most: int) -> np.ndarray:
-    return np.linspace(0, total - 1, min(total, most)).astype(np.int64)
 
 
 def _made_up(fields: Mapping[str, Field]) -> Rows:

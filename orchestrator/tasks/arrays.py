@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from orchestrator.data.fields import TARGET
 from orchestrator.tasks.base import TaskSetup, has_sample_weights
+from orchestrator.tasks.inputs import evenly_spread
 from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, row_losses
 from orchestrator.tasks.model_graph import ending_of, is_called_plainly
 from orchestrator.tasks.one_model import OneModel
@@ -38,8 +39,8 @@ class ArrayRegression(OneModel):
         if not tf.is_tensor(output) or _sides(output.shape[1:]) not in (_sides(self.shape), _sides([size])):
             self.require_shape(output, self.shape, "the target's shape, or as many numbers in a row")
         train = setup.splits["train"]
-        rows = np.linspace(0, len(train) - 1, min(_SAMPLE_ROWS, 1 + _SAMPLE_VALUES // size)).astype(np.int64)
-        sample = train.take(np.unique(rows))[TARGET].astype(np.float64)
+        rows = evenly_spread(len(train), min(_SAMPLE_ROWS, 1 + _SAMPLE_VALUES // size))
+        sample = train.take(rows)[TARGET].astype(np.float64)
         ending = ending_of(self.model, self.inputs(setup.example))
         ending.require_reach(sample.min(), sample.max(), "scale the target in data.source")
         # A built-in model starts near 0, and would take long to reach a target in the thousands.

@@ -87,10 +87,10 @@ class Classification(Supervised):
             )
         self._is_one_unit = is_one_unit
         self.choose_scaling(setup)
-        self.is_distribution = len(shape) == 2 and sums_to_one(output)
+        is_distribution = len(shape) == 2 and sums_to_one(output)
         ending = ending_of(self.model, self.inputs(setup.example))
         self._outputs = ClassOutputs(
-            self.classes, is_one_unit, self.is_distribution, ending, self.loss, self.metrics.values()
+            self.classes, is_one_unit, is_distribution, ending, self.loss, self.metrics.values()
         )
 
     def measure(self, batch: Tensors, seed: tf.Tensor, training: bool) -> Measures:

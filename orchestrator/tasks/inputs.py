@@ -118,6 +118,11 @@ def trimmed(tokens: tf.Tensor) -> tf.Tensor:
     return tokens[:, : tf.maximum(tf.reduce_sum(tf.cast(used, tf.int32)), 1)]
 
 
+def evenly_spread(total: int, most: int) -> np.ndarray:
+    """Return the indices of up to `most` of `total` rows, from all over them."""
+    return np.linspace(0, total - 1, min(total, most)).astype(np.int64)
+
+
 def choose_input_scaling(
     models: Sequence[keras.Layer],
     preprocessor: Preprocessor,

@@ -100,7 +100,7 @@ def settings_of(function: Callable) -> Mapping[str, Any]:
     return getattr(function, "keywords", {})
 
 
-def row_losses(loss: Callable, true: tf.Tensor, predicted: tf.Tensor, has_weights: bool = False) -> tf.Tensor:
+def row_losses(loss: Callable, true: tf.Tensor, predicted: tf.Tensor, has_weights: bool) -> tf.Tensor:
     """Return one value for each row, of which the run takes the mean.
 
     Args:

@@ -5,6 +5,7 @@ The graph shows nested, subclassed and hand-written layers alike.
 
 import contextlib
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -27,9 +28,9 @@ _RANGES = {
     "Relu6": (0.0, 6.0),
 }
 _WITH_A_CONSTANT: dict[str, Callable[[float, float], float]] = {
-    "AddV2": lambda value, constant: value + constant,
-    "Mul": lambda value, constant: value * constant,
-    "RealDiv": lambda value, constant: value / constant,
+    "AddV2": operator.add,
+    "Mul": operator.mul,
+    "RealDiv": operator.truediv,
     "Maximum": max,
     "Minimum": min,
 }

@@ -15,7 +15,6 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from orchestrator.config.checks import require_at_least
@@ -23,7 +22,7 @@ from orchestrator.data.fields import END, PAD, START, TARGET, UNKNOWN
 from orchestrator.errors import UserError
 from orchestrator.models.lookup import rows_at, scatters_are_quick
 from orchestrator.tasks.base import Evaluation, Task, TaskSetup, kind_of_target
-from orchestrator.tasks.inputs import text_fields, trimmed
+from orchestrator.tasks.inputs import evenly_spread, text_fields, trimmed
 from orchestrator.tasks.model_graph import logits_of, sums_to_one, traced
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 
@@ -61,10 +60,11 @@ class Seq2Seq(Task):
         self.adapter = _Seq2SeqAdapter(self.model)
         self._check_output(setup)
         train = setup.splits["train"]
-        longest = self.max_length or int(train.lengths(TARGET, _spread(len(train), _MEASURED_ROWS)).max()) + 1
+        measured = evenly_spread(len(train), _MEASURED_ROWS)
+        longest = self.max_length or int(train.lengths(TARGET, measured).max()) + 1
         self.predict_options = {"beam": self.beam, "max_length": longest}
         shown = setup.splits.get("validation", train)
-        self.shown = shown.take(_spread(len(shown), self.samples or 1))
+        self.shown = shown.take(evenly_spread(len(shown), self.samples or 1))
         self.decode_text = setup.preprocessor.decode_text
         self.reply: Callable | None = None
 
@@ -193,10 +193,6 @@ def _call(method: Callable, *arguments: Any, training: bool) -> Any:
     if "training" in inspect.signature(method).parameters:
         return method(*arguments, training=training)
     return method(*arguments)
-
-
-def _spread(total: int, most: int) -> np.ndarray:
-    return np.linspace(0, total - 1, min(total, most)).astype(np.int64)
 
 
 def beam_search(

@@ -90,7 +90,7 @@ def _convert(reference: "ReferenceModel", rows: int | None) -> bytes:
     rewrites = [new_axes_as_expand_dims]
     if rows == 1:
         rewrites.append(loops_over_one_row)
-    stored = graph.rewritten_predict(*rewrites)
+    stored = graph.function("predict", *rewrites)
     function = tf.function(lambda batch: stored(batch, graph.options), autograph=False)
     converter = tf.lite.TFLiteConverter.from_concrete_functions(
         [function.get_concrete_function(specs)], stored

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from orchestrator.analysis.graph import all_nodes
+
 
 @dataclass(frozen=True)
 class _Body:
@@ -64,7 +66,7 @@ def new_axes_as_expand_dims(graph: tf.compat.v1.GraphDef) -> None:
 
 def loops_over_one_row(graph: tf.compat.v1.GraphDef) -> None:
     """Fix each step of a recurrent layer at one row. LiteRT converts the loop only if it knows that shape."""
-    for node in (node for body in _bodies(graph) for node in body.nodes):
+    for node in all_nodes(graph):
         if node.op == "Const" and node.name.endswith("/element_shape"):
             shape = tf.make_ndarray(node.attr["value"].tensor)
             if shape.size > 1 and shape[0] == -1:
