@@ -2,10 +2,10 @@
 
 import ast
 import linecache
-import warnings
 from dataclasses import dataclass
 from functools import lru_cache
 
+from orchestrator.credentials.literals import parse_python
 from orchestrator.redaction import redact
 from orchestrator.runtime.stacks import GENERATED, Line, Role, Stack, is_users_file
 
@@ -49,8 +49,7 @@ def _original(line: Line | Role) -> Line | Role:
 def _blocks(source: str) -> list[ast.stmt | ast.expr]:
     """Return the functions and loops of a file, each before those inside it."""
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(source)
+        tree = parse_python(source)
     except (SyntaxError, ValueError):  # the file was edited while it ran
         return []
     return [node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS + _LOOPS)]

@@ -17,7 +17,6 @@ from orchestrator.config.data import SEVERAL, TARGET_KINDS
 from orchestrator.config.group_choices import FOR_ANY_OPTIMIZER, app_for_choices, refuse_contradictions
 from orchestrator.config.history import check_history
 from orchestrator.config.model_defaults import model_overrides
-from orchestrator.config.overrides import check_hydra_keys
 from orchestrator.config.schema import (
     OPEN_SECTIONS,
     Config,
@@ -56,7 +55,8 @@ _USUAL_OPEN_KEYS = ("optimizer.learning_rate", "model.dropout", "model._target_"
 
 
 def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
-    if "script.path" in syntax.keys_of(overrides):
+    typed = syntax.keys_of(overrides)
+    if "script.path" in typed:
         return _with_script_overrides(as_dict(Config()), overrides)
     app, composed = _compose(overrides, config_dir)
     choices = dict(composed.hydra.runtime.choices)
@@ -67,10 +67,9 @@ def compose(overrides: Sequence[str], config_dir: ConfigDir = None) -> Config:
         raise UserError(
             f"experiment/{choices.get('experiment')}.yaml must start with the line: # @package _global_"
         )
-    typed = syntax.keys_of(overrides)
     refuse_contradictions(overrides, config_dir)
     in_user_files = user_file_keys(app, overrides, config_dir)
-    check_hydra_keys(typed | in_user_files)
+    syntax.check_hydra_keys(typed | in_user_files)
     if needed := _needed_by_target(values, choices, typed | in_user_files):
         return compose([*needed, *overrides], config_dir)
     in_user_files = {".".join(key.split(".")[:2]) for key in in_user_files}
@@ -100,10 +99,10 @@ def override_stored(stored: dict[str, Any], overrides: Sequence[str], config_dir
         if key in known_groups:
             values[key] = as_dict(compose([text], config_dir))[key]
         elif key.startswith(("hydra.", "hydra/")):
-            check_hydra_keys([key])
+            syntax.check_hydra_keys([key])
         else:
             _check_key(text, config_dir)
-            _apply(_single(text), key, values)
+            _apply(text, key, values)
     config = from_dict(values)
     _refuse_unused(config, syntax.keys_of(overrides))
     check_targets(config, forced={*flatten(stored), *_added_keys(overrides)})
@@ -134,7 +133,7 @@ def _with_script_overrides(values: dict[str, Any], overrides: Sequence[str]) -> 
             )
         if key in ("device", "search"):
             key += ".kind"
-        _apply(_single(text), key, values)
+        _apply(text, key, values)
     _restore_spelling(values, overrides)
     config = from_dict(values)
     _refuse_unused(config, syntax.keys_of(overrides))
@@ -157,7 +156,7 @@ def _restore_spelling(values: dict[str, Any], overrides: Sequence[str]) -> None:
         key = syntax.key_of(text)
         typed = text.partition("=")[2].strip()
         as_meant = functools.partial(script.as_meant, key, typed=typed)
-        _apply(_single(text), key, values, as_meant)
+        _apply(text, key, values, as_meant)
 
 
 def with_model_defaults(app: Hydra, overrides: Sequence[str], config_dir: ConfigDir = None) -> list[str]:
@@ -192,8 +191,9 @@ def _needed_by_target(values: dict[str, Any], choices: dict[str, str], chosen: s
 
 
 def _apply(
-    override: Override, key: str, values: dict[str, Any], convert: Callable[[Any], Any] = lambda value: value
+    text: str, key: str, values: dict[str, Any], convert: Callable[[Any], Any] = lambda value: value
 ) -> None:
+    override = _single(text)
     *parents, leaf = key.split(".")
     section = values
     for depth, parent in enumerate(parents, 1):

@@ -32,7 +32,7 @@ _OTHER_NAMES = {
 }
 
 
-def key_hint(key: str, valid: Collection[str], elsewhere: Collection[str] = ()) -> str:
+def key_hint(key: str, valid: Collection[str], elsewhere: Collection[str]) -> str:
     """Return a sentence that names what `key` may stand for.
 
     Args:

@@ -56,28 +56,19 @@ def exact_cast(hydras_cast: Callable[..., Any], *arguments: Any, **named: Any) -
     sweep = _only_argument(arguments, named.get("value"))
     if not isinstance(sweep, RangeSweep | ChoiceSweep):
         return hydras_cast(*arguments, **named)
-    cast = None
-    if isinstance(sweep, RangeSweep):
-        cast = _cast_range(hydras_cast, sweep)
-    if cast is None:
-        cast = hydras_cast(_as_choices(sweep))
-    return dataclasses.replace(cast, tags=sweep.tags, shuffle=sweep.shuffle)
+    return dataclasses.replace(_cast_values(hydras_cast, sweep), tags=sweep.tags, shuffle=sweep.shuffle)
 
 
-def _cast_range(cast: Callable[..., Any], sweep: RangeSweep) -> RangeSweep | None:
-    """Return the cast range, or None if its values no longer form one."""
+def _cast_values(cast: Callable[..., Any], sweep: RangeSweep | ChoiceSweep) -> Any:
+    """Return the cast sweep. A range stays one only if its values still form one."""
+    if isinstance(sweep, ChoiceSweep):
+        return cast(sweep)
     numbers = list(map(cast, _numbers(sweep)))
     if type(numbers[0]) in (int, float) and numbers == _numbers(sweep):
         return RangeSweep(start=numbers[0], stop=numbers[1], step=numbers[2])
-    return None
-
-
-def _as_choices(sweep: RangeSweep | ChoiceSweep) -> ChoiceSweep:
-    if isinstance(sweep, ChoiceSweep):
-        return sweep
     if range_length(sweep) > MOST_VALUES:
         raise ValueError(f"the range has over {MOST_VALUES:,} values")
-    return ChoiceSweep(list=list(range_values(sweep)))
+    return cast(ChoiceSweep(list=list(range_values(sweep))))
 
 
 def _only_argument(arguments: tuple[Any, ...], by_name: Any) -> Any:

@@ -28,14 +28,13 @@ _POSSIBLE_NAME = re.compile(r"(?:^|_)(?:token|key|auth|authorization|pass|pwd|pw
 _LOGIN_NAME = re.compile(r"(?:^|_)(?:login|auth|creds|credentials?)(?:_info|_pair)?$")
 _MAIL_ADDRESS = re.compile(r"[\w.+-]+@[\w-]+(?:\.[\w-]+)+")
 _APP_PASSWORD = re.compile(r"[a-z]{4}(?:[ -][a-z]{4}){3}")  # as Google and Apple issue them
-# The last word of a name that only says where a secret is, or what it is like.
-_DESCRIBING_NAME = re.compile(
+_HARMLESS_NAME = re.compile(
+    # Its last word only says where a secret is, or what it is like,
     r"(?:^|_)(?:file|path|dir|folder|name|env|var|variable|column|col|field|header|prompt|url|uri|type|kind"
     r"|mode|label|pattern|length|len|size|word|help|message|dataset|data|model|sha|hash|commit|revision)s?$"
-)
-_MODELLING_NAME = re.compile(
-    r"(?:^|_)(?:pad|padding|unk|unknown|oov|bos|eos|sos|cls|sep|mask|start|end|stop|special|split|input|output"
-    r"|sort|cache|label|target|feature|column|metric|model|layer|data|group|primary|object|run|public)"
+    # or it is a token or a key as machine learning means them.
+    r"|(?:^|_)(?:pad|padding|unk|unknown|oov|bos|eos|sos|cls|sep|mask|start|end|stop|special|split|input"
+    r"|output|sort|cache|label|target|feature|column|metric|model|layer|data|group|primary|object|run|public)"
     r"_(?:token|key)$"
 )
 _PLACEHOLDER = re.compile(
@@ -243,7 +242,7 @@ def _secrets_among(variables: tuple[tuple[str, str], ...]) -> dict[str, str]:
 def _is_secret_variable(name: str, text: str) -> bool:
     if _is_secret_under(name, text) or _KNOWN_FORM.search(text):
         return True
-    if _DESCRIBING_NAME.search(name) or _MODELLING_NAME.search(name) or name.endswith("id"):
+    if _HARMLESS_NAME.search(name) or name.endswith("id"):
         return False
     is_token_of_a_service = name.endswith("_token") and not is_placeholder(text)
     return is_token_of_a_service or looks_random(text)
@@ -252,7 +251,7 @@ def _is_secret_variable(name: str, text: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _strength(name: str) -> str | None:
     name = in_english(name)
-    if _DESCRIBING_NAME.search(name) or _MODELLING_NAME.search(name):
+    if _HARMLESS_NAME.search(name):
         return None
     if _CERTAIN_NAME.search(name):
         return "certain"

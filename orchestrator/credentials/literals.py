@@ -71,7 +71,7 @@ def yaml_literals(source: str) -> list[Literal]:
     return _numbered([literal for document in documents for literal in _scalars(document, (), seen)])
 
 
-def parse_python(source: bytes, path: str = "<stored>") -> ast.Module:
+def parse_python(source: bytes | str, path: str = "<stored>") -> ast.Module:
     with warnings.catch_warnings(action="ignore"):  # Python gives them when it runs the file
         return ast.parse(source, path)
 

@@ -12,6 +12,7 @@ import os
 import re
 import tokenize
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -221,14 +222,14 @@ def _as_format_call(part: ast.FormattedValue, calls: Mapping[int, str]) -> str:
     return f"'{{0{conversion}:{{1}}}}'.format(({value}), {specification})"
 
 
+@dataclass
 class _LiteralsToLookups(ast.NodeTransformer):
-    def __init__(self, calls: Mapping[int, str]) -> None:
-        self._calls = calls
+    calls: Mapping[int, str]
 
     def visit_Constant(self, node: ast.Constant) -> ast.AST:
-        if id(node) not in self._calls:
+        if id(node) not in self.calls:
             return node
-        return ast.parse(self._calls[id(node)], mode="eval").body
+        return ast.parse(self.calls[id(node)], mode="eval").body
 
 
 def _edits_of_comments(source: str, masked: Masker) -> Iterator[Edit]:

@@ -192,8 +192,8 @@ def _without_seeded_splits(trials: list[Summary]) -> list[Summary]:
     """
     rows_by_seed = defaultdict(set)
     for trial in trials:
-        if trial.validation_fingerprint:
-            rows_by_seed[trial.params.get("seed")].add(trial.validation_fingerprint)
+        if trial.basis.rows:
+            rows_by_seed[trial.params.get("seed")].add(trial.basis.rows)
     if not trials[0].run.script or any(len(rows) > 1 for rows in rows_by_seed.values()):
         return trials
     comparable = []

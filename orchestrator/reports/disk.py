@@ -103,7 +103,7 @@ def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> list[Item]:
     # A script's last model is among the run's own checkpoints. These served to resume it.
     fits = _size(_checkpoints_of_fits(folder))
     records = _size([folder.path]) - checkpoints - fits
-    with _if_at_rest(store, run) as at_rest:
+    with _if_at_rest(folder, run) as at_rest:
         if not at_rest:
             return [
                 item(CHECKPOINTS, "of unfinished runs", bytes=checkpoints + fits),
@@ -113,7 +113,7 @@ def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> list[Item]:
         leftovers = _size(_leftovers(folder))
     remove_fits = partial(_remove_checkpoints_of_fits, store, run)
     remove_spare = partial(_remove_spare_checkpoints, store, run, fork_points)
-    remove_leftovers = partial(_remove_leftovers, store, run)
+    remove_leftovers = partial(_remove_leftovers, folder, run)
     return [
         item(CHECKPOINTS, "of the fit calls of ended scripts", bytes=fits, remove=remove_fits),
         item(CHECKPOINTS, "best and last of ended runs", bytes=checkpoints - spare),
@@ -124,9 +124,8 @@ def _run_items(store: Store, run: RunInfo, fork_points: set[int]) -> list[Item]:
 
 
 @contextlib.contextmanager
-def _if_at_rest(store: Store, run: RunInfo) -> Iterator[bool]:
+def _if_at_rest(folder: RunFolder, run: RunInfo) -> Iterator[bool]:
     """Yield whether the run has ended and is wholly delivered, and keep it from being resumed meanwhile."""
-    folder = RunFolder(store, run.id)
     with folder.if_free() as is_free:
         yield is_free and run.has_ended and not folder.is_pending
 
@@ -155,7 +154,7 @@ def _leftovers(folder: RunFolder) -> list[Path]:
 
 def _remove_spare_checkpoints(store: Store, run: RunInfo, fork_points: set[int]) -> bool:
     folder = RunFolder(store, run.id)
-    with _if_at_rest(store, run) as at_rest:
+    with _if_at_rest(folder, run) as at_rest:
         # It may have been extended and stopped since the survey.
         now = store.get_run(run.id)
         if not at_rest or not now.has_ended:
@@ -176,7 +175,7 @@ def _remove_spare_checkpoints(store: Store, run: RunInfo, fork_points: set[int])
 
 def _remove_checkpoints_of_fits(store: Store, run: RunInfo) -> bool:
     folder = RunFolder(store, run.id)
-    with _if_at_rest(store, run) as at_rest:
+    with _if_at_rest(folder, run) as at_rest:
         if not at_rest:
             return False
         if store.is_ours(run.tags):
@@ -201,9 +200,8 @@ def _are_whole(checkpoints: Iterable[Path], run: RunInfo) -> bool:
     return True
 
 
-def _remove_leftovers(store: Store, run: RunInfo) -> bool:
-    folder = RunFolder(store, run.id)
-    with _if_at_rest(store, run) as at_rest:
+def _remove_leftovers(folder: RunFolder, run: RunInfo) -> bool:
+    with _if_at_rest(folder, run) as at_rest:
         if at_rest:
             shutil.rmtree(folder.path / "downloads", ignore_errors=True)
             remove_unfinished(folder.path)

@@ -97,10 +97,6 @@ class Summary:
         return self.run.tags.get(tags.DEVICE)
 
     @property
-    def validation_fingerprint(self) -> str | None:
-        return self.run.tags.get(tags.VALIDATION_FINGERPRINT)
-
-    @property
     def resumed_at(self) -> list[int]:
         return list(json.loads(self.run.tags.get(tags.RESUMED_AT, "[]")))
 
