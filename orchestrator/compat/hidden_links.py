@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
 
 import wrapt
 
@@ -63,21 +65,18 @@ def _absolute(path: Any) -> str:
     return os.path.abspath(os.fsdecode(path))
 
 
-class _Listing(Iterator[Any]):
+@dataclass(eq=False)
+class _Listing(Iterator[Any], AbstractContextManager):
     """What `os.scandir` returns."""
 
-    def __init__(self, entries: Any, is_hidden: Callable[[str], bool]) -> None:
-        self._entries = entries
-        self._is_hidden = is_hidden
+    _entries: Any
+    _is_hidden: Callable[[str], bool]
 
     def __next__(self) -> Any:
         entry = next(self._entries)
         if entry.is_symlink():
             return _Link(entry, self._is_hidden)
         return entry
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

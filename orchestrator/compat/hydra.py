@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,6 @@ __all__ = [
     "leave_out_keys",
     "new_app",
     "overrides_parser",
-    "user_files",
 ]
 
 
@@ -52,14 +51,6 @@ def new_app(packaged: Path, user_folders: Iterable[Path]) -> Hydra:
 def group_choices(app: Hydra, overrides: list[str]) -> dict[str, Any]:
     """Return the option that this config takes from each group."""
     return dict(_defaults_list(app, overrides).overrides.known_choices)
-
-
-def user_files(app: Hydra, overrides: list[str]) -> Iterator[tuple[str, Any]]:
-    """Yield the package and the content of each file of the user's that goes into this config."""
-    for used in _defaults_list(app, overrides).defaults:
-        found = _load(app, used.config_path)
-        if found.provider == "user":
-            yield used.package, found.config
 
 
 def composed_files(app: Hydra, overrides: list[str]) -> list[ConfigFile]:

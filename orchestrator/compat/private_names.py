@@ -12,6 +12,7 @@ from orchestrator.errors import UserError
 from orchestrator.terminal import warn
 
 _TESTED_VERSIONS = "'tensorflow>=2.21,<2.23' 'keras>=3.13.2,<3.17'"
+_warn_once = functools.cache(warn)
 
 
 @dataclass(frozen=True)
@@ -74,8 +75,3 @@ def _code_mentions(owner: Any, attribute: str) -> bool:
         members = [member for base in owner.__mro__ for member in vars(base).values()]
     unwrapped = [inspect.unwrap(member) for member in members if inspect.isfunction(member)]
     return any(attribute in each.__code__.co_names for each in unwrapped if inspect.isfunction(each))
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    warn(message)

@@ -118,24 +118,36 @@ def role_of(frame: FrameType) -> Role | None:
     return _role_of(frame.f_code.co_filename, frame.f_code.co_name)
 
 
+def line_of(frame: FrameType) -> Line:
+    return Line(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
+
+
+def stack_of(frame: FrameType | None, outside: Container[FrameType] = ()) -> list[FrameType]:
+    """Return the frames that are not among `outside`, the innermost first."""
+    frames = []
+    while frame is not None and frame not in outside:
+        frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
 def reduce_stack(
     frame: FrameType | None, outside: Container[FrameType] = ()
 ) -> tuple[Stack, FrameType | None]:
     """Return the stack below the frames `outside`, and the frame of the outermost trace in progress."""
     items: list[Role | Line] = []
     trace = None
-    while frame is not None and frame not in outside:
-        role = role_of(frame)
-        item = role or Line(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
+    for each in stack_of(frame, outside):
+        role = role_of(each)
+        item = role or line_of(each)
         if not items or items[-1] != item:
             items.append(item)
         if role is Role.TRACE:
-            trace = frame
+            trace = each
         elif role is Role.INPUT and trace is not None:
             # Making a dataset traces its functions, at each epoch of `fit` too. That is not a step's trace.
             items = [role]
             trace = None
-        frame = frame.f_back
     return tuple(items), trace
 
 

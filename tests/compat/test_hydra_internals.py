@@ -15,7 +15,8 @@ def test_the_users_file_wins_and_is_known_as_theirs(tmp_path):
     app = compat.new_app(tmp_path / "packaged", [tmp_path / "user"])
 
     assert app.compose_config("config", [], RunMode.RUN).model.owner == "user"
-    assert list(compat.user_files(app, [])) == [("model", {"owner": "user"})]
+    user_files = [(file.package, file.values) for file in compat.composed_files(app, []) if file.is_users]
+    assert user_files == [("model", {"owner": "user"})]
     assert not GlobalHydra.instance().is_initialized()
 
 

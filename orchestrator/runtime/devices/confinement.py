@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from orchestrator.compat.patches import permanent
 from orchestrator.compat.process_environment import Variables, variables_translated
 from orchestrator.compat.script_loading import calling_in_children
 from orchestrator.runtime.cluster.slurm import CUDA_MASK, HIP_MASK, ROCR_MASK
@@ -18,7 +19,6 @@ from orchestrator.terminal import count, note
 
 # Another order would make the indices in the run's own mask name other cards.
 _VARIABLES = (*discovery.MASKS, "CUDA_DEVICE_ORDER")
-_for_life_of_child = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
@@ -34,7 +34,7 @@ def confined_to(cards: Sequence[Gpu]) -> Iterator[None]:
 def _confine_child(cards: Sequence[Gpu]) -> None:
     """Confine a spawned child, which runs the top of the script again and may choose a card too."""
     confinement = _Confinement(cards, is_quiet=True)
-    _for_life_of_child.enter_context(variables_translated(_VARIABLES, confinement.real_values))
+    permanent.enter_context(variables_translated(_VARIABLES, confinement.real_values))
 
 
 @dataclass

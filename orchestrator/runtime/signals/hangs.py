@@ -1,13 +1,12 @@
 """Tell from the threads' stacks whether a run is waiting for the user's code."""
 
 import re
-from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
 
 from orchestrator.compat.python import current_frames
-from orchestrator.runtime.stacks import Line, is_users_file, shown_path
+from orchestrator.runtime.stacks import is_users_file, line_of, shown_path, stack_of
 
 _OURS = "orchestrator."
 _HOOKS = "orchestrator.engine.callbacks.hooks"
@@ -25,15 +24,6 @@ class Wait:
 
     frames: tuple[FrameType, ...]
     place: str = field(compare=False)
-
-
-def stack_of(frame: FrameType | None, outside: Container[FrameType] = ()) -> list[FrameType]:
-    """Return the frames that are not among `outside`, the innermost first."""
-    frames = []
-    while frame is not None and frame not in outside:
-        frames.append(frame)
-        frame = frame.f_back
-    return frames
 
 
 def wait_in_own_thread(stack: list[FrameType]) -> Wait | None:
@@ -89,5 +79,5 @@ def _module(frame: FrameType) -> str:
 
 
 def _place(frame: FrameType) -> str:
-    line = Line(frame.f_code.co_filename, frame.f_lineno or frame.f_code.co_firstlineno)
+    line = line_of(frame)
     return f"{frame.f_code.co_name} ({shown_path(line, Path.cwd())}, line {line.number})"

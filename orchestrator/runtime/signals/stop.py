@@ -17,8 +17,9 @@ from typing import Any, NoReturn, Self
 
 from orchestrator.compat.python import current_frames
 from orchestrator.errors import Stopped
-from orchestrator.runtime.signals.hangs import Wait, stack_of, wait_for_another_thread, wait_in_own_thread
+from orchestrator.runtime.signals.hangs import Wait, wait_for_another_thread, wait_in_own_thread
 from orchestrator.runtime.signals.wakeup import SignalWakeup
+from orchestrator.runtime.stacks import stack_of
 from orchestrator.terminal import note
 
 # `make` and `timeout` pass on a signal that the process also got directly.
@@ -48,7 +49,6 @@ class Stop:
         self._signalled_at = 0.0
         self._is_deferred = False
         self._previous: dict[int, Any] = {}
-        self._thread = threading.get_ident()
         self._outside: set[FrameType] = set()  # the frames that called us, which we do not wait for
         self._to_interrupt: Wait | None = None
         self._has_interrupted = False
