@@ -131,7 +131,7 @@ def _members_of(kind: type) -> Iterator[tuple[str, Any]]:
 
 def _used_by(path: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """Yield the closure, the defaults and the globals of one of the user's functions."""
-    if not is_users_file(function.__code__.co_filename):
+    if not is_users_function(function):
         return
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         yield f"{path}.{name}", cell
@@ -171,6 +171,10 @@ def is_users_class(kind: Any) -> bool:
     module = sys.modules.get(getattr(kind, "__module__", ""))
     is_in_notebook = getattr(module, "__name__", "") == "__main__" and not hasattr(module, "__file__")
     return is_in_notebook or is_users_file(getattr(module, "__file__", None) or "<>")
+
+
+def is_users_function(value: Any) -> bool:
+    return isinstance(value, types.FunctionType) and is_users_file(value.__code__.co_filename)
 
 
 def is_users_module(value: Any) -> bool:

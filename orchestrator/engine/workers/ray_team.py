@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import ray
 import tensorflow as tf
 
 from orchestrator.compat.tensorflow_cluster import abort_collectives, raise_graph_error
@@ -31,17 +32,11 @@ class RayTeam:
     """A `Team` on Ray. `joining` has each follower's call of `join`."""
 
     def __init__(
-        self,
-        ray: Any,
-        followers: Mapping[int, Any],
-        watch: Watch,
-        joining: Mapping[int, Any],
-        shards: int | None,
+        self, followers: Mapping[int, Any], watch: Watch, joining: Mapping[int, Any], shards: int | None
     ) -> None:
         self.size = len(followers) + 1
         self.shards = shards or self.size
         self.adds_in_order = bool(shards)
-        self._ray = ray
         self._followers = followers
         self._watch = watch
         self._tickets = itertools.count(1)
@@ -116,11 +111,11 @@ class RayTeam:
                 f"Not all workers see the prepared data, so its {byte_size(sum(copied))} are copied to them. "
                 "A data.cache_dir that all machines share avoids that."
             )
-        self._answers(self._start("keep_reader", id(reader), self._ray.put(parts), group="input"))
+        self._answers(self._start("keep_reader", id(reader), ray.put(parts), group="input"))
         self._readers[id(reader)] = reader
 
     def _send(self, method: str, value: Any) -> None:
-        self._answers(self._start(method, self._ray.put(value)))
+        self._answers(self._start(method, ray.put(value)))
 
     def _start(self, method: str, *arguments: Any, group: str | None = None) -> dict[int, Any]:
         """Call a method on every follower, on the thread of its concurrency `group`."""
@@ -135,9 +130,10 @@ class RayTeam:
     def _answers(self, calls: Mapping[int, Any], function: Any = None) -> dict[int, Any]:
         answers = self._watch.answers(calls)
         for rank, answer in answers.items():
-            if isinstance(answer, Failure) and answer.code in _OF_OTHERS:
-                self._watch.on_loss(f"worker {rank} lost touch with the others")
-            _raise_if_failure(answer, rank, function)
+            if isinstance(answer, Failure):
+                if answer.code in _OF_OTHERS:
+                    self._watch.on_loss(f"worker {rank} lost touch with the others")
+                _raise_failure(answer, rank, function)
         return answers
 
     def _raise_cause(self, error: tf.errors.OpError, calls: Mapping[int, Any], function: Any) -> None:
@@ -145,20 +141,18 @@ class RayTeam:
         if error.error_code not in _OF_OTHERS and "[_Derived_]" not in error.message:
             raise error
         abort_collectives()
-        ready, _ = self._ray.wait(list(calls.values()), num_returns=len(calls), timeout=_ANSWER_S)
+        ready, _ = ray.wait(list(calls.values()), num_returns=len(calls), timeout=_ANSWER_S)
         answers = self._watch.answers({rank: call for rank, call in calls.items() if call in ready})
         for rank, answer in answers.items():
             if isinstance(answer, Failure) and answer.code not in _OF_OTHERS:
-                _raise_if_failure(answer, rank, function)
+                _raise_failure(answer, rank, function)
         if silent := calls.keys() - answers.keys():
             self._watch.on_loss(f"worker {min(silent)} hangs")
         self._watch.on_loss("the workers lost touch")
 
 
-def _raise_if_failure(answer: Any, rank: int, function: Any = None) -> None:
+def _raise_failure(answer: Failure, rank: int, function: Any) -> None:
     """Raise a follower's error as if it had happened here."""
-    if not isinstance(answer, Failure):
-        return
     if answer.code is None:
         raise (answer.kind or RunFailed)(f"On worker {rank}: {answer.message}") from None
     try:

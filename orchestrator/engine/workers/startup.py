@@ -75,7 +75,7 @@ def _team_in(group: PlacementGroup, config: Config, on_loss: Callable[[str], NoR
             followers[rank] = actor.options(**group.actor_options(rank)).remote(rank, group.workers)
             stack.callback(ray.kill, followers[rank])
             warming[rank] = followers[rank].warm_up.remote(_worker_env(config))
-        watch = stack.enter_context(contextlib.closing(Watch(ray, followers, on_loss, _abort)))
+        watch = stack.enter_context(contextlib.closing(Watch(ray, followers, on_loss)))
         settings = replace(config.device, workers=1, threads=group.threads, select=None)
         if group.gpus:
             ask = ray.remote(own_gpu_ids).options(**group.actor_options(0))
@@ -104,7 +104,7 @@ def _team_in(group: PlacementGroup, config: Config, on_loss: Callable[[str], NoR
             from orchestrator.engine.sharding.self_check import check_sums
             from orchestrator.engine.workers.ray_team import RayTeam
 
-            joined = RayTeam(ray, followers, watch, joining, config.trainer.shards)
+            joined = RayTeam(followers, watch, joining, config.trainer.shards)
             check_sums(joined)
             return joined
 
@@ -142,9 +142,3 @@ def _worker_env(config: Config) -> WorkerEnv:
     names = [name for name in (data.source_function, data.transform, data.batch_transform) if name]
     variables = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     return WorkerEnv(Path.cwd(), user_root(), names, variables)
-
-
-def _abort() -> None:
-    from orchestrator.compat.tensorflow_cluster import abort_collectives
-
-    abort_collectives()

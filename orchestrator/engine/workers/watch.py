@@ -28,20 +28,13 @@ class Round:
 class Watch:
     """Calls `on_loss(reason)`, which ends this process, when a worker has died or hangs.
 
-    `on_failure()` is called when a follower has had an error, and must release the chief from its collective.
+    When a follower has had an error, it releases the chief from its collective.
     """
 
-    def __init__(
-        self,
-        ray: Any,
-        followers: Mapping[int, Any],
-        on_loss: Callable[[str], NoReturn],
-        on_failure: Callable[[], None],
-    ) -> None:
+    def __init__(self, ray: Any, followers: Mapping[int, Any], on_loss: Callable[[str], NoReturn]) -> None:
         self.on_loss = on_loss
         self._ray = ray
         self._followers = followers
-        self._on_failure = on_failure
         self._rounds: set[Round] = set()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="orchestrator-watch", daemon=True)
@@ -102,7 +95,9 @@ class Watch:
                     answer = self._answer(rank, call)
                     has_finished |= answer is not False  # which a worker with no share gives at once
                     if isinstance(answer, Failure) and answer.code:
-                        self._on_failure()
+                        from orchestrator.compat.tensorflow_cluster import abort_collectives
+
+                        abort_collectives()
         if work.first_done_s is None and has_finished:
             work.first_done_s = work.age_s
         if work.first_done_s and work.age_s > SILENCE_S + _SLOWER_BY * work.first_done_s:

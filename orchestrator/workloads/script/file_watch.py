@@ -134,14 +134,16 @@ class FileWatch:
                 self._being_written.discard(path)
             if event == "os.rename" and (target := self._name_of(arguments[1])):
                 self._note_write(target)
-        elif path and event == "sqlite3.connect":
+        elif not path:
+            return
+        elif event == "sqlite3.connect":
             self._note_database(path)
-        elif path and arguments[2] & os.O_APPEND:
+        elif arguments[2] & os.O_APPEND:
             if not self._history.get(path, FileFacts()).is_log:
                 self._record(path, "appended")
-        elif path and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        elif arguments[2] & (os.O_WRONLY | os.O_RDWR):
             self._note_write(path)
-        elif path:
+        else:
             self._note_read(path)
 
     def _note_database(self, path: str) -> None:

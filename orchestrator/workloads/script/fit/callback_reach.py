@@ -7,8 +7,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from orchestrator.engine.python_state.object_graph import children_of, is_users_module, names_in, reachable
-from orchestrator.runtime.stacks import is_users_file
+from orchestrator.engine.python_state.object_graph import (
+    children_of,
+    is_users_function,
+    is_users_module,
+    names_in,
+    reachable,
+)
 
 _TRAIN_FUNCTION_NAMES = frozenset({"make_train_function", "train_function"})
 
@@ -35,7 +40,7 @@ def _reachable(callback: Any, model: keras.Model) -> Iterator[Any]:
 def _referents(value: Any, model: keras.Model) -> Iterator[Any]:
     for _, child in children_of("", value):
         yield child
-    if inspect.isfunction(value) and is_users_file(value.__code__.co_filename):
+    if is_users_function(value):
         yield from _members_named_by(value, model)
 
 
@@ -46,5 +51,5 @@ def _members_named_by(function: Any, model: keras.Model) -> Iterator[Any]:
     for owner in [model, *modules]:
         for name in names:
             member = inspect.getattr_static(owner, name, None)
-            if not inspect.isfunction(member) or is_users_file(member.__code__.co_filename):
+            if not inspect.isfunction(member) or is_users_function(member):
                 yield member

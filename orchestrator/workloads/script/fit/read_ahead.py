@@ -19,8 +19,13 @@ import tensorflow as tf
 
 from orchestrator.analysis.script import runs_users_code
 from orchestrator.compat.keras import backend_variable, layers_of
-from orchestrator.engine.python_state.object_graph import is_users_class, is_users_module, names_in, reachable
-from orchestrator.runtime.stacks import is_users_file
+from orchestrator.engine.python_state.object_graph import (
+    is_users_class,
+    is_users_function,
+    is_users_module,
+    names_in,
+    reachable,
+)
 
 _NOT_ENTERED = (types.ModuleType, type, np.ndarray, tf.Graph, threading.Thread, types.FrameType)
 # With these, code can reach an object without naming it.
@@ -73,7 +78,7 @@ def _has_threads_of_its_own() -> bool:
 
 
 def _hides_what_it_uses(value: Any) -> bool:
-    if isinstance(value, types.FunctionType) and is_users_file(value.__code__.co_filename):
+    if is_users_function(value):
         return not _REFLECTION.isdisjoint(names_in(value.__code__))
     return issubclass(type(value), tf.types.experimental.ConcreteFunction)
 
@@ -97,7 +102,7 @@ def _referents(value: Any) -> Sequence[Any]:
 
 
 def _globals_of(function: types.FunctionType) -> Iterator[Any]:
-    if not is_users_file(function.__code__.co_filename):
+    if not is_users_function(function):
         return
     for name in names_in(function.__code__):
         yield function.__globals__.get(name)

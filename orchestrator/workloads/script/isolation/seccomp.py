@@ -12,78 +12,65 @@ import platform
 import select
 import struct
 import sys
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from orchestrator.workloads.script.isolation.folder_view import O_PATH, Access
 
 
-@dataclass(frozen=True)
-class PathArgument:
-    """One path among a system call's arguments, which are given by their positions.
+class SystemCall(NamedTuple):
+    """A call, with its number on each kind of processor that has it.
 
     Attributes:
-        access: None if the flags decide it, which are then the argument after the path.
-        folder: The descriptor of the folder that the path is relative to, if it is not the current one.
+        paths: What it does with each path, by the path's position among the arguments. None if the flags
+            decide that, which are then the argument after the path.
     """
-
-    access: Access | None
-    path: int
-    folder: int | None = None
-
-
-@dataclass(frozen=True)
-class SystemCall:
-    """A call, with its number on each kind of processor that has it."""
 
     x86_64: int
     aarch64: int | None
-    paths: tuple[PathArgument, ...] = ()
+    paths: Mapping[int, Access | None]
+
+    @property
+    def number(self) -> Any:
+        return getattr(self, platform.machine())
 
 
-def _first(access: Access | None) -> tuple[PathArgument, ...]:
-    return (PathArgument(access, 0),)
-
-
-def _at(access: Access | None) -> tuple[PathArgument, ...]:
-    return (PathArgument(access, 1, folder=0),)
-
-
-_RENAME_AT = (PathArgument(Access.MOVE, 1, folder=0), PathArgument(Access.MOVE, 3, folder=2))
-_LINK_AT = (PathArgument(Access.UNLINK, 1, folder=0), PathArgument(Access.CREATE, 3, folder=2))
-_CALLS = {
-    "open": SystemCall(2, None, _first(None)),
-    "openat": SystemCall(257, 56, _at(None)),
-    "creat": SystemCall(85, None, _first(Access.OVERWRITE)),
-    "truncate": SystemCall(76, 45, _first(Access.EDIT)),
-    "chdir": SystemCall(80, 49, _first(Access.ENTER)),
-    "mkdir": SystemCall(83, None, _first(Access.CREATE)),
-    "mkdirat": SystemCall(258, 34, _at(Access.CREATE)),
-    "mknod": SystemCall(133, None, _first(Access.CREATE)),
-    "mknodat": SystemCall(259, 33, _at(Access.CREATE)),
-    "symlink": SystemCall(88, None, (PathArgument(Access.CREATE, 1),)),
-    "symlinkat": SystemCall(266, 36, (PathArgument(Access.CREATE, 2, folder=1),)),
-    "link": SystemCall(86, None, (PathArgument(Access.UNLINK, 0), PathArgument(Access.CREATE, 1))),
-    "linkat": SystemCall(265, 37, _LINK_AT),
-    "unlink": SystemCall(87, None, _first(Access.UNLINK)),
-    "unlinkat": SystemCall(263, 35, _at(Access.UNLINK)),
-    "rmdir": SystemCall(84, None, _first(Access.MOVE)),
-    "rename": SystemCall(82, None, (PathArgument(Access.MOVE, 0), PathArgument(Access.MOVE, 1))),
-    "renameat": SystemCall(264, 38, _RENAME_AT),
-    "renameat2": SystemCall(316, 276, _RENAME_AT),
-    "chmod": SystemCall(90, None, _first(Access.EDIT)),
-    "fchmodat": SystemCall(268, 53, _at(Access.EDIT)),
-    "fchmodat2": SystemCall(452, 452, _at(Access.EDIT)),
-    "chown": SystemCall(92, None, _first(Access.EDIT)),
-    "lchown": SystemCall(94, None, _first(Access.UNLINK)),
-    "fchownat": SystemCall(260, 54, _at(Access.EDIT)),
-    "utime": SystemCall(132, None, _first(Access.EDIT)),
-    "utimes": SystemCall(235, None, _first(Access.EDIT)),
-    "futimesat": SystemCall(261, None, _at(Access.EDIT)),
-    "utimensat": SystemCall(280, 88, _at(Access.EDIT)),
-    "setxattr": SystemCall(188, 5, _first(Access.EDIT)),
-    "removexattr": SystemCall(197, 14, _first(Access.EDIT)),
+# The argument before each of their paths is the descriptor of the folder that the path is relative to.
+_CALLS_WITH_FOLDER = {
+    "openat": SystemCall(257, 56, {1: None}),
+    "mkdirat": SystemCall(258, 34, {1: Access.CREATE}),
+    "mknodat": SystemCall(259, 33, {1: Access.CREATE}),
+    "symlinkat": SystemCall(266, 36, {2: Access.CREATE}),
+    "linkat": SystemCall(265, 37, {1: Access.UNLINK, 3: Access.CREATE}),
+    "unlinkat": SystemCall(263, 35, {1: Access.UNLINK}),
+    "renameat": SystemCall(264, 38, {1: Access.MOVE, 3: Access.MOVE}),
+    "renameat2": SystemCall(316, 276, {1: Access.MOVE, 3: Access.MOVE}),
+    "fchmodat": SystemCall(268, 53, {1: Access.EDIT}),
+    "fchmodat2": SystemCall(452, 452, {1: Access.EDIT}),
+    "fchownat": SystemCall(260, 54, {1: Access.EDIT}),
+    "futimesat": SystemCall(261, None, {1: Access.EDIT}),
+    "utimensat": SystemCall(280, 88, {1: Access.EDIT}),
+}
+_CALLS = _CALLS_WITH_FOLDER | {
+    "open": SystemCall(2, None, {0: None}),
+    "creat": SystemCall(85, None, {0: Access.OVERWRITE}),
+    "truncate": SystemCall(76, 45, {0: Access.EDIT}),
+    "chdir": SystemCall(80, 49, {0: Access.ENTER}),
+    "mkdir": SystemCall(83, None, {0: Access.CREATE}),
+    "mknod": SystemCall(133, None, {0: Access.CREATE}),
+    "symlink": SystemCall(88, None, {1: Access.CREATE}),
+    "link": SystemCall(86, None, {0: Access.UNLINK, 1: Access.CREATE}),
+    "unlink": SystemCall(87, None, {0: Access.UNLINK}),
+    "rmdir": SystemCall(84, None, {0: Access.MOVE}),
+    "rename": SystemCall(82, None, {0: Access.MOVE, 1: Access.MOVE}),
+    "chmod": SystemCall(90, None, {0: Access.EDIT}),
+    "chown": SystemCall(92, None, {0: Access.EDIT}),
+    "lchown": SystemCall(94, None, {0: Access.UNLINK}),
+    "utime": SystemCall(132, None, {0: Access.EDIT}),
+    "utimes": SystemCall(235, None, {0: Access.EDIT}),
+    "setxattr": SystemCall(188, 5, {0: Access.EDIT}),
+    "removexattr": SystemCall(197, 14, {0: Access.EDIT}),
 }
 # A flag of these calls changes what they do with their first path: (its position, the flag, the access).
 _AT_SYMLINK_NOFOLLOW = 0x100
@@ -95,7 +82,7 @@ _FLAGGED = {
 }
 # openat2 and io_uring_setup are said not to exist, as on older kernels, so that programs use the calls above.
 _HIDDEN_CALLS = (437, 425)
-_SECCOMP = SystemCall(317, 277)
+_SECCOMP = SystemCall(317, 277, {})
 _ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 
 _LOAD = 0x20
@@ -153,7 +140,7 @@ def pause_writes(pauses_reads: bool) -> int | None:
     program = _Program(len(instructions), b"".join(instructions))
     libc.prctl(*map(ctypes.c_ulong, (_PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)))
     for flags in (_FILTER_FLAGS | _WAIT_KILLABLE, _FILTER_FLAGS):
-        numbers = map(ctypes.c_long, (getattr(_SECCOMP, platform.machine()), _SET_MODE_FILTER, flags))
+        numbers = map(ctypes.c_long, (_SECCOMP.number, _SET_MODE_FILTER, flags))
         listener: int = libc.syscall(*numbers, ctypes.byref(program))
         if listener >= 0:
             return listener
@@ -164,7 +151,7 @@ def serve(listener: int, prepare: Callable[[Path, Access], None]) -> None:
     """Call `prepare` before each paused write, until no process is left. Its `OSError` fails the write."""
     import fcntl  # Windows has none
 
-    names = {getattr(call, platform.machine()): name for name, call in _CALLS.items()}
+    names = {call.number: name for name, call in _CALLS.items()}
     waiting = select.poll()
     waiting.register(listener, select.POLLIN)
     try:
@@ -199,18 +186,17 @@ def _filter(pauses_reads: bool) -> list[bytes]:
         program.append(_instruction(_JUMP_IF_EQUAL, hidden, skip_if_false=1))
         program.append(_instruction(_RETURN, _NO_SUCH_CALL))
     for call in _CALLS.values():
-        number = getattr(call, platform.machine())
-        if number is None:
+        if call.number is None:
             continue
         action = [_instruction(_RETURN, _NOTIFY)]
-        if call.paths[0].access is None and not pauses_reads:
+        if None in call.paths.values() and not pauses_reads:
             action = [
-                _instruction(_LOAD, _ARGUMENTS_OFFSET + 8 * (call.paths[0].path + 1)),
+                _instruction(_LOAD, _ARGUMENTS_OFFSET + 8 * (min(call.paths) + 1)),
                 _instruction(_JUMP_IF_ANY_BIT, _WRITE_FLAGS, skip_if_false=1),
                 _instruction(_RETURN, _NOTIFY),
                 _instruction(_RETURN, _ALLOW),
             ]
-        program.append(_instruction(_JUMP_IF_EQUAL, number, skip_if_false=len(action)))
+        program.append(_instruction(_JUMP_IF_EQUAL, call.number, skip_if_false=len(action)))
         program.extend(action)
     return [*program, _instruction(_RETURN, _ALLOW)]
 
@@ -221,23 +207,24 @@ def _instruction(code: int, value: int, skip_if_true: int = 0, skip_if_false: in
 
 def _paths(thread: int, name: str, arguments: list[int]) -> Iterator[tuple[Path, Access]]:
     """Yield the absolute paths of a paused call, each with what the call will do to it."""
-    for index, argument in enumerate(_CALLS[name].paths):
-        access = argument.access or Access.of_open(arguments[argument.path + 1]) or Access.READ
+    for index, (position, access) in enumerate(_CALLS[name].paths.items()):
+        access = access or Access.of_open(arguments[position + 1]) or Access.READ
         if index == 0 and name in _FLAGGED:
-            position, flag, other_access = _FLAGGED[name]
-            if arguments[position] & flag:
+            flags_position, flag, other_access = _FLAGGED[name]
+            if arguments[flags_position] & flag:
                 access = other_access
-        text = _read_text(thread, arguments[argument.path])
+        text = _read_text(thread, arguments[position])
         if not text:  # the call is about a file that is open already
             continue
         if not os.path.isabs(text):
-            text = os.path.join(_folder(thread, argument, arguments), text)
+            text = os.path.join(_folder(thread, name, position, arguments), text)
         yield Path(text), access
 
 
-def _folder(thread: int, argument: PathArgument, arguments: list[int]) -> str:
-    if argument.folder is not None:
-        descriptor = ctypes.c_int(arguments[argument.folder]).value
+def _folder(thread: int, name: str, position: int, arguments: list[int]) -> str:
+    """Return the folder that the path at this position is relative to."""
+    if name in _CALLS_WITH_FOLDER:
+        descriptor = ctypes.c_int(arguments[position - 1]).value
         if descriptor != _AT_FDCWD:
             return os.readlink(f"/proc/{thread}/fd/{descriptor}")
     return os.readlink(f"/proc/{thread}/cwd")
