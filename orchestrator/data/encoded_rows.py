@@ -11,11 +11,9 @@ from orchestrator.data.fields import Batch, Rows
 _KEY_FACTORS = mixed(np.arange(256)).view(np.int64) | 1
 
 
-def key_factors(length: int | None = None) -> np.ndarray:
+def key_factors() -> np.ndarray:
     """Return the factors of a text's ids, whose products add up to its key. Padding does not change it."""
-    if length is None:
-        return _KEY_FACTORS
-    return np.resize(_KEY_FACTORS, length)
+    return _KEY_FACTORS
 
 
 def key_field(text: str) -> str:
@@ -47,7 +45,7 @@ class EncodedRows:
                 batch[name] = vectors[places] * (raw != 0)[..., None]
             elif raw.ndim == 2:
                 batch[name] = vectors[rows, None]
-                batch[key_field(name)] = (raw * key_factors(raw.shape[1])).sum(axis=1)
+                batch[key_field(name)] = (raw * np.resize(_KEY_FACTORS, raw.shape[1])).sum(axis=1)
             else:
                 batch[name] = vectors[rows]
         return batch

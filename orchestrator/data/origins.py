@@ -177,5 +177,4 @@ def _row_before_transform(preprocessor: Preprocessor, raw: Chunk, at: int, wante
             rows = first if gives_it(first) else second
         if gives_it(rows):
             return int(rows[0])
-        return None
     return None

@@ -24,12 +24,7 @@ from orchestrator.data.presets.preset import Preset
 from orchestrator.data.presets.tokenizer import release_tokenizer
 from orchestrator.data.read.sources.fingerprint import digest_of
 from orchestrator.data.read.sources.function import function_pieces, function_tables
-from orchestrator.data.read.sources.function_call import (
-    SourceCall,
-    describe_reuse,
-    refuse_random,
-    what_is_stale,
-)
+from orchestrator.data.read.sources.function_call import SourceCall, describe_reuse, what_is_stale
 from orchestrator.data.read.sources.side_files import OwnCode, declared_digest
 from orchestrator.data.read.sources.source import Source, find_source
 from orchestrator.errors import UserError
@@ -82,7 +77,12 @@ def prepare(
     release_tokenizer()
     own = OwnCode.load(order.folder)
     if own and own.random and not settings.freeze_random:
-        refuse_random(settings)
+        raise UserError(
+            f"data.source={settings.source_function} gives other rows on each pass, as a random map does. "
+            "Its rows are stored once, so every epoch would see the same draw.\n"
+            "Move the random part to data.batch_transform or into the model, or pass data.freeze_random=true "
+            "to train on one draw."
+        )
     if describe:
         if dataset.cached:
             note("\n".join(dataset.outline()))

@@ -1,7 +1,8 @@
 """Progress of one step of preparation: a bar on a terminal, a line now and then elsewhere."""
 
 import time
-from typing import Any, Self
+from contextlib import AbstractContextManager
+from typing import Any
 
 from orchestrator.terminal import byte_size, is_interactive, note
 
@@ -9,7 +10,7 @@ SECONDS_BEFORE_BAR = 0.5
 SECONDS_BETWEEN_LINES = 10
 
 
-class ProgressBar:
+class ProgressBar(AbstractContextManager["ProgressBar"]):
     """The progress of one step, which shows nothing if the step is soon done."""
 
     def __init__(self, title: str, total: int | None, unit: str = "rows") -> None:
@@ -19,9 +20,6 @@ class ProgressBar:
         self.done = 0
         self._shown_at = time.monotonic()
         self._bar: Any = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         if self._bar:

@@ -71,17 +71,17 @@ def offsets_of(lengths: np.ndarray) -> np.ndarray:
     return offsets
 
 
+@dataclass(eq=False)
 class ArrayRows:
     """The `Rows` of some arrays: all of them, or those at `index`."""
 
-    def __init__(self, arrays: Arrays, index: np.ndarray | None = None) -> None:
-        self.arrays = arrays
-        self._index = index
+    arrays: Arrays
+    index: np.ndarray | None = None
 
     def __len__(self) -> int:
-        if self._index is None:
+        if self.index is None:
             return len(next(iter(self.arrays.values())))
-        return len(self._index)
+        return len(self.index)
 
     def take(self, rows: np.ndarray, widths: Mapping[str, int] | None = None) -> Batch:
         rows = self._stored(rows)
@@ -100,9 +100,9 @@ class ArrayRows:
 
     def _stored(self, rows: np.ndarray) -> np.ndarray:
         rows = np.asarray(rows, np.int64)
-        if self._index is None:
+        if self.index is None:
             return rows
-        return self._index.take(rows)
+        return self.index.take(rows)
 
 
 class MappedFile(mmap.mmap):

@@ -9,7 +9,7 @@ import shutil
 import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -50,7 +50,6 @@ class Entry:
 
     folder: Path
     bytes: int
-    key: str
     fingerprint: str | None
     in_use: bool
 
@@ -68,7 +67,7 @@ def entries(cache_dir: str | Path | None = None) -> list[Entry]:
             size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
             in_use = is_held(build_lock(folder)) or _has_readers(folder)
             fingerprint = (manifest(folder) or {}).get("fingerprint")
-            listed.append(Entry(folder, size, folder.name, fingerprint, in_use))
+            listed.append(Entry(folder, size, fingerprint, in_use))
     return listed
 
 
@@ -173,18 +172,14 @@ def _release(lock: FileLock, path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-@contextmanager
-def holding(path: Path, waiting_message: str) -> Iterator[None]:
+def holding(path: Path, waiting_message: str) -> AbstractContextManager[object]:
+    """Take the lock at `path`, for a `with` block that releases it."""
     lock = FileLock(path)
     try:
-        lock.acquire(timeout=2)
+        return lock.acquire(timeout=2)
     except Timeout:
         note(waiting_message)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+    return lock.acquire()
 
 
 def is_held(path: Path) -> bool:

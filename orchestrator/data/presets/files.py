@@ -1,7 +1,6 @@
 """Where a preset's files come from: a folder, Hugging Face's hub, or Kaggle for keras-hub's own names."""
 
 import functools
-import hashlib
 import importlib.util
 import json
 import re
@@ -10,6 +9,8 @@ from typing import Any
 
 from orchestrator.compat.keras_hub_presets import kaggle_handles
 from orchestrator.data.read.formats.data_file import LFS_POINTER
+from orchestrator.data.read.sources.files import File
+from orchestrator.data.read.sources.fingerprint import file_digest
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.terminal import warn
 
@@ -20,7 +21,10 @@ _FORMS = "Give hf://OWNER/NAME, a folder, or the name of a keras-hub preset."
 
 
 class PresetFiles:
-    """A preset's files. Only those asked for are fetched, and `hashes` keeps their SHA-256."""
+    """A preset's files, in the folder `name` unless a subclass fetches them from elsewhere.
+
+    Only those asked for are read, and `hashes` keeps their SHA-256.
+    """
 
     revision: str | None = None
 
@@ -55,7 +59,10 @@ class PresetFiles:
             raise UserError(f"{file} of {self.name} is not valid JSON: {error}.") from None
 
     def _locate(self, file: str) -> Path | None:
-        raise NotImplementedError
+        path = Path(self.name).expanduser() / file
+        if path.is_file():
+            return path
+        return None
 
 
 def open_files(name: str, revision: str | None = None) -> PresetFiles:
@@ -66,7 +73,7 @@ def open_files(name: str, revision: str | None = None) -> PresetFiles:
     if revision:
         raise UserError(f"model.revision={revision} applies only to a model.preset that starts with {_HUB}.")
     if Path(name).expanduser().is_dir():
-        return _Folder(name)
+        return PresetFiles(name)
     handles = kaggle_handles()
     if name in handles:
         return _KaggleFiles(name, handles[name])
@@ -84,14 +91,6 @@ def require_libraries(*modules: str) -> None:
             raise UserError(
                 f"A pretrained model needs {module}, of the extra pretrained: pip install '.[pretrained]'"
             )
-
-
-class _Folder(PresetFiles):
-    def _locate(self, file: str) -> Path | None:
-        path = Path(self.name).expanduser() / file
-        if path.is_file():
-            return path
-        return None
 
 
 class _HubFiles(PresetFiles):
@@ -206,11 +205,8 @@ class _KaggleFiles(PresetFiles):
 
 @functools.lru_cache(maxsize=64)
 def _sha256(path: Path, _size: int, _changed: int) -> str:
-    try:
-        with path.open("rb") as stream:
-            if stream.read(len(LFS_POINTER)) == LFS_POINTER:
-                raise UserError(f"{path} is a Git LFS pointer. Run git lfs pull in its repository.")
-            stream.seek(0)
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.\nCheck its permissions.") from None
+    digest = file_digest(File(path, str(path)))
+    with path.open("rb") as stream:
+        if stream.read(len(LFS_POINTER)) == LFS_POINTER:
+            raise UserError(f"{path} is a Git LFS pointer. Run git lfs pull in its repository.")
+    return digest

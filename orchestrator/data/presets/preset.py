@@ -68,7 +68,7 @@ class Preset:
 
     def as_json(self) -> dict[str, Any]:
         """Return the preset as plain values, without the tokenizer's file."""
-        values = {entry.name: getattr(self, entry.name) for entry in dataclasses.fields(self)}
+        values = dict(vars(self))
         if self.pixels:
             values["pixels"] = dataclasses.asdict(self.pixels)
         if self.tokenizer:

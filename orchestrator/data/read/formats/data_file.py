@@ -20,7 +20,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from orchestrator.data.read.formats.encodings import as_utf8, is_utf8
+from orchestrator.data.read.formats.encodings import as_utf8
 from orchestrator.data.read.tables.names import tidy
 from orchestrator.data.read.tables.pieces import (
     MOST_FIELD_BYTES,
@@ -29,6 +29,7 @@ from orchestrator.data.read.tables.pieces import (
     Origin,
     Piece,
     ReadOptions,
+    is_valid,
     memory_pieces,
     numbered,
 )
@@ -62,7 +63,7 @@ class TextPiece:
 
     @cached_property
     def has_broken_bytes(self) -> bool:
-        return not is_utf8(self.data)
+        return not is_valid(pa.array([self.data], pa.large_binary()).view(pa.large_string()))
 
     def chunks(self) -> Iterator[Chunk]:
         raise NotImplementedError

@@ -5,8 +5,6 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-import pyarrow as pa
-
 from orchestrator.compat.chardet import guess_with_old_chardet, is_old_chardet
 from orchestrator.data.read.tables.names import tidy
 from orchestrator.data.read.tables.pieces import Findings, ReadOptions
@@ -101,14 +99,6 @@ def detect(data: bytes, candidates: Sequence[str] | None = None) -> str | None:
     if found["confidence"] >= _LEAST_CONFIDENCE:
         return found["encoding"]
     return None
-
-
-def is_utf8(data: bytes) -> bool:
-    try:
-        pa.array([data], pa.large_binary()).cast(pa.large_string())
-    except pa.ArrowInvalid:
-        return False
-    return True
 
 
 def _sample(data: bytes) -> bytes:

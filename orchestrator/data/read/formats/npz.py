@@ -9,13 +9,7 @@ from orchestrator.data.read.formats.data_file import DataFile, Part, refusing_da
 from orchestrator.data.read.tables.arrays import examples_table, table_of
 from orchestrator.data.read.tables.split_names import pair_arrays, split_in
 
-_SPLIT_SUFFIXES = {
-    "_train": "train",
-    "_val": "validation",
-    "_valid": "validation",
-    "_validation": "validation",
-    "_test": "test",
-}
+_SPLIT_SUFFIXES = ("_train", "_val", "_valid", "_validation", "_test")
 
 
 def recognises(file: DataFile) -> bool:
@@ -38,7 +32,7 @@ def read(file: DataFile) -> Iterator[Part]:
     elif suffixes or set(lowered) - {"y"} == {"x"}:
         for suffix in suffixes or [""]:
             table = examples_table(_inputs(lowered[f"x{suffix}"]), lowered.get(f"y{suffix}"), file.name)
-            yield file.part(table, _SPLIT_SUFFIXES.get(suffix))
+            yield file.part(table, split_in(suffix))
     else:
         yield file.part(table_of({key: array for key, array in arrays.items() if array.ndim}, file.name))
 

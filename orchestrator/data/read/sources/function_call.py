@@ -24,7 +24,6 @@ from orchestrator.data.read.sources.side_files import OwnCode
 from orchestrator.data.read.sources.source import Source
 from orchestrator.data.read.sources.watch import Seen, watching
 from orchestrator.data.read.tables.arrays import as_text, is_tensor, tensor_values, text_bytes
-from orchestrator.errors import UserError
 from orchestrator.terminal import listed, note, warn
 
 _ROWS_READ_AGAIN = 1000
@@ -132,15 +131,6 @@ def what_is_stale(store: Path, source: Source) -> str | None:
         f"rows are used. Seed what it draws. {_DECLARE}"
     )
     return None
-
-
-def refuse_random(settings: DataSettings) -> None:
-    raise UserError(
-        f"data.source={settings.source_function} gives other rows on each pass, as a random map does. "
-        "Its rows are stored once, so every epoch would see the same draw.\n"
-        "Move the random part to data.batch_transform or into the model, or pass data.freeze_random=true to "
-        "train on one draw."
-    )
 
 
 def describe_reuse(own: OwnCode, settings: DataSettings) -> None:

@@ -156,8 +156,8 @@ class Chunk:
     def require_utf8(self) -> None:
         """Refuse broken text. Reading a Parquet file does not check it, as that takes a quarter longer."""
         for name, cells in zip(self.table.column_names, self.table.columns, strict=True):
-            if not _is_valid(cells):
-                row = next((row for row in range(len(cells)) if not _is_valid(cells.take([row]))), 0)
+            if not is_valid(cells):
+                row = next((row for row in range(len(cells)) if not is_valid(cells.take([row]))), 0)
                 raise UserError(
                     f"{self.place(row)}: {name} holds bytes that are not UTF-8.\n"
                     "Copy the file again, or write it with its text in UTF-8."
@@ -188,7 +188,7 @@ class Chunk:
             rejected = ()
 
 
-def _is_valid(cells: pa.ChunkedArray) -> bool:
+def is_valid(cells: pa.Array) -> bool:
     try:
         cells.validate(full=True)
     except pa.ArrowInvalid:
