@@ -8,9 +8,11 @@ from pathlib import Path
 import absl.logging
 import pytest
 
-from orchestrator.runtime.devices.runtime import choose_kernels, has_started
+from orchestrator.runtime.devices.process_state import state
+from orchestrator.runtime.devices.runtime import has_started
 
-choose_kernels()  # before a test module imports TensorFlow, so that runs here and in new processes agree
+# This comes before a test module imports TensorFlow, so that runs here and in new processes agree.
+state.choose_kernels()
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR"] = os.environ["MLFLOW_HTTP_REQUEST_BACKOFF_JITTER"] = "0"
 os.environ.pop("MLFLOW_TRACKING_URI", None)

@@ -83,3 +83,7 @@ class Rows(Protocol):
 
     def lengths(self, field: str, rows: np.ndarray) -> np.ndarray:
         """Return the lengths of a ragged field at these rows."""
+
+
+def row_count(batch: Batch) -> int:
+    return len(next(iter(batch.values())))

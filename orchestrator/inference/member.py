@@ -13,10 +13,10 @@ from orchestrator.config.user_code import code_root
 from orchestrator.data.batches import in_order
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.columns.records import Records
-from orchestrator.data.fields import Batch, Rows
+from orchestrator.data.fields import Batch, Rows, row_count
 from orchestrator.errors import UserError
 from orchestrator.inference.model_files import CODE
-from orchestrator.inference.runtime import Options, Runtime, row_count
+from orchestrator.inference.runtime import Options, Runtime
 
 
 @dataclasses.dataclass(eq=False)

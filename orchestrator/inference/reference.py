@@ -11,7 +11,7 @@ from orchestrator.config.data import DataSettings
 from orchestrator.data.cache.arrays import ArrayRows, Arrays, Ragged, offsets_of
 from orchestrator.data.columns.preprocessor import Preprocessor
 from orchestrator.data.dataset import Dataset
-from orchestrator.data.fields import END, Batch, Field, Rows, input_fields
+from orchestrator.data.fields import END, Batch, Field, Rows, input_fields, row_count
 from orchestrator.data.negatives import with_negatives
 from orchestrator.engine.evaluation import evaluation_batch_size
 from orchestrator.inference.finite import require_finite_predictions
@@ -19,7 +19,7 @@ from orchestrator.inference.graph import Graph
 from orchestrator.inference.member import Member
 from orchestrator.inference.model_files import GRAPH, PREPROCESSOR, ModelFiles
 from orchestrator.inference.outputs import as_text, in_user_terms
-from orchestrator.inference.runtime import cause_of, row_count
+from orchestrator.inference.runtime import cause_of
 from orchestrator.redaction import with_environment
 from orchestrator.tasks.inputs import evenly_spread
 

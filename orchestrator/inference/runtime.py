@@ -20,10 +20,6 @@ class Runtime(Protocol):
         """Return the outputs of the task's `predict`. `batch` may also hold the target."""
 
 
-def row_count(batch: Batch) -> int:
-    return len(next(iter(batch.values())))
-
-
 def typed_inputs(batch: Batch, types: Mapping[str, Any]) -> Batch:
     """Return the arrays that a model takes, each in the type that it takes."""
     return {name: batch[name].astype(kind, copy=False) for name, kind in types.items()}

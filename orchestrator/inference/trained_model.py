@@ -21,7 +21,7 @@ from orchestrator.inference.model_files import CODE, ModelFiles
 from orchestrator.inference.predictor import Predictor, arrow_column
 from orchestrator.inference.reference import ReferenceModel
 from orchestrator.inference.scores import score_data, score_own_data
-from orchestrator.runtime.devices.quiet import hidden_messages
+from orchestrator.runtime.devices.loading import hidden_messages
 from orchestrator.terminal import note
 
 

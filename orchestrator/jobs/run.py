@@ -19,7 +19,7 @@ from orchestrator.runs.open_run import OpenRun, open_run, started_cadence, store
 from orchestrator.runs.provenance import fork_command
 from orchestrator.runs.result import RunResult
 from orchestrator.runs.stored_config import read_config
-from orchestrator.runtime.devices.runtime import choose_kernels
+from orchestrator.runtime.devices.process_state import state
 from orchestrator.store import migrations
 from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.connection import open_store, open_store_for_training
@@ -57,7 +57,7 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
         if source and spec.origin in (Origin.RESUME, Origin.RERUN):
             recorded = stored_numerics(store, source)
         if recorded:
-            choose_kernels(recorded.kernels)  # before the user's data code can import TensorFlow
+            state.choose_kernels(recorded.kernels)  # before the user's data code can import TensorFlow
 
         # Prepare and identify.
         identity = _prepare(workload, spec, store, source)

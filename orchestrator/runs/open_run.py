@@ -24,7 +24,7 @@ from orchestrator.runs.numerics import Numerics
 from orchestrator.runs.result import RunResult
 from orchestrator.runtime.clock import TimeLedger
 from orchestrator.runtime.devices.device import Device
-from orchestrator.runtime.devices.runtime import choose_kernels
+from orchestrator.runtime.devices.process_state import state
 from orchestrator.runtime.signals.stop import Stop
 from orchestrator.runtime.subprocesses.process import tell_parent
 from orchestrator.store import migrations
@@ -45,7 +45,7 @@ def started_cadence(
     config: Config, stop_event: threading.Event | None, time_up: threading.Event | None
 ) -> Iterator[Cadence]:
     """Catch the signals and start the clock of a job, before its data is prepared."""
-    choose_kernels()  # now, because the user's data code may import TensorFlow
+    state.choose_kernels()  # now, because the user's data code may import TensorFlow
     ledger = TimeLedger()
     saving = config.checkpoint
     budget = TimeBudget(config.trainer.max_minutes, time_up)
@@ -232,7 +232,7 @@ def open_run(
             changes += numerics.why_unknown(recorder.files, earlier.tags)
             recorded = Numerics.read(recorder.files) or recorded
             if recorded:
-                choose_kernels(recorded.kernels)
+                state.choose_kernels(recorded.kernels)
         device, team = stack.enter_context(workers_with_numerics(config, recorded))
         if not earlier:
             name = trial_name or config.run_name

@@ -53,8 +53,6 @@ def usable_methods(task: Task, micro_batches: int) -> list[str]:
 def refusal(task: Task, model: keras.Layer, names: list[str], cause: str) -> UserError:
     ignored = [*task.ignore_methods, *names]
     setting = f"'task.ignore_methods=[{','.join(ignored)}]'"
-    if "ignore_methods" not in inspect.signature(type(task)).parameters:
-        setting = f"ignore_methods = {ignored} in the class {type(task).__name__}"
     has = f"has its own {' and '.join(names)}"
     if names == ["compile"] and is_from_keras(model.compile):
         has = "is already compiled"

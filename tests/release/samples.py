@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from orchestrator.runtime.devices.runtime import choose_kernels
+from orchestrator.runtime.devices.process_state import state
 from tests.release import record
 from tests.release.project import HERE, json_of, output_of
 from tests.tiny_encoders import text_encoder
@@ -71,7 +71,7 @@ def _write_project():
         first, *rest = command.split()
         return [first, f"run_name={name}", *rest]
 
-    choose_kernels()
+    state.choose_kernels()
     _write_inputs()
     for name, command in FINISHED.items():
         output_of(cli, *named(name, command))

@@ -88,7 +88,7 @@ def test_a_task_that_does_not_take_the_key_is_told_of_the_class_attribute():
         def __init__(self):
             super().__init__()
 
-    with pytest.raises(UserError, match=r"ignore_methods = \['train_step'\] in the class Mine"):
+    with pytest.raises(UserError, match=r"task\.ignore_methods=\[train_step\]"):
         prepared(Mine(), OwnStep(3))
 
 

@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from orchestrator.compat.patches import Patches
 from orchestrator.compat.tensorflow import replace_gradient_operations, uses_onednn
+from orchestrator.runtime.devices.cpu import has_only_avx2
 from orchestrator.runtime.devices.ordered_sums import has_ordered_sums
-from orchestrator.runtime.devices.runtime import has_only_avx2
 
 _SIZE = 3  # of the kernel
 _MARGINS = {b"SAME": 1, b"VALID": 0}

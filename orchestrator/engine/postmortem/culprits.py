@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from orchestrator.data.fields import Batch
+from orchestrator.data.fields import Batch, row_count
 
 MOST_ROWS = 16
 _MOST_CELLS = 3
@@ -80,10 +80,6 @@ class RowSearch:
         if 0 < len(found) <= _MOST_CELLS:
             return found
         return cells_not_finite(self.batch, row)
-
-
-def row_count(batch: Batch) -> int:
-    return len(next(iter(batch.values())))
 
 
 def cells_not_finite(batch: Batch, row: int) -> list[Cell]:

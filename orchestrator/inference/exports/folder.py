@@ -29,7 +29,7 @@ from orchestrator.inference.model_files import (
 )
 from orchestrator.inference.reference import Agreement, Mismatch, ReferenceModel
 from orchestrator.inference.runtime import cause_of
-from orchestrator.runtime.devices.quiet import hidden_messages
+from orchestrator.runtime.devices.loading import hidden_messages
 from orchestrator.store.checkpoints.file import write_checkpoint
 from orchestrator.terminal import count, note, warn
 

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from orchestrator.data.fields import Batch
+from orchestrator.data.fields import Batch, row_count
 from orchestrator.errors import UserError
 from orchestrator.inference.exports.format import ExportFormat, NotConvertible, Written
 from orchestrator.inference.outputs import joined
-from orchestrator.inference.runtime import Options, cause_of, row_count, typed_inputs
-from orchestrator.runtime.devices.quiet import hidden_messages, import_tensorflow
+from orchestrator.inference.runtime import Options, cause_of, typed_inputs
+from orchestrator.runtime.devices.loading import hidden_messages
+from orchestrator.runtime.devices.quiet import import_tensorflow
 
 if TYPE_CHECKING:
     from orchestrator.inference.reference import ReferenceModel

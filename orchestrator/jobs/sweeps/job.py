@@ -15,9 +15,8 @@ from orchestrator.jobs.sweeps.folds import run_folds_here
 from orchestrator.jobs.sweeps.kernels import OtherKernels, other_kernels
 from orchestrator.jobs.sweeps.worker import DriverLink
 from orchestrator.runs.result import RunResult
-from orchestrator.runtime.devices import runtime
-from orchestrator.runtime.devices.device import accept_assignment
 from orchestrator.runtime.devices.discovery import NO_GPU_MASK
+from orchestrator.runtime.devices.process_state import state
 from orchestrator.runtime.devices.quiet import import_tensorflow
 from orchestrator.store.tracking.store import ServerUnavailable
 from orchestrator.terminal import warn
@@ -41,10 +40,10 @@ def warm_up(
     gpu_ids = [str(gpu) for gpu in ray.get_gpu_ids()]
     if not gpu_ids:
         os.environ.update(NO_GPU_MASK)  # Ray leaves every GPU in sight of a worker that asked for none
-    accept_assignment(gpu_ids)
-    runtime.state.assign_kernels(kernels, owns_switch=may_choose)
+    state.assign_gpus(gpu_ids)
+    state.assign_kernels(kernels, owns_switch=may_choose)
     if trains_here:  # a script gets a process of its own
-        runtime.choose_kernels(kernels)
+        state.choose_kernels(kernels)
         import_tensorflow()
         import_mlflow()
 

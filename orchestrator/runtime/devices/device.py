@@ -29,8 +29,6 @@ NEW_PROCESS = "Start a new process; in a notebook, restart the kernel."
 
 _USAGE_READERS = {"CUDA": nvidia.usage, "ROCm": amd.usage}
 
-accept_assignment = state.assign_gpus
-
 
 @dataclass(frozen=True)
 class Device:

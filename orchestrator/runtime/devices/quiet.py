@@ -4,7 +4,6 @@ import sys
 from typing import Any
 
 from orchestrator.errors import UserError
-from orchestrator.runtime.devices.loading import hidden_messages as hidden_messages
 from orchestrator.runtime.devices.loading import quiet_loading
 
 

@@ -8,15 +8,12 @@ from typing import Any
 
 from orchestrator.errors import UserError
 from orchestrator.runtime.devices.advice import raise_if_start_failed, why_no_gpu
-from orchestrator.runtime.devices.cpu import has_only_avx2 as has_only_avx2
 from orchestrator.runtime.devices.cpu import vector_units
 from orchestrator.runtime.devices.gpu import Gpu
 from orchestrator.runtime.devices.memory import cap_memory, memory_cap
 from orchestrator.runtime.devices.process_state import EIGEN, ONEDNN, WITHOUT_YNNPACK, state
 
 _OVERLAPPING_OPERATIONS = 2
-
-choose_kernels = state.choose_kernels
 
 
 def has_started() -> bool:

@@ -12,11 +12,11 @@ from orchestrator.config.schema import Config
 from orchestrator.data.batches import Batches, Draw, read_block
 from orchestrator.data.cache.arrays import ArrayRows
 from orchestrator.data.dataset import Dataset
-from orchestrator.data.fields import Batch
+from orchestrator.data.fields import Batch, row_count
 from orchestrator.data.origins import column_at, find_origins
 from orchestrator.engine.evaluation import as_tensors, batch_signature
 from orchestrator.engine.fast_paths.layers import fast_layers
-from orchestrator.engine.postmortem.culprits import Cell, row_count
+from orchestrator.engine.postmortem.culprits import Cell
 from orchestrator.engine.postmortem.examination import examine
 from orchestrator.engine.postmortem.inquiry import Fault
 from orchestrator.engine.postmortem.probe import StepProbe

@@ -26,7 +26,8 @@ OUTPUTS = "outputs"  # among the run's files
 def in_private_view(run: OpenRun, failure: type[Exception]) -> Iterator[None]:
     """Enter the run's view, and afterwards keep what the program has written with the run.
 
-    The process stays in the view. It must come from `run_in_subprocess`, with `write_guard.answer` to answer it.
+    The process stays in the view. It must come from `run_in_subprocess`, and be answered by
+    `write_guard.answer`.
 
     Args:
         failure: The error of a program that has failed, perhaps for a write that was refused.

@@ -61,7 +61,7 @@ import os, sys
 from orchestrator.config.placement import DeviceSettings
 from orchestrator.runtime.devices import runtime
 from orchestrator.runtime.devices.device import use_device
-runtime.choose_kernels(sys.argv[1])
+runtime.state.choose_kernels(sys.argv[1])
 with use_device(DeviceSettings("cpu")):
     import tensorflow as tf
     product = tf.function(lambda left, right: left @ right, autograph=False, jit_compile=True)

@@ -4,9 +4,9 @@ import gc
 import importlib
 
 from orchestrator.compat.mlflow import import_mlflow
-from orchestrator.runtime.devices.runtime import choose_kernels
+from orchestrator.runtime.devices.process_state import state
 
-choose_kernels()
+state.choose_kernels()
 import_mlflow()
 for name in (
     *("tensorflow", "keras", "sklearn.datasets", "sklearn.model_selection", "pandas"),
