@@ -83,7 +83,7 @@ def test_what_cannot_be_used_is_refused_with_a_key_that_settles_it(task, model, 
     assert not overrides(prepared(task(), model(3), ignore=ignore, **options)[0], "train_step")
 
 
-def test_a_task_that_does_not_take_the_key_is_told_of_the_class_attribute():
+def test_a_task_whose_constructor_lacks_the_key_is_told_of_the_key():
     class Mine(OwnMeasure):
         def __init__(self):
             super().__init__()
