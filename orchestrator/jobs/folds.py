@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -122,16 +122,21 @@ def mean_of(store: Store, parent: Recorder, folds: Sequence[RunInfo]) -> RunResu
         steps=steps,
         best_step=None,
         best_score=metrics.get(first.main_metric),
-        weights_sha256=_digest(folds, tags.WEIGHTS_SHA256),
+        weights_sha256=_digest(fold.tags[tags.WEIGHTS_SHA256] for fold in folds),
         stopped_by=None,
     )
 
 
-def finish_parent(store: Store, parent: Recorder, folds: Sequence[RunInfo], is_pruned: bool) -> RunResult:
-    """Record the folds' means and spreads, and their out-of-fold predictions."""
+def finish_parent(store: Store, parent: Recorder, folds: Sequence[RunInfo], config: Config) -> RunResult:
+    """Record the folds' means and spreads, and their out-of-fold predictions. With too few, it is pruned."""
     result = mean_of(store, parent, folds)
-    if is_pruned:  # the mean of a few lucky folds must not pass for the best run
-        result = replace(result, best_score=None, stopped_by="pruning")
+    rows = [fold.tags[tags.VALIDATION_FINGERPRINT] for fold in folds]
+    if untrained := fold_configs(config)[len(folds) :]:
+        # It is compared with the trials that have the same folds, and have trained them all.
+        rows += [prepare_for(each, store, describe=False).validation_fingerprint for each in untrained]
+        # The mean of a few lucky folds must not pass for the best score, nor the training loss stand for it.
+        metrics = {name: value for name, value in result.metrics.items() if not name.startswith("train/loss")}
+        result = replace(result, metrics=metrics, best_score=None, stopped_by="pruning")
     else:
         with contextlib.suppress(FileNotFoundError):  # a task that cannot predict has said so
             tables = [pq.read_table(fetch(store, fold, HELD_OUT)) for fold in folds]
@@ -139,7 +144,7 @@ def finish_parent(store: Store, parent: Recorder, folds: Sequence[RunInfo], is_p
     parent.log_metrics(0, result.metrics)
     ending = {name: folds[0].tags.get(name) for name in (tags.MAIN_METRIC, tags.DIRECTION, tags.DEVICE)}
     ending[tags.WEIGHTS_SHA256] = result.weights_sha256
-    ending[tags.VALIDATION_FINGERPRINT] = _digest(folds, tags.VALIDATION_FINGERPRINT)
+    ending[tags.VALIDATION_FINGERPRINT] = _digest(rows)
     parent.set_tags(
         ending | {tags.BEST_SCORE: result.best_score} | stop_tags(result.steps, result.stopped_by)
     )
@@ -164,8 +169,8 @@ def _scores(store: Store, folds: Sequence[RunInfo]) -> dict[str, list[float]]:
     return scores
 
 
-def _digest(folds: Sequence[RunInfo], tag: str) -> str:
-    return hashlib.sha256(" ".join(fold.tags[tag] for fold in folds).encode()).hexdigest()
+def _digest(parts: Iterable[str]) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
 
 def _description(config: Config) -> str:

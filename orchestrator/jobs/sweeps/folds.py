@@ -79,7 +79,7 @@ class Folds(Group[RunResult]):
             if trial.state == "failed":
                 raise self.failure(trial, f"Fold {trial.number} of {self.parent.name} failed. {trial.error}")
         count = self._reported if self.is_ending else self.planned
-        return folds.finish_parent(self.store, self.parent, self._first(count), is_pruned=self.is_ending)
+        return folds.finish_parent(self.store, self.parent, self._first(count), self._spec.config)
 
     def _report_means(self) -> None:
         """Report each number of folds once and in order, so that trials are compared at the same number."""
