@@ -47,7 +47,7 @@ def test_a_sweeps_identity_survives_a_release_that_adds_a_key(monkeypatch):
     identity = plan("seed=0,1").identity()
     keys, values = plans.schema_keys(), plans.essential_values
     monkeypatch.setattr(plans, "schema_keys", lambda: keys | {"trainer.added": Key(int, 7, {})})
-    monkeypatch.setattr(plans, "essential_values", lambda config: values(config) | {"trainer.added": 7})
+    monkeypatch.setattr(plans, "essential_values", lambda *given: values(*given) | {"trainer.added": 7})
     assert plan("seed=0,1").identity() == identity
 
 
