@@ -141,7 +141,7 @@ def test_an_own_step_trains_on_replicas_as_on_one_device(workdir):
     command = [*SMALL, f"model._target_={own_models.__name__}.OwnStep", "optimizer=sgd"]
     whole = orchestrator.train(command).metrics
 
-    done = launch.command(workdir, *command, "device.cpu_replicas=2")
+    done = launch.command(workdir, *command, "device=cpu", "device.cpu_replicas=2")
 
     assert done.returncode == 0, done.stderr
     mirrored = run_info(run_ids()[0])

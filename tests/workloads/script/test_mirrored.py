@@ -13,7 +13,11 @@ PROGRAM = PROGRAMS / "mirrored.py"
 def test_arrays_and_datasets_train_in_the_engine_to_the_bits_of_fit(workdir):
     done = command(workdir, "run", "trainer.fast_paths=false", PROGRAM, "datasets")
 
-    assert result_of(done) == result_of(python(workdir, PROGRAM, "datasets"))
+    ours = result_of(done)
+    theirs = result_of(python(workdir, PROGRAM, "datasets"))
+    for our_curves, their_curves in zip(ours["curves"], theirs["curves"], strict=True):
+        assert our_curves == their_curves
+    assert ours == theirs
     assert "own loop" not in done.stderr
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from orchestrator.compat import keras_fit
+from orchestrator.compat.tensorflow import dataset_functions, dataset_stages
 from orchestrator.engine.compiled_loop import tensors_in, with_tensors
 from orchestrator.engine.digests import array_digest, digest_of
 from orchestrator.engine.python_state.changes import PythonState
@@ -18,6 +19,7 @@ from orchestrator.workloads.script import pipelines
 from orchestrator.workloads.script.seeds import undisturbed
 
 _DIGESTED_BYTES = 32 << 10  # of each array of a streamed batch
+_FILE_READERS = ("TFRecordDataset", "TextLineDataset", "FixedLengthRecordDataset")
 
 
 class Unsupported(Exception):
@@ -32,7 +34,7 @@ class FitSource:
     is_cheap = False  # whether an item costs nothing until it is stacked
     draws_from_globals = False  # whether reading may use Python's or NumPy's global generators
     is_distributed = False  # whether replicas share each batch
-    known_size: int | None = None  # of a batch, if TensorFlow can tell it as it distributes the data
+    known_size: int | None = None  # of a batch, where that and not each batch's rows sets a replica's
 
     def find_structure(self) -> None:
         """Set `structure`, where that takes a look at the data."""
@@ -127,18 +129,11 @@ class ArraySource(FitSource):
         self._arrays = tensors_in(arrays)
         self.structure = with_tensors(arrays, itertools.repeat(tf.TensorSpec(None)))
 
-    def distribute(self, replicas: int) -> None:
-        super().distribute(replicas)
-        self.known_size = self._even_size()
-
     def declared_shapes(self, batch: Sequence[np.ndarray]) -> tuple:
-        return tuple((self._even_size(), *part.shape[1:]) for part in batch)
-
-    def _even_size(self) -> int | None:
-        """Return the batch size, unless the last batch is short."""
-        if len(self._arrays[0]) % self.adapter.batch_size:
-            return None
-        return self.adapter.batch_size
+        rows = self.adapter.batch_size
+        if len(self._arrays[0]) % rows:
+            rows = None  # the last batch is short
+        return tuple((rows, *part.shape[1:]) for part in batch)
 
     def copy_shared(self, arrays: Sequence[np.ndarray]) -> None:
         for place, own in enumerate(self._arrays):
@@ -229,12 +224,7 @@ class DatasetSource(FitSource):
         super().distribute(replicas)
         if not _is_dense(self.structure):
             raise Unsupported("its replicas would share sparse or ragged batches")
-        if replicas == 1:
-            return
-        declared = {spec.shape[0] for spec in tensors_in(self.structure)}
-        if None not in declared:
-            if len(declared) == 1:
-                (self.known_size,) = declared
+        if replicas == 1 or not _keeps_replica_sizes(self._dataset):
             return
         size = int(tf.raw_ops.ComputeBatchSize(input_dataset=tf.data.experimental.to_variant(self._dataset)))
         if size > 0:
@@ -333,6 +323,22 @@ class PythonSource(FitSource):
 
         with undisturbed():
             return first_batch() != first_batch()
+
+
+def _keeps_replica_sizes(dataset: tf.data.Dataset) -> bool:
+    """Return whether TensorFlow would divide a short batch as it does a full one, and not evenly.
+
+    It does so unless it shards the dataset by its elements, which is its choice where no files are read.
+    """
+    policy = dataset.options().experimental_distribute.auto_shard_policy
+    if policy.name != "AUTO":
+        return policy.name in ("OFF", "FILE")
+    names = []
+    for stage in dataset_stages(dataset):
+        names.append(type(stage).__name__)
+        for function in dataset_functions(stage):
+            names += [operation.type for operation in function.graph.get_operations()]
+    return any(reader in name for name in names for reader in _FILE_READERS)
 
 
 def _without(specs: Any, absent: type) -> Any:

@@ -34,5 +34,9 @@ if "datasets" in sys.argv:
         shuffled = rows.shuffle(45, seed=1).batch(8)
         histories.append(model.fit(shuffled, validation_data=shuffled, validation_steps=2, **options))
     histories.append(model.fit(rows.batch(8).repeat(), steps_per_epoch=5, **options))
+    np.savetxt("rows.txt", np.arange(21), "%d")
+    numbers = tf.data.TextLineDataset("rows.txt").map(lambda line: tf.strings.to_number(line, tf.int32))
+    from_a_file = numbers.map(lambda row: (tf.gather(x, row), tf.gather(y, row))).batch(8)
+    histories.append(model.fit(from_a_file.repeat(), steps_per_epoch=2, **options))
 
 report(1, model, histories=histories)
