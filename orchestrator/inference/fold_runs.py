@@ -22,6 +22,8 @@ def folds_of(store: Store, parent: RunInfo) -> list[RunInfo]:
     """
     finished = [run for run in runs_tagged(store, {tags.PARENT: parent.id}) if run.status == "FINISHED"]
     folds = {int(run.tags[tags.TRIAL]): run for run in reversed(finished)}
+    if tags.PRUNED in parent.tags:
+        raise UserError(f"Its sweep pruned {parent.name} before its last fold.\nName one of its folds.")
     if len(folds) < parent.folds:
         raise UserError(
             f"Only {len(folds)} of the {parent.folds} folds of {parent.name} have finished.\n"

@@ -11,7 +11,7 @@ from orchestrator.data.fields import TARGET
 from orchestrator.tasks.base import TaskSetup, has_sample_weights
 from orchestrator.tasks.inputs import evenly_spread
 from orchestrator.tasks.losses import make_loss, make_metrics, metric_value, row_losses
-from orchestrator.tasks.model_graph import ending_of, is_called_plainly
+from orchestrator.tasks.model_graph import ending_of, is_plain
 from orchestrator.tasks.one_model import OneModel
 from orchestrator.tasks.sums import Measures, Sum, Tensors
 
@@ -45,7 +45,7 @@ class ArrayRegression(OneModel):
         ending.require_reach(sample.min(), sample.max(), "scale the target in data.source")
         # A built-in model starts near 0, and would take long to reach a target in the thousands.
         self._start: list[keras.Variable] = []
-        if is_called_plainly(self.model) and ending.is_linear:
+        if is_plain(self.model):
             mean = sample.mean(axis=0)
             scale = (sample - mean).std() or 1
             self._start = [_constant(mean, "target_mean"), _constant(scale, "target_scale")]

@@ -88,12 +88,6 @@ def is_plain(model: keras.Layer) -> bool:
     return vars(type(model)).get("is_plain", False)
 
 
-def is_called_plainly(model: keras.Layer) -> bool:
-    """Whether the model has the `call` of a plain class, as a subclass does that leaves it alone."""
-    owner = next(each for each in type(model).__mro__ if "call" in vars(each))
-    return vars(owner).get("is_plain", False)
-
-
 def ending_of(
     model: keras.Layer, inputs: Any, pick: Callable[[Any], Any] = lambda output: output
 ) -> OutputActivation:
@@ -110,8 +104,7 @@ def ending_of(
         if tf.is_symbolic_tensor(output):
             operation = _source(output, _KEEP_VALUES).type
             width = output.shape[1:].num_elements()
-            is_linear = _is_linear(output) or (is_called_plainly(model) and _is_scaled_linear(output))
-            endings.append(OutputActivation(is_linear, operation, *_range(output), width))
+            endings.append(OutputActivation(_is_linear(output), operation, *_range(output), width))
         return []
 
     _trace(model, inputs, read)
@@ -176,14 +169,6 @@ def _is_linear(tensor: tf.Tensor) -> bool:
     if op.type in ("AddV2", "Sub"):  # a model that adds a constant shifts its output to the user's units
         return all(_source(part).type != "Const" for part in op.inputs) and any(map(_is_linear, op.inputs))
     return op.type in _LINEAR
-
-
-def _is_scaled_linear(tensor: tf.Tensor) -> bool:
-    """Whether only factors and offsets follow the last weights. A plain class's own do not change units."""
-    op = _source(tensor)
-    if op.type in ("AddV2", "Mul"):
-        return all(map(_is_scaled_linear, op.inputs))
-    return op.type in (*_LINEAR, "Const", "GatherV2", "ResourceGather")
 
 
 def _range(tensor: tf.Tensor) -> tuple[float, float]:

@@ -79,7 +79,7 @@ def test_kills_in_every_phase_end_in_one_uninterrupted_run(workdir):
 @pytest.mark.slow
 def test_a_rival_is_told_who_holds_the_run_and_a_signal_does_not_wait_for_a_compilation(workdir, cli):
     process = intercepted(
-        "orchestrator.engine.stepper:TaskStepper", "_call", 1, "open('compiling', 'w'); time.sleep(9999)"
+        "orchestrator.engine.stepper:Stepper", "_call", 1, "open('compiling', 'w'); time.sleep(9999)"
     )
     try:
         wait_for(workdir / "compiling", process)
@@ -96,7 +96,7 @@ def test_a_rival_is_told_who_holds_the_run_and_a_signal_does_not_wait_for_a_comp
 @pytest.mark.slow
 def test_a_second_ctrl_c_leaves_at_once(workdir):
     process = intercepted(
-        "orchestrator.engine.stepper:TaskStepper", "run", 6, "open('stuck', 'w'); time.sleep(9999)"
+        "orchestrator.engine.stepper:Stepper", "run", 6, "open('stuck', 'w'); time.sleep(9999)"
     )
     try:
         wait_for(workdir / "stuck", process)

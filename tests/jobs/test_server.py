@@ -9,7 +9,7 @@ import uuid
 import pytest
 
 import orchestrator
-from orchestrator.engine.stepper import TaskStepper
+from orchestrator.engine.stepper import Stepper
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.store.tracking import mirror, recorder, tags
 from orchestrator.store.tracking.connection import open_store
@@ -37,7 +37,7 @@ def test_a_run_finishes_through_an_outage_and_the_next_command_delivers_it(
 ):
     overrides = [*QUICK, f"seed={len(fail)}"]
     reference = orchestrator.train(overrides)
-    run = TaskStepper.run
+    run = Stepper.run
 
     def fail_in_mid_run(self, load, *arguments):
         if load.block.step == 6:
@@ -46,7 +46,7 @@ def test_a_run_finishes_through_an_outage_and_the_next_command_delivers_it(
 
     try:
         with monkeypatch.context() as patch:
-            patch.setattr(TaskStepper, "run", fail_in_mid_run)
+            patch.setattr(Stepper, "run", fail_in_mid_run)
             patch.setattr(mirror, "SEND_EVERY_S", 0.05)
             patch.setattr(mirror, "LONGEST_SILENCE_S", 8)
             result = orchestrator.train([*overrides, f"tracking.uri={server.uri}"])

@@ -1,4 +1,4 @@
-"""A subclass of a built-in model is treated as its parent is, unless it computes something else."""
+"""A subclass of a built-in model is judged by its graph, since it may compute something else."""
 
 import keras
 import numpy as np
@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from orchestrator.models.mlp import Chain
 from orchestrator.models.table_ensemble import TableEnsemble
-from orchestrator.tasks.model_graph import ending_of, is_called_plainly
+from orchestrator.tasks.model_graph import ending_of, is_plain
 
 ROWS = tf.constant(np.random.default_rng(0).normal(size=(8, 3)), tf.float32)
 
@@ -32,16 +32,10 @@ def ending(model):
     return ending_of(model, ROWS)
 
 
-def test_a_subclass_that_only_sets_arguments_ends_as_its_parent_does():
-    model = SmallEnsemble()
-    assert ending(model).is_linear
-    assert is_called_plainly(model)
-
-
 def test_a_subclass_with_its_own_call_is_judged_by_its_graph():
     model = Squashed()
     assert ending(model).is_probability
-    assert not is_called_plainly(model)
+    assert not is_plain(model)
 
 
 @pytest.mark.parametrize("activation", ["sigmoid", "elu", "gelu"])
