@@ -8,6 +8,7 @@ from typing import Any
 from orchestrator.config.identity import Identity, forked_hash
 from orchestrator.config.seed import fresh_seed, typed_seed
 from orchestrator.config.targets import COMMON_TASK_KEYS
+from orchestrator.credentials.lookups import require_secrets
 from orchestrator.errors import RunFailed, UserError
 from orchestrator.inference.model_files import CONFIG
 from orchestrator.jobs import matching
@@ -69,15 +70,17 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
         )
         opened = None
         try:
-            with matching.open_job(store, spec, run_tags, opening) as opened:
+            with (
+                matching.open_job(store, spec, run_tags, opening) as opened,
+                matching.explaining_stops(store, spec, opened.recorder, opened.tags),
+            ):
                 take_over(opened, spec, source)
                 if opened.earlier:
                     controls.before_continuing()
                 opened = workload.adopt(_with_kept_values(opened, spec, workload))
 
                 # Train and finish.
-                with matching.explaining_stops(store, spec, opened.recorder, opened.tags):
-                    return train_in_pieces(workload, opened, spec.schedule, controls.prune)
+                return train_in_pieces(workload, opened, spec.schedule, controls.prune)
         except RunFailed:
             # A rerun that diverges has an end that can be compared with its original's.
             if opened and spec.origin is Origin.RERUN:
@@ -89,6 +92,9 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
 
 def _run_handed_over(text: str, withheld: Mapping[str, Any]) -> RunResult:
     spec = JobSpec.from_json(text, withheld)
+    if spec.source and spec.code:
+        # Stored code lacks its secrets. This process has to meet them too, or it could record one.
+        require_secrets(spec.code, given=spec.config.script.set)
     return run(spec, controls_of_parent(spec))
 
 
