@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from orchestrator.engine.objective import Objective
 from orchestrator.jobs.sweeps.space import Space
-from orchestrator.jobs.sweeps.trials import Objective, TrialRecord, ranked
+from orchestrator.jobs.sweeps.trials import TrialRecord, ranked
 from orchestrator.reports import wording
 from orchestrator.reports.tables import TableColumn, natural_width, text_table
 from orchestrator.terminal import duration, is_interactive, note

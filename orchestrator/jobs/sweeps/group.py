@@ -8,13 +8,14 @@ from typing import Generic, Protocol, TypeVar
 
 from orchestrator.config.placement import SearchSettings
 from orchestrator.engine.callbacks.pruning import PruningReport
+from orchestrator.engine.objective import Objective
 from orchestrator.errors import OrchestratorError, RunFailed, UserError
 from orchestrator.jobs.spec import JobSpec
 from orchestrator.jobs.sweeps.board import Board
 from orchestrator.jobs.sweeps.record import SweepRecord
 from orchestrator.jobs.sweeps.search import Grid
 from orchestrator.jobs.sweeps.space import Space
-from orchestrator.jobs.sweeps.trials import Objective, Search, TrialRecord, choose_objective
+from orchestrator.jobs.sweeps.trials import Search, TrialRecord, choose_objective
 from orchestrator.reports.summary import is_known_only_at_the_end, number
 from orchestrator.runs.open_run import WAITING
 from orchestrator.runs.result import RunResult

@@ -10,9 +10,10 @@ from omegaconf import OmegaConf
 from orchestrator.config.overrides import key_of
 from orchestrator.credentials.lookups import RESOLVER, resolve_in_yaml
 from orchestrator.credentials.stored_files import stored_modules, stored_yaml
+from orchestrator.engine.objective import Objective
 from orchestrator.files import read_versioned, write_atomically, write_versioned
 from orchestrator.jobs.sweeps.space import SearchAxis, Space
-from orchestrator.jobs.sweeps.trials import Objective, TrialRecord
+from orchestrator.jobs.sweeps.trials import TrialRecord
 from orchestrator.redaction import override_without_secrets, redact, value_without_secrets
 from orchestrator.store import migrations
 

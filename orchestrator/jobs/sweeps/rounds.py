@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from orchestrator.config.history import require_changeable
 from orchestrator.config.placement import SearchSettings
 from orchestrator.config.schema import Config, as_dict, flatten
+from orchestrator.engine.objective import Objective
 from orchestrator.errors import UserError
 from orchestrator.jobs.sweeps.space import Choices, SearchAxis, Space
-from orchestrator.jobs.sweeps.trials import Objective, TrialRecord
+from orchestrator.jobs.sweeps.trials import TrialRecord
 from orchestrator.terminal import count
 from orchestrator.workloads.features import FOLDS, POPULATION, Feature, refusal
 from orchestrator.workloads.registry import workload_of

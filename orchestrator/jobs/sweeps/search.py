@@ -5,9 +5,10 @@ import math
 from collections.abc import Collection, Sequence
 
 from orchestrator.config.placement import SearchSettings
+from orchestrator.engine.objective import Objective
 from orchestrator.errors import UserError
 from orchestrator.jobs.sweeps.space import MOST_VALUES, Choices, Space
-from orchestrator.jobs.sweeps.trials import Objective, Search, TrialRecord
+from orchestrator.jobs.sweeps.trials import Search, TrialRecord
 from orchestrator.reports.summary import is_known_only_at_the_end
 
 # Up to this size every config is checked before the start, and not only every value.

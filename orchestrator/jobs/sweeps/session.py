@@ -9,6 +9,7 @@ from typing import Self
 from orchestrator.config.schema import as_dict
 from orchestrator.config.user_code import code_root
 from orchestrator.engine.cadence import TimeBudget
+from orchestrator.engine.objective import Objective
 from orchestrator.errors import Stopped
 from orchestrator.jobs.folds import trains_all_folds
 from orchestrator.jobs.spec import JobSpec
@@ -20,7 +21,7 @@ from orchestrator.jobs.sweeps.plan import SweepPlan, user_conf_folders
 from orchestrator.jobs.sweeps.record import CODE, CONF, FOLDER, SweepRecord
 from orchestrator.jobs.sweeps.search import open_search, planned_trials
 from orchestrator.jobs.sweeps.space import Space
-from orchestrator.jobs.sweeps.trials import Objective, Search, TrialRecord, best_trial
+from orchestrator.jobs.sweeps.trials import Search, TrialRecord, best_trial
 from orchestrator.runs.provenance import how_to_continue
 from orchestrator.runs.result import RunResult
 from orchestrator.runtime.clock import TimeLedger

@@ -13,8 +13,9 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.trial import TrialState
 
 from orchestrator.config.placement import SearchSettings
+from orchestrator.engine.objective import Objective
 from orchestrator.jobs.sweeps.space import Choices, SearchAxis, Space
-from orchestrator.jobs.sweeps.trials import Objective, Search, TrialRecord
+from orchestrator.jobs.sweeps.trials import Search, TrialRecord
 
 # A sampler may repeat a config. Ask it again, then draw at random, then take the grid's next.
 MODEL_TRIES = 3

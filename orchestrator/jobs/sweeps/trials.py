@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from orchestrator.config.placement import SearchSettings
-from orchestrator.engine.objective import Objective as Objective
-from orchestrator.engine.objective import directed
+from orchestrator.engine.objective import Objective, directed
 from orchestrator.errors import UserError, did_you_mean
 from orchestrator.jobs.sweeps.space import Choices
 

@@ -1,9 +1,10 @@
 import pytest
 from rich.cells import cell_len
 
+from orchestrator.engine.objective import Objective
 from orchestrator.jobs.sweeps import board
 from orchestrator.jobs.sweeps.space import read_space
-from orchestrator.jobs.sweeps.trials import Objective, TrialRecord
+from orchestrator.jobs.sweeps.trials import TrialRecord
 
 SPACE = read_space(["data.target=라벨,감정", "optimizer.learning_rate=1e-3,3e-3"], None)
 TRIALS = [

@@ -3,12 +3,13 @@
 import pytest
 
 from orchestrator.config.placement import SearchSettings
+from orchestrator.engine.objective import Objective
 from orchestrator.errors import UserError
 from orchestrator.jobs.sweeps.plan import SweepPlan, widened
 from orchestrator.jobs.sweeps.record import SweepRecord
 from orchestrator.jobs.sweeps.rounds import perturbed, replacements, round_ends, standing
 from orchestrator.jobs.sweeps.space import SearchAxis, read_space
-from orchestrator.jobs.sweeps.trials import Objective, TrialRecord
+from orchestrator.jobs.sweeps.trials import TrialRecord
 
 RATE = "optimizer.learning_rate"
 RATES = f"{RATE}=tag(log,interval(1e-4,1e-1))"

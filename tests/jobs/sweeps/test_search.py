@@ -4,10 +4,11 @@ from statistics import mean
 import pytest
 
 from orchestrator.config.placement import SearchSettings
+from orchestrator.engine.objective import Objective
 from orchestrator.errors import UserError
 from orchestrator.jobs.sweeps.search import open_search, planned_trials
 from orchestrator.jobs.sweeps.space import read_space
-from orchestrator.jobs.sweeps.trials import Objective, TrialRecord, choose_objective, ranked
+from orchestrator.jobs.sweeps.trials import TrialRecord, choose_objective, ranked
 
 LOSS = Objective("val/loss", "min")
 LOGGED = ["val/accuracy", "val/loss", "val/mine", "throughput/examples_per_s"]
