@@ -28,7 +28,7 @@ class ScriptScores:
 
     Attributes:
         metric: As it is logged. None until it has been.
-        progress: Has the best scores, and `stopped_by` once the sweep has pruned the script.
+        progress: Has the best scores, and `stopped_by` if the sweep has pruned the script for the last ones.
 
     Raises:
         UserError: Nothing tells whether a higher or a lower score is better.
@@ -51,6 +51,7 @@ class ScriptScores:
 
     def take(self, step: int, scores: Mapping[str, float], is_epoch: bool) -> None:
         self.progress.step = step
+        self.progress.stopped_by = None  # a pruned script may still log as it unwinds
         if is_epoch or self._monitor:
             self._choose_metric(scores)
             if self.metric in scores:

@@ -1,11 +1,15 @@
 """`trainer.monitor`, `trainer.max_minutes` and `trainer.profile_steps` for a script."""
 
+from types import SimpleNamespace
+
 import keras
 import numpy as np
 import pytest
 
 import orchestrator
+from orchestrator.config.training import TrainerSettings
 from orchestrator.errors import UserError
+from orchestrator.workloads.script.scores import ScriptScores
 from tests.runs import curve, curves, run_ids, run_info
 from tests.workloads.script.launch import command
 
@@ -21,6 +25,15 @@ for optimizer in ("adam", "sgd"):
     history = model.fit(x, x.sum(axis=1), batch_size=4, epochs=2, validation_split=0.2, verbose=0).history
     print(optimizer, history["val_loss"])
 print("the end")
+"""
+SINGLE_EPOCHS = """
+import keras, numpy as np
+
+x = np.random.normal(size=(8, 3))
+model = keras.Sequential([keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+for _ in range(3):
+    model.fit(x, x.sum(axis=1), batch_size=4, verbose=0)
 """
 
 
@@ -95,3 +108,28 @@ def test_a_script_that_ran_out_of_time_goes_on_to_the_bits_of_an_uninterrupted_r
     assert curves(run_id) == curves(whole_id)
     for tag in ("weights_sha256", "best_score", "stopped_early", "not_bit_exact"):
         assert run_info(run_id).tags.get(tag) == run_info(whole_id).tags.get(tag)
+
+
+@pytest.mark.slow
+def test_the_time_budget_ends_a_loop_of_single_epochs_and_a_resume_completes_it(workdir):
+    (workdir / "train.py").write_text(SINGLE_EPOCHS)
+    cut = command(workdir, "run", "seed=1", "trainer.max_minutes=1e-9", "train.py")
+    (run_id,) = run_ids()
+    assert run_info(run_id).tags.get("stopped_early") == "time", cut.stderr
+    assert [step for step, _ in curve(run_id, "train/loss")] == [2]
+
+    resumed = command(workdir, "resume", run_id, "trainer.max_minutes=60")
+
+    assert [step for step, _ in curve(run_id, "train/loss")] == [2, 4, 6], resumed.stderr
+    assert not {"stopped_early", "not_bit_exact"} & run_info(run_id).tags.keys()
+
+
+def test_a_pruned_script_can_still_log_what_does_not_rank_it():
+    config = SimpleNamespace(trainer=TrainerSettings(), search=SimpleNamespace(metric="f1"))
+    scores = ScriptScores(SimpleNamespace(config=config), prune=lambda report: True)
+
+    scores.take(1, {"f1": 0.1}, is_epoch=False)
+    assert scores.progress.stopped_by == "pruning"
+
+    scores.take(1, {"seconds": 3.0}, is_epoch=False)
+    assert scores.progress.stopped_by is None

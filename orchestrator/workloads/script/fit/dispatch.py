@@ -7,6 +7,7 @@ import keras
 
 from orchestrator.compat import keras_fit
 from orchestrator.errors import Stopped
+from orchestrator.store.checkpoints.folder import FITS
 from orchestrator.workloads.script.fit.call import FitCall
 from orchestrator.workloads.script.fit.engine_fit import EngineFit, shuffle_seeds
 from orchestrator.workloads.script.fit.keras_loop import KerasFit, fit_after_time, fit_in_keras
@@ -22,6 +23,8 @@ def fit(
         return keras_fit_method(model, **vars(call))
     script.is_in_fit = True
     try:
+        if _has_no_time_for_a_call(script):
+            script.note_time_is_up()
         if script.stopped_by == "time":
             return fit_after_time(script, keras_fit_method, model, call)
         script.begin_fit(model)
@@ -34,6 +37,16 @@ def fit(
         raise
     finally:
         script.is_in_fit = False
+
+
+def _has_no_time_for_a_call(script: ScriptRun) -> bool:
+    """Return whether the time has run out between two calls, as it does for a loop of single epochs.
+
+    The first call always trains, and one that an earlier start has begun is always restored.
+    """
+    if script.stopped_by or not script.fits or not script.run.cadence.is_out_of_time():
+        return False
+    return not (script.run.recorder.files / FITS / str(script.fits + 1)).exists()
 
 
 def _fit_on_opened_data(
