@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.compat import features
 from orchestrator.compat.keras import layers_of, rate_variable
 from orchestrator.engine.callbacks.base import Callback, Logs, Record
-from orchestrator.engine.callbacks.hook_memory import HookMemory, tag_if_restarted
+from orchestrator.engine.callbacks.hook_memory import HOOK_GENERATORS, HookMemory, tag_if_restarted
 from orchestrator.engine.digests import digest_of
 from orchestrator.engine.learning_rates import LearningRates
 from orchestrator.engine.progress import Progress
@@ -22,7 +22,6 @@ from orchestrator.tasks.base import Evaluation, Task
 from orchestrator.terminal import listed, warn
 
 Hook = Callable[[Evaluation], None]
-_GENERATORS = "hook_generators"  # the states of the global random generators that the hooks have drawn from
 
 
 @dataclass
@@ -41,7 +40,7 @@ class Hooks(Callback):
 
     @contextlib.contextmanager
     def running(self, progress: Progress) -> Iterator[None]:
-        restore_generators(progress.callback_states.get(_GENERATORS, {}))
+        restore_generators(progress.callback_states.get(HOOK_GENERATORS, {}))
         self._memory = HookMemory(self.hooks, self.task, self.variables)
         lost = list(self._memory.restore(progress))
         if progress.step and features.GLOBAL_GENERATORS.obstacle():
@@ -72,7 +71,7 @@ class Hooks(Callback):
             logs |= event.numbers
         for name, state in generator_states().items():
             if digest_of(state) != digest_of(generators[name]):
-                progress.callback_states.setdefault(_GENERATORS, {})[name] = state
+                progress.callback_states.setdefault(HOOK_GENERATORS, {})[name] = state
         lost = [name for name in self._memory.save(progress) if name not in self._named_losses]
         if lost:
             warn(f"a checkpoint cannot hold {listed(lost, 3)}, so a resume would not be exact.")

@@ -89,10 +89,6 @@ class ScriptRun:
         self._said: set[str] = set()
         self._inexact = ""
 
-    @property
-    def is_pruned(self) -> bool:
-        return self.stopped_by == "pruning"
-
     @functools.cached_property
     def files(self) -> FileWatch:
         """The watch is made at its first use, once a trial has entered its working folder."""

@@ -15,6 +15,7 @@ from orchestrator.data.batches import Block
 from orchestrator.data.fields import Batch
 from orchestrator.engine.postmortem.culprits import Cell
 from orchestrator.engine.postmortem.replay_source import NamedRow, first_batch
+from orchestrator.engine.steps.keras_step import named_by_place
 from orchestrator.workloads.script.fit.sources import ArraySource, FitSource
 
 _MOST_BYTES = 32 << 20
@@ -66,8 +67,7 @@ class PastBatches:
         """Return up to `most` steps from `step` on, or None if that batch is gone or has not been read."""
         if self._arrays and step >= self._began_at:
             items = self._arrays.items_at(step - self._began_at, most)
-            parts = enumerate(self._arrays.stack(items))
-            return Block(step, len(items), {f"{place:04}": array for place, array in parts})
+            return Block(step, len(items), named_by_place(self._arrays.stack(items)))
         after = bisect.bisect_right(self._blocks, step, key=lambda kept: kept.step)
         if not after:
             return None
