@@ -42,11 +42,13 @@ def _diagnose_run(reference: str, tracking_uri: str | None, as_json: bool) -> No
     from orchestrator.store.tracking.artifacts import fetch
     from orchestrator.store.tracking.connection import open_store
     from orchestrator.store.tracking.lookup import find_trained_run
+    from orchestrator.workloads.registry import workload_of
 
     store = open_store(tracking_uri, create=False)
     found = find_trained_run(store, reference)
     if has_folds(found):
         raise refusal(FOLDS, Feature.DIAGNOSE, found.name)
+    workload_of(found).support.require(Feature.DIAGNOSE, found.name)
     diagnosis = Diagnosis([], {})
     with suppress(FileNotFoundError):
         diagnosis = read_diagnosis(fetch(store, found, FILE_NAME))

@@ -152,6 +152,8 @@ def _restore_spelling(values: dict[str, Any], overrides: Sequence[str]) -> None:
     if not texts or values["script"]["path"] == FIT_CALL:
         return
     script = Script(from_dict(values).script)
+    if not script.is_python:
+        return
     for text in texts:
         key = syntax.key_of(text)
         typed = text.partition("=")[2].strip()

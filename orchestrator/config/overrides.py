@@ -63,7 +63,7 @@ def parse(text: str, multirun: bool = True) -> Override:
 
 def script_overrides(words: Sequence[str]) -> list[str]:
     """Turn `[overrides] SCRIPT.py [args]` into overrides alone. Without a script, nothing changes."""
-    places = [index for index, word in enumerate(words) if word.endswith(".py") and "=" not in word]
+    places = [index for index, word in enumerate(words) if _names_a_program(word)]
     if not places:
         return list(words)
     place = places[0]
@@ -80,6 +80,10 @@ def script_overrides(words: Sequence[str]) -> list[str]:
             text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
             overrides.append(f"{key}={QuotedString(text, Quote.single).with_quotes()}")
     return [*overrides, *words[:place]]
+
+
+def _names_a_program(word: str) -> bool:
+    return "=" not in word and (word.endswith(".py") or os.path.isfile(os.path.expanduser(word)))
 
 
 def key_of(text: str) -> str:

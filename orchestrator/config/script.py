@@ -60,13 +60,24 @@ class Script:
         if not self.file.is_file():
             raise UserError(f"There is no script at {self.path}.\nGive the path of a Python file.")
 
+    @property
+    def is_python(self) -> bool:
+        """Any other program is its workload's to read. It is neither stored nor part of the code's hash."""
+        return self.path.suffix in ("", ".py", ".pyw")
+
     def check(self) -> None:
         """Raise `UserError` for a name under `script.args` or `script.set` that the script lacks."""
+        if not self.is_python:
+            if self._settings.args or self._settings.set:
+                raise UserError(f"script.args and script.set need a Python script.\nEdit {self.path}.")
+            return
         self.command_line()
         self.syntax_tree()
 
     def modules(self) -> dict[str, Path]:
         """Return the script, and the user's modules that it imports."""
+        if not self.is_python:
+            return {}
         with code_root(self.file.resolve().parent):
             return {self.path.name: self.file.resolve(), **user_modules(imported_names(self.file, []))}
 

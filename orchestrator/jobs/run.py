@@ -26,6 +26,7 @@ from orchestrator.store.tracking import tags
 from orchestrator.store.tracking.connection import open_store, open_store_for_training
 from orchestrator.store.tracking.store import RunInfo, Store
 from orchestrator.workloads.base import Workload, WorkloadSetup
+from orchestrator.workloads.features import Feature
 from orchestrator.workloads.registry import workload_of
 
 
@@ -44,6 +45,8 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
     """
     controls = controls or Controls()
     workload = workload or workload_of(spec.config)()
+    if spec.config.trainer.max_minutes:
+        workload.support.require(Feature.RUN_TIME)
 
     # Supervise: another process may have to do all that follows.
     if must_supervise(spec, workload):
@@ -66,7 +69,15 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
 
         # Lock and open.
         opening = functools.partial(
-            open_run, cadence, store, spec.config, run_tags, spec.name, recorded, workload.next_commands
+            open_run,
+            cadence,
+            store,
+            spec.config,
+            run_tags,
+            spec.name,
+            recorded,
+            workload.next_commands,
+            records_numerics=workload.records_numerics,
         )
         opened = None
         try:

@@ -213,6 +213,8 @@ def open_run(
     recorded: Numerics | None,
     next_commands: Callable[[OpenRun], Sequence[Sequence[str]]],
     earlier: RunInfo | None,
+    *,
+    records_numerics: bool,
 ) -> Iterator[OpenRun]:
     """Reopen `earlier`, or create a run with `run_tags` once it is known that there is a device for it.
 
@@ -229,7 +231,8 @@ def open_run(
             if earlier.status in ("FINISHED", "KILLED") and not is_trial:
                 recorder.status_on_error = earlier.status  # until `checking` has passed
             changes = migrations.corrections(earlier.tags)
-            changes += numerics.why_unknown(recorder.files, earlier.tags)
+            if records_numerics:
+                changes += numerics.why_unknown(recorder.files, earlier.tags)
             recorded = Numerics.read(recorder.files) or recorded
             if recorded:
                 state.choose_kernels(recorded.kernels)

@@ -49,12 +49,14 @@ class Workload(Protocol):
         draws_seed: It gets a fresh seed unless the command gives one.
         owns_process: It expects a process as Python would start it, with the standard output, the main thread
             and a fixed hash seed. As a trial or a rerun it gets a new one, and keeps its writes private.
+        records_numerics: It writes `numerics.json`, as TensorFlow's work must for an exact resume.
     """
 
     support: ClassVar[Support]
     reads_own_data: ClassVar[bool] = True
     draws_seed: ClassVar[bool] = True
     owns_process: ClassVar[bool] = False
+    records_numerics: ClassVar[bool] = True
 
     @staticmethod
     def handles(program: str | None) -> bool:
@@ -70,7 +72,8 @@ class Workload(Protocol):
     def train(self, run: OpenRun, prune: Pruner | None) -> None:
         """Train from wherever the run has got to. It is called for each piece of the run's schedule.
 
-        It must enter `run.checking()`, which records the config, and call `run.note_continuation`.
+        It must enter `run.checking()`, which records the config, and call `run.note_continuation`. One that
+        names a best step must also keep that step's checkpoint, as `Loop` does with `hold_best`.
         """
 
     def store_model(self) -> RunResult:

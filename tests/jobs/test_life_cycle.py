@@ -29,7 +29,7 @@ from tests.runs import curve, run_ids, run_info
 class Counting(Workload):
     """It is stopped at the step that the file `stop` names."""
 
-    support = Support("a count", frozenset({Feature.RESUME, Feature.RERUN}))
+    support = Support("a count", frozenset({Feature.RESUME, Feature.RERUN, Feature.RUN_TIME}))
 
     @staticmethod
     def handles(program):
@@ -101,6 +101,7 @@ def test_what_a_workload_does_not_declare_is_refused(cli):
     assert cli("run", "trainer.max_minutes=1e-9", "count.py").returncode == 0
     for command, feature in (
         (["fork", "last"], Feature.FORK),
+        (["diagnose", "last"], Feature.DIAGNOSE),
         (["rerun", "last"], Feature.TIMED_RERUN),
         (["resume", "last", "trainer.max_minutes=5"], Feature.MORE_TIME),
         (["run", "device.workers=2", "count.py"], Feature.WORKERS),
@@ -110,6 +111,16 @@ def test_what_a_workload_does_not_declare_is_refused(cli):
         assert done.returncode == 2
         assert f"{feature} is not possible for a count" in done.stderr
     assert len(run_ids()) == 1
+
+
+def test_a_program_need_not_be_python_but_some_workload_must_handle_it(cli, monkeypatch):
+    Path("count.toml").write_text("up-to = 6")
+    refused = cli("run", "count.toml")
+    assert (refused.returncode, "no kind of program" in refused.stderr) == (2, True)
+
+    monkeypatch.setattr(Counting, "handles", staticmethod(lambda program: program == "count.toml"))
+    assert cli("run", "count.toml").returncode == 0
+    assert "need a Python script" in cli("run", "script.set.N=1", "count.toml").stderr
 
 
 def test_a_pruned_trial_gives_its_result_again_and_is_repeated_to_that_step(cli, trial):

@@ -77,7 +77,7 @@ class ScriptScores:
 
     def require_logged(self) -> None:
         if self._monitor and not self.metric:
-            hint = did_you_mean(self._monitor, self._run.recorder.metrics)
+            hint = did_you_mean(self._monitor, self._run.recorder.metrics.keys() - {self._monitor})
             raise UserError(
                 f"trainer.monitor={self._monitor} was never logged by this script. {hint}\n"
                 "Name a metric of its fit, or a value that it gives to orchestrator.log."

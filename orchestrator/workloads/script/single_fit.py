@@ -13,7 +13,7 @@ from orchestrator.runs.result import RunResult
 from orchestrator.runtime.devices.quiet import import_tensorflow
 from orchestrator.terminal import note
 from orchestrator.workloads.base import UNSEEN_DATA, Workload, WorkloadSetup
-from orchestrator.workloads.features import SINGLE_FIT, Support
+from orchestrator.workloads.features import SINGLE_FIT, Feature, Support
 from orchestrator.workloads.script.patches import fit_in_engine
 from orchestrator.workloads.script.seeds import hashed
 from orchestrator.workloads.script.session import ScriptRun
@@ -24,7 +24,7 @@ from orchestrator.workloads.script.workload import finish, set_aside_if_differen
 class SingleFit(Workload):
     """The model and the arguments of `model.fit`, which no other process can be given."""
 
-    support = Support(SINGLE_FIT)
+    support = Support(SINGLE_FIT, frozenset({Feature.RUN_TIME, Feature.DIAGNOSE}))
 
     model: Any
     arguments: Sequence[Any]

@@ -11,7 +11,7 @@ from orchestrator.config.identity import Identity, identify
 from orchestrator.config.script import Script
 from orchestrator.engine.callbacks.pruning import Pruner
 from orchestrator.engine.progress import Progress
-from orchestrator.errors import RunFailed, Stopped
+from orchestrator.errors import RunFailed, Stopped, UserError
 from orchestrator.redaction import redact
 from orchestrator.runs.open_run import OpenRun
 from orchestrator.runs.provenance import command_for
@@ -43,7 +43,18 @@ class ScriptWorkload(Workload):
     """A script reads its own data, which is therefore compared at each call of `fit`."""
 
     support = Support(
-        SCRIPT, frozenset({Feature.RESUME, Feature.MORE_TIME, Feature.RERUN, Feature.WORKERS, Feature.SWEEP})
+        SCRIPT,
+        frozenset(
+            {
+                Feature.RESUME,
+                Feature.RUN_TIME,
+                Feature.MORE_TIME,
+                Feature.RERUN,
+                Feature.WORKERS,
+                Feature.SWEEP,
+                Feature.DIAGNOSE,
+            }
+        ),
     )
     owns_process = True
 
@@ -52,6 +63,9 @@ class ScriptWorkload(Workload):
         return bool(program)
 
     def prepare(self, setup: WorkloadSetup) -> Identity:
+        source = Script(setup.config.script)
+        if not source.is_python:
+            raise UserError(f"{source.path} is no kind of program that can be run.\nName a Python script.")
         self._setup = setup
         return identify(setup.config, UNSEEN_DATA)
 

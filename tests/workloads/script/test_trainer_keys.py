@@ -34,6 +34,7 @@ model = keras.Sequential([keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 for _ in range(3):
     model.fit(x, x.sum(axis=1), batch_size=4, verbose=0)
+    print(model.get_weights()[0].tolist())
 """
 
 
@@ -116,6 +117,8 @@ def test_the_time_budget_ends_a_loop_of_single_epochs_and_a_resume_completes_it(
     cut = command(workdir, "run", "seed=1", "trainer.max_minutes=1e-9", "train.py")
     (run_id,) = run_ids()
     assert run_info(run_id).tags.get("stopped_early") == "time", cut.stderr
+    first, *later = cut.stdout.splitlines()
+    assert later == [first, first]
     assert [step for step, _ in curve(run_id, "train/loss")] == [2]
 
     resumed = command(workdir, "resume", run_id, "trainer.max_minutes=60")

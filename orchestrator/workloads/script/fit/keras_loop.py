@@ -65,8 +65,15 @@ def _fit_with(
 
 
 class _StopAtOnce(keras.callbacks.Callback):
+    """Ends a call after one step, and takes back what that step has done to the weights."""
+
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self.model.stop_training = True
+        self._before = [(weight, weight.numpy()) for weight in self.model.weights]
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        for weight, value in self._before:
+            weight.assign(value)
 
 
 class _KerasLoopLog(EpochLog):
