@@ -126,6 +126,8 @@ def test_commands_that_cannot_run_here_name_what_exists(page):
             assert set(re.findall(r"\.\[(\w+)", " ".join(words))) <= extras.keys()
         elif words[:3] == ["python", "-m", "benchmarks"]:
             parser_of(words[3]).parse_args(words[4:])
+        elif words[:3] == ["python", "-m", "tests.gpu.standin"]:
+            assert (ROOT / words[-1].replace(".", "/") / "__main__.py").is_file()
         else:
             assert re.match(OF_OTHER_PROGRAMS, " ".join(words)), words
 

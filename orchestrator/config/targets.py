@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -12,6 +12,7 @@ from orchestrator.config.checks import require
 from orchestrator.config.hints import key_hint
 from orchestrator.config.schema import OPEN_SECTIONS, Config, schema_keys, type_in_words, wrong_type
 from orchestrator.config.signatures import names_in, signature_of
+from orchestrator.config.trust import texts_in
 from orchestrator.errors import UserError, did_you_mean
 
 TARGET = "_target_"
@@ -50,17 +51,6 @@ def named_objects(config: Config) -> list[str]:
     steps = [data.source, data.transform, data.batch_transform]
     texts = texts_in([config.model, config.task, config.optimizer, config.hooks, steps])
     return [text for text in texts if re.fullmatch(r"\w+(\.\w+)+", text)]
-
-
-def texts_in(value: Any, skipped: Collection[str] = ()) -> Iterator[str]:
-    """Yield the texts in nested lists and dicts, but not those that lie directly under a `skipped` key."""
-    if isinstance(value, dict):
-        value = [item for key, item in value.items() if key not in skipped or not isinstance(item, str)]
-    if isinstance(value, list):
-        for item in value:
-            yield from texts_in(item, skipped)
-    elif isinstance(value, str):
-        yield value
 
 
 def plain_name(name: str) -> str:

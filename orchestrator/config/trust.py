@@ -2,11 +2,10 @@
 
 import ast
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from orchestrator.config.targets import texts_in
 from orchestrator.config.user_code import module_file, parsed
 from orchestrator.credentials.detection import VARIABLE_REFERENCE
 
@@ -39,6 +38,17 @@ def code_in_config(values: Mapping[str, Any], uses_own_modules: bool) -> list[st
     for name in VARIABLE_REFERENCE.findall(repr(settings)):
         found.append(f"settings that read your environment variable {name}")
     return list(dict.fromkeys(found))
+
+
+def texts_in(value: Any, skipped: Collection[str] = ()) -> Iterator[str]:
+    """Yield the texts in nested lists and dicts, but not those that lie directly under a `skipped` key."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in skipped or not isinstance(item, str)]
+    if isinstance(value, list):
+        for item in value:
+            yield from texts_in(item, skipped)
+    elif isinstance(value, str):
+        yield value
 
 
 def _is_harmless(dotted_name: str, uses_own_modules: bool) -> bool:

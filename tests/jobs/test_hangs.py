@@ -171,7 +171,7 @@ def test_a_script_that_hangs_ends_and_resumes_from_a_whole_checkpoint(hanging, w
 def test_code_that_swallows_the_signal_does_not_outlast_it(workdir):
     (workdir / "source.py").write_text(
         "import os, signal, time\n"
-        "from orchestrator.engine import stop\n"
+        "from orchestrator.runtime.signals import stop\n"
         "stop.GRACE_S = stop.LAST_GRACE_S = 0.2\n"
         "def download():\n"
         "    for attempt in range(5):\n"
