@@ -44,7 +44,8 @@ def within(masks: Mapping[str, str]) -> list[Gpu]:
         # HIP counts within the runtime's mask, and reads CUDA's when it has none of its own.
         renumbered = [replace(gpu, mask_entry=str(gpu.index)) for gpu in by_runtime]
         return _masked(renumbered, masks.get(HIP_MASK, masks.get(CUDA_MASK)))
-    return _masked(nvidia.cards(), masks.get(CUDA_MASK))
+    cards = [replace(card, unmasked_index=card.index) for card in nvidia.cards()]
+    return _masked(cards, masks.get(CUDA_MASK))
 
 
 def named_gpus(names: Sequence[str]) -> list[Gpu]:

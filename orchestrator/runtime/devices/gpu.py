@@ -1,7 +1,7 @@
 """A GPU, whoever made it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -16,9 +16,12 @@ class Gpu:
     free_bytes: int | None = None
     integrated: bool = False
     capability: tuple[int, int] | None = None  # NVIDIA's compute capability
+    unmasked_index: int | None = field(default=None, compare=False)
 
     def __str__(self) -> str:
-        return f"GPU {self.index} ({self.name})"
+        if self.unmasked_index in (None, self.index):
+            return f"GPU {self.index} ({self.name})"
+        return f"GPU {self.index} ({self.name}, the machine's card {self.unmasked_index})"
 
 
 @dataclass(frozen=True)

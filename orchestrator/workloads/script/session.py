@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 from orchestrator.engine.callbacks.pruning import Pruner
 from orchestrator.engine.progress import Progress
@@ -24,8 +24,8 @@ from orchestrator.workloads.script.seeds import Seeds
 _active: list["ScriptRun"] = []
 
 
-class Pruned(BaseException):
-    """Ends a script that its sweep has given up on. No `except Exception` of the script's catches it."""
+class EndedEarly(BaseException):
+    """Ends a script that is pruned or out of time. No `except Exception` of the script's catches it."""
 
 
 class NotTheSameRun(BaseException):
@@ -187,6 +187,12 @@ class ScriptRun:
         self.stopped_by = "time"
         self.say_once(f"The time is up, so call {self.fits} of fit ends at step {self.step}.")
 
+    def end_for_time(self) -> NoReturn:
+        """End the script before a call of `fit`. It would go on to score and save an untrained model."""
+        self.stopped_by = "time"
+        self.say_once(f"The time is up, so the script ends here, before call {self.fits + 1} of fit.")
+        raise EndedEarly
+
     def cannot_resume_exactly(self, cause: str, is_resumed: bool = False) -> None:
         if is_resumed:
             self.not_exact(cause)
@@ -229,7 +235,7 @@ class ScriptRun:
         self.scores.take(step, scores, is_epoch)
         if self.scores.progress.stopped_by:
             self.stopped_by = "pruning"
-            raise Pruned
+            raise EndedEarly
 
 
 def current_run() -> ScriptRun | None:

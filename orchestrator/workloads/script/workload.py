@@ -25,7 +25,7 @@ from orchestrator.workloads.features import SCRIPT, Feature, Support
 from orchestrator.workloads.script.arguments import passing_settings
 from orchestrator.workloads.script.divergence import diverged_at
 from orchestrator.workloads.script.patches import script_patches
-from orchestrator.workloads.script.session import NotTheSameRun, Pruned, ScriptRun
+from orchestrator.workloads.script.session import EndedEarly, NotTheSameRun, ScriptRun
 
 _OTHER_DATA = "script, with other data or another model"
 _FIT_RECORD = re.compile(rf"{FITS}/\d+/fit\.json")
@@ -133,7 +133,7 @@ def execute_script(script: ScriptRun, patches: contextlib.ExitStack) -> None:
         passing_settings(script, source, code) as arguments,
         script.files.watching(),
     ):
-        outcome = diagnose_script(source.file, command_line, code, phase_in_fit, ended_by=Pruned)
+        outcome = diagnose_script(source.file, command_line, code, phase_in_fit, ended_by=EndedEarly)
         if not (script.fits or outcome.exit_status) and "tensorflow" in sys.modules:
             script.device.note_allocations(sys.modules["tensorflow"])
     write_diagnosis(run.recorder.files, outcome.diagnosis)

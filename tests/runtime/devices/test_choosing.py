@@ -163,3 +163,9 @@ def test_cores_and_memory_stay_within_cgroup_limits_and_affinity(tmp_path, monke
     assert (budget.usable_cores(), budget.usable_memory()) == (3, 5000)
     monkeypatch.setattr(budget.os, "sched_getaffinity", lambda _: range(2))
     assert budget.usable_cores() == 2
+
+
+def test_a_card_behind_a_mask_is_also_named_as_the_machine_numbers_it(nvml, monkeypatch):
+    nvml.cards = [("A", 20), ("B", 20)]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert [str(gpu) for gpu in discovery.visible_gpus()] == ["GPU 0 (B, the machine's card 1)"]

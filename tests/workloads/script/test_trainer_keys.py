@@ -34,7 +34,6 @@ model = keras.Sequential([keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 for _ in range(3):
     model.fit(x, x.sum(axis=1), batch_size=4, verbose=0)
-    print(model.get_weights()[0].tolist())
 """
 
 
@@ -96,8 +95,8 @@ def test_a_script_that_ran_out_of_time_goes_on_to_the_bits_of_an_uninterrupted_r
     cut = command(workdir, "run", "seed=1", "trainer.max_minutes=1e-9", "train.py")
     (run_id,) = run_ids()
     assert cut.returncode == 0, cut.stderr
-    assert cut.stdout.endswith("the end\n")
-    assert "later calls of fit end after one step" in cut.stderr
+    assert [line.split()[0] for line in cut.stdout.splitlines()] == ["adam"]
+    assert "the script ends here, before call 2 of fit" in cut.stderr
     assert run_info(run_id).tags["stopped_early"] == "time"
     assert [step for step, _ in curve(run_id, "val/loss")] == [4]
 
@@ -117,8 +116,6 @@ def test_the_time_budget_ends_a_loop_of_single_epochs_and_a_resume_completes_it(
     cut = command(workdir, "run", "seed=1", "trainer.max_minutes=1e-9", "train.py")
     (run_id,) = run_ids()
     assert run_info(run_id).tags.get("stopped_early") == "time", cut.stderr
-    first, *later = cut.stdout.splitlines()
-    assert later == [first, first]
     assert [step for step, _ in curve(run_id, "train/loss")] == [2]
 
     resumed = command(workdir, "resume", run_id, "trainer.max_minutes=60")

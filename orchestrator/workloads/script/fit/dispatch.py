@@ -10,7 +10,7 @@ from orchestrator.errors import Stopped
 from orchestrator.store.checkpoints.folder import FITS
 from orchestrator.workloads.script.fit.call import FitCall
 from orchestrator.workloads.script.fit.engine_fit import EngineFit, shuffle_seeds
-from orchestrator.workloads.script.fit.keras_loop import KerasFit, fit_after_time, fit_in_keras
+from orchestrator.workloads.script.fit.keras_loop import KerasFit, fit_in_keras
 from orchestrator.workloads.script.fit.sources import Unsupported, open_source, open_validation_source
 from orchestrator.workloads.script.session import ScriptRun
 
@@ -24,9 +24,7 @@ def fit(
     script.is_in_fit = True
     try:
         if _has_no_time_for_a_call(script):
-            script.note_time_is_up()
-        if script.stopped_by == "time":
-            return fit_after_time(script, keras_fit_method, model, call)
+            script.end_for_time()
         script.begin_fit(model)
         if obstacle := call.obstacle(model):
             return fit_in_keras(script, keras_fit_method, model, call, obstacle)
@@ -40,10 +38,12 @@ def fit(
 
 
 def _has_no_time_for_a_call(script: ScriptRun) -> bool:
-    """Return whether the time has run out between two calls, as it does for a loop of single epochs.
+    """Return whether the time has run out in an earlier call, or since it.
 
     The first call always trains, and one that an earlier start has begun is always restored.
     """
+    if script.stopped_by == "time":
+        return True
     if script.stopped_by or not script.fits or not script.run.cadence.is_out_of_time():
         return False
     return not (script.run.recorder.files / FITS / str(script.fits + 1)).exists()

@@ -38,19 +38,6 @@ def fit_in_keras(
         return _fit_with(tracking, keras_fit_method, model, call)
 
 
-def fit_after_time(
-    script: ScriptRun, keras_fit_method: KerasFit, model: keras.Model, call: FitCall
-) -> keras.callbacks.History:
-    """Take one step, so that the rest of the script finds a built model and a `History` with its usual keys.
-
-    Nothing of it is recorded, and a resume with more time therefore makes the call as if for the first time.
-    """
-    script.say_once(
-        "warning: the time is up, so later calls of fit end after one step, and are not recorded."
-    )
-    return _fit_with(_StopAtOnce(), keras_fit_method, model, call)
-
-
 def _fit_with(
     callback: keras.callbacks.Callback, keras_fit_method: KerasFit, model: keras.Model, call: FitCall
 ) -> keras.callbacks.History:
@@ -62,18 +49,6 @@ def _fit_with(
         return keras_fit_method(model, **vars(call))
     finally:
         call.callbacks.callbacks.remove(callback)
-
-
-class _StopAtOnce(keras.callbacks.Callback):
-    """Ends a call after one step, and takes back what that step has done to the weights."""
-
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self.model.stop_training = True
-        self._before = [(weight, weight.numpy()) for weight in self.model.weights]
-
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        for weight, value in self._before:
-            weight.assign(value)
 
 
 class _KerasLoopLog(EpochLog):
