@@ -202,7 +202,8 @@ def test_a_second_fit_knows_the_function_that_keras_has_made():
 
 @pytest.mark.slow
 def test_public_names_give_a_run_the_same_bits_with_one_line_each(workdir, capsys):
-    overrides = [*SMALL, "trainer.jit=false", "seed=0"]
+    (workdir / "idle.py").write_text("def hook(evaluation): pass")  # a run with a hook looks at its layers
+    overrides = [*SMALL, "trainer.jit=false", "seed=0", "hooks=[idle.hook]"]
     usual = orchestrator.train(overrides)
     capsys.readouterr()
     with hidden(*(name for feature in WITH_THE_SAME_BITS for name in feature.names)):
