@@ -1,4 +1,4 @@
-"""Keras's private names. `tests/engine/distributed/` fails if their meaning changes."""
+"""Keras's private names. `tests/engine/sharding/` fails if their meaning changes."""
 
 import contextlib
 import functools

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import orchestrator
-from tests.engine.distributed import on_two_cpus
+from tests.engine.sharding import on_two_cpus
 from tests.runs import SMALL, curve, run_ids
 
 pytestmark = pytest.mark.slow
