@@ -4,7 +4,7 @@ Code asks its feature before it imports or uses such a name: `is_usable()` where
 `require()` where there is none. `tests/compat/` fails for a name that is used and not listed here.
 """
 
-from orchestrator.compat.private_names import Feature
+from orchestrator.compat.private_names import PrivateNames
 
 _ADAPTERS = "keras.src.trainers.data_adapters"
 _CONTEXT = "tensorflow.python.eager.context"
@@ -22,40 +22,40 @@ def _of(owner: str, attributes: str) -> tuple[str, ...]:
 
 # Public names give the same result as these.
 
-LAYER_LISTS = Feature(
+LAYER_LISTS = PrivateNames(
     "a model's layers and weights are found through its public attributes",
     _of("keras:Layer", "_flatten_layers _trainable_variables _non_trainable_variables"),
 )
-RATE_VARIABLE = Feature(
+RATE_VARIABLE = PrivateNames(
     "the learning rate is read through its public property",
     ("keras.optimizers:Optimizer._learning_rate",),
 )
-MIRRORED_VARIABLES = Feature("each variable is taken to be on one device", (_VALUE_CONTAINER,))
-RUNTIME_STATE = Feature(
+MIRRORED_VARIABLES = PrivateNames("each variable is taken to be on one device", (_VALUE_CONTAINER,))
+RUNTIME_STATE = PrivateNames(
     "its thread settings are used to tell whether it has started",
     (f"{_CONTEXT}:context", f"{_CONTEXT}:Context._initialized"),
 )
-SHARED_LOOPS = Feature("each trial compiles its own loop", (f"{_FUNCTION}._call_flat",))
-AUTOGRAPH_LINES = Feature(
+SHARED_LOOPS = PrivateNames("each trial compiles its own loop", (f"{_FUNCTION}._call_flat",))
+AUTOGRAPH_LINES = PrivateNames(
     "a diagnosis cannot name the lines that AutoGraph has rewritten",
     (
         "tensorflow.python.autograph.impl.api:_TRANSPILER._cache",
         "tensorflow.python.autograph.pyct.cache:CodeObjectCache._cache",
     ),
 )
-DETERMINISM_SWITCH = Feature(
+DETERMINISM_SWITCH = PrivateNames(
     "device.deterministic stays on for the rest of this process",
     _of("tensorflow.python.framework.config", "is_op_determinism_enabled disable_op_determinism"),
 )
-GRAPPLER_OPTIONS = Feature(
+GRAPPLER_OPTIONS = PrivateNames(
     "Grappler's options are read through their public getter, which fixes the visible GPUs",
     _of(_CONTEXT, "context Context._optimizer_experimental_options"),
 )
-KEYS_ON_DEVICE = Feature(
+KEYS_ON_DEVICE = PrivateNames(
     "each dropout on a GPU copies its seed to the host",
     ("tensorflow.python.ops.random_ops_util:_get_key_counter",),
 )
-NESTED_XLA_TRACES = Feature(
+NESTED_XLA_TRACES = PrivateNames(
     "a tf.function inside a step is not traced again for XLA, which may then refuse it",
     _of(
         "tensorflow.python.ops.control_flow_ops",
@@ -65,34 +65,34 @@ NESTED_XLA_TRACES = Feature(
 
 # Without these, less is known of a run's GPUs, or less is under control.
 
-DETERMINISM_STATE = Feature(
+DETERMINISM_STATE = PrivateNames(
     "a run on a GPU is not taken to be deterministic",
     ("tensorflow.python.framework.config:is_op_determinism_enabled",),
 )
-DEVICE_LISTING = Feature(
+DEVICE_LISTING = PrivateNames(
     "a script's GPUs are told by its CUDA_VISIBLE_DEVICES at the time when TensorFlow starts",
     _of(_CONTEXT, "context Context._initialize_physical_devices Context._physical_devices"),
 )
-RUNTIME_START = Feature(
+RUNTIME_START = PrivateNames(
     "a script's GPUs are checked only when it calls fit, and device.gpus cannot cap their memory",
     _of(_CONTEXT, "context Context.ensure_initialized Context._initialized Context._virtual_device_map"),
 )
-CHILD_ENVIRONMENTS = Feature(
+CHILD_ENVIRONMENTS = PrivateNames(
     "a CUDA_VISIBLE_DEVICES that a script passes to a child process is not kept within the run's GPUs",
     ("subprocess:_fork_exec", "_posixsubprocess:fork_exec"),
 )
 
 # The other way may round differently.
 
-INNER_VARIABLES = Feature("variables are read through their public value", ("keras:Variable._value",))
-ATTACHED_LOGITS = Feature(
+INNER_VARIABLES = PrivateNames("variables are read through their public value", ("keras:Variable._value",))
+ATTACHED_LOGITS = PrivateNames(
     "a model's logits are looked for in its graph", ("keras.activations:softmax._keras_logits",)
 )
-FUSED_ADAM = Feature(
+FUSED_ADAM = PrivateNames(
     "Adam takes Keras's own, slower update",
     _of("keras.optimizers", "Optimizer._get_variable_index Adam._momentums Adam._velocities"),
 )
-QUICK_RECURRENCE = Feature(
+QUICK_RECURRENCE = PrivateNames(
     "GRU and LSTM layers take Keras's own, slower loop",
     (
         "keras.layers:RNN.inner_loop",
@@ -100,30 +100,30 @@ QUICK_RECURRENCE = Feature(
         *_of("keras.layers:LSTMCell", "get_dropout_mask implementation"),
     ),
 )
-MASKS_ON_A_GPU = Feature(
+MASKS_ON_A_GPU = PrivateNames(
     "masked GRU and LSTM layers do not use cuDNN",
     ("keras.layers:RNN.inner_loop",),
 )
-QUICK_CONVOLUTIONS = Feature(
+QUICK_CONVOLUTIONS = PrivateNames(
     "convolutions take TensorFlow's own, slower gradients",
     _of("tensorflow.python.ops.gen_nn_ops", "bias_add_grad conv2d_backprop_filter"),
 )
-GRADIENT_OVERRIDES = Feature(
+GRADIENT_OVERRIDES = PrivateNames(
     "sums and means on a GPU take TensorFlow's own, slower gradients",
     ("tensorflow.python.framework.ops:_gradient_registry",),
 )
-ORDERED_SUMS = Feature(
+ORDERED_SUMS = PrivateNames(
     "sums are TensorFlow's own, and operations run one at a time",
     ("tensorflow.python.ops.gen_math_ops:add_n",),
 )
-KERNEL_LIBRARY = Feature(
+KERNEL_LIBRARY = PrivateNames(
     "only TF_ENABLE_ONEDNN_OPTS tells which CPU kernels are in use",
     ("tensorflow.python.util._pywrap_util_port:IsMklEnabled",),
 )
 
 # Without these, some state cannot be saved.
 
-RANDOM_OPERATIONS = Feature(
+RANDOM_OPERATIONS = PrivateNames(
     "tf.random is left as it is, and its state is in no checkpoint",
     (
         *_of(_CONTEXT, "context global_seed Context._seed"),
@@ -136,7 +136,7 @@ RANDOM_OPERATIONS = Feature(
         "tensorflow.python.ops.resource_variable_ops:ResourceVariable",
     ),
 )
-GLOBAL_GENERATORS = Feature(
+GLOBAL_GENERATORS = PrivateNames(
     "a resume does not restore the generators behind eager tf.random and keras.random",
     (
         *_of(_CONTEXT, "context global_seed Context._rng"),
@@ -144,7 +144,7 @@ GLOBAL_GENERATORS = Feature(
         "keras.src.backend.common.global_state:get_global_attribute",
     ),
 )
-PIPELINES = Feature(
+PIPELINES = PrivateNames(
     "tf.data pipelines are left as they are, and may give other batches after a resume",
     (
         *_of("tensorflow:data.Dataset", "_inputs _functions"),
@@ -158,7 +158,7 @@ PIPELINES = Feature(
         "tensorflow.python.data.ops.from_tensor_slices_op:_TensorSliceDataset",
     ),
 )
-FIT_IN_ENGINE = Feature(
+FIT_IN_ENGINE = PrivateNames(
     "fit runs in Keras's own loop",
     (
         *_of("keras:Model", "_get_metrics_result_or_logs _should_eval _initial_epoch _distribute_strategy"),
@@ -177,7 +177,7 @@ FIT_IN_ENGINE = Feature(
         *PIPELINES.names,
     ),
 )
-TENSORBOARD_IN_ENGINE = Feature(
+TENSORBOARD_IN_ENGINE = PrivateNames(
     "a fit with TensorBoard runs in Keras's own loop",
     _of(
         "keras.callbacks:TensorBoard",
@@ -187,7 +187,7 @@ TENSORBOARD_IN_ENGINE = Feature(
 
 # These have no public way.
 
-REPLICAS = Feature(
+REPLICAS = PrivateNames(
     "one process cannot train on several devices",
     (
         "keras.optimizers:Optimizer._all_reduce_sum_gradients",
@@ -195,7 +195,7 @@ REPLICAS = Feature(
         _VALUE_CONTAINER,
     ),
 )
-ACCUMULATION_ON_REPLICAS = Feature(
+ACCUMULATION_ON_REPLICAS = PrivateNames(
     "gradient_accumulation_steps and ema_overwrite_frequency cannot be used on several devices",
     _of(
         "keras.optimizers:Optimizer",
@@ -204,11 +204,11 @@ ACCUMULATION_ON_REPLICAS = Feature(
         "_backend_reset_gradient_accumulators _update_model_variables_moving_average _trainable_variables",
     ),
 )
-COMPILED_MODELS = Feature(
+COMPILED_MODELS = PrivateNames(
     "the loss and the metrics that a model was compiled with cannot be checked",
     _of("keras:Model", "_compile_config _compile_metrics"),
 )
-DATASET_BATCHES = Feature(
+DATASET_BATCHES = PrivateNames(
     "the batches of a tf.data source cannot be told from its rows",
     (
         "tensorflow:data.Dataset._inputs",
@@ -216,18 +216,18 @@ DATASET_BATCHES = Feature(
         "tensorflow.python.data.ops.unbatch_op:_UnbatchDataset",
     ),
 )
-STORED_FUNCTIONS = Feature(
+STORED_FUNCTIONS = PrivateNames(
     "a stored graph with loops or branches cannot be loaded",
     _of(_CONTEXT, "context Context.has_function Context.add_function_def"),
 )
-DIVIDED_STEPS = Feature(
+DIVIDED_STEPS = PrivateNames(
     "device.workers and trainer.shards cannot be used",
     (
         "tensorflow.python.framework.auto_control_deps_utils:get_read_only_resource_input_indices_graph",
         "tensorflow.python.framework.ops:EagerTensor._handle_data",
     ),
 )
-WORKERS = Feature(
+WORKERS = PrivateNames(
     "device.workers cannot be used",
     (
         f"{_CONTEXT}:ensure_initialized",
@@ -239,7 +239,7 @@ WORKERS = Feature(
         *DIVIDED_STEPS.names,
     ),
 )
-PRETRAINED_ENCODERS = Feature(
+PRETRAINED_ENCODERS = PrivateNames(
     "keras-hub cannot be imported",
     _of("keras.src.backend.common.masking", "get_keras_mask set_keras_mask"),
 )

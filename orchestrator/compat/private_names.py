@@ -16,8 +16,8 @@ _warn_once = functools.cache(warn)
 
 
 @dataclass(frozen=True)
-class Feature:
-    """A part of ours that uses private names.
+class PrivateNames:
+    """The private names that one feature of ours uses.
 
     Attributes:
         without: What happens when a name is missing, as the end of a sentence.

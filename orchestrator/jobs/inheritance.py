@@ -5,7 +5,7 @@ from pathlib import Path
 
 from orchestrator.files import link_or_copy, whole_folder
 from orchestrator.inference.model_files import HARD_NEGATIVES
-from orchestrator.jobs.spec import JobSpec, Origin
+from orchestrator.jobs.spec import JobOrigin, JobSpec
 from orchestrator.runs import numerics
 from orchestrator.runs.open_run import OpenRun
 from orchestrator.store.checkpoints import folder as checkpoints
@@ -18,7 +18,7 @@ _INHERITED = (numerics.FILE, f"{checkpoints.FOLDER}/", HARD_NEGATIVES)  # all th
 
 
 def take_over(run: OpenRun, spec: JobSpec, source: RunInfo | None) -> None:
-    if source and spec.origin is Origin.RERUN:
+    if source and spec.origin is JobOrigin.RERUN:
         with contextlib.suppress(FileNotFoundError):
             run.inherit(source, numerics.FILE)
         if not run.earlier:

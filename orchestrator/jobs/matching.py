@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from orchestrator.config.identity import Identity, identify, lengthened, modules_of
 from orchestrator.config.seed import typed_seed
 from orchestrator.errors import RunFailed, Stopped
-from orchestrator.jobs.spec import JobSpec, Origin
+from orchestrator.jobs.spec import JobOrigin, JobSpec
 from orchestrator.runs.earlier_runs import runs_with_settings, with_current_code_hash
 from orchestrator.runs.provenance import (
     HASHED_PARTS,
@@ -54,7 +54,7 @@ def open_job(
 ) -> contextlib.AbstractContextManager[Opened]:
     """Open the job's unfinished run, or else a new one with these `first_tags`."""
     lock = None
-    if spec.origin is Origin.RERUN:
+    if spec.origin is JobOrigin.RERUN:
         lock = f"rerun-{run_tags[tags.RERUN_OF][:16]}"
     elif _is_matched_by_settings(spec) and spec.config.resume == "auto":
         lock = f"start-{run_tags[tags.SETTINGS_HASH][:16]}"
@@ -82,14 +82,14 @@ def explaining_stops(
 def first_tags(store: Store, spec: JobSpec, identity: Identity, source: RunInfo | None) -> dict[str, Any]:
     """Return the tags that the job's run is created with, and found by."""
     found: dict[str, Any] = identity_tags(identity)
-    if spec.origin is Origin.RESUME:
+    if spec.origin is JobOrigin.RESUME:
         return found
     found |= origin_tags(spec.overrides)
     if spec.parent:
         found |= spec.trial_tags
-    if spec.origin is Origin.FORK:
+    if spec.origin is JobOrigin.FORK:
         found |= {tags.FORKED_FROM: spec.source, tags.FORKED_AT: str(spec.source_step)}
-    elif source and spec.origin is Origin.RERUN:
+    elif source and spec.origin is JobOrigin.RERUN:
         found |= {name: source.tags[name] for name in _REPEATED_TAGS if name in source.tags}
         found[tags.RERUN_OF] = source.id
         (rehashed,) = with_current_code_hash([source], modules_of(spec.config))
@@ -151,13 +151,13 @@ def is_seeded_alike(run: RunInfo, overrides: Sequence[str]) -> bool:
 
 
 def _is_matched_by_settings(spec: JobSpec) -> bool:
-    return spec.origin in (Origin.NEW, Origin.FORK) and not spec.parent
+    return spec.origin in (JobOrigin.NEW, JobOrigin.FORK) and not spec.parent
 
 
 def _earlier_run(store: Store, spec: JobSpec, wanted: Mapping[str, Any]) -> RunInfo | None:
     if spec.parent:
         return started_trial(store, spec)
-    if spec.origin is Origin.RESUME:
+    if spec.origin is JobOrigin.RESUME:
         return source_of(store, spec)
     if run_id := restarted_run():
         run = store.get_run(run_id)
@@ -166,7 +166,7 @@ def _earlier_run(store: Store, spec: JobSpec, wanted: Mapping[str, Any]) -> RunI
         return run
     if spec.config.resume == "never":
         return None
-    if spec.origin is Origin.RERUN:
+    if spec.origin is JobOrigin.RERUN:
         return _unfinished_rerun(store, wanted)
     return _unfinished_run(store, spec, wanted)
 

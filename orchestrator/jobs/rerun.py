@@ -13,7 +13,7 @@ from orchestrator.inference.fold_runs import has_folds
 from orchestrator.inference.model_files import CODE
 from orchestrator.jobs.resume import NOT_INHERITED, changed_settings, listed_changes, stored_configs
 from orchestrator.jobs.run import run as run_job
-from orchestrator.jobs.spec import JobSpec, Origin, Schedule, using_code
+from orchestrator.jobs.spec import JobOrigin, JobSpec, Schedule, using_code
 from orchestrator.jobs.verdict import Verdict, last_logged_step, learned_names
 from orchestrator.runs.legs import earlier_segments
 from orchestrator.runs.open_run import stored_numerics
@@ -57,7 +57,7 @@ def rerun_spec(store: Store, original: RunInfo, overrides: Sequence[str]) -> Job
         config = replace(config, device=replace(config.device, threads=recorded.threads))
     return JobSpec(
         config,
-        Origin.RERUN,
+        JobOrigin.RERUN,
         schedule=_schedule_of(store, original, config),
         source=original.id,
         overrides=["rerun", original.id, *overrides],

@@ -19,7 +19,7 @@ from orchestrator.errors import UserError
 from orchestrator.inference.fold_runs import has_folds
 from orchestrator.inference.model_files import CODE, CONFIG
 from orchestrator.jobs.folds import trains_all_folds
-from orchestrator.jobs.spec import JobSpec, Origin, using_code
+from orchestrator.jobs.spec import JobOrigin, JobSpec, using_code
 from orchestrator.redaction import HASHED_SECRET, redact
 from orchestrator.runs import stored_config
 from orchestrator.runs.hidden_values import with_secrets
@@ -65,7 +65,7 @@ def resume_spec(
     elif config_dir:
         words += ["--config-dir", str(config_dir)]
     _refuse_another_run(store, run, config, changed, words)
-    spec = JobSpec(config, Origin.RESUME, source=run.id, overrides=words, code=code, store_uri=store.uri)
+    spec = JobSpec(config, JobOrigin.RESUME, source=run.id, overrides=words, code=code, store_uri=store.uri)
     return spec, _has_work_left(store, run, config, changed)
 
 
@@ -83,7 +83,13 @@ def fork_spec(
     note(f"Forking {run.name} from its checkpoint of step {step}.")
     words = ["fork", run.id, "--checkpoint", str(step), *overrides]
     return JobSpec(
-        config, Origin.FORK, source=run.id, source_step=step, overrides=words, code=code, store_uri=store.uri
+        config,
+        JobOrigin.FORK,
+        source=run.id,
+        source_step=step,
+        overrides=words,
+        code=code,
+        store_uri=store.uri,
     )
 
 

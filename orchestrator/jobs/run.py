@@ -14,7 +14,7 @@ from orchestrator.inference.model_files import CONFIG
 from orchestrator.jobs import matching
 from orchestrator.jobs.inheritance import take_over
 from orchestrator.jobs.pieces import train_in_pieces
-from orchestrator.jobs.spec import JobSpec, Origin, using_code
+from orchestrator.jobs.spec import JobOrigin, JobSpec, using_code
 from orchestrator.jobs.supervision import Controls, controls_of_parent, is_private, must_supervise, supervise
 from orchestrator.runs.open_run import OpenRun, open_run, started_cadence, stored_numerics
 from orchestrator.runs.provenance import fork_command
@@ -58,7 +58,7 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
             return result
         source = matching.source_of(store, spec)
         recorded = None
-        if source and spec.origin in (Origin.RESUME, Origin.RERUN):
+        if source and spec.origin in (JobOrigin.RESUME, JobOrigin.RERUN):
             recorded = stored_numerics(store, source)
         if recorded:
             state.choose_kernels(recorded.kernels)  # before the user's data code can import TensorFlow
@@ -94,7 +94,7 @@ def run(spec: JobSpec, controls: Controls | None = None, workload: Workload | No
                 return train_in_pieces(workload, opened, spec.schedule, controls.prune)
         except RunFailed:
             # A rerun that diverges has an end that can be compared with its original's.
-            if opened and spec.origin is Origin.RERUN:
+            if opened and spec.origin is JobOrigin.RERUN:
                 failed = store.get_run(opened.recorder.id)
                 if tags.DIVERGED in failed.tags:
                     return RunResult.of(failed)
@@ -119,7 +119,7 @@ def _prepare(workload: Workload, spec: JobSpec, store: Store, source: RunInfo | 
     setup = WorkloadSetup(
         spec.config,
         store,
-        source=None if spec.origin is Origin.INHERIT else source,
+        source=None if spec.origin is JobOrigin.INHERIT else source,
         continuable=functools.partial(matching.continuable_runs, store, spec),
         is_private=is_private(spec, workload),
         is_quiet=spec.parent is not None and spec.schedule[-1].pauses,
@@ -127,7 +127,7 @@ def _prepare(workload: Workload, spec: JobSpec, store: Store, source: RunInfo | 
     identity = workload.prepare(setup)
     if spec.fork_point:
         return dataclasses.replace(identity, settings=forked_hash(identity.settings, spec.fork_point))
-    is_checked = spec.origin is Origin.RESUME and not workload.reads_own_data
+    is_checked = spec.origin is JobOrigin.RESUME and not workload.reads_own_data
     if source and is_checked and identity.data != source.tags[tags.DATA_FINGERPRINT]:
         raise UserError(
             f"The data has changed since {source.name} was trained on it.\n"

@@ -25,7 +25,7 @@ FORMAT = 1
 Schedule = Sequence[Segment]
 
 
-class Origin(enum.StrEnum):
+class JobOrigin(enum.StrEnum):
     NEW = "new"  # or the unfinished run of the same command
     RESUME = "resume"  # the source itself goes on
     FORK = "fork"  # a new run, from a checkpoint of the source
@@ -52,7 +52,7 @@ class JobSpec:
     """
 
     config: Config
-    origin: Origin = Origin.NEW
+    origin: JobOrigin = JobOrigin.NEW
     parent: str | None = None
     schedule: Schedule = (Segment(),)
     number: int = 0
@@ -77,7 +77,7 @@ class JobSpec:
     @property
     def fork_point(self) -> str | None:
         """The checkpoint that a fork starts from, which is part of its identity."""
-        if self.origin is Origin.FORK:
+        if self.origin is JobOrigin.FORK:
             return f"{self.source} {self.source_step}"
         return None
 
@@ -109,7 +109,7 @@ class JobSpec:
         content["config"] = yaml.safe_load(content["config"])
         content |= withheld
         content["config"] = from_dict(content["config"])
-        content["origin"] = Origin(content["origin"])
+        content["origin"] = JobOrigin(content["origin"])
         content["schedule"] = tuple(Segment(**each) for each in content["schedule"])
         content["overrides"] = tuple(content["overrides"])
         for name in ("source_folder", "code"):

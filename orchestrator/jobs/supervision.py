@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.engine.callbacks.pruning import Pruner, PruningReport
 from orchestrator.errors import RunFailed, Stopped
 from orchestrator.files import remove_tree, views_folder
-from orchestrator.jobs.spec import JobSpec, Origin
+from orchestrator.jobs.spec import JobOrigin, JobSpec
 from orchestrator.runs.result import RunResult
 from orchestrator.runtime.signals.stop import Stop
 from orchestrator.runtime.subprocesses.process import (
@@ -44,7 +44,7 @@ class Controls:
 
 def is_private(spec: JobSpec, workload: Workload) -> bool:
     """Return whether the job gets a new process, whose writes stay out of the working folder."""
-    return workload.owns_process and (spec.parent is not None or spec.origin is Origin.RERUN)
+    return workload.owns_process and (spec.parent is not None or spec.origin is JobOrigin.RERUN)
 
 
 def must_supervise(spec: JobSpec, workload: Workload) -> bool:

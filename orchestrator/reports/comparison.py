@@ -35,7 +35,7 @@ class Spread(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
+class SeedGroup:
     """Finished runs that differ only in their seed, or else one run."""
 
     members: list[Summary]
@@ -86,7 +86,7 @@ class Comparison:
 
     title: str
     keys: list[str]
-    groups: list[Group]
+    groups: list[SeedGroup]
     warnings: list[str]
 
     @cached_property
@@ -222,8 +222,8 @@ def _differing_keys(settings: Sequence[dict[str, str]]) -> list[str]:
 
 def _ranked_groups(
     summaries: Sequence[Summary], settings: Sequence[dict[str, str]], keys: list[str]
-) -> list[Group]:
-    groups: dict[object, Group] = {}
+) -> list[SeedGroup]:
+    groups: dict[object, SeedGroup] = {}
     samples = set()
     for summary, values in zip(summaries, settings, strict=True):
         identity: object = (*(values.get(key) for key in keys if key != "seed"), summary.basis)
@@ -234,7 +234,7 @@ def _ranked_groups(
         else:
             identity = summary.run.id
         if identity not in groups:
-            groups[identity] = Group([], {key: values.get(key) for key in keys})
+            groups[identity] = SeedGroup([], {key: values.get(key) for key in keys})
         groups[identity].members.append(summary)
     for group in groups.values():
         if len(group.members) > 1:

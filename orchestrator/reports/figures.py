@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from orchestrator.reports import wording
 from orchestrator.reports.charts import Axis, Chart, Point
-from orchestrator.reports.comparison import Comparison, Group
+from orchestrator.reports.comparison import Comparison, SeedGroup
 from orchestrator.reports.importance import FEWEST_RUNS, importances
 from orchestrator.reports.summary import TOTAL_TIME, Summary, number
 from orchestrator.runtime.clock import PHASES
@@ -219,7 +219,7 @@ def time_spent(comparison: Comparison) -> list[Bar]:
     return bars
 
 
-def _label(comparison: Comparison, group: Group) -> str:
+def _label(comparison: Comparison, group: SeedGroup) -> str:
     if len(group.members) == 1 and group.members[0].kind != "trial":
         return group.name
     keys = [key for key in comparison.keys if key != "seed"] or comparison.keys
@@ -227,7 +227,7 @@ def _label(comparison: Comparison, group: Group) -> str:
     return " ".join(chosen) or group.name
 
 
-def _mean_metric(group: Group, key: str) -> float:
+def _mean_metric(group: SeedGroup, key: str) -> float:
     return statistics.fmean(number(member.run.metrics.get(key)) or 0.0 for member in group.members)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from orchestrator.reports import wording
-from orchestrator.reports.comparison import MEASURES, Comparison, Group
+from orchestrator.reports.comparison import MEASURES, Comparison, SeedGroup
 from orchestrator.reports.summary import Summary
 from orchestrator.reports.tables import TableColumn, fold, natural_width, printable, text_table
 from orchestrator.terminal import count, duration
@@ -88,7 +88,7 @@ def _shared_seeds(comparison: Comparison) -> str | None:
     return f"seeds {words}"
 
 
-def differences(comparison: Comparison, groups: Sequence[Group]) -> list[TableColumn]:
+def differences(comparison: Comparison, groups: Sequence[SeedGroup]) -> list[TableColumn]:
     """Return the columns that tell rows apart: the name, and each setting, device or metric that differs."""
     columns = []
     labels = dict(comparison.labels)
@@ -105,14 +105,14 @@ def differences(comparison: Comparison, groups: Sequence[Group]) -> list[TableCo
     return columns
 
 
-def _name_and_state(group: Group) -> str:
+def _name_and_state(group: SeedGroup) -> str:
     state = group.members[0].state
     if state == "finished":
         return group.name
     return f"{group.name} {state}"
 
 
-def measures(groups: Sequence[Group]) -> list[TableColumn]:
+def measures(groups: Sequence[SeedGroup]) -> list[TableColumn]:
     columns = [
         TableColumn(_HEADINGS.get(name, name), [_measure(group, name) for group in groups], numeric=True)
         for name in MEASURES
@@ -120,7 +120,7 @@ def measures(groups: Sequence[Group]) -> list[TableColumn]:
     return [column for column in columns if any(column.cells)]
 
 
-def _measure(group: Group, name: str) -> str:
+def _measure(group: SeedGroup, name: str) -> str:
     spread = group.spread(name)
     if spread is None:
         return ""
@@ -131,7 +131,7 @@ def _measure(group: Group, name: str) -> str:
     return wording.score(spread.mean, spread.deviation)
 
 
-def _fitting_columns(comparison: Comparison, groups: Sequence[Group], width: int) -> list[TableColumn]:
+def _fitting_columns(comparison: Comparison, groups: Sequence[SeedGroup], width: int) -> list[TableColumn]:
     """Choose the fullest layout that fits the width."""
     differing = differences(comparison, groups)
     all_measures = measures(groups)

@@ -8,7 +8,7 @@ from unittest import mock
 
 from orchestrator.compat import features, private_names
 
-FEATURES = [value for value in vars(features).values() if isinstance(value, private_names.Feature)]
+FEATURES = [value for value in vars(features).values() if isinstance(value, private_names.PrivateNames)]
 NAMES = sorted({name for feature in FEATURES for name in feature.names})
 
 

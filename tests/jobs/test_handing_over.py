@@ -8,7 +8,7 @@ from orchestrator.credentials import detection
 from orchestrator.credentials.stored_files import stored_modules
 from orchestrator.errors import Stopped
 from orchestrator.jobs import run as life_cycle
-from orchestrator.jobs.spec import JobSpec, Origin, using_code
+from orchestrator.jobs.spec import JobOrigin, JobSpec, using_code
 from orchestrator.runs.stored_config import stored_values
 from orchestrator.workloads.configured.workload import ConfiguredWorkload
 
@@ -22,7 +22,7 @@ def test_another_process_hides_the_secrets_that_the_stored_code_lacks(workdir, m
     code = workdir / "stored"
     code.mkdir()
     (code / "train.py").write_bytes(stored_modules(modules_of(config))["train.py"])
-    handed_over = JobSpec(config, Origin.RERUN, source="original", code=code).to_json()
+    handed_over = JobSpec(config, JobOrigin.RERUN, source="original", code=code).to_json()
 
     def recorded_config(spec, _controls):
         with using_code(spec.code):

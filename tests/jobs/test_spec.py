@@ -8,14 +8,14 @@ import pytest
 from orchestrator.config.compose import compose
 from orchestrator.engine.cadence import Segment
 from orchestrator.errors import UserError
-from orchestrator.jobs.spec import JobSpec, Origin
+from orchestrator.jobs.spec import JobOrigin, JobSpec
 
 
 def test_a_job_is_the_same_when_it_is_read_back(workdir):
     config = compose(["+experiment=digits", "notes=첫 번째", "optimizer.learning_rate=1e-8"])
     config.task["class_weights"] = {0: 1.0, 1: 5.0}
     schedule = (Segment(8, {"trainer.epochs": None}, stopped_by="time"), Segment())
-    spec = JobSpec(config, Origin.RERUN, "sweep", schedule, overrides=("seed=0",), code=Path("code"))
+    spec = JobSpec(config, JobOrigin.RERUN, "sweep", schedule, overrides=("seed=0",), code=Path("code"))
     text, withheld = spec.to_json()
     assert not withheld
     assert JobSpec.from_json(text, {}) == spec

@@ -15,7 +15,7 @@ from orchestrator.data.negatives import with_negatives
 from orchestrator.engine.cadence import Segment
 from orchestrator.errors import RunFailed
 from orchestrator.jobs.inheritance import copy_state
-from orchestrator.jobs.spec import JobSpec, Origin
+from orchestrator.jobs.spec import JobOrigin, JobSpec
 from orchestrator.jobs.sweeps import rounds
 from orchestrator.jobs.sweeps.group import Executor
 from orchestrator.jobs.sweeps.search import Grid, open_search
@@ -115,7 +115,7 @@ class Population(Sweep):
         return dataclasses.replace(
             spec,
             config=dataclasses.replace(spec.config, trainer=trainer),
-            origin=Origin.INHERIT,
+            origin=JobOrigin.INHERIT,
             source=self.trials[trial.source].run_id,
             source_step=trial.since,
             source_folder=self._copies / str(trial.number),
