@@ -26,9 +26,14 @@ class Span(NamedTuple):
     end: int
 
 
+class Branch(NamedTuple):
+    span: Span
+    points: list[Point]  # from its ancestor's line to its own end
+
+
 class Lineage(NamedTuple):
     chart: Chart
-    branches: list[tuple[Span, list[Point]]]  # each from its ancestor's line to its own end
+    branches: list[Branch]
     best: list[Point]  # the line that leads to the best run
 
 
@@ -46,7 +51,7 @@ def lineage(store: Store, comparison: Comparison) -> list[Lineage]:
 
     def figure(axis: Axis, levels: Mapping[str, float], height: int = 0) -> Lineage:
         chart = Chart(steps, axis, CURVE_SIZE[0], max(height, CURVE_SIZE[1]))
-        branches = [(span, _branch(span, levels)) for span in order]
+        branches = [Branch(span, _branch(span, levels)) for span in order]
         return Lineage(chart, branches, _ancestry(best, spans, levels))
 
     lanes = {span.summary.run.id: float(-place) for place, span in enumerate(order)}
