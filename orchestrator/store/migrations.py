@@ -233,7 +233,7 @@ def task_changes_of_run(config: Content, run_tags: Tags) -> Content:
 
 
 def _first_release_task(config: Content) -> Content:
-    """That release scaled every input and number target, and never called a model's own methods."""
+    """Return the task keys of 0.1.0, which scaled all inputs and number targets, and ignored own methods."""
     task = config["task"]
     target = task["_target_"]
     is_own = not target.startswith("orchestrator.")
@@ -246,7 +246,7 @@ def _first_release_task(config: Content) -> Content:
 
 
 def _first_release_predictions(config: Content) -> Content:
-    """Its predictions did not depend on the loss, and are those that the default loss gives today."""
+    """Return the task keys that predict as 0.1.0 did, which is as the default loss does today."""
     changes = _first_release_task(config)
     target = config["task"]["_target_"]
     if target == _CLASSIFICATION or (target == _REGRESSION and "standardize" in changes):

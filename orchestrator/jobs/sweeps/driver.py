@@ -24,7 +24,7 @@ MOST_WAITING = 32  # of a grid's trials; the rest are made as they are needed
 
 
 class RayExecutor:
-    """It serves one group, whose trials it knows by their numbers."""
+    """Runs the trials of one group on Ray, and knows each by its number."""
 
     def __init__(self, capacity: Capacity, stop: Stop) -> None:
         self.slots = capacity.slots
